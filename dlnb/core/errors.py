@@ -45,6 +45,10 @@ class Unusable(Refusal, RuntimeError):
     pass
 
 
+class Denied(Refusal, PermissionError):
+    pass
+
+
 class TooLarge(Refusal, ValueError, MemoryError):
     """NumPy raises either of these for an array that can't be had."""
 
@@ -70,6 +74,18 @@ class NotFinite(Error, FloatingPointError):
 
 
 class WriteFailed(Error, OSError):
+    pass
+
+
+class Lost(Error, ConnectionError):
+    """Another machine doesn't answer."""
+
+
+class Failed(Error, RuntimeError):
+    """Work in another process did not finish."""
+
+
+class TimedOut(Error, TimeoutError):
     pass
 
 

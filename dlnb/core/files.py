@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,11 @@ def flush(path: Path) -> None:
 
 
 def write_document(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:
-    replace(path, json.dumps({"format": kind, "version": version, **body}, allow_nan=False).encode())
+    replace(path, document(kind, version, body))
+
+
+def document(kind: str, version: int, body: dict[str, Any]) -> bytes:
+    return json.dumps({"format": kind, "version": version, **body}, allow_nan=False).encode()
 
 
 def replace(path: Path, content: bytes, durable: bool = True) -> None:
@@ -40,12 +45,25 @@ def replace(path: Path, content: bytes, durable: bool = True) -> None:
         flush(path.parent)
 
 
+def write_private(path: Path, content: bytes) -> None:
+    """As `replace`, for a file that only its owner may read at any moment, and that several may write at once."""
+    descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as draft:
+            draft.write(content)
+            draft.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
 def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise BadValue(f"{path} is damaged ({error}). Restore it from a copy.") from None
-    return check_version(path, document, kind, newest)
+    return check_version(path, content, kind, newest)
 
 
 def check_version(path: Path, document: Any, kind: str, newest: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 
 from dlnb.core.errors import BadValue
 
@@ -54,6 +55,22 @@ def format_duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def format_span(seconds: float) -> str:
+    """A limit or an age, to the minute: 30 min, 8 h, 1 h 30 min."""
+    hours, minutes = divmod(max(0, round(seconds / 60)), 60)
+    return " ".join([f"{hours} h"] * (hours > 0) + [f"{minutes} min"] * (minutes > 0 or not hours))
+
+
+def format_moment(seconds: float) -> str:
+    """Since 1970, by this machine's clock. The day is given unless it is today."""
+    today = time.localtime(seconds)[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M %Z" if today else "%H:%M %Z on %d %b", time.localtime(seconds))
+
+
+def format_dollars(amount: float | None) -> str:
+    return "unknown" if amount is None else f"${amount:,.{3 if 0.0005 <= amount < 0.995 else 2}f}"
 
 
 def format_count(count: float) -> str:

@@ -26,11 +26,12 @@ class Flag:
     devices  the same as value, or names such as cuda:0,cuda:1
     names    the same as value, or paths of modules such as encoder.layers.2,head
     literal  the text itself, with {expression} computed
+    several  a list of variables' names, parted by commas or spaces. The flag may be repeated
     switch   nothing, on or off; `--no-NAME` turns it off
     """
 
     keyword: str
-    kind: Literal["value", "named", "devices", "names", "literal", "switch"]
+    kind: Literal["value", "named", "devices", "names", "literal", "several", "switch"]
     placeholder: str
     help: str
     choices: tuple[str, ...] = ()
@@ -87,7 +88,7 @@ def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[l
         if flag is None:
             hint = suggest("--" + name.lstrip("-\N{EM DASH}\N{EN DASH}"), known)
             raise BadValue(f"There is no flag {name}.{hint}")
-        if flag in texts:
+        if flag in texts and flag.kind != "several":
             raise BadValue(f"{flag.name} is given twice. Keep one.")
         following = next((index for index, later in enumerate(rest) if _is_flag(later)), len(rest))
         if flag is negated:
@@ -101,6 +102,8 @@ def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[l
             spaced = " ".join(rest[:count])
             if flag.kind == "literal" and re.fullmatch(r"[\d.]+ [a-zA-Z]{1,7}", spaced):
                 pass  # A size or a duration, with a space before its unit.
+            elif flag.kind == "several":
+                count = max(1, count)
             elif (
                 count < 2
                 or flag.kind == "literal"
@@ -110,7 +113,7 @@ def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[l
             text, rest = " ".join(rest[:count]), rest[count:]
         if not text:
             raise BadValue(f"{flag.name} needs a value: {flag.name} {flag.placeholder}")
-        texts[flag] = text
+        texts[flag] = f"{texts[flag]} {text}" if flag in texts else text
     return loose, texts
 
 
@@ -142,6 +145,11 @@ def _gives_balance(text: str, scope: dict[str, Any]) -> bool:
 def _read(flag: Flag, text: str, scope: dict[str, Any]) -> Any:
     if flag.kind == "switch" and text.lower() in _SWITCH:
         return _SWITCH[text.lower()]
+    if flag.kind == "several":
+        names = text.replace(",", " ").split()
+        if wrong := [name for name in names if not is_variable(name)]:
+            raise BadValue(f"{flag.name} takes variables' names; got {wrong[0]}.")
+        return names
     if flag.kind == "literal" or (text.startswith("{") and not _is_dict(text)):
         return _literal(text, flag.name, scope)
     if flag.kind == "names" and _NAMES.fullmatch(text) and not _gives_balance(text, scope):

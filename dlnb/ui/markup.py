@@ -11,6 +11,7 @@ from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, RED
 _STATUS = {"running": BLUE, "finished": GREEN, "failed": RED, "interrupted": ORANGE, "stopped": GREY, "planned": GREY}
 _STATUS |= {"killed": RED, "cut off": ORANGE}
 _STATUS |= {"compiles and fits": GREEN, "doesn't fit": RED, "doesn't compile": RED, "not checked": ORANGE}
+_STATUS |= {"up": GREEN, "launching": BLUE, "half launched": ORANGE, "degraded": ORANGE, "lost": RED, "unknown": ORANGE}
 _FAINT = "rgba(128,128,128,0.25)"
 _MUTED = "opacity:0.72"
 
@@ -78,12 +79,27 @@ def finding(kind: str, evidence: str, advice: str) -> str:
     )
 
 
+def check(passed: bool | None, name: str, text: str) -> str:
+    """None is for what could not be found out."""
+    sign, colour = {True: ("✓", GREEN), False: ("✗", RED), None: ("?", ORANGE)}[passed]
+    mark = f'<b style="color:{colour};display:inline-block;width:16px">{sign}</b>'
+    return f'<div class="dlnb-check" style="overflow-wrap:anywhere">{mark}<b>{escape(name)}</b> {escape(text)}</div>'
+
+
 def note(text: str, warning: bool) -> str:
     return _aside(text, ORANGE if warning else _FAINT, "" if warning else _MUTED)
 
 
 def failure(text: str) -> str:
     return _aside(text, RED, "white-space:pre-wrap;font-family:monospace")
+
+
+def code(text: str, height: int = 0) -> str:
+    """With a `height` in pixels it scrolls, and starts at its end, as a log should."""
+    box = "background-color:rgba(128,128,128,0.12);padding:4px 8px;margin:4px 0;border-radius:3px"
+    box += f";display:flex;flex-direction:column-reverse;overflow:auto;max-height:{height}px" if height else ""
+    style = "white-space:pre-wrap;overflow-wrap:anywhere;font:12px/1.4 monospace"
+    return f'<div class="dlnb-code" style="{box}"><div style="{style}">{escape(text)}</div></div>'
 
 
 def small(text: str) -> str:
