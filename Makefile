@@ -48,6 +48,7 @@ else
 	$(BIN)/python -m benchmarks.bincount
 	$(BIN)/python -m benchmarks.profiler
 	$(BIN)/python -m benchmarks.tpu
+	$(BIN)/python -m benchmarks.workers
 endif
 
 wheel: .venv/.dev

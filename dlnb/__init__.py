@@ -29,7 +29,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("kernels", "pipeline", "profiler", "tpu"):
+    if name in ("kernels", "pipeline", "profiler", "tpu", "workers"):
         return import_module(f"dlnb.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'dlnb' has no attribute {name!r}")

@@ -6,6 +6,7 @@ from dlnb.kernels.magic import BINCOUNT
 from dlnb.pipeline.magic import GPIPE
 from dlnb.profiler import magic as dperf
 from dlnb.tpu import magic as tpu
+from dlnb.workers import magic as workers
 
 
 def register(shell: Any) -> None:
@@ -13,3 +14,4 @@ def register(shell: Any) -> None:
         magic.register(shell)
     dperf.register(shell)
     tpu.register(shell)
+    workers.register(shell)

@@ -1,4 +1,4 @@
-"""The `dlnb` command."""
+"""`dlnb profile`."""
 
 import argparse
 import atexit
@@ -7,16 +7,14 @@ import os
 import sys
 import traceback
 import types
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from dlnb.core.errors import Error
-from dlnb.profiler import api
 
 
-def main() -> NoReturn:
-    parser = argparse.ArgumentParser("dlnb", description="Deep learning from a notebook.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def add_to(commands: Any) -> None:
     about = "Run a script, and say what holds it back. The exit status is the script's."
     profile = commands.add_parser("profile", help=about, description=about, allow_abbrev=False)
     profile.add_argument("--ops", action="store_true", help="also the costliest operators and modules")
@@ -24,17 +22,22 @@ def main() -> NoReturn:
     profile.add_argument("--save", type=Path, metavar="FILE", help="where to save the recording")
     profile.add_argument("--last", action="store_true", help="show the latest recording, even of a killed process")
     profile.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, and its own arguments")
-    options = parser.parse_args()
+    profile.set_defaults(run=partial(_run, profile))
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> NoReturn:
     options.script = options.script[options.script[:1] == ["--"] :]
     if options.last == bool(options.script):
-        profile.error("give either a script or --last")
+        parser.error("give either a script or --last")
     try:
         _profile(options)
     except Error as error:
-        profile.error(str(error).replace("`interval`", "--interval"))
+        parser.error(str(error).replace("`interval`", "--interval"))
 
 
 def _profile(options: argparse.Namespace) -> NoReturn:
+    from dlnb.profiler import api
+
     target = options.save and options.save.absolute()  # The script may change the working folder.
     if options.last:
         print(recording := api.load())

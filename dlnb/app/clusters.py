@@ -1,0 +1,156 @@
+"""The `dlnb` commands for workers."""
+
+import argparse
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dlnb import workers
+from dlnb.core.errors import BadValue, Error, Missing, Refusal
+from dlnb.workers.magic import EC2
+
+if TYPE_CHECKING:
+    from dlnb.workers.job import Job
+
+Options = argparse.Namespace
+_FLAGS = {flag.keyword: flag for flag in EC2.flags if flag.keyword not in ("env", "out", "fetch")}
+_ANYWHERE = ("name", "requirements", "env")  # The flags that local and SSH workers take too.
+
+
+def add_to(commands: Any) -> None:
+    def command(name: str, about: str, run: Callable[[Options], object], *flags: str) -> Any:
+        parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        parser.set_defaults(run=partial(_guarded, run))
+        if name not in ("launch", "list", "worker"):
+            parser.add_argument("cluster", help="its name")
+        for flag in map(_FLAGS.__getitem__, flags):
+            how: dict[str, Any] = {"metavar": flag.placeholder, "type": int if flag.kind == "value" else str}
+            how = {"action": "store_true", "default": None} if flag.kind == "switch" else how
+            parser.add_argument(flag.name, help=flag.help.replace(", or {a list}", ""), **how)
+        return parser
+
+    launch = command("launch", "Launch workers, and print the cluster's name.", _launch, *_FLAGS)
+    launch.add_argument("what", nargs="+", metavar="TYPE", help="such as g5.xlarge; or local; or ssh and its hosts")
+    launch.add_argument("--env", action="append", metavar="NAME[=VALUE]", help="without a value, this shell's")
+    listing = command("list", "List the clusters, or one's jobs.", _list, "profile", "region")
+    listing.add_argument("cluster", nargs="?", help="its name")
+    submit = command("submit", "Queue a script or a folder, and print the job's number.", _submit, "requirements")
+    for name in ("input", "output"):
+        submit.add_argument(f"--{name}", action="append", metavar="[NAME=]PLACE", help="a local path or s3://")
+    submit.add_argument("--retries", type=int, default=0, metavar="N")
+    submit.add_argument("--per-gpu", action="store_true", help="one process for each GPU")
+    submit.add_argument("--wait", action="store_true", help="as dlnb wait does")
+    submit.usage = "dlnb submit [flags] cluster script [its arguments]"
+    submit.add_argument("script", nargs=argparse.REMAINDER, help="a script or a folder, and its own arguments")
+    for name, about, run in [
+        ("logs", "Print a job's log.", lambda options: print(_job(options).logs(), end="")),
+        ("wait", "Follow a job to its end, and fetch its outputs.", lambda options: _job(options).wait()),
+        ("cancel", "Cancel a job.", lambda options: _job(options).cancel()),
+    ]:
+        command(name, about, run).add_argument("job", type=int, nargs="?", help="its number (default: the latest)")
+    command("extend", "Move a cluster's end.", _extend).add_argument("time", help="such as 2h")
+    terminate = command("terminate", "Terminate a cluster.", _terminate, "profile", "region")
+    terminate.add_argument("--no-fetch", action="store_true", help="don't fetch ended jobs' outputs first")
+    worker = command("worker", "Run a worker's agent in front. A launch starts one by itself.", _worker)
+    worker.add_argument("folder", type=Path, help="the worker's")
+
+
+def _guarded(run: Callable[[Options], object], options: Options) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that a launch is undone.
+    try:
+        run(options)
+    except (Error, KeyboardInterrupt) as error:
+        text = "\n".join([str(error) or "Interrupted.", *getattr(error, "__notes__", ())])
+        print(f"dlnb {options.command}: {EC2.reword(text).replace('`%ec2 ', '`dlnb ')}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refusal) else 1 if isinstance(error, Error) else 130)
+
+
+def _launch(options: Options) -> None:
+    given = {name: value for name in _FLAGS if (value := getattr(options, name)) is not None}
+    given["env"] = dict(map(_variable, options.env or ()))
+    kind, *hosts = options.what
+    allowed = {"local": (*_ANYWHERE, "count"), "ssh": _ANYWHERE}.get(kind, given)
+    if wrong := [name for name in given if name not in allowed]:
+        raise BadValue(f"`{wrong[0]}` is not for {kind} workers.")
+    if hosts and kind != "ssh":
+        raise BadValue(f"{hosts[0]} is one word too many.")
+    launch = {"local": workers.local, "ssh": partial(workers.ssh, hosts)}.get(kind, partial(workers.ec2, kind))
+    print(launch(**given).name)  # type: ignore[operator]
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise BadValue(f"`env`: this shell has no {name}. Export it, or write {name}=VALUE.")
+    return name, value if equals else os.environ[name]
+
+
+def _list(options: Options) -> None:
+    from dlnb.workers.view.pages import columns
+
+    if not options.cluster:
+        print(workers.clusters(profile=options.profile, region=options.region))
+        return
+    condition = workers.attach(options.cluster)._condition()
+    rows = [("worker", "host", "state")]
+    rows += [
+        (str(n), each.place.host or "this machine", f"{each.state} {each.why}")
+        for n, each in enumerate(condition.workers)
+    ]
+    print(
+        columns(rows), columns([("job", "what", "status"), *([*map(str, job)] for job in condition.jobs)]), sep="\n\n"
+    )
+
+
+def _submit(options: Options) -> None:
+    script = options.script[options.script[:1] == ["--"] :]
+    if not script or script[0].startswith("-"):
+        raise BadValue("Write dlnb submit [flags] CLUSTER SCRIPT [its arguments], with the flags first.")
+    how = {name: getattr(options, name) for name in ("requirements", "retries", "per_gpu")}
+    how.update(inputs=_places(options.input), outputs=_places(options.output))
+    job = workers.attach(options.cluster).submit(script[0], *script[1:], **how)
+    print(job.number, flush=True)
+    if options.wait:
+        job.wait()
+
+
+def _places(texts: list[str] | None) -> list[Any]:
+    """An equals sign further on is part of the path, as in s3://bucket/lr=0.1."""
+    return [{found[1]: found[2]} if (found := re.fullmatch(r"([\w.-]+)=(.+)", text)) else text for text in texts or ()]
+
+
+def _job(options: Options) -> "Job":
+    jobs = workers.attach(options.cluster).jobs()
+    found = [job for job in jobs if options.job in (None, job.number)]
+    if not found:
+        raise Missing(
+            f"{options.cluster} has no job {options.job or 'yet'}. dlnb list {options.cluster} shows its jobs."
+        )
+    return found[-1]
+
+
+def _extend(options: Options) -> None:
+    workers.attach(options.cluster).extend(options.time)
+
+
+def _terminate(options: Options) -> None:
+    from dlnb.workers import listing, view
+
+    with view.showing() as emit:
+        cluster = listing.named(options.cluster, emit, options.profile, options.region)
+    cluster.terminate(fetch=not options.no_fetch)
+    print(f"{cluster.name} is terminated.")
+
+
+def _worker(options: Options) -> None:
+    from dlnb.workers import hosts
+
+    hosts.require()
+    from dlnb.workers.agent import daemon
+
+    daemon.serve_in_front(options.folder)

@@ -1,0 +1,142 @@
+"""A job's inputs and outputs in S3: through presigned addresses, or with the machine's own role."""
+
+import re
+import secrets
+import shutil
+import time
+import urllib.error
+import urllib.request
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from dlnb.workers import shipping
+
+LARGEST_POST = 5 * 1024**3
+
+
+def objects(pages: Iterable[dict[str, Any]], key: str) -> dict[str, str]:
+    """From a listing by the prefix `key`: each key that belongs, by its place within the input."""
+    folder = key.rstrip("/") + "/" if key else ""
+    keys = [each["Key"] for page in pages for each in page.get("Contents", ()) if not each["Key"].endswith("/")]
+    return {".": key} if key in keys else {each[len(folder) :]: each for each in keys if each.startswith(folder)}
+
+
+class _Place(ABC):
+    def __init__(self, about: dict[str, Any]) -> None:
+        self._about = about
+        self._bucket, _, self._key = about["url"].removeprefix("s3://").partition("/")
+
+    def download(self, target: Path) -> None:
+        found = self._sources()
+        if not found:
+            raise OSError(f"There is nothing at {self._about['url']}.")
+        for name, source in found.items():
+            if name.startswith("/") or ".." in Path(name).parts:
+                raise OSError(f"The key {name} in {self._about['url']} is no path within a folder.")
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            self._get(source, target / name)
+
+    def upload(self, path: Path) -> None:
+        """Every file that can be, and then the first error."""
+        errors = []
+        for entry in shipping.survey(path):
+            try:
+                if entry.size is not None:
+                    self._put(entry.path, self._key if entry.name == "." else f"{self._key}/{entry.name}")
+            except OSError as error:
+                errors.append(error)
+                if len(errors) == 3:
+                    break
+        if errors:
+            raise errors[0]
+
+    def upload_beside(self, path: Path, suffix: str) -> None:
+        self._put(path, self._key + suffix)
+
+    @abstractmethod
+    def _sources(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _get(self, source: str, path: Path) -> None: ...
+
+    @abstractmethod
+    def _put(self, path: Path, key: str) -> None: ...
+
+
+class _Presigned(_Place):
+    def _sources(self) -> dict[str, str]:
+        return dict(self._about["signed"])
+
+    def _get(self, source: str, path: Path) -> None:
+        def once() -> None:
+            with urllib.request.urlopen(source, timeout=60) as reply, path.open("wb") as file:
+                shutil.copyfileobj(reply, file, 1 << 20)
+                if file.tell() != int(reply.headers.get("Content-Length", file.tell())):
+                    raise OSError("the download was cut short")
+
+        _persist(once)
+
+    def _put(self, path: Path, key: str) -> None:
+        size, signed, boundary = path.stat().st_size, self._about["signed"], secrets.token_hex(16)
+        if size > LARGEST_POST:
+            raise OSError(f"{path.name} is over the 5 GB that a presigned upload takes. Use an instance_profile.")
+        part = f"--{boundary}\r\nContent-Disposition: form-data; name="
+        head = "".join(
+            f'{part}"{name}"\r\n\r\n{value}\r\n' for name, value in (signed["fields"] | {"key": key}).items()
+        )
+        start, end = f'{head}{part}"file"; filename="file"\r\n\r\n'.encode(), f"\r\n--{boundary}--\r\n".encode()
+        kind, length = f"multipart/form-data; boundary={boundary}", str(len(start) + size + len(end))
+
+        def body() -> Iterator[bytes]:
+            yield start
+            with path.open("rb") as file:
+                yield from iter(partial(file.read, 1 << 20), b"")
+            yield end
+
+        def once() -> None:
+            request = urllib.request.Request(signed["url"], body(), {"Content-Type": kind, "Content-Length": length})
+            urllib.request.urlopen(request, timeout=120).close()
+
+        _persist(once)
+
+
+def _persist(action: Callable[[], None]) -> None:
+    """Its errors don't quote the address or S3's reply, which hold the signature."""
+    for pause in (1, 2, 4, 0):
+        try:
+            return action()
+        except urllib.error.HTTPError as error:
+            code = re.search(rb"<Code>(\w+)", error.read())
+            problem = f"S3 answered {error.code} {code[1].decode() if code else error.reason}"
+            if error.code < 500:
+                break
+        except (OSError, HTTPException) as error:
+            problem = str(getattr(error, "reason", error))
+        time.sleep(pause)
+    raise OSError(problem)
+
+
+class _WithRole(_Place):
+    @cached_property
+    def _client(self) -> Any:
+        import boto3
+
+        return boto3.client("s3", region_name=self._about["region"])
+
+    def _sources(self) -> dict[str, str]:
+        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._key)
+        return objects(pages, self._key)
+
+    def _get(self, source: str, path: Path) -> None:
+        self._client.download_file(self._bucket, source, str(path))
+
+    def _put(self, path: Path, key: str) -> None:
+        self._client.upload_file(str(path), self._bucket, key)
+
+
+def choose(about: dict[str, Any]) -> _Place:
+    return (_Presigned if "signed" in about else _WithRole)(about)

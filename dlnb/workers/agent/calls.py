@@ -1,0 +1,114 @@
+"""Runs calls in warm processes. They belong to one connection, and end with it."""
+
+import json
+import secrets
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from dlnb.workers.agent import processes, ranks
+from dlnb.workers.agent.home import Home
+from dlnb.workers.masks import Mask
+from dlnb.workers.wire import Wire
+
+_GRACE = 3.0  # Seconds that an interrupted call may take to stop, before its process is killed.
+
+
+class _Runner(ranks.Rank):
+    def __init__(self, home: Home, rank: dict[str, str], mark: str) -> None:
+        self.mark = f"{mark}{secrets.token_hex(4)}/"
+        self.control, theirs = socket.socketpair()
+        with theirs:
+            env = ranks.environment(home, rank, sys.executable) | {processes.MARK: self.mark}
+            command = processes.module("runner", home.folder / "modules", theirs.fileno())
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Until it has started.
+            try:
+                super().__init__(command, env, home.files, Mask(home.env()), [theirs.fileno()])
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def close(self) -> None:
+        processes.end(self.mark)
+        super().close()
+        self.control.close()
+
+
+class Calls:
+    def __init__(self, home: Home, wire: Wire, source: int) -> None:
+        self._home, self._wire, self._source = home, wire, source
+        self._mark = home.mark(f"calls-{secrets.token_hex(4)}")
+        self._runners: dict[int, _Runner] = {}
+        self._count = 0
+
+    def run(self, envs: list[dict[str, str]], parcel: Path, results: Path) -> dict[str, Any]:
+        """Returns the first `failure`, and the ranks whose processes are `gone`."""
+        self._count += 1
+        team = [self._runner(local, env) for local, env in enumerate(envs)]
+        for runner, env in zip(team, envs, strict=True):
+            runner.assign(env)
+            env = env | {processes.MARK: f"{runner.mark}{self._count}/"}
+            call = {"env": env, "parcel": str(parcel), "results": str(results)}
+            runner.control.sendall(json.dumps(call).encode() + b"\n")
+        failure, stopped = self._watch(team, results)
+        self._relay(team, last=True)
+        for runner in team if stopped else ():
+            processes.end(f"{runner.mark}{self._count}/")
+        return {"failure": failure, "gone": [runner.number for runner in team if runner.process.poll() is not None]}
+
+    def _runner(self, local: int, env: dict[str, str]) -> _Runner:
+        if local in self._runners and self._runners[local].process.poll() is not None:
+            self._runners.pop(local).close()
+        if local not in self._runners:
+            self._runners[local] = _Runner(self._home, env, self._mark)
+        return self._runners[local]
+
+    def _watch(self, team: list[_Runner], results: Path) -> tuple[dict[str, Any] | None, bool]:
+        busy, failure, limit, warned = list(team), None, None, self._home.warned()
+        while busy:
+            ready = ranks.wait(team, [self._source, *(runner.control for runner in busy)])
+            self._relay(team)
+            stop = self._source in ready and self._wire.receive()[0].get("do") == "stop"
+            for runner in [each for each in busy if each.control in ready or each.process.poll() is not None]:
+                busy.remove(runner)
+                if (found := self._failure(runner, runner.control in ready, results)) and limit is None and not stop:
+                    failure, stop = found, True
+                    self._wire.send({"failing": found["rank"]})  # The other workers need not wait for these ranks.
+            if stop and limit is None:
+                limit = time.monotonic() + _GRACE
+                for runner in busy:
+                    runner.signal(signal.SIGINT, group=True)
+            if not warned and (warned := self._home.warned()):
+                self._wire.send({"stream": "stderr"}, f"dlnb: sending SIGTERM, since {warned.reason}.\n".encode())
+                for runner in busy:
+                    runner.signal(signal.SIGTERM)
+            for runner in busy if limit and time.monotonic() > limit else ():
+                processes.end(runner.mark)
+                runner.signal(signal.SIGKILL)
+        return failure, limit is not None
+
+    def _failure(self, runner: _Runner, spoke: bool, results: Path) -> dict[str, Any] | None:
+        try:
+            lives = spoke and bool(runner.control.recv(1))
+        except OSError:
+            lives = False
+        if not lives:
+            return {"rank": runner.number, "at": time.time(), "ending": runner.ending()}
+        path = results / f"{runner.number}.json"
+        if not path.exists():
+            return None
+        error = json.loads(path.read_bytes())
+        path.unlink()
+        return {**error, "rank": runner.number, "traceback": Mask(self._home.env())(error["traceback"])}
+
+    def _relay(self, team: list[_Runner], last: bool = False) -> None:
+        for name, text in ranks.printed(team, last):
+            self._wire.send({"stream": name}, text.encode())
+
+    def close(self) -> None:
+        if self._runners:
+            processes.end(self._mark)
+        for runner in self._runners.values():
+            runner.signal(signal.SIGKILL, group=True)

@@ -1,0 +1,121 @@
+"""The agent. It starts queued jobs in order, writes heartbeats, and watches for a spot notice. It opens no port.
+
+It leaves when there is neither a job nor a connection, and either of those starts it again.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from dlnb.core import files
+from dlnb.core.errors import Busy, Missing
+from dlnb.workers.agent import processes
+from dlnb.workers.agent.home import ENDED, Home, JobFolder, claimed
+
+_LINGER = 60.0  # Seconds.
+_FROZEN = 60.0
+_children: list[subprocess.Popen[bytes]] = []
+
+
+def revive(home: Home, replace: bool = False) -> None:
+    """Starts an agent unless one is at work."""
+    (home.folder / "wanted").touch()
+    _children[:] = [child for child in _children if child.poll() is None]
+    with claimed(home.folder / "agent.lock") as lock:
+        if lock:
+            home.heartbeat.touch()  # It is not frozen before it has begun.
+            command = processes.module("daemon", home.folder, lock.fileno())
+            _children.append(processes.detach(command, home.mark("agent"), home.folder / "agent.log", [lock.fileno()]))
+            return
+    with contextlib.suppress(OSError, ValueError, psutil.Error):
+        if replace or time.time() - home.heartbeat.stat().st_mtime > _FROZEN:
+            agent = psutil.Process(json.loads(home.heartbeat.read_bytes())["pid"])
+            if agent.environ().get(processes.MARK) == home.mark("agent"):
+                agent.kill()
+
+
+class _Agent:
+    def __init__(self, home: Home) -> None:
+        from dlnb.workers.agent.use import Meter
+
+        self._home, self._ended = home, set[int]()
+        self._meter = Meter(home.folder, dict(os.environ) | home.settings["devices"])
+
+    def serve(self, linger: float) -> None:
+        next_beat = next_question = 0.0
+        while self._home.folder.exists():
+            with contextlib.suppress(OSError):  # A disk that is full now may not be in a moment.
+                if time.monotonic() > next_beat:
+                    next_beat = time.monotonic() + 1
+                    beat = {"pid": os.getpid(), "time": time.time(), **self._meter.read()}
+                    files.replace(self._home.heartbeat, json.dumps(beat).encode(), durable=False)
+                if time.monotonic() > next_question and (address := self._home.settings["metadata"]):
+                    next_question = time.monotonic() + 2
+                    if _is_reclaimed(address):
+                        self._home.spot_notice.touch()
+                if not self._advance() and time.time() - (self._home.folder / "wanted").stat().st_mtime > linger:
+                    return
+            time.sleep(0.1)
+
+    def _advance(self) -> bool:
+        """Returns whether there is a job."""
+        _children[:] = [child for child in _children if child.poll() is None]
+        for job in self._home.jobs():
+            if job.number in self._ended:
+                continue
+            with claimed(job.lock) as lock:
+                if lock and job.state()["status"] in ENDED:
+                    self._ended.add(job.number)
+                    continue
+                if lock:
+                    self._start(job, lock.fileno())
+            return True
+        return False
+
+    def _start(self, job: JobFolder, lock: int) -> None:
+        state = job.state()
+        start = state["starts"] + 1
+        if start > 2:
+            processes.end(job.mark)
+            job.end("failed", "Its supervisor died twice. See agent.log in the worker's folder.", holds=True)
+            return
+        job.update(status="running", starts=start, started=state.get("started", time.time()))
+        command = processes.module("supervisor", self._home.folder, job.number, start)
+        _children.append(processes.detach(command, job.mark, self._home.folder / "agent.log", [lock]))
+
+
+def _is_reclaimed(address: str) -> bool:
+    from http.client import HTTPException
+    from urllib.request import ProxyHandler, Request, build_opener
+
+    ask = build_opener(ProxyHandler({})).open
+    try:
+        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
+        with ask(Request(f"{address}/latest/api/token", headers=lifetime, method="PUT"), timeout=1) as reply:
+            token = {"X-aws-ec2-metadata-token": reply.read().decode()}
+        ask(Request(f"{address}/latest/meta-data/spot/instance-action", headers=token), timeout=1).close()
+    except (OSError, HTTPException):  # It is 404 until there is a notice.
+        return False
+    return True
+
+
+def serve_in_front(folder: Path) -> None:
+    """For `dlnb worker`. It stays until it is ended."""
+    if not (folder / "worker.json").exists():
+        raise Missing(f"{folder} is no worker's folder. A launch makes one in workers/ of dlnb's state folder.")
+    home = Home(folder.resolve())
+    (home.folder / "wanted").touch()
+    with claimed(home.folder / "agent.lock") as lock:
+        if not lock:
+            raise Busy(f"An agent is at work in {folder} already.")
+        _Agent(home).serve(float("inf"))
+
+
+if __name__ == "__main__":
+    _Agent(Home(Path(sys.argv[1]))).serve(_LINGER)  # The lock came with the process.

@@ -1,0 +1,199 @@
+"""Answers one connection, over the standard streams that SSH or the notebook gave it."""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from dlnb.core import files
+from dlnb.core.errors import Error, Missing
+from dlnb.workers import shipping
+from dlnb.workers.agent import daemon, gang, processes
+from dlnb.workers.agent.calls import Calls
+from dlnb.workers.agent.home import Home, write
+from dlnb.workers.agent.queue import Queue
+from dlnb.workers.wire import every_second, over_standard_streams
+
+_WORK = ("configure", "wake", "put", "get", "call", "stage", "fetch")  # While these last, the machine is not idle.
+
+
+class Gateway:
+    def __init__(self, folder: Path) -> None:
+        self._home = Home(folder)
+        self._wire, source = over_standard_streams()
+        self._calls, self._queue = Calls(self._home, self._wire, source), Queue(self._home, self._wire)
+        self._doing = ""
+        self._listener: socket.socket | None = None
+
+    def serve(self) -> None:
+        every_second(self._beat)
+        try:
+            self._keep_up()
+            while True:
+                request, _ = self._wire.receive()
+                self._doing = request.pop("do")
+                if self._doing != "stop":  # Or it came just after its call had ended.
+                    self._answer(request)
+                self._doing = ""
+        except (EOFError, BrokenPipeError, ConnectionResetError):
+            pass
+        except (Error, OSError) as error:
+            # What was under way may be half read, so the connection ends here.
+            kind = type(error).__name__ if isinstance(error, Error) else "Failed"
+            self._wire.send({"error": kind, "text": str(error)})
+        finally:
+            self._calls.close()
+
+    def _answer(self, request: dict[str, Any]) -> None:
+        if not self._home.folder.exists():
+            raise Missing("Its folder is gone, so the cluster was terminated. Launch it again.")
+        answer = getattr(self if hasattr(self, self._doing) else self._queue, self._doing)(**request)
+        if self._doing in _WORK:
+            self._home.limits.mark_busy()
+        self._wire.send({"done": answer})
+
+    def _beat(self) -> None:
+        if self._doing:
+            self._wire.send({"beat": self._use()})
+        self._keep_up()
+
+    def _keep_up(self) -> None:
+        if (self._home.folder / "worker.json").exists() and self._doing != "dissolve":
+            if self._doing in _WORK:
+                self._home.limits.mark_busy()
+            daemon.revive(self._home)
+
+    def _use(self) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads(self._home.heartbeat.read_bytes()))
+        return None
+
+    def configure(self, settings: dict[str, Any], env: dict[str, str] | None, limits: dict[str, float]) -> Any:
+        """An `env` of None leaves it as it is."""
+        from dlnb.workers.agent.use import Meter
+
+        home = self._home
+        before = home.settings if (home.folder / "worker.json").exists() else {"env": None}
+        home.files.mkdir(exist_ok=True)
+        address = (os.environ.get("SSH_CONNECTION", "").split()[2:3] if not settings["local"] else []) or ["127.0.0.1"]
+        path = before["env"] if env is None else self._keep_env(env, before["env"], settings["local"])
+        after = before | settings | {"env": path, "address": address[0]}
+        write(home.folder / "worker.json", after)
+        self.set_limits(limits)
+        daemon.revive(home, replace=before.get("code", after["code"]) != after["code"])
+        hardware = Meter(home.folder, dict(os.environ) | settings["devices"] | (env or {})).hardware()
+        return hardware | {"address": address[0], "problem": _cuda_problem(settings) if hardware["gpus"] else ""}
+
+    def _keep_env(self, env: dict[str, str], before: str | None, local: bool) -> str | None:
+        path = Path(before) if before and Path(before).exists() else self._home.folder / "env.json"
+        if not env:
+            path.unlink(missing_ok=True)
+            return None
+        if local and not path.exists():  # Its folder lies beside the records, which people back up.
+            descriptor, name = tempfile.mkstemp(prefix="dlnb-env-")
+            os.close(descriptor)
+            path = Path(name)
+        files.write_private(path, json.dumps(env).encode())
+        return str(path)
+
+    def set_limits(self, limits: dict[str, float]) -> None:
+        for name, seconds in limits.items():
+            self._home.limits.set(name, seconds)
+        self._home.limits.mark_busy()
+
+    def ping(self) -> None:
+        """Only to show that the connection lives."""
+
+    def wake(self) -> None:
+        """Only so that the machine counts as busy."""
+
+    def status(self) -> dict[str, Any]:
+        limits, warned = self._home.limits, self._home.warned()
+        about = {"idle_for": limits.age("busy"), "guard_age": limits.age("alive"), "holds": limits.holds()}
+        return about | {"use": self._use(), "warned": warned and warned.reason, "jobs": self._queue.list_jobs()}
+
+    def ports(self, count: int) -> list[int]:
+        """Free now, and below those that the system hands out by itself, so that they stay free while a job waits."""
+        found: list[int] = []
+        for port in random.sample(range(20_000, 32_000), 1000):
+            with contextlib.suppress(OSError), socket.socket() as trial:
+                trial.bind((self._home.settings["address"] if ":" not in self._home.settings["address"] else "", port))
+                found.append(port)
+            if len(found) == count:
+                break
+        return found
+
+    def listen(self, port: int | None) -> None:
+        """For a moment, so that the other workers can try to `reach` this one."""
+        if self._listener:
+            self._listener.close()
+        self._listener = gang.listen(self._home.settings["address"], port) if port else None
+
+    def reach(self, address: str, port: int) -> bool:
+        try:
+            socket.create_connection((address, port), 5).close()
+        except OSError:
+            return False
+        return True
+
+    def put(self, path: str, into: str | None = None) -> None:
+        """A file that is sent to a folder goes `into` it under that name."""
+        target = self._home.place(path)
+        shipping.receive(self._wire, target / into if into and target.is_dir() else target)
+
+    def look(self, path: str) -> dict[str, Any] | None:
+        place = self._home.place(path)
+        if not place.exists():
+            return None
+        return {
+            "folder": place.is_dir(),
+            "name": place.resolve().name,
+            "size": shipping.size_of(shipping.survey(place)),
+        }
+
+    def get(self, path: str) -> None:
+        shipping.send(self._wire, shipping.survey(self._home.place(path)))
+
+    def call(self, envs: list[dict[str, str]]) -> dict[str, Any]:
+        self._home.files.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="call-", dir=self._home.folder, ignore_cleanup_errors=True) as name:
+            parcel, results = Path(name, "parcel"), Path(name, "results")
+            shipping.receive(self._wire, parcel)
+            results.mkdir()
+            outcome = self._calls.run(envs, parcel, results)
+            self._wire.send({"results": True})
+            shipping.send(self._wire, shipping.survey(results, skip=lambda path: path.suffix != ".pkl"))
+        return outcome
+
+    def dissolve(self) -> None:
+        """Ends all that this worker runs, and removes its folder."""
+        home = self._home
+        with contextlib.suppress(Error, OSError):
+            if env := home.settings["env"]:
+                Path(env).unlink()
+        (home.folder / "worker.json").unlink(missing_ok=True)  # No other connection starts an agent now.
+        for _ in range(20):
+            processes.end(home.mark())
+            shutil.rmtree(home.folder, ignore_errors=True)
+            if not home.folder.exists():
+                return
+            time.sleep(0.1)
+
+
+def _cuda_problem(settings: dict[str, Any]) -> str:
+    """With a driver that is too old, torch falls back to the CPU without a word."""
+    code = "import torch; torch.cuda.init()"
+    tried = subprocess.run([sys.executable, "-c", code], env=os.environ | settings["devices"], capture_output=True)
+    return tried.stderr.decode(errors="replace").strip().rpartition("\n")[2] if tried.returncode else ""
+
+
+if __name__ == "__main__":
+    Gateway(Path(sys.argv[1])).serve()

@@ -1,0 +1,117 @@
+"""A worker's folder. All its state is here, so that any of its processes can die and be replaced.
+
+worker.json   how it was set up
+files/        where calls run, and `put` and `get` begin. files/job-N is a job's working folder
+jobs/N/       job.json, state.json, the log, the function and its results
+modules/      the notebook's local modules, by digest
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from dlnb.core import files
+from dlnb.core.errors import Missing
+from dlnb.workers.agent.limits import Limits
+
+ENDED = ("finished", "failed", "cancelled", "stopped", "lost")
+_VERSION = 1
+
+
+class Warned(NamedTuple):
+    """The machine is about to end."""
+
+    reason: str
+    grace: float  # Seconds that work may take to save. The rest is for uploads.
+
+
+def write(path: Path, body: dict[str, Any]) -> None:
+    files.write_private(path, files.document(f"dlnb {path.stem}", _VERSION, body))
+
+
+def read(path: Path) -> dict[str, Any]:
+    return files.read_document(path, f"dlnb {path.stem}", _VERSION)
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[IO[bytes] | None]:
+    """The open lock, or None if another process holds it. A child that inherits it holds it for life."""
+    with path.open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield None
+        else:
+            yield lock
+
+
+class JobFolder:
+    def __init__(self, home: "Home", number: int) -> None:
+        self.number, self.folder = number, home.folder / "jobs" / str(number)
+        self.work = home.files / f"job-{number}"
+        self.log, self.lock, self.cancel = (self.folder / name for name in ("log", "lock", "cancel"))
+        self.signed = self.folder / "signed.json"  # Presigned addresses, which are removed when the job ends.
+        self.mark = home.mark(f"job-{number}")
+
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        return read(self.folder / "job.json")
+
+    def state(self) -> dict[str, Any]:
+        return read(self.folder / "state.json")
+
+    def update(self, **changes: Any) -> None:
+        write(self.folder / "state.json", self.state() | changes)
+
+    def end(self, status: str, reason: str = "", **more: Any) -> None:
+        self.signed.unlink(missing_ok=True)
+        self.update(status=status, reason=reason, ended=time.time(), **more)
+
+
+class Home:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.files = folder, folder / "files"
+        self.heartbeat, self.spot_notice = folder / "heartbeat.json", folder / "spot-notice"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return read(self.folder / "worker.json")
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits.of_instance() if self.settings["guarded"] else Limits(self.folder)
+
+    def mark(self, part: str = "") -> str:
+        """What the processes of one part carry in their environment, and so do their descendants."""
+        return f"{self.folder.name}/{part}/" if part else f"{self.folder.name}/"
+
+    def env(self) -> dict[str, str]:
+        """The cluster's `env`."""
+        if not (path := self.settings["env"]):
+            return {}
+        try:
+            return dict(json.loads(Path(path).read_bytes()))
+        except FileNotFoundError:
+            raise Missing("The cluster's `env` was lost in a restart. Run the line that launched it again.") from None
+
+    def jobs(self) -> list[JobFolder]:
+        numbers = sorted(int(path.parent.name) for path in self.folder.glob("jobs/[0-9]*/state.json"))
+        return [JobFolder(self, number) for number in numbers]
+
+    def warned(self) -> Warned | None:
+        if self.spot_notice.exists():
+            return Warned("AWS is taking the spot instance back", 70)
+        deadline, lead = self.limits.get("deadline"), self.settings["lead"]
+        if deadline and (left := deadline - time.time()) < lead:
+            return Warned("the cluster is about to reach its max_time", max(0, 0.6 * left))
+        return None
+
+    def place(self, path: str) -> Path:
+        """A path that the user gave."""
+        return self.files / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for a name such as ~draft.

@@ -1,0 +1,57 @@
+"""The files by which a worker tells its guard when it may end. aws/guard.sh reads them.
+
+A worker's set-up runs this under whatever Python the machine has, from 3.8.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+GUARD_FOLDER = "/var/lib/dlnb"
+
+
+class Limits:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def of_instance(cls) -> Limits:
+        return cls(Path(os.environ.get("DLNB_GUARD", GUARD_FOLDER)))
+
+    def mark_busy(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / "busy").touch()
+
+    def hold(self, job: int) -> None:
+        """Being idle no longer ends the machine."""
+        (self.folder / "holds").mkdir(parents=True, exist_ok=True)
+        (self.folder / "holds" / str(job)).touch()
+
+    def release(self, job: int) -> None:
+        self.mark_busy()
+        (self.folder / "holds" / str(job)).unlink(missing_ok=True)
+
+    def holds(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("holds/[0-9]*"))
+
+    def get(self, name: str) -> int | None:
+        """`deadline`, in seconds since 1970, or `idle`, in seconds."""
+        try:
+            return int((self.folder / name).read_text())
+        except (OSError, ValueError):
+            return None
+
+    def set(self, name: str, seconds: float) -> None:
+        draft = self.folder / f".{name}.{os.getpid()}"
+        draft.write_text(f"{seconds:.0f}\n")
+        draft.replace(self.folder / name)
+
+    def age(self, name: str) -> float | None:
+        """Seconds since the machine was `busy`, or since its guard was `alive`."""
+        try:
+            return max(0.0, time.time() - (self.folder / name).stat().st_mtime)
+        except OSError:
+            return None

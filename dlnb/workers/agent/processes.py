@@ -1,0 +1,72 @@
+"""Starts the worker's processes, and ends whole trees of them."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import psutil
+
+MARK = "DLNB_WORK"
+
+
+def python_path(*first: str) -> str:
+    """With this very dlnb."""
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(dict.fromkeys(filter(None, [*first, str(Path(__file__).parents[3]), *inherited])))
+
+
+def module(name: str, *args: object, python: str = sys.executable) -> list[str]:
+    """The command that runs one of the agent's modules. With -P, no file of the user's can stand in for ours."""
+    return [python, "-P", "-m", f"dlnb.workers.agent.{name}", *map(str, args)]
+
+
+def detach(command: Sequence[str], mark: str, log: Path, keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+    """A process that outlives this one, and the connection."""
+    env = os.environ | {MARK: mark, "PYTHONPATH": python_path()}
+    with log.open("ab") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        return subprocess.Popen(command, env=env, cwd=log.parent, start_new_session=True, pass_fds=keep, **streams)  # type: ignore[call-overload,no-any-return]
+
+
+def adopt_orphans() -> None:
+    """So that a descendant that has left its parent and cleared its environment is still found."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+
+
+def end(mark: str, descendants: bool = False) -> None:
+    """Kills all that carry `mark` and their descendants, and if asked this process's too. Never this process."""
+    for _ in range(20):  # Until none has been born meanwhile.
+        found = _families(_marked(mark)) | (_families([psutil.Process()]) if descendants else set())
+        living = [process for process in found if process.pid != os.getpid() and _lives(process)]
+        if not living:
+            return
+        for process in living:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def _marked(mark: str) -> Iterable[psutil.Process]:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.pid != os.getpid() and process.environ().get(MARK, "").startswith(mark):
+                yield process
+
+
+def _families(heads: Iterable[psutil.Process]) -> set[psutil.Process]:
+    found = set()
+    for head in heads:
+        with contextlib.suppress(psutil.Error):
+            found |= {head, *head.children(recursive=True)}
+    return found
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -1,0 +1,72 @@
+"""A connection's requests about jobs."""
+
+import shutil
+import time
+from typing import Any
+
+from dlnb.core.errors import Missing
+from dlnb.workers import shipping
+from dlnb.workers.agent.home import ENDED, Home, JobFolder, claimed, write
+from dlnb.workers.wire import Wire
+
+
+class Queue:
+    def __init__(self, home: Home, wire: Wire) -> None:
+        self._home, self._wire = home, wire
+
+    def stage(self, number: int, spec: dict[str, Any], private: dict[str, Any]) -> None:
+        """Takes all that a job needs. It is no job until `enqueue`, so an upload that breaks off starts nothing."""
+        job = JobFolder(self._home, number)
+        for folder in (job.folder, job.work):
+            shutil.rmtree(folder, ignore_errors=True)
+        shipping.receive(self._wire, job.folder / "parcel")
+        shipping.receive(self._wire, job.work)
+        write(job.folder / "job.json", spec)
+        write(job.signed, private)
+        job.log.touch()
+
+    def enqueue(self, number: int) -> None:
+        self._home.limits.mark_busy()
+        state = {"status": "queued", "starts": 0, "attempt": 0, "submitted": time.time()}
+        write(JobFolder(self._home, number).folder / "state.json", state)
+
+    def list_jobs(self) -> list[dict[str, Any]]:
+        return [self._describe(job) for job in self._home.jobs()]
+
+    def _describe(self, job: JobFolder) -> dict[str, Any]:
+        return {"number": job.number, **job.spec["about"], **job.state(), "log_size": job.log.stat().st_size}
+
+    def read_job(self, number: int, offset: int, most: int) -> dict[str, Any] | None:
+        """Its state, after its log from `offset`, which counts from the end if it is negative."""
+        job = JobFolder(self._home, number)
+        if not (job.folder / "state.json").exists():
+            return None
+        about = self._describe(job)  # First, so that an ended job's log is whole.
+        with job.log.open("rb") as log:
+            log.seek(max(0, about["log_size"] + offset) if offset < 0 else offset)
+            self._wire.send({"log": True}, log.read(most))
+            return about | {"offset": log.tell()}
+
+    def cancel(self, number: int) -> None:
+        job = JobFolder(self._home, number)
+        if not (job.folder / "state.json").exists() or job.state()["status"] in ENDED:
+            return
+        job.cancel.touch()
+        with claimed(job.lock) as lock:
+            if lock and job.state()["status"] == "queued":
+                job.end("cancelled")
+
+    def fetch(self, number: int) -> None:
+        results = self._existing(number).folder / "results"
+        results.mkdir(exist_ok=True)
+        shipping.send(self._wire, shipping.survey(results, skip=lambda path: path.suffix != ".pkl"))
+
+    def release(self, number: int) -> None:
+        self._existing(number).update(fetched=True)
+        self._home.limits.release(number)
+
+    def _existing(self, number: int) -> JobFolder:
+        job = JobFolder(self._home, number)
+        if not (job.folder / "state.json").exists():
+            raise Missing(f"There is no job {number}.")
+        return job

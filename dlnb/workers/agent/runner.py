@@ -1,0 +1,134 @@
+"""Runs a function that the notebook sent: once for a job, or call after call in a process that stays warm."""
+
+import contextlib
+import importlib
+import json
+import linecache
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dlnb.core.errors import BadType
+from dlnb.workers import pickles
+
+_modules: dict[str, str] = {}  # Each local module's folder.
+
+
+def execute(parcel: Path, cache: Path, results: Path) -> bool:
+    """Leaves RANK.pkl, or RANK.json with the error. Returns whether it went well."""
+    stem = results / os.environ["RANK"]
+    try:
+        about = json.loads((parcel / "about.json").read_bytes())
+        _use({name: str(cache / digest) for name, digest in about["modules"].items()})
+        for name, text in about["sources"].items():
+            linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+        function, args = pickles.load(parcel / "work.pkl", on_worker=True)
+        _keep(function(*args), stem)
+    except BaseException as error:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if isinstance(error, SystemExit) and not error.code:
+            return True
+        stem.with_suffix(".json").write_text(json.dumps(_describe(error)))
+        return False
+    return True
+
+
+def _keep(result: Any, stem: Path) -> None:
+    if result is None:
+        return
+    try:
+        pickles.dump(result, stem.with_suffix(".partial"))
+        stem.with_suffix(".partial").replace(stem.with_suffix(".pkl"))
+    except OSError:
+        raise
+    except Exception as error:
+        raise BadType(f"The work is done, but its result can't be sent: {error}. Return plain data.") from None
+
+
+def _use(modules: dict[str, str]) -> None:
+    """Once a file was edited, all local modules are imported anew, since the others may hold parts of it."""
+    if any(_modules.get(name, folder) != folder for name, folder in modules.items()):
+        for name in [name for name in sys.modules if name.partition(".")[0] in _modules]:
+            del sys.modules[name]
+    if modules.items() - _modules.items():
+        sys.path[:] = [path for path in sys.path if path not in _modules.values()]
+        _modules.update(modules)
+        sys.path[:0] = _modules.values()
+        importlib.invalidate_caches()
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    summary = traceback.TracebackException.from_exception(error)
+    ours = str(Path(__file__).parents[1])
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(ours)]
+    return {
+        "at": time.time(),
+        "kinds": [kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"],
+        "name": getattr(error, "name", None) if isinstance(error, NameError | ImportError) else None,
+        "traceback": "".join(summary.format()),
+    }
+
+
+def _serve(control: socket.socket, cache: Path) -> None:
+    for line in control.makefile("rb"):
+        call = json.loads(line)
+        os.environ.update(call["env"])
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.signal(signal.SIGINT, _interrupter())
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            execute(Path(call["parcel"]), cache, Path(call["results"]))
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        _flush()
+        control.send(b".")
+
+
+def _interrupter() -> Callable[[int, types.FrameType | None], None]:
+    """One call's handler. It lets an import finish, since half of torch can't be imported again."""
+
+    def again() -> None:
+        if signal.getsignal(signal.SIGINT) is handle:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def handle(_number: int, frame: types.FrameType | None) -> None:
+        if not any("importlib._bootstrap" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
+            raise KeyboardInterrupt
+        threading.Timer(0.1, again).start()
+
+    return handle
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _leave(number: int, _frame: Any) -> NoReturn:
+    """So that `finally` and `with` get to save."""
+    raise SystemExit(128 + number)
+
+
+def main(cache: str, *where: str) -> None:
+    vars(sys)["dlnb_runner"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    sys.argv[:] = [""]
+    sys.path.insert(0, "")
+    signal.signal(signal.SIGTERM, _leave)
+    if len(where) == 1:
+        os.set_inheritable(int(where[0]), False)
+        _serve(socket.socket(fileno=int(where[0])), Path(cache))
+    elif not execute(Path(where[0]), Path(cache), Path(where[1])):
+        _flush()
+        os._exit(1)  # Its threads, or a process group's, might wait for ever.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,203 @@
+"""Sees one job through on one worker: prepare, run, retry, upload. It needs neither the agent nor a connection."""
+
+import contextlib
+import itertools
+import json
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dlnb.workers.agent import daemon, processes, ranks
+from dlnb.workers.agent.gang import Gang
+from dlnb.workers.agent.home import Home, JobFolder
+from dlnb.workers.masks import Mask
+
+Outcome = dict[str, Any]  # A status, and with any but the best, a reason and when it arose.
+_WORST_FIRST = ("cancelled", "stopped", "lost", "failed", "halted", "finished")  # Halted: for another worker's sake.
+_GRACE = 5.0  # Seconds between SIGTERM and SIGKILL, where the machine is not about to end.
+
+
+def _outcome(status: str, reason: str = "", **more: Any) -> Outcome:
+    return {"status": status, "reason": reason, "at": time.time(), **more}
+
+
+class Supervisor:
+    def __init__(self, home: Home, job: JobFolder) -> None:
+        self._home, self._job, self._spec = home, job, job.spec
+        self._gang, self._turns = Gang(None), itertools.count()
+        self._results = job.folder / "results"
+        self._is_shell = bool(job.spec["script"]) and job.spec["script"][0].endswith(".sh")
+        self._next_pulse = 0.0
+
+    def run(self, orphaned: bool) -> None:
+        """If `orphaned`, an earlier supervisor died, and what is left to do is to upload."""
+        self._home.limits.hold(self._job.number)
+        try:
+            outcome = _outcome("failed", "Its supervisor died, or the machine restarted.")
+            if not orphaned:
+                self._gang = Gang(self._spec["gang"])
+                outcome = self._work()
+        except Exception as error:
+            outcome = _outcome("failed", f"The worker could not run it: {error}")
+            self._gang.close()
+            self._gang = Gang(None)
+        processes.end(self._job.mark, descendants=True)
+        self._finish(outcome)
+
+    def _work(self) -> Outcome:
+        outcome = self._turn([self._errand("prepare")], errand=True)
+        for attempt in range(1, self._spec["retries"] + 2):
+            if outcome["status"] != "finished":
+                break
+            self._job.update(attempt=attempt)
+            shutil.rmtree(self._results, ignore_errors=True)
+            self._results.mkdir()
+            outcome = self._turn([self._rank(env | {"DLNB_ATTEMPT": str(attempt)}) for env in self._spec["ranks"]])
+            if outcome["status"] != "failed" or attempt > self._spec["retries"]:
+                break
+            self._log(f"dlnb: attempt {attempt} failed, and attempt {attempt + 1} begins.\n")
+            outcome = self._turn([])  # Until every worker has freed its ports and GPUs.
+        return outcome
+
+    def _errand(self, name: str) -> tuple[list[str], dict[str, str]]:
+        command = processes.module("errands", name, self._home.folder, self._job.number)
+        return command, ranks.environment(self._home, {}, sys.executable)
+
+    def _rank(self, rank: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        python, script, cache = self._job.state()["python"], self._spec["script"], self._home.folder / "modules"
+        env = ranks.environment(self._home, rank, python, [str(cache / each) for each in self._spec["modules"]])
+        if not script:
+            return processes.module("runner", cache, self._job.folder / "parcel", self._results, python=python), env
+        return ["bash" if self._is_shell else python, f"./{script[0]}", *script[1:]], env
+
+    def _start(self, commands: Sequence[tuple[list[str], dict[str, str]]]) -> list[ranks.Rank]:
+        return [ranks.Rank(command, env, self._job.work, Mask(self._home.env())) for command, env in commands]
+
+    def _turn(self, commands: Sequence[tuple[list[str], dict[str, str]]], errand: bool = False) -> Outcome:
+        """Runs the commands, and returns what all workers make of this turn."""
+        turn = next(self._turns)
+        mine = self._order()
+        team = [] if mine else self._start(commands)
+        while not (mine := mine or self._order() or self._result(team, errand)):
+            self._tick(team)
+            if (theirs := _worst(self._gang.heard(turn)))["status"] != "finished":
+                mine = _outcome("halted", grace=theirs.get("grace", _GRACE))
+        self._gang.say(turn, mine)
+        self._stop(team, mine)
+        while len(heard := self._gang.heard(turn)) < self._gang.size:
+            if self._job.cancel.exists():  # Every worker is told, so none need wait for another.
+                return _outcome("cancelled")
+            self._tick([])
+        returned = bool(team) and not errand and all(rank.process.returncode == 0 for rank in team)
+        return _worst(heard) | {"clean": returned}
+
+    def _order(self) -> Outcome | None:
+        if self._job.cancel.exists():
+            return _outcome("cancelled")
+        warned = self._home.warned()
+        return warned and _outcome("stopped", f"It was stopped, since {warned.reason}.", grace=warned.grace)
+
+    def _result(self, team: Sequence[ranks.Rank], errand: bool) -> Outcome | None:
+        failed = [self._failure(rank, errand) for rank in team if rank.process.poll()]
+        if failed:
+            return min(failed, key=lambda each: each["at"])
+        return _outcome("finished") if all(rank.process.returncode == 0 for rank in team) else None
+
+    def _failure(self, rank: ranks.Rank, errand: bool) -> Outcome:
+        self._copy_output([rank], last=True)
+        path = self._results / f"{rank.number}.json"
+        if path.exists() and not errand:
+            error = json.loads(path.read_bytes())
+            error["traceback"] = Mask(self._home.env())(error["traceback"])[-20_000:]
+            self._log("".join(f"{rank.outputs[0].prefix}{line}\n" for line in error["traceback"].splitlines()))
+            return _outcome("failed", failure=error | {"rank": rank.number}) | {"at": error["at"]}
+        with self._job.log.open("rb") as log:
+            log.seek(max(0, self._job.log.stat().st_size - 4000))
+            tail = "\n".join(log.read().decode(errors="replace").splitlines()[-15:])
+        what = "It could not be prepared" if errand else f"Rank {rank.number} {rank.ending()}"
+        return _outcome("failed", f"{what}." + (f" Its log ends:\n{tail}" if tail else ""))
+
+    def _stop(self, team: Sequence[ranks.Rank], outcome: Outcome) -> None:
+        if outcome["status"] == "stopped":
+            self._log(f"dlnb: {outcome['reason']}\n")
+        # Not to a Python's children: a loader whose processes died would break off the saving.
+        shell = self._is_shell and any(rank.running() for rank in team)
+        for rank in team:
+            rank.signal(signal.SIGTERM, group=shell)
+        limit = time.monotonic() + outcome.get("grace", _GRACE)
+        while time.monotonic() < limit and any(rank.running(group=shell) for rank in team):
+            if self._job.cancel.exists():
+                limit = min(limit, time.monotonic() + _GRACE)
+            self._tick(team)
+        if team:
+            processes.end(self._job.mark, descendants=True)
+        self._copy_output(team, last=True)
+        for rank in team:
+            rank.close()
+
+    def _finish(self, outcome: Outcome) -> None:
+        self._job.update(outcome=outcome["status"])
+        report = {"holds": True, "problems": ["The worker could not look at the job's outputs."]}
+        with contextlib.suppress(Exception):
+            team = self._start([self._errand("upload")])
+            while team[0].running():
+                self._tick(team)
+            self._copy_output(team, last=True)
+            report = json.loads((self._job.folder / "uploaded.json").read_bytes())
+        if not report["holds"]:
+            self._home.limits.release(self._job.number)
+        # Each learns who has something to fetch, since the others may be gone by then.
+        self._gang.say(-1, {"status": "finished", "holds": report["holds"], "clean": outcome.get("clean", False)})
+        limit = time.monotonic() + _GRACE
+        while len(heard := self._gang.heard(-1)) < self._gang.size:
+            if outcome["status"] == "cancelled" and time.monotonic() > limit:
+                break
+            self._tick([])
+        self._gang.close()
+        empty = [worker for worker, word in heard.items() if word.get("holds") is False]
+        more = {"failure": outcome.get("failure"), "at": outcome["at"], "empty": empty if self._gang.size > 1 else []}
+        clean = all(word.get("clean") for word in heard.values())
+        self._job.end(outcome["status"], outcome["reason"], clean=clean, **more, **report)
+
+    def _tick(self, team: Sequence[ranks.Rank]) -> None:
+        ranks.wait(team, seconds=0.05)
+        self._copy_output(team)
+        self._gang.poll()
+        if time.monotonic() > self._next_pulse:
+            self._next_pulse = time.monotonic() + 1
+            self._home.limits.mark_busy()
+            if not self._job.folder.exists():
+                processes.end(self._job.mark, descendants=True)
+                sys.exit()
+            with contextlib.suppress(OSError):
+                daemon.revive(self._home)
+
+    def _copy_output(self, team: Sequence[ranks.Rank], last: bool = False) -> None:
+        self._log("".join(text for _, text in ranks.printed(team, last)))
+
+    def _log(self, text: str) -> None:
+        if text:
+            with contextlib.suppress(OSError), self._job.log.open("ab") as log:  # A full disk is the job's to report.
+                log.write(text.encode(errors="replace"))
+
+
+def _worst(heard: dict[int, Outcome]) -> Outcome:
+    """Among failures the earliest, since the others may follow from it."""
+    return min(
+        heard.values(), key=lambda each: (_WORST_FIRST.index(each["status"]), each["at"]), default=_outcome("finished")
+    )
+
+
+def main(folder: str, number: str, start: str) -> None:
+    home = Home(Path(folder))
+    processes.adopt_orphans()
+    Supervisor(home, JobFolder(home, int(number))).run(orphaned=start != "1")
+    daemon.revive(home)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

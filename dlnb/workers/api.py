@@ -1,0 +1,90 @@
+"""The ways to get a cluster."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dlnb.core.errors import BadValue
+from dlnb.workers import hosts as addresses
+from dlnb.workers import launching, listing, records, view
+from dlnb.workers.cluster import Cluster
+from dlnb.workers.setup import Wishes
+
+
+def local(
+    count: int = 1, *, name: str | None = None, requirements: Any = None, env: Mapping[str, Any] | None = None
+) -> Cluster:
+    """`count` workers on this machine, which behave as remote ones do and cost nothing."""
+    __tracebackhide__ = True
+    with view.showing() as emit:
+        addresses.require()
+        records.check_count(count)
+        name = records.check_name(f"local-{count}" if name is None else name)
+        return launching.on_hosts(name, "local", [""] * count, Wishes.of(requirements, env), emit)
+
+
+def ssh(
+    hosts: str | Sequence[str],
+    *,
+    name: str | None = None,
+    requirements: Any = None,
+    env: Mapping[str, Any] | None = None,
+) -> Cluster:
+    """A worker on each of `hosts`, written as "user@host", "host:port" or a name from ~/.ssh/config."""
+    __tracebackhide__ = True
+    with view.showing() as emit:
+        addresses.require("ssh")
+        listed = [addresses.check(host) for host in (hosts if isinstance(hosts, list | tuple) else [hosts])]
+        if not listed:
+            raise BadValue("`hosts` is empty. Give at least one, such as user@host.")
+        if name is None:
+            first = re.sub(r"[^A-Za-z0-9.]+", "-", listed[0].rpartition("@")[2]).strip("-.")[:40]
+            name = f"ssh-{first}-{hashlib.sha256(repr(listed).encode()).hexdigest()[:4]}"
+        return launching.on_hosts(records.check_name(name), "ssh", listed, Wishes.of(requirements, env), emit)
+
+
+def ec2(
+    type: str,
+    count: int = 1,
+    *,
+    name: str | None = None,
+    spot: bool = False,
+    idle: str = "30m",
+    max_time: str = "8h",
+    profile: str | None = None,
+    region: str | None = None,
+    disk: int | str | None = None,
+    image: str | None = None,
+    subnet: str | None = None,
+    private: bool = False,
+    allow_from: str | None = None,
+    instance_profile: str | None = None,
+    requirements: Any = None,
+    env: Mapping[str, Any] | None = None,
+) -> Cluster:
+    """Launches `count` instances of a `type` such as "g5.xlarge", and returns when they are set up.
+
+    Each terminates itself after `idle` without work, and at `max_time` in any case. The same call again gives the
+    same cluster. `disk` is in GB, `allow_from` is the address that may connect, and `env` is set for all work.
+    """
+    given = dict(locals())
+    __tracebackhide__ = True
+    from dlnb.workers.aws import launch, request
+
+    with view.showing() as emit:
+        return launch.launch(request.of(given), Wishes.of(requirements, env), emit)
+
+
+def attach(name: str, *, allow_from: str | None = None) -> Cluster:
+    """The cluster of that name, with its jobs. On EC2, SSH is opened to this machine's present address alone."""
+    __tracebackhide__ = True
+    with view.showing() as emit:
+        return listing.attach(name, allow_from, emit)
+
+
+def clusters(*, profile: str | None = None, region: str | None = None) -> list[Cluster]:
+    """All that are up, or half launched. EC2 is asked in every region that was used, and in `region`, or "all"."""
+    __tracebackhide__ = True
+    with view.showing() as emit:
+        return listing.Clusters(listing.find(profile, region, emit))

@@ -1,0 +1,1 @@
+"""Workers on EC2, and files in S3."""

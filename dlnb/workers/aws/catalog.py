@@ -1,0 +1,101 @@
+"""Instance types, and the images to start them from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dlnb.core.errors import BadValue, Error, Missing, suggest
+from dlnb.workers.aws.account import Account, code_of
+
+_UBUNTU = "/aws/service/canonical/ubuntu/server/24.04/stable/current/{debian}/hvm/ebs-gp3/ami-id"
+_DRIVERS = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    cpus: int
+    memory: int  # MiB, as are the GPUs'.
+    gpus: int
+    gpu: str
+    gpu_memory: int
+    nvidia: bool
+    architecture: str
+    spot: bool
+    shared: bool  # It has a part of a GPU.
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    root: str  # The root device's name.
+    disks: dict[str, int]  # GB, by device.
+
+
+def _kind(about: dict[str, Any]) -> Kind:
+    gpu = (about.get("GpuInfo", {}).get("Gpus") or [{}])[0]
+    supported = about["ProcessorInfo"]["SupportedArchitectures"]
+    return Kind(
+        about["InstanceType"],
+        about["VCpuInfo"]["DefaultVCpus"],
+        about["MemoryInfo"]["SizeInMiB"],
+        max(1, gpu.get("Count", 1)) if gpu else 0,
+        gpu.get("Name", ""),
+        gpu.get("MemoryInfo", {}).get("SizeInMiB", 0),
+        gpu.get("Manufacturer") == "NVIDIA",
+        next((each for each in ("x86_64", "arm64") if each in supported), ""),
+        "spot" in about.get("SupportedUsageClasses", ["spot"]),
+        gpu.get("Count") == 0,
+    )
+
+
+def kinds(account: Account) -> list[Kind]:
+    found = map(_kind, account.every("ec2", "DescribeInstanceTypes", "InstanceTypes", MaxResults=100))
+    return [kind for kind in found if kind.architecture]
+
+
+def kind_named(account: Account, name: str) -> Kind:
+    try:
+        return _kind(account.call("ec2", "DescribeInstanceTypes", InstanceTypes=[name])["InstanceTypes"][0])
+    except (Error, IndexError) as error:
+        if isinstance(error, Error) and not code_of(error).startswith("InvalidInstanceType"):
+            raise
+    hint = suggest(name, (kind.name for kind in kinds(account)))
+    raise BadValue(f"{account.region} has no instance type {name}.{hint} %ec2 lists those that it has.")
+
+
+def image_for(account: Account, kind: Kind, chosen: str | None) -> Image:
+    """Ubuntu, with NVIDIA's driver where there is a GPU."""
+    name = chosen or _newest(account, kind)
+    try:
+        found = account.call("ec2", "DescribeImages", ImageIds=[name])["Images"]
+    except Error as error:
+        if not code_of(error).startswith("InvalidAMIID"):
+            raise
+        found = []
+    if not found:
+        raise Missing(f"{account.region} has no image {name}. An image's id differs from region to region.")
+    about = found[0]
+    if about["Architecture"] != kind.architecture:
+        raise BadValue(f"{name} is for {about['Architecture']}, and {kind.name} is {kind.architecture}. Change one.")
+    disks = {each["DeviceName"]: each["Ebs"]["VolumeSize"] for each in about["BlockDeviceMappings"] if "Ebs" in each}
+    if about.get("Platform", "").lower() == "windows" or about["RootDeviceName"] not in disks:
+        raise BadValue(f"{name} won't do. `image` must be Linux with cloud-init and systemd, on an EBS disk.")
+    return Image(name, about["RootDeviceName"], disks)
+
+
+def _newest(account: Account, kind: Kind) -> str:
+    debian = kind.architecture.replace("x86_64", "amd64")
+    path = (_DRIVERS if kind.nvidia else _UBUNTU).format(architecture=kind.architecture, debian=debian)
+    try:
+        return str(account.call("ssm", "GetParameter", Name=path)["Parameter"]["Value"])
+    except Error as error:
+        if code_of(error) != "ParameterNotFound":
+            raise
+    raise Missing(f"AWS names no default image for {kind.name} in {account.region}. Give an Ubuntu `image`.")
+
+
+def disk_for(image: Image, asked: int | None) -> int:
+    least = image.disks[image.root]
+    if asked is not None and asked < least:
+        raise BadValue(f"`disk` is {asked} GB, and the image alone takes {least}. Give at least that.")
+    return asked or max(100, least + 50)

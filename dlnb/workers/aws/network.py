@@ -1,0 +1,99 @@
+"""Subnets, and the group that admits SSH from the user alone."""
+
+import ipaddress
+import os
+import socket
+import time
+import urllib.request
+from http.client import HTTPException
+from typing import Any
+
+from dlnb.core.errors import BadValue, Error, Lost, Missing, Unusable
+from dlnb.workers.aws import tags
+from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.records import Order, Record
+
+
+def subnets(account: Account, order: Order) -> list[dict[str, Any]]:
+    """Those to try, one in each zone that has the type."""
+    chosen = (
+        {"Name": "subnet-id", "Values": [order.subnet]}
+        if order.subnet
+        else {"Name": "default-for-az", "Values": ["true"]}
+    )
+    found = account.every("ec2", "DescribeSubnets", "Subnets", Filters=[chosen])
+    if not found and order.subnet:
+        raise Missing(f"{account.region} has no subnet {order.subnet}. Check `region`.")
+    if not found:
+        fix = f"Run `aws ec2 create-default-vpc --region {account.region}`, or give a `subnet`."
+        raise Unusable(f"{account.region} has no default VPC with subnets. {fix}")
+    asked: dict[str, Any] = {
+        "LocationType": "availability-zone",
+        "Filters": [{"Name": "instance-type", "Values": [order.type]}],
+    }
+    offers = account.every("ec2", "DescribeInstanceTypeOfferings", "InstanceTypeOfferings", **asked)
+    zones = sorted({offer["Location"] for offer in offers})
+    usable = sorted(
+        (each for each in found if each["AvailabilityZone"] in zones), key=lambda each: each["AvailabilityZone"]
+    )
+    if not usable:
+        raise BadValue(
+            f"{order.type} is offered in {', '.join(zones) or 'no zone here'}. Give a `subnet` in such a zone."
+        )
+    return usable
+
+
+def own_address(toward: str | None = None) -> str:
+    """As the internet sees it; or with private addresses, the one that leads `toward` a host there."""
+    try:
+        if toward:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                probe.connect((toward, 22))  # Sends nothing.
+                return f"{probe.getsockname()[0]}/32"
+        # Past any web proxy, as SSH goes.
+        ask = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+        with ask(os.environ.get("DLNB_ADDRESS_URL", "https://checkip.amazonaws.com"), timeout=10) as reply:
+            return f"{ipaddress.IPv4Address(reply.read(100).decode().strip())}/32"
+    except (OSError, ValueError, HTTPException) as error:
+        raise Lost(f"This machine's address could not be found out ({error}). Give it as `allow_from`.") from None
+
+
+def group_for(account: Account, record: Record, vpc: str) -> dict[str, Any]:
+    if found := tags.groups(account, record.id):
+        return found[0]
+    marks = tags.listed({tags.CLUSTER: record.id, tags.NAME: record.name})
+    made = account.call(
+        "ec2",
+        "CreateSecurityGroup",
+        GroupName=f"dlnb-{record.id}",
+        Description=f"dlnb workers: {record.name}",
+        VpcId=vpc,
+        TagSpecifications=[{"ResourceType": "security-group", "Tags": marks}],
+    )
+    return {"GroupId": made["GroupId"], "IpPermissions": []}
+
+
+def admit(account: Account, group: dict[str, Any], address: str, each_other: bool) -> bool:
+    """SSH from `address` and from no earlier one. Returns whether that is a change."""
+
+    def ssh(ranges: list[str]) -> dict[str, Any]:
+        return {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": each} for each in ranges]}
+
+    rules, name = group["IpPermissions"], group["GroupId"]
+    before = [each["CidrIp"] for rule in rules if rule.get("FromPort") == 22 for each in rule.get("IpRanges", ())]
+    wanted = [] if address in before else [ssh([address])]
+    if each_other and not any(rule.get("UserIdGroupPairs") for rule in rules):  # gloo and NCCL use any port.
+        wanted.append({"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": name}]})
+    for pause in (0.5, 1, 2, 4, 8, 0) if wanted else ():
+        try:
+            account.call("ec2", "AuthorizeSecurityGroupIngress", GroupId=name, IpPermissions=wanted)
+            break
+        except Error as error:
+            if code_of(error) == "InvalidPermission.Duplicate":
+                break
+            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # A new group takes a moment to be known.
+                raise
+            time.sleep(pause)
+    if stale := [each for each in before if each != address]:
+        account.call("ec2", "RevokeSecurityGroupIngress", GroupId=name, IpPermissions=[ssh(stale)])
+    return address not in before

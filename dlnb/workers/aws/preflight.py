@@ -1,0 +1,117 @@
+"""All that can be known of a launch without making anything: the image, the cost, permission and quota."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from dlnb.core.errors import BadValue, Error, Unusable
+from dlnb.workers.aws import catalog, network, prices, tags
+from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.aws.catalog import Image, Kind
+from dlnb.workers.records import Order
+
+# By the letters that a type begins with: the quota's name, and its codes on demand and for spot.
+_QUOTAS = {
+    "g|gr|vt": ("G and VT", "L-DB2E81BA", "L-3819A6DF"),
+    "p": ("P", "L-417A185B", "L-7212CCBC"),
+    "[acdhimrtz]|im|is": ("standard", "L-1216C47A", "L-34B43A08"),
+}
+
+
+@dataclass(frozen=True)
+class Outlook:
+    order: Order
+    kind: Kind
+    image: Image
+    disk: int
+    subnets: list[dict[str, Any]]
+
+    def parameters(self, subnet: str, group: str | None, marks: dict[str, str]) -> dict[str, Any]:
+        """RunInstances', but for the token and the user data."""
+        order, sizes = self.order, self.image.disks | {self.image.root: self.disk}
+        disk = {"Encrypted": True, "DeleteOnTermination": True, "VolumeType": "gp3"}
+        card = {"DeviceIndex": 0, "SubnetId": subnet, "AssociatePublicIpAddress": not order.private}
+        found: dict[str, Any] = {
+            "ImageId": self.image.id,
+            "InstanceType": order.type,
+            "MinCount": order.count,
+            "MaxCount": order.count,
+            "InstanceInitiatedShutdownBehavior": "terminate",
+            "MetadataOptions": {"HttpTokens": "required", "HttpEndpoint": "enabled"},
+            "BlockDeviceMappings": [
+                {"DeviceName": name, "Ebs": disk | {"VolumeSize": size}} for name, size in sizes.items()
+            ],
+            "NetworkInterfaces": [card | {"DeleteOnTermination": True} | ({"Groups": [group]} if group else {})],
+            "TagSpecifications": [
+                {"ResourceType": each, "Tags": tags.listed(marks)} for each in ("instance", "volume")
+            ],
+        }
+        if order.spot:
+            once = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
+            found["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": once}
+        if role := order.instance_profile:
+            found["IamInstanceProfile"] = {"Arn" if role.startswith("arn:") else "Name": role}
+        return found
+
+
+def need_region(account: Account) -> None:
+    if not account.region:
+        account.credentials()  # Who has none needs to hear that first.
+        raise BadValue("No AWS region is set. Give a `region` such as us-east-1, or run `aws configure`.")
+
+
+def look_ahead(account: Account, order: Order) -> Outlook:
+    kind = catalog.kind_named(account, order.type)
+    if order.spot and not kind.spot:
+        raise BadValue(f"{kind.name} can't be had as spot. Leave out `spot`.")
+    image = catalog.image_for(account, kind, order.image)
+    return Outlook(order, kind, image, catalog.disk_for(image, order.disk), network.subnets(account, order))
+
+
+def quote(account: Account, outlook: Outlook, seconds: float) -> prices.Quote:
+    order = outlook.order
+    spot = prices.spot(account, order.type) if order.spot else None
+    size = sum((outlook.image.disks | {outlook.image.root: outlook.disk}).values())
+    return prices.quote(
+        order, size, seconds, prices.on_demand(account, order.type).get(order.type), spot, prices.disk(account)
+    )
+
+
+def check_permission(account: Account, outlook: Outlook) -> None:
+    trial = outlook.parameters(outlook.subnets[0]["SubnetId"], None, {tags.CLUSTER: "trial"})
+    try:
+        account.call("ec2", "RunInstances", DryRun=True, **trial)
+    except Error as error:
+        if code_of(error) != "DryRunOperation":
+            raise
+
+
+def check_quota(account: Account, outlook: Outlook) -> str:
+    """Raises if it is too low. Otherwise says what is left, or "" if that can't be told."""
+    order = outlook.order
+    family = next((each for each in _QUOTAS if re.match(rf"({each})\d", order.type)), None)
+    if family is None:
+        return ""
+    title, code = _QUOTAS[family][0], _QUOTAS[family][1 + order.spot]
+    try:
+        limit = int(
+            account.call("service-quotas", "GetServiceQuota", ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"]
+        )
+        running = [{"Name": "instance-state-name", "Values": ["pending", "running"]}]
+        others = account.every("ec2", "DescribeInstances", "Reservations", Filters=running, MaxResults=1000)
+    except Error:  # The launch itself will tell.
+        return ""
+    used = sum(
+        each.get("CpuOptions", {}).get("CoreCount", 0) * each.get("CpuOptions", {}).get("ThreadsPerCore", 1)
+        for reservation in others
+        for each in reservation["Instances"]
+        if re.match(rf"({family})\d", each["InstanceType"]) and (each.get("InstanceLifecycle") == "spot") == order.spot
+    )
+    needed, what = order.count * outlook.kind.cpus, f"{'spot' if order.spot else 'on-demand'} {title} instances"
+    if used + needed > limit:
+        ask = f"--region {account.region} --service-code ec2 --quota-code {code} --desired-value {used + needed}"
+        raise Unusable(
+            f"This needs {needed} vCPUs. Your quota for {what} in {account.region} is {limit}, with {used} in use."
+            f" Ask for more, which can take a day: aws service-quotas request-service-quota-increase {ask}"
+        )
+    return f"{needed} of {limit - used} free vCPUs for {what}"

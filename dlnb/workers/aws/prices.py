@@ -1,0 +1,84 @@
+"""What a cluster costs, in US dollars. A price that AWS doesn't give is None, and never a guess."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from dlnb.core.errors import Error
+from dlnb.workers.aws.account import Account
+from dlnb.workers.records import Order
+
+_ADDRESS = 0.005  # An hour of a public IPv4 address.
+_HOURS_IN_A_MONTH = 730
+_LINUX = {
+    "operatingSystem": "Linux",
+    "tenancy": "Shared",
+    "preInstalledSw": "NA",
+    "capacitystatus": "Used",
+    "marketoption": "OnDemand",
+}
+
+
+@dataclass(frozen=True)
+class Quote:
+    hourly: float | None
+    ceiling: float | None  # For the whole of max_time. A spot price can rise to the price on demand.
+    without: str  # What the figures leave out.
+
+
+def quote(
+    order: Order, disk: int, seconds: float, on_demand: float | None, spot: float | None, gb: float | None
+) -> Quote:
+    """`gb` is for a GB of disk in a month."""
+    extra = disk * (gb or 0) / _HOURS_IN_A_MONTH + (0 if order.private else _ADDRESS)
+    now = spot if order.spot else on_demand
+    hourly = None if now is None else order.count * (now + extra)
+    ceiling = None if on_demand is None else order.count * (max(on_demand, now or 0) + extra) * seconds / 3600
+    left_out = ["disks"] * (gb is None) + ["CPU credits"] * (order.type[0] == "t" and order.type[1].isdigit())
+    return Quote(hourly, ceiling, " and ".join(filter(None, [", ".join(left_out), "data transfer"])))
+
+
+def on_demand(account: Account, kind: str | None = None) -> dict[str, float]:
+    """By the hour, of one type or of all."""
+    return _products(account, "instanceType", _LINUX | ({"instanceType": kind} if kind else {}))
+
+
+def disk(account: Account) -> float | None:
+    return _products(account, "volumeApiName", {"productFamily": "Storage", "volumeApiName": "gp3"}).get("gp3")
+
+
+def spot(account: Account, kind: str) -> float | None:
+    """In the dearest zone, since the launch may end up in any."""
+    asked: dict[str, Any] = {
+        "InstanceTypes": [kind],
+        "ProductDescriptions": ["Linux/UNIX"],
+        "StartTime": datetime.now(UTC),
+    }
+    try:
+        history = account.call("ec2", "DescribeSpotPriceHistory", **asked)["SpotPriceHistory"]
+    except Error:
+        return None
+    return max((float(each["SpotPrice"]) for each in history), default=None)
+
+
+def _products(account: Account, by: str, terms: dict[str, str]) -> dict[str, float]:
+    terms = terms | {"regionCode": account.region}
+    filters = [{"Type": "TERM_MATCH", "Field": name, "Value": value} for name, value in terms.items()]
+    asked: dict[str, Any] = {"ServiceCode": "AmazonEC2", "Filters": filters, "MaxResults": 100}
+    try:
+        products = [
+            json.loads(each) for each in account.every("pricing", "GetProducts", "PriceList", "us-east-1", **asked)
+        ]
+    except Error:
+        return {}
+    found: dict[str, float] = {}
+    for product in products:
+        offers = product.get("terms", {}).get("OnDemand", {}).values()
+        rates = [
+            float(each["pricePerUnit"].get("USD", 0)) for offer in offers for each in offer["priceDimensions"].values()
+        ]
+        name = product["product"]["attributes"].get(by, "")
+        if max(rates, default=0) > 0:  # Nothing is free: 0 stands for a type that can't be had this way.
+            found[name] = max(found.get(name, 0), *rates)
+    return found

@@ -1,0 +1,236 @@
+"""A cluster: workers of any provider, and what can be done with them."""
+
+import contextlib
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from os import PathLike
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from dlnb.core.errors import BadType, BadValue, Busy, Error, Lost, Missing, Unusable, WriteFailed
+from dlnb.core.events import Noted
+from dlnb.workers import layout, parcel, queueing, setup, transfers, view
+from dlnb.workers.calls import Call
+from dlnb.workers.condition import Condition, condition_of
+from dlnb.workers.events import Emit, Stage, ignore
+from dlnb.workers.job import ENDED, Job
+from dlnb.workers.provider import provider_of
+from dlnb.workers.records import Record
+from dlnb.workers.rounds import Round
+from dlnb.workers.worker import Worker
+
+_open: weakref.WeakValueDictionary[Path, "Cluster"] = weakref.WeakValueDictionary()
+
+
+def cluster_of(record: Record) -> "Cluster":
+    """The same object as before, so that running a cell again keeps the workers' variables."""
+    cluster = _open.get(record.folder)
+    if cluster is None or cluster._ended:
+        cluster = _open[record.folder] = Cluster(record)
+    elif not record.is_kept and not cluster._launching:
+        vars(cluster._record).update(vars(record))
+    elif not cluster._launching:
+        cluster._record.refresh()
+    return cluster
+
+
+def being_launched(name: str) -> "Cluster | None":
+    return next((each for each in list(_open.values()) if each.name == name and each._launching), None)
+
+
+class Cluster:
+    """Made by dlnb.workers.ec2, ssh, local and attach. As a context manager it terminates at the end."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._provider = record, provider_of(record)
+        self._known: list[Worker] = []
+        self._jobs: dict[int, Job] = {}
+        self._layouts: dict[tuple[int, ...], layout.Layout] = {}
+        self._calling = threading.Lock()
+        self._launching = self._ended = False
+        self._seen = ""  # What a listing made of it.
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    def __len__(self) -> int:
+        return self._record.cloud.order.count if self._record.cloud else len(self._record.places)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.terminate()
+
+    def __reduce__(self) -> Any:
+        raise BadType("a cluster stays in its own process, and dlnb.workers.attach(name) opens it in another")
+
+    def __repr__(self) -> str:
+        return view.summary(self._condition(ask=False))
+
+    def _repr_html_(self) -> str:
+        return view.page(self._condition())
+
+    def run(self, function: Callable[..., Any], *args: Any, per_gpu: bool = False) -> list[Any]:
+        """Calls `function(*args)` on every worker, or for every GPU, and returns the results by rank."""
+        __tracebackhide__ = True
+        with view.showing() as emit:
+            return self._call(function, args, per_gpu, emit)
+
+    def _call(
+        self, function: Callable[..., Any], args: Any, per_gpu: bool, emit: Emit, imports: Iterable[str] = ()
+    ) -> list[Any]:
+        if not callable(function):
+            raise BadType(f"run takes a function, then its arguments; got a {type(function).__name__}. Don't call it.")
+        workers = self._ready(emit, pickling=True)
+        if not self._calling.acquire(blocking=False):
+            raise Busy(f"Another thread's call is running on {self.name}. Wait for it, or use submit, which queues.")
+        try:
+            sizes = tuple(layout.counts(workers, per_gpu))
+            if sizes not in self._layouts:
+                ports = Round(workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 1))
+                self._layouts[sizes] = layout.arrange(workers, sizes, ports)
+            with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+                packed = parcel.pack(function, args, Path(scratch), imports)
+                return Call(workers, self._layouts[sizes], packed, Path(scratch, "results"), emit).run()
+        except (Error, KeyboardInterrupt):
+            self._layouts.clear()  # A rank that was stopped may still hold its port.
+            raise
+        finally:
+            self._calling.release()
+
+    def submit(
+        self,
+        function_or_script: Any,
+        *args: Any,
+        requirements: Any = None,
+        inputs: Any = None,
+        outputs: Any = None,
+        retries: int = 0,
+        per_gpu: bool = False,
+    ) -> Job:
+        """Queues a function, a script or a project's folder as a job, which outlives this kernel.
+
+        `inputs` and `outputs` are local paths or s3:// addresses: one, a list, or a dict by their names in the
+        job's working folder. `requirements` is a list or a file. A failed job starts again up to `retries` times.
+        """
+        __tracebackhide__ = True
+        request = queueing.Request(function_or_script, args, requirements, inputs, outputs, retries, per_gpu)
+        with view.showing() as emit:
+            return self._job(queueing.submit(self._ready(emit, callable(function_or_script)), request, emit))
+
+    def jobs(self) -> list[Job]:
+        """All that were submitted, from any kernel, oldest first."""
+        with view.showing() as emit:
+            queues = Round(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
+        answers = [each for each in queues if isinstance(each, list)]
+        if not answers and isinstance(queues[0], Error):
+            raise queues[0]
+        return [self._job(number) for number in sorted({job["number"] for jobs in answers for job in jobs})]
+
+    def _job(self, number: int) -> Job:
+        return self._jobs.setdefault(number, Job(self._workers, number))
+
+    def put(self, src: str | PathLike[str], dst: str | PathLike[str] | None = None) -> None:
+        """Copies a file or a folder to every worker. A relative `dst` begins in the folder where calls run."""
+        __tracebackhide__ = True
+        with view.showing() as emit:
+            transfers.put(self._ready(emit), *_paths(src, dst), emit)
+
+    def get(self, src: str | PathLike[str], dst: str | PathLike[str] | None = None) -> list[Path]:
+        """Copies a file or a folder from the workers that have it, and returns the paths written.
+
+        Where several have it, worker 1's model.pt becomes model.worker1.pt.
+        """
+        __tracebackhide__ = True
+        with view.showing() as emit:
+            return transfers.get(self._ready(emit), *_paths(src, dst), emit)
+
+    def extend(self, by: str) -> None:
+        """Moves the end that `max_time` set, by a duration such as "2h". The idle limit begins anew."""
+        __tracebackhide__ = True
+        with view.showing() as emit:
+            self._extend(by, emit)
+
+    def _extend(self, by: str, emit: Emit) -> None:
+        if not self._record.cloud:
+            raise BadValue(f"{self.name} is not on EC2, so it has no time limit to extend.")
+        self._provider.extend(self._ready(emit), by, emit)
+
+    def terminate(self, *, fetch: bool = True) -> None:
+        """Ends the workers and all that runs on them, and waits for that.
+
+        With `fetch`, the outputs of jobs that have ended are fetched first.
+        """
+        __tracebackhide__ = True
+        with view.showing() as emit:
+            self._terminate(emit, fetch)
+
+    def _terminate(self, emit: Emit, fetch: bool = True) -> None:
+        if self._ended:
+            return
+        try:
+            if fetch and self._record.ready and self._record.is_kept:
+                self._rescue(emit)
+            emit(Stage(f"Terminating {self.name}"))
+            self._provider.terminate(self._workers, emit)
+        except (Error, KeyboardInterrupt) as error:
+            if self._record.cloud:
+                error.add_note(f"{self.name} may still be billing. `%ec2 terminate {self.name}` tries again.")
+            raise
+        self._record.remove()
+        self._ended = True
+        for worker in self._workers:
+            worker.gone = f"{self.name} is terminated."
+            worker.hang_up()
+
+    def _rescue(self, emit: Emit) -> None:
+        with contextlib.suppress(Lost, Missing):
+            answers = Round(self._ready(emit)).each(lambda worker: worker.ask("status"))
+            for number in sorted({n for each in answers if isinstance(each, dict) for n in each["holds"]}):
+                job = self._job(number)
+                try:
+                    if job.status in ENDED:
+                        job._collect(emit, parting=True)
+                except (WriteFailed, BadValue) as error:
+                    error.add_note("Nothing is terminated. With `fetch=False` it is, and these outputs are lost.")
+                    raise
+                except Error as error:
+                    emit(Noted(f"Job {number}'s results could not be fetched. {error}", warning=True))
+
+    @property
+    def _workers(self) -> list[Worker]:
+        for index in range(len(self._known), len(self._record.places)):
+            self._known.append(Worker(self._record, index, self._provider.diagnose))
+        return self._known
+
+    def _ready(self, emit: Emit, pickling: bool = False) -> list[Worker]:
+        record, again = self._record, "Run the line that launched it again"
+        if self._ended:
+            raise Unusable(f"{self.name} is terminated. Launch it again.")
+        if not record.is_kept:
+            raise Unusable(f"{self.name} has no keys here: it was terminated, or launched from another machine.")
+        if not record.ready:
+            raise Unusable(f"{self.name} is half launched. {again} to finish it, or terminate it.")
+        if pickling and record.minor != setup.MINOR:
+            raise Unusable(f"{self.name} has Python {record.minor}, and this is {setup.MINOR}. {again} to change it.")
+        if not all(setup.is_current(worker) or worker.gone for worker in self._workers):
+            emit(Stage("Sending this version of dlnb"))
+            record.refresh()
+            Round([each for each in self._workers if not each.gone]).each(lambda each: setup.set_up(each, None, ignore))
+            record.save()
+        return self._workers
+
+    def _condition(self, ask: bool = True) -> Condition:
+        ended = self._ended or (self._record.ready and not self._record.is_kept)
+        usable = self._record.ready and not ended and self._seen != "ended"
+        answers = Round(self._workers).each(lambda worker: worker.ask("status")) if ask and usable else None
+        return condition_of(self._record, self._workers, answers, "terminated" if ended else self._seen)
+
+
+def _paths(src: Any, dst: Any) -> tuple[str, str | None]:
+    return transfers.text_of(src, "src"), None if dst is None else transfers.text_of(dst, "dst")

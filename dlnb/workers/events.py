@@ -1,0 +1,37 @@
+"""What work with a cluster tells whoever shows it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dlnb.core.events import Noted
+
+
+class Stage(NamedTuple):
+    """What is being waited for."""
+
+    text: str
+    size: int | None = None  # Bytes that will move.
+
+
+class Moved(NamedTuple):
+    size: int
+
+
+class Logged(NamedTuple):
+    """A line of a worker's set-up."""
+
+    worker: int
+    text: str
+
+
+class Printed(NamedTuple):
+    stream: str
+    text: str
+
+
+Event = Stage | Moved | Logged | Printed | Noted
+Emit = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    pass

@@ -1,0 +1,33 @@
+"""An error in a worker's process, as an error here."""
+
+import builtins
+from functools import cache
+from typing import Any
+
+from dlnb.core.errors import Failed
+
+_HINTS = {
+    "ModuleNotFoundError": "The workers don't have {name}. Add its package to `requirements`.",
+}
+
+
+def raised(failure: dict[str, Any], what: str = "Rank") -> Failed:
+    """It is also of the built-in class that was raised there, so that `except ValueError` works."""
+    if "traceback" not in failure:
+        return Failed(f"{what} {failure['rank']} {failure['ending']}.")
+    error = _like(tuple(failure["kinds"]))(f"{what} {failure['rank']} failed.\n{failure['traceback'].rstrip()}")
+    vars(error)["missing"] = failure["name"] if "NameError" in failure["kinds"] else None
+    if failure["name"] and (hint := _HINTS.get(failure["kinds"][0])):
+        error.add_note(hint.format(name=failure["name"]))
+    return error
+
+
+@cache
+def _like(kinds: tuple[str, ...]) -> type[Failed]:
+    # These need other arguments, or would end a loop or the kernel.
+    special = ("Unicode", "Stop", "Syntax", "Indentation", "Tab", "ExceptionGroup")
+    for kind in (getattr(builtins, name, None) for name in kinds if not name.startswith(special)):
+        if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(Failed, kind):
+            bases = (Failed, kind)
+            return type("Failed", bases, {"__module__": Failed.__module__, "__str__": lambda error: error.args[0]})
+    return Failed

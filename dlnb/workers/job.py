@@ -1,0 +1,214 @@
+"""A submitted job. Its state is on the workers, so any kernel can ask for it."""
+
+import codecs
+import contextlib
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.errors import Error, Failed, Lost, TimedOut
+from dlnb.core.events import Noted
+from dlnb.core.units import format_duration, parse_duration
+from dlnb.workers import calls, failures, shipping, transfers, view
+from dlnb.workers.events import Emit, Printed, Stage
+from dlnb.workers.lines import settled
+from dlnb.workers.rounds import Round
+from dlnb.workers.submission import is_s3
+from dlnb.workers.worker import Worker
+
+ENDED = ("failed", "stopped", "lost", "cancelled", "finished")  # Where workers differ, the first counts.
+RECONNECTING = 60.0  # Seconds that `wait` tries to reach a silent worker.
+_PIECE, _RECENT = 1 << 22, 8000  # Bytes of log: in one request, and shown of what came before `wait`.
+Report = dict[str, Any] | Error | None  # A worker's account of a job, or why it gave none.
+
+
+def status_of(reports: Sequence[Report]) -> str:
+    known = [each for each in reports if isinstance(each, dict)]
+    statuses = {each["status"] for each in known}
+    # An instance with nothing to fetch may have ended at idle, after the job.
+    spared = {index for each in known for index in each.get("empty", ())}
+    if any(isinstance(each, Error) and index not in spared for index, each in enumerate(reports)):
+        return "lost"
+    if statuses - set(ENDED):
+        return "queued" if statuses == {"queued"} else "running"
+    return min(statuses | ({"cancelled"} if None in reports else set()), key=ENDED.index, default="lost")
+
+
+class Job:
+    def __init__(self, workers: Sequence[Worker], number: int, title: str = "") -> None:
+        self._workers, self.number, self._title = workers, number, title
+        self._reports: list[Report] = []
+        self._results: list[Any] | None = None
+        self._logs = [bytearray() for _ in workers]  # Kept once it has ended, for after the cluster has.
+
+    def __repr__(self) -> str:
+        status = self.status
+        return f"<job {self.number} ({self._title}) on {self._workers[0].record.name}: {status}>"
+
+    @property
+    def status(self) -> str:
+        """queued, running, finished, failed, cancelled, stopped (by a spot notice or max_time) or lost."""
+        if self._results is None:
+            self._poll([0] * len(self._workers), 0)
+        return status_of(self._reports)
+
+    def logs(self) -> str:
+        """All that the job has printed so far, worker after worker."""
+        notes = self._read_logs()
+        return "".join(settled(log.decode(errors="replace")) for log in self._logs) + notes
+
+    def _read_logs(self) -> str:
+        while True:
+            pieces = self._poll([len(log) for log in self._logs], _PIECE)
+            for log, piece in zip(self._logs, pieces, strict=True):
+                log += piece
+            if all(len(piece) < _PIECE for piece in pieces):
+                lost = [each for each in self._reports if isinstance(each, Error)]
+                return "".join(f"dlnb: the log may be incomplete. {each}\n" for each in lost)
+
+    def _tail(self, worker: int) -> str:
+        return self._read(self._workers[worker], -_RECENT, _RECENT)[1].decode(errors="replace")
+
+    def _read(self, worker: Worker, offset: int, most: int) -> tuple[dict[str, Any] | None, bytes]:
+        with worker.talk() as link:
+            link.send({"do": "read_job", "number": self.number, "offset": offset, "most": most})
+            message, body = link.receive()
+            return link.answer() if "log" in message else None, bytes(body)
+
+    def cancel(self) -> None:
+        """Ends it, with every process that it started, and waits for that. Its outputs are still uploaded."""
+        outcomes = Round(self._workers).each(lambda worker: worker.ask("cancel", number=self.number))
+        for worker, outcome in zip(self._workers, outcomes, strict=True):
+            if isinstance(outcome, Error) and not worker.gone:
+                outcome.add_note("The job is cancelled on the workers that answered.")
+                raise outcome
+        while self.status != "lost" and not all(map(_is_over, self._reports)):
+            time.sleep(0.1)
+
+    def wait(self, timeout: float | str | None = None) -> list[Any]:
+        """Shows its output until it ends, fetches its outputs, and returns its results by rank.
+
+        Raises if it did not finish. An interrupt or a `timeout` ends the waiting, and not the job.
+        """
+        __tracebackhide__ = True
+        with view.showing() as emit:
+            if self._results is None:
+                self._follow(parse_duration(timeout) if isinstance(timeout, str) else timeout, emit)
+                self._collect(emit)
+            return self._verdict(emit)
+
+    def _poll(self, offsets: list[int], most: int) -> list[bytes]:
+        """Renews the reports, and moves `offsets` past the pieces of log that it returns."""
+        pieces = [b""] * len(self._workers)
+
+        def ask(worker: Worker) -> Any:
+            report, pieces[worker.index] = self._read(worker, offsets[worker.index], most)
+            offsets[worker.index] = report["offset"] if report else 0
+            return report
+
+        before, self._reports = self._reports, Round(self._workers).each(ask)
+        for index, report in enumerate(before if self._results is not None else ()):
+            if isinstance(self._reports[index], Error):  # All that it had is here.
+                self._reports[index] = report
+        self._title = next((each["title"] for each in self._reports if isinstance(each, dict)), self._title)
+        return pieces
+
+    def _follow(self, timeout: float | None, emit: Emit) -> None:
+        offsets, pause = [-_RECENT] * len(self._workers), 0.02
+        decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in self._workers]
+        start = heard = time.monotonic()
+        try:
+            while True:
+                pieces = self._poll(offsets, _PIECE)
+                for decoder, piece in zip(decoders, pieces, strict=True):
+                    emit(Printed("stdout", decoder.decode(piece)))
+                silent = [
+                    r for w, r in zip(self._workers, self._reports, strict=True) if isinstance(r, Error) and not w.gone
+                ]
+                heard = heard if silent and status_of(self._reports) == "lost" else time.monotonic()
+                if time.monotonic() - heard > RECONNECTING or (silent and not isinstance(silent[0], Lost)):
+                    silent[0].add_note("The job may well go on. job.wait() tries again.")
+                    raise silent[0]
+                over = all(map(_is_over, self._reports)) and not (silent and status_of(self._reports) == "lost")
+                if over and all(len(piece) < _PIECE for piece in pieces):
+                    return
+                if timeout is not None and time.monotonic() - start > timeout:
+                    words = f"is still {status_of(self._reports)} after {format_duration(timeout)}"
+                    raise TimedOut(f"Job {self.number} {words}. It goes on: wait again, or cancel it.")
+                self._stop_the_rest()
+                time.sleep(pause := min(0.5, pause * 1.3))
+        except KeyboardInterrupt:
+            emit(Noted(f"Job {self.number} goes on. job.cancel() ends it."))
+            raise
+
+    def _stop_the_rest(self) -> None:
+        """For workers that can't tell each other."""
+        if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
+            Round(self._workers).each(lambda worker: worker.ask("cancel", number=self.number))
+
+    def _collect(self, emit: Emit, parting: bool = False) -> None:
+        """Fetches all that exists only on the workers, and only then lets them be idle, or `parting`, end."""
+        ended = {w: r for w, r in zip(self._workers, self._reports, strict=True) if isinstance(r, dict) and _is_over(r)}
+        emit(Stage(f"Fetching job {self.number}'s results"))
+        turn = Round(list(ended), emit, awake=True)
+        with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+            turn.all(lambda worker: self._fetch(worker, ended[worker], Path(scratch), turn))
+            try:
+                results = calls.load_results(Path(scratch), max((each["size"] for each in ended.values()), default=0))
+            except Exception as error:
+                raise Failed(f"Job {self.number}'s result can't be unpickled here: {error!r}") from error
+        if max((each["log_size"] for each in ended.values()), default=0) < _PIECE:
+            self._read_logs()
+        for worker, report in ended.items():
+            with contextlib.suppress(Lost):
+                if not report.get("problems"):
+                    worker.ask("release", number=self.number)
+        self._results = results
+        if not parting:
+            self._remark(list(ended.values()), emit)
+
+    def _fetch(self, worker: Worker, report: dict[str, Any], scratch: Path, turn: Round) -> None:
+        for name, place in report["outputs"].items():
+            path = Path(shipping.for_worker(place, worker.index))
+            # Fetched once already, it may have been worked on since.
+            if not is_s3(place) and name in report.get("present", ()) and not (report.get("fetched") and path.exists()):
+                transfers.download(worker, {"do": "get", "path": f"job-{self.number}/{name}"}, path, turn)
+        transfers.download(worker, {"do": "fetch", "number": self.number}, scratch, turn)
+
+    def _remark(self, reports: list[dict[str, Any]], emit: Emit) -> None:
+        present = {name for each in reports for name in each.get("present", ())}
+        missing = [name for name in (reports[0]["outputs"] if reports else ()) if name not in present]
+        if missing and status_of(self._reports) == "finished":
+            emit(Noted(f"Job {self.number} wrote no {', '.join(missing)} in its working folder.", warning=True))
+        if left := sorted({name for each in reports for name in each.get("left", ())}):
+            words = f"Job {self.number} also wrote {', '.join(left)}, not among its outputs."
+            soon = " Do so before the workers end at idle." if self._workers[0].record.cloud else ""
+            emit(
+                Noted(f"{words} cluster.get({f'job-{self.number}/{left[0]}'!r}) fetches it.{soon}", warning=bool(soon))
+            )
+
+    def _verdict(self, emit: Emit) -> list[Any]:
+        status, known = status_of(self._reports), [each for each in self._reports if isinstance(each, dict)]
+        chief = min(
+            (each for each in known if each["status"] == status), key=lambda each: each.get("at", 0), default={}
+        )
+        problems = [problem for each in known for problem in each.get("problems", ())]
+        if status == "lost":
+            cause = next((each for each in self._reports if isinstance(each, Error)), chief.get("reason", ""))
+            raise Lost(f"Job {self.number} is lost. {cause}")
+        if chief.get("failure"):
+            raise failures.raised(chief["failure"], f"Job {self.number}: rank")
+        if status == "stopped" and all(each.get("clean") for each in known):
+            emit(Noted(f"Job {self.number} returned, but perhaps before its end. {chief['reason']}", warning=True))
+        elif status != "finished":
+            words = {"failed": "failed", "cancelled": "was cancelled", "stopped": "did not finish"}[status]
+            raise Failed(" ".join(filter(None, [f"Job {self.number} {words}.", chief.get("reason"), *problems])))
+        if problems:
+            raise Failed(f"{problems[0]} It is still on the worker, which idle won't end: cluster.get fetches it.")
+        return self._results or []
+
+
+def _is_over(report: Report) -> bool:
+    return not isinstance(report, dict) or report["status"] in ENDED

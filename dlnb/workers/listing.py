@@ -1,0 +1,52 @@
+"""Finds clusters: by their records, and on EC2 by their tags."""
+
+from dlnb.core.errors import BadType, BadValue, Lost, Missing, suggest
+from dlnb.workers import records, view
+from dlnb.workers.cluster import Cluster, cluster_of
+from dlnb.workers.events import Emit
+
+
+class Clusters(list[Cluster]):
+    def __repr__(self) -> str:
+        return view.listing([each._condition(ask=False) for each in self])[0]
+
+    def _repr_html_(self) -> str:
+        return view.listing([each._condition(ask=False) for each in self])[1]
+
+
+def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
+    from dlnb.workers.aws import inventory
+
+    known = records.every()
+    found = [cluster_of(record) for record in known if not record.cloud]
+    for record, state in inventory.survey([record for record in known if record.cloud], profile, region, emit):
+        found.append(cluster_of(record))
+        found[-1]._seen = state
+    return found
+
+
+def named(name: str, emit: Emit, profile: str | None = None, region: str | None = None) -> Cluster:
+    """By its name or its id. One that has no record here can only be terminated."""
+    if not isinstance(name, str):
+        raise BadType(f"A cluster is found by its name; got a {type(name).__name__}.")
+    if record := records.named(name):
+        return cluster_of(record)
+    every = find(profile, region, emit)
+    found = [each for each in every if name in (each.name, each._record.id)]
+    if len(found) > 1:
+        raise BadValue(f"Several clusters are named {name}. Give an id: {', '.join(c._record.id for c in found)}.")
+    if not found:
+        others = f" These are up: {', '.join(each.name for each in every)}." if every else " None is up."
+        raise Missing(f"There is no cluster named {name}.{suggest(name, (each.name for each in every)) or others}")
+    return found[0]
+
+
+def attach(name: str, allow_from: str | None, emit: Emit) -> Cluster:
+    cluster = named(name, emit)
+    if cluster._record.is_kept:
+        cluster._provider.reopen(cluster._workers, allow_from, emit)
+    if cluster._workers and all(worker.gone for worker in cluster._workers):
+        why = cluster._workers[0].gone
+        cluster._terminate(emit, fetch=False)
+        raise Lost(f"{name} has ended. {why}")
+    return cluster

@@ -1,0 +1,58 @@
+"""A function and its arguments, packed with the local modules and the lines of source that it needs."""
+
+import json
+import linecache
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.errors import BadType
+from dlnb.workers import pickles, shipping, sources
+from dlnb.workers.connection import Connection
+from dlnb.workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class Parcel:
+    entries: list[shipping.Entry]
+    modules: list[sources.Module] = field(default_factory=list)
+
+    def send_modules(self, worker: Worker, link: Connection) -> None:
+        for module in self.modules:
+            if module.digest not in worker.modules:
+                link.send({"do": "put", "path": f"../modules/{module.digest}"})
+                shipping.send(link, module.entries)
+                link.answer()
+                worker.modules.add(module.digest)
+
+
+def pack(function: Callable[..., Any], args: Sequence[Any], folder: Path, imports: Iterable[str] = ()) -> Parcel:
+    try:
+        names, codes = pickles.dump((function, args), folder / "work.pkl")
+    except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
+        culprit = _culprit(function, args, folder / "work.pkl")
+        raise BadType(f"{culprit} can't be sent to the workers: {error}. Make it there instead.") from None
+    modules = sources.local_modules(names.union(imports, *map(sources.imported_by_code, codes)))
+    lines = {name: "".join(linecache.getlines(name)) for name in {code.co_filename for code in codes}}
+    about = {"modules": {module.name: module.digest for module in modules}, "sources": lines}
+    (folder / "about.json").write_text(json.dumps(about))
+    return Parcel(shipping.survey(folder), modules)
+
+
+def _culprit(function: Any, args: Sequence[Any], scratch: Path) -> str:
+    name = getattr(function, "__name__", "the function")
+    suspects: dict[str, Any] = {}
+    for number, each in enumerate(args, 1):
+        inner = each.items() if isinstance(each, dict) else ()
+        suspects |= {str(key): value for key, value in inner} | {f"Argument {number}": each}
+    if code := getattr(function, "__code__", None):
+        used = {key: function.__globals__[key] for key in code.co_names if key in function.__globals__}
+        suspects |= {f"{key}, which {name} uses,": value for key, value in used.items()}
+    for title, thing in suspects.items():
+        try:
+            pickles.dump(thing, scratch)
+        except Exception:
+            return title
+    return f"Something that {name} uses"

@@ -1,0 +1,100 @@
+"""cloudpickle, with tensors that arrive on the CPU and classes that stay their owner's."""
+
+import io
+import marshal
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+_sent: weakref.WeakSet[type] = weakref.WeakSet()
+_lent: dict[str, Any] = {}
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+        self.codes: list[CodeType] = []
+
+    def reducer_override(self, thing: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and type(thing) is torch.Tensor and _is_small_view(thing, torch):
+            return _same, (thing.detach().clone().requires_grad_(thing.requires_grad),)
+        if isinstance(thing, CodeType):  # cloudpickle drops its file's name, and with it a traceback's lines.
+            return marshal.loads, (marshal.dumps(thing),)
+        reduced = super().reducer_override(thing)
+        if isinstance(thing, ModuleType):
+            self.modules.add(thing.__name__)
+        elif isinstance(thing, type | FunctionType) and reduced is NotImplemented:
+            self.modules.add(thing.__module__ or "")
+        elif isinstance(thing, type):
+            _sent.add(thing)
+        elif isinstance(thing, FunctionType):
+            self.codes.append(thing.__code__)
+        elif hasattr(type(thing), "cache_info"):  # A cached function goes by its name, and is no FunctionType.
+            self.modules.add(getattr(thing, "__module__", ""))
+        return reduced
+
+
+def _is_small_view(tensor: Any, torch: Any) -> bool:
+    """It would drag its whole storage along."""
+    plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    return bool(plain and tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size())
+
+
+def _same(thing: Any) -> Any:
+    return thing
+
+
+def dump(thing: Any, path: Path) -> tuple[set[str], list[CodeType]]:
+    """Returns the modules that it refers to, and the code that it carries."""
+    with path.open("wb") as file:
+        pickler = _Pickler(file)
+        pickler.dump(thing)
+    return pickler.modules, pickler.codes
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: Any, on_worker: bool) -> None:
+        super().__init__(file)
+        self._on_worker = on_worker
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return _storage_on_cpu
+        if module.startswith("cloudpickle") and name in ("_class_setstate", "_function_setstate"):
+            return lambda thing, state: self._fill(found, thing, state)
+        return found
+
+    def _fill(self, fill: Callable[[Any, Any], None], thing: Any, state: Any) -> None:
+        if not self._on_worker and isinstance(thing, type) and thing in _sent:
+            return  # Filled again, the notebook's own class would get methods that see a stale copy of its globals.
+        fill(thing, state)
+        if self._on_worker and thing.__module__ == "__main__" and thing.__qualname__.isidentifier():
+            # Plain pickle, in a loader's processes and in torch.save, looks for it there.
+            lend(thing.__qualname__, thing)
+
+
+def lend(name: str, thing: Any) -> None:
+    """Puts one of the notebook's definitions in `__main__`, unless a remote cell has given its name another meaning."""
+    names = vars(sys.modules["__main__"])
+    if names.get(name) is _lent.get(name) or name not in names:
+        names[name] = _lent[name] = thing
+
+
+def _storage_on_cpu(content: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
+
+
+def load(path: Path, on_worker: bool = False) -> Any:
+    with path.open("rb") as file:
+        return _Unpickler(file, on_worker).load()

@@ -1,0 +1,44 @@
+"""What differs between kinds of cluster once they are up. This one serves local and SSH workers."""
+
+from collections.abc import Sequence
+
+from dlnb.core.errors import BadValue, Error, Missing
+from dlnb.core.events import Noted
+from dlnb.workers.events import Emit
+from dlnb.workers.records import Record
+from dlnb.workers.rounds import Round
+from dlnb.workers.worker import Worker
+
+
+class Provider:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+
+    def diagnose(self, worker: Worker) -> bool:
+        """About a worker that can't be reached. Returns whether something was mended."""
+        return False
+
+    def reopen(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
+        """For a kernel that attaches, perhaps from another address."""
+        if allow_from is not None:
+            raise BadValue(f"{self.record.name} is not on EC2, so `allow_from` means nothing to it.")
+
+    def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
+        """Only EC2 has a limit."""
+
+    def move_end(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
+        """Only EC2 has a limit."""
+
+    def terminate(self, workers: Sequence[Worker], emit: Emit) -> None:
+        outcomes = Round([each for each in workers if each.place.code]).each(lambda worker: worker.ask("dissolve"))
+        for outcome in outcomes:
+            if isinstance(outcome, Error) and not isinstance(outcome, Missing):
+                emit(Noted(f"{outcome} Its jobs and files are left as they are.", warning=True))
+
+
+def provider_of(record: Record) -> Provider:
+    if record.cloud is None:
+        return Provider(record)
+    from dlnb.workers.aws.provider import Ec2
+
+    return Ec2(record)

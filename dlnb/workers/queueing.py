@@ -1,0 +1,140 @@
+"""Puts a job in every worker's queue."""
+
+import contextlib
+import secrets
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dlnb.core.errors import BadValue, Error
+from dlnb.core.events import Noted
+from dlnb.core.interrupts import deferred
+from dlnb.workers import layout, requirements, shipping, submission
+from dlnb.workers.events import Emit, Moved, Stage
+from dlnb.workers.rounds import Round
+from dlnb.workers.submission import is_s3
+from dlnb.workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class Request:
+    work: Any
+    args: Sequence[Any]
+    requirements: Any = None
+    inputs: Any = None
+    outputs: Any = None
+    retries: int = 0
+    per_gpu: bool = False
+
+
+def submit(workers: Sequence[Worker], request: Request, emit: Emit) -> int:
+    """Returns the job's number."""
+    if type(request.retries) is not int or request.retries < 0:
+        raise BadValue(f"`retries` is a whole number from 0; got {request.retries!r}.")
+    with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+        job = _Submission(workers, request, Path(scratch), emit)
+        # One at a time, so that all workers have their jobs in the same order.
+        with filelock.FileLock(workers[0].record.folder / "submit.lock"):
+            return job.send()
+
+
+class _Submission:
+    def __init__(self, workers: Sequence[Worker], request: Request, scratch: Path, emit: Emit) -> None:
+        self._workers, self._request, self._emit, self._record = workers, request, emit, workers[0].record
+        self._work = submission.work_of(request.work, request.args, scratch)
+        inputs, self._outputs = (
+            submission.places(request.inputs, "inputs"),
+            submission.places(request.outputs, "outputs"),
+        )
+        self._files = [shipping.survey(scratch)[0], *self._work.files]
+        for name, place in inputs.items():
+            self._files += [] if is_s3(place) else shipping.survey(Path(place), name)
+        for place in self._outputs.values():
+            if not is_s3(place):
+                submission.check_writable(place)
+        lines = requirements.read(self._work.requirements if request.requirements is None else request.requirements)
+        self._pins, self._lines = requirements.settle(lines, self._record.pins)
+        self._signed: list[dict[str, Any]] = [{"inputs": {}, "outputs": {}, "expires": None}] * len(workers)
+        if any(map(is_s3, [*inputs.values(), *self._outputs.values()])):
+            from dlnb.workers.aws import storage
+
+            self._signed = storage.sign(self._record, inputs, self._outputs, emit)
+
+    def send(self) -> int:
+        sizes = layout.counts(self._workers, self._request.per_gpu)
+        queues = Round(self._workers).all(lambda worker: worker.ask("list_jobs"))
+        number = 1 + max((job["number"] for jobs in queues for job in jobs), default=0)
+        ports = Round(self._workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 2))
+        ranks, gang = layout.arrange(self._workers, sizes, ports), self._gang(ports[0][-1])
+        parcel = self._work.parcel
+        size = shipping.size_of([*self._files, *parcel.entries]) * len(self._workers)
+        self._emit(Stage(f"Sending {self._work.title}", size))
+        turn = Round(self._workers, self._emit, awake=True)
+
+        def stage(worker: Worker) -> None:
+            signed = self._signed[worker.index]
+            about = {"title": self._work.title, "size": sum(sizes), "outputs": self._outputs}
+            spec = {
+                "about": about | {"expires": signed["expires"], "linked": bool(gang)},
+                "script": self._work.script,
+                "modules": [module.digest for module in parcel.modules],
+                "ranks": [each | {"DLNB_JOB": str(number)} for each in ranks[worker.index]],
+                "retries": self._request.retries,
+                "outputs": list(self._outputs),
+                "gang": gang and gang | {"worker": worker.index},
+            }
+            changed = self._pins if self._lines or self._pins != self._record.pins else {}
+            private = signed | {"requirements": self._lines, "pins": changed}
+            with worker.talk() as link:
+                parcel.send_modules(worker, link)
+                link.send({"do": "stage", "number": number, "spec": spec, "private": private})
+                for entries in (parcel.entries, self._files):
+                    shipping.send(link, entries, lambda count: turn.emit(Moved(count)))
+                link.answer()
+
+        turn.all(stage)
+        self._enqueue(number)
+        self._emit(Noted(f"Job {number} is queued. {self._whereabouts()}"))
+        return number
+
+    def _enqueue(self, number: int) -> None:
+        """On all workers, or else cancelled on all."""
+        try:
+            with deferred():
+                for worker in self._workers:
+                    worker.ask("enqueue", number=number)
+        except (Error, KeyboardInterrupt):
+            for worker in self._workers:
+                with contextlib.suppress(Error):
+                    worker.ask("cancel", number=number)
+            raise
+
+    def _gang(self, port: int) -> dict[str, Any] | None:
+        leader, *others = self._workers
+        address = leader.place.address
+        if others and not self._record.linked:
+            with leader.talk() as link:
+                link.ask("listen", port=port)
+                self._record.linked = all(Round(others).all(lambda each: each.ask("reach", address=address, port=port)))
+                link.ask("listen", port=None)
+            if not self._record.linked:
+                words = "so each runs and retries by itself, and a failure stops the others only during job.wait()"
+                self._emit(Noted(f"The workers can't reach {address}, {words}.", warning=True))
+        if not (others and self._record.linked):
+            return None
+        return {"address": address, "port": port, "token": secrets.token_hex(16), "size": len(self._workers)}
+
+    def _whereabouts(self) -> str:
+        uploaded = [f"{name} goes to {place}" for name, place in self._outputs.items() if is_s3(place)]
+        kept = [name for name, place in self._outputs.items() if not is_s3(place)]
+        kept += ([] if self._work.script else ["what it returns"]) + ([] if self._outputs else ["files that it writes"])
+        words = f"When it ends, {', '.join(uploaded)}. " if uploaded else ""
+        if kept:
+            fetch = "until you fetch them" if not self._outputs else "until job.wait() fetches them"
+            words += f"These will exist only on the workers' disks, {fetch}: {', '.join(kept)}."
+            words += " Until then idle won't end the workers, but max_time will." if self._record.cloud else ""
+        return words.strip()

@@ -1,0 +1,147 @@
+"""What this machine remembers of its clusters, so that another kernel can attach. No credential and no `env`."""
+
+import re
+import secrets
+import shutil
+import time
+import warnings
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dlnb.core import files
+from dlnb.core.errors import BadValue, Error, Notice
+from dlnb.core.home import state_folder
+
+_KIND, _VERSION = "dlnb cluster record", 1
+
+
+@dataclass(frozen=True)
+class Order:
+    """What is asked of EC2. A cluster can't change it once it is launched."""
+
+    type: str
+    count: int = 1
+    spot: bool = False
+    disk: int | None = None  # GB.
+    image: str | None = None
+    subnet: str | None = None
+    private: bool = False
+    instance_profile: str | None = None
+
+
+@dataclass
+class Cloud:
+    profile: str | None
+    region: str
+    account: str
+    order: Order
+    idle: float
+    max_time: float
+    deadline: float  # Seconds since 1970.
+    allow_from: str | None = None  # None follows this machine's address.
+    hourly: float | None = None  # Dollars for the whole cluster.
+    user: str = ""
+    attempt: dict[str, Any] | None = None  # A RunInstances that may have been carried out, saved before it is sent.
+
+
+@dataclass
+class Place:
+    """One worker."""
+
+    host: str = ""  # What ssh connects to. Empty for a local worker.
+    instance: str = ""
+    address: str = ""  # Where the other workers find it.
+    folder: str = ""
+    python: str = ""
+    code: str = ""
+    cpus: int = 0
+    memory: int = 0
+    gpus: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    name: str
+    provider: str  # "local", "ssh" or "ec2"
+    places: list[Place] = field(default_factory=list)
+    cloud: Cloud | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    created: float = field(default_factory=time.time)
+    ready: bool = False  # Every worker has been set up once.
+    minor: str = ""  # Python's version.
+    pins: dict[str, str] = field(default_factory=dict)
+    linked: bool = False  # The workers have been seen to reach worker 0.
+
+    @property
+    def folder(self) -> Path:
+        return root() / self.id
+
+    @property
+    def is_kept(self) -> bool:
+        return (self.folder / "cluster.json").exists()
+
+    def save(self) -> None:
+        root().mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        files.write_private(self.folder / "cluster.json", files.document(_KIND, _VERSION, asdict(self)))
+        files.flush(self.folder)
+        files.flush(root())
+
+    def refresh(self) -> None:
+        """Takes in what other kernels have changed. Its parts stay the same objects."""
+        if not self.is_kept:
+            return
+        stored = read(self.folder / "cluster.json")
+        for mine, theirs in [(self.cloud, stored.cloud), *zip(self.places, stored.places, strict=False)]:
+            if mine and theirs:
+                vars(mine).update(vars(theirs))
+        self.places += stored.places[len(self.places) :]
+        vars(self).update(vars(stored) | {"cloud": self.cloud, "places": self.places})
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def root() -> Path:
+    return state_folder() / "clusters"
+
+
+def read(path: Path) -> Record:
+    body = files.read_document(path, _KIND, _VERSION)
+    try:
+        cloud = body["cloud"] and Cloud(**body["cloud"] | {"order": Order(**body["cloud"]["order"])})
+        parts = {"cloud": cloud, "places": [Place(**each) for each in body["places"]]}
+        return Record(**{name: parts.get(name, body[name]) for name in Record.__dataclass_fields__})
+    except (KeyError, TypeError) as error:
+        raise BadValue(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def every(strict: bool = False) -> list[Record]:
+    """If not `strict`, one that can't be read is warned of and left out."""
+    found = []
+    for path in root().glob("*/cluster.json"):
+        try:
+            found.append(read(path))
+        except FileNotFoundError:
+            continue
+        except Error as error:
+            if strict:
+                raise BadValue(f"{error} Or remove its folder, and end what `%ec2 list` still shows.") from None
+            warnings.warn(str(error), Notice, stacklevel=2)
+    return sorted(found, key=lambda record: record.created)
+
+
+def named(name: str, strict: bool = False) -> Record | None:
+    return next((record for record in every(strict) if name in (record.name, record.id)), None)
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+        raise BadValue(f"`name` takes up to 63 letters, digits, dots, hyphens and underscores; got {name!r}.")
+    return name
+
+
+def check_count(count: object) -> None:
+    if type(count) is not int or count < 1:
+        raise BadValue(f"`count` is a whole number from 1; got {count!r}.")

@@ -1,0 +1,146 @@
+"""Sends a file or a folder over a wire, a piece at a time. What arrives is put in place only when it is whole."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+from dlnb.core.errors import BadValue, Busy, Missing
+from dlnb.core.files import flush
+
+_PIECE = 1 << 18
+Progress = Callable[[int], None]  # Hears how many more bytes have moved.
+
+
+class Channel(Protocol):
+    def send(self, message: dict[str, Any], body: bytes = b"") -> None: ...
+
+    def receive(self) -> tuple[dict[str, Any], bytearray]: ...
+
+
+class Entry(NamedTuple):
+    name: str  # Its place within what is sent. "." is the whole.
+    path: Path
+    size: int | None  # None for a folder.
+
+
+def survey(path: Path, name: str = ".", skip: Callable[[Path], bool] = lambda path: False) -> list[Entry]:
+    """Links are followed, since their targets won't exist on the other side."""
+
+    def walk(path: Path, name: PurePosixPath, above: tuple[Path, ...]) -> Iterator[Entry]:
+        try:
+            about = path.stat()
+        except FileNotFoundError:
+            if above and not path.is_symlink():
+                return
+            raise Missing(f"{path} is a broken link." if path.is_symlink() else f"There is no {path}.") from None
+        if stat.S_ISREG(about.st_mode):
+            yield Entry(str(name), path, about.st_size)
+        elif stat.S_ISDIR(about.st_mode) and (real := path.resolve()) not in above:
+            yield Entry(str(name), path, None)
+            for inner in sorted(path.iterdir()):
+                if not skip(inner):
+                    yield from walk(inner, name / inner.name, (*above, real))
+        elif not above:
+            raise BadValue(f"{path} is neither a file nor a folder.")
+
+    return list(walk(path, PurePosixPath(name), ()))
+
+
+def size_of(entries: Sequence[Entry]) -> int:
+    return sum(entry.size or 0 for entry in entries)
+
+
+def send(channel: Channel, entries: Sequence[Entry], progress: Progress = lambda count: None) -> None:
+    for entry in entries:
+        if entry.size is None:
+            channel.send({"folder": entry.name})
+        elif not any(_send_file(channel, entry, progress) for _ in range(3)):
+            raise Busy(f"{entry.path} keeps changing while it is read. Try again when its writer has finished.")
+    channel.send({"end": True})
+
+
+def _send_file(channel: Channel, entry: Entry, progress: Progress) -> bool:
+    """False if it changed meanwhile, so that the copy may be half old and half new."""
+    with entry.path.open("rb", buffering=0) as file:
+        before = os.fstat(file.fileno())
+        channel.send({"file": entry.name})
+        while piece := file.read(min(_PIECE, max(0, before.st_size - file.tell()))):
+            channel.send({}, piece)
+            progress(len(piece))
+        after = os.fstat(file.fileno())
+        channel.send({"mode": before.st_mode & 0o777, "time": before.st_mtime})
+        if (before.st_size, before.st_mtime_ns) == (after.st_size, after.st_mtime_ns):
+            return True
+        progress(-file.tell())
+        return False
+
+
+def receive(channel: Channel, target: Path, progress: Progress = lambda count: None, durable: bool = False) -> None:
+    """A folder joins one that is there: files of the same name are replaced, and none is removed."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # On the target's own file system, even where that is a mount point.
+    stage = Path(tempfile.mkdtemp(prefix=".dlnb-partial-", dir=target if target.is_dir() else target.parent))
+    try:
+        _unpack(channel, stage / "whole", progress, durable)
+        for source, place in list(_moves(stage / "whole", target)):  # Any clash is found before the first move.
+            source.replace(place)
+        if durable:
+            flush(target if target.is_dir() else target.parent)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _unpack(channel: Channel, root: Path, progress: Progress, durable: bool) -> None:
+    file: BinaryIO
+    with contextlib.ExitStack() as opened:
+        while "end" not in (received := channel.receive())[0]:
+            message, body = received
+            if "folder" in message:
+                _inside(root, message["folder"]).mkdir(parents=True, exist_ok=True)
+            elif "file" in message:
+                path = _inside(root, message["file"])
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)
+                file = opened.enter_context(path.open("wb"))
+            elif "mode" in message:
+                opened.close()
+                if durable:
+                    flush(path)
+                with contextlib.suppress(OSError):  # Some file systems keep neither.
+                    os.utime(path, (message["time"],) * 2)
+                    path.chmod(message["mode"] & 0o777)
+            else:
+                file.write(body)
+                progress(len(body))
+
+
+def _inside(root: Path, name: str) -> Path:
+    if name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise BadValue(f"{name!r} would land outside the folder that it belongs to.")
+    return root / name
+
+
+def _moves(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
+    if target.exists() and source.is_dir() != target.is_dir():
+        there, coming = ("folder", "file") if target.is_dir() else ("file", "folder")
+        raise BadValue(f"{target} is a {there}, and a {coming} can't take its place. Move it, or choose another name.")
+    if target.is_dir():
+        for inner in source.iterdir():
+            yield from _moves(inner, target / inner.name)
+    else:
+        yield source, target
+
+
+def for_worker(name: str, index: int) -> str:
+    """Where a further worker's copy goes, beside the first: model.worker1.pt."""
+    if not index:
+        return name
+    head, slash, last = name.rstrip("/").rpartition("/")
+    suffix = PurePosixPath(last).suffix
+    return f"{head}{slash}{last.removesuffix(suffix)}.worker{index}{suffix}"

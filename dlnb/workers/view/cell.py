@@ -1,0 +1,39 @@
+"""Puts the form or a panel in a cell, with a line of static output that outlasts the widget."""
+
+from typing import Any
+
+from IPython.display import display
+
+from dlnb.core.errors import BadValue
+from dlnb.ui import markup, surfaces
+from dlnb.workers.cluster import Cluster
+
+
+def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
+    if not surfaces.in_notebook():
+        raise BadValue("The form needs a notebook. Here, write %ec2 launch TYPE.")
+    from dlnb.workers.setup import Wishes
+    from dlnb.workers.view.form import Form
+
+    def bind(cluster: Cluster, code: str) -> None:
+        names[out] = cluster
+        html = markup.small(f"Bound to the variable {out}. The same in code:") + markup.code(code)
+        slot.show({"text/plain": code, "text/html": markup.result(html)})
+
+    Wishes.of(given.get("requirements"), given.get("env"))  # The form has no field in which to mend these.
+    slot = surfaces.Slot()
+    display(Form(given, out, bind).widget)
+    slot.show({"text/plain": ""})
+
+
+def panel(cluster: Cluster, out: str) -> None:
+    text = f"{out} is {cluster!r}"
+    if not surfaces.in_notebook():
+        print(text)
+        return
+    from dlnb.workers.view.panel import Panel
+
+    shown = Panel(cluster.name, cluster)
+    display(shown.widget)
+    display({"text/plain": text, "text/html": markup.result(markup.small(f"Bound to the variable {out}."))}, raw=True)
+    shown.watch()

@@ -1,0 +1,97 @@
+"""A cluster, and a list of them, as text and as HTML."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from dlnb.core.units import format_dollars, format_moment, format_size, format_span, plural
+from dlnb.ui import markup
+
+if TYPE_CHECKING:
+    from dlnb.workers.condition import Condition, WorkerCondition
+
+_COLUMNS = ("name", "state", "workers", "per hour", "spent", "ends by")
+
+
+def what(condition: "Condition") -> str:
+    record = condition.record
+    if not record.cloud:
+        return plural(len(record.places), "local worker" if record.provider == "local" else "SSH host")
+    order = record.cloud.order
+    kind = f"{order.count} \N{MULTIPLICATION SIGN} {order.type}{' spot' * order.spot}" if order.count else "none"
+    return f"{kind} in {record.cloud.region}"
+
+
+def summary(condition: "Condition") -> str:
+    cloud = condition.record.cloud
+    cost = f", {format_dollars(cloud.hourly)} an hour" if cloud and cloud.hourly and not condition.is_over else ""
+    return f"<cluster {condition.record.name}: {what(condition)}, {condition.state}{cost}>"
+
+
+def page(condition: "Condition", state: str | None = None) -> str:
+    parts = [markup.heading(condition.record.name, state or condition.state, what(condition))]
+    if condition.record.cloud:
+        parts.append(markup.figures(_money(condition)))
+    if condition.workers:
+        header = ("worker", "host", "state", "CPU", "memory", "GPU")
+        parts.append(markup.table(header, (_row(index, each) for index, each in enumerate(condition.workers))))
+    parts += [markup.note(each.why, True) for each in condition.workers if each.why]
+    if condition.jobs:
+        parts.append(markup.table(("job", "what", "status"), [list(map(str, job)) for job in condition.jobs[-8:]]))
+    if condition.holds:
+        numbers = ", ".join(map(str, condition.holds))
+        held = " Until then idle won't end them." if condition.record.cloud else ""
+        parts.append(
+            markup.note(f"Results of job {numbers} are only on the workers. job.wait() fetches them.{held}", True)
+        )
+    if condition.warned:
+        parts.append(markup.note(f"Work is being stopped, since {condition.warned}.", True))
+    return markup.result("".join(parts))
+
+
+def _money(condition: "Condition") -> list[tuple[str, str]]:
+    cloud = condition.record.cloud
+    assert cloud
+    items = [("per hour", format_dollars(cloud.hourly)), ("spent so far", format_dollars(condition.spent))]
+    if condition.is_over:
+        return [("spent", items[1][1])] if condition.state == "terminated" else []
+    if condition.idle_for is not None and not condition.holds:
+        items.append(("idle", f"{format_span(condition.idle_for)} of {format_span(cloud.idle)}"))
+    left = f"{format_moment(cloud.deadline)}, in {format_span(cloud.deadline - time.time())}"
+    return [*items, ("ends by", left)] if cloud.deadline else items
+
+
+def _row(index: int, worker: "WorkerCondition") -> list[str]:
+    place, use = worker.place, worker.use
+    cpu, memory = (plural(place.cpus, "core"), format_size(place.memory)) if place.cpus else ("", "")
+    gpu = ", ".join(
+        f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in Counter(g["name"] for g in place.gpus).items()
+    )
+    if use and place.cpus:
+        cpu, memory = f"{use['cpu']:.0%} of {cpu}", f"{format_size(use['memory'])} of {memory}"
+        busy, held = ([each[name] for each in use["gpus"] if each[name] is not None] for name in ("use", "memory"))
+        gpu += (f", {sum(busy) / len(busy):.0%} busy" if busy else "") + (f", {format_size(sum(held))}" if held else "")
+    return [str(index), place.host or "this machine", worker.state, cpu, memory, gpu or ("none" if place.cpus else "")]
+
+
+def listing(conditions: Sequence["Condition"]) -> tuple[str, str]:
+    """As text and as HTML."""
+    if not conditions:
+        return "No cluster is up.", markup.result(markup.small("No cluster is up."))
+    rows = [_line(each) for each in conditions]
+    return columns([_COLUMNS, *rows]), markup.result(markup.table(_COLUMNS, rows))
+
+
+def _line(condition: "Condition") -> list[str]:
+    cloud = condition.record.cloud
+    money = ["", "", ""]
+    if cloud and cloud.order.count and not condition.is_over:
+        end = format_moment(cloud.deadline) if cloud.deadline else "unknown"
+        money = [format_dollars(cloud.hourly), format_dollars(condition.spent), end]
+    return [condition.record.name, condition.state, what(condition), *money]
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,179 @@
+"""A cluster's live panel: each worker's state, use and log, the spend, Extend and Terminate."""
+
+import contextlib
+import re
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as w
+
+from dlnb.core.errors import Error
+from dlnb.core.events import Noted
+from dlnb.ui import markup
+from dlnb.workers.cluster import Cluster, being_launched
+from dlnb.workers.condition import Condition
+from dlnb.workers.events import Emit, Event, Logged
+from dlnb.workers.lines import settled
+from dlnb.workers.view import pages
+from dlnb.workers.view.progress import Waiting
+
+_panels: weakref.WeakValueDictionary[str, "Panel"] = weakref.WeakValueDictionary()
+
+
+def hide(widget: Any, hidden: bool) -> None:
+    widget.layout.display = "none" if hidden else None
+
+
+def words_of(error: BaseException) -> str:
+    first = str(error) if isinstance(error, Error) else repr(error)
+    return " ".join([first, *getattr(error, "__notes__", ())]).replace("`", "").strip()
+
+
+def row(*children: Any) -> Any:
+    return w.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center", "overflow": "visible"})
+
+
+class Panel:
+    _closed: threading.Event
+
+    def __init__(self, name: str, cluster: Cluster | None = None) -> None:
+        if earlier := _panels.get(name):  # One that watches is enough.
+            earlier._closed.set()
+        _panels[name] = self
+        self._name, self._cluster = name, cluster
+        self._waiting, self._notes = Waiting(), deque[Noted](maxlen=6)
+        self._logs: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=200))
+        self._closed, self._changed = threading.Event(), threading.Event()
+        self._busy, self._calling_off = "", False
+        self._page, self._status, self._log = w.HTML(), w.HTML(), w.HTML()
+        self._worker = w.Dropdown(
+            description="Log of", layout={"width": "170px"}, style={"description_width": "initial"}
+        )
+        self._by = w.Text("1h", description="by", layout={"width": "90px"}, style={"description_width": "initial"})
+        self._extend, self._terminate = w.Button(description="Extend"), w.Button(description="Terminate")
+        self._sure = w.Button(description="Yes, terminate", button_style="danger")
+        self._keep = w.Button(description="Keep it")
+        self._controls = row(self._extend, self._by, self._terminate)
+        self._question = row(w.HTML("Running work and the workers' files will be lost."), self._sure, self._keep)
+        parts = [self._page, self._status, self._controls, self._question, self._worker, self._log]
+        self.widget = w.VBox(parts, layout={"max_width": "780px"}).add_class("dlnb-panel")
+        self._ask(False)
+        self._extend.on_click(lambda _: self._do("extending", lambda emit: self._live._extend(self._by.value, emit)))
+        self._terminate.on_click(lambda _: self._ask(True))
+        self._keep.on_click(lambda _: self._ask(False))
+        self._sure.on_click(lambda _: self._end())
+        self._worker.observe(lambda _: self._changed.set(), "value")
+        self._draw(cluster._condition(ask=False) if cluster else None)
+
+    @property
+    def _live(self) -> Cluster:
+        assert self._cluster
+        return self._cluster
+
+    def watch(self) -> None:
+        threading.Thread(target=self._watch, name="dlnb-panel", daemon=True).start()
+
+    def launch(self, start: Callable[[Emit], Cluster], done: Callable[[Cluster | None, str], None]) -> None:
+        """In the background. `done` gets the cluster, or else why there is none."""
+
+        def work(emit: Emit) -> None:
+            try:
+                self._cluster = start(emit)
+            except BaseException as error:
+                self._closed.set()
+                done(None, words_of(error).replace("KeyboardInterrupt()", "The launch was called off."))
+            else:
+                if self._calling_off:  # Too late for the launch to hear it.
+                    self._calling_off = False
+                    self._cluster._terminate(emit)
+                done(self._cluster, "")
+
+        self._do("launching", work)
+        self.watch()
+
+    def _ask(self, asking: bool) -> None:
+        hide(self._question, not asking)
+        hide(self._controls, asking)
+
+    def _end(self) -> None:
+        self._ask(False)
+        if self._busy == "launching":
+            self._calling_off = True
+        else:
+            self._do("terminating", self._live._terminate)
+
+    def _do(self, doing: str, action: Callable[[Emit], None]) -> None:
+        def work() -> None:
+            try:
+                action(self._emit)
+            except Exception as error:
+                self._notes.append(Noted(words_of(error), warning=True))
+            finally:
+                self._busy = ""
+                self._changed.set()
+
+        if not self._busy:
+            self._busy, self._waiting = doing, Waiting()
+            self._notes.clear()
+            self._changed.set()
+            threading.Thread(target=work, name="dlnb-panel-work", daemon=True).start()
+
+    def _emit(self, event: Event) -> None:
+        if self._calling_off:
+            self._calling_off = False
+            raise KeyboardInterrupt  # The launch undoes itself, as at an interrupt.
+        if isinstance(event, Noted):
+            self._notes.append(event)
+        elif isinstance(event, Logged):
+            self._logs[event.worker].append(event.text + "\n")
+        else:
+            self._waiting.fold(event)
+
+    def _watch(self) -> None:
+        while not self._closed.is_set():
+            self._changed.clear()
+            cluster, busy = self._cluster or being_launched(self._name), self._busy
+            condition = cluster._condition(ask=not busy) if cluster else None
+            self._draw(condition)
+            if condition and condition.is_over and not busy:
+                return
+            self._changed.wait(0.5 if busy else 2)
+        self._status.value = markup.result(markup.small("This view has stopped. A newer one shows the cluster."))
+        for widget in (self._controls, self._question):
+            hide(widget, True)
+
+    def _draw(self, condition: Condition | None) -> None:
+        busy, over = self._busy, bool(condition and condition.is_over)
+        starting = markup.result(markup.heading(self._name, "launching", ""))
+        self._page.value = (
+            pages.page(condition, None if busy == "extending" else busy or None) if condition else starting
+        )
+        notes = "".join(markup.note(each.text.replace("`", ""), each.warning) for each in self._notes.copy())
+        self._status.value = markup.result(notes + (self._waiting.html() if busy and self._waiting.stage.text else ""))
+        self._extend.disabled, self._terminate.disabled = bool(busy), busy not in ("", "launching")
+        for widget in (self._extend, self._by):
+            hide(widget, not (condition and condition.record.cloud))
+        if over:
+            hide(self._controls, True)
+            hide(self._question, True)
+        options = tuple((f"worker {index}", index) for index in range(len(condition.workers) if condition else 0))
+        if options != tuple(self._worker.options):
+            self._worker.options = options
+            self._worker.value = 0 if options else None
+        if not over and (text := self._log_of(self._worker.value or 0, condition)):
+            self._log.value = markup.code(text, height=160)
+        hide(self._worker, not self._log.value)
+
+    def _log_of(self, index: int, condition: Condition | None) -> str:
+        """Its latest job's, or before any, its set-up's."""
+        text = "".join(self._logs[index].copy())
+        begun = [number for number, _, status in condition.jobs if status != "queued"] if condition else []
+        if begun and condition and condition.workers[index].state not in ("lost", "ended"):
+            with contextlib.suppress(Error):
+                text = f"job {begun[-1]}\n" + self._live._job(begun[-1])._tail(index)
+        elif self._log.value and self._busy not in ("", "launching"):
+            return ""
+        return settled(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text).rstrip())  # Without colour codes.

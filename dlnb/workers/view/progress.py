@@ -1,0 +1,103 @@
+"""Shows the events of one operation: what is waited for, bytes moved, what the workers print, and notes."""
+
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import Any
+
+from dlnb.core.errors import Error
+from dlnb.core.events import Noted
+from dlnb.core.units import format_duration, format_size
+from dlnb.ui import markup, surfaces
+from dlnb.workers.events import Emit, Event, Logged, Moved, Printed, Stage
+from dlnb.workers.lines import Eraser
+
+_QUICK = 0.5  # Seconds. What is over by then is never shown.
+
+
+class Waiting:
+    """The stage that an operation is in."""
+
+    def __init__(self) -> None:
+        self.stage, self.moved, self.since, self.line = Stage(""), 0, time.monotonic(), ""
+
+    def fold(self, event: Event) -> None:
+        if isinstance(event, Stage):
+            self.stage, self.moved, self.since, self.line = event, 0, time.monotonic(), ""
+        elif isinstance(event, Moved):
+            self.moved += event.size
+        elif isinstance(event, Logged):
+            self.line = f"worker {event.worker}: {event.text}"
+
+    def text(self) -> str:
+        seconds = time.monotonic() - self.since
+        if not self.stage.size:
+            return f"{self.stage.text}… {format_duration(seconds) if seconds >= 1 else ''}".strip()
+        rate = format_size(self.moved / max(seconds, 1e-3))
+        return f"{self.stage.text}: {format_size(self.moved)} of {format_size(self.stage.size)}, {rate}/s"
+
+    def html(self) -> str:
+        bar = markup.progress(self.moved / self.stage.size, "running") if self.stage.size else ""
+        return markup.small(self.text()) + bar + (markup.small(self.line[:200]) if self.line else "")
+
+
+class Showing:
+    def __init__(self) -> None:
+        self._waiting, self._slot = Waiting(), surfaces.Slot()
+        self._in_notebook = surfaces.in_notebook()
+        self._over, self._painter = (
+            threading.Event(),
+            threading.Thread(target=self._paint, name="dlnb-view", daemon=True),
+        )
+        self._erasers = {"stdout": Eraser(), "stderr": Eraser()}
+        self._written: Stage | None = None
+
+    def __enter__(self) -> Emit:
+        return self._emit
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._over.set()
+        if self._painter.ident:
+            self._painter.join()
+            self._slot.clear()
+            self._erase()
+        if isinstance(error, Error | KeyboardInterrupt):
+            error.__traceback__ = None  # The message says it all, and our frames would bury the user's.
+
+    def _emit(self, event: Event) -> None:
+        if isinstance(event, Printed):
+            if event.text:
+                getattr(sys, event.stream).write(self._erasers[event.stream](event.text))
+                if not self._in_notebook:  # There it is flushed in batches, which a flood needs.
+                    getattr(sys, event.stream).flush()
+        elif isinstance(event, Noted):
+            self._erase()
+            note(event)
+        else:
+            self._waiting.fold(event)
+            if isinstance(event, Stage) and not self._painter.ident:
+                self._painter.start()
+
+    def _paint(self) -> None:
+        while not self._over.wait(_QUICK):
+            waiting = self._waiting
+            if self._in_notebook:
+                self._slot.show({"text/plain": waiting.text(), "text/html": markup.result(waiting.html())})
+            elif sys.stderr.isatty():
+                print(f"\r\x1b[K{waiting.text()}", end="", file=sys.stderr, flush=True)
+            elif self._written is not waiting.stage:
+                print(f"{waiting.stage.text}...", file=sys.stderr, flush=True)
+            self._written = waiting.stage
+
+    def _erase(self) -> None:
+        if self._written and not self._in_notebook and sys.stderr.isatty():
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def note(event: Noted) -> None:
+    text = event.text.replace("`", "")
+    if surfaces.in_notebook():
+        surfaces.Slot().show({"text/plain": text, "text/html": markup.result(markup.note(text, event.warning))})
+    else:
+        print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,114 @@
+"""One worker, as the notebook sees it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dlnb.core.errors import Lost
+from dlnb.workers import connection, hosts
+from dlnb.workers.connection import Connection
+from dlnb.workers.records import Place, Record
+
+_STALE = 20.0  # Seconds of rest, after which a connection is tried before it is trusted.
+
+
+class Worker:
+    def __init__(self, record: Record, index: int, diagnose: Callable[["Worker"], bool] = lambda worker: False) -> None:
+        """`diagnose` is called when it can't be reached. It returns whether to try again, and may set `gone`."""
+        self.record, self.index, self._diagnose = record, index, diagnose
+        self.lost = ""  # Why it did not answer last time.
+        self.gone = ""  # Why it never will.
+        self.use: dict[str, Any] | None = None
+        self.modules: set[str] = set()  # The digests of those that it has.
+        self._resting: dict[str, list[Connection]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def place(self) -> Place:
+        return self.record.places[self.index]
+
+    @property
+    def title(self) -> str:
+        where = self.place.instance or self.place.host
+        return f"Worker {self.index}" + (f" ({where})" if where else "")
+
+    def start(self, words: list[str], program: bytes = b"") -> Connection:
+        started = Connection(hosts.command(self.record, self.index, words), self.title, self._hear)
+        try:
+            started.greet(program)
+        except BaseException as error:
+            started.close()
+            if isinstance(error, Lost) and not self.record.cloud:
+                raise Lost(f"{error} {hosts.advice(str(error), self.place.host)}".strip()) from None
+            raise
+        return started
+
+    @contextlib.contextmanager
+    def talk(self, line: str = "requests") -> Iterator[Connection]:
+        """A connection for this thread alone. It is kept for the next time, unless it ends in an error."""
+        if self.gone:
+            raise Lost(self.gone)
+        link = None
+        try:
+            link = self._reuse(line) or self._connect()
+            yield link
+        except BaseException as error:
+            if link:
+                link.close()
+            if isinstance(error, Lost):
+                if link:
+                    self._diagnose(self)
+                self.lost = self.gone or str(error)
+                raise Lost(self.lost) from None
+            raise
+        connection.let_go()
+        self.lost = ""
+        with self._lock:
+            self._resting.setdefault(line, []).append(link)
+
+    def ask(self, do: str, **arguments: Any) -> Any:
+        with self.talk() as link:
+            return link.ask(do, **arguments)
+
+    def _reuse(self, line: str) -> Connection | None:
+        with self._lock:
+            link = self._resting[line].pop() if self._resting.get(line) else None
+        if link is None:
+            return None
+        with contextlib.suppress(Lost):
+            if link.is_open and (time.monotonic() - link.used < _STALE or link.ask("ping") is None):
+                return link
+        link.close()
+        return self._reuse(line)
+
+    def _connect(self) -> Connection:
+        place = self.place
+        words = [
+            "env",
+            f"PYTHONPATH={place.code}",
+            place.python,
+            "-P",
+            "-m",
+            "dlnb.workers.agent.gateway",
+            place.folder,
+        ]
+        try:
+            return self.start(words)
+        except Lost:
+            if not self._diagnose(self):
+                raise
+        return self.start(words)
+
+    def _hear(self, use: dict[str, Any] | None) -> None:
+        self.use = use or self.use
+
+    def hang_up(self) -> None:
+        with self._lock:
+            resting, self._resting = self._resting, {}
+        links = [link for each in resting.values() for link in each]
+        for link in links:
+            link.sever()
+        for link in links:
+            link.close()
