@@ -5,11 +5,20 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import sshd
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which torch may do at any time.
 
 # Neither JAX nor TensorFlow may look for a cloud's metadata address.
 os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true"}
+
+# Nor may boto3 or a worker, and no test has the user's AWS login. A test that needs AWS points these at a fake.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "DLNB_SHUTDOWN": "true"}
+os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
+os.environ |= dict.fromkeys(["AWS_ENDPOINT_URL", "DLNB_METADATA_URL", "DLNB_ADDRESS_URL"], "http://127.0.0.1:1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -28,6 +37,31 @@ def away_from_the_users_state(tmp_path_factory):
         patch.setenv("DLNB_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("KERAS_HOME", str(tmp_path_factory.mktemp("keras")))
         yield
+
+
+@pytest.fixture(scope="session")
+def needs_sshd():
+    if not sshd.program():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("sshd is not installed. On Debian: apt-get install openssh-server")
+
+
+@pytest.fixture(scope="session")
+def running_cloud(needs_sshd, tmp_path_factory):
+    from tests.support import cloud
+
+    with cloud.serving(tmp_path_factory.mktemp("cloud")) as serving:
+        yield serving
+
+
+@pytest.fixture
+def cloud(running_cloud, monkeypatch, tmp_path):
+    """An empty AWS account, which dlnb uses here and in every process that the test starts."""
+    for name, value in (running_cloud.env | {"DLNB_HOME": str(tmp_path / "state folder")}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    yield running_cloud
+    running_cloud.reset()
 
 
 @pytest.fixture(autouse=True)

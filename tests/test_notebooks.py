@@ -71,3 +71,9 @@ def test_the_tpu_notebook_trains_both_models_and_mends_the_third(tmp_path):
         ("gated", "compiles and fits"),
     ]
     assert "dynamic-shape: gate (Gate)" in text and "No TPU is in use" in text
+
+
+def test_two_local_workers_train_one_model(tmp_path):
+    text = run("workers.ipynb", tmp_path)
+    assert "[1] lr 0.3" in text and float(re.search(r"Held-out accuracy: ([\d.]+)%", text)[1]) > 88
+    assert "No cluster is up" in text

@@ -25,7 +25,7 @@ def test_loading_imports_nothing_heavy():
     code = """
 import sys, IPython
 IPython.InteractiveShell.instance().run_line_magic("load_ext", "dlnb")
-print(*{"torch", "numpy", "matplotlib", "anywidget"} & set(sys.modules))
+print(*{"torch", "numpy", "matplotlib", "anywidget", "botocore", "cloudpickle"} & set(sys.modules))
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
 
