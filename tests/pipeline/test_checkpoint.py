@@ -195,10 +195,14 @@ for lines in range(1, 500):
 
 def test_a_kill_at_any_line_of_a_save_leaves_one_checkpoint_whole(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=ROOT, check=True, timeout=300)
-    reference, steps = mlp(), []
+    reference, steps, states = mlp(), [], set()
     fit(reference, batches(), steps=7)
     for folder in sorted(tmp_path.glob("[0-9]*"), key=lambda folder: int(folder.name)):
         steps.append(saved_step(folder))
+        left = sorted((path.parent.name[0] == ".", path.name[:4], path.stat().st_size) for path in folder.rglob("*"))
+        if (state := (steps[-1], *left)) in states:  # Most lines write nothing.
+            continue
+        states.add(state)
         model = mlp(seed=5)
         fit(model, batches(), steps=7, save=folder, resume=True)
         assert_same(model, reference, 0)
