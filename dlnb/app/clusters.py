@@ -50,12 +50,12 @@ def add_to(commands: Any) -> None:
     for name, about, run in [
         ("logs", "Print a job's log.", lambda options: print(_job(options).logs(), end="")),
         ("wait", "Follow a job to its end, and fetch its outputs.", lambda options: _job(options).wait()),
-        ("cancel", "Cancel a job.", lambda options: _job(options).cancel()),
+        ("cancel", "Cancel a job.", _cancel),
     ]:
         command(name, about, run).add_argument("job", type=int, nargs="?", help="its number (default: the latest)")
     command("extend", "Move a cluster's end.", _extend).add_argument("time", help="such as 2h")
     terminate = command("terminate", "Terminate a cluster.", _terminate, "profile", "region")
-    terminate.add_argument("--no-fetch", action="store_true", help="don't fetch ended jobs' outputs first")
+    terminate.add_argument("--no-fetch", action="store_true", help="don't fetch jobs' results first")
     worker = command("worker", "Run a worker's agent in front. A launch starts one by itself.", _worker)
     worker.add_argument("folder", type=Path, help="the worker's")
 
@@ -111,6 +111,8 @@ def _submit(options: Options) -> None:
     script = options.script[options.script[:1] == ["--"] :]
     if not script or script[0].startswith("-"):
         raise BadValue("Write dlnb submit [flags] CLUSTER SCRIPT [its arguments], with the flags first.")
+    for flag in {"--input", "--output", "--retries", "--requirements", "--per-gpu", "--wait"}.intersection(script):
+        print(f"dlnb submit: {flag} goes to the script. For dlnb, write it before the cluster.", file=sys.stderr)
     how = {name: getattr(options, name) for name in ("requirements", "retries", "per_gpu")}
     how.update(inputs=_places(options.input), outputs=_places(options.output))
     job = workers.attach(options.cluster).submit(script[0], *script[1:], **how)
@@ -128,10 +130,15 @@ def _job(options: Options) -> "Job":
     jobs = workers.attach(options.cluster).jobs()
     found = [job for job in jobs if options.job in (None, job.number)]
     if not found:
-        raise Missing(
-            f"{options.cluster} has no job {options.job or 'yet'}. dlnb list {options.cluster} shows its jobs."
-        )
+        which = "yet" if options.job is None else options.job
+        raise Missing(f"{options.cluster} has no job {which}. dlnb list {options.cluster} shows its jobs.")
     return found[-1]
+
+
+def _cancel(options: Options) -> None:
+    job = _job(options)
+    job.cancel()
+    print(f"Job {job.number} is {job.status}.")
 
 
 def _extend(options: Options) -> None:

@@ -11,6 +11,8 @@ from dlnb.workers import launching, listing, records, view
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.setup import Wishes
 
+_IDLE, _MAX_TIME = records.Unsaid("30m"), records.Unsaid("8h")
+
 
 def local(
     count: int = 1, *, name: str | None = None, requirements: Any = None, env: Mapping[str, Any] | None = None
@@ -50,8 +52,8 @@ def ec2(
     *,
     name: str | None = None,
     spot: bool = False,
-    idle: str = "30m",
-    max_time: str = "8h",
+    idle: str = _IDLE,
+    max_time: str = _MAX_TIME,
     profile: str | None = None,
     region: str | None = None,
     disk: int | str | None = None,

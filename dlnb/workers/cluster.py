@@ -1,6 +1,5 @@
 """A cluster: workers of any provider, and what can be done with them."""
 
-import contextlib
 import tempfile
 import threading
 import weakref
@@ -10,8 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from dlnb.core.errors import BadType, BadValue, Busy, Error, Lost, Missing, Unusable, WriteFailed
-from dlnb.core.events import Noted
+from dlnb.core.errors import BadType, BadValue, Busy, Error, Lost, Unusable
 from dlnb.workers import layout, parcel, queueing, setup, transfers, view
 from dlnb.workers.calls import Call
 from dlnb.workers.condition import Condition, condition_of
@@ -164,7 +162,7 @@ class Cluster:
     def terminate(self, *, fetch: bool = True) -> None:
         """Ends the workers and all that runs on them, and waits for that.
 
-        With `fetch`, the outputs of jobs that have ended are fetched first.
+        With `fetch`, jobs are cancelled and their results fetched first. If that fails, nothing is terminated.
         """
         __tracebackhide__ = True
         with view.showing() as emit:
@@ -189,18 +187,27 @@ class Cluster:
             worker.hang_up()
 
     def _rescue(self, emit: Emit) -> None:
-        with contextlib.suppress(Lost, Missing):
+        """Cancels what still runs, which uploads its outputs, and fetches all that only the workers have."""
+        if not any(self._record.folder.glob(self._record.unfetched("*").name)):
+            return
+        try:
             answers = Round(self._ready(emit)).each(lambda worker: worker.ask("status"))
-            for number in sorted({n for each in answers if isinstance(each, dict) for n in each["holds"]}):
-                job = self._job(number)
-                try:
-                    if job.status in ENDED:
-                        job._collect(emit, parting=True)
-                except (WriteFailed, BadValue) as error:
-                    error.add_note("Nothing is terminated. With `fetch=False` it is, and these outputs are lost.")
-                    raise
-                except Error as error:
-                    emit(Noted(f"Job {number}'s results could not be fetched. {error}", warning=True))
+            for worker, answer in zip(self._workers, answers, strict=True):
+                if isinstance(answer, Lost) and not worker.gone:
+                    raise answer
+            known = [each for each in answers if isinstance(each, dict)]
+            going = {job["number"] for each in known for job in each["jobs"] if job["status"] not in ENDED}
+            for number in sorted(going, reverse=True):
+                emit(Stage(f"Cancelling job {number}"))
+                self._job(number).cancel()
+            for number in sorted(going.union(*(each["holds"] for each in known))):
+                if self._job(number)._renewed() in ENDED:
+                    self._job(number)._collect(emit, parting=True)
+        except Error as error:
+            error.add_note(
+                "Nothing is terminated. With `fetch=False` it is, and results that weren't fetched are lost."
+            )
+            raise
 
     @property
     def _workers(self) -> list[Worker]:

@@ -4,11 +4,12 @@ import codecs
 import contextlib
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dlnb.core.errors import Error, Failed, Lost, TimedOut
+from dlnb.core.errors import Error, Failed, Lost, Missing, TimedOut
 from dlnb.core.events import Noted
 from dlnb.core.units import format_duration, parse_duration
 from dlnb.workers import calls, failures, shipping, transfers, view
@@ -50,8 +51,10 @@ class Job:
     @property
     def status(self) -> str:
         """queued, running, finished, failed, cancelled, stopped (by a spot notice or max_time) or lost."""
-        if self._results is None:
-            self._poll([0] * len(self._workers), 0)
+        return self._renewed() if self._results is None else status_of(self._reports)
+
+    def _renewed(self) -> str:
+        self._poll([0] * len(self._workers), 0)
         return status_of(self._reports)
 
     def logs(self) -> str:
@@ -161,13 +164,26 @@ class Job:
                 raise Failed(f"Job {self.number}'s result can't be unpickled here: {error!r}") from error
         if max((each["log_size"] for each in ended.values()), default=0) < _PIECE:
             self._read_logs()
-        for worker, report in ended.items():
+        for worker in ended:
             with contextlib.suppress(Lost):
-                if not report.get("problems"):
-                    worker.ask("release", number=self.number)
+                worker.ask("release", number=self.number)
         self._results = results
-        if not parting:
+        if parting:
+            self._salvage(ended, emit)
+        else:
             self._remark(list(ended.values()), emit)
+        if len(ended) == sum(not worker.gone for worker in self._workers) and not _stranded(ended.values()):
+            self._workers[0].record.unfetched(self.number).unlink(missing_ok=True)
+
+    def _salvage(self, ended: dict[Worker, dict[str, Any]], emit: Emit) -> None:
+        """What has no place of its own on this machine, before the workers end."""
+        for worker, report in ended.items():
+            folder = Path(shipping.for_worker(f"{worker.record.name}-job-{self.number}", worker.index)).absolute()
+            for name in report.get("stranded", ()):
+                turn, request = Round([worker], emit), {"do": "get", "path": f"job-{self.number}/{name}"}
+                with contextlib.suppress(Missing):  # It was removed since.
+                    turn.all(partial(transfers.download, request=request, place=folder / name, turn=turn))
+                    emit(Noted(f"Job {self.number}'s {name} was on the worker alone. It is now in {folder}."))
 
     def _fetch(self, worker: Worker, report: dict[str, Any], scratch: Path, turn: Round) -> None:
         for name, place in report["outputs"].items():
@@ -184,7 +200,9 @@ class Job:
             emit(Noted(f"Job {self.number} wrote no {', '.join(missing)} in its working folder.", warning=True))
         if left := sorted({name for each in reports for name in each.get("left", ())}):
             words = f"Job {self.number} also wrote {', '.join(left)}, not among its outputs."
-            soon = " Do so before the workers end at idle." if self._workers[0].record.cloud else ""
+            kept = " Until then, or until you terminate them, idle won't end the workers."
+            soon = kept if _stranded(reports) else " Do so before the workers end at idle."
+            soon = soon if self._workers[0].record.cloud else ""
             emit(
                 Noted(f"{words} cluster.get({f'job-{self.number}/{left[0]}'!r}) fetches it.{soon}", warning=bool(soon))
             )
@@ -208,6 +226,10 @@ class Job:
         if problems:
             raise Failed(f"{problems[0]} It is still on the worker, which idle won't end: cluster.get fetches it.")
         return self._results or []
+
+
+def _stranded(reports: Iterable[dict[str, Any]]) -> bool:
+    return any(each.get("stranded") for each in reports)
 
 
 def _is_over(report: Report) -> bool:

@@ -97,6 +97,7 @@ class _Submission:
                 link.answer()
 
         turn.all(stage)
+        self._record.unfetched(number).touch(0o600)
         self._enqueue(number)
         self._emit(Noted(f"Job {number} is queued. {self._whereabouts()}"))
         return number
@@ -136,5 +137,7 @@ class _Submission:
         if kept:
             fetch = "until you fetch them" if not self._outputs else "until job.wait() fetches them"
             words += f"These will exist only on the workers' disks, {fetch}: {', '.join(kept)}."
-            words += " Until then idle won't end the workers, but max_time will." if self._record.cloud else ""
+            words += (
+                " Until then idle won't end a worker that has any, but max_time will." if self._record.cloud else ""
+            )
         return words.strip()

@@ -16,6 +16,10 @@ from dlnb.core.home import state_folder
 _KIND, _VERSION = "dlnb cluster record", 1
 
 
+class Unsaid(str):
+    """A limit's default. A cluster that is up keeps its own."""
+
+
 @dataclass(frozen=True)
 class Order:
     """What is asked of EC2. A cluster can't change it once it is launched."""
@@ -80,6 +84,10 @@ class Record:
     @property
     def is_kept(self) -> bool:
         return (self.folder / "cluster.json").exists()
+
+    def unfetched(self, job: int | str) -> Path:
+        """A mark that tells, when a worker can't be asked, that it may have results."""
+        return self.folder / f"{job}.unfetched"
 
     def save(self) -> None:
         root().mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -23,6 +23,7 @@ from dlnb.workers.records import Record
 from dlnb.workers.worker import Worker
 
 MINOR = f"{sys.version_info.major}.{sys.version_info.minor}"
+_CUDA_EXTRAS = {"tensorflow": "and-cuda", "jax": "cuda12"}
 _FIRST = ("wire", "agent.limits", "agent.environments", "agent.bootstrap")
 _LOADER = """
 import sys, types
@@ -74,11 +75,14 @@ def set_up(worker: Worker, wishes: Wishes | None, emit: Emit) -> None:
     place.folder, place.python, place.code = found["folder"], found["python"], found["code"]
     settings = {name: found[name] for name in ("python", "code", "pip")} | _settings(record, worker.index, wishes)
     limits = {"idle": record.cloud.idle, "deadline": record.cloud.deadline} if record.cloud else {}
-    has = worker.ask("configure", settings=settings, env=wishes and wishes.env, limits=limits)
+    has = worker.ask("configure", settings=settings, env=(wishes and wishes.env) or None, limits=limits)
     place.address, place.cpus, place.memory, place.gpus = has["address"], has["cpus"], has["memory"], has["gpus"]
     if has["problem"]:
         fix = "Choose an image with a newer driver, or another torch in `requirements`."
         emit(Noted(f"{worker.title} has a GPU that torch can't use: {has['problem']} {fix}", warning=True))
+    for name, extra in _CUDA_EXTRAS.items() if wishes and has["gpus"] and record.cloud and not worker.index else ():
+        if wishes and name in wishes.pins and not any(line.startswith(f"{name}[") for line in wishes.requirements):
+            emit(Noted(f'{name} uses the GPU only with "{name}[{extra}]" in `requirements`.', warning=True))
 
 
 def _bootstrap(worker: Worker, wishes: Wishes | None, say: Any) -> dict[str, str]:

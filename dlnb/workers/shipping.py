@@ -51,6 +51,11 @@ def survey(path: Path, name: str = ".", skip: Callable[[Path], bool] = lambda pa
     return list(walk(path, PurePosixPath(name), ()))
 
 
+def is_broken(path: Path) -> bool:
+    """A link to a checkpoint that was rotated away must not hold up the others."""
+    return not path.exists()
+
+
 def size_of(entries: Sequence[Entry]) -> int:
     return sum(entry.size or 0 for entry in entries)
 

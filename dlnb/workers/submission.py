@@ -1,13 +1,15 @@
 """Turns what `submit` was given into what the workers need. All that can be refused is, before anything is sent."""
 
 import os
+import shutil
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dlnb.core.errors import BadType, BadValue, Missing
+from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.workers import parcel, shipping, sources
 from dlnb.workers.parcel import Parcel
 from dlnb.workers.transfers import text_of
@@ -67,14 +69,23 @@ def _project(folder: Path, words: list[str], empty: list[shipping.Entry]) -> Wor
 
 
 def _ignored(folder: Path) -> set[Path]:
-    """Nothing, if git ignores the folder itself."""
-    command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-    try:
-        listed = subprocess.run(command, cwd=folder, capture_output=True).stdout
-    except OSError:
+    """Outside a repository, or where git ignores the folder itself, its own .gitignore files count."""
+    command = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+
+    def ask(*where: str) -> set[Path] | None:
+        done = subprocess.run(["git", *where, *command], cwd=folder, capture_output=True)
+        found = {folder / os.fsdecode(name) for name in done.stdout.split(b"\0") if name}
+        return None if done.returncode or folder in found else found
+
+    if not shutil.which("git"):
+        if (folder / ".gitignore").exists():
+            raise NotInstalled(f"{folder} has a .gitignore, and git is needed to read it. Install git.")
         return set()
-    found = {folder / os.fsdecode(name) for name in listed.split(b"\0") if name}
-    return set() if folder in found else found
+    if (found := ask()) is not None:
+        return found
+    with tempfile.TemporaryDirectory(prefix="dlnb-") as empty:
+        subprocess.run(["git", "init", "--quiet", "--bare", empty], capture_output=True)
+        return ask("--git-dir", empty, "--work-tree", ".") or set()
 
 
 def places(given: Any, what: str) -> dict[str, str]:

@@ -54,6 +54,7 @@ def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) 
     emit(Stage(f"Fetching {source}", sum(about["size"] for about in having.values())))
     turn = Round(workers, emit, awake=True)
     turn.all(lambda worker: worker in places and download(worker, {"do": "get", "path": source}, places[worker], turn))
+    Round(list(places)).each(lambda worker: worker.ask("got", path=source))
     if errors:
         errors[0].add_note(f"What the other workers had is fetched: {', '.join(map(str, places.values()))}")
         raise errors[0]

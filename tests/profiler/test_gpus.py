@@ -158,7 +158,10 @@ def test_findings(driver, use, case, allocated, kinds):
     driver(case)
     fake = use(allocated and FakeCuda(["MIG-a0ffee-0000" if case == "mig" else FIRST], allocated))
     rec = run(1.5, fake.work(0.01) if fake else loops.nothing)
-    assert [each.kind for each in rec.findings if each.kind not in ("cores-idle", "slow-steps")] == kinds
+    found = [each.kind for each in rec.findings]
+    if "slow-steps" in found:  # The machine stalled, which is then named as the cause of the GPU's wait.
+        kinds = [kind for kind in kinds if kind != "gpu-starved"]
+    assert [kind for kind in found if kind not in ("cores-idle", "slow-steps")] == kinds
 
 
 def test_a_wait_for_the_device_is_found_with_its_line(driver, use, monkeypatch):

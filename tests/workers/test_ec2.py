@@ -127,7 +127,7 @@ def test_idle_spares_a_running_job_and_results_until_they_are_fetched(cloud, tmp
 
     cluster = dlnb.workers.ec2("m5.large", 2)
     folders, job = [guard(cloud, cluster, n) for n in (0, 1)], cluster.submit(work)
-    assert "idle won't end the workers, but max_time will" in capsys.readouterr().err
+    assert "idle won't end a worker that has any, but max_time will" in capsys.readouterr().err
     until(lambda: all(any(folder.glob("holds/*")) for folder in folders))
     for folder in folders:
         (folder / "idle").write_text("2")
@@ -202,6 +202,48 @@ def test_s3_is_refused_where_it_could_not_last_and_a_failed_upload_is_kept(cloud
         with pytest.raises(dlnb.Error, match="job-1/model could not be uploaded.*404.*still on the worker"):
             job.wait()
         assert any(guard(cloud, cluster).glob("holds/1")) and cluster.get("job-1/model")[0].read_text() == "weights"
+        assert not any(guard(cloud, cluster).glob("holds/1"))
+
+
+def test_terminate_loses_no_result(cloud, tmp_path):
+    def rotate():
+        Path("ckpt").mkdir()
+        Path("ckpt/best").symlink_to("gone")
+        Path("ckpt/last").write_text("kept")
+        print("saved", flush=True)
+        time.sleep(600)
+
+    s3 = cloud.client("s3")
+    s3.create_bucket(Bucket="last")
+    (tmp_path / "project").mkdir()
+    cluster = dlnb.workers.ec2("m5.large", max_time="1h", env={"COLOUR": "red"})
+    deadline = (guard(cloud, cluster) / "deadline").read_text()
+    assert dlnb.workers.ec2("m5.large").run(lambda: os.environ["COLOUR"]) == ["red"]
+    assert (guard(cloud, cluster) / "deadline").read_text() == deadline
+    assert dlnb.workers.ec2("m5.large", env={"COLOUR": "blue"}).run(lambda: os.environ["COLOUR"]) == ["blue"]
+    cluster.put("project")
+    cluster.submit(lambda: [Path(name).write_text(name) for name in ("model", "project/model")]).wait()
+    assert any(guard(cloud, cluster).glob("holds/1"))
+    running = cluster.submit(rotate, outputs="s3://last/ckpt")
+    until(lambda: "saved" in running.logs())
+
+    key = cluster._record.folder / "key"
+    key.rename(tmp_path / "key")
+    cluster._workers[0].hang_up()
+    with pytest.raises(ConnectionError, match="Nothing is terminated"):
+        cluster.terminate()
+    (tmp_path / "key").rename(key)
+    cluster.terminate()
+    assert not cloud.instances() and s3.get_object(Bucket="last", Key="ckpt/last")["Body"].read() == b"kept"
+    assert all((tmp_path / "m5-large-job-1" / name).read_text() == name for name in ("model", "project/model"))
+
+
+def test_addresses_are_signed_for_the_buckets_own_region(monkeypatch):
+    from dlnb.workers.aws.account import Account
+
+    monkeypatch.delenv("AWS_ENDPOINT_URL")  # Signing sends nothing.
+    signed = Account(None, "eu-west-1").client("s3").generate_presigned_post("bucket", "key")
+    assert signed["url"] == "https://bucket.s3.eu-west-1.amazonaws.com/"
 
 
 def test_with_a_role_and_private_addresses(cloud):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -197,3 +198,32 @@ def test_what_is_refused_queues_nothing(pair, here, what, options, words):
     with pytest.raises(dlnb.Error, match=words):
         pair.submit(what, **options)
     assert len(pair.jobs()) == before
+
+
+def test_a_folder_outside_a_repository_obeys_its_gitignore(tmp_path):
+    from dlnb.workers import submission
+
+    for name, text in {".gitignore": ".env\n", ".env": "KEY=1", "main.py": ""}.items():
+        (tmp_path / name).write_text(text)
+    assert {entry.name for entry in submission.work_of(tmp_path, (), tmp_path).files} == {".", ".gitignore", "main.py"}
+
+
+def test_a_job_of_the_first_format_is_fetched_and_an_agent_in_front_runs_the_next(here):
+    with dlnb.workers.local(name="older") as cluster:
+        home = Path(cluster._record.places[0].folder)
+        shutil.copytree(Path(__file__).parents[1] / "samples/job-v1", home / "jobs/1")
+        (home / "files/job-1").mkdir()
+        (home / "files/job-1/out").write_text("made")
+        (job,) = cluster.jobs()
+        assert (job.wait(), job.logs(), (here / "out").read_text()) == ([None], "epoch 1\n", "made")
+
+        agent = agent_of(cluster)
+        cluster._workers[0].hang_up()  # Or the connection would start another.
+        os.kill(agent, signal.SIGKILL)
+        until(lambda: is_gone(agent))
+        with subprocess.Popen([Path(sys.executable).with_name("dlnb"), "worker", home]) as front:
+            try:
+                until(lambda: json.loads((home / "heartbeat.json").read_bytes())["pid"] == front.pid)
+                assert cluster.submit(lambda: psutil.Process().parents()[1].pid).wait() == [front.pid]
+            finally:
+                front.kill()

@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class _Place(ABC):
     def upload(self, path: Path) -> None:
         """Every file that can be, and then the first error."""
         errors = []
-        for entry in shipping.survey(path):
+        for entry in shipping.survey(path, skip=shipping.is_broken):
             try:
                 if entry.size is not None:
                     self._put(entry.path, self._key if entry.name == "." else f"{self._key}/{entry.name}")
@@ -94,7 +94,8 @@ class _Presigned(_Place):
         def body() -> Iterator[bytes]:
             yield start
             with path.open("rb") as file:
-                yield from iter(partial(file.read, 1 << 20), b"")
+                # No more than was announced, since a log may grow.
+                yield from iter(lambda: file.read(min(1 << 20, size - file.tell())), b"")
             yield end
 
         def once() -> None:

@@ -49,7 +49,10 @@ class Calls:
         team = [self._runner(local, env) for local, env in enumerate(envs)]
         for runner, env in zip(team, envs, strict=True):
             runner.assign(env)
-            env = env | {processes.MARK: f"{runner.mark}{self._count}/"}
+            for output in runner.outputs:  # The cluster's `env` may be new.
+                output.mask = Mask(self._home.env())
+            env = {name: value for name, value in self._home.env().items() if not name.endswith("PATH")} | env
+            env |= {processes.MARK: f"{runner.mark}{self._count}/"}
             call = {"env": env, "parcel": str(parcel), "results": str(results)}
             runner.control.sendall(json.dumps(call).encode() + b"\n")
         failure, stopped = self._watch(team, results)

@@ -21,10 +21,9 @@ def prepare(home: Home, job: JobFolder) -> None:
     for name, source in private["inputs"].items():
         print(f"dlnb: downloading {source['url']}")
         buckets.choose(source).download(job.work / name)
-    written = {Path(name).parts[0] for name in spec["outputs"]}
     for shared in home.files.iterdir():  # What `put` sent is there for every job.
         own = job.work / shared.name
-        if not (own.exists() or shared.name in written or shared.match("job-[0-9]*")):
+        if not (own.exists() or shared.name in spec["outputs"] or shared.match("job-[0-9]*")):
             own.symlink_to(shared)
     (job.folder / "before.json").write_text(json.dumps(_stamps(job.work)))
 
@@ -33,12 +32,13 @@ def upload(home: Home, job: JobFolder) -> None:
     """Sends outputs to S3, and notes what exists on this disk alone."""
     outputs, targets = job.spec["outputs"], read(job.signed)["outputs"]
     present = [name for name in outputs if (job.work / name).exists()]
-    problems = []
+    problems, unsent = [], []
     for name in [name for name in present if name in targets]:
         try:
             buckets.choose(targets[name]).upload(job.work / name)
             print(f"dlnb: uploaded {targets[name]['url']}")
         except Exception as error:
+            unsent.append(name)
             problems.append(f"{job.work.name}/{name} could not be uploaded to {targets[name]['url']}: {error}")
             print(f"dlnb: {problems[-1]}")
     if targets and job.state()["outcome"] != "finished":  # The machine may be gone before anyone asks why.
@@ -48,13 +48,18 @@ def upload(home: Home, job: JobFolder) -> None:
             print(f"dlnb: this log could not be uploaded: {error}")
     left = _undeclared(job, outputs)
     results = any(job.folder.glob("results/*.pkl"))
-    holds = problems or results or set(present) - set(targets) or (left and not targets)
-    report = {"holds": bool(holds), "present": present, "problems": problems, "left": left[:20]}
+    stranded = unsent + ([] if outputs and present == outputs else left)  # Beside all its outputs, they are scraps.
+    holds = stranded or results or set(present) - set(targets)
+    report = {"holds": bool(holds), "present": present, "problems": problems, "left": left[:20], "stranded": stranded}
     (job.folder / "uploaded.json").write_text(json.dumps(report))
 
 
 def _stamps(folder: Path) -> dict[str, Any]:
-    entries = shipping.survey(folder, skip=lambda path: path.is_symlink() or path.name == "__pycache__")
+    def skip(path: Path) -> bool:
+        to_shared = path.parent == folder and path.exists() and path.resolve().parent == folder.resolve().parent
+        return (path.is_symlink() and not to_shared) or path.name == "__pycache__"
+
+    entries = shipping.survey(folder, skip=skip)
     return {entry.name: [entry.size, entry.path.stat().st_mtime_ns] for entry in entries if entry.size is not None}
 
 

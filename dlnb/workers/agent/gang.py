@@ -69,6 +69,9 @@ class Gang:
         lost = {n: {"status": "lost", "reason": f"Worker {n} has gone.", "at": time.time()} for n in self._gone}
         return lost | words
 
+    def speakers(self) -> set[int]:
+        return {word["worker"] for word in self._words}
+
     def poll(self) -> None:
         if self.worker == 0:
             self._lead()

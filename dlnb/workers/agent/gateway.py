@@ -156,11 +156,11 @@ class Gateway:
         return {
             "folder": place.is_dir(),
             "name": place.resolve().name,
-            "size": shipping.size_of(shipping.survey(place)),
+            "size": shipping.size_of(shipping.survey(place, skip=shipping.is_broken)),
         }
 
     def get(self, path: str) -> None:
-        shipping.send(self._wire, shipping.survey(self._home.place(path)))
+        shipping.send(self._wire, shipping.survey(self._home.place(path), skip=shipping.is_broken))
 
     def call(self, envs: list[dict[str, str]]) -> dict[str, Any]:
         self._home.files.mkdir(exist_ok=True)

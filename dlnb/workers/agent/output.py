@@ -18,13 +18,13 @@ class Output:
         self.prefix = ""
         os.set_blocking(pipe.fileno(), False)
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._mask, self._undecided = mask, ""
+        self.mask, self._undecided = mask, ""
         self._line, self._since, self._ending = "", 0.0, "\n"
 
     def read(self, last: bool = False) -> str:
         """What has arrived. If `last`, nothing is held back."""
-        text = self._mask(self._undecided + self._decode(self._take()))
-        clear = len(text) - (0 if last else self._mask.undecided(text))
+        text = self.mask(self._undecided + self._decode(self._take()))
+        clear = len(text) - (0 if last else self.mask.undecided(text))
         text, self._undecided = text[:clear], text[clear:]
         return self._by_line(text, last) if self.prefix else text
 

@@ -63,7 +63,19 @@ class Queue:
 
     def release(self, number: int) -> None:
         self._existing(number).update(fetched=True)
-        self._home.limits.release(number)
+        self._settle(self._existing(number))
+
+    def got(self, path: str) -> None:
+        """The notebook has a copy of `path`, so what was stranded in it is no longer."""
+        place = self._home.place(path).resolve()
+        for job in map(self._existing, self._home.limits.holds()):
+            if stranded := job.state().get("stranded"):
+                job.update(stranded=[n for n in stranded if not (job.work / n).resolve().is_relative_to(place)])
+                self._settle(job)
+
+    def _settle(self, job: JobFolder) -> None:
+        if job.state().get("fetched") and not job.state().get("stranded"):
+            self._home.limits.release(job.number)
 
     def _existing(self, number: int) -> JobFolder:
         job = JobFolder(self._home, number)

@@ -36,6 +36,9 @@ def execute(parcel: Path, cache: Path, results: Path) -> bool:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if isinstance(error, SystemExit) and not error.code:
             return True
+        if "initialize the default process group twice" in str(error):
+            sys.modules["torch.distributed"].destroy_process_group()
+            error.add_note("An earlier call had left its group open. That is closed now, so run this again.")
         stem.with_suffix(".json").write_text(json.dumps(_describe(error)))
         return False
     return True

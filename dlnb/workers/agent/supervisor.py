@@ -154,7 +154,8 @@ class Supervisor:
         self._gang.say(-1, {"status": "finished", "holds": report["holds"], "clean": outcome.get("clean", False)})
         limit = time.monotonic() + _GRACE
         while len(heard := self._gang.heard(-1)) < self._gang.size:
-            if outcome["status"] == "cancelled" and time.monotonic() > limit:
+            # One that never spoke was cancelled in its queue. The others' uploads keep the queues in step.
+            if outcome["status"] == "cancelled" and time.monotonic() > limit and self._gang.speakers() <= set(heard):
                 break
             self._tick([])
         self._gang.close()

@@ -95,7 +95,10 @@ class Account:
         key = service, region or self.region or "us-east-1"
         with _loading:
             if key not in self._clients:
-                signing = {"signature_version": "s3v4"} if service == "s3" else {}
+                signing: dict[str, Any] = {"signature_version": "s3v4"} if service == "s3" else {}
+                if signing and not any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ):
+                    # Or addresses are signed for the global host, which redirects for a new bucket.
+                    signing["s3"] = {"addressing_style": "virtual"}
                 config = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"}, **signing)
                 self._clients[key] = self._session.create_client(*key, config=config)
             return self._clients[key]

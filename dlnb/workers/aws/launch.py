@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -100,6 +100,7 @@ def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
     """New limits count. The same ones don't move the end, or running a cell again would keep a cluster for ever."""
     record, cloud = cluster._record, cluster._record.cloud
     assert cloud
+    request = replace(request, **{name: getattr(cloud, name) for name in request.unsaid})
     cluster._provider.reopen(cluster._workers, request.allow_from, emit)
     if request.max_time != cloud.max_time:
         if record.created + request.max_time < time.time() + 600:

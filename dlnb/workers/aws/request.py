@@ -23,6 +23,7 @@ class Request:
     profile: str | None
     region: str | None
     allow_from: str | None
+    unsaid: tuple[str, ...] = ()
 
 
 def of(given: Mapping[str, Any]) -> Request:
@@ -35,7 +36,8 @@ def of(given: Mapping[str, Any]) -> Request:
         raise BadValue(f"`region` is written like us-east-1; got {region!r}.")
     limits = seconds("idle", given["idle"], least=1), seconds("max_time", given["max_time"], least=5)
     allowed = None if given.get("allow_from") is None else network_of(given["allow_from"])
-    return Request(order, records.check_name(name), *limits, given.get("profile"), region, allowed)
+    unsaid = tuple(limit for limit in ("idle", "max_time") if isinstance(given[limit], records.Unsaid))
+    return Request(order, records.check_name(name), *limits, given.get("profile"), region, allowed, unsaid)
 
 
 def _order(given: Mapping[str, Any]) -> Order:
