@@ -64,6 +64,31 @@ def cloud(running_cloud, monkeypatch, tmp_path):
     running_cloud.reset()
 
 
+@pytest.fixture(scope="session")
+def warm_crew():
+    from tests.support.crews import WarmCrew
+
+    lender = WarmCrew()
+    yield lender
+    lender.end()
+
+
+@pytest.fixture
+def processes(warm_crew, monkeypatch):
+    """`fit` of tests.support.plain uses the distributed engine, with ranks that have imported torch already."""
+    from tests.support import plain
+
+    monkeypatch.setattr("dlnb.workers.crew.Crew.here", warm_crew.lend)
+    monkeypatch.setitem(plain.DEFAULTS, "engine", "distributed")
+
+
+@pytest.fixture(params=["threads", "distributed"])
+def engine(request):
+    if request.param == "distributed":
+        request.getfixturevalue("processes")
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def nothing_outlives_a_test():
     torch.manual_seed(0)

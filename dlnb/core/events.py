@@ -44,15 +44,17 @@ class Started:
     steps: int | None  # The run's total, where it is known.
     epochs: int | None
     forecast: Forecast | None = None
+    # Where lanes are processes, replica after replica. A timeline numbers a replica's stages on from the last one's.
+    ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Restored:
-    """The steps that came before a resume."""
+    """The steps that came before a resume or a restart. They replace any that were told before."""
 
     losses: list[float]
     lrs: list[float]
-    epoch: int
+    epochs: list[int]
     validations: dict[int, dict[str, float]]
 
 
@@ -115,7 +117,28 @@ class Ended:
     error: str = ""
 
 
-Event = Started | Restored | Stepped | Validated | Timed | Weighed | Saved | Noted | Ended
+@dataclass(frozen=True)
+class Printed:
+    """By a run's processes. Each line begins with its rank."""
+
+    text: str
+
+
+class Use(NamedTuple):
+    rank: int
+    place: str
+    cores: float
+    memory: int
+    gpu: float | None = None  # The share of the time.
+    gpu_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Used:
+    ranks: tuple[Use, ...]
+
+
+Event = Started | Restored | Stepped | Validated | Timed | Weighed | Saved | Noted | Printed | Used | Ended
 Emit = Callable[[Event], None]
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from dlnb.core.errors import BadType, Missing, suggest
-from dlnb.pipeline import learner
+from dlnb.core.errors import BadType, suggest
+from dlnb.pipeline import learner, options
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.plan import Plan
 from dlnb.pipeline.preview import preview
@@ -52,6 +52,8 @@ def fit(
     devices: Any = None,
     memory: int | str | None = None,
     check: bool = False,
+    engine: str = "auto",
+    on: Any = None,
     save: str | os.PathLike[str] | None = None,
     save_every: int | str = "epoch",
     resume: bool = False,
@@ -97,14 +99,26 @@ def fit(
         devices: Where the stages run. By default every GPU, or the CPU if there is none.
         memory: The budget for each device, such as "8GB". By default, what is free.
         check: Compare one step with the plain loop first, and stop on a mismatch.
-        save: A folder for the checkpoint.
+        engine: "threads", in this kernel, or "distributed", in processes. Threads, unless `on` is given.
+        on: A cluster from dlnb.workers, or its name. The stages run on its workers.
+        save: A folder for the checkpoint. For a detached job it may be s3://bucket/folder.
         save_every: A number of steps, "epoch", or a duration. A run also saves when it ends.
         resume: Go on from the checkpoint in `save`, if there is one.
-        background: Return at once, and train in a thread.
+        background: Return at once, and train in a thread. With `on`, train as a detached job, which needs `save`.
         progress: True for the live view, "plain" for one without widgets, False for none.
     """
-    request = Request.of(dict(locals()))
-    return Session(request, View(progress, request.background)).start()
+    arguments = dict(locals())
+    request = Request.of(arguments)
+    view = View(progress, request.background)
+    if request.folder and request.folder.awaits_job():
+        from dlnb.pipeline.detached import fetching
+
+        fetching.settle(request.folder)
+    if request.detached:
+        from dlnb.pipeline.detached.launch import launch
+
+        return launch(request, arguments, view)
+    return Session(request, view).start()
 
 
 def plan(model: nn.Module, data: Any, **same: Any) -> Plan:
@@ -123,14 +137,20 @@ def plan(model: nn.Module, data: Any, **same: Any) -> Plan:
 
 
 def load(path: str | os.PathLike[str], model: Model) -> Model:
-    """Give `model` the weights of the checkpoint in the folder `path`, the best ones if they were kept."""
+    """Give `model` the weights of the checkpoint in the folder `path`, the best ones if they were kept.
+
+    `path` is what the run had as `save`. A detached job's checkpoint is fetched from S3 or from its cluster.
+    """
     if not isinstance(model, nn.Module):
         raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}. Write load(path, model).")
     where = Path(path).expanduser()
     folder = Folder(where.parent if where.name == "checkpoint.json" else where)
-    if not folder.has_checkpoint():
-        raise Missing(f"There is no checkpoint in {where}. Give the folder that was passed as `save`.")
-    weights = folder.result()
+    if (bucket := options.bucket(path)) or folder.awaits_job():
+        from dlnb.pipeline.detached import fetching
+
+        weights = fetching.result(bucket or folder)
+    else:
+        weights = folder.result()
     learner.same_keys("model", weights, model.state_dict(), "Build the same model.")
     learner.load_weights(model, weights)
     return model

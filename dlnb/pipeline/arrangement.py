@@ -8,6 +8,8 @@ from dlnb.core.errors import BadValue, suggest
 from dlnb.core.units import plural
 from dlnb.pipeline import devices
 from dlnb.pipeline.blocks import Blocks
+from dlnb.pipeline.fleet import Fleet
+from dlnb.pipeline.lanes import threads_each
 from dlnb.pipeline.options import Layout
 from dlnb.pipeline.traced import TracedBlocks
 
@@ -17,12 +19,29 @@ class Arrangement:
     slots: tuple[int, ...]  # For each stage, its place among the given devices. Each has a budget of its own.
     devices: tuple[torch.device, ...]
     lanes: int
+    threads: int  # For a stage on the CPU.
+    pipelines: tuple[tuple[int, ...], ...] = ()  # Among processes: each replica's ranks. `devices` are the trials'.
 
     @classmethod
     def of(cls, given: tuple[torch.device, ...], stages: int, interleaved: bool) -> "Arrangement":
         lanes = min(stages, len(given) if len(given) > 1 else max(2, -(-stages // 2))) if interleaved else stages
         slots = tuple(stage % lanes * min(len(given), lanes) // lanes for stage in range(stages))
-        return cls(slots, tuple(given[slot] for slot in slots), lanes)
+        chosen = tuple(given[slot] for slot in slots)
+        return cls(slots, chosen, lanes, threads_each(chosen[:lanes]))
+
+    @classmethod
+    def among(cls, fleet: Fleet, stages: int, side_by_side: bool) -> "Arrangement":
+        """Neighbouring ranks have the best links. They go to a pipeline's stages, or to a stage's replicas."""
+        lanes = min(stages, len(fleet.seats))
+        count = len(fleet.seats) // lanes
+        pipelines = tuple(
+            tuple(lane * count + replica if side_by_side else replica * lanes + lane for lane in range(lanes))
+            for replica in range(count)
+        )
+        slots = tuple(pipelines[0][stage % lanes] for stage in range(stages))
+        own = [torch.device(seat.device if fleet.local else "cpu") for seat in fleet.seats]
+        threads = threads_each(own[: lanes * count] if fleet.local else [])
+        return cls(slots, tuple(own[slot] for slot in slots), lanes, threads, pipelines)
 
 
 def given_devices(layout: Layout) -> tuple[torch.device, ...]:
@@ -31,16 +50,32 @@ def given_devices(layout: Layout) -> tuple[torch.device, ...]:
 
 def wanted_stages(layout: Layout) -> int:
     """The most that the call asks for, or that its devices invite."""
-    count = len(given_devices(layout))
+    count = len(layout.fleet.seats if layout.fleet else given_devices(layout))
+    if layout.fleet and count == 1:
+        return 1
     if layout.starts:
         return len(layout.starts) + 1
     return layout.stages or (2 * max(2, count) if layout.schedule == "interleaved" else count)
+
+
+def processes(layout: Layout, count: int, on_cpu: bool) -> int:
+    """How many to start for `count` devices. Some share a device if there are more stages."""
+    stages = len(layout.starts) + 1 if layout.starts else layout.stages
+    if stages is None:
+        return max(count, 1 + on_cpu)
+    interleaved = layout.schedule == "interleaved" or (not layout.schedule and stages > count > 1)
+    return max(count, Arrangement.of((devices.CPU,) * count, stages, interleaved).lanes)
 
 
 def options(blocks: Blocks, layout: Layout) -> list[Arrangement]:
     """The one with the most devices comes first."""
     given, most = given_devices(layout), min(wanted_stages(layout), len(blocks))
     counts = [most]
+    if layout.fleet:
+        if not layout.stages and layout.schedule != "interleaved":
+            counts += [count for count in range(most - 1, 0, -1) if len(layout.fleet.seats) % count == 0]
+        ways = (Arrangement.among(layout.fleet, count, way) for count in counts for way in (False, True))
+        return list(dict.fromkeys(ways))
     if not layout.stages and layout.schedule != "interleaved":
         if layout.devices is None and len(given) > 1:
             counts += [2**power for power in range(most.bit_length()) if 2**power < most]

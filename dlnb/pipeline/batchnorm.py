@@ -1,7 +1,7 @@
 """BatchNorm's running statistics, updated once a step from all chunks together."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 _Moments = tuple[int, Tensor, Tensor]  # A chunk's count, mean and variance.
-_Seen = dict[tuple[int, int], tuple[_BatchNorm, dict[int, _Moments]]]
+Seen = dict[tuple[int, int], tuple[_BatchNorm, dict[int, _Moments]]]
 _HERE = threading.local()
 
 
@@ -23,18 +23,19 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
 
 class Statistics:
     def __init__(self, model: nn.Module) -> None:
-        self._all = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        self.norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
         # By block and call within it, because one layer may be called several times in a forward pass.
-        self._seen: _Seen | None = None
+        self._seen: Seen | None = None
 
     def at(self, block: int | None, chunk: int) -> None:
         """Say what this thread is about to run: a block's forward pass, or with None anything else."""
-        if self._all:
+        if self.norms:
             _HERE.place = None if block is None or self._seen is None else [self._seen, block, chunk, 0]
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
-        norms = [norm for norm in self._all if norm.training and norm.track_running_stats]
+    def deferred(self, pool: Callable[[Seen], None] = lambda seen: None) -> Iterator[None]:
+        """`pool` may add the moments of chunks that ran elsewhere."""
+        norms = [norm for norm in self.norms if norm.training and norm.track_running_stats]
         seen = self._seen = {}
         hooks = [norm.register_forward_pre_hook(partial(_hook, norm), with_kwargs=True) for norm in norms]
         try:
@@ -46,6 +47,7 @@ class Statistics:
             for norm, hook in zip(norms, hooks, strict=True):
                 norm.track_running_stats = True
                 hook.remove()
+        pool(seen)
         for key in sorted(seen):
             norm, by_chunk = seen[key]
             _update(norm, [by_chunk[chunk] for chunk in sorted(by_chunk)])

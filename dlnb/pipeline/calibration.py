@@ -14,9 +14,10 @@ from torch import Tensor
 from dlnb.pipeline import generators, losses
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.devices import Placement
+from dlnb.pipeline.engine import Numerics
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.planner import Choice
-from dlnb.pipeline.threads import Numerics, ThreadsEngine
+from dlnb.pipeline.threads import ThreadsEngine
 from dlnb.pipeline.traceless import untouched
 from dlnb.pipeline.trees import tensors
 
@@ -28,7 +29,13 @@ def calibrated(
     choice: Choice, learner: Learner, batch: Batch, precision: torch.dtype | None, placement: Placement
 ) -> Choice:
     plan, forecast = choice.plan, choice.plan.forecast
-    if not forecast or forecast.seconds < _TOO_SHORT or choice.survey.unrepeatable or choice.survey.counting:
+    if (
+        not forecast
+        or plan.seats
+        or forecast.seconds < _TOO_SHORT
+        or choice.survey.unrepeatable
+        or choice.survey.counting
+    ):
         return choice
     if plan not in choice.dry_runs:
         with suppress(Exception):  # The first step will report it.

@@ -55,7 +55,7 @@ def check(engine: Engine, learner: Learner, choice: Choice, batch: Batch, precis
 
 
 def _plain_step(learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None, scale: float) -> Tensor:
-    device = torch.device(choice.plan.devices[0])
+    device = next(learner.model.parameters()).device
     values, target = copied((batch.arguments, batch.target), device)
     with Stilled():
         with anywhere(learner.model), autocast(device, precision):

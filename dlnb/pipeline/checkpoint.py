@@ -3,7 +3,6 @@
 A save writes its tensors under new names, and then replaces the manifest that points to them.
 """
 
-import hashlib
 import json
 import re
 import shutil
@@ -15,22 +14,25 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from dlnb.core import files
-from dlnb.core.errors import BadValue, Busy, WriteFailed
+from dlnb.core.errors import BadValue, Busy, Missing, WriteFailed
+from dlnb.pipeline.digests import digest_of
 from dlnb.pipeline.encoding import Encoder, decode
 
 KIND, VERSION = "dlnb checkpoint", 1
+MANIFEST = "checkpoint.json"
+_JOB = "dlnb checkpoint's job"
 _TENSOR_FILE = re.compile(r"(weights|frozen|best|state)-[0-9a-f]{12}\.safetensors")
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._manifest = path / "checkpoint.json"
+    def __init__(self, path: Path, title: str = "") -> None:
+        """`title` is the place as the user knows it, where `path` is only a copy."""
+        self.path, self.title = path, title or str(path)
+        self._manifest, self._job = path / MANIFEST, path / ".dlnb-job.json"
         self._drafts = path / ".dlnb-partial"
         self._entries: dict[str, Any] = {}  # The manifest as it was last read or written.
         self._lock = filelock.FileLock(path / ".lock", thread_local=False)
@@ -57,6 +59,14 @@ class Folder:
     def has_checkpoint(self) -> bool:
         return self._manifest.exists()
 
+    def awaits_job(self) -> dict[str, Any] | None:
+        """The detached job that may have a later checkpoint for this folder."""
+        return files.read_document(self._job, _JOB, 1)["job"] if self._job.exists() else None
+
+    def await_job(self, job: dict[str, Any] | None) -> None:
+        """The job's own copy awaits none, and replaces this note when it is fetched."""
+        files.write_document(self._job, _JOB, 1, {"job": job})
+
     @staticmethod
     def check(state: dict[str, Any]) -> None:
         """Refuse what `write` could not store."""
@@ -75,7 +85,7 @@ class Folder:
         manifest: dict[str, Any] = {"step": state["step"], "result": rest.pop("result")}
         try:
             for part, content in parts.items():
-                digest = _digest(content) if part in ("frozen", "best") else None
+                digest = digest_of(content) if part in ("frozen", "best") else None
                 earlier = self._entries.get(part, {})
                 if digest and earlier.get("digest") == digest and (self.path / earlier["file"]).exists():
                     manifest[part] = earlier
@@ -104,9 +114,17 @@ class Folder:
 
     def result(self) -> dict[str, Any]:
         """The weights that the run would leave in the model if it ended at this checkpoint."""
+        if not self.has_checkpoint():
+            raise Missing(f"There is no checkpoint in {self.title}. Give the folder that was passed as `save`.")
         with self._opened() as manifest:
             # A weight that was frozen after the best step is in two parts, and the later one here wins.
             return self._part(manifest.get("frozen")) | self._part(manifest[manifest["result"]])
+
+    def files(self, result_only: bool) -> list[str]:
+        """Those that `read` needs beside the manifest, or those that `result` does."""
+        with self._opened() as manifest:
+            parts = ("frozen", manifest["result"]) if result_only else ("weights", "frozen", "best", "state")
+            return [_file_of(manifest[part]) for part in parts if part in manifest]
 
     @contextmanager
     def _opened(self) -> Iterator[dict[str, Any]]:
@@ -115,7 +133,7 @@ class Folder:
             yield manifest
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise BadValue(
-                f"The checkpoint in {self.path} is damaged or incomplete ({type(error).__name__}: {error}). "
+                f"The checkpoint in {self.title} is damaged or incomplete ({type(error).__name__}: {error}). "
                 "Restore all of the folder from a copy."
             ) from None
 
@@ -135,8 +153,6 @@ class Folder:
     def _part(self, entry: dict[str, Any] | None) -> dict[str, Any]:
         if entry is None:
             return {}
-        if not _TENSOR_FILE.fullmatch(entry["file"]):
-            raise ValueError(f"{entry['file']!r} is not one of its files")
         if self._checksum(entry) != entry["checksum"]:
             raise ValueError(f"{entry['file']} or its entry has changed since it was saved")
         # The copies let go of the file, which the next save deletes.
@@ -145,7 +161,7 @@ class Folder:
 
     def _checksum(self, entry: dict[str, Any]) -> int:
         checksum = zlib.crc32(json.dumps(entry["content"]).encode())
-        with (self.path / entry["file"]).open("rb") as file:
+        with (self.path / _file_of(entry)).open("rb") as file:
             while piece := file.read(2**20):
                 checksum = zlib.crc32(piece, checksum)
         return checksum
@@ -160,15 +176,7 @@ class Folder:
                     file.unlink()
 
 
-def _digest(content: dict[str, Any]) -> str:
-    """Sums of the tensors' bits, which are quick on any device. A write through `data` leaves no other trace."""
-    digest = hashlib.blake2b(digest_size=8)
-    for name, value in content.items():
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_complex():
-            kind = {1: torch.uint8, 2: torch.int16}.get(value.element_size(), torch.int32)
-            bits = value.detach().reshape(-1).contiguous().view(kind)
-            value = value.dtype, value.shape, [(int(p.sum()), int(p[::3].sum())) for p in bits.split(2**22)]
-        else:
-            value = uuid.uuid4()
-        digest.update(repr((name, value)).encode())
-    return digest.hexdigest()
+def _file_of(entry: dict[str, Any]) -> str:
+    if not _TENSOR_FILE.fullmatch(entry["file"]):
+        raise ValueError(f"{entry['file']!r} is not one of its files")
+    return str(entry["file"])

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dlnb.core.errors import Error, user_frames
 from dlnb.pipeline.devices import is_out_of_memory
 
 _PREFIX = "dlnb: "
@@ -37,3 +38,11 @@ def advise(error: BaseException, chunks: int | None = None) -> None:
 
 def notes(error: BaseException) -> list[str]:
     return [note for note in getattr(error, "__notes__", []) if note.startswith(_PREFIX)]
+
+
+def report(error: BaseException, with_frames: bool) -> str:
+    """For the view. A background run has no cell to show its traceback in."""
+    if isinstance(error, Error):
+        return "\n".join([str(error), *getattr(error, "__notes__", [])])
+    frames = user_frames(error.__traceback__) if with_frames else None
+    return "".join(traceback.format_exception(type(error), error, frames, chain=False)).strip()

@@ -116,6 +116,8 @@ class Feed:
 
     def restore(self, position: dict[str, Any]) -> bool:
         """Go to `position`. False if the batches on the way were not those of the saved run."""
+        self.close()
+        self.done, self._earlier = 0, None
         self.epoch, same = position["epoch"], position["length"] == self.length
         # At an epoch's end there is nothing to replay. Other iterables may count how often they are started.
         if "earlier" in position and isinstance(self.source, list | tuple | sources.Arrays | DataLoader):

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from dlnb.core.events import Restored
+
 
 @dataclass
 class History:
@@ -28,6 +30,13 @@ class History:
             {"step": step, "epoch": epoch, "loss": loss, "lr": lr, **self.validations.get(step, {})}
             for step, (epoch, loss, lr) in steps
         ]
+
+    def restored(self) -> Restored:
+        return Restored(list(self.losses), list(self.lrs), list(self.epochs), dict(self.validations))
+
+    def become(self, other: "History") -> None:
+        """In place, since the run holds this one."""
+        vars(self).update(vars(other))
 
     def state(self) -> dict[str, Any]:
         return {

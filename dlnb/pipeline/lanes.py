@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from dlnb.pipeline.schedule import Schedule, Task
+
 
 class _GivenUp(BaseException):
     """Unwinds a lane when another has failed, or the user has abandoned the step."""
@@ -42,6 +44,14 @@ class Lanes:
         self._finished: SimpleQueue[None] = SimpleQueue()
         self._abandoned = 0
         self._reset()
+
+    def follow(self, tasks: Schedule, perform: Callable[[Task], None]) -> None:
+        def work(lane: int) -> None:
+            for task in tasks[lane]:
+                self.check()
+                perform(task)
+
+        self.run(work)
 
     def run(self, work: Callable[[int], None]) -> None:
         """Call `work(lane)` in all lanes at once, and raise the first error."""

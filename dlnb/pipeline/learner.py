@@ -122,6 +122,10 @@ class Learner:
     def put_back(self, snapshot: dict[str, Any]) -> None:
         load_weights(self.model, self.model.state_dict() | snapshot)
 
+    def drop_gradients(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
     def _frozen(self) -> list[str]:
         return [
             name for name, weight in self.model.named_parameters(remove_duplicate=False) if not weight.requires_grad

@@ -11,6 +11,7 @@ Train a PyTorch model as a pipeline, with the gradients of the plain loop.
 
     run = %gpipe MODEL DATA [flags]
     run = %gpipe model loader --loss cross_entropy --optimizer opt --epochs 3 --val val_loader
+    run = %gpipe model loader --loss cross_entropy --on cluster --save checkpoint
 
 MODEL is any nn.Module, as it is. DATA yields batches or, with --batch-size, is a Dataset or a
 tuple of arrays. A batch is (*inputs, target), or a mapping of keywords for a model that
@@ -22,6 +23,7 @@ optimizer, plot(), wait() and stop(). An interrupt ends it at the step's end, an
 in dlnb.last_run(). From plain Python, call dlnb.fit.
 """
 _AUTO = ("auto",)
+_ENGINES = ("threads", "distributed")
 _LOSSES = ("cross_entropy", "nll", "mse", "l1", "smooth_l1", "huber", "bce", "bce_with_logits", "kl_div")
 _FLAGS = (
     Flag(
@@ -80,9 +82,11 @@ _FLAGS = (
     ),
     Flag("devices", "devices", "DEVICES", "Such as cuda:0,cuda:1. Default: every GPU, or else the CPU."),
     Flag("memory", "literal", "SIZE", "The budget for each device, such as 8GB. Default: what is free."),
+    Flag("engine", "literal", "NAME", "threads, in this kernel, or distributed, in processes.", (*_AUTO, *_ENGINES)),
+    Flag("on", "named", "CLUSTER", "Run the stages on a cluster's workers. With --background, as a detached job."),
     Flag("check", "switch", "", "Compare one step with the plain loop first."),
     Flag("plan", "switch", "", "Choose and show a plan, and train nothing."),
-    Flag("save", "literal", "FOLDER", "Where to keep a checkpoint."),
+    Flag("save", "literal", "FOLDER", "Where to keep a checkpoint. A detached job also takes s3://bucket/folder."),
     Flag("save_every", "literal", "WHEN", "A number of steps, epoch (default), or a duration.", ("epoch",)),
     Flag("resume", "switch", "", "Go on from the checkpoint in --save, if there is one."),
     Flag("background", "switch", "", "Free the notebook while training."),

@@ -16,6 +16,7 @@ from dlnb.core.units import parse_duration, parse_size
 from dlnb.pipeline import devices as known_devices
 from dlnb.pipeline import plan
 from dlnb.pipeline import schedule as schedules
+from dlnb.pipeline.fleet import Fleet
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -53,13 +54,22 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def bucket(value: Any) -> str | None:
+    if not (isinstance(value, str) and value.startswith("s3://")):
+        return None
+    if "/" not in value[5:].strip("/"):
+        raise BadValue(f"A checkpoint in S3 needs a folder in the bucket, as in s3://bucket/run-1; got {value}.")
+    return value.rstrip("/").removesuffix("/checkpoint.json")
+
+
 def folder(value: Any) -> Path | None:
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise BadType(f"`save` must be the path of a folder; got {value!r:.60}.")
     if "://" in os.fspath(value):
-        raise BadValue(f"`save` must be a folder on this machine; got {value}.")
+        detached = "Only a detached job, with `on` and `background`, saves to s3://."
+        raise BadValue(f"`save` must be a folder on this machine; got {value}. {detached}")
     return Path(value).expanduser().absolute()  # A later change of directory must not move it.
 
 
@@ -81,6 +91,7 @@ class Layout:
     memory: int | None
     precision: torch.dtype | None
     earlier_chunks: int | None = None  # Of the call that this one continues.
+    fleet: Fleet | None = None  # The processes of a distributed run.
 
     @classmethod
     def of(cls, given: SimpleNamespace) -> "Layout":

@@ -23,3 +23,23 @@ def partition(weights: Sequence[float] | np.ndarray, parts: int) -> tuple[int, .
     for start in reversed(starts):
         edges.append(int(start[edges[-1]]))
     return tuple(np.diff([0, *edges[::-1]]).tolist())
+
+
+def with_tolls(seconds: np.ndarray, slowness: Sequence[float], tolls: Sequence[np.ndarray]) -> tuple[int, ...]:
+    """The runs whose slowest is quickest, where run k is `slowness[k]` times as slow, and a cut costs both sides.
+
+    `tolls[k][i]` is the cost of ending run k before item i.
+    """
+    sums = np.concatenate([[0], np.cumsum(seconds, dtype=float)])
+    places = np.arange(len(sums))
+    runs = np.where(places[:, None] < places, sums - sums[:, None], np.inf)
+    free = np.zeros(len(sums))
+    worst, starts = np.where(places == 0, 0.0, np.inf), []
+    for slow, before, after in zip(slowness, [free, *tolls], [*tolls, free], strict=True):
+        totals = np.maximum(worst[:, None], runs * slow + before[:, None] + after)
+        worst = totals.min(0)
+        starts.append(totals.argmin(0))
+    edges = [len(seconds)]
+    for start in reversed(starts):
+        edges.append(int(start[edges[-1]]))
+    return tuple(np.diff(edges[::-1]).tolist())

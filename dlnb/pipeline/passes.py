@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from dlnb.pipeline.batch import Batch, join
 from dlnb.pipeline.blocks import Values
 from dlnb.pipeline.failures import locate, located
 from dlnb.pipeline.graphs import Gradients
-from dlnb.pipeline.lanes import Lanes
 from dlnb.pipeline.links import Links
 from dlnb.pipeline.objective import Objective
 from dlnb.pipeline.plan import Plan, recomputes
@@ -22,11 +21,42 @@ from dlnb.pipeline.timeline import Timeline
 from dlnb.pipeline.trees import detach, map_tensors, tensors
 
 
+class Carrier(Protocol):
+    """Runs the lanes of this process, and brings each task what another made for it."""
+
+    def follow(self, tasks: Schedule, perform: Callable[[Task], None]) -> None: ...
+
+    def send(self, lane: int, key: Task, item: Any) -> None: ...
+
+    def receive(self, lane: int, key: Task) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Aim:
+    """How the chunks' outputs become the loss."""
+
+    targets: list[Any]  # One for all chunks, if `whole`.
+    weights: list[float]
+    own: bool  # The model returns its loss.
+    whole: bool
+    audited: bool
+
+    @classmethod
+    def of(cls, objective: Objective, batch: Batch, chunks: list[Batch], weights: list[float] | None) -> "Aim":
+        whole = len(chunks) > 1 and not objective.splits
+        targets = [None if objective.is_own else part.target for part in ([batch] if whole else chunks)]
+        audited = len(chunks) > 1 and objective.own_count is not None and not objective.is_sum
+        return cls(targets, [1.0] if whole else weights or objective.weights(chunks), objective.is_own, whole, audited)
+
+    def correction(self, terms: list[list[audit.Term]]) -> list[float] | None:
+        return audit.correction(self.weights, terms) if self.audited else None
+
+
 @dataclass(frozen=True)
 class Route:
     plan: Plan
     stages: Sequence[Stage]
-    lanes: Lanes
+    lanes: Carrier
     links: Links
     timeline: Timeline
     when: str  # For errors: "at step 7".
@@ -57,19 +87,17 @@ class Forward:
         return results
 
     def _follow(self, tasks: Schedule, perform: Callable[[Task], None], grad: bool) -> None:
-        def work(lane: int) -> None:
-            with torch.set_grad_enabled(grad):
-                for task in tasks[lane]:
-                    self._route.lanes.check()
-                    try:
-                        perform(task)
-                    except Exception as error:
-                        block = self._route.stages[task.stage].running
-                        half = "forward" if task.action == "forward" else "backward"
-                        locate(error, self._place(task.stage, block.label if block else f"the {half} pass"))
-                        raise
+        def placed(task: Task) -> None:
+            try:
+                with torch.set_grad_enabled(grad):
+                    perform(task)
+            except Exception as error:
+                block = self._route.stages[task.stage].running
+                half = "forward" if task.action == "forward" else "backward"
+                locate(error, self._place(task.stage, block.label if block else f"the {half} pass"))
+                raise
 
-        self._route.lanes.run(work)
+        self._route.lanes.follow(tasks, placed)
 
     def _place(self, stage: int, part: str) -> str:
         return f"in stage {stage + 1} of {self._last + 1}, in {part}, {self._route.when}"
@@ -91,25 +119,12 @@ class Forward:
 class Training(Forward):
     """Adds the gradients of `scale` times the batch's loss to the weights."""
 
-    def __init__(
-        self,
-        route: Route,
-        batch: Batch,
-        chunks: list[Batch],
-        inputs: list[Values],
-        objective: Objective,
-        scale: float,
-        weights: list[float] | None = None,
-    ) -> None:
+    def __init__(self, route: Route, inputs: list[Values], aim: Aim, scale: float) -> None:
         super().__init__(route, inputs)
-        self._scale, self._own = scale, objective.is_own
-        self._whole = len(chunks) > 1 and not objective.splits
-        self._weights = [1.0] if self._whole else weights or objective.weights(chunks)
-        self._audited = len(chunks) > 1 and objective.own_count is not None and not objective.is_sum
-        self._terms: list[list[audit.Term]] = []
-        device = route.stages[-1].device
-        targets = [None if self._own else part.target for part in ([batch] if self._whole else chunks)]
-        self._targets = [route.links.send(target, device) for target in targets]
+        self._scale, self._own, self._whole, self._weights = scale, aim.own, aim.whole, aim.weights
+        self._audited = aim.audited
+        self.terms: list[list[audit.Term]] = []
+        self._targets = [route.links.send(target, route.stages[-1].device) for target in aim.targets]
         self._losses: dict[int, Tensor] = {}
         self._outputs: list[Any] = []  # For a whole-batch loss: each chunk's, cut off from its graph.
 
@@ -120,12 +135,14 @@ class Training(Forward):
             # The first backward pass comes before the last forward pass, and the loss needs them all.
             self._outputs = self.outputs(lambda _, output: output, grad=True)
             rewind()
-        actions = {"forward": self._forward, "backward": self._backward, "weights": self._weights_half}
+        actions = {
+            "forward": self._forward,
+            "recompute": self._recompute,
+            "backward": self._backward,
+            "weights": self._weights_half,
+        }
         self._follow(self._tasks, lambda task: actions[task.action](task), True)
         return sum(self._weights[part] * value.item() for part, value in self._losses.items())
-
-    def correction(self) -> list[float] | None:
-        return audit.correction(self._weights, self._terms) if self._audited else None
 
     def _forward(self, task: Task) -> None:
         stage, inputs = self._route.stages[task.stage], self._receive(task)
@@ -140,12 +157,16 @@ class Training(Forward):
             self._outputs.append(map_tensors(detach, values["output"]))
         self._hand_on(task, values, start)
 
-    def _backward(self, task: Task) -> None:
+    def _recompute(self, task: Task) -> None:
         stage, timeline = self._route.stages[task.stage], self._route.timeline
-        start = timeline.now(task.stage)
-        if action := stage.missing(task.chunk):  # Before the wait for the gradients, which hides it.
+        if action := stage.missing(task.chunk):
+            start = timeline.now(task.stage)
             stage.outputs(task.chunk)
             timeline.add(task.stage, action, task.chunk, start)
+
+    def _backward(self, task: Task) -> None:
+        stage, timeline = self._route.stages[task.stage], self._route.timeline
+        self._recompute(task)  # Before the wait for the gradients, which hides it.
         if task.stage < self._last:
             roots, gradients = tensors(stage.outputs(task.chunk)), self._receive(task)
             start = timeline.now(task.stage)
@@ -169,7 +190,7 @@ class Training(Forward):
             leaves, self._outputs[chunk] = tensors(self._outputs[chunk]), None
             return tensors(output), [leaf.grad for leaf in leaves]
         if self._audited:
-            self._terms.append(audit.terms(losses.own(output, None)))
+            self.terms.append(audit.terms(losses.own(output, None)))
         if not self._weights[chunk]:
             roots = [] if self._own else tensors(output)  # A model's own mean of nothing is NaN.
             return roots, [torch.zeros_like(root) for root in roots]

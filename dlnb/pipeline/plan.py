@@ -20,6 +20,7 @@ class Plan:
     Attributes:
         balance: How many layers each stage has.
         devices: Each stage's device.
+        replicas: How many copies of the pipeline share a batch's `chunks`.
         forecast: The predicted `seconds` of a step, its `idle` share, and each stage's `memory` in bytes.
     """
 
@@ -28,7 +29,8 @@ class Plan:
     chunks: int
     schedule: str
     recompute: str
-    lanes: int  # Threads. Only the interleaved schedule has fewer than stages.
+    lanes: int  # Threads or processes. Only the interleaved schedule has fewer than stages.
+    seats: tuple[int, ...] = ()  # Where lanes are processes: their ranks, replica after replica.
     segments: tuple[tuple[int, ...], ...] = field(default=(), compare=False)  # Layers recomputed together.
     forecast: Forecast | None = field(default=None, compare=False)
     layers: tuple[StageSummary, ...] = field(default=(), compare=False)
@@ -38,6 +40,14 @@ class Plan:
     def stages(self) -> int:
         return len(self.balance)
 
+    @property
+    def replicas(self) -> int:
+        return len(self.seats) // self.lanes or 1
+
+    @property
+    def engine(self) -> str:
+        return "distributed" if self.seats else "threads"
+
     def plot(self) -> "Figure":
         """The predicted timeline of a step, as a matplotlib Figure."""
         from dlnb.pipeline import view
@@ -45,8 +55,9 @@ class Plan:
         return view.planned(self._started(), self.notes).figure()
 
     def __str__(self) -> str:
-        recompute = f"recompute {self.recompute}"
-        return " · ".join([plural(self.stages, "stage"), plural(self.chunks, "chunk"), self.schedule, recompute])
+        parts = [plural(self.stages, "stage"), *[f"{self.replicas} replicas"] * (self.replicas > 1)]
+        parts += [plural(self.chunks, "chunk"), self.schedule, f"recompute {self.recompute}"]
+        return " · ".join(parts + ["distributed"] * bool(self.seats))
 
     def __repr__(self) -> str:
         pace = f", about {format_duration(self.forecast.seconds)} a step" if self.forecast else ""
@@ -58,7 +69,7 @@ class Plan:
         return view.bundle(view.planned(self._started(), self.notes))
 
     def _started(self, steps: int | None = None, epochs: int | None = None) -> Started:
-        return Started("gpipe", str(self), self.layers, steps, epochs, self.forecast)
+        return Started("gpipe", str(self), self.layers, steps, epochs, self.forecast, self.seats)
 
 
 def ranges(balance: tuple[int, ...]) -> list[slice]:

@@ -104,7 +104,7 @@ class Planner:
                 search = self._search(found, probe, options, balance)
                 best = search.best()
                 self._refuse_size(best, found)
-                plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks))
+                plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.layout))
                 plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.layout, found))
                 return Choice(
                     plan, blocks, found.objective, found.survey, search.rows_for_a_plain_step(), found.dry_runs
@@ -213,12 +213,17 @@ def _by_children(model: nn.Module, layout: Layout) -> bool:
     return not too_few and all(name in model._modules for name in layout.starts)
 
 
-def _layers(plan: Plan, blocks: Blocks) -> tuple[StageSummary, ...]:
+def _layers(plan: Plan, blocks: Blocks, layout: Layout) -> tuple[StageSummary, ...]:
     found = []
     for stage, (part, device) in enumerate(zip(ranges(plan.balance), plan.devices, strict=True)):
         items = blocks.items[part]
         size = sum(map(torch.numel, {weight for block in items for weight in block.module.parameters()}))
         first = items[0].name if blocks.traced else ""
+        if layout.fleet:
+            names = dict.fromkeys(
+                layout.fleet.seats[rank].name for rank in plan.seats[stage % plan.lanes :: plan.lanes]
+            )
+            device = ", ".join(names) if len(names) < 4 else f"{len(names)} devices"
         found.append(StageSummary(tuple(block.kind for block in items), device, size, stage % plan.lanes, first))
     return tuple(found)
 
@@ -228,6 +233,9 @@ def _notes(plan: Plan, blocks: Blocks, layout: Layout, found: Findings) -> tuple
     if plan.stages == 1 and not layout.stages:
         if blocks.why_unsplit:
             notes.append(Noted(f"One stage, because {blocks.why_unsplit}."))
+        elif layout.fleet:
+            if len(layout.fleet.seats) > 1 and plan.replicas == 1:
+                notes.append(Noted("One process: more would not be quicker. `stages` asks for them anyway."))
         elif plan.devices == ("cpu",):
             notes.append(Noted("One stage: on a CPU, more stages would share the same cores and rarely gain."))
         elif len(arrangement.given_devices(layout)) > 1:

@@ -8,9 +8,9 @@ import torch
 
 from dlnb.core.errors import Notice
 from dlnb.pipeline import checking, failures, generators, lineage, setup
+from dlnb.pipeline.engine import Numerics
 from dlnb.pipeline.plan import Plan
 from dlnb.pipeline.request import Request
-from dlnb.pipeline.threads import Numerics, ThreadsEngine
 
 
 def preview(request: Request) -> Plan:
@@ -18,6 +18,7 @@ def preview(request: Request) -> Plan:
     with ExitStack() as cleanup, torch.inference_mode(False):
         cleanup.enter_context(setup.reserved(learner))
         cleanup.enter_context(generators.using(generators.capture()))
+        site = request.venue.open(request.layout, lambda event: None, cleanup)
         earlier = lineage.inherit(learner.optimizer, request.seed)
         feed = setup.training_feed(request, earlier, earlier.stream)
         cleanup.callback(feed.set_random_state, feed.random_state())
@@ -26,17 +27,16 @@ def preview(request: Request) -> Plan:
         try:
             with failures.located("while loading the first batch"):
                 first = feed.peek()
-            choice, batch, placement = setup.choose(request, layout, first, cleanup, _homeless)
+            choice, batch, placement = setup.choose(request, site.measured(layout), first, cleanup, _homeless)
         except Exception as error:
             failures.advise(error)
             raise
+        numerics = Numerics(earlier.seed, 0, layout.precision, None, None)
+        engine = site.engine(learner, choice, numerics, placement, request.judging.metrics)  # It may refuse the model.
+        cleanup.callback(engine.close, keep_gradients=True)
         if not request.check:
             return choice.plan
-        engine = ThreadsEngine(learner, choice, Numerics(earlier.seed, 0, layout.precision, None, None), placement)
-        try:
-            report = checking.check(engine, learner, choice, batch, layout.precision)
-        finally:
-            engine.close(keep_gradients=True)
+        report = checking.check(engine, learner, choice, batch, layout.precision)
         return dataclasses.replace(choice.plan, notes=(*choice.plan.notes, report))
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,17 +34,23 @@ def stored(learner: Learner) -> dict[str, Any]:
     tiny = {
         name: _stand_in(weight, [min(size, 2) for size in weight.shape]) for name, weight in learner.weights.items()
     }
+    try:
+        optimizer = twin(learner, tiny)
+        with generators.using(generators.capture()):
+            optimizer.step()
+        return {"optimizer": Learner(learner.model, learner.loss, optimizer, dict(tiny)).state()["optimizer"]}
+    except Exception:
+        return {}
+
+
+def twin(learner: Learner, stand_ins: dict[str, nn.Parameter]) -> Optimizer:
     # The user's hooks, and the `step` that a scheduler sets, would act on the real optimizer.
     own = {key: item for key, item in vars(learner.optimizer).items() if key != "step"}
     own |= {key: {} for key in own if key.endswith("_hooks")}
-    try:
-        twin = object.__new__(type(learner.optimizer))
-        vars(twin).update(copy.deepcopy(own, {id(learner.weights[name]): weight for name, weight in tiny.items()}))
-        with generators.using(generators.capture()):
-            twin.step()
-        return {"optimizer": Learner(learner.model, learner.loss, twin, dict(tiny)).state()["optimizer"]}
-    except Exception:
-        return {}
+    swaps: dict[int, Any] = {id(learner.weights[name]): weight for name, weight in stand_ins.items()}
+    made = object.__new__(type(learner.optimizer))
+    vars(made).update(copy.deepcopy(own, swaps | {id(learner.optimizer.state): defaultdict(dict)}))
+    return made
 
 
 def update(optimizer: Optimizer, device: torch.device) -> Update:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +10,11 @@ import torch
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline import arrangement, metrics, options, planner
 from dlnb.pipeline.best import Goal
+from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.options import Calendar, Layout
+from dlnb.pipeline.validation import Judging
+from dlnb.pipeline.venue import Venue
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,6 @@ class Data:
     val: Any
     batch_size: int | None
     prepare: Callable[[Any], Any] | None
-
-
-@dataclass(frozen=True)
-class Judging:
-    function: Callable[[Any], Any] | None  # `val`, where it is not data.
-    metrics: dict[str, Any]
-    goal: Goal | None
 
 
 @dataclass(frozen=True)
@@ -43,9 +38,15 @@ class Request:
     clip: float | None
     seed: int | None
     check: bool
-    save: Path | None
+    venue: Venue
+    folder: Folder | None
+    bucket: str | None  # In place of a folder.
     resume: bool
     background: bool
+
+    @property
+    def detached(self) -> bool:
+        return self.background and self.venue.cluster is not None
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "Request":
@@ -59,7 +60,9 @@ class Request:
             raise BadValue(f"`seed` must be below 2**64; got {seed}.")
         learner = Learner.of(given.model, given.loss, given.optimizer, options.positive("lr", given.lr, or_zero=True))
         layout, judging = Layout.of(given), _judging(given, calendar)
-        _check_precision(learner, layout)
+        bucket = options.bucket(given.save) if given.background and given.on is not None else None
+        path = None if bucket else options.folder(given.save)
+        _check_precision(learner, layout, here=given.on is None)
         planner.refuse_early(learner.model, layout)
         return cls(
             learner=learner,
@@ -78,7 +81,9 @@ class Request:
             clip=options.positive("clip", given.clip),
             seed=seed,
             check=options.switch("check", given.check),
-            save=options.folder(given.save),
+            venue=Venue.of(given),
+            folder=Folder(path) if path else None,
+            bucket=bucket,
             resume=options.switch("resume", given.resume),
             background=options.switch("background", given.background),
         )
@@ -112,12 +117,12 @@ def _callbacks(given: Any) -> tuple[Callable[[Any, dict[str, float]], Any], ...]
     return found
 
 
-def _check_precision(learner: Learner, layout: Layout) -> None:
+def _check_precision(learner: Learner, layout: Layout, here: bool) -> None:
     if layout.precision is torch.float16:
         for name, weight in learner.weights.items():
             if weight.requires_grad and weight.dtype is torch.float16:
                 raise BadValue(f'`precision="fp16"` needs float32 weights, and {name} is float16. Call model.float().')
-    for device in arrangement.given_devices(layout):
+    for device in arrangement.given_devices(layout) if here else ():
         if layout.precision is torch.bfloat16 and device.type == "cuda":
             with torch.cuda.device(device):
                 if not torch.cuda.is_bf16_supported():

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.optim import Optimizer
 
+    from dlnb.pipeline.history import History
     from dlnb.pipeline.plan import Plan
     from dlnb.pipeline.trainer import Trainer
     from dlnb.pipeline.view import View
@@ -16,9 +17,16 @@ if TYPE_CHECKING:
 _last: "Run | None" = None
 
 
-def last_run() -> "Run | None":
-    """The run that began most recently, even if it was interrupted or failed. None before the first."""
-    return _last
+def last_run(place: Any = None) -> "Run | None":
+    """The run that began most recently, even if it was interrupted or failed. None before the first.
+
+    With a `place`, it is the last detached job on that cluster, or the one that saved to that s3:// folder.
+    """
+    if place is None:
+        return _last
+    from dlnb.pipeline.detached.follower import find
+
+    return find(place)
 
 
 class Run:
@@ -26,17 +34,17 @@ class Run:
 
     Attributes:
         status: "running", "finished", "stopped", "interrupted" or "failed".
-        plan: The `stages`, `balance`, `devices`, `chunks`, `schedule` and `recompute` in use.
+        plan: The `engine`, `stages`, `replicas`, `balance`, `devices`, `chunks`, `schedule` and `recompute` in use.
         optimizer: Pass it to another call to go on training.
     """
 
-    def __init__(self, trainer: "Trainer", plan: "Plan", optimizer: "Optimizer", view: "View") -> None:
+    def __init__(self, history: "History", plan: "Plan", optimizer: "Optimizer", view: "View") -> None:
         global _last
         self.status = "running"
         self.plan = plan
         self.optimizer = optimizer
-        self._trainer: Trainer | None = trainer
-        self._history = trainer.history
+        self._trainer: Trainer | None = None
+        self._history = history
         self._view = view
         self._error: BaseException | None = None
         self._thread: threading.Thread | None = None
@@ -85,5 +93,8 @@ class Run:
         # The run's own threads would wait for themselves, and only a background run has a thread to wait for.
         if self._thread and not threading.current_thread().name.startswith("dlnb-"):
             while not self._ended.wait(0.1):  # Short waits let an interrupt through everywhere.
-                pass
+                self._while_waiting()
             self._thread.join()
+
+    def _while_waiting(self) -> None:
+        """May raise, to end the wait and not the run."""

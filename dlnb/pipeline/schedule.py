@@ -27,7 +27,7 @@ NAMES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
 
 class Task(NamedTuple):
-    action: Literal["forward", "backward", "weights"]
+    action: Literal["forward", "backward", "weights", "recompute"]  # No schedule lists the last: backward implies it.
     stage: int
     chunk: int
 

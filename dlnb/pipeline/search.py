@@ -14,9 +14,8 @@ from dlnb.pipeline import simulator
 from dlnb.pipeline.arrangement import Arrangement
 from dlnb.pipeline.costs import Costs
 from dlnb.pipeline.findings import Findings
-from dlnb.pipeline.lanes import threads_each
 from dlnb.pipeline.options import Layout
-from dlnb.pipeline.partition import partition
+from dlnb.pipeline.partition import partition, with_tolls
 from dlnb.pipeline.plan import RECOMPUTE, Plan
 from dlnb.pipeline.simulator import Weights
 
@@ -54,8 +53,12 @@ class Search:
         counts = self._chunk_counts()
         if self.layout in self.findings.searched:
             return self._pick(measured=True)
-        for threads in dict.fromkeys(threads_each(each.devices[: each.lanes]) for each in self.arrangements):
+        fleet = self.layout.fleet
+        for threads in dict.fromkeys(each.threads for each in self.arrangements):
             self._measure(threads, min(-(-self.rows // counts[0]), 2))
+            if fleet and not fleet.local:  # This machine may be far smaller than those.
+                self._measure(threads, self._affordable(threads, min(-(-self.rows // counts[0]), 4)))
+                return self._pick()
             if len(counts) > 1:
                 self._measure(threads, self._affordable(threads, -(-self.rows // max(4, counts[0]))))
         for _ in range(3):
@@ -102,22 +105,28 @@ class Search:
         return [first, *(count for count in sorted({*(2**n for n in range(most.bit_length())), most}) if count > first)]
 
     def _candidates(self, arrangement: Arrangement) -> Iterator[Candidate]:
-        survey, threads = self.findings.survey, threads_each(arrangement.devices[: arrangement.lanes])
+        survey, threads, fleet = self.findings.survey, arrangement.threads, self.layout.fleet
+        # Replicas would each see a part of the loss's batch, or change their own buffers.
+        pipelines = arrangement.pipelines[: 1 if survey.writers or not self.findings.objective.splits else None]
+        names = (
+            tuple(fleet.seats[slot].device for slot in arrangement.slots)
+            if fleet
+            else tuple(map(str, arrangement.devices))
+        )
         # Chunks that change the result, or an earlier call's draws, are taken for memory's sake alone.
         reluctant = bool(survey.changed_by_chunks or survey.counting or self.layout.earlier_chunks)
         # In one stage they gain little, and the user's own code may do with them what no trial saw.
-        reluctant |= arrangement.lanes == 1 and not survey.hookless
+        reluctant |= arrangement.lanes * (len(pipelines) or 1) == 1 and not survey.hookless
         fitted = False
         for turn, chunks in enumerate(self._chunk_counts()):
-            if fitted and (reluctant or chunks > 8 * len(arrangement.devices)):
+            if fitted and (reluctant or chunks > 8 * len(arrangement.devices) * (len(pipelines) or 1)):
                 return
             rows = -(-self.rows // max(1, min(chunks, self.rows // survey.least_rows)))
-            costs = self.findings.profile.at(threads, rows)
+            costs, seats = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
             for schedule in self._schedules(arrangement, chunks):
                 for balance in self._balances(arrangement, costs):
                     for recompute in self._recomputations():
-                        names = tuple(map(str, arrangement.devices))
-                        plan = Plan(balance, names, chunks, schedule, recompute, arrangement.lanes)
+                        plan = Plan(balance, names, chunks, schedule, recompute, arrangement.lanes, seats)
                         candidate = self._judge(plan, arrangement, costs, threads, rows)
                         yield dataclasses.replace(candidate, score=candidate.score * (4**turn if reluctant else 1))
                         if candidate.fits:
@@ -134,7 +143,7 @@ class Search:
         return ["1f1b", "zero-bubble"] if arrangement.lanes > 1 and chunks > 1 and survey.hookless else ["1f1b"]
 
     def _balances(self, arrangement: Arrangement, costs: Costs) -> list[tuple[int, ...]]:
-        """By time, by memory, and between the two."""
+        """By time, by memory, and between the two. Among processes also by time with their links and speeds."""
         if self.balance:
             return [self.balance]
 
@@ -145,9 +154,12 @@ class Search:
 
         time = shares(costs.forward + costs.backward)
         size = shares(costs.saved + np.array([*map(self.weights.of_block, range(len(time))), 0]))
-        return list(
-            dict.fromkeys(partition(time * (1 - mix) + size * mix, len(arrangement.devices)) for mix in (0, 0.5, 1))
-        )
+        found = [partition(time * (1 - mix) + size * mix, len(arrangement.devices)) for mix in (0, 0.5, 1)]
+        if self.layout.fleet:
+            slowness, links = simulator.wiring(self.layout.fleet, arrangement.pipelines, len(arrangement.devices))
+            tolls = [np.array(list(map(link.seconds, costs.inputs))) for link in links]
+            found.append(with_tolls(time * (costs.forward + costs.backward).sum(), slowness, tolls))
+        return list(dict.fromkeys(found))
 
     def _recomputations(self) -> list[str]:
         survey = self.findings.survey
@@ -157,19 +169,36 @@ class Search:
 
     def _judge(self, plan: Plan, arrangement: Arrangement, costs: Costs, threads: int, rows: int) -> Candidate:
         whole = not self.findings.objective.splits
-        real = dataclasses.replace(plan, chunks=min(plan.chunks, self.rows))
+        real = dataclasses.replace(plan, chunks=-(-min(plan.chunks, self.rows) // plan.replicas))
         real = dataclasses.replace(real, segments=simulator.segments(real, costs))
         holds, needs = simulator.memory(real, costs, self.weights, whole)
-        budgets = Counter[object]()
-        for slot, device, need in zip(arrangement.slots, arrangement.devices, needs, strict=True):
-            budgets[(slot, self.layout.memory) if self.layout.memory else (device, self.free[device])] += need
-        need, room = max(((need, key[1]) for key, need in budgets.items()), key=lambda pair: pair[0] - pair[1])  # type: ignore[index]
+        budgets = Counter[tuple[object, int]]()
+        for replica in range(plan.replicas):
+            for stage, need in enumerate(needs):
+                slot = plan.seats[replica * plan.lanes + stage % plan.lanes] if plan.seats else arrangement.slots[stage]
+                budgets[self._budget(slot, arrangement.devices[stage])] += need
+        need, room = max(((need, key[1]) for key, need in budgets.items()), key=lambda pair: pair[0] - pair[1])
         if need > room:
             return Candidate(plan, threads, rows, need, room)
-        seconds, idle, spans = simulator.time(real, costs, self.weights, whole)
+        seconds, idle, spans = simulator.time(real, costs, self.weights, whole, self.layout.fleet)
         plan = dataclasses.replace(plan, segments=real.segments, forecast=Forecast(seconds, idle, tuple(holds), spans))
         # Among plans that are as quick but for noise, the simplest wins.
         score = seconds * 1.01 ** math.log2(plan.chunks * plan.stages) * (1.03 if plan.schedule == "zero-bubble" else 1)
-        if len(set(arrangement.slots)) == 1 and not self.layout.stages and plan.stages * plan.chunks > 1:
+        if (
+            len(set(arrangement.slots)) == 1
+            and not (self.layout.stages or plan.seats)
+            and plan.stages * plan.chunks > 1
+        ):
             score = max(_SHORT, score * _GAIN) + seconds / 100
         return Candidate(plan, threads, rows, need, room, score)
+
+    def _budget(self, slot: int, device: torch.device) -> tuple[object, int]:
+        """Which room a stage takes from, and its size."""
+        if self.layout.memory:
+            return slot, self.layout.memory
+        if not (fleet := self.layout.fleet):
+            return device, self.free[device]
+        seat = fleet.seats[slot]
+        # The model leaves a GPU of this machine before the ranks take it.
+        own = self.free.get(torch.device(seat.device)) if fleet.local and seat.device != "cpu" else None
+        return seat.pool, own or min(each.free for each in fleet.seats if each.pool == seat.pool)

@@ -3,7 +3,6 @@
 import dataclasses
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,15 +10,18 @@ from typing import Any
 
 import torch
 
-from dlnb.core.errors import Error, user_frames
-from dlnb.core.events import Ended, Event, Noted, Restored, Saved, claimed, publish
+from dlnb.core.errors import Failed, Lost
+from dlnb.core.events import Ended, Event, Noted, Saved, claimed, publish
 from dlnb.pipeline import checking, failures, generators, lineage, resuming, setup, storable
+from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.engine import Numerics
 from dlnb.pipeline.feed import Feed
 from dlnb.pipeline.learner import Learner, is_scheduler_maker, make_scheduler
+from dlnb.pipeline.options import Layout
+from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.request import Request
 from dlnb.pipeline.run import Run
-from dlnb.pipeline.threads import Numerics, ThreadsEngine
 from dlnb.pipeline.trainer import Course, Trainer
 from dlnb.pipeline.validation import Validation
 from dlnb.pipeline.view import View
@@ -57,8 +59,10 @@ class Session:
         """All that can be refused without a batch comes before the first is read."""
         request, learner, cleanup = self._request, self._learner, self._cleanup
         cleanup.enter_context(setup.reserved(learner))
-        folder = Folder(request.save) if request.save else None
+        folder = request.folder
         saved = self._open(folder)
+        site = self._site = request.venue.open(request.layout, self._view.emit, cleanup)
+        notes = site.catch_up(folder, saved) if folder and saved else []
         self._lineage = self._inherit(saved)
         layout = dataclasses.replace(request.layout, earlier_chunks=self._lineage.chunks)
         if saved and not layout.chunks:
@@ -77,42 +81,53 @@ class Session:
             ),
             "lr_scheduler_class": None if scheduler is None else type(scheduler).__name__,
         }
-        notes = resuming.compare(saved, identity) if saved else []
+        notes += resuming.compare(saved, identity) if saved else []
 
         with failures.located(f"while loading the batch for step {saved['step'] + 1 if saved else 1}"):
             if saved and not feed.restore(saved["position"]):
                 notes.append(Noted("The data is not that of the saved run, or comes in another order.", True))
             first = feed.sample()
-        homeless = Noted("The model is on the CPU now: its own device has no room for it.", True)
-        choice, batch, placement = setup.choose(request, layout, first, cleanup, partial(self._view.emit, homeless))
+        choice, batch, placement = setup.choose(request, site.measured(layout), first, cleanup, self._homeless)
         identity["chunks"] = choice.plan.chunks
 
         scale = self._lineage.scale if layout.precision is torch.float16 else None
         numerics = Numerics(self._lineage.seed, self._lineage.steps, layout.precision, request.clip, scale)
-        engine = ThreadsEngine(learner, choice, numerics, placement)
+        engine = self._engine = site.engine(learner, choice, numerics, placement, request.judging.metrics)
         cleanup.callback(engine.close)
         if request.check:
             notes.append(checking.check(engine, learner, choice, batch, layout.precision))
         validation = None
         if val or request.judging.function:
             validation = Validation(engine, learner.model, val, request.judging, self._lineage.seed)
-        course = Course(feed, validation, request.calendar, learner.optimizer, scheduler, folder, identity)
+        course = Course(
+            feed, validation, request.calendar, learner.optimizer, scheduler, folder, identity, site.fragile
+        )
         self._trainer = Trainer(engine, course)
         self._opening.append(choice.plan._started(request.calendar.total_steps(feed.length), request.calendar.epochs))
-        if saved:
+        if folder and saved:
             self._trainer.load(saved)
             history = self._trainer.history
             self._opening += [
-                Restored(history.losses, history.lrs, history.epochs[-1], history.validations),
-                Saved(history.step, str(request.save)),
+                history.restored(),
+                Saved(history.step, folder.title),
                 Noted(f"Resumed after step {history.step:,}."),
             ]
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
         self._opening += [*choice.plan.notes, *notes]
-        run = Run(self._trainer, choice.plan, learner.optimizer, self._view)
+        site.ready(self._trainer, batch, self._replan)
+        run = self._run = Run(self._trainer.history, choice.plan, learner.optimizer, self._view)
+        run._trainer = self._trainer
         self._trainer.callbacks = [partial(callback, run) for callback in request.callbacks]
         return run
+
+    def _replan(self, layout: Layout, batch: Batch) -> Choice:
+        choice = setup.choose(self._request, layout, batch, self._cleanup, self._homeless)[0]
+        self._run.plan = choice.plan
+        return choice
+
+    def _homeless(self) -> None:
+        self._view.emit(Noted("The model is on the CPU now: its own device has no room for it.", True))
 
     def _open(self, folder: Folder | None) -> dict[str, Any] | None:
         if folder:
@@ -144,14 +159,17 @@ class Session:
             try:
                 with self._cleanup, claimed(), torch.inference_mode(False):
                     publish(self._opening[0])
-                    status = trainer.train(self._view.emit)
+                    ending = self._site.train(trainer, self._view.emit)
+                status = ending
             except KeyboardInterrupt as error:
                 status = "interrupted"
-                error.args = (f"The model is as it was after step {trainer.history.step:,}. See dlnb.last_run().",)
+                error.args = (f"{self._engine.outcome(trainer.history.step)} See dlnb.last_run().",)
                 raise
             except BaseException as error:
                 failures.advise(error, run.plan.chunks)
-                run._error, report = error, _report(error, self._request.background)
+                if isinstance(error, Lost | Failed):
+                    error.add_note(self._engine.outcome(trainer.history.step))
+                run._error, report = error, failures.report(error, self._request.background)
                 raise
             finally:
                 steps = self._lineage.steps + trainer.history.step
@@ -185,11 +203,3 @@ def _hyperparameters_kept(learner: Learner, scheduler: Any) -> Iterator[None]:
             group.clear()
             group.update(before)
         raise
-
-
-def _report(error: BaseException, with_frames: bool) -> str:
-    """For the view. A background run has no cell to show its traceback in."""
-    if isinstance(error, Error):
-        return "\n".join([str(error), *failures.notes(error)])
-    frames = user_frames(error.__traceback__) if with_frames else None
-    return "".join(traceback.format_exception(type(error), error, frames, chain=False)).strip()

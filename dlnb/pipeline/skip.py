@@ -1,6 +1,7 @@
 """Skip connections between the layers of a Sequential, written as for torchgpipe."""
 
 import threading
+import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,14 @@ __all__ = ["Namespace", "pop", "skippable", "stash", "verify_skippables"]
 class Namespace:
     """Keeps skips of the same name apart: `Layer().isolate(Namespace())`."""
 
-    __slots__ = ()
+    def __init__(self) -> None:
+        self._key = uuid.uuid4()  # So that it is the same in another process.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Namespace) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 Skips = dict[tuple[Namespace | None, str], Tensor | None]

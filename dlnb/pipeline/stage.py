@@ -56,7 +56,10 @@ class _Held:
 
 
 class Stage:
-    """Lives for one pass over a batch. `step` is the part of the random key that names that pass."""
+    """Lives for one pass over a batch. `step` is the part of the random key that names that pass.
+
+    `first` is the number of its first chunk in the batch, where earlier replicas have those before.
+    """
 
     def __init__(
         self,
@@ -66,16 +69,17 @@ class Stage:
         step: object,
         segments: tuple[int, ...] = (),
         weigh: bool = False,
+        first: int = 0,
     ) -> None:
         self.blocks, self.device = blocks, device
         self.running: Block | None = None  # Stays set if the block raises.
         self.peak = 0  # With `weigh`, the most bytes of activations held at once.
         self._groups = [blocks[part] for part in ranges(segments or (len(blocks),))]
-        self._conditions, self._step, self._weigh = conditions, step, weigh
+        self._conditions, self._step, self._weigh, self._first = conditions, step, weigh, first
         self._held: dict[int, _Held] = {}
 
     def run(self, chunk: int, inputs: Values, blocks: Sequence[Block] | None = None) -> Values:
-        conditions, values = self._conditions, protected(inputs)
+        conditions, values, chunk = self._conditions, protected(inputs), self._first + chunk
         with autocast(self.device, conditions.precision):
             for block in blocks or self.blocks:
                 conditions.check()
@@ -183,6 +187,7 @@ class Stage:
             if halves := graphs.backward_inputs(outputs, given, wanted):
                 found, held.weights = iter(halves[0]), halves[1]
                 return [next(found) if tensor.requires_grad else None for tensor in inputs]
-        with draws.guard(alone[0], (self._step, chunk, "backward"), self.device) if alone else nullcontext():
+        key = self._step, self._first + chunk, "backward"
+        with draws.guard(alone[0], key, self.device) if alone else nullcontext():
             torch.autograd.backward(outputs, given)
         return [tensor.grad for tensor in inputs]

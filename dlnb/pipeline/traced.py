@@ -25,12 +25,15 @@ _ROWS = 2  # The fewest that leave the batch's size open.
 
 
 @dataclass(frozen=True)
-class _Program:
+class Program:
     shapes: Shapes
     inputs: list[str]
     pieces: list[Piece]
     results: list[str]
     output: Any
+
+    def entry(self, raw: Values) -> Values:
+        return {"drawn": 0, "live": dict(zip(self.inputs, tensors(raw), strict=True))}
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Library:
     first: list[Piece] = field(default_factory=list)
     hiding: bool = True  # The model reads none of the batch's texts and lists.
     fixes_rows: bool = False  # A trace holds for one number of rows only, as after len(x).
-    programs: dict[object, list[_Program]] = field(default_factory=dict)
+    programs: dict[object, list[Program]] = field(default_factory=dict)
 
 
 class TracedBlocks(Blocks):
@@ -55,7 +58,7 @@ class TracedBlocks(Blocks):
     def __init__(self, model: nn.Module, batch: Batch, library: Library) -> None:
         super().__init__(model, ())
         self._library = library
-        self._made = 0
+        self._made, self.why_whole = 0, ""
         self._failed: set[object] = set()
         self._forward = unsplit(model, spread=True).items[0].call
         if not library.programs:
@@ -72,11 +75,15 @@ class TracedBlocks(Blocks):
         return None
 
     def enter(self, chunks: Sequence[Batch]) -> list[Values]:
+        return list(map(self._values, self.programs(chunks), (chunk.arguments for chunk in chunks)))
+
+    def programs(self, chunks: Sequence[Batch]) -> list[Program | None]:
+        """None where only the model's own forward is right, and `why_whole` then says why."""
         for block in self.items:  # A callback may have given the model another tensor of the same name.
             for held in (block.module._parameters, block.module._buffers):
-                held.update({path: self._tensor(path) for path in held})  # type: ignore[misc]
+                held.update({path: self.tensor(path) for path in held})  # type: ignore[misc]
         state = self._state()
-        return [self._values(self._program(state, chunk), chunk.arguments) for chunk in chunks]
+        return [self._program(state, chunk) for chunk in chunks]
 
     def _settle(self, batch: Batch) -> None:
         """A first call may fill in the model's configuration, once, which is no change that a trace would miss."""
@@ -96,13 +103,12 @@ class TracedBlocks(Blocks):
         """A trace has the model's plain attributes written into it, train or eval mode among them."""
         return tuple(attributes.fingerprint(self.model).values())
 
-    def _values(self, program: _Program | None, raw: Values) -> Values:
+    def _values(self, program: Program | None, raw: Values) -> Values:
         if program is None:
             return {"program": self._run_whole, "drawn": 0, "live": raw}
-        live = dict(zip(program.inputs, tensors(raw), strict=True))
-        return {"program": partial(self._run_piece, program), "drawn": 0, "live": live}
+        return {"program": partial(run_piece, program, self), **program.entry(raw)}
 
-    def _program(self, state: object, chunk: Batch, strict: bool = False) -> _Program | None:
+    def _program(self, state: object, chunk: Batch, strict: bool = False) -> Program | None:
         library, raw = self._library, chunk.arguments
         key = state, trace.structure(trace.hide(raw, chunk.rows, ...) if library.hiding else raw)
         for program in library.programs.get(key, []):
@@ -124,11 +130,12 @@ class TracedBlocks(Blocks):
             if not self._failed:
                 self.notes.append(f"Some batches run the model's own forward, one stage at a time, because {error}.")
             self._failed.add(key)
+            self.why_whole = str(error)
             return None
         library.programs.setdefault(key, []).extend(made)
         return made[-1]
 
-    def _make(self, chunk: Batch, first: bool) -> list[_Program]:
+    def _make(self, chunk: Batch, first: bool) -> list[Program]:
         """From a few rows where that will do, since the comparison holds the whole model's activations."""
         made = []
         if chunk.rows > _ROWS and not self._library.fixes_rows:
@@ -142,7 +149,7 @@ class TracedBlocks(Blocks):
                     raise
         return [*made, self._make_from(chunk)]
 
-    def _make_from(self, chunk: Batch) -> _Program:
+    def _make_from(self, chunk: Batch) -> Program:
         model, library, raw = self.model, self._library, chunk.arguments
         fidelity.check_hooks(model)
         device = next(model.parameters()).device
@@ -169,7 +176,7 @@ class TracedBlocks(Blocks):
         fidelity.compare(real, traced, library.precision or max(dtypes, key=lambda each: torch.finfo(each).eps))
         return program
 
-    def _cut(self, recorded: Trace) -> _Program:
+    def _cut(self, recorded: Trace) -> Program:
         library = self._library
         units = Units(self.model, library.named)
         while len(starts := cutting.calls(recorded, set(units.paths))) < library.least and units.refine():
@@ -178,7 +185,7 @@ class TracedBlocks(Blocks):
         pieces = cutting.cut(recorded, starts, library.names)
         library.first = library.first or pieces
         inputs, results = ([node.name for node in nodes] for nodes in (recorded.inputs, cutting.results(recorded)))
-        return _Program(Shapes(recorded.inputs), inputs, pieces, results, recorded.output)
+        return Program(Shapes(recorded.inputs), inputs, pieces, results, recorded.output)
 
     def _blocks(self) -> tuple[Block, ...]:
         items = []
@@ -187,43 +194,45 @@ class TracedBlocks(Blocks):
             used = [weight for weight in piece.weights if isinstance(weight, str)]
             beside = [f"{path}.{own}" for path in piece.norms for own, _ in own_tensors(self.model.get_submodule(path))]
             for path in used + beside:
-                tensor = self._tensor(path)
+                tensor = self.tensor(path)
                 vars(holder)["_parameters" if isinstance(tensor, nn.Parameter) else "_buffers"][path] = tensor
             kind = type(self.model.get_submodule(name.partition("@")[0])).__name__
             items.append(Block(index, name, kind, holder, partial(_call, index)))
         return tuple(items)
 
-    def _chain(self, program: _Program, raw: Values) -> Any:
+    def _chain(self, program: Program, raw: Values) -> Any:
         values = self._values(program, raw)
         for block in self.items or self._blocks():
             values = block.call(block.module, values)
         return values["output"]
 
-    def _tensor(self, path: str) -> Tensor:
+    def tensor(self, path: str) -> Tensor:
         owner, _, name = path.rpartition(".")
         return getattr(self.model.get_submodule(owner), name)  # type: ignore[no-any-return]
-
-    def _run_piece(self, program: _Program, index: int, holder: nn.Module, live: Any) -> Values:
-        piece, held = program.pieces[index], dict(own_tensors(holder))
-        device = next(iter(held.values() or tensors(live))).device
-
-        def find(weight: str | Tensor) -> Tensor:
-            if isinstance(weight, str):
-                weight = held[weight] if weight in held else self._tensor(weight)
-            return weight.to(device)
-
-        weights = [*map(find, piece.weights), *map(self.model.get_submodule, piece.norms)]
-        live = piece.run(map_tensors(lambda tensor: tensor.to(device), live), weights, device)
-        if index < len(program.pieces) - 1:
-            return {"live": live}
-        results = iter(program.results)
-        return {"output": map_tensors(lambda _: live[next(results)], program.output)}
 
     def _run_whole(self, index: int, holder: nn.Module, live: Any) -> Values:
         """The first block does all the work, and the others hand its output on."""
         if index == 0:
             live = self._forward(self.model, map_tensors(torch.clone, live))["output"]
         return {"live" if index < len(self.items) - 1 else "output": live}
+
+
+def run_piece(program: Program, blocks: TracedBlocks | None, index: int, holder: nn.Module, live: Any) -> Values:
+    """Without `blocks`, the pieces hold their weights and layers in place of names."""
+    piece, held = program.pieces[index], dict(own_tensors(holder))
+    device = next(iter(held.values() or tensors(live))).device
+
+    def find(weight: Any) -> Any:
+        if blocks is not None and isinstance(weight, str):
+            weight = held[weight] if weight in held else blocks.tensor(weight)
+        return weight.to(device)
+
+    norms = map(blocks.model.get_submodule, piece.norms) if blocks is not None else piece.norms
+    live = piece.run(map_tensors(lambda tensor: tensor.to(device), live), [*map(find, piece.weights), *norms], device)
+    if index < len(program.pieces) - 1:
+        return {"live": live}
+    results = iter(program.results)
+    return {"output": map_tensors(lambda _: live[next(results)], program.output)}
 
 
 def _call(index: int, holder: nn.Module, values: Values) -> Values:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -37,6 +37,15 @@ class Course:
     scheduler: Any
     folder: Folder | None
     identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
+    cautious: bool = False  # Also save the first step and each new best, to have something to go back to.
+
+
+class _Progress(NamedTuple):
+    step: int
+    epoch: int
+    validated_step: int
+    validations: int
+    best: int
 
 
 class Trainer:
@@ -50,22 +59,24 @@ class Trainer:
         self._callbacks_draws = generators.Stream(
             generators.seeded(generators.mix(course.identity["seed"], "callbacks"))
         )
-        self._engine, self._course, self._feed, self._calendar = engine, course, course.feed, course.calendar
+        self._engine, self.course, self._feed, self._calendar = engine, course, course.feed, course.calendar
         self._validated_step = 0  # The last validation that the calendar asked for.
-        self._saved = self._progress()
+        self._saved = self._progress(self._feed.epoch)
         self._skipped = 0
         self._mid_update = False
 
     def state(self) -> dict[str, Any]:
-        scheduler, val = self._course.scheduler, self._course.val
+        bulk = {"best_weights": self._best.weights if self._best else {}, "history": self.history.state()}
+        return self.course.identity | self._engine.state() | bulk | self.standing()
+
+    def standing(self) -> dict[str, Any]:
+        """The small part of the state."""
+        scheduler = self.course.scheduler
         return {
-            **self._course.identity,
-            **self._engine.state(),
-            **(val.state() if val else {"best": None, "best_weights": {}}),
+            "best": self._best and self._best.state(),
             "result": "best" if self._better_earlier() else "weights",
             "step": self.history.step,
             "validated_step": self._validated_step,
-            "history": self.history.state(),
             "position": self._feed.position(),
             "lr_scheduler": None if scheduler is None else scheduler.state_dict(),
         }
@@ -73,12 +84,13 @@ class Trainer:
     def load(self, state: dict[str, Any]) -> None:
         """All but the feed's position, which planning needs first."""
         self._engine.load(state)
-        if self._course.val:
-            self._course.val.load(state)
-        if self._course.scheduler is not None:
-            self._course.scheduler.load_state_dict(state["lr_scheduler"])
-        self.history, self._validated_step = History.of(state["history"]), state["validated_step"]
-        self._saved = self._progress()
+        if self.course.val:
+            self.course.val.load(state)
+        if self.course.scheduler is not None:
+            self.course.scheduler.load_state_dict(state["lr_scheduler"])
+        self.history.become(History.of(state["history"]))
+        self._validated_step, self._mid_update = state["validated_step"], False
+        self._saved = self._progress(state["position"]["epoch"])
 
     def train(self, emit: Emit) -> str:
         """Run to the end, and return "finished" or "stopped". However it ends, progress is saved."""
@@ -89,7 +101,7 @@ class Trainer:
         self._first_step = self.history.step + 1
         try:
             finished = self._loop()
-            if self._course.val and finished and self.history.step not in self.history.validations:
+            if self.course.val and finished and self.history.step not in self.history.validations:
                 self._call_back(self._measure())  # Not the calendar's, so a resume must not count it.
         except BaseException as error:
             self._rescue(error)
@@ -105,7 +117,7 @@ class Trainer:
 
     @property
     def _best(self) -> Best | None:
-        return self._course.val.best if self._course.val else None
+        return self.course.val.best if self.course.val else None
 
     def _better_earlier(self) -> Best | None:
         best, latest = self._best, self.history.validations.get(self.history.step)
@@ -126,7 +138,7 @@ class Trainer:
             step = self.history.step
             if calendar.val_every.due(step, time.perf_counter() - self._validated_at):
                 self._validate()
-            if calendar.save_every.due(step, time.perf_counter() - self._saved_at):
+            if calendar.save_every.due(step, time.perf_counter() - self._saved_at) or self._is_exposed():
                 self._save()
             if calendar.epochs is not None and feed.epoch >= calendar.epochs:
                 return True
@@ -161,7 +173,7 @@ class Trainer:
         now = time.perf_counter() - self._began
         # The first step pays for warming up, so the second replaces it.
         timed = now - self._timed_at >= _TIMELINE_EVERY or step == self._first_step + 1
-        lr = float(self._course.optimizer.param_groups[0].get("lr") or 0)
+        lr = float(self.course.optimizer.param_groups[0].get("lr") or 0)
         with self.interrupts.allowed(at=2):
             outcome = self._engine.gradients(batch, step, timed)
         passes = time.perf_counter() - self._began - now
@@ -187,7 +199,7 @@ class Trainer:
             self._emit(Noted(self._engine.notes.pop(0), warning=True))
         if step == self._first_step:
             self._emit(Weighed(self._engine.memory()))
-            if self._course.folder:
+            if self.course.folder:
                 Folder.check(self.state())  # An optimizer makes its state in its first step.
         self._call_back({"loss": outcome.loss, "lr": lr})
 
@@ -198,8 +210,8 @@ class Trainer:
                 for callback in self.callbacks:
                     with self._engine.whole(evaluating=False):
                         callback({"step": step, "epoch": self.history.epochs[-1], **logs})
-            if self._course.val:
-                self._course.val.note_thawed()
+            if self.course.val:
+                self.course.val.note_thawed()
 
     def _end_epoch(self) -> None:
         if not self._feed.done:
@@ -215,25 +227,25 @@ class Trainer:
             self._save()
 
     def _validate(self) -> None:
-        if self._course.val and self._validated_step < self.history.step:
+        if self.course.val and self._validated_step < self.history.step:
             metrics = self._measure()
             self._validated_step, self._validated_at = self.history.step, time.perf_counter()
-            self._course.val.judge(self.history.step, metrics)
+            self.course.val.judge(self.history.step, metrics)
             self._schedule("val", metrics)
             self._call_back(metrics)
 
     def _measure(self) -> dict[str, float]:
-        assert self._course.val
+        assert self.course.val
         step, start = self.history.step, time.perf_counter()
         with self.interrupts.allowed(at=1):
-            validated = self._course.val.measure(step, self._next)
+            validated = self.course.val.measure(step, self._next)
         self._validating += time.perf_counter() - start
         self.history.validations[step] = validated.metrics
         self._emit(validated)
         return validated.metrics
 
     def _schedule(self, moment: str, metrics: dict[str, float] | None = None) -> None:
-        scheduler = self._course.scheduler
+        scheduler = self.course.scheduler
         if scheduler is None or moment != self._calendar.lr_every:
             return
         with located(f"in the learning-rate scheduler, after step {self.history.step}"):
@@ -247,20 +259,28 @@ class Trainer:
             else:
                 scheduler.step()
 
-    def _progress(self) -> tuple[int, ...]:
-        return self.history.step, self._feed.epoch, self._validated_step, len(self.history.validations)
+    def _progress(self, epoch: int) -> _Progress:
+        best = self._best.step if self._best else 0
+        return _Progress(self.history.step, epoch, self._validated_step, len(self.history.validations), best)
+
+    @property
+    def saved_step(self) -> int:
+        return self._saved.step
+
+    def _is_exposed(self) -> bool:
+        return self.course.cautious and not (self._saved.step and self._saved.best == self._progress(0).best)
 
     def _save(self) -> None:
-        folder = self._course.folder
-        if folder and self.history.step and self._progress() != self._saved:
+        folder, progress = self.course.folder, self._progress(self._feed.epoch)
+        if folder and self.history.step and progress != self._saved:
             folder.write(self.state())
-            self._saved, self._saved_at = self._progress(), time.perf_counter()
-            self._emit(Saved(self.history.step, str(folder.path)))
+            self._saved, self._saved_at = progress, time.perf_counter()
+            self._emit(Saved(self.history.step, folder.title))
 
     def _rescue(self, error: BaseException) -> None:
         """Save the last whole step of a run that ends early, unless that would replace a better checkpoint."""
-        folder = self._course.folder
-        if folder is None or self._mid_update or isinstance(error, WriteFailed):
+        folder = self.course.folder
+        if folder is None or self._mid_update or not self._engine.sound or isinstance(error, WriteFailed):
             return
         if isinstance(error, NotFinite) and folder.has_checkpoint():
             self._emit(Noted("The last checkpoint was kept: the weights may have diverged since."))

@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +39,32 @@ def not_finite(what: str, step: int) -> NotFinite:
     )
 
 
+class Size(NamedTuple):
+    norm: float
+    broken: str | None  # A weight whose gradient is not finite.
+
+
+def gradients_of(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Tensor]:
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return {names.get(w, str(number)): _values(w) for number, w in enumerate(weights) if w.grad is not None}
+
+
+def multiply(gradients: Iterable[Tensor], factor: float) -> None:
+    for group in _alike(gradients) if factor != 1 else ():
+        torch._foreach_mul_(group, factor)
+
+
+def measure(named: dict[str, Tensor]) -> Size:
+    norms = [torch.stack(torch._foreach_norm(group)) for group in _alike(named.values())]
+    norm = math.hypot(*(value for part in norms for value in part.tolist()))
+    if math.isfinite(norm):
+        return Size(norm, None)
+    if broken := next((name for name, gradient in named.items() if not gradient.isfinite().all()), None):
+        return Size(norm, broken)
+    # Only the squares overflowed.
+    return Size(math.hypot(*(float(gradient.double().norm()) for gradient in named.values())), None)
+
+
 @dataclass
 class Updater:
     optimizer: Optimizer
@@ -46,30 +74,22 @@ class Updater:
 
     def prepare(self, step: int) -> bool:
         """Unscale, check and clip the gradients. False if fp16 overflowed and the step is to be skipped."""
-        weights = (weight for group in self.optimizer.param_groups for weight in group["params"])
-        named = {self.names.get(w, str(number)): _values(w) for number, w in enumerate(weights) if w.grad is not None}
-        groups = defaultdict(list)
-        for gradient in named.values():
-            groups[gradient.device, gradient.dtype].append(gradient)
-        if self.scale:
-            for group in groups.values():
-                torch._foreach_mul_(group, 1 / self.scale.value)
-        norms = [torch.stack(torch._foreach_norm(group)) for group in groups.values()]
-        norm = math.hypot(*(value for part in norms for value in part.tolist()))
-        if not math.isfinite(norm):
-            broken = next((name for name, gradient in named.items() if not gradient.isfinite().all()), None)
-            if broken is None:  # Only the squares overflowed.
-                norm = math.hypot(*(float(gradient.double().norm()) for gradient in named.values()))
-            elif self.scale and self.scale.value > _SMALLEST_SCALE:
-                self.scale.overflowed()
-                self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or the scheduler warns.
-                return False
-            else:
-                raise not_finite(f"The gradient of {broken} is not finite", step)
-        if self.clip is not None and norm + 1e-6 > self.clip:
-            for group in groups.values():
-                torch._foreach_mul_(group, self.clip / (norm + 1e-6))  # As clip_grad_norm_ does.
-        return True
+        named = gradients_of(self.optimizer, self.names)
+        multiply(named.values(), 1 / self.scale.value if self.scale else 1)
+        factor = self.judge(measure(named), step)
+        multiply(named.values(), factor or 1)
+        return factor is not None
+
+    def judge(self, size: Size, step: int) -> float | None:
+        """What clips gradients of this size, or None if the step is to be skipped."""
+        if size.broken is None:
+            # As clip_grad_norm_ does.
+            return 1.0 if self.clip is None else min(1.0, self.clip / (size.norm + 1e-6))
+        if not self.scale or self.scale.value <= _SMALLEST_SCALE:
+            raise not_finite(f"The gradient of {size.broken} is not finite", step)
+        self.scale.overflowed()
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or the scheduler warns.
+        return None
 
     def apply(self) -> None:
         self.optimizer.step()
@@ -83,3 +103,10 @@ def _values(weight: Tensor) -> Tensor:
         weight.grad = weight.grad.coalesce()
         return weight.grad._values()
     return weight.grad
+
+
+def _alike(gradients: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    groups = defaultdict(list)
+    for gradient in gradients:
+        groups[gradient.device, gradient.dtype].append(gradient)
+    return groups.values()

@@ -1,6 +1,7 @@
 """Validating: on data or by the user's function, and keeping the best weights."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -9,11 +10,17 @@ from dlnb.core.errors import BadValue
 from dlnb.core.events import Validated
 from dlnb.pipeline import generators, metrics
 from dlnb.pipeline.batch import Batch
-from dlnb.pipeline.best import Best
+from dlnb.pipeline.best import Best, Goal
 from dlnb.pipeline.engine import Engine
 from dlnb.pipeline.failures import located
 from dlnb.pipeline.feed import Feed
-from dlnb.pipeline.request import Judging
+
+
+@dataclass(frozen=True)
+class Judging:
+    function: Callable[[Any], Any] | None  # `val`, where it is not data.
+    metrics: dict[str, Any]
+    goal: Goal | None
 
 
 class Validation:
@@ -55,9 +62,6 @@ class Validation:
         """A weight that was frozen at the best step still has that step's value, until the next update."""
         if self.best and self.best.step:
             self.best.weights |= self._engine.weights(without=self.best.weights)
-
-    def state(self) -> dict[str, Any]:
-        return {"best": self.best and self.best.state(), "best_weights": self.best.weights if self.best else {}}
 
     def load(self, state: dict[str, Any]) -> None:
         if self.best and (saved := state["best"]):

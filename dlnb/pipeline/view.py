@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import Notice
-from dlnb.core.events import Ended, Event, Noted, Started
+from dlnb.core.events import Ended, Event, Noted, Printed, Started
 from dlnb.ui import static_output
 from dlnb.ui.board import Board
 from dlnb.ui.live import Live
@@ -27,10 +27,10 @@ class View:
         )
 
     def open(self, events: Iterable[Event]) -> None:
-        self._live.open([event for event in events if not self._warned(event)])
+        self._live.open([event for event in events if not self._diverted(event)])
 
     def emit(self, event: Event) -> None:
-        if not self._warned(event):
+        if not self._diverted(event):
             self._live.emit(event)
 
     def close(self, ended: Ended) -> None:
@@ -45,8 +45,11 @@ class View:
     def bundle(self) -> dict[str, str]:
         return self._live.bundle()
 
-    def _warned(self, event: Event) -> bool:
-        """With no cell to show a warning in, it goes through Python's warnings."""
+    def _diverted(self, event: Event) -> bool:
+        """With no cell to show a warning in, it goes through Python's warnings. A rank's output is printed."""
+        if isinstance(event, Printed) and not self._live.in_cell:
+            print(event.text, end="", flush=True)
+            return True
         if isinstance(event, Noted) and event.warning and not self._live.in_cell:
             warnings.warn(event.text, Notice, stacklevel=1)
             return True

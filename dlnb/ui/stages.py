@@ -16,6 +16,7 @@ class Stages:
     def __init__(self, run: events.Started) -> None:
         self._stages, self._forecast = run.stages, run.forecast
         self._lanes = len({stage.lane for stage in run.stages})
+        self._ranks = run.ranks
         self._timed: events.Timed | None = None
         self._recent: deque[tuple[float, float]] = deque(maxlen=15)  # Seconds and idle shares.
         self._memory: tuple[int, ...] = ()
@@ -26,7 +27,7 @@ class Stages:
             self._recent.clear()  # That was the first step, which warms up.
         else:
             self._timed = event
-            self._recent.append((event.seconds, idle_share(event.spans, self._lanes)))
+            self._recent.append((event.seconds, self._idle(event.spans)))
 
     def gantt(self, predicted: bool) -> Gantt | None:
         if predicted and self._forecast:
@@ -35,12 +36,21 @@ class Stages:
             title, spans = f"timeline of step {self._timed.step:,}", self._timed.spans
         else:
             return None
-        title += f": {format_duration(max(span.end for span in spans))}, {idle_share(spans, self._lanes):.0%} idle"
-        members = [
-            [str(n + 1) for n, stage in enumerate(self._stages) if stage.lane == lane] for lane in range(self._lanes)
-        ]
-        by_lane = tuple(span._replace(stage=self._stages[span.stage].lane) for span in spans)
-        return Gantt(title, tuple(f"stage {', '.join(numbers)}" for numbers in members), _coarsen(by_lane))
+        title += f": {format_duration(max(span.end for span in spans))}, {self._idle(spans):.0%} idle"
+        rows = [f"stage {stages_of(self._stages, row % self._lanes)}" for row in range(self._rows(spans))]
+        if self._ranks:
+            rows = [f"rank {rank}: {row}" for rank, row in zip(self._ranks, rows, strict=False)]
+        return Gantt(title, tuple(rows), _coarsen(tuple(span._replace(stage=self._row(span)) for span in spans)))
+
+    def _row(self, span: Span) -> int:
+        replica, stage = divmod(span.stage, len(self._stages))
+        return replica * self._lanes + self._stages[stage].lane
+
+    def _rows(self, spans: tuple[Span, ...]) -> int:
+        return self._lanes * (1 + max(span.stage for span in spans) // len(self._stages))
+
+    def _idle(self, spans: tuple[Span, ...]) -> float:
+        return idle_share(spans, self._rows(spans))
 
     def pace(self) -> list[str]:
         if not (self._forecast and self._recent):
@@ -70,6 +80,10 @@ class Stages:
         header, rows = self.table()
         sizes = (", ".join(f"{name} {cell}" for name, cell in zip(header[3:], row[3:], strict=True)) for row in rows)
         return [f"stage {row[0]} on {row[1]}: {row[2]} ({size})" for row, size in zip(rows, sizes, strict=True)]
+
+
+def stages_of(stages: tuple[events.StageSummary, ...], lane: int) -> str:
+    return ", ".join(str(number) for number, stage in enumerate(stages, 1) if stage.lane == lane)
 
 
 def _layers(stage: events.StageSummary) -> str:

@@ -7,6 +7,7 @@ from dlnb.core import events
 from dlnb.core.units import format_count, format_duration
 from dlnb.ui import markup, matrix
 from dlnb.ui.board import BLUE, GREEN, ORANGE, PURPLE, Chart, Gantt, Line
+from dlnb.ui.ranks import Ranks
 from dlnb.ui.series import Series
 from dlnb.ui.stages import Stages
 
@@ -26,6 +27,7 @@ class TrainingBoard:
         self._elapsed = 0.0
         self._marks = deque([(0.0, 0, 0)], maxlen=int(_RATE_WINDOW) + 1)  # A second apart: time, step, rows.
         self._stages = Stages(self._run)
+        self._ranks = Ranks()
         self._matrix = ""
         self._saved: events.Saved | None = None
         self._notes: deque[events.Noted] = deque(maxlen=12)
@@ -41,17 +43,23 @@ class TrainingBoard:
             case events.Validated(step, metrics, confusion):
                 self._add(step, metrics)
                 self._matrix = matrix.html(confusion, step) if confusion else ""
-            case events.Restored(losses, lrs, epoch, validations):
+            case events.Restored(losses, lrs, epochs, validations):
+                self._series.clear()
+                self._latest.clear()
                 for step, (loss, lr) in enumerate(zip(losses, lrs, strict=True), 1):
                     self._add(step, {"loss": loss, "lr": lr})
                 for step, metrics in validations.items():
                     self._add(step, metrics)
-                self._step, self._epoch = len(losses), epoch
-                self._marks[0] = (0.0, self._step, 0)
+                self._step, self._epoch, self._rows = len(losses), max(epochs, default=0), 0
+                self._marks.clear()
+                self._marks.append((0.0, self._step, 0))
             case events.Started():
                 self._run, self._stages = event, Stages(event)
+                self._ranks.seat(event)
             case events.Timed() | events.Weighed():
                 self._stages.fold(event)
+            case events.Used() | events.Printed():
+                self._ranks.fold(event)
             case events.Saved():
                 self._saved = event
             case events.Noted():
@@ -98,7 +106,7 @@ class TrainingBoard:
 
     def bottom(self) -> str:
         stages = markup.table(*self._stages.table()) if self._run.stages else ""
-        return stages + "".join(map(markup.small, self._footnotes()))
+        return stages + self._ranks.html(ended=self._ended is not None) + "".join(map(markup.small, self._footnotes()))
 
     def detail(self) -> str:
         return self._matrix
@@ -110,7 +118,7 @@ class TrainingBoard:
     def text(self) -> str:
         lines = [f"{self._run.title} {self._status}: {self._run.setup}"]
         lines.append(", ".join(f"{name} {value}" for name, value in self._pace() + self._measures()))
-        lines += self._stages.lines()
+        lines += self._stages.lines() + self._ranks.lines(ended=self._ended is not None)
         lines += [note.text for note in self._notes] + self._footnotes()
         return "\n".join([*lines, self._ended.error] if self._ended and self._ended.error else lines)
 

@@ -13,6 +13,7 @@ from dlnb.core.errors import BadType, BadValue, Busy, Error, Lost, Unusable
 from dlnb.workers import layout, parcel, queueing, setup, transfers, view
 from dlnb.workers.calls import Call
 from dlnb.workers.condition import Condition, condition_of
+from dlnb.workers.crew import Crew
 from dlnb.workers.events import Emit, Stage, ignore
 from dlnb.workers.job import ENDED, Job
 from dlnb.workers.provider import provider_of
@@ -147,6 +148,12 @@ class Cluster:
         __tracebackhide__ = True
         with view.showing() as emit:
             return transfers.get(self._ready(emit), *_paths(src, dst), emit)
+
+    def _crew(self, emit: Callable[[Any], None]) -> Crew:
+        return Crew.on(self._ready(ignore, pickling=True), emit)
+
+    def _get_quietly(self, src: str, dst: str) -> list[Path]:
+        return transfers.get(self._ready(ignore), src, dst, ignore)
 
     def extend(self, by: str) -> None:
         """Moves the end that `max_time` set, by a duration such as "2h". The idle limit begins anew."""

@@ -22,7 +22,7 @@ _last_used: weakref.WeakKeyDictionary[threading.Thread, "Connection"] = weakref.
 class Connection:
     def __init__(self, command: Sequence[str], title: str, on_beat: Callable[[Any], None] = lambda use: None) -> None:
         self._title, self._on_beat = title, on_beat
-        self._socket, theirs = socket.socketpair()
+        self.socket, theirs = socket.socketpair()
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             theirs.setblocking(True)
@@ -30,11 +30,11 @@ class Connection:
             ends: dict[str, Any] = {"stdin": theirs, "stdout": theirs, "stderr": self._complaints}
             self._process = subprocess.Popen(command, start_new_session=True, **ends)
         with contextlib.suppress(OSError):
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
-        self._socket.settimeout(SILENCE)
-        self.wire = Wire(self._socket.recv_into, self._socket.send)
-        self.used = time.monotonic()
-        self.close = weakref.finalize(self, _close, self._socket, self._process, self._complaints, os.getpid())
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
+        self.socket.settimeout(SILENCE)
+        self.wire = Wire(self.socket.recv_into, self.socket.send)
+        self.used, self.pid = time.monotonic(), self._process.pid
+        self.close = weakref.finalize(self, _close, self.socket, self._process, self._complaints, os.getpid())
 
     def greet(self, program: bytes = b"") -> None:
         _last_used[threading.current_thread()] = self
@@ -83,7 +83,7 @@ class Connection:
     def sever(self) -> None:
         """From any thread. The one that uses it gets an error."""
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def _lost(self, error: BaseException) -> Lost:
         if isinstance(error, TimeoutError):

@@ -11,10 +11,10 @@ from typing import Any
 
 from dlnb.core.errors import Error, Failed, Lost, Missing, TimedOut
 from dlnb.core.events import Noted
+from dlnb.core.lines import settled
 from dlnb.core.units import format_duration, parse_duration
 from dlnb.workers import calls, failures, shipping, transfers, view
-from dlnb.workers.events import Emit, Printed, Stage
-from dlnb.workers.lines import settled
+from dlnb.workers.events import Emit, Printed, Stage, ignore
 from dlnb.workers.rounds import Round
 from dlnb.workers.submission import is_s3
 from dlnb.workers.worker import Worker
@@ -26,6 +26,8 @@ Report = dict[str, Any] | Error | None  # A worker's account of a job, or why it
 
 
 def status_of(reports: Sequence[Report]) -> str:
+    if any(isinstance(each, dict) and each.get("led") for each in reports):
+        reports = reports[:1]
     known = [each for each in reports if isinstance(each, dict)]
     statuses = {each["status"] for each in known}
     # An instance with nothing to fetch may have ended at idle, after the job.
@@ -74,9 +76,11 @@ class Job:
     def _tail(self, worker: int) -> str:
         return self._read(self._workers[worker], -_RECENT, _RECENT)[1].decode(errors="replace")
 
-    def _read(self, worker: Worker, offset: int, most: int) -> tuple[dict[str, Any] | None, bytes]:
+    def _read(
+        self, worker: Worker, offset: int, most: int, journal: bool = False
+    ) -> tuple[dict[str, Any] | None, bytes]:
         with worker.talk() as link:
-            link.send({"do": "read_job", "number": self.number, "offset": offset, "most": most})
+            link.send({"do": "read_job", "number": self.number, "offset": offset, "most": most, "journal": journal})
             message, body = link.receive()
             return link.answer() if "log" in message else None, bytes(body)
 
@@ -150,6 +154,24 @@ class Job:
         """For workers that can't tell each other."""
         if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
             Round(self._workers).each(lambda worker: worker.ask("cancel", number=self.number))
+
+    def _wind_up(self) -> str:
+        """For a job that worker 0 has led to its end. Returns "cancelled", or why it ended early."""
+        limit = time.monotonic() + 5
+        while self._renewed() and not all(map(_is_over, self._reports)):
+            if time.monotonic() > limit:  # They wait for a leader that never came.
+                Round(self._workers[1:]).each(lambda worker: worker.ask("cancel", number=self.number))
+            time.sleep(0.1)
+        if not isinstance(report := self._reports[0], dict):
+            raise report or Missing(f"There is no job {self.number}.")
+        if self._results is None:
+            self._collect(ignore)
+        return "cancelled" if report["status"] == "cancelled" else str(report["reason"])
+
+    def _stranded(self) -> str:
+        """The first of the files that worker 0 alone has, and that have no place here."""
+        report = self._reports[0] if self._reports else None
+        return next(iter(report.get("stranded", ())), "") if isinstance(report, dict) else ""
 
     def _collect(self, emit: Emit, parting: bool = False) -> None:
         """Fetches all that exists only on the workers, and only then lets them be idle, or `parting`, end."""

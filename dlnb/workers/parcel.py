@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from dlnb.core.errors import BadType
@@ -34,11 +35,17 @@ def pack(function: Callable[..., Any], args: Sequence[Any], folder: Path, import
     except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
         culprit = _culprit(function, args, folder / "work.pkl")
         raise BadType(f"{culprit} can't be sent to the workers: {error}. Make it there instead.") from None
-    modules = sources.local_modules(names.union(imports, *map(sources.imported_by_code, codes)))
-    lines = {name: "".join(linecache.getlines(name)) for name in {code.co_filename for code in codes}}
+    names, lines = needs(names.union(imports), codes)
+    modules = sources.local_modules(names)
     about = {"modules": {module.name: module.digest for module in modules}, "sources": lines}
     (folder / "about.json").write_text(json.dumps(about))
     return Parcel(shipping.survey(folder), modules)
+
+
+def needs(modules: set[str], codes: Sequence[CodeType]) -> tuple[set[str], dict[str, str]]:
+    """For a pickle with these modules and this code: all that it imports, and the code's source by file."""
+    lines = {name: "".join(linecache.getlines(name)) for name in {code.co_filename for code in codes}}
+    return modules.union(*map(sources.imported_by_code, codes)), lines
 
 
 def _culprit(function: Any, args: Sequence[Any], scratch: Path) -> str:

@@ -16,7 +16,7 @@ _sent: weakref.WeakSet[type] = weakref.WeakSet()
 _lent: dict[str, Any] = {}
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any) -> None:
         super().__init__(file)
         self.modules: set[str] = set()
@@ -55,12 +55,12 @@ def _same(thing: Any) -> Any:
 def dump(thing: Any, path: Path) -> tuple[set[str], list[CodeType]]:
     """Returns the modules that it refers to, and the code that it carries."""
     with path.open("wb") as file:
-        pickler = _Pickler(file)
+        pickler = Pickler(file)
         pickler.dump(thing)
     return pickler.modules, pickler.codes
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
     def __init__(self, file: Any, on_worker: bool) -> None:
         super().__init__(file)
         self._on_worker = on_worker
@@ -97,4 +97,4 @@ def _storage_on_cpu(content: bytes) -> Any:
 
 def load(path: Path, on_worker: bool = False) -> Any:
     with path.open("rb") as file:
-        return _Unpickler(file, on_worker).load()
+        return Unpickler(file, on_worker).load()

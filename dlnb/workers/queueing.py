@@ -10,14 +10,25 @@ from typing import Any
 
 import filelock
 
-from dlnb.core.errors import BadValue, Error
+from dlnb.core.errors import BadValue, Error, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.interrupts import deferred
-from dlnb.workers import layout, requirements, shipping, submission
+from dlnb.workers import layout, parcel, requirements, shipping, submission
 from dlnb.workers.events import Emit, Moved, Stage
 from dlnb.workers.rounds import Round
 from dlnb.workers.submission import is_s3
 from dlnb.workers.worker import Worker
+
+_UNSIGNED: dict[str, Any] = {"inputs": {}, "outputs": {}, "expires": None}
+
+
+@dataclass(frozen=True)
+class Led:
+    """A job that is worker 0's: it alone has the files, the inputs and the outputs, and its outcome is the job's."""
+
+    title: str
+    files: list[shipping.Entry]
+    imports: set[str]
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Request:
     outputs: Any = None
     retries: int = 0
     per_gpu: bool = False
+    led: Led | None = None
 
 
 def submit(workers: Sequence[Worker], request: Request, emit: Emit) -> int:
@@ -45,7 +57,11 @@ def submit(workers: Sequence[Worker], request: Request, emit: Emit) -> int:
 class _Submission:
     def __init__(self, workers: Sequence[Worker], request: Request, scratch: Path, emit: Emit) -> None:
         self._workers, self._request, self._emit, self._record = workers, request, emit, workers[0].record
-        self._work = submission.work_of(request.work, request.args, scratch)
+        if led := request.led:
+            packed = parcel.pack(request.work, request.args, scratch, led.imports)
+            self._work = submission.Work(led.title, packed, files=led.files)
+        else:
+            self._work = submission.work_of(request.work, request.args, scratch)
         inputs, self._outputs = (
             submission.places(request.inputs, "inputs"),
             submission.places(request.outputs, "outputs"),
@@ -58,7 +74,7 @@ class _Submission:
                 submission.check_writable(place)
         lines = requirements.read(self._work.requirements if request.requirements is None else request.requirements)
         self._pins, self._lines = requirements.settle(lines, self._record.pins)
-        self._signed: list[dict[str, Any]] = [{"inputs": {}, "outputs": {}, "expires": None}] * len(workers)
+        self._signed: list[dict[str, Any]] = [_UNSIGNED] * len(workers)
         if any(map(is_s3, [*inputs.values(), *self._outputs.values()])):
             from dlnb.workers.aws import storage
 
@@ -70,36 +86,38 @@ class _Submission:
         number = 1 + max((job["number"] for jobs in queues for job in jobs), default=0)
         ports = Round(self._workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 2))
         ranks, gang = layout.arrange(self._workers, sizes, ports), self._gang(ports[0][-1])
-        parcel = self._work.parcel
-        size = shipping.size_of([*self._files, *parcel.entries]) * len(self._workers)
+        packed, led = self._work.parcel, bool(self._request.led)
+        size = shipping.size_of([*self._files, *packed.entries]) * (1 if led else len(self._workers))
         self._emit(Stage(f"Sending {self._work.title}", size))
         turn = Round(self._workers, self._emit, awake=True)
 
         def stage(worker: Worker) -> None:
-            signed = self._signed[worker.index]
-            about = {"title": self._work.title, "size": sum(sizes), "outputs": self._outputs}
+            aside = led and worker.index > 0
+            signed, outputs = (_UNSIGNED, {}) if aside else (self._signed[worker.index], self._outputs)
+            about = {"title": self._work.title, "size": sum(sizes), "outputs": outputs, "led": led}
             spec = {
-                "about": about | {"expires": signed["expires"], "linked": bool(gang)},
+                "about": about | {"expires": signed["expires"], "linked": bool(gang) or led},
                 "script": self._work.script,
-                "modules": [module.digest for module in parcel.modules],
+                "modules": [module.digest for module in packed.modules],
                 "ranks": [each | {"DLNB_JOB": str(number)} for each in ranks[worker.index]],
                 "retries": self._request.retries,
-                "outputs": list(self._outputs),
+                "outputs": list(outputs),
                 "gang": gang and gang | {"worker": worker.index},
             }
             changed = self._pins if self._lines or self._pins != self._record.pins else {}
             private = signed | {"requirements": self._lines, "pins": changed}
             with worker.talk() as link:
-                parcel.send_modules(worker, link)
+                packed.send_modules(worker, link)
                 link.send({"do": "stage", "number": number, "spec": spec, "private": private})
-                for entries in (parcel.entries, self._files):
+                for entries in (packed.entries, self._files[:1] if aside else self._files):
                     shipping.send(link, entries, lambda count: turn.emit(Moved(count)))
                 link.answer()
 
         turn.all(stage)
         self._record.unfetched(number).touch(0o600)
         self._enqueue(number)
-        self._emit(Noted(f"Job {number} is queued. {self._whereabouts()}"))
+        if not led:
+            self._emit(Noted(f"Job {number} is queued. {self._whereabouts()}"))
         return number
 
     def _enqueue(self, number: int) -> None:
@@ -122,10 +140,12 @@ class _Submission:
                 link.ask("listen", port=port)
                 self._record.linked = all(Round(others).all(lambda each: each.ask("reach", address=address, port=port)))
                 link.ask("listen", port=None)
+            if not self._record.linked and self._request.led:
+                raise Unusable(f"The workers can't reach {address}. They must reach each other, on any port.")
             if not self._record.linked:
                 words = "so each runs and retries by itself, and a failure stops the others only during job.wait()"
                 self._emit(Noted(f"The workers can't reach {address}, {words}.", warning=True))
-        if not (others and self._record.linked):
+        if self._request.led or not (others and self._record.linked):
             return None
         return {"address": address, "port": port, "token": secrets.token_hex(16), "size": len(self._workers)}
 

@@ -11,7 +11,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 GREETING = b"\x00dlnb\x00"  # What comes before it was printed by a login script.
@@ -23,7 +23,7 @@ class Wire:
         self._read_into, self._write = read_into, write
         self._sending = threading.Lock()
 
-    def send(self, message: dict[str, Any], body: bytes = b"") -> None:
+    def send(self, message: dict[str, Any], body: bytes | bytearray = b"") -> None:
         head = json.dumps(message).encode()
         with self._sending:
             self.write(_SIZES.pack(len(head), len(body)) + head)
@@ -33,7 +33,7 @@ class Wire:
         head, body = _SIZES.unpack(self.read(_SIZES.size))
         return json.loads(self.read(head)), self.read(body)
 
-    def write(self, content: bytes) -> None:
+    def write(self, content: bytes | bytearray) -> None:
         rest = memoryview(content)
         while rest:
             rest = rest[self._write(rest) :]
@@ -47,6 +47,13 @@ class Wire:
                 raise EOFError
             rest = rest[count:]
         return content
+
+
+def parts(body: bytes) -> Iterator[tuple[bool, Any]]:
+    """Pieces small enough to let heartbeats through, each after whether more follow."""
+    size = 1 << 20
+    for start in range(0, len(body) or 1, size):
+        yield start + size < len(body), memoryview(body)[start : start + size]
 
 
 def over_standard_streams() -> tuple[Wire, int]:

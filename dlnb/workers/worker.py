@@ -52,7 +52,7 @@ class Worker:
             raise Lost(self.gone)
         link = None
         try:
-            link = self._reuse(line) or self._connect()
+            link = self._reuse(line) or self.run_agent("gateway")
             yield link
         except BaseException as error:
             if link:
@@ -83,17 +83,11 @@ class Worker:
         link.close()
         return self._reuse(line)
 
-    def _connect(self) -> Connection:
+    def run_agent(self, module: str) -> Connection:
+        if self.gone:
+            raise Lost(self.gone)
         place = self.place
-        words = [
-            "env",
-            f"PYTHONPATH={place.code}",
-            place.python,
-            "-P",
-            "-m",
-            "dlnb.workers.agent.gateway",
-            place.folder,
-        ]
+        words = ["env", f"PYTHONPATH={place.code}", place.python, "-Pm", f"dlnb.workers.agent.{module}", place.folder]
         try:
             return self.start(words)
         except Lost:

@@ -16,6 +16,8 @@ from torch.optim import lr_scheduler as schedulers
 from tests.support.plain import Apply, assert_same, batches, every_layout, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 WEIGHTS = torch.tensor([0.1, 1.0, 5.0, 0.0]).double()
 
 

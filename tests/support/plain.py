@@ -1,7 +1,6 @@
 """The oracle, which is the loop that users write by hand, and small models and data to train with it."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -10,7 +9,13 @@ from torch import nn
 
 import dlnb
 
-fit = functools.partial(dlnb.fit, loss="cross_entropy", devices="cpu", progress=False)
+DEFAULTS = {"loss": "cross_entropy", "devices": "cpu", "progress": False}  # The `engine` fixture adds its own.
+both_engines = pytest.mark.usefixtures("engine")
+
+
+def fit(model, data, **options):
+    return dlnb.fit(model, data, **DEFAULTS | options)
+
 
 LAYOUTS = [
     {"stages": 1, "chunks": 3, "recompute": "never", "schedule": "1f1b"},

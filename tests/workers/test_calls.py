@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dlnb
-from dlnb.workers.lines import Eraser, settled
+from dlnb.core.lines import Eraser, settled
 from tests.support.waiting import is_gone, until
 
 

@@ -25,7 +25,7 @@ def objects(pages: Iterable[dict[str, Any]], key: str) -> dict[str, str]:
     return {".": key} if key in keys else {each[len(folder) :]: each for each in keys if each.startswith(folder)}
 
 
-class _Place(ABC):
+class Place(ABC):
     def __init__(self, about: dict[str, Any]) -> None:
         self._about = about
         self._bucket, _, self._key = about["url"].removeprefix("s3://").partition("/")
@@ -67,7 +67,7 @@ class _Place(ABC):
     def _put(self, path: Path, key: str) -> None: ...
 
 
-class _Presigned(_Place):
+class _Presigned(Place):
     def _sources(self) -> dict[str, str]:
         return dict(self._about["signed"])
 
@@ -121,7 +121,7 @@ def _persist(action: Callable[[], None]) -> None:
     raise OSError(problem)
 
 
-class _WithRole(_Place):
+class _WithRole(Place):
     @cached_property
     def _client(self) -> Any:
         import boto3
@@ -139,5 +139,5 @@ class _WithRole(_Place):
         self._client.upload_file(str(path), self._bucket, key)
 
 
-def choose(about: dict[str, Any]) -> _Place:
+def choose(about: dict[str, Any]) -> Place:
     return (_Presigned if "signed" in about else _WithRole)(about)

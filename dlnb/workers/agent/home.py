@@ -56,6 +56,7 @@ class JobFolder:
         self.number, self.folder = number, home.folder / "jobs" / str(number)
         self.work = home.files / f"job-{number}"
         self.log, self.lock, self.cancel = (self.folder / name for name in ("log", "lock", "cancel"))
+        self.journal, self.stop = self.folder / "journal", self.folder / "stop"  # For a job that keeps and heeds them.
         self.signed = self.folder / "signed.json"  # Presigned addresses, which are removed when the job ends.
         self.mark = home.mark(f"job-{number}")
 

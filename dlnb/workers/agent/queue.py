@@ -24,6 +24,7 @@ class Queue:
         write(job.folder / "job.json", spec)
         write(job.signed, private)
         job.log.touch()
+        job.journal.touch()
 
     def enqueue(self, number: int) -> None:
         self._home.limits.mark_busy()
@@ -36,16 +37,19 @@ class Queue:
     def _describe(self, job: JobFolder) -> dict[str, Any]:
         return {"number": job.number, **job.spec["about"], **job.state(), "log_size": job.log.stat().st_size}
 
-    def read_job(self, number: int, offset: int, most: int) -> dict[str, Any] | None:
-        """Its state, after its log from `offset`, which counts from the end if it is negative."""
+    def read_job(self, number: int, offset: int, most: int, journal: bool = False) -> dict[str, Any] | None:
+        """Its state, after its log or its journal from `offset`, which counts from the end if it is negative."""
         job = JobFolder(self._home, number)
         if not (job.folder / "state.json").exists():
             return None
         about = self._describe(job)  # First, so that an ended job's log is whole.
-        with job.log.open("rb") as log:
+        with (job.journal if journal else job.log).open("rb") as log:
             log.seek(max(0, about["log_size"] + offset) if offset < 0 else offset)
             self._wire.send({"log": True}, log.read(most))
             return about | {"offset": log.tell()}
+
+    def ask_to_stop(self, number: int) -> None:
+        self._existing(number).stop.touch()
 
     def cancel(self, number: int) -> None:
         job = JobFolder(self._home, number)

@@ -18,15 +18,20 @@ from dlnb.workers.agent.output import Output
 from dlnb.workers.masks import Mask
 
 
+def interfaces(address: str) -> dict[str, str]:
+    """Without these gloo goes by the host's name, which Debian and Ubuntu resolve to loopback."""
+    address = "127.0.0.1" if address.startswith("127.") else address
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), name)
+    return {}
+
+
 def environment(home: Home, rank: dict[str, str], python: str, modules: Sequence[str] = ()) -> dict[str, str]:
     settings = home.settings
     sharing = settings["sharing"] * int(rank.get("LOCAL_WORLD_SIZE", 1))
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // sharing))} if sharing > 1 else {}
-    address = "127.0.0.1" if settings["address"].startswith("127.") else settings["address"]
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == address for each in addresses):
-            # Or gloo goes by the host's name, which Debian and Ubuntu resolve to loopback.
-            defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), name)
+    defaults |= interfaces(settings["address"])
     env: dict[str, str] = defaults | dict(os.environ) | {"MPLBACKEND": "agg"} | settings["devices"] | home.env() | rank
     paths = filter(None, [*modules, *home.env().get("PYTHONPATH", "").split(os.pathsep)])
     return env | {

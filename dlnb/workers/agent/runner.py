@@ -27,9 +27,7 @@ def execute(parcel: Path, cache: Path, results: Path) -> bool:
     stem = results / os.environ["RANK"]
     try:
         about = json.loads((parcel / "about.json").read_bytes())
-        _use({name: str(cache / digest) for name, digest in about["modules"].items()})
-        for name, text in about["sources"].items():
-            linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+        learn(about, cache)
         function, args = pickles.load(parcel / "work.pkl", on_worker=True)
         _keep(function(*args), stem)
     except BaseException as error:
@@ -42,6 +40,13 @@ def execute(parcel: Path, cache: Path, results: Path) -> bool:
         stem.with_suffix(".json").write_text(json.dumps(_describe(error)))
         return False
     return True
+
+
+def learn(about: dict[str, dict[str, str]], cache: Path) -> None:
+    """Where the notebook's local modules are, and the lines of its cells for tracebacks."""
+    _use({name: str(cache / digest) for name, digest in about["modules"].items()})
+    for name, text in about["sources"].items():
+        linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
 
 
 def _keep(result: Any, stem: Path) -> None:

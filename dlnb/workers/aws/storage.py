@@ -1,6 +1,8 @@
-"""Gives a job its way into S3, without giving it credentials."""
+"""Gives a job its way into S3, without giving it credentials, and reads what it has put there."""
 
+import shutil
 import time
+from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Denied, Error, Missing
@@ -41,6 +43,29 @@ def sign(record: Record, inputs: dict[str, str], outputs: dict[str, str], emit: 
     ]
 
 
+class Shelf:
+    """A folder in S3, by the login that launched the cluster, or else the default one."""
+
+    def __init__(self, url: str, record: Record | None) -> None:
+        cloud = record and record.cloud
+        self._account = Account(cloud.profile, cloud.region) if cloud else Account(None, None)
+        self._url, (self._bucket, _, self._key) = url, url.removeprefix("s3://").partition("/")
+        self._region = _Signer(self._account, None).region(self._bucket)
+
+    def has(self, name: str) -> bool:
+        key = f"{self._key}/{name}"
+        listed = self._account.every("s3", "ListObjectsV2", "Contents", self._region, Bucket=self._bucket, Prefix=key)
+        return any(each["Key"] == key for each in listed)
+
+    def fetch(self, name: str, folder: Path) -> Path:
+        if not self.has(name):
+            raise Missing(f"There is no {name} in {self._url}.")
+        reply = self._account.call("s3", "GetObject", self._region, Bucket=self._bucket, Key=f"{self._key}/{name}")
+        with reply["Body"] as body, (folder / name).open("wb") as file:
+            shutil.copyfileobj(body, file, 1 << 20)
+        return folder / name
+
+
 def _for_worker(url: str, index: int) -> str:
     """A whole bucket stands for a folder in it that has its name."""
     return shipping.for_worker(url if "/" in url[5:] else f"{url}/{url[5:]}", index)
@@ -72,7 +97,7 @@ class _Signer:
 
     def place(self, url: str, writing: bool) -> dict[str, Any]:
         bucket, _, key = url.removeprefix("s3://").partition("/")
-        region = self._region(bucket)
+        region = self.region(bucket)
         found = {} if writing else self._objects(url, bucket, key, region)
         if self.expires is None:
             return {"url": url, "region": region}
@@ -94,7 +119,7 @@ class _Signer:
             raise Missing(f"There is nothing at {url}.")
         return found
 
-    def _region(self, bucket: str) -> str:
+    def region(self, bucket: str) -> str:
         if bucket not in self._regions:
             try:
                 headers = self._account.call("s3", "HeadBucket", Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]

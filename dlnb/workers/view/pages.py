@@ -39,6 +39,8 @@ def page(condition: "Condition", state: str | None = None) -> str:
     parts += [markup.note(each.why, True) for each in condition.workers if each.why]
     if condition.jobs:
         parts.append(markup.table(("job", "what", "status"), [list(map(str, job)) for job in condition.jobs[-8:]]))
+    if any(title == "%gpipe" for _, title, _ in condition.jobs):
+        parts.append(markup.small(f"dlnb.last_run({condition.record.name!r}) shows the last %gpipe job's curves."))
     if condition.holds:
         numbers = ", ".join(map(str, condition.holds))
         held = " Until then idle won't end them." if condition.record.cloud else ""

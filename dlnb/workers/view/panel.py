@@ -12,11 +12,11 @@ import ipywidgets as w
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
+from dlnb.core.lines import settled
 from dlnb.ui import markup
 from dlnb.workers.cluster import Cluster, being_launched
 from dlnb.workers.condition import Condition
 from dlnb.workers.events import Emit, Event, Logged
-from dlnb.workers.lines import settled
 from dlnb.workers.view import pages
 from dlnb.workers.view.progress import Waiting
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
+from dlnb.core.lines import Eraser
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import markup, surfaces
 from dlnb.workers.events import Emit, Event, Logged, Moved, Printed, Stage
-from dlnb.workers.lines import Eraser
 
 _QUICK = 0.5  # Seconds. What is over by then is never shown.
 

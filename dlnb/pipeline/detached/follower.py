@@ -1,0 +1,239 @@
+"""A detached run as a kernel sees it: its journal, replayed and followed."""
+
+import codecs
+import contextlib
+import dataclasses
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from dlnb.core import errors
+from dlnb.core.errors import BadType, Error, Failed, Lost, Missing
+from dlnb.core.events import Ended, Noted, Printed, Restored, Saved, Started, Stepped, Validated
+from dlnb.pipeline import failures, options
+from dlnb.pipeline.detached import journal
+from dlnb.pipeline.detached.homecoming import Homecoming
+from dlnb.pipeline.history import History
+from dlnb.pipeline.plan import Plan
+from dlnb.pipeline.run import Run
+from dlnb.pipeline.view import View
+from dlnb.workers import listing
+from dlnb.workers.cluster import Cluster
+from dlnb.workers.events import ignore
+from dlnb.workers.job import ENDED, RECONNECTING, Job
+from dlnb.workers.records import Record
+
+TITLE = "%gpipe"
+_PIECE, _RECENT = 1 << 22, 8000  # Bytes: of one request, and of the output from before the following began.
+_following: dict[Job, "DetachedRun"] = {}
+
+
+def find(place: Any) -> Run:
+    if url := options.bucket(place):
+        return DetachedRun.of_bucket(url)
+    if not isinstance(place, str | Cluster):
+        raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
+    cluster = listing.attach(place, None, ignore) if isinstance(place, str) else place
+    found = [job for job in cluster._ready(ignore)[0].ask("list_jobs") if job.get("led")]
+    if not found:
+        raise Missing(f"{cluster.name} has had no detached run. `%gpipe … --on cluster --background` starts one.")
+    job = cluster._job(found[-1]["number"])
+    (saves_to,) = found[-1]["outputs"].values()
+    return _following.get(job) or DetachedRun.of_job(job, saves_to, View(True, True), None)
+
+
+class DetachedRun(Run):
+    """Its `plan` is None while it is queued, and its `optimizer` in a kernel that didn't start it."""
+
+    def __init__(self, place: str, view: View, homecoming: Homecoming | None) -> None:
+        super().__init__(History(), None, homecoming and homecoming.optimizer, view)  # type: ignore[arg-type]
+        self._place, self._homecoming = place, homecoming
+        self._reader = journal.Reader(f"The journal of the run that saves to {place}")
+        self._job: Job | None = None
+        self._pending: list[Any] = [Started("gpipe", "queued", (), None, None)]
+        self._ending: Ended | None = None
+        self._kind, self._has_saved, self._log = "", False, -_RECENT
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._silence: tuple[float, Error] | None = None  # Since when worker 0 has not answered, and why.
+
+    @classmethod
+    def of_bucket(cls, url: str) -> Self:
+        run = cls(url, View(True, True), None)
+        run._read_bucket(None)
+        if not run._ending:
+            run._pending.append(Noted("This is the run as of its last save. It may still be going on.", warning=True))
+        run._view.open(run._taken())
+        run._close(run._ending or Ended("stopped", 0.0))
+        return run
+
+    @classmethod
+    def of_job(cls, job: Job, place: str, view: View, homecoming: Homecoming | None) -> Self:
+        run = cls(place, view, homecoming)
+        run._job = job
+        try:
+            with view.planning():
+                over = run._await_start(job)
+        except BaseException:
+            if homecoming:
+                homecoming.held.close()
+            raise
+        if over and not run.plan and homecoming:
+            run._conclude(job)
+            run.status = "failed"
+            raise run._error or Failed(f"Job {job.number} was cancelled before it began.")
+        name = job._workers[0].record.name
+        where = f"This is job {job.number} on {name}. From any kernel, dlnb.last_run({name!r}) follows it."
+        view.open([*run._taken(), Noted(where)])
+        _following[job] = run
+        run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)
+        run._thread.start()
+        if over:
+            run._join()
+        return run
+
+    def stop(self) -> Run:
+        if self._job and not self._ended.is_set():
+            if self.plan:
+                self._job._workers[0].ask("ask_to_stop", number=self._job.number)
+            else:
+                self._job.cancel()
+        return super().stop()
+
+    def _await_start(self, job: Job) -> bool:
+        """So that a refusal comes in the cell. Returns whether the job has ended."""
+        try:
+            while not (over := self._poll(job)) and self._homecoming and not self.plan:
+                jobs = job._workers[0].ask("list_jobs")
+                if any(each["status"] not in ENDED and each["number"] < job.number for each in jobs):
+                    break
+                time.sleep(0.2)
+        except KeyboardInterrupt:
+            if self._homecoming:
+                job.cancel()
+            raise
+        return over
+
+    def _poll(self, job: Job) -> bool:
+        """Takes in all that is new, and returns whether the job has ended."""
+        leader = job._workers[0]
+        while True:
+            report, content = job._read(leader, self._reader.offset, _PIECE, journal=True)
+            self._absorb(content)
+            if len(content) < _PIECE:
+                break
+        logged, content = job._read(leader, self._log, _PIECE)
+        if report is None or logged is None:
+            raise Missing(f"{leader.title} no longer has job {job.number}.")
+        self._log = logged["offset"]
+        self._pending += [Printed(self._decoder.decode(content))] if content else []
+        return report["status"] in ENDED
+
+    def _absorb(self, content: bytes) -> None:
+        history = self._history
+        for entry in self._reader.feed(content):
+            match entry:
+                case Plan():
+                    self.plan = entry
+                case journal.Raised(kind):
+                    self._kind = kind
+                case Ended():
+                    self._ending = entry
+                case Stepped(_, epoch, loss, lr):
+                    history.add(epoch, loss, lr)
+                case Validated(step, metrics):
+                    history.validations[step] = metrics
+                case Restored(losses, lrs, epochs, validations):
+                    history.become(History(list(losses), list(lrs), list(epochs), dict(validations)))
+                case Saved():
+                    self._has_saved = True
+            if not isinstance(entry, Plan | journal.Raised | Ended):
+                self._pending.append(entry)
+
+    def _taken(self) -> list[Any]:
+        taken, self._pending = self._pending, []
+        return taken
+
+    def _read_bucket(self, record: Record | None) -> None:
+        from dlnb.workers.aws import storage
+
+        with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+            path = storage.Shelf(self._place, record).fetch(journal.NAME, Path(scratch))
+            self._absorb(path.read_bytes()[self._reader.offset :])
+
+    def _follow(self, job: Job) -> None:
+        try:
+            while not self._is_over(job):
+                time.sleep(2 if self._silence else 0.2)
+            self._conclude(job)
+        except Exception as error:
+            self._error = error
+        finally:
+            ended = self._ending or Ended("failed", 0.0)
+            if self._error:
+                ended = dataclasses.replace(ended, status="failed", error=failures.report(self._error, True))
+            if self._homecoming:
+                self._homecoming.held.close()
+            _following.pop(job, None)
+            self._close(ended)
+
+    def _is_over(self, job: Job) -> bool:
+        leader = job._workers[0]
+        try:
+            over, self._silence = self._poll(job), None
+        except Error as error:
+            over = bool(leader.gone) or not leader.record.is_kept
+            if not (over or isinstance(error, Lost)):
+                raise
+            if not (over or self._silence):
+                self._pending.append(Noted(f"{error} The run may well go on. This kernel keeps trying.", warning=True))
+            self._silence = self._silence[0] if self._silence else time.monotonic(), error
+        for event in self._taken():
+            self._view.emit(event)
+        return over
+
+    def _conclude(self, job: Job) -> None:
+        """Fetches what the job leaves, and finds its error."""
+        leader, cause = job._workers[0], ""
+        with self._homecoming.held if self._homecoming else contextlib.nullcontext():
+            if self._silence:
+                cause, self._silence = str(self._silence[1]), None
+                with contextlib.suppress(Missing):
+                    self._read_bucket(leader.record) if options.bucket(self._place) else None
+            else:
+                cause = job._wind_up()
+            self._settle(job, cause)
+
+    def _settle(self, job: Job, cause: str) -> None:
+        ending, homecoming = self._ending, self._homecoming
+        if not ending and cause == "cancelled":
+            self._ending = Ended("stopped", 0.0)
+        elif not ending:
+            self._error = Lost(f"Job {job.number} broke off. {cause} `resume` goes on from its last save.")
+        elif ending.status == "failed":
+            kind: Any = getattr(errors, self._kind, None)
+            kind = Lost if self._kind in ("Gone", "Leaving") else kind
+            self._error = kind(ending.error) if kind else Failed(f"Job {job.number} failed.\n{ending.error}")
+        if stranded := job._stranded():
+            self._error = Failed(
+                f"The last checkpoint did not reach {self._place}. Worker 0 has it, and idle won't end that worker: "
+                f"cluster.get('job-{job.number}/{stranded}') fetches it."
+            )
+        elif homecoming and self._has_saved:
+            step = homecoming.load(job._workers[0].record)
+            if step != self._history.step:
+                self._pending.append(Noted(f"The model has the weights of the last save, at step {step:,}.", True))
+
+    def _close(self, ended: Ended) -> None:
+        for event in self._taken():
+            self._view.emit(event)
+        self.status = ended.status
+        try:
+            self._view.close(ended)
+        finally:
+            self._ended.set()
+
+    def _while_waiting(self) -> None:
+        if (silence := self._silence) and time.monotonic() - silence[0] > RECONNECTING:
+            raise Lost(f"{silence[1]} The run may well go on. run.wait() tries again.")

@@ -1,0 +1,35 @@
+"""Gives a detached run's result to the model, the optimizer and the scheduler that it was sent from."""
+
+import dataclasses
+from contextlib import ExitStack
+
+from dlnb.pipeline import generators, lineage
+from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.detached import fetching
+from dlnb.pipeline.learner import is_scheduler_maker
+from dlnb.pipeline.request import Request
+from dlnb.workers.records import Record
+
+
+class Homecoming:
+    def __init__(self, request: Request, held: ExitStack) -> None:
+        """`held` keeps other runs from the model and the folder."""
+        self._request, self.held, self.optimizer = request, held, request.learner.optimizer
+
+    def load(self, record: Record) -> int:
+        """Returns the step that the model now has."""
+        request, learner = self._request, self._request.learner
+        folder, scheduler = request.folder, request.lr_scheduler
+        saved = folder.read() if folder else fetching.from_bucket(str(request.bucket), record, Folder.read)
+        learner.load(saved)
+        if saved["result"] == "best":
+            learner.put_back(saved["best_weights"])
+        if scheduler is not None and not is_scheduler_maker(scheduler):
+            scheduler.load_state_dict(saved["lr_scheduler"])
+        steps = saved["earlier_steps"] + saved["step"]
+        # The job's own shuffling stayed there, and a later call must not repeat it.
+        onward = lineage.begin(generators.mix(saved["seed"], steps))
+        stream = onward.stream if request.seed is not None else None
+        changes = {"seed": saved["seed"], "stream": stream, "steps": steps, "chunks": saved["chunks"]}
+        lineage.bequeath(self.optimizer, dataclasses.replace(onward, **changes))
+        return int(saved["step"])

@@ -1,0 +1,83 @@
+"""`fit` with `on` and `background`, in the notebook: sends the call to the cluster as a job."""
+
+import dataclasses
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.errors import AlreadyExists, BadValue, Busy
+from dlnb.pipeline import generators, lineage, setup
+from dlnb.pipeline.checkpoint import MANIFEST
+from dlnb.pipeline.detached import luggage, part
+from dlnb.pipeline.detached.follower import TITLE, DetachedRun
+from dlnb.pipeline.detached.homecoming import Homecoming
+from dlnb.pipeline.request import Request
+from dlnb.pipeline.view import View
+from dlnb.workers import parcel, queueing, shipping
+from dlnb.workers import view as workers_view
+from dlnb.workers.cluster import Cluster
+from dlnb.workers.events import Emit, Stage
+from dlnb.workers.job import ENDED
+
+
+def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedRun:
+    cluster, folder = request.venue.cluster, request.folder
+    assert cluster is not None
+    if not (place := request.bucket or (folder and folder.title)):
+        raise BadValue(
+            "With `on` and `background` the run is a job that outlives this kernel, so it needs `save`: "
+            "a folder here, or s3://bucket/folder."
+        )
+    with ExitStack() as held:
+        held.enter_context(setup.reserved(request.learner))
+        if folder:
+            held.callback(folder.release)
+            folder.claim()
+        resumes = folder.has_checkpoint() if folder else _is_in_bucket(cluster, place)
+        if resumes and not request.resume:
+            raise AlreadyExists(
+                f"{place} already holds a checkpoint. Go on from it with `resume=True`, "
+                "or choose another folder for `save`."
+            )
+        with workers_view.showing() as emit, generators.moved_on():
+            number = _submit(cluster, request, arguments, place, resumes, emit)
+        if folder:
+            folder.await_job({"cluster": cluster.name, "id": cluster._record.id, "number": number})
+        homecoming = Homecoming(request, held.pop_all())
+    return DetachedRun.of_job(cluster._job(number), place, view, homecoming)
+
+
+def _is_in_bucket(cluster: Cluster, url: str) -> bool:
+    from dlnb.workers.aws import storage
+
+    for job in cluster._workers[0].ask("list_jobs"):
+        if job["status"] not in ENDED and url in job["outputs"].values():
+            raise Busy(
+                f"Job {job['number']} on {cluster.name} is saving to {url}. dlnb.last_run(cluster) follows it, and "
+                "can stop it. Or choose another `save`."
+            )
+    return storage.Shelf(url, cluster._record).has(MANIFEST)
+
+
+def _submit(
+    cluster: Cluster, request: Request, arguments: dict[str, Any], place: str, resumes: bool, emit: Emit
+) -> int:
+    workers = cluster._ready(emit, pickling=True)
+    earlier = lineage.inherit(request.learner.optimizer, request.seed)
+    sent = arguments | {
+        "on": None,
+        "background": False,
+        "save": part.CHECKPOINT,
+        "optimizer": request.learner.optimizer,
+    }
+    sent |= {"lr": None, "lineage": dataclasses.replace(earlier), "draws": generators.capture()}
+    with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+        emit(Stage("Packing the model and the data"))
+        packer = luggage.pack(sent, Path(scratch))
+        names, lines = parcel.needs(packer.modules, packer.codes)
+        led = queueing.Led(TITLE, shipping.survey(Path(scratch))[1:], names)
+        places = {part.CHECKPOINT: place}
+        inputs = {part.WORKING if request.bucket else part.CHECKPOINT: place} if resumes else None
+        job = queueing.Request(part.take, (place, lines, part.token()), inputs=inputs, outputs=places, led=led)
+        return queueing.submit(workers, job, emit)

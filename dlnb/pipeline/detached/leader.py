@@ -1,0 +1,82 @@
+"""The call of `fit` on worker 0, which tells a journal what it would tell a view."""
+
+import contextlib
+import dataclasses
+import signal
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.events import Ended, Event, Noted, Printed, Started
+from dlnb.pipeline import failures, generators, lineage
+from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.detached import journal, luggage, part
+from dlnb.pipeline.detached.outbox import Outbox
+from dlnb.pipeline.request import Request
+from dlnb.pipeline.run import last_run
+from dlnb.pipeline.session import Session
+from dlnb.pipeline.venue import Venue
+from dlnb.pipeline.view import View
+from dlnb.workers.agent import buckets
+from dlnb.workers.agent.home import Home, JobFolder, read
+from dlnb.workers.crew import Crew
+
+
+def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> None:
+    view = _Journalled(home, job)
+    signal.signal(signal.SIGTERM, view.on_signal)
+    if target := read(job.signed)["outputs"].get(part.CHECKPOINT):
+        folder: Folder = Outbox(job.work, buckets.choose(target), place, job.journal, view.emit)
+    else:
+        folder = Folder(job.work / part.CHECKPOINT, f"{place}, once it is fetched from worker 0")
+        folder.path.mkdir(exist_ok=True)
+        folder.await_job(None)
+    try:
+        with tempfile.TemporaryDirectory(dir=job.folder) as spill:
+            arguments = luggage.unpack(job.work)
+            generators.restore(arguments.pop("draws"))
+            lineage.bequeath(arguments["optimizer"], arguments.pop("lineage"))
+            venue = Venue(True, crew=crew, spill=Path(spill))
+            Session(dataclasses.replace(Request.of(arguments), folder=folder, venue=venue), view).start()
+    except BaseException as error:
+        view.journal.write(journal.Raised(type(error).__name__))
+        view.ended = Ended("failed", view.ended.elapsed, failures.report(error, with_frames=True))
+        raise
+    finally:
+        view.journal.write(view.ended)
+        if isinstance(folder, Outbox):
+            folder.send()
+        (folder.path / ".lock").unlink(missing_ok=True)
+
+
+class _Journalled(View):
+    def __init__(self, home: Home, job: JobFolder) -> None:
+        super().__init__(progress=False, background=False)
+        self._home, self._job, self._told = home, job, False
+        self.journal, self.ended = journal.Writer(job.journal), Ended("failed", 0.0)
+
+    def on_signal(self, number: int, _frame: Any) -> None:
+        if not self._stop():
+            raise SystemExit(128 + number)
+
+    def _stop(self) -> bool:
+        if (run := last_run()) and run._trainer:
+            run._trainer.stop_asked = True
+        return run is not None
+
+    def _diverted(self, event: Event) -> bool:
+        if isinstance(event, Printed):
+            return super()._diverted(event)
+        with contextlib.suppress(OSError):  # A full disk is the checkpoint's to report.
+            if isinstance(event, Started) and (run := last_run()):
+                self.journal.write(run.plan)
+            self.journal.write(event)
+        if self._job.stop.exists():
+            self._stop()
+        return False
+
+    def close(self, ended: Ended) -> None:
+        if ended.status == "stopped" and (warned := self._home.warned()):
+            self.emit(Noted(f"The run stopped early, since {warned.reason}. `resume` goes on with it.", warning=True))
+        self.ended = ended
+        super().close(ended)

@@ -1,0 +1,165 @@
+"""Packs each lane's code, finds the tensors that it needs, and refuses what processes would train differently."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dlnb.core.errors import BadType, BadValue, Error
+from dlnb.pipeline import generators, rehearsal
+from dlnb.pipeline.attributes import plain
+from dlnb.pipeline.batchnorm import batch_norms
+from dlnb.pipeline.distributed import post, programs
+from dlnb.pipeline.distributed.mirror import Mirror
+from dlnb.pipeline.distributed.orders import Part
+from dlnb.pipeline.distributed.team import Team
+from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.plan import ranges
+from dlnb.pipeline.planner import Choice
+from dlnb.pipeline.traced import Program, TracedBlocks
+
+_INSTEAD = 'Use `engine="threads"`.'
+
+
+class Hand(NamedTuple):
+    """What one lane is dealt."""
+
+    part: bytes
+    traits: bytes
+    recipe: bytes  # Of its optimizer.
+    numbers: frozenset[int]
+
+
+class Dealer:
+    def __init__(self, learner: Learner, choice: Choice, metrics: dict[str, Any], team: Team, mirror: Mirror) -> None:
+        self._learner, self._choice, self._metrics, self._team, self._mirror = learner, choice, metrics, team, mirror
+        self._port = programs.porter(choice.blocks) if isinstance(choice.blocks, TracedBlocks) else None
+        self._refuse_model()
+        if not rehearsal.is_torchs(learner.optimizer) and (reason := _optimizers_flaw(learner, choice.plan.lanes > 1)):
+            raise BadValue(f"{type(learner.optimizer).__name__} can't run in processes: {reason}. {_INSTEAD}")
+
+    def hands(self, needed: list[Program]) -> list[Hand]:
+        plan, mirror = self._choice.plan, self._mirror
+        mirror.look()
+        traits, found = mirror.traits(), []
+        for lane in range(plan.lanes):
+            numbers = set[int]()
+            part = self._pack(self._part(lane, needed), numbers)
+            own = self._pack({number: traits[number] for number in sorted(numbers)}, set(numbers), closed=True)
+            found.append(Hand(part, own, self._recipe(numbers), frozenset(numbers)))
+        self._refuse_shared_buffers(found, {number: each.name for number, each in traits.items()})
+        return found
+
+    def _part(self, lane: int, needed: list[Program]) -> Part:
+        choice, plan = self._choice, self._choice.plan
+        parts = list(enumerate(ranges(plan.balance)))[lane :: plan.lanes]
+        stages = {stage: list(choice.blocks.items[part]) for stage, part in parts}
+        own = [block.index for blocks in stages.values() for block in blocks]
+        ported = [self._port(program, own) for program in needed] if self._port else []
+        if plan.stages - 1 not in stages:
+            return Part(stages, ported, None, {})
+        return Part(stages, ported, dataclasses.replace(choice.objective, loss_count=None), self._metrics)
+
+    def _recipe(self, numbers: set[int]) -> bytes:
+        optimizer, known = self._learner.optimizer, self._mirror.numbers
+        own = {key: value for key, value in vars(optimizer).items() if key not in ("state", "param_groups", "step")}
+        own.pop("_opt_called", None)
+        groups = [[w for w in group["params"] if known.get(w) in numbers] for group in optimizer.param_groups]
+        return self._pack((type(optimizer), own, groups), set(numbers), closed=True)
+
+    def _pack(self, thing: Any, numbers: set[int], closed: bool = False) -> bytes:
+        """Adds to `numbers` the model's tensors that `thing` refers to. If `closed`, it may refer to no others."""
+        known, count = self._mirror.numbers, len(numbers)
+        trained = {w.untyped_storage().data_ptr() for w in self._learner.weights.values() if w.requires_grad} - {0}
+
+        def refer(tensor: Tensor) -> int | None:
+            if tensor in known:
+                numbers.add(known[tensor])
+            elif post.is_plain(tensor) and tensor.untyped_storage().data_ptr() in trained:
+                raise BadValue(
+                    f"A layer or the loss keeps a view of a weight, which a process can't follow. {_INSTEAD}"
+                )
+            return known.get(tensor)
+
+        try:
+            body = self._team.pack(thing, refer)
+        except Error:
+            raise
+        except Exception as error:
+            culprit = self._culprit(lambda each: post.Packer(known.get).pack(each))
+            raise BadType(f"{culprit} can't be sent to another process: {error}. {_INSTEAD}") from None
+        if closed and len(numbers) > count:
+            raise BadValue(f"The optimizer or a hook refers to weights of other stages. {_INSTEAD}")
+        return body
+
+    def _culprit(self, pack: Callable[[Any], Any]) -> str:
+        layers = reversed(list(self._learner.model.named_modules()))
+        suspects = [(f"The model's {path}.{name}".replace(" .", " "), v) for path, m in layers for name, v in plain(m)]
+        suspects += [("`loss`", self._learner.loss), ("`metrics`", self._metrics)]
+        for title, thing in [*suspects, ("The model", self._learner.model)]:
+            try:
+                pack(thing)
+            except Exception:
+                return title
+        return "`optimizer` or a hook"
+
+    def _refuse_model(self) -> None:
+        survey, addresses = self._choice.survey, dict[int, str]()
+        if reason := survey.unrepeatable or survey.counting:
+            raise BadValue(f"Processes can't train this model: {reason}, and that would be lost. {_INSTEAD}")
+        for block in (self._choice.blocks.items[index] for index in survey.writers):
+            layers = [each for each in block.module.modules() if not isinstance(each, nn.modules.batchnorm._NormBase)]
+            if any(buffer is None for layer in layers for buffer in layer._buffers.values()):
+                raise BadValue(f"Processes can't train this model: {block.label} has a buffer that is None. {_INSTEAD}")
+        for number, each in self._mirror.traits().items():
+            tensor = self._mirror.tensors[number]
+            if not post.is_plain(tensor):
+                raise BadValue(f"Processes take only plain, dense weights, and {each.name} is not one. {_INSTEAD}")
+            if tensor.numel() and addresses.setdefault(tensor.data_ptr(), each.name) != each.name:
+                fix = "Tie them by giving both layers the same Parameter."
+                raise BadValue(f"{each.name} shares its memory with {addresses[tensor.data_ptr()]}. {fix}")
+
+    def _refuse_shared_buffers(self, hands: list[Hand], names: dict[int, str]) -> None:
+        blocks = self._choice.blocks.items
+        changing = [*batch_norms(self._learner.model), *(blocks[n].module for n in self._choice.survey.writers)]
+        for number in {self._mirror.numbers[buffer] for module in changing for buffer in module.buffers()}:
+            if sum(number in hand.numbers for hand in hands) > 1:
+                raise BadValue(
+                    f"{names[number]} changes as the model runs, and two processes would have it: two stages use it, "
+                    f"or the loss or a metric refers to the model. {_INSTEAD}"
+                )
+
+
+def _optimizers_flaw(learner: Learner, split: bool) -> str:
+    """From steps on tiny weights: by one optimizer, and by two that have half of them each."""
+    noise, results = torch.Generator().manual_seed(0), []
+    shapes = {name: [min(size, 3) for size in weight.shape] for name, weight in learner.weights.items()}
+    draws = {
+        name: torch.randn(5, *shape, generator=noise) * (1 + n % 3) for n, (name, shape) in enumerate(shapes.items())
+    }
+    try:
+        for parts in (1, 2)[: 1 + split]:
+            tiny = {
+                n: nn.Parameter(draws[n][0].to(w.dtype, copy=True), w.requires_grad) for n, w in learner.weights.items()
+            }
+            for part in range(parts):
+                twin, own = rehearsal.twin(learner, tiny), set(list(tiny.values())[part::parts])
+                for group in twin.param_groups:
+                    group["params"] = [weight for weight in group["params"] if weight in own]
+                before = copy.copy(vars(twin))
+                for step in range(1, 5):
+                    for name, weight in tiny.items():
+                        weight.grad = draws[name][step].to(weight.dtype, copy=True) if weight in own else None
+                    with generators.using(generators.capture()):
+                        twin.step()
+                for key, value in vars(twin).items():
+                    if type(value) in (int, float) and before.get(key) != value:
+                        return f"it keeps {key} outside its state"
+            results.append(tiny.values())
+    except Exception:  # The first step will tell.
+        return ""
+    alike = all(torch.allclose(*pair, equal_nan=True) for pair in zip(results[0], results[-1], strict=True))
+    return "" if alike else "a weight's update depends on other weights, or on chance"

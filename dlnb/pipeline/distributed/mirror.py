@@ -1,0 +1,146 @@
+"""The user's own model and optimizer, which lag behind the ranks' until they are asked for."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dlnb.pipeline.distributed import post
+from dlnb.pipeline.distributed.orders import Traits
+from dlnb.pipeline.distributed.team import Team
+from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.trees import map_tensors
+
+KINDS = ("values", "state")
+_BATCH = 1 << 23  # Bytes of weights in one message, unless a single tensor has more.
+
+
+class Mirror:
+    def __init__(self, learner: Learner, team: Team, spill: Path | None) -> None:
+        """With `spill`, the optimizer's state is kept in files there, and not in memory."""
+        self._learner, self._team, self._spill = learner, team, spill
+        self.tensors: list[Tensor] = []
+        self.numbers: dict[Tensor, int] = {}
+        self.holders: dict[int, tuple[int, ...]] = {}
+        self.behind: set[str] = set()  # The kinds of which the ranks have something newer.
+        self.torn = False  # A fetch broke off, so the tensors are of two steps.
+        self.told: list[dict[str, Any]] = []  # The groups' settings, as the ranks have them.
+        self.look()
+
+    def look(self) -> None:
+        """A callback may have added tensors."""
+        for module in self._learner.modules:
+            for tensor in (*module.parameters(), *module.buffers()):
+                if self.numbers.setdefault(tensor, len(self.tensors)) == len(self.tensors):
+                    self.tensors.append(tensor)
+
+    def traits(self) -> dict[int, Traits]:
+        keys, names = defaultdict(list), {weight: name for name, weight in self._learner.weights.items()}
+        for part, module in zip(("model", "loss"), self._learner.modules, strict=False):
+            for key, tensor in module.state_dict(keep_vars=True).items():
+                if isinstance(tensor, Tensor):
+                    keys[tensor].append((part, key))
+            names = {tensor: name for name, tensor in module.named_buffers()} | names
+        return {
+            number: Traits(
+                names.get(tensor, str(number)),
+                keys[tensor],
+                isinstance(tensor, nn.Parameter),
+                tensor.requires_grad,
+                vars(tensor),
+                *post.hooks_of(tensor),
+            )
+            for number, tensor in enumerate(self.tensors)
+        }
+
+    def changed_settings(self) -> list[dict[str, Any]]:
+        groups = self._learner.optimizer.param_groups
+        self.told = self.told or [{} for _ in groups]
+        found = [
+            {key: value for key, value in settings_of(group).items() if not _same(value, told.get(key, ...))}
+            for group, told in zip(groups, self.told, strict=True)
+        ]
+        for told, changed in zip(self.told, found, strict=True):
+            told.update(changed)
+        return found
+
+    def push(self, kind: str, numbers: Iterable[int]) -> None:
+        def item(number: int) -> Any:
+            tensor = self.tensors[number]
+            if kind == "state":
+                return self._learner.optimizer.state.get(tensor)
+            return isinstance(tensor, nn.Parameter), tensor.detach()
+
+        for turn in self._turns(numbers, lambda number: self.holders.get(number, ())):
+            self._team.ask("take", {rank: (kind, {n: item(n) for n in some}) for rank, some in turn.items()})
+
+    def pull(self, kinds: Collection[str] = KINDS) -> None:
+        for kind in [kind for kind in (*KINDS, "gradients") if kind in kinds and kind in self.behind]:
+            torn = self.torn
+            for turn in self._turns(self.holders, lambda number: self.holders[number][:1]):
+                answers = self._team.ask("give", {rank: (kind, some) for rank, some in turn.items()})
+                self.torn = torn or kind != "gradients"
+                for number, item in (pair for items in answers.values() for pair in items.items()):
+                    self._adopt(kind, self.tensors[number], item)
+                del answers
+            if kind == "state":
+                self._pull_settings()
+            self.behind.remove(kind)
+            self.torn = torn
+
+    def _adopt(self, kind: str, tensor: Tensor, item: Any) -> None:
+        if kind == "gradients":
+            tensor.grad = item
+        elif kind == "state":
+            if item:
+                self._learner.optimizer.state[tensor] = map_tensors(self._spilled, item) if self._spill else item
+        elif (tensor.shape, tensor.dtype) == (item.shape, item.dtype) and 0 not in tensor.stride():
+            tensor.data.copy_(item)
+        else:
+            tensor.data = item
+
+    def _spilled(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes < 1 << 20 or not tensor.is_contiguous():
+            return tensor
+        with tempfile.NamedTemporaryFile(dir=self._spill) as file:
+            return torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype).view_as(tensor).copy_(tensor)
+
+    def _pull_settings(self) -> None:
+        """Some optimizers count their steps in their groups."""
+        told = [dict(each) for each in self.told]
+        for groups in self._team.ask("settings", dict.fromkeys(self._team.in_use, ())).values():
+            for number, before in enumerate(told):
+                news = {key: value for key, value in groups[number].items() if not _same(value, before.get(key, ...))}
+                news = {key: v for key, v in news.items() if not (isinstance(v, Tensor) and key == "lr")}
+                self._learner.optimizer.param_groups[number].update(news)
+                self.told[number].update(news)
+
+    def _turns(self, numbers: Iterable[int], ranks: Callable[[int], Iterable[int]]) -> Iterator[dict[int, list[int]]]:
+        batches, sizes = defaultdict[int, list[list[int]]](list), dict[int, int]()
+        for number in numbers:
+            size = self.tensors[number].nbytes
+            for rank in ranks(number):
+                if sizes.get(rank, _BATCH) + size >= _BATCH:
+                    batches[rank].append([])
+                    sizes[rank] = 0
+                batches[rank][-1].append(number)
+                sizes[rank] += size
+        for turn in range(max(map(len, batches.values()), default=0)):
+            yield {rank: own[turn] for rank, own in batches.items() if turn < len(own)}
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _same(first: Any, second: Any) -> bool:
+    """What can change in place, as a tensor or a list can, is never taken for the same."""
+    plain = isinstance(first, int | float | str | tuple | None) and not isinstance(first, Tensor)
+    try:
+        return plain and type(first) is type(second) and bool(first == second)
+    except (RuntimeError, ValueError):
+        return False

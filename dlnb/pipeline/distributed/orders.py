@@ -1,0 +1,104 @@
+"""What the engine and its ranks tell each other."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from dlnb.core.events import Span
+from dlnb.pipeline.audit import Term
+from dlnb.pipeline.blocks import Block
+from dlnb.pipeline.draws import Guard
+from dlnb.pipeline.objective import Objective
+from dlnb.pipeline.plan import Plan
+from dlnb.pipeline.traced import Program
+from dlnb.pipeline.update import Size
+
+
+@dataclass(frozen=True)
+class Part:
+    """The user's code that one lane runs."""
+
+    stages: dict[int, list[Block]]
+    programs: list[Program]
+    objective: Objective | None  # With the last stage.
+    metrics: dict[str, Any]
+
+
+class Traits(NamedTuple):
+    """All of one of the model's tensors but its values."""
+
+    name: str
+    keys: list[tuple[str, str]]  # "model" or "loss", and its key in that one's state.
+    is_weight: bool
+    requires_grad: bool
+    attributes: dict[str, Any]
+    hooks: list[Any]
+    later_hooks: list[Any]
+
+
+@dataclass(frozen=True)
+class Seating:
+    """The same for every rank."""
+
+    plan: Plan
+    holders: dict[int, tuple[int, ...]]  # The ranks that have each tensor. The first answers for it.
+    seed: int
+    precision: torch.dtype | None
+    writers: frozenset[int]
+    threads: int | None
+    settings: dict[str, Any]  # Of torch itself.
+
+
+class Order(NamedTuple):
+    """One batch, for one rank."""
+
+    key: object
+    when: str
+    chunks: int  # Of this replica.
+    first: int
+    guards: list[Guard]
+    programs: list[int]
+    # These two hold the user's objects. A rank unpacks them only once its failure can't strand the others.
+    inputs: bytes | None
+    aim: bytes
+    whole: bool = False
+    scale: float = 1.0
+    timed: bool = False
+    stilled: bool = False
+
+
+class Report(NamedTuple):
+    loss: float
+    terms: list[list[Term]]
+    size: Size  # Of the gradients that this rank answers for.
+    spans: tuple[Span, ...]
+    drew: bool  # Something drew unguarded, so the step could not be repeated.
+    loss_guard: Guard
+
+
+class Trouble(NamedTuple):
+    """In place of an answer."""
+
+    kind: str  # "error", "voided" or "severed"
+    text: str
+    error: bytes = b""
+
+
+def torchs_settings() -> dict[str, Any]:
+    return {
+        "dtype": torch.get_default_dtype(),
+        "matmul": torch.get_float32_matmul_precision(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "cudnn": {name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic", "allow_tf32")},
+    }
+
+
+def adopt(settings: dict[str, Any]) -> None:
+    torch.set_default_dtype(settings["dtype"])
+    torch.set_float32_matmul_precision(settings["matmul"])
+    if settings["deterministic"] != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(settings["deterministic"], warn_only=settings["warn"])
+    for name, value in settings["cudnn"].items():
+        setattr(torch.backends.cudnn, name, value)

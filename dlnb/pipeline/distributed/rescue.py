@@ -1,0 +1,117 @@
+"""What ranks on a cluster save when their notebook dies, and how a resume takes it up.
+
+Each rank writes its own tensors on its worker. With every update, rank 0 is also told the trainer's state since the
+last checkpoint, and writes that. Only that very checkpoint can be continued by these files.
+"""
+
+import hashlib
+import socket
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from dlnb.core import files
+from dlnb.core.errors import Error
+from dlnb.pipeline.distributed import post
+from dlnb.pipeline.encoding import Encoder, decode
+from dlnb.pipeline.history import History
+
+if TYPE_CHECKING:
+    from dlnb.pipeline.trainer import Trainer
+
+_KIND, _VERSION = "dlnb rescue", 1
+
+
+class Bookmark(NamedTuple):
+    folder: str
+    base: int  # Tells the checkpoint that it follows.
+    step: int
+    ranks: int  # How many write.
+    steps: list[tuple[int, float, float]]  # New since the last bookmark.
+    state: bytes | None  # For rank 0.
+
+
+def folder_for(save: Path) -> str:
+    return f".rescue-{hashlib.sha256(f'{socket.gethostname()}{save}'.encode()).hexdigest()[:16]}"
+
+
+def base_of(seed: int, losses: list[float]) -> int:
+    return zlib.crc32(repr((seed, len(losses), losses[-100:])).encode())
+
+
+class Bookmarks:
+    """Makes one for each update, once there is a checkpoint."""
+
+    def __init__(self, trainer: "Trainer", save: Path, ranks: int) -> None:
+        self._trainer, self._folder, self._ranks = trainer, folder_for(save), ranks
+        self._saved = self._told = self._base = 0
+
+    def __call__(self, engines: dict[str, Any]) -> Bookmark | None:
+        trainer, history = self._trainer, self._trainer.history
+        if not trainer.saved_step:
+            return None
+        if self._saved != trainer.saved_step:
+            self._saved = self._told = trainer.saved_step
+            self._base = base_of(trainer.course.identity["seed"], history.losses[: self._saved])
+        new, self._told = slice(self._told, None), history.step
+        steps = list(zip(history.epochs[new], history.losses[new], history.lrs[new], strict=True))
+        state = post.pack(trainer.standing() | engines | {"validations": history.validations})
+        return Bookmark(self._folder, self._base, history.step, self._ranks, steps, state)
+
+
+class Will:
+    """A rank's."""
+
+    def __init__(self, files: Path) -> None:
+        self._files, self._steps = files, list[tuple[int, float, float]]()
+        self._mark: Bookmark | None = None
+
+    def after(self, mark: Bookmark) -> "Will":
+        if self._mark and self._mark.base != mark.base:
+            self._steps = []
+        self._mark = mark
+        self._steps += mark.steps
+        return self
+
+    def write(self, rank: int, tensors: dict[str, Any]) -> None:
+        assert self._mark
+        mark, encoder = self._mark, Encoder()
+        folder = self._files / mark.folder
+        folder.mkdir(exist_ok=True)
+        (folder / f"{rank}.json").unlink(missing_ok=True)
+        trainer = mark.state and post.unpack(mark.state) | {"steps": self._steps}
+        content = encoder.encode(tensors | {"trainer": trainer})
+        torch.save({name: tensor.cpu() for name, tensor in encoder.tensors().items()}, folder / f"{rank}.pt")
+        about = {"base": mark.base, "step": mark.step, "ranks": mark.ranks, "content": content}
+        files.write_document(folder / f"{rank}.json", _KIND, _VERSION, about)
+
+
+def take_up(cluster: Any, save: Path, saved: dict[str, Any]) -> bool:
+    """Brings `saved` forward, if the workers have a whole later step."""
+    history = History.of(saved["history"])
+    with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+        with suppress(Error):
+            cluster._get_quietly(folder_for(save), str(Path(scratch, "found")))
+        found = {path: files.read_document(path, _KIND, _VERSION) for path in Path(scratch).glob("*/*.json")}
+        found = {path: each for path, each in found.items() if each["base"] == base_of(saved["seed"], history.losses)}
+        step = max((each["step"] for each in found.values()), default=0)
+        found = {path: each for path, each in found.items() if each["step"] == step}
+        if step <= saved["step"] or any(each["ranks"] != len(found) for each in found.values()):
+            return False
+        for path, each in found.items():
+            part = decode(each["content"], torch.load(path.with_suffix(".pt"), weights_only=True))
+            saved["model"] |= part["model"]
+            saved["loss"] |= {key: value for key, value in part["loss"].items() if key in saved["loss"]}
+            saved["optimizer"]["state"] |= part["state"]
+            if trainer := part["trainer"]:
+                for entry in trainer.pop("steps"):
+                    history.add(*entry)
+                history.validations = trainer.pop("validations")
+                for group, settings in zip(saved["optimizer"]["param_groups"], trainer.pop("groups"), strict=True):
+                    group.update(settings)
+                saved.update(trainer, history=history.state())
+    return True

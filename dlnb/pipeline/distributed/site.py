@@ -1,0 +1,130 @@
+"""One call's processes: starts and measures them, and goes on without those that are lost."""
+
+import dataclasses
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from dlnb.core.errors import Error
+from dlnb.core.events import Emit, Noted
+from dlnb.core.units import plural
+from dlnb.pipeline.batch import Batch
+from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.devices import CPU, Placement
+from dlnb.pipeline.distributed import rescue
+from dlnb.pipeline.distributed.engine import DistributedEngine, Leaving
+from dlnb.pipeline.distributed.team import Team
+from dlnb.pipeline.engine import Engine, Numerics
+from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.options import Layout
+from dlnb.pipeline.planner import Choice
+from dlnb.pipeline.trainer import Trainer
+from dlnb.pipeline.venue import Replan, Site, Venue
+from dlnb.workers.crew import Crew, Gone
+
+
+class Processes(Site):
+    fragile = True
+
+    def __init__(self, venue: Venue, layout: Layout, emit: Emit, cleanup: ExitStack) -> None:
+        self._venue = venue
+        crew = venue.crew or (venue.cluster._crew(emit) if venue.cluster else Crew.here(emit))
+        crew.emit = emit
+        cleanup.callback(crew.close)
+        self._team = Team(crew, layout, emit)
+
+    def catch_up(self, folder: Folder, saved: dict[str, Any]) -> list[Noted]:
+        step = saved["step"]
+        if not (self._venue.cluster and rescue.take_up(self._venue.cluster, folder.path, saved)):
+            return []
+        folder.write(saved)
+        return [Noted(f"The workers had saved step {saved['step']:,} by themselves. The checkpoint was at {step:,}.")]
+
+    def measured(self, layout: Layout) -> Layout:
+        self._layout = dataclasses.replace(layout, fleet=self._team.fleet(layout.precision))
+        return self._layout
+
+    def engine(
+        self, learner: Learner, choice: Choice, numerics: Numerics, placement: Placement, metrics: dict[str, Any]
+    ) -> Engine:
+        self._learner, self._plan = learner, choice.plan
+        self._vacate()
+        self._engine = DistributedEngine(learner, choice, numerics, self._team, metrics, self._venue.spill)
+        return self._engine
+
+    def _vacate(self) -> None:
+        """The trials ran on this machine's GPUs, which the ranks may need."""
+        modules = self._learner.modules
+        Placement(modules, self._learner.optimizer).place((module, CPU) for module in modules)
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def ready(self, trainer: Trainer, batch: Batch, replan: Replan) -> None:
+        self._batch, self._replan = batch, replan
+        self._engine.begin(batch, trainer.history.step)
+        self._team.interrupts = lambda: trainer.interrupts.count
+        if self._venue.cluster and (folder := trainer.course.folder):
+            self._engine.bookmark = rescue.Bookmarks(trainer, folder.path, len(self._plan.seats))
+
+    def train(self, trainer: Trainer, emit: Emit) -> str:
+        while True:
+            try:
+                return trainer.train(emit)
+            except Gone as gone:
+                if not self._recover(trainer, gone, emit):
+                    raise
+
+    def _recover(self, trainer: Trainer, gone: Gone, emit: Emit) -> bool:
+        """Whether the run goes on. Either way, the user's model gets the latest whole step that there is."""
+        folder, feed = trainer.course.folder, trainer.course.feed
+        if isinstance(gone, Leaving):
+            if trainer.stop_asked:
+                return True
+            self._engine.try_to_fetch()
+        elif folder is None:
+            gone.add_note("With `save`, a run goes on from its last checkpoint on the workers that remain.")
+            return False
+        position = None
+        if not self._engine.is_mirrored and folder and folder.has_checkpoint():
+            trainer.load(saved := folder.read())
+            position = saved["position"]
+            del saved
+        if not self._engine.is_mirrored or trainer.interrupts.count or trainer.stop_asked:
+            return False
+        if position and feed.one_shot:
+            gone.add_note("The run can't go back to its checkpoint, since `data` is a one-shot iterator.")
+            return False
+        emit(Noted(str(gone), warning=True))
+        try:
+            if position and not feed.restore(position):
+                emit(Noted("The data doesn't repeat itself, so the run differs from an unbroken one.", warning=True))
+            if not self._reseat(trainer, gone):
+                return False
+        except Error as error:
+            gone.add_note(f"The run can't go on without it. {error}")
+            return False
+        calendar, history = trainer.course.calendar, trainer.history
+        emit(self._plan._started(calendar.total_steps(feed.length), calendar.epochs))
+        emit(history.restored())
+        emit(Noted(f"The run went on after step {history.step:,}, on {plural(len(self._plan.seats), 'rank')}."))
+        return True
+
+    def _reseat(self, trainer: Trainer, gone: Gone) -> bool:
+        while self._team.go_on_without(gone.ranks):
+            # The same chunks make the same draws.
+            layout = dataclasses.replace(self._layout, chunks=self._plan.chunks)
+            if len(self._team) < self._plan.lanes:
+                schedule = None if layout.schedule == "interleaved" else layout.schedule
+                layout = dataclasses.replace(layout, stages=None, balance=None, starts=(), schedule=schedule)
+            try:
+                choice = self._replan(self.measured(layout), self._batch)
+                self._plan = choice.plan
+                self._vacate()
+                self._engine.reseat(choice, trainer.history.step)
+                self.ready(trainer, self._batch, self._replan)
+            except Gone as another:
+                gone = another
+            else:
+                return True
+        return False

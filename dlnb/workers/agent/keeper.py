@@ -1,0 +1,192 @@
+"""Keeps a crew's processes on one machine: relays their messages and output, and sees when one is dead or frozen."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from dlnb.workers.agent import processes, ranks
+from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.use import Meter
+from dlnb.workers.masks import Mask
+from dlnb.workers.wire import Wire, over_standard_streams
+
+_FROZEN = 7.0  # Seconds in which a process has neither spoken nor used a core.
+_ON_DISK = 120.0  # The same, for one that waits for its disk, as the first import on a new instance does.
+_DESERTED = 300.0  # Seconds without a word from the other end, as when a laptop is closed.
+_PARTING = 600.0  # Seconds that processes may then take to save.
+
+
+class _Kept(ranks.Rank):
+    def __init__(self, module: str, env: dict[str, str], folder: Path, mask: Mask) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "dlnb.workers.agent.member", module, str(theirs.fileno())]
+            super().__init__(command, env, folder, mask, [theirs.fileno()])
+        self.wire = Wire(self.socket.recv_into, self.socket.send)
+        self.watched = psutil.Process(self.process.pid)
+        self.heard, self.relaying = time.monotonic(), False
+        self.verdict = ""
+        self._spent = 0.0
+
+    def is_frozen(self) -> bool:
+        """Silence alone may be a long call that holds Python's lock."""
+        with contextlib.suppress(psutil.Error):
+            before, self._spent = self._spent, sum(self.watched.cpu_times()[:2])
+            if self.relaying or self._spent != before:
+                self.heard = time.monotonic()
+            limit = _ON_DISK if self.watched.status() == psutil.STATUS_DISK_SLEEP else _FROZEN
+            return time.monotonic() - self.heard > limit
+        return False
+
+
+class Keeper:
+    def __init__(self, wire: Wire, home: Home | None) -> None:
+        """Without a `home`, it serves a notebook on this machine."""
+        self._wire, self._home = wire, home
+        self._mark = os.environ.get(processes.MARK) or (home.mark("crew") if home else "")
+        self._mark += f"{secrets.token_hex(6)}/"
+        self._meter = Meter(Path.cwd(), dict(os.environ) | (home.settings["devices"] | home.env() if home else {}))
+        self._kept: dict[int, _Kept] = {}
+        self._lock = threading.RLock()  # Held while the processes are replaced, or their pipes are read.
+        self._heard = time.monotonic()
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # The other end hears of its cause, and decides.
+        address = self._home.settings["address"] if self._home else "127.0.0.1"
+        threading.Thread(target=self._watch, daemon=True).start()
+        with contextlib.suppress(OSError, EOFError):
+            self._wire.send({"gpus": len(self._meter.cards), "address": address})
+            while "end" not in (received := self._wire.receive())[0]:
+                self._heard = time.monotonic()
+                self._obey(*received)
+            self._end()
+        self._part()
+
+    def _obey(self, message: dict[str, Any], body: bytearray) -> None:
+        if "to" in message:
+            with contextlib.suppress(OSError):  # Its end is reported.
+                self._kept[message["to"]].wire.send(message, body)
+        elif "start" in message:
+            with self._lock:
+                self._end()
+                self._wire.send({"turn": message["turn"]})
+                for rank in message["ranks"]:
+                    self._start(message["start"], rank, message["path"])
+
+    def _start(self, module: str, rank: dict[str, str], path: list[str]) -> None:
+        if home := self._home:
+            inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+            env = ranks.environment(home, rank, sys.executable, inherited)
+        else:
+            env = os.environ | ranks.interfaces("127.0.0.1") | rank | {"PYTHONUNBUFFERED": "1", "MPLBACKEND": "agg"}
+            env["PYTHONPATH"] = processes.python_path(*path)
+        folder = home.files if home else Path.cwd()
+        kept = _Kept(module, env | {processes.MARK: self._mark}, folder, Mask(home.env() if home else {}))
+        self._kept[kept.number] = kept
+        threading.Thread(target=self._relay, args=(kept,), daemon=True).start()
+
+    def _relay(self, kept: _Kept) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            while True:
+                message, body = kept.wire.receive()
+                kept.heard, kept.relaying = time.monotonic(), True
+                if "beat" not in message and self._kept.get(kept.number) is kept:
+                    self._say(message | {"from": kept.number}, body)
+                kept.relaying = False
+
+    def _say(self, message: dict[str, Any], body: bytes | bytearray = b"") -> None:
+        with contextlib.suppress(OSError):
+            self._wire.send(message, body)
+
+    def _watch(self) -> None:
+        threading.Thread(target=self._await_desertion, daemon=True).start()
+        due = 0.0
+        while True:
+            with contextlib.suppress(OSError, ValueError):  # Its pipes were closed meanwhile.
+                ranks.wait(list(self._kept.values()))
+            with self._lock:
+                self._report()
+                if time.monotonic() > due:
+                    due = time.monotonic() + 1
+                    self._beat()
+
+    def _report(self, last: bool = False) -> None:
+        for kept in self._kept.values():
+            ended = kept.process.poll() is not None
+            for _, text in ranks.printed([kept], last or ended):
+                self._say({"printed": text})
+            if ended and not kept.verdict:
+                self._lose(kept, kept.ending())
+
+    def _lose(self, kept: _Kept, verdict: str) -> None:
+        kept.verdict = verdict
+        self._say({"lost": kept.number, "how": verdict})
+        kept.signal(signal.SIGKILL, group=True)
+
+    def _beat(self) -> None:
+        use, warned = {}, None
+        cards = self._meter.read()["gpus"] if self._meter.cards else []
+        for kept in [each for each in self._kept.values() if not each.verdict]:
+            if kept.is_frozen():
+                self._lose(kept, f"has been frozen for {_FROZEN:g} s")
+            with contextlib.suppress(psutil.Error):
+                use[kept.number] = kept.watched.cpu_percent() / 100, kept.watched.memory_info().rss
+        if self._home:
+            self._home.limits.mark_busy()
+            with contextlib.suppress(Exception):  # The cluster is being terminated.
+                warned = self._home.warned()
+        self._say({"beat": use, "cards": cards, "warned": warned and warned.reason})
+
+    def _await_desertion(self) -> None:
+        while not self._home or time.monotonic() - self._heard < _DESERTED:
+            time.sleep(1)
+        self._part()
+
+    def _part(self) -> None:
+        """The other end is gone. On a worker, the processes get the time to save."""
+        kept, limit = list(self._kept.values()), time.monotonic() + (_PARTING if self._home else 0)
+        for each in kept:
+            with contextlib.suppress(OSError):
+                each.socket.shutdown(socket.SHUT_RDWR)
+        while time.monotonic() < limit and any(each.running() for each in kept):
+            time.sleep(0.1)
+        processes.end(self._mark)
+        os._exit(0)
+
+    def _end(self) -> None:
+        with self._lock:
+            self._report(last=True)
+            ending, self._kept = self._kept, {}
+            for kept in ending.values():
+                kept.close()
+                kept.socket.close()
+
+
+def join(home: Home, address: str, port: int, token: str) -> None:
+    """In a job: serves the process that leads it, on worker 0."""
+    limit = time.monotonic() + _PARTING
+    while True:
+        try:
+            line = socket.create_connection((address, port), 10)
+            break
+        except OSError as error:
+            if time.monotonic() > limit:
+                sys.exit(f"dlnb: worker 0 can't be reached at {address}: {error}")
+            time.sleep(0.2)
+    line.settimeout(None)
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    line.sendall(f"{token}{int(os.environ['GROUP_RANK']):04}".encode())
+    Keeper(Wire(line.recv_into, line.send), home).serve()
+
+
+if __name__ == "__main__":
+    Keeper(over_standard_streams()[0], Home(Path(sys.argv[1])) if sys.argv[1:] else None).serve()

@@ -1,0 +1,59 @@
+"""A crew's process. It listens and beats from its first moment, and hands over to the module that it was given."""
+
+import contextlib
+import importlib
+import os
+import socket
+import sys
+import threading
+import types
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from dlnb.workers.wire import Wire, every_second, parts
+
+
+class Member:
+    def __init__(self, line: socket.socket) -> None:
+        self.on_abandon: Callable[[int], None] = lambda ticket: None  # Called in another thread.
+        self._wire = Wire(line.recv_into, line.send)
+        self._inbox: SimpleQueue[tuple[int, bytearray] | None] = SimpleQueue()
+        every_second(lambda: self._wire.send({"beat": True}))
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def receive(self) -> tuple[int, bytearray] | None:
+        """A ticket and its message, or None once the other end is gone."""
+        return self._inbox.get()
+
+    def send(self, ticket: int, body: bytes) -> None:
+        with contextlib.suppress(OSError):
+            for more, part in parts(body):
+                self._wire.send({"ticket": ticket, "more": more}, part)
+
+    def _listen(self) -> None:
+        whole = bytearray()
+        with contextlib.suppress(OSError, EOFError):
+            while True:
+                message, body = self._wire.receive()
+                if "abandon" in message:
+                    self.on_abandon(message["abandon"])
+                    continue
+                whole = whole.__iadd__(body) if whole else body
+                if not message["more"]:
+                    self._inbox.put((message["ticket"], whole))
+                    whole = bytearray()
+        self._inbox.put(None)
+        self.on_abandon(sys.maxsize)
+
+
+def main(module: str, descriptor: str) -> None:
+    os.set_inheritable(int(descriptor), False)
+    member = Member(socket.socket(fileno=int(descriptor)))
+    vars(sys)["dlnb_member"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    sys.argv[:] = [""]
+    importlib.import_module(module).serve(member)
+    os._exit(0)  # A process group's threads might wait for ever.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
