@@ -26,8 +26,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def is_thinned_out(item):
+    """A run in processes costs ten in threads. So there, a test takes every third layout, and its name says which."""
+    from tests.support.plain import LAYOUTS
+
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    if given.get("engine") != "distributed" or given.get("layout") not in LAYOUTS or os.environ.get("ALL_LAYOUTS"):
+        return False
+    others = [index for name, index in item.callspec.indices.items() if name == "loss"]
+    return bool((LAYOUTS.index(given["layout"]) + len(item.originalname) + sum(others)) % 3)
+
+
 def pytest_collection_modifyitems(items):
     """The longest files first, so that two workers end together."""
+    items[:] = [item for item in items if not is_thinned_out(item)]
     items.sort(key=lambda item: item.path.name not in ("test_notebooks.py", "test_packaging.py"))
 
 

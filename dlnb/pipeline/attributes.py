@@ -44,6 +44,13 @@ def fingerprint(model: nn.Module) -> dict[str, Hashable]:
     return found
 
 
+def of_callable(thing: Any) -> dict[str, Hashable]:
+    if isinstance(thing, nn.Module):
+        return fingerprint(thing)
+    named = _variables(thing) if isinstance(thing, FunctionType) else getattr(thing, "__dict__", {}).items()
+    return {name: _value(value, {}, 2) for name, value in named}
+
+
 def first_change(before: dict[str, Any], after: dict[str, Any]) -> str | None:
     return next((name for name in before | after if before.get(name, ...) != after.get(name, ...)), None)
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +42,7 @@ class Survey:
     changed_by_chunks: str = ""
     unrepeatable: str = ""
     counting: str = ""  # It may count its calls, which chunks and recomputation multiply.
+    stateful_loss: str = ""
 
     def forget_tensors(self) -> None:
         self.sample, self.output, self.pieces = Batch((), None, 0), None, []
@@ -120,6 +122,19 @@ def _dissect(probe: Probe, found: Survey, objective: Objective, vault: Vault) ->
                 reason = "the loss may use a value that a layer left behind"
         if reason:
             found.uncuttable = found.unchunkable = reason
+    if not is_stock(objective.loss) and not objective.is_own:
+        found.stateful_loss = _state_of_loss(probe, found, objective)
+
+
+def _state_of_loss(probe: Probe, found: Survey, objective: Objective) -> str:
+    """The first call may fill a cache."""
+    device, states = probe.stage_devices[-1], []
+    with suppress(Exception), probe.seeded(probe.blocks[-1]), probe.autocast(device):
+        for _ in range(2):
+            objective.loss(found.output, map_tensors(lambda t: t.to(device), found.sample.target))
+            states.append(attributes.of_callable(objective.loss))
+    name = attributes.first_change(*states) if states[1:] else None
+    return f"the loss changes {name} as it runs" if name else ""
 
 
 def _try_block(probe: Probe, block: Block, values: Values, found: Survey, marks: list[weakref.ref[_Mark]]) -> Values:

@@ -218,13 +218,13 @@ class TracedBlocks(Blocks):
 
 
 def run_piece(program: Program, blocks: TracedBlocks | None, index: int, holder: nn.Module, live: Any) -> Values:
-    """Without `blocks`, the pieces hold their weights and layers in place of names."""
+    """Without `blocks`, the pieces hold their layers, and the weights that `holder` lacks, in place of names."""
     piece, held = program.pieces[index], dict(own_tensors(holder))
     device = next(iter(held.values() or tensors(live))).device
 
     def find(weight: Any) -> Any:
-        if blocks is not None and isinstance(weight, str):
-            weight = held[weight] if weight in held else blocks.tensor(weight)
+        if isinstance(weight, str):
+            weight = held[weight] if weight in held or blocks is None else blocks.tensor(weight)
         return weight.to(device)
 
     norms = map(blocks.model.get_submodule, piece.norms) if blocks is not None else piece.norms

@@ -88,6 +88,9 @@ class Connection:
     def _lost(self, error: BaseException) -> Lost:
         if isinstance(error, TimeoutError):
             return Lost(f"{self._title} has been silent for {SILENCE:g} s.")
+        return Lost(f"{self._title} can't be reached: {self.last_words() or 'the connection closed'}.")
+
+    def last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         said = ""
@@ -96,7 +99,7 @@ class Connection:
             lines = self._complaints.read()[-4000:].decode(errors="replace").splitlines()
             changed = [line.strip("@ ") for line in lines if "HAS CHANGED" in line]
             said = " ".join([*changed, *[line.strip() for line in lines if line.strip()][-3:]])
-        return Lost(f"{self._title} can't be reached: {said.rstrip('.') or 'the connection closed'}.")
+        return said.rstrip(".")
 
 
 def sever(thread: threading.Thread) -> None:

@@ -46,6 +46,7 @@ class Line:
     def __init__(self, end: socket.socket, title: str, close: Callable[[], Any], worker: Worker | None = None) -> None:
         self.title, self.worker = title, worker
         self.lost = self.warned = ""
+        self.link: Connection | None = None  # Which closes when nothing refers to it.
         self.beat: dict[str, Any] = {"beat": {}, "cards": []}
         self._socket, self._close = end, close
         self.wire = Wire(end.recv_into, self._write)
@@ -70,12 +71,16 @@ class Line:
             link.close()
 
         link.greet()
-        return cls(link.socket, title, close)
+        line = cls(link.socket, title, close)
+        line.link = link
+        return line
 
     @classmethod
     def to(cls, worker: Worker) -> "Line":
         link = worker.run_agent("keeper")
-        return cls(link.socket, worker.title, link.close, worker)
+        line = cls(link.socket, worker.title, link.close, worker)
+        line.link = link
+        return line
 
     def _write(self, content: memoryview) -> int:
         while True:  # Only the silence of the other direction tells that it is lost.
@@ -227,8 +232,11 @@ class Crew:
                     if not message["more"]:
                         self._inbox.put(Answer(rank, message["ticket"], partial.pop(rank)))
         except (OSError, EOFError) as error:
-            how = f"has been silent for {SILENCE:g} s" if isinstance(error, TimeoutError) else "has hung up"
             if not self._closing:
+                if isinstance(error, TimeoutError):
+                    how = f"has been silent for {SILENCE:g} s"
+                else:
+                    how = f"has hung up: {line.link.last_words() if line.link else ''}".rstrip(": ")
                 line.lost = f"{line.title or 'The keeper of the processes'} {how}."
             line.sever()
             self._inbox.put(None)

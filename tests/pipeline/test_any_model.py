@@ -15,6 +15,7 @@ from tests.support.plain import (
     assert_same,
     assert_trains_like_the_plain_loop,
     batches,
+    both_engines,
     every_layout,
     fit,
     mlp,
@@ -37,9 +38,9 @@ def traces(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize(("stages", "schedule"), [(2, "1f1b"), (4, "zero-bubble")])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "vit", "resnet"])
-def test_hugging_face_models(name, stages, schedule):
+def test_hugging_face_models(name, engine):
+    stages, schedule = (2, "1f1b") if (engine == "threads") == (len(name) > 3) else (3, "zero-bubble")
     model, data = zoo.pretrained_kind(name)
     options = {"stages": stages, "schedule": schedule, "chunks": 1 if name == "resnet" else 2, "check": stages == 2}
     # These compute their loss or their norms in float32.
@@ -47,6 +48,7 @@ def test_hugging_face_models(name, stages, schedule):
     assert run.plan.stages == stages and all(stage.parameters for stage in run.plan.layers)
 
 
+@both_engines
 def test_afterwards_the_model_generates_and_saves_as_before(tmp_path):
     (model, data), prompt = zoo.pretrained_kind("gpt2"), torch.tensor([[3, 4]])
     reference, attributes = copy.deepcopy(model), [set(vars(module)) for module in model.modules()]
@@ -60,6 +62,7 @@ def test_afterwards_the_model_generates_and_saves_as_before(tmp_path):
     assert_same(type(model).from_pretrained(tmp_path, dtype=torch.float64), model, 0)
 
 
+@both_engines
 def test_lora_with_a_tokenizers_output(tmp_path):
     import peft
     import transformers
@@ -81,6 +84,7 @@ def test_a_tuple_of_inputs_with_torchs_loss_on_the_logits():
 
 
 @every_layout
+@both_engines
 def test_a_class_from_a_cell_while_sizes_change(layout):
     data = zoo.texts([(6, 9), (11, 5), (1, 12), (3, 20)])
     assert_trains_on_its_own_loss(zoo.Writer().double(), data, **layout)
@@ -102,6 +106,7 @@ def test_a_number_that_keeps_changing_falls_back_on_the_models_own_forward(monke
 
 
 @pytest.mark.parametrize("stages", [2, 4])
+@both_engines
 def test_a_unet_with_a_dice_loss_while_sizes_change(stages):
     def dice(logits, mask):
         chance = logits.softmax(1)[:, 1]
@@ -118,6 +123,7 @@ def test_a_unet_with_a_dice_loss_while_sizes_change(stages):
 
 
 @pytest.mark.filterwarnings("ignore:With 2 chunks")
+@both_engines
 def test_batchnorm_in_a_trace_is_updated_once_a_step_as_in_one_stage():
     data = [(torch.randn(6, 1, 8, 8).double(), torch.randint(2, (6, 8, 8)))] * 2
     whole, split = copy.deepcopy(model := zoo.UNet(nn.BatchNorm2d).double()), model
@@ -205,6 +211,7 @@ def test_how_an_own_loss_splits_is_found_though_the_first_batch_has_no_padding(n
     assert_trains_on_its_own_loss(Weighed(OWN_LOSSES[name]).double(), data, chunks=3)
 
 
+@both_engines
 def test_a_chunk_without_labels_adds_nothing():
     data = zoo.texts([(6, 9)] * 2)
     data[1]["labels"][:2] = -100
@@ -252,6 +259,7 @@ LATE_LOSSES = {
 
 
 @pytest.mark.parametrize("name", LATE_LOSSES)
+@both_engines
 def test_an_own_loss_whose_divisor_shows_only_in_a_later_batch(name):
     (x, y), *later = batches(12, 12, 11)
     later[0][1][:4] = 3

@@ -7,7 +7,7 @@ from torch import nn
 
 from dlnb.core.errors import Notice
 from dlnb.pipeline import devices
-from tests.support.plain import assert_same, batches, fit, mlp, sgd
+from tests.support.plain import assert_same, batches, both_engines, fit, mlp, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
 
 
@@ -31,6 +31,7 @@ def test_a_frozen_one_stays_frozen_and_allows_chunks():
 
 @pytest.mark.parametrize("recompute", ["never", "always"])
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@both_engines
 def test_chunks_normalise_alone_and_statistics_are_the_whole_batchs(recompute, schedule):
     model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(12, 4)).double()
     data = [(torch.randn(11, 2, 3, 3).double(), torch.randint(4, (11,))) for _ in range(3)]

@@ -8,11 +8,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dlnb
 from tests.support import zoo
-from tests.support.plain import Apply, assert_same, batches, every_layout, fit, mlp
+from tests.support.plain import Apply, assert_same, batches, both_engines, every_layout, fit, mlp
 
 
 @pytest.mark.filterwarnings("ignore:With . chunks")
 @every_layout
+@both_engines
 def test_it_passes_says_how_it_compared_and_changes_nothing(layout, capsys):
     def train(**options):
         torch.manual_seed(1)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from dlnb.pipeline import generators
 from dlnb.pipeline.draws import PrivateGenerators
-from tests.support.plain import Apply, assert_same, batches, fit, mlp, plain_loop, sgd
+from tests.support.plain import Apply, assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 
 
 def attention(x):
@@ -61,6 +61,7 @@ def test_a_layer_that_checkpoints_its_own_dropout(reentrant):
     assert_same(model, expected[1])
 
 
+@both_engines
 def test_a_layer_that_draws_only_for_some_batches():
     def run(**options):
         model = nn.Sequential(nn.Linear(6, 6), Apply(lambda x: F.dropout(x) if x.abs().max() > 20 else x), *mlp())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
@@ -26,8 +26,11 @@ def test_uneven_chunks_a_short_batch_and_fewer_rows_than_chunks(layout):
     check(mlp(), batches(11, 11, 7, 2, 1), epochs=2, **layout)
 
 
-@given(st.data())
-def test_any_split_of_any_batches(data):
+def test_any_split_of_any_batches(engine):
+    settings(max_examples=60 if engine == "threads" else 12)(given(st.data())(any_split))()
+
+
+def any_split(data):
     draw = data.draw
     cuts = [0, *sorted(draw(st.sets(st.integers(1, 4)))), 5]
     losses = [F.cross_entropy, nn.CrossEntropyLoss(reduction="sum"), lambda out, y: F.cross_entropy(out, y) ** 2]
@@ -114,11 +117,10 @@ def test_loss_count_lets_a_loss_split(layout):
     check(mlp(), batches(), masked_mean, loss_count=lambda chunk: (chunk[1] > 1).sum(), **layout)
 
 
-def test_loss_count_is_what_keeps_the_whole_batch_from_the_loss():
+def test_loss_count_is_what_keeps_the_whole_batch_from_the_loss(capsys):
     def largest(**options):
-        rows = []
-        fit(mlp(), batches(20), loss=lambda out, y: rows.append(len(y)) or F.cross_entropy(out, y), chunks=4, **options)
-        return max(rows)
+        fit(mlp(), batches(20), loss=lambda out, y: print(len(y)) or F.cross_entropy(out, y), chunks=4, **options)
+        return max(int(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
 
     assert largest() == 20
     assert largest(loss_count=lambda chunk: len(chunk[0])) < 10

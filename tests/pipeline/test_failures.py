@@ -14,7 +14,18 @@ from torch.utils.data import DataLoader, Dataset
 import dlnb
 from dlnb.pipeline.blocks import has_hooks
 from dlnb.pipeline.checkpoint import Folder
-from tests.support.plain import Apply, Tripwire, assert_same, batches, every_layout, fit, mlp, plain_loop, sgd
+from tests.support.plain import (
+    Apply,
+    Tripwire,
+    assert_same,
+    batches,
+    both_engines,
+    every_layout,
+    fit,
+    mlp,
+    plain_loop,
+    sgd,
+)
 
 
 def explode(_):
@@ -35,6 +46,7 @@ def assert_left_after_two_steps(model, *middle):
 
 @every_layout
 @pytest.mark.parametrize("value", [math.nan, math.inf])
+@both_engines
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(layout, value):
     model, data = mlp(), batches()
     data[2][0][7] = value

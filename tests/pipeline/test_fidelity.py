@@ -213,3 +213,7 @@ def test_a_fallback_that_the_dry_run_meets_first_is_still_said(monkeypatch):
     with pytest.warns(Notice, match="own forward.*uses Reversed") as said:
         fit(model, batches(15, 15), stages=2, chunks=2)
     assert len(said) == 1
+
+
+def test_a_buffer_that_a_trace_moves_is_recomputed_from_its_old_value_in_processes(processes):
+    check(Net(moves_a_buffer), batches(11, 5), stages=3, chunks=1, recompute="always")

@@ -11,7 +11,7 @@ from torch import nn
 
 import dlnb
 from tests.support import zoo
-from tests.support.plain import assert_same, batches, fit, mlp, plain_loop, sgd
+from tests.support.plain import assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 
 VAL = batches(9, 2, 6, seed=7)
 X, Y = map(torch.cat, zip(*VAL, strict=True))
@@ -31,6 +31,7 @@ def train(scores, model=None, **options):
     return model, fit(model, batches(), optimizer=sgd(model), val=val, **options)
 
 
+@both_engines
 def test_metrics_are_those_of_all_rows():
     model = mlp()
     metrics = {
@@ -46,6 +47,7 @@ def test_metrics_are_those_of_all_rows():
     assert {"val_loss", "recall_0", "recall_3"} < set(last)
 
 
+@both_engines
 def test_an_own_loss_is_validated_over_all_labelled_tokens():
     model, val = zoo.Writer().double(), zoo.texts([(5, 9), (3, 9)], seed=4)
     run = fit(model, zoo.texts(), loss=None, val=val, chunks=2)
@@ -80,6 +82,7 @@ def test_a_function_gets_the_model_in_eval_mode_and_its_draws_change_nothing():
         ([9, 2, 9, 3, 1], {"val_every": 2}, "finished", 5, 5),
     ],
 )
+@both_engines
 def test_the_best_weights_are_restored_and_loaded(tmp_path, scores, options, status, steps, best):
     model, run = train(scores, save=tmp_path, **options)
     assert (run.status, len(run.losses)) == (status, steps)
@@ -103,6 +106,7 @@ def test_a_resume_that_would_drop_the_best_weights_is_refused(tmp_path):
         train([1, 2, 3], save=tmp_path, resume=True, best=None)
 
 
+@both_engines
 def test_a_layer_that_is_thawed_after_the_best_step_goes_back_too():
     model = mlp()
     model[0].requires_grad_(False)
@@ -118,6 +122,7 @@ def test_a_layer_that_is_thawed_after_the_best_step_goes_back_too():
     assert_same(model[0], first, 0)
 
 
+@both_engines
 def test_callbacks_hear_each_step_and_validation_and_can_stop_the_run():
     heard = []
 

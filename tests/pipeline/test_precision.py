@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.plain import Apply, assert_same, batches, fit, mlp, sgd
+from tests.support.plain import Apply, assert_same, batches, both_engines, fit, mlp, sgd
 
 DATA = [(x.float(), y) for x, y in batches(*[12] * 10)]
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,6 +50,7 @@ def test_every_stage_runs_under_autocast_as_in_torchs_recipe(precision, chunks, 
     assert_same(model, reference, tolerance)
 
 
+@both_engines
 def test_fp16_skips_the_steps_that_torchs_scaler_skips_and_clips_unscaled_gradients(capsys):
     model, reference = mlp().float(), mlp().float()
     losses, skipped = mixed_loop(reference, "fp16", steep, clip=2)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.support.plain import assert_same, batches, every_layout, fit, mlp
+from tests.support.plain import assert_same, batches, both_engines, every_layout, fit, mlp
 
 VAL = batches(9, 2, 6, seed=7)
 X, Y = map(torch.cat, zip(*VAL, strict=True))
@@ -21,6 +21,7 @@ X, Y = map(torch.cat, zip(*VAL, strict=True))
     ],
     ids=["mean", "sum", "weighted", "own"],
 )
+@both_engines
 def test_loss_and_accuracy_are_those_of_all_rows_in_eval_mode(layout, loss):
     model = mlp(nn.Dropout(0.5))
     last = fit(model, batches(), loss=loss, val=VAL, **layout).history[-1]
@@ -69,6 +70,7 @@ def test_validating_changes_nothing_in_the_training():
     assert_same(train(val=DataLoader(TensorDataset(X, Y), 4, shuffle=True), val_every=2), train(), 0)
 
 
+@both_engines
 def test_a_plateau_scheduler_hears_the_validation_loss():
     def plateau(optimizer):
         return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)

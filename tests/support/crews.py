@@ -1,7 +1,36 @@
-"""Real rank processes that serve one run after another, since each takes seconds to start."""
+"""For tests of the distributed engine. `WarmCrew` keeps real ranks between runs, since each takes seconds to start."""
+
+import contextlib
+
+import psutil
+import torch.nn.functional as F
+from torch import nn
 
 from dlnb.core.errors import Lost
 from dlnb.workers.crew import Crew, Line
+from tests.support.plain import assert_same, batches, mlp, plain_loop, sgd
+
+DATA = batches(9, 9, 7)
+LINE = {"loss": "cross_entropy", "chunks": 3, "progress": False}
+
+
+def assert_unbroken(run, model, steps):
+    reference = mlp()
+    optimizer = sgd(reference)
+    assert_same(run.losses, plain_loop(reference, (DATA * steps)[:steps], F.cross_entropy, optimizer))
+    assert_same(model, reference)
+    if run.optimizer:
+        assert_same(run.optimizer, optimizer)
+
+
+def ranks(below=None, within=None):
+    """Those that descend from a process, by default this one, or that work in a cluster's folders."""
+    found, folders = set(), tuple(place.folder for place in within._record.places) if within else ""
+    for process in psutil.process_iter() if within else psutil.Process(below).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "dlnb.workers.agent.member" in process.cmdline() and process.cwd().startswith(folders):
+                found.add(process)
+    return found
 
 
 class _Kept(Crew):
@@ -35,3 +64,28 @@ class WarmCrew:
         if self._crew:
             Crew.close(self._crew)
         self._crew = None
+
+
+class Trap(nn.Module):
+    """Passes its input on. Once it is set, the next process to run it calls `action`."""
+
+    def __init__(self, folder, action):
+        super().__init__()
+        self.file, self.action = folder / "trap", action
+
+    def set_after(self, step):
+        """A callback. It sets the trap only once, even if the run goes back."""
+        steps = {step}
+
+        def callback(run, logs):
+            if logs["step"] in steps:
+                steps.clear()
+                self.file.touch()
+
+        return callback
+
+    def forward(self, value):
+        if self.file.exists():
+            self.file.unlink()
+            self.action()
+        return value

@@ -3,13 +3,20 @@
 import contextlib
 import getpass
 import os
+import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import psutil
+import pytest
+
+_CABLED = "192.0.2."
+# Connects from inside a namespace, and hands the socket to ssh.
+_DIAL = "from socket import *;import sys;send_fds(socket(fileno=1),[b'0'],[create_connection(sys.argv[1:]).detach()])"
 
 
 def program():
@@ -34,8 +41,8 @@ def client_config(path, *lines):
 
 
 class Machine:
-    def __init__(self, root, address, port):
-        self.root, self.address, self.port = root, address, port
+    def __init__(self, root, address, port, prefix=()):
+        self.root, self.address, self.port, self._prefix = root, address, port, prefix
         self.env = {"HOME": str(root / "home"), "DLNB_GUARD": str(root / "var/lib/dlnb")}
         self._sshd = None
         for folder in ("home", "etc/ssh"):
@@ -56,7 +63,7 @@ class Machine:
             Path("/run/sshd").mkdir(exist_ok=True)
         log = self.root / "sshd.log"
         log.unlink(missing_ok=True)
-        self._sshd = subprocess.Popen([program(), "-D", "-f", self.root / "sshd_config", "-E", log])
+        self._sshd = subprocess.Popen([*self._prefix, program(), "-D", "-f", self.root / "sshd_config", "-E", log])
         while not (log.exists() and "listening" in log.read_text()):
             assert self._sshd.poll() is None, log.read_text()
             time.sleep(0.01)
@@ -90,10 +97,30 @@ class Machine:
 
 
 @contextlib.contextmanager
-def hosts(folder, count, env=()):
+def namespaces():
+    """Two networks with one cable between them, and none to this machine. Yields the command that enters each."""
+    holders = [subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; cat"], stdin=-1, stdout=-1) for _ in range(2)]
+    try:
+        if not all(holder.stdout.readline() for holder in holders):
+            pytest.skip("Making a network namespace takes root.")
+        spaces = [["nsenter", f"--net=/proc/{holder.pid}/ns/net"] for holder in holders]
+        cable = f"ip link add cable type veth peer name cable netns {holders[1].pid}"
+        subprocess.run([*spaces[0], *cable.split()], check=True)
+        for number, space in enumerate(spaces, 1):
+            script = f"ip address add {_CABLED}{number}/24 dev cable && ip link set cable up && ip link set lo up"
+            subprocess.run([*space, "sh", "-c", script], check=True)
+        yield spaces
+    finally:
+        for holder in holders:
+            holder.communicate()
+
+
+@contextlib.contextmanager
+def hosts(folder, count, env=(), spaces=()):
     """Yields the machines, and the path of an ssh configuration that trusts them."""
-    user_key, port = make_key(folder / "user-key"), free_port()
-    machines = [Machine(folder / f"machine{n}", f"127.0.0.{n + 1}", port) for n in range(count)]
+    user_key, port, network = make_key(folder / "user-key"), free_port(), _CABLED if spaces else "127.0.0."
+    prefixes = spaces or [()] * count
+    machines = [Machine(folder / f"machine{n}", f"{network}{n + 1}", port, prefixes[n]) for n in range(count)]
     try:
         with (folder / "known_hosts").open("w") as known:
             for machine in machines:
@@ -101,7 +128,11 @@ def hosts(folder, count, env=()):
                 machine.start(user_key, env)
                 machine.host = f"{getpass.getuser()}@{machine.address}:{port}"
         lines = f"IdentityFile {folder}/user-key", f"UserKnownHostsFile {folder}/known_hosts"
-        yield machines, client_config(folder / "ssh_config", *lines)
+        config = Path(client_config(folder / "ssh_config", *lines))
+        if spaces:  # The first word on a host counts.
+            dial = f"ProxyCommand {shlex.join([*spaces[0], sys.executable, '-Ic', _DIAL])} %h %p"
+            config.write_text(f"Host {network}*\n{dial}\nProxyUseFdpass yes\n{config.read_text()}")
+        yield machines, str(config)
     finally:
         for machine in machines:
             machine.power_off()

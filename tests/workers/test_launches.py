@@ -249,7 +249,7 @@ def test_the_policy_in_the_manual_allows_just_the_calls_that_are_made():
                 words = [each.value for each in node.args[:2] if isinstance(each, ast.Constant)]
                 made |= {":".join(words).replace("service-quotas", "servicequotas")} if len(words) == 2 else set()
     # This needs no permission, and S3's depend on the bucket.
-    made -= {"sts:GetCallerIdentity", "s3:HeadBucket", "s3:ListObjectsV2"}
+    made -= {"sts:GetCallerIdentity", "s3:HeadBucket", "s3:ListObjectsV2", "s3:GetObject"}
     policy = json.loads(re.search(r"```json\n(.*?)```", (ROOT / "docs/ec2.md").read_text("utf-8"), re.S)[1])
     assert {action for statement in policy["Statement"] for action in statement["Action"]} == made
     for statement in policy["Statement"]:

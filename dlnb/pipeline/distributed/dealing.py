@@ -108,7 +108,7 @@ class Dealer:
 
     def _refuse_model(self) -> None:
         survey, addresses = self._choice.survey, dict[int, str]()
-        if reason := survey.unrepeatable or survey.counting:
+        if reason := survey.unrepeatable or survey.counting or survey.stateful_loss:
             raise BadValue(f"Processes can't train this model: {reason}, and that would be lost. {_INSTEAD}")
         for block in (self._choice.blocks.items[index] for index in survey.writers):
             layers = [each for each in block.module.modules() if not isinstance(each, nn.modules.batchnorm._NormBase)]

@@ -10,7 +10,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dlnb.core.events import Validated
 from dlnb.pipeline import graphs, hooks, schedule, update
 from dlnb.pipeline.audit import Term
 from dlnb.pipeline.batchnorm import Seen, Statistics
@@ -62,7 +61,6 @@ class Lane:
         self._draws, self._links = Draws(seating.seed, ()), Links([group.device])
         self._conditions = Conditions(self._draws, seating.precision, Statistics(layers), seating.writers, check)
         self._undo: Buffers | None = None
-        self._judge: Judge | None = None
         self.peaks: dict[int, int] = {}
 
     def rewind(self) -> None:
@@ -128,26 +126,23 @@ class Lane:
             update.multiply(self._gradients().values() if factor != 1 else (), factor)
             self._shard.step(settings)
 
-    def judge(self, order: Order, step: int, first: bool) -> None:
+    def judge(self, order: Order, step: int, judge: Judge | None) -> Judge | None:
+        """With the last stage, adds the batch to `judge`, or to a new one."""
         plan, objective = self._plan, self._part.objective
         tasks = schedule.build(plan.schedule, plan.stages, order.chunks, plan.lanes)
         relay = self._relay(order, [schedule.forward_only(tasks)])
         with self._unstranded(relay):
             route = self._route(order, relay, Timeline([self._group.device] * plan.stages, False))
             forward = Forward(route, self._inputs(order, relay))
-            if objective and first:
-                self._judge = Judge(objective, self._part.metrics, self._group.device, step)
-            if self._judge:
-                self._judge.add(forward, post.unpack(order.aim), self._conditions, order.key)
+            if objective:
+                judge = judge or Judge(objective, self._part.metrics, self._group.device, step)
+                judge.add(forward, post.unpack(order.aim), self._conditions, order.key)
             else:
                 forward.outputs(lambda _, output: output, grad=False)
         self._keep_buffers()
         if relay.failure:
             raise relay.failure
-
-    def verdict(self) -> Validated:
-        assert self._judge
-        return self._judge.result()
+        return judge
 
     def memory(self, peaks: dict[int, int]) -> dict[int, int]:
         found, earlier = {}, set[Tensor]()

@@ -58,7 +58,7 @@ def set_hooks(tensor: Tensor, hooks: list[Any], later_hooks: list[Any]) -> None:
 class Packer(pickles.Pickler):
     def __init__(self, refer: Callable[[Tensor], Any] | None = None) -> None:
         """`refer` gives what stands for a tensor, or None for one that is to go along."""
-        self._file = io.BytesIO()
+        self._file, self._with_code = io.BytesIO(), refer is not None
         if refer:
             self.persistent_id = lambda thing: refer(thing) if isinstance(thing, Tensor) else None
         super().__init__(self._file)
@@ -70,13 +70,16 @@ class Packer(pickles.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is Tensor and is_plain(thing):  # Quicker than torch's way, and a view leaves its storage behind.
             shape = Shape.of(thing)
-            return _tensor, (shape, pickle.PickleBuffer(shape.flatten(thing).cpu().numpy().data))
+            content = pickle.PickleBuffer(shape.flatten(thing).cpu().numpy().data)
+            return _tensor, (shape, content, thing.is_cuda and self._with_code)
         return super().reducer_override(thing)
 
 
-def _tensor(shape: Shape, content: bytearray) -> Tensor:
+def _tensor(shape: Shape, content: bytearray, on_gpu: bool) -> Tensor:
+    """One that the user's code kept on a GPU, such as class weights, goes to this rank's."""
     tensor = shape.empty("cpu")
     shape.flatten(tensor).numpy().data[:] = content
+    tensor = tensor.cuda() if on_gpu and torch.cuda.is_initialized() else tensor
     return tensor.requires_grad_(shape.requires_grad)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from dlnb.pipeline.devices import own_tensors
 from dlnb.pipeline.traced import Program, TracedBlocks
 
 
@@ -36,7 +37,7 @@ def _compiled(source: str) -> Any:
 
 
 def porter(blocks: TracedBlocks) -> Callable[[Program, Collection[int]], Program]:
-    """Makes a program with only some blocks' pieces, which hold their weights in place of their names."""
+    """Makes a program with only some blocks' pieces, which need nothing of the model."""
     codes: dict[fx.GraphModule, Any] = {}
 
     def port(program: Program, own: Collection[int]) -> Program:
@@ -45,9 +46,10 @@ def porter(blocks: TracedBlocks) -> Callable[[Program, Collection[int]], Program
             piece = program.pieces[index]
             if piece.code not in codes:
                 codes[piece.code] = _Code(piece.code)
-            weights = [blocks.tensor(each) if isinstance(each, str) else each for each in piece.weights]
+            held = dict(own_tensors(blocks.items[index].module))  # Looked up there, since a recomputation swaps them.
+            weights = [blocks.tensor(w) if isinstance(w, str) and w not in held else w for w in piece.weights]
             norms: Any = list(map(blocks.model.get_submodule, piece.norms))
-            pieces[index] = dataclasses.replace(piece, code=codes[piece.code], weights=list(weights), norms=norms)
+            pieces[index] = dataclasses.replace(piece, code=codes[piece.code], weights=weights, norms=norms)
         output = program.output if pieces[-1] else None
         return dataclasses.replace(program, shapes=None, pieces=pieces, output=output)  # type: ignore[arg-type]
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from dlnb.core.errors import user_frames
+from dlnb.core.events import Validated
 from dlnb.core.interrupts import Interrupts
 from dlnb.pipeline import devices, failures, generators
 from dlnb.pipeline.distributed import group, orders, post
@@ -23,11 +24,14 @@ from dlnb.pipeline.distributed.relay import Voided
 from dlnb.pipeline.distributed.rescue import Bookmark, Will
 from dlnb.pipeline.distributed.shard import Shard
 from dlnb.pipeline.fleet import Link
+from dlnb.pipeline.judge import Judge
 from dlnb.workers.agent import runner
 from dlnb.workers.agent.member import Member
 
 
 def serve(member: Member) -> None:
+    # The user's code must run as in the notebook. Seeing a group, torchmetrics would wait for ranks that never come.
+    dist.is_initialized = lambda: False
     rank = Rank()
     member.on_abandon = rank.abandon
     with rank.interrupts.caught():
@@ -47,6 +51,7 @@ class Rank:
         self._store: Any = None
         self._lane: Lane | None = None
         self._will: Will | None = None
+        self._judge: Judge | None = None  # It outlives a lane, which a batch of a new shape replaces.
 
     def answer(self, ticket: int, body: bytearray) -> bytes:
         self._ticket, self.interrupts.count = ticket, 0
@@ -92,7 +97,7 @@ class Rank:
         return port
 
     def _leave(self) -> None:
-        if dist.is_initialized():
+        if dist.group.WORLD:
             dist.destroy_process_group()
         self._lane = self._will = self._store = None
         self._abandoned = 0
@@ -153,10 +158,11 @@ class Rank:
     def judge(self, order: Order, step: int, first: bool) -> None:
         assert self._lane
         with torch.no_grad():
-            self._lane.judge(order, step, first)
+            self._judge = self._lane.judge(order, step, None if first else self._judge)
 
-    def verdict(self) -> Any:
-        return self._lane and self._lane.verdict()
+    def verdict(self) -> Validated:
+        assert self._judge
+        return self._judge.result()
 
     def weigh(self) -> dict[int, int]:
         assert self._lane

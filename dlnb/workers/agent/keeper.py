@@ -89,6 +89,7 @@ class Keeper:
         else:
             env = os.environ | ranks.interfaces("127.0.0.1") | rank | {"PYTHONUNBUFFERED": "1", "MPLBACKEND": "agg"}
             env["PYTHONPATH"] = processes.python_path(*path)
+        env.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Or torch warns of each address that has no host name.
         folder = home.files if home else Path.cwd()
         kept = _Kept(module, env | {processes.MARK: self._mark}, folder, Mask(home.env() if home else {}))
         self._kept[kept.number] = kept

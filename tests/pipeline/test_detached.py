@@ -1,0 +1,78 @@
+"""`on` with `background`: a job that needs no kernel."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import dlnb
+from tests.support.crews import DATA, LINE, assert_unbroken
+from tests.support.plain import assert_same, mlp, sgd
+from tests.support.waiting import until
+
+ROOT = Path(__file__).parents[2]
+_LEAVING = """
+import os, sys, time, dlnb
+from tests.support.crews import DATA, LINE
+from tests.support.plain import mlp, sgd
+
+def prepare(batch, go=sys.argv[2], loaded=[]):
+    assert "DLNB_JOB" in os.environ
+    loaded.append(print("loaded on a worker"))
+    while len(loaded) > 2 and not os.path.exists(go):
+        time.sleep(0.05)
+    return batch
+
+model = mlp()
+options = {"on": "away", "background": True, "save": sys.argv[1], "prepare": prepare, "stages": 2, "epochs": 2}
+dlnb.fit(model, DATA, optimizer=sgd(model), val=DATA, **options, **LINE)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_path):
+    save, model = tmp_path / "saved", mlp(seed=7)
+    with dlnb.workers.local(2, name="away") as cluster:
+        assert subprocess.run([sys.executable, "-c", _LEAVING, save, tmp_path / "go"], cwd=ROOT).returncode == -9
+        with pytest.raises(dlnb.Error, match="Job 1 on away is saving"):
+            dlnb.fit(model, DATA, save=save, **LINE)
+        run = dlnb.last_run(dlnb.workers.attach("away"))
+        until(lambda: run.losses)
+        assert run.status == "running"
+        (tmp_path / "go").touch()
+        assert (run.wait().status, run.plan.stages) == ("finished", 2)
+        assert_unbroken(run, dlnb.load(save, model), 6)
+        assert [record["step"] for record in run.history if "val_loss" in record] == [3, 6]
+        assert "loaded on a worker" in run._view.bundle()["text/html"]
+
+        # A refusal comes in the call, as itself.
+        with pytest.raises(ValueError, match="`stages` is 9"):
+            dlnb.fit(model, DATA, on=cluster, background=True, save=tmp_path / "other", stages=9, **LINE)
+        for options, words in [({}, "needs `save`"), ({"save": save}, "already holds a checkpoint")]:
+            with pytest.raises(dlnb.Error, match=words):
+                dlnb.fit(model, DATA, on=cluster, background=True, **options, **LINE)
+        with pytest.raises(TypeError, match="`data` can't be sent"):
+            dlnb.fit(model, (each for each in DATA), on=cluster, background=True, save=tmp_path / "other", **LINE)
+    assert_unbroken(run, dlnb.load(save, mlp(seed=3)), 6)
+
+
+def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_ended(cloud):
+    def dawdle(run, logs):
+        time.sleep(0.2 * ("DLNB_JOB" in os.environ))
+
+    cloud.client("s3").create_bucket(Bucket="runs")
+    model, options = mlp(), {"background": True, "save": "s3://runs/mlp", "resume": True} | LINE
+    with dlnb.workers.ec2("m5.large") as cluster:
+        run = dlnb.fit(model, DATA, optimizer=sgd(model), on=cluster, steps=9999, callbacks=[dawdle], **options)
+        until(lambda: len(run.losses) > 3)
+        steps = len(run.stop().losses)
+        assert run.status == "stopped"
+        assert_unbroken(run, model, steps)
+        model = mlp(seed=5)
+        run = dlnb.fit(model, DATA, optimizer=sgd(model), on=cluster, steps=steps + 4, **options).wait()
+        assert_unbroken(run, model, steps + 4)
+    assert_same(dlnb.load("s3://runs/mlp", mlp(seed=6)), model, 0)
+    assert dlnb.last_run("s3://runs/mlp").history == run.history
