@@ -33,7 +33,7 @@ os.kill(os.getpid(), 9)
 """
 
 
-def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_path):
+def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_path, capsys):
     save, model = tmp_path / "saved", mlp(seed=7)
     with dlnb.workers.local(2, name="away") as cluster:
         assert subprocess.run([sys.executable, "-c", _LEAVING, save, tmp_path / "go"], cwd=ROOT).returncode == -9
@@ -46,7 +46,7 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
         assert (run.wait().status, run.plan.stages) == ("finished", 2)
         assert_unbroken(run, dlnb.load(save, model), 6)
         assert [record["step"] for record in run.history if "val_loss" in record] == [3, 6]
-        assert "loaded on a worker" in run._view.bundle()["text/html"]
+        assert "loaded on a worker" in capsys.readouterr().out
 
         # A refusal comes in the call, as itself.
         with pytest.raises(ValueError, match="`stages` is 9"):
