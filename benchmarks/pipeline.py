@@ -4,12 +4,28 @@ import torch
 
 from benchmarks.memory import largest, memory
 from benchmarks.planning import idle, predictions
+from benchmarks.processes import first_step, rank_memory, scripted
+from benchmarks.simulated import simulated
 from benchmarks.speed import DEVICES, same_split, speed
 from benchmarks.timing import run_parts
 from benchmarks.view import drawing, loading, view
 
 if __name__ == "__main__":
     run_parts(
-        [speed, same_split, memory, largest, idle, predictions, view, drawing, loading],
+        [
+            speed,
+            same_split,
+            memory,
+            largest,
+            idle,
+            predictions,
+            view,
+            drawing,
+            loading,
+            scripted,
+            first_step,
+            rank_memory,
+            simulated,
+        ],
         f"torch {torch.__version__}, {torch.get_num_threads()} threads, stages on {' and '.join(DEVICES)}",
     )

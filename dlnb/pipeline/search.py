@@ -118,8 +118,9 @@ class Search:
         # In one stage they gain little, and the user's own code may do with them what no trial saw.
         reluctant |= arrangement.lanes * (len(pipelines) or 1) == 1 and not survey.hookless
         fitted = False
+        easy = not fleet  # A cluster's batch is large, and yet more chunks may spare it the recomputation.
         for turn, chunks in enumerate(self._chunk_counts()):
-            if fitted and (reluctant or chunks > 8 * len(arrangement.devices) * (len(pipelines) or 1)):
+            if fitted and (reluctant or (easy and chunks > 8 * len(arrangement.devices) * (len(pipelines) or 1))):
                 return
             rows = -(-self.rows // max(1, min(chunks, self.rows // survey.least_rows)))
             costs, seats = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
@@ -130,7 +131,7 @@ class Search:
                         candidate = self._judge(plan, arrangement, costs, threads, rows)
                         yield dataclasses.replace(candidate, score=candidate.score * (4**turn if reluctant else 1))
                         if candidate.fits:
-                            fitted = True
+                            fitted, easy = True, easy or recompute == self._recomputations()[0]
                             break
 
     def _schedules(self, arrangement: Arrangement, chunks: int) -> list[str]:
