@@ -2,6 +2,7 @@ import collections
 import itertools
 import threading
 import weakref
+from collections import defaultdict
 
 import pytest
 from hypothesis import example, given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import dlnb
 from dlnb.pipeline import schedule
+from dlnb.pipeline.distributed.lowering import lowered
 from tests.support.plain import Apply, batches, fit, mlp
 
 
@@ -94,3 +96,21 @@ def test_how_many_chunks_activations_the_first_stage_holds(name, recompute, pass
 
     fit(mlp(in_training(count)), batches(12), balance=[5, 1], chunks=6, schedule=name, recompute=recompute)
     assert (len(counts), max(counts)) == (passes, most)
+
+
+@given(
+    st.sampled_from(["gpipe", "1f1b", "interleaved", "zero-bubble"]), st.integers(2, 4), st.integers(1, 9), st.data()
+)
+def test_under_nccl_no_rank_waits_for_ever(name, lanes, chunks, data):
+    """NCCL pairs two ranks' messages by their order alone, and each waits for its match."""
+    stages = data.draw(st.integers(lanes, 3 * lanes)) if name == "interleaved" else lanes
+    tasks = schedule.build(name, stages, chunks, lanes)
+    for whole in (tasks, schedule.forward_only(tasks)):
+        pairs = defaultdict(lambda: defaultdict(list))
+        for lane, actions in lowered(whole, True).items():
+            for stage, kind, chunk, *_ in actions:
+                if kind.name[:4] in ("SEND", "RECV"):
+                    peer = stage + (1 if kind.name in ("SEND_F", "RECV_B") else -1)
+                    pairs[frozenset((lane, peer % lanes))][lane].append((kind.name[-1], {stage, peer}, chunk))
+        assert all(first == second for first, second in (pair.values() for pair in pairs.values()))
+        assert sum(len(each) for pair in pairs.values() for each in pair.values()) >= 2 * (stages - 1) * chunks

@@ -19,7 +19,7 @@ from dlnb.pipeline.devices import state_tensors
 from dlnb.pipeline.distributed import post, reduction
 from dlnb.pipeline.distributed.group import Group, Severed, together
 from dlnb.pipeline.distributed.orders import Order, Part, Report, Seating
-from dlnb.pipeline.distributed.relay import Relay, Voided
+from dlnb.pipeline.distributed.relay import Habits, Relay, Voided
 from dlnb.pipeline.distributed.shard import Shard
 from dlnb.pipeline.draws import Draws
 from dlnb.pipeline.judge import Judge, guarded_loss
@@ -61,6 +61,7 @@ class Lane:
         self._draws, self._links = Draws(seating.seed, ()), Links([group.device])
         self._conditions = Conditions(self._draws, seating.precision, Statistics(layers), seating.writers, check)
         self._undo: Buffers | None = None
+        self._habits: dict[schedule.Schedule, Habits] = {}
         self.peaks: dict[int, int] = {}
 
     def rewind(self) -> None:
@@ -155,7 +156,7 @@ class Lane:
 
     def _relay(self, order: Order, passes: list[schedule.Schedule]) -> Relay:
         self._draws.guards, self._draws.stilled = order.guards, order.stilled
-        return Relay(self._group, self._pipeline, passes if order.chunks else [], self._working)
+        return Relay(self._group, self._pipeline, passes if order.chunks else [], self._working, self._habits)
 
     @contextmanager
     def _unstranded(self, relay: Relay) -> Iterator[None]:

@@ -4,12 +4,14 @@ torch's own PipelineStage fixes its shapes at the first step, takes nothing but 
 into zeros. So its runtime gets stages of ours, which send a note of what follows ahead of the tensors. An empty
 note says that the step has failed. Every rank then goes through the rest of its schedule without working, so none is
 left waiting, and all keep their weights.
+
+gloo moves a tensor only once its receiver has asked for it. So where a message has had the same shapes twice, they
+are asked for one chunk ahead. If others come, blanks of the expected shapes go first.
 """
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,51 +19,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import schedules as torchs
 
+from dlnb.pipeline.devices import CPU
 from dlnb.pipeline.distributed import post
 from dlnb.pipeline.distributed.group import Group, together
+from dlnb.pipeline.distributed.lowering import RECEIVES, Kind, lowered
 from dlnb.pipeline.links import Parcel
 from dlnb.pipeline.schedule import Schedule, Task
 
-_Kind = torchs._ComputationType
 _NOTE = 1024  # Bytes. The rest of a longer one follows.
-_RECEIVES = {_Kind.RECV_F: "forward", _Kind.RECV_B: "backward"}
 _NO_LAYERS = nn.Identity()
+_START, _REST, _AHEAD = range(3)  # A message's tags: its note, the rest of a long one, and what was expected.
+
+Habits = dict[Task, tuple[list[post.Shape], bool]]  # The last shapes, and whether those before were the same.
 
 
 class Voided(Exception):
     """Another rank has failed, and says why."""
-
-
-@lru_cache(maxsize=64)
-def _lowered(tasks: Schedule) -> dict[int, list[Any]]:
-    """With sends and receives, in an order that NCCL can follow."""
-    halved = any(task.action == "weights" for task in tasks[0])
-    kinds = {
-        "forward": _Kind.FORWARD,
-        "backward": _Kind.BACKWARD_INPUT if halved else _Kind.FULL_BACKWARD,
-        "weights": _Kind.BACKWARD_WEIGHT,
-    }
-    actions = {n: [torchs._Action(t.stage, kinds[t.action], t.chunk) for t in lane] for n, lane in enumerate(tasks)}
-    stages = 1 + max(task.stage for lane in tasks for task in lane)
-    lowered = torchs._add_send_recv(actions, lambda stage: stage % len(tasks), stages)
-    return {lane: _receiving_late(each, len(tasks)) for lane, each in lowered.items()}
-
-
-def _receiving_late(actions: list[Any], lanes: int) -> list[Any]:
-    """A receive waits for its note, so it is put off for as long as two lanes' messages keep their order."""
-    found, waiting = [], dict[int, list[Any]]()
-    for action in actions:
-        stage, kind, chunk = action[:3]
-        onward = 1 if kind in (_Kind.SEND_F, _Kind.RECV_B, _Kind.BACKWARD_INPUT, _Kind.FULL_BACKWARD) else -1
-        queue = waiting.setdefault((stage + onward) % lanes, [])
-        if kind in _RECEIVES:
-            queue.append(action)
-            continue
-        needed = torchs._Action(stage, _Kind.RECV_F if kind is _Kind.FORWARD else _Kind.RECV_B, chunk)
-        due = len(queue) if kind in (_Kind.SEND_F, _Kind.SEND_B) else queue.index(needed) + 1 if needed in queue else 0
-        found += [*queue[:due], action]
-        del queue[:due]
-    return found
 
 
 class _Runtime(torchs._PipelineScheduleRuntime):
@@ -78,7 +51,9 @@ class Relay:
         ranks: Sequence[int],
         passes: Sequence[Schedule],
         working: Callable[[], AbstractContextManager[None]],
+        habits: dict[Schedule, Habits],
     ) -> None:
+        self._all_habits = habits
         self.group, self.ranks, self.lane = group, ranks, ranks.index(group.rank)
         self.failure: BaseException | None = None
         self.carried: Callable[[int, Any], Any] = lambda chunk, values: values  # Completes a chunk's values.
@@ -116,16 +91,20 @@ class Relay:
                 self.failure = error
 
     def _run(self, tasks: Schedule) -> None:
-        actions, own = _lowered(tasks), sorted({task.stage for task in tasks[self.lane]})
+        actions, own = lowered(tasks, self.group.wire != CPU), sorted({task.stage for task in tasks[self.lane]})
         stages = 1 + max(task.stage for lane in tasks for task in lane)
         self._notes: dict[Task, tuple[Tensor, Any]] = {}
+        self._ahead: dict[Task, tuple[list[Tensor], list[Any]]] = {}
         self._sending: list[Any] = []
+        self._habits = self._all_habits.setdefault(tasks, {})
         self._next = dict(zip(actions[self.lane], actions[self.lane][1:], strict=False))
         with together(), torch.autograd.set_multithreading_enabled(False):
             for stage, kind, chunk, *_ in actions[self.lane]:
-                if kind in _RECEIVES:  # Awaited from the start, so that each arrives while this rank works.
-                    task, note = Task(_RECEIVES[kind], stage, chunk), torch.empty(_NOTE, dtype=torch.uint8)  # type: ignore[arg-type]
-                    self._notes[task] = note, dist.irecv(note, self._source(task), tag=_tag(task))
+                if kind in RECEIVES:  # Awaited from the start, so that each arrives while this rank works.
+                    task, note = Task(RECEIVES[kind], stage, chunk), torch.empty(_NOTE, dtype=torch.uint8)  # type: ignore[arg-type]
+                    self._notes[task] = note, dist.irecv(note, self._source(task), tag=_tag(task, _START))
+                    if not chunk:
+                        self._ask_ahead(task)
             adapters: Any = [_Stage(self, stage, stages) for stage in own]
             runtime = _Runtime(adapters, 1 + max(task.chunk for task in tasks[0]))
             runtime.pipeline_order_with_comms = actions
@@ -136,53 +115,89 @@ class Relay:
     def _source(self, task: Task) -> int:
         return self.ranks[(task.stage + (-1 if task.action == "forward" else 1)) % len(self.ranks)]
 
+    def _expected(self, task: Task) -> list[post.Shape] | None:
+        """Sender and receiver see the same notes, so they expect the same. NCCL has no tags to tell messages apart."""
+        shapes, steady = self._habits.get(task, ([], False))
+        return shapes if steady and self.group.wire == CPU else None
+
+    def _learn(self, task: Task, shapes: list[post.Shape]) -> None:
+        self._habits[task] = shapes, task in self._habits and self._habits[task][0] == shapes
+
+    def _ask_ahead(self, task: Task) -> None:
+        if (shapes := self._expected(task)) is not None:
+            buffers, peer = [shape.empty(CPU) for shape in shapes], self._source(task)
+            asked = [dist.irecv(each, peer, tag=_tag(task, _AHEAD)) for each in _flat(shapes, buffers)]
+            self._ahead[task] = buffers, asked
+
     def sends(self, task: Task) -> list[dist.P2POp]:
         """For the rank that will do `task`."""
-        peer, content, flat = self.ranks[task.stage % len(self.ranks)], b"", list[Tensor]()
+        peer, expected = self.ranks[task.stage % len(self.ranks)], self._expected(task)
+        content, shapes, flat = b"", None, list[Tensor]()
         if not self.failure:
             try:
-                content, flat = self._packed(self._mail.pop(task))
+                content, shapes, flat = self._packed(self._mail.pop(task))
+                self._learn(task, shapes)
             except Exception as error:
                 error.add_note(f"dlnb: raised while stage {task.stage + 1}'s input was sent to its process.")
                 self.failure = error
         whole = bytearray(len(content).to_bytes(8, "little") + content).ljust(_NOTE)
         note = torch.frombuffer(whole, dtype=torch.uint8)
-        for tag, part in enumerate([note[:_NOTE], note[_NOTE:]][: 1 + (len(note) > _NOTE)], _tag(task)):
-            self._sending.append((part, dist.isend(part, peer, tag=tag)))
-        return [dist.P2POp(dist.isend, tensor, peer, self.group.tensors) for tensor in flat if len(tensor)]
+        for tag, part in zip((_START, _REST), [note[:_NOTE], note[_NOTE:]], strict=True):
+            if len(part):
+                self._sending.append((part, dist.isend(part, peer, tag=_tag(task, tag))))
+        ahead = list[Tensor]()
+        if expected is not None and shapes == expected:
+            ahead, flat = flat, []
+        elif expected is not None:
+            ahead = _flat(expected, [shape.empty(CPU).zero_() for shape in expected])
+        tagged = [*((each, _tag(task, _AHEAD)) for each in ahead), *((each, 0) for each in flat)]
+        return [dist.P2POp(dist.isend, tensor, peer, self.group.tensors, tag) for tensor, tag in tagged]
 
-    def _packed(self, value: Any) -> tuple[bytes, list[Tensor]]:
+    def _packed(self, value: Any) -> tuple[bytes, list[post.Shape], list[Tensor]]:
         found: dict[Tensor, int] = {}
         if isinstance(value, dict):
             value = {name: item for name, item in value.items() if name != "program"}
         note = post.Packer(lambda each: found.setdefault(each, len(found)) if post.is_plain(each) else None).pack(value)
         shapes = list(map(post.Shape.of, found))
-        flat = [shape.flatten(tensor).to(self.group.wire) for shape, tensor in zip(shapes, found, strict=True)]
-        return pickle.dumps((shapes, note)), flat
+        return pickle.dumps((shapes, note)), shapes, [each.to(self.group.wire) for each in _flat(shapes, found)]
 
     def receives(self, task: Task) -> list[dist.P2POp]:
-        kind = _Kind.RECV_F if task.action == "forward" else _Kind.RECV_B
+        self._ask_ahead(task._replace(chunk=task.chunk + 1))
+        kind = Kind.RECV_F if task.action == "forward" else Kind.RECV_B
         following = self._next[torchs._Action(task.stage, kind, task.chunk)]
         if task.action == "backward" and (following.stage_index, following.microbatch_index) == task[1:]:
             self.perform(task._replace(action="recompute"))  # Before the wait, which hides it.
-        (note, work), peer = self._notes.pop(task), self._source(task)
-        work.wait()
-        size = int.from_bytes(note[:8].numpy().tobytes(), "little")
-        if not size:
+        expected, (buffers, asked) = self._expected(task), self._ahead.pop(task, ([], []))
+        note = self._note(task)
+        for work in asked:
+            work.wait()
+        if note is None:
             self.failure = self.failure or Voided()
             return []
+        (shapes, content), due = note, list[Tensor]()
+        self._learn(task, shapes)
+        if shapes != expected:
+            buffers = [shape.empty(self.group.wire) for shape in shapes]
+            due = _flat(shapes, buffers)
+        self._mail[task] = shapes, buffers, content
+        return [dist.P2POp(dist.irecv, tensor, self._source(task), self.group.tensors) for tensor in due]
+
+    def _note(self, task: Task) -> Any:
+        note, work = self._notes.pop(task)
+        work.wait()
+        size = int.from_bytes(note[:8].numpy().tobytes(), "little")
         if size + 8 > _NOTE:
             note = torch.cat([note, torch.empty(size + 8 - _NOTE, dtype=torch.uint8)])
-            dist.recv(note[_NOTE:], peer, tag=_tag(task) + 1)
-        shapes, content = pickle.loads(note[8 : size + 8].numpy().data)
-        buffers = [shape.empty(self.group.wire) for shape in shapes]
-        self._mail[task] = shapes, buffers, content
-        flat = [shape.flatten(buffer) for shape, buffer in zip(shapes, buffers, strict=True)]
-        return [dist.P2POp(dist.irecv, tensor, peer, self.group.tensors) for tensor in flat if len(tensor)]
+            dist.recv(note[_NOTE:], self._source(task), tag=_tag(task, _REST))
+        return pickle.loads(note[8 : size + 8].numpy().data) if size else None
 
 
-def _tag(task: Task) -> int:
-    return 1 + 2 * ((task.chunk * 1024 + task.stage) * 2 + (task.action == "forward"))
+def _flat(shapes: list[post.Shape], tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [shape.flatten(tensor) for shape, tensor in zip(shapes, tensors, strict=True) if tensor.numel()]
+
+
+def _tag(task: Task, part: int) -> int:
+    return 1 + part + 3 * ((task.chunk * 1024 + task.stage) * 2 + (task.action == "forward"))
 
 
 class _Stage:
