@@ -24,7 +24,8 @@ _LINE: dict[str, Any] = {"loss": "cross_entropy", "engine": "distributed", "prog
 
 def scripted() -> None:
     def ours(model: nn.Module) -> float:
-        data = Stopwatch(work.batch, 5 * STEPS)
+        model.load_state_dict(work.make().state_dict())  # As the script does. A trained one has slow, tiny numbers.
+        data = Stopwatch(work.batch, 4 * STEPS)
         layout = {"balance": work.balance, "devices": DEVICES, "chunks": 4, "schedule": "1f1b", "recompute": "never"}
         dlnb.fit(model, data, **layout, **_LINE)
         return data.seconds_per_step
@@ -32,7 +33,7 @@ def scripted() -> None:
     rows = []
     with torch_1f1b.processes(DEVICES) as script:
         for name, work in workloads().items():
-            times = in_turn({"script": partial(script, name, 4, 5 * STEPS), "dlnb": partial(ours, work.make())}, 7)
+            times = in_turn({"script": partial(script, name, 4, 4 * STEPS), "dlnb": partial(ours, work.make())}, 7)
             steps = [f"{1000 * statistics.median(each):.0f} ms" for each in times.values()]
             rows.append([name, *steps, spread(ratios(*times.values()))])
     print_table(["Model", "Script", "dlnb", "dlnb's speed"], rows)

@@ -28,6 +28,8 @@ _PARTING = 600.0  # Seconds that processes may then take to save.
 class _Kept(ranks.Rank):
     def __init__(self, module: str, env: dict[str, str], folder: Path, mask: Mask) -> None:
         self.socket, theirs = socket.socketpair()
+        with contextlib.suppress(OSError):  # So that a batch passes in one turn.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
         with theirs:
             command = [sys.executable, "-P", "-m", "dlnb.workers.agent.member", module, str(theirs.fileno())]
             super().__init__(command, env, folder, mask, [theirs.fileno()])
@@ -61,6 +63,7 @@ class Keeper:
 
     def serve(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)  # The other end hears of its cause, and decides.
+        processes.keep_freed_memory()
         address = self._home.settings["address"] if self._home else "127.0.0.1"
         threading.Thread(target=self._watch, daemon=True).start()
         with contextlib.suppress(OSError, EOFError):

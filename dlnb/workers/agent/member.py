@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from dlnb.workers.agent import processes
 from dlnb.workers.wire import Wire, every_second, parts
 
 
@@ -47,6 +48,7 @@ class Member:
 
 
 def main(module: str, descriptor: str) -> None:
+    processes.keep_freed_memory()
     os.set_inheritable(int(descriptor), False)
     member = Member(socket.socket(fileno=int(descriptor)))
     vars(sys)["dlnb_member"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")

@@ -38,6 +38,14 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
 
 
+def keep_freed_memory() -> None:
+    """Up to 64 MB. glibc would give back each step's buffers, and have them paged in again in the next."""
+    if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(-1, 1 << 26)  # M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+
+
 def end(mark: str, descendants: bool = False) -> None:
     """Kills all that carry `mark` and their descendants, and if asked this process's too. Never this process."""
     for _ in range(20):  # Until none has been born meanwhile.
