@@ -60,7 +60,7 @@ def simulated() -> None:
             plan = _plan(gpus, Link(50e-6, gigabits * 1e9 / 8))
             assert plan.forecast
             seconds, ideal = plan.forecast.seconds, _costs(_ROWS)[:2].sum() / gpus
-            layout = str(plan).replace(" ·", ",").removesuffix(", distributed")
+            layout = str(plan).replace(" ·", ",")
             link = f"{gigabits} Gbit/s" if gpus > 8 else ""
             yield [
                 gpus,

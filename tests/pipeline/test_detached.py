@@ -1,16 +1,21 @@
 """`on` with `background`: a job that needs no kernel."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch.nn.functional as F
 
 import dlnb
+from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.distributed import rescue
 from tests.support.crews import DATA, LINE, assert_unbroken
-from tests.support.plain import assert_same, mlp, sgd
+from tests.support.plain import assert_same, mlp, plain_loop, sgd
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -76,3 +81,22 @@ def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_e
         assert_unbroken(run, model, steps + 4)
     assert_same(dlnb.load("s3://runs/mlp", mlp(seed=6)), model, 0)
     assert dlnb.last_run("s3://runs/mlp").history == run.history
+
+
+def test_the_files_of_version_1_are_read(cloud, tmp_path):
+    sample = Path(shutil.copytree(ROOT / "tests/samples/cluster-run-v1", tmp_path / "sample"))
+    cloud.client("s3").create_bucket(Bucket="runs")
+    cloud.client("s3").upload_file(sample / "run.jsonl", "runs", "sample/run.jsonl")
+    run, model = dlnb.last_run("s3://runs/sample"), mlp()
+    assert_same(run.losses, plain_loop(model, DATA, F.cross_entropy, sgd(model)))
+    assert (run.status, run.plan.stages) == ("finished", 2) and "val_loss" in run.history[-1]
+
+    with pytest.warns(match="left has ended, and the checkpoint of its job 1 was never fetched"):
+        dlnb.load(sample / "saved", model)
+    folder, workers = Folder(sample / "saved"), Mock(_get_quietly=lambda _, to: shutil.copytree(sample / "rescue", to))
+    saved = folder.read()
+    assert rescue.take_up(workers, folder.path, saved) and saved["step"] == 6
+    folder.write(saved)
+    assert_unbroken(
+        dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), save=folder.path, resume=True, **LINE), model, 9
+    )
