@@ -14,9 +14,10 @@ export function drawGantt(root: HTMLElement, spec: GanttSpec | null): void {
   for (const [action, colour] of Object.entries(spec.colours)) {
     if (spec.spans.some((span) => span[1] === action)) legendEntry(caption, colour, action).disabled = true;
   }
+  const longest = Math.max(...spec.rows.map((name) => name.length));
   const tracks = spec.rows.map((name) => {
     const row = element("dlnb-row", root);
-    element("dlnb-label", row, name);
+    element("dlnb-label", row, name).style.minWidth = `${longest}ch`;
     return element("dlnb-track", row);
   });
   const length = Math.max(...spec.spans.map((span) => span[4]));

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dlnb.core.errors import BadValue, Busy, Error, Missing, Notice
+from dlnb.core.errors import Busy, Denied, Error, Lost, Missing, Notice
 from dlnb.pipeline.checkpoint import MANIFEST, Folder
 from dlnb.pipeline.detached import part
 from dlnb.workers import listing, records, transfers
@@ -60,7 +60,7 @@ def _from_a_copy(title: str, copy: Callable[[Folder], None], read: Callable[[Fol
             copy(folder := Folder(Path(scratch), title))
             return read(folder)
         except Error as error:
-            if tries == 1 or not (isinstance(error, BadValue) or "Worker" in str(error)):
+            if tries == 1 or isinstance(error, Lost | Denied):
                 raise
     return _from_a_copy(title, copy, read, tries - 1)
 

@@ -9,14 +9,12 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-from dlnb.core import errors
 from dlnb.core.errors import BadType, Error, Failed, Lost, Missing
-from dlnb.core.events import Ended, Noted, Printed, Restored, Saved, Started, Stepped, Validated
+from dlnb.core.events import Ended, Noted, Printed, Saved
 from dlnb.pipeline import failures, options
 from dlnb.pipeline.detached import journal
 from dlnb.pipeline.detached.homecoming import Homecoming
-from dlnb.pipeline.history import History
-from dlnb.pipeline.plan import Plan
+from dlnb.pipeline.detached.replay import Replay
 from dlnb.pipeline.run import Run
 from dlnb.pipeline.view import View
 from dlnb.workers import listing
@@ -48,13 +46,11 @@ class DetachedRun(Run):
     """Its `plan` is None while it is queued, and its `optimizer` in a kernel that didn't start it."""
 
     def __init__(self, place: str, view: View, homecoming: Homecoming | None) -> None:
-        super().__init__(History(), None, homecoming and homecoming.optimizer, view)  # type: ignore[arg-type]
+        self._replay = Replay(place)
+        super().__init__(self._replay.history, None, homecoming and homecoming.optimizer, view)  # type: ignore[arg-type]
         self._place, self._homecoming = place, homecoming
-        self._reader = journal.Reader(f"The journal of the run that saves to {place}")
         self._job: Job | None = None
-        self._pending: list[Any] = [Started("gpipe", "queued", (), None, None)]
-        self._ending: Ended | None = None
-        self._kind, self._has_saved, self._log = "", False, -_RECENT
+        self._log = -_RECENT
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._silence: tuple[float, Error] | None = None  # Since when worker 0 has not answered, and why.
 
@@ -62,10 +58,12 @@ class DetachedRun(Run):
     def of_bucket(cls, url: str) -> Self:
         run = cls(url, View(True, True), None)
         run._read_bucket(None)
-        if not run._ending:
-            run._pending.append(Noted("This is the run as of its last save. It may still be going on.", warning=True))
-        run._view.open(run._taken())
-        run._close(run._ending or Ended("stopped", 0.0))
+        if not run._replay.ending:
+            run._replay.unshown.append(
+                Noted("This is the run as of its last save. It may still be going on.", warning=True)
+            )
+        run._view.open(run._replay.taken())
+        run._close(run._replay.ending or Ended("stopped", 0.0))
         return run
 
     @classmethod
@@ -85,7 +83,7 @@ class DetachedRun(Run):
             raise run._error or Failed(f"Job {job.number} was cancelled before it began.")
         name = job._workers[0].record.name
         where = f"This is job {job.number} on {name}. From any kernel, dlnb.last_run({name!r}) follows it."
-        view.open([*run._taken(), Noted(where)])
+        view.open([*run._replay.taken(), Noted(where)])
         _following[job] = run
         run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)
         run._thread.start()
@@ -119,7 +117,7 @@ class DetachedRun(Run):
         """Takes in all that is new, and returns whether the job has ended."""
         leader = job._workers[0]
         while True:
-            report, content = job._read(leader, self._reader.offset, _PIECE, journal=True)
+            report, content = job._read(leader, self._replay.reader.offset, _PIECE, journal=True)
             self._absorb(content)
             if len(content) < _PIECE:
                 break
@@ -127,40 +125,19 @@ class DetachedRun(Run):
         if report is None or logged is None:
             raise Missing(f"{leader.title} no longer has job {job.number}.")
         self._log = logged["offset"]
-        self._pending += [Printed(self._decoder.decode(content))] if content else []
+        self._replay.unshown += [Printed(self._decoder.decode(content))] if content else []
         return report["status"] in ENDED
 
     def _absorb(self, content: bytes) -> None:
-        history = self._history
-        for entry in self._reader.feed(content):
-            match entry:
-                case Plan():
-                    self.plan = entry
-                case journal.Raised(kind):
-                    self._kind = kind
-                case Ended():
-                    self._ending = entry
-                case Stepped(_, epoch, loss, lr):
-                    history.add(epoch, loss, lr)
-                case Validated(step, metrics):
-                    history.validations[step] = metrics
-                case Restored(losses, lrs, epochs, validations):
-                    history.become(History(list(losses), list(lrs), list(epochs), dict(validations)))
-                case Saved():
-                    self._has_saved = True
-            if not isinstance(entry, Plan | journal.Raised | Ended):
-                self._pending.append(entry)
-
-    def _taken(self) -> list[Any]:
-        taken, self._pending = self._pending, []
-        return taken
+        self._replay.absorb(content)
+        self.plan = self._replay.plan  # type: ignore[assignment]
 
     def _read_bucket(self, record: Record | None) -> None:
         from dlnb.workers.aws import storage
 
         with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
             path = storage.Shelf(self._place, record).fetch(journal.NAME, Path(scratch))
-            self._absorb(path.read_bytes()[self._reader.offset :])
+            self._absorb(path.read_bytes()[self._replay.reader.offset :])
 
     def _follow(self, job: Job) -> None:
         try:
@@ -170,7 +147,7 @@ class DetachedRun(Run):
         except Exception as error:
             self._error = error
         finally:
-            ended = self._ending or Ended("failed", 0.0)
+            ended = self._replay.ending or Ended("failed", 0.0)
             if self._error:
                 ended = dataclasses.replace(ended, status="failed", error=failures.report(self._error, True))
             if self._homecoming:
@@ -187,9 +164,11 @@ class DetachedRun(Run):
             if not (over or isinstance(error, Lost)):
                 raise
             if not (over or self._silence):
-                self._pending.append(Noted(f"{error} The run may well go on. This kernel keeps trying.", warning=True))
+                self._replay.unshown.append(
+                    Noted(f"{error} The run may well go on. This kernel keeps trying.", warning=True)
+                )
             self._silence = self._silence[0] if self._silence else time.monotonic(), error
-        for event in self._taken():
+        for event in self._replay.taken():
             self._view.emit(event)
         return over
 
@@ -206,27 +185,28 @@ class DetachedRun(Run):
             self._settle(job, cause)
 
     def _settle(self, job: Job, cause: str) -> None:
-        ending, homecoming = self._ending, self._homecoming
+        ending, homecoming = self._replay.ending, self._homecoming
         if not ending and cause == "cancelled":
-            self._ending = Ended("stopped", 0.0)
+            self._replay.ending = Ended("stopped", 0.0)
         elif not ending:
             self._error = Lost(f"Job {job.number} broke off. {cause} `resume` goes on from its last save.")
-        elif ending.status == "failed":
-            kind: Any = getattr(errors, self._kind, None)
-            kind = Lost if self._kind in ("Gone", "Leaving") else kind
-            self._error = kind(ending.error) if kind else Failed(f"Job {job.number} failed.\n{ending.error}")
+        else:
+            self._error = self._replay.error(f"Job {job.number}")
         if stranded := job._stranded():
             self._error = Failed(
                 f"The last checkpoint did not reach {self._place}. Worker 0 has it, and idle won't end that worker: "
                 f"cluster.get('job-{job.number}/{stranded}') fetches it."
             )
-        elif homecoming and self._has_saved:
-            step = homecoming.load(job._workers[0].record)
-            if step != self._history.step:
-                self._pending.append(Noted(f"The model has the weights of the last save, at step {step:,}.", True))
+        elif self._replay.saved_step:
+            if not job._workers[0].gone:  # It has been fetched.
+                self._replay.unshown.append(Saved(self._replay.saved_step, self._place))
+            if homecoming and (step := homecoming.load(job._workers[0].record)) != self._history.step:
+                self._replay.unshown.append(
+                    Noted(f"The model has the weights of the last save, at step {step:,}.", True)
+                )
 
     def _close(self, ended: Ended) -> None:
-        for event in self._taken():
+        for event in self._replay.taken():
             self._view.emit(event)
         self.status = ended.status
         try:

@@ -1,0 +1,52 @@
+"""What a detached run's journal has said so far."""
+
+from typing import Any
+
+from dlnb.core import errors
+from dlnb.core.errors import Failed, Lost
+from dlnb.core.events import Ended, Restored, Saved, Started, Stepped, Validated
+from dlnb.pipeline.detached import journal
+from dlnb.pipeline.history import History
+from dlnb.pipeline.plan import Plan
+
+
+class Replay:
+    def __init__(self, place: str) -> None:
+        self.reader = journal.Reader(f"The journal of the run that saves to {place}")
+        self.history = History()
+        self.plan: Plan | None = None
+        self.ending: Ended | None = None
+        self.saved_step = 0
+        self.unshown: list[Any] = [Started("gpipe", "queued", (), None, None)]
+        self._raised = ""
+
+    def absorb(self, content: bytes) -> None:
+        for entry in self.reader.feed(content):
+            match entry:
+                case Plan():
+                    self.plan = entry
+                case journal.Raised(kind):
+                    self._raised = kind
+                case Ended():
+                    self.ending = entry
+                case Stepped(_, epoch, loss, lr):
+                    self.history.add(epoch, loss, lr)
+                case Validated(step, metrics):
+                    self.history.validations[step] = metrics
+                case Restored(losses, lrs, epochs, validations):
+                    self.history.become(History(list(losses), list(lrs), list(epochs), dict(validations)))
+                case Saved(step):
+                    self.saved_step = step
+            if not isinstance(entry, Plan | journal.Raised | Ended):
+                self.unshown.append(entry)
+
+    def taken(self) -> list[Any]:
+        taken, self.unshown = self.unshown, []
+        return taken
+
+    def error(self, title: str) -> BaseException | None:
+        """Of its own class, if that is one of ours."""
+        if not self.ending or self.ending.status != "failed":
+            return None
+        kind: Any = Lost if self._raised in ("Gone", "Leaving") else getattr(errors, self._raised, None)
+        return kind(self.ending.error) if kind else Failed(f"{title} failed.\n{self.ending.error}")
