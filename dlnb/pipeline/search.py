@@ -21,6 +21,7 @@ from dlnb.pipeline.simulator import Weights
 
 _GAIN = 1.15  # Timings are noisy, so on one device the plain way stands unless another is this much quicker,
 _SHORT = 0.01  # and always if its step takes fewer seconds than this.
+_LONG = 0.25  # Seconds of a trial from which larger chunks can be foretold.
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Search:
         fleet = self.layout.fleet
         for threads in dict.fromkeys(each.threads for each in self.arrangements):
             self._measure(threads, min(-(-self.rows // counts[0]), 2))
-            if fleet and not fleet.local:  # This machine may be far smaller than those.
-                self._measure(threads, self._affordable(threads, min(-(-self.rows // counts[0]), 4)))
+            if fleet and not fleet.local:
+                self._measure_while_quick(threads, -(-self.rows // counts[0]))
                 return self._pick()
             if len(counts) > 1:
                 self._measure(threads, self._affordable(threads, -(-self.rows // max(4, counts[0]))))
@@ -78,6 +79,14 @@ class Search:
     def _measure(self, threads: int, rows: int) -> None:
         if not self.findings.profile.has(threads, rows):
             self.measure(threads, rows)
+
+    def _measure_while_quick(self, threads: int, most: int) -> None:
+        """This machine may be far smaller than the workers. But a few rows of a small model measure only noise."""
+        for wanted in (4**power for power in range(1, 9)):
+            self._measure(threads, rows := self._affordable(threads, min(most, wanted)))
+            costs = self.findings.profile.at(threads, rows)
+            if rows < wanted or (costs.forward + costs.backward).sum() > _LONG:
+                return
 
     def _affordable(self, threads: int, rows: int) -> int:
         room = min(self.layout.memory or math.inf, *self.free.values())

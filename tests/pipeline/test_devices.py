@@ -1,6 +1,7 @@
 """Where inputs, labels and weights land. Each test runs on fake devices, and on GPUs where there are any."""
 
 import copy
+import functools
 from collections import defaultdict
 
 import pytest
@@ -171,3 +172,17 @@ def test_a_model_whose_home_has_no_room_ends_on_the_cpu(pair, monkeypatch):
     with pytest.warns(Notice, match="on the CPU now"):
         fit(model, batches(), devices=pair, balance=[2, 3])
     assert {str(weight.device) for weight in model.parameters()} == {"cpu"}
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("last", [0, 1], ids=["gloo on one GPU", "NCCL"])
+def test_processes_on_gpus(last, stages):
+    if torch.cuda.device_count() <= last:
+        pytest.skip(f"needs cuda:{last}")
+    model = mlp(nn.Linear(8, 8)).cuda()
+    model[3].weight = model[2].weight
+    weights, data = torch.rand(4).double().cuda(), [(x.cuda(), y.cuda()) for x, y in batches(11, 11, 11, 4)]
+    loss = functools.partial(F.cross_entropy, weight=weights)
+    options = {"devices": ["cuda:0", f"cuda:{last}"], "stages": stages, "chunks": 4, "engine": "distributed"}
+    assert_trains_like_the_plain_loop(model, data, loss, clip=0.1, val=data, **options)
+    assert all(weight.is_cuda for weight in model.parameters())

@@ -1,11 +1,13 @@
 """What only the distributed engine has: replicas, weights that are elsewhere, and things that it refuses."""
 
 import copy
+import dataclasses
 import os
 import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,9 @@ from torch import nn
 
 import dlnb
 from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.costs import Profile
+from dlnb.pipeline.distributed.team import Team
+from dlnb.pipeline.fleet import Link
 from tests.support.crews import Trap
 from tests.support.plain import Apply, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
@@ -45,6 +50,25 @@ def test_draws_and_batch_norm_are_those_of_threads_with_any_replicas():
     expected = train(engine="threads", stages=2)
     assert_same(train(stages=3), expected)
     assert_same(train(stages=1, devices=["cpu"] * 2), expected)
+
+
+def test_the_planner_cuts_where_a_slow_link_carries_least_and_replicates_only_over_a_quick_one(monkeypatch):
+    def plan(bandwidth, **options):
+        def fleet(team, precision):
+            return dataclasses.replace(measure(team, precision), links=(Link(1e-5, bandwidth),), local=False)
+
+        monkeypatch.setattr(Team, "fleet", fleet)
+        return dlnb.plan(model, data, loss="mse", engine="distributed", devices="cpu", chunks=2, **options)
+
+    def even(profile, threads, rows):
+        return at(profile, threads, rows)._replace(forward=np.full(9, 0.01), backward=np.full(9, 0.02))
+
+    model = nn.Sequential(nn.Linear(64, 2), nn.Linear(2, 64), *(nn.Linear(64, 64) for _ in range(6)))
+    measure, at, data = Team.fleet, Profile.at, [(torch.randn(16, 64),) * 2]
+    monkeypatch.setattr(Profile, "at", even)
+    assert plan(1e4, stages=2).balance == (1, 7)
+    assert plan(1e12, stages=2).balance[0] >= 4
+    assert (plan(1e12).replicas, plan(1e4).replicas) == (2, 1)
 
 
 def test_a_rank_holds_only_its_own_weights_and_their_state(capsys):
