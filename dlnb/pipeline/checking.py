@@ -55,14 +55,17 @@ def check(engine: Engine, learner: Learner, choice: Choice, batch: Batch, precis
 
 
 def _plain_step(learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None, scale: float) -> Tensor:
-    device = next(learner.model.parameters()).device
-    values, target = copied((batch.arguments, batch.target), device)
     with Stilled():
-        with anywhere(learner.model), autocast(device, precision):
-            output = unsplit(learner.model).items[0].call(learner.model, values)["output"]
-            loss = choice.objective(output, target)
+        loss = plain_loss(learner, choice, batch, precision)
         (loss * scale).backward()
     return loss.detach()
+
+
+def plain_loss(learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None) -> Tensor:
+    device = next(learner.model.parameters()).device
+    values, target = copied((batch.arguments, batch.target), device)
+    with anywhere(learner.model), autocast(device, precision):
+        return choice.objective(unsplit(learner.model).items[0].call(learner.model, values)["output"], target)
 
 
 def _size(gradient: Tensor) -> float:

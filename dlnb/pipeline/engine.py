@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,6 +94,10 @@ class Engine(ABC):
     def outcome(self, step: int) -> str:
         """What the user's model holds, once closed after `step`."""
         return f"The model is as it was after step {step:,}."
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around the user's code that makes a batch."""
+        return nullcontext()
 
     @contextmanager
     def whole(self, evaluating: bool) -> Iterator[None]:

@@ -43,6 +43,8 @@ class Session:
                     run = self._prepare()
             except BaseException as error:
                 failures.advise(error)
+                if isinstance(error, Lost):
+                    error.add_note("The run had not begun, so nothing is lost. Run the line again.")
                 if self._data:
                     self._data.give_back()
                 raise
@@ -114,8 +116,7 @@ class Session:
             ]
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
-        self._opening += [*choice.plan.notes, *notes]
-        site.ready(self._trainer, batch, self._replan)
+        self._opening += [*choice.plan.notes, *notes, *site.ready(self._trainer, batch, self._replan)]
         run = self._run = Run(self._trainer.history, choice.plan, learner.optimizer, self._view)
         run._trainer = self._trainer
         self._trainer.callbacks = [partial(callback, run) for callback in request.callbacks]

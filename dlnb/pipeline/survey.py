@@ -24,6 +24,7 @@ from dlnb.pipeline.traceless import Vault, awakened
 from dlnb.pipeline.trees import map_tensors, tensors
 
 _ROWS = 6
+_MAY_DRAW = nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase, nn.RReLU
 
 
 @dataclass
@@ -159,7 +160,9 @@ def _try_block(probe: Probe, block: Block, values: Values, found: Survey, marks:
         elif forward.drawn:
             guard = Guard.PRIVATE
         else:
-            guard = Guard.NONE if stock and not probe.source.traced else Guard.WATCHED
+            # A callback may turn on a dropout that is off now.
+            dormant = any(isinstance(part, _MAY_DRAW) for part in parts)
+            guard = Guard.NONE if stock and not (dormant or probe.source.traced) else Guard.WATCHED
     found.guards.append(guard)
     return probe.enter(block, outputs)
 

@@ -166,7 +166,7 @@ class Trainer:
         if self.interrupts.count:
             raise KeyboardInterrupt
         # An exception inside a generator would end it for good.
-        with self.interrupts.allowed(at=2 if feed.one_shot else 1), located(place):
+        with self._engine.loading(), self.interrupts.allowed(at=2 if feed.one_shot else 1), located(place):
             return feed.peek()
 
     def _step(self, batch: Batch, step: int) -> None:
@@ -264,8 +264,8 @@ class Trainer:
         return _Progress(self.history.step, epoch, self._validated_step, len(self.history.validations), best)
 
     @property
-    def saved_step(self) -> int:
-        return self._saved.step
+    def saved(self) -> _Progress:
+        return self._saved
 
     def _is_exposed(self) -> bool:
         return self.course.cautious and not (self._saved.step and self._saved.best == self._progress(0).best)

@@ -77,8 +77,9 @@ class Site:
     ) -> Engine:
         return ThreadsEngine(learner, choice, numerics, placement)
 
-    def ready(self, trainer: Trainer, batch: Batch, replan: Replan) -> None:
+    def ready(self, trainer: Trainer, batch: Batch, replan: Replan) -> list[Noted]:
         """The last moment for a refusal."""
+        return []
 
     def train(self, trainer: Trainer, emit: Emit) -> str:
         return trainer.train(emit)

@@ -97,6 +97,7 @@ def test_the_files_of_version_1_are_read(cloud, tmp_path):
     saved = folder.read()
     assert rescue.take_up(workers, folder.path, saved) and saved["step"] == 6
     folder.write(saved)
+    assert not rescue.take_up(workers, folder.path, folder.read() | {"step": 1}), "They follow another save."
     assert_unbroken(
         dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), save=folder.path, resume=True, **LINE), model, 9
     )

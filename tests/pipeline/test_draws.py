@@ -154,3 +154,14 @@ def test_operators_that_draw_nothing_run_the_same_kernels_beside_those_that_do()
     with PrivateGenerators(0) as private:
         assert_same(model(x), expected, 0)
     assert private.drawn == 0
+
+
+@both_engines
+def test_a_dropout_that_a_callback_turns_on_is_recomputed_with_its_own_mask():
+    def train(recompute):
+        model = mlp(nn.Dropout(0.0))
+        turn_on = [lambda run, logs: setattr(model[2], "p", 0.5)]
+        fit(model, batches(), stages=2, chunks=2, seed=1, recompute=recompute, callbacks=turn_on)
+        return model
+
+    assert_same(train("always"), train("never"))

@@ -13,8 +13,14 @@ from tests.support.crews import Trap, ranks
 from tests.support.plain import assert_same, batches, fit, mlp
 
 
-def train(layer, **options):
-    model = mlp(nn.Dropout(0.3), layer)
+def train(layer, callbacks=(), **options):
+    def adjust(run, logs):
+        model[2].p = logs["step"] / 50
+        if logs["step"] == 7:
+            run.optimizer.add_param_group({"params": model[0].requires_grad_().parameters()})
+
+    model, options["callbacks"] = mlp(nn.Dropout(0.3), layer), [adjust, *callbacks]
+    model[0].requires_grad_(False)
     data = DataLoader(TensorDataset(*batches(40)[0]), 8, shuffle=True)
     scheduler = lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)  # noqa: E731
     return model, fit(

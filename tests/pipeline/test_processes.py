@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import os
 import signal
 import threading
@@ -16,6 +17,7 @@ from torch import nn
 import dlnb
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.costs import Profile
+from dlnb.pipeline.distributed import mirror as mirrors
 from dlnb.pipeline.distributed.team import Team
 from dlnb.pipeline.fleet import Link
 from tests.support.crews import Trap
@@ -89,10 +91,14 @@ def test_a_rank_holds_only_its_own_weights_and_their_state(capsys):
 
 def test_a_callback_sees_and_changes_the_current_weights():
     def meddle(model, optimizer, step):
+        if step == 5:
+            return optimizer.load_state_dict(vars(optimizer).pop("kept"))
         seen = [model[0].weight.norm().item(), optimizer.state[model[4].bias]["momentum_buffer"].sum().item()]
         if step == 2:
             model[2].weight.data.mul_(0.5)
             model[0].requires_grad_(False)
+        if step == 3:
+            optimizer.kept = copy.deepcopy(optimizer.state_dict())
         optimizer.param_groups[0]["lr"] *= 0.9
         return seen
 
@@ -106,6 +112,51 @@ def test_a_callback_sees_and_changes_the_current_weights():
     assert_same(seen, expected)
     assert_same(model, reference)
     assert_same(ours, theirs)
+
+
+def test_loading_can_call_the_model_and_set_its_values_and_a_group_can_hold_a_list(tmp_path):
+    class Weighted(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["lr"] = self.param_groups[0]["rates"][0]
+            super().step()
+
+    def train(**options):
+        def data():
+            for step, (x, _) in enumerate(DATA):
+                model[2].p = step / 10
+                yield x, model[3:](model[:2](x)).argmin(1)
+
+        model = mlp(nn.Dropout())
+        optimizer = Weighted([{"params": model.parameters(), "rates": [0.5]}])
+        callbacks = [lambda run, logs: optimizer.param_groups[0].update(rates=[1 / logs["step"]])]
+        fit(model, data(), optimizer=optimizer, callbacks=callbacks, stages=2, chunks=2, seed=1, **options)
+        return model
+
+    assert_same(train(save=tmp_path, save_every=2), train(engine="threads"))
+
+
+SLOPE = 1.0
+
+
+def sloped(value):
+    return SLOPE * value
+
+
+def test_a_module_that_differs_between_the_kernel_and_the_ranks_is_found(monkeypatch):
+    monkeypatch.setitem(globals(), "SLOPE", 3.0)
+    with pytest.raises(dlnb.Error, match="another loss than this kernel.*import modules afresh"):
+        fit(mlp(nn.Dropout(), Apply(sloped)), DATA, stages=2)
+
+
+def test_interrupts_do_not_tear_the_weights_that_are_coming_back(monkeypatch):
+    def hurried(mirror, kind, *rest):
+        adopt(mirror, kind, *rest)
+        monkeypatch.setattr(mirror._team, "interrupts", itertools.count(0, 2).__next__)
+
+    adopt = mirrors.Mirror._adopt
+    monkeypatch.setattr(mirrors, "_BATCH", 1)
+    monkeypatch.setattr(mirrors.Mirror, "_adopt", hurried)
+    check(mlp(), DATA, stages=2)
 
 
 @pytest.mark.parametrize("engines", [("threads", "distributed"), ("distributed", "threads")])
@@ -186,6 +237,12 @@ def with_a_lock(model):
     return {}
 
 
+def with_another_step(model):
+    optimizer = sgd(model)
+    optimizer.step = lambda: None
+    return {"optimizer": optimizer}
+
+
 def with_a_view(model):
     model[2].row = model[0].weight.detach()[0]
     return {}
@@ -195,6 +252,7 @@ def with_a_view(model):
     ("change", "words"),
     [
         (with_a_lock, r"The model's 2\.lock can't be sent.*threads"),
+        (with_another_step, "replaced `step`.*subclass"),
         (with_a_view, "view of a weight.*threads"),
         (lambda model: {"loss": lambda o, y, lock=threading.Lock(): o.sum()}, "`loss` can't be sent"),  # noqa: B008
         (lambda model: model.insert(2, Counting()) and {}, "can't train this model: layer 2.*threads"),

@@ -21,6 +21,8 @@ class Homecoming:
         request, learner = self._request, self._request.learner
         folder, scheduler = request.folder, request.lr_scheduler
         saved = folder.read() if folder else fetching.from_bucket(str(request.bucket), record, Folder.read)
+        for group in saved["optimizer"]["param_groups"][len(self.optimizer.param_groups) :]:  # A callback's.
+            self.optimizer.add_param_group({"params": [learner.weights[name] for name in group["params"]]})
         learner.load(saved)
         if saved["result"] == "best":
             learner.put_back(saved["best_weights"])

@@ -12,6 +12,7 @@ from dlnb.pipeline.checkpoint import MANIFEST
 from dlnb.pipeline.detached import luggage, part
 from dlnb.pipeline.detached.follower import TITLE, DetachedRun
 from dlnb.pipeline.detached.homecoming import Homecoming
+from dlnb.pipeline.distributed.dealing import refuse_additions
 from dlnb.pipeline.request import Request
 from dlnb.pipeline.view import View
 from dlnb.workers import parcel, queueing, shipping
@@ -29,6 +30,7 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
             "With `on` and `background` the run is a job that outlives this kernel, so it needs `save`: "
             "a folder here, or s3://bucket/folder."
         )
+    refuse_additions(request.learner.optimizer)
     with ExitStack() as held:
         held.enter_context(setup.reserved(request.learner))
         if folder:

@@ -22,7 +22,8 @@ from dlnb.workers.agent.home import Home, JobFolder, read
 from dlnb.workers.crew import Crew
 
 
-def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> None:
+def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:
+    """False if the run has failed."""
     view = _Journalled(home, job)
     signal.signal(signal.SIGTERM, view.on_signal)
     if target := read(job.signed)["outputs"].get(part.CHECKPOINT):
@@ -41,12 +42,13 @@ def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> None:
     except BaseException as error:
         view.journal.write(journal.Raised(type(error).__name__))
         view.ended = Ended("failed", view.ended.elapsed, failures.report(error, with_frames=True))
-        raise
+        print(f"{type(error).__name__}: {error}", flush=True)  # The journal has its frames.
     finally:
         view.journal.write(view.ended)
         if isinstance(folder, Outbox):
             folder.send()
         (folder.path / ".lock").unlink(missing_ok=True)
+    return view.ended.status != "failed"
 
 
 class _Journalled(View):

@@ -1,6 +1,7 @@
 """A call's arguments in two files. The tensors are written one at a time, and read back as a mapping of their file."""
 
 import mmap
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,10 @@ def pack(arguments: dict[str, Any], folder: Path) -> post.Packer:
 
     # No pickle carries a tensor's hooks, or attributes that only cloudpickle can.
     extras = [(w, vars(w), *post.hooks_of(w)) for w in arguments["model"].parameters()]
+    # Nor does it carry more of an optimizer than its state and its groups.
+    own = {name: value for name, value in vars(arguments["optimizer"]).items() if name != "step"}
     try:
-        (folder / OBJECTS).write_bytes((used := packer()).pack((arguments, extras)))
+        (folder / OBJECTS).write_bytes((used := packer()).pack((arguments, extras, own)))
     except OSError:
         raise
     except Exception as error:
@@ -48,7 +51,9 @@ def unpack(folder: Path) -> dict[str, Any]:
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):  # So that the system can page all of it out.
         found = torch.load(folder / TENSORS, "cpu", weights_only=True, mmap=True)
     tensors = [torch.nn.Parameter(t, grad) if is_weight else t.requires_grad_(grad) for is_weight, grad, t in found]
-    arguments, extras = post.unpack((folder / OBJECTS).read_bytes(), dict(enumerate(tensors)))
+    arguments, extras, own = post.unpack((folder / OBJECTS).read_bytes(), dict(enumerate(tensors)))
+    vars(arguments["optimizer"]).update(own)
+    warnings.filterwarnings("ignore", "Seems like `optimizer.step")  # A scheduler misses its wrapper.
     for weight, attributes, hooks, later_hooks in extras:
         vars(weight).update(attributes)
         post.set_hooks(weight, hooks, later_hooks)

@@ -26,6 +26,8 @@ def take(place: str, lines: dict[str, str], secret: str) -> None:
     try:
         from dlnb.pipeline.detached.leader import lead
 
-        lead(home, JobFolder(home, int(os.environ["DLNB_JOB"])), crew, place)
+        went_well = lead(home, JobFolder(home, int(os.environ["DLNB_JOB"])), crew, place)
     finally:
         crew.close()
+    if not went_well:
+        os._exit(1)  # An exception would put dlnb's frames in the log.

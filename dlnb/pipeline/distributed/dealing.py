@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from dlnb.core.errors import BadType, BadValue, Error
 from dlnb.pipeline import generators, rehearsal
@@ -38,6 +39,7 @@ class Dealer:
         self._learner, self._choice, self._metrics, self._team, self._mirror = learner, choice, metrics, team, mirror
         self._port = programs.porter(choice.blocks) if isinstance(choice.blocks, TracedBlocks) else None
         self._refuse_model()
+        refuse_additions(learner.optimizer)
         if not rehearsal.is_torchs(learner.optimizer) and (reason := _optimizers_flaw(learner, choice.plan.lanes > 1)):
             raise BadValue(f"{type(learner.optimizer).__name__} can't run in processes: {reason}. {_INSTEAD}")
 
@@ -131,6 +133,16 @@ class Dealer:
                     f"{names[number]} changes as the model runs, and two processes would have it: two stages use it, "
                     f"or the loss or a metric refers to the model. {_INSTEAD}"
                 )
+
+
+def refuse_additions(optimizer: Optimizer) -> None:
+    """A scheduler's wrapper only notes the call, and dlnb's and torch's own hooks only watch."""
+    own = vars(optimizer).get("step")
+    if own and not (hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is type(optimizer).step):
+        raise BadValue(f"Processes would skip the optimizer's replaced `step`. Put it in a subclass. {_INSTEAD}")
+    for hook in (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()):
+        if not getattr(hook, "__module__", "").startswith(("dlnb.", "torch.")):
+            raise BadValue(f"Processes would skip a global optimizer hook. Register it on the optimizer. {_INSTEAD}")
 
 
 def _optimizers_flaw(learner: Learner, split: bool) -> str:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from dlnb.core.events import Validated
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.distributed import lending, orders
 from dlnb.pipeline.distributed.dealing import Dealer, Hand
+from dlnb.pipeline.distributed.dials import Dials
 from dlnb.pipeline.distributed.mirror import KINDS, Mirror, settings_of
 from dlnb.pipeline.distributed.orders import Order, Report, Seating
 from dlnb.pipeline.distributed.rescue import Bookmark
@@ -58,6 +58,7 @@ class DistributedEngine(Engine):
         self._dealer = Dealer(self._learner, choice, self._metrics, self._team, self._mirror)
         self._programs: list[Program] = []
         self._hands: list[Hand] = []
+        self._dials = Dials(self._learner)  # As they were dealt.
         self._doubtful = True  # The user's code may have changed what the ranks were dealt.
         self._due: tuple[float | None, int] | None = None  # An update that the ranks have yet to hear of.
         self._updated = False
@@ -77,8 +78,10 @@ class DistributedEngine(Engine):
             self._pull()
 
     def outcome(self, step: int) -> str:
-        if self._mirror.torn:
+        if "values" in self._mirror.torn:
             return "The model's weights are a mixture of two steps, since fetching them broke off."
+        if self.mirrored == step and not self.is_mirrored:
+            return f"The model has the weights of step {step:,}, but the optimizer's state could not be fetched."
         if self.mirrored == step:
             return super().outcome(step)
         return f"The model has the weights of step {self.mirrored:,}, since the later ones could not be fetched."
@@ -143,6 +146,19 @@ class DistributedEngine(Engine):
         self._doubtful = True
         return loss
 
+    def loss_of(self, chunk: Batch) -> float:
+        self._doubtful = True
+        try:
+            return self._attempt(chunk, [chunk], None, 0, 1.0, stilled=True)[0]
+        finally:
+            self._doubtful = True
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        with lending.on_call(self._learner.modules, lambda: self._pull(["values"])):
+            yield
+        self._doubtful = self._doubtful or Dials(self._learner).differ_from(self._dials)
+
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
         plan = self._plan
         last = plan.seats[(plan.stages - 1) % plan.lanes]
@@ -198,9 +214,9 @@ class DistributedEngine(Engine):
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
-        self._mirror.behind, self._mirror.holders, self._mirror.torn, self._doubtful = set(), {}, False, True
+        self._mirror.behind, self._mirror.holders, self._mirror.torn, self._doubtful = set(), {}, set(), True
         self.step = self.mirrored = state["step"]
-        self._due = None
+        self._due, self._modes = None, {module: module.training for module in self._modes}
 
     def abandon(self) -> None:
         self._team.abandoned = True
@@ -258,39 +274,28 @@ class DistributedEngine(Engine):
             )
             dealt = {rank: hands[place % plan.lanes][:3] for place, rank in enumerate(plan.seats)}
             self._team.ask("arrange", {n: (seating, *dealt.get(n, (b"",) * 3)) for n in range(len(self._team))})
-        self._hands, self._programs, self._doubtful = hands, programs, False
+        self._hands, self._programs, self._doubtful, self._dials = hands, programs, False, Dials(self._learner)
 
     def _backpropagate(self, batch: Batch, step: int, scale: float, **how: bool) -> tuple[float, list[Report]]:
-        key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in `check`"
         reports: list[Report] = []
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
-            aim, (inputs, programs) = Aim.of(self._objective, batch, chunks, weights), self._enter(chunks)
-            while True:
-                order = Order(key, when, 0, 0, self._draws.guards, programs, None, b"", aim.whole, scale, **how)
-                answers = self._team.ask("train", self._orders(order, inputs, aim), abandonable=True)
-                reports[:] = [answers[rank] for rank in self._plan.seats]
-                if not any(report.drew for report in reports):
-                    return sum(r.loss for r in reports), aim.correction([t for r in reports for t in r.terms])
-                if any(report.loss_guard is Guard.EXCLUSIVE for report in reports):
-                    self._draws.guards[-1] = Guard.EXCLUSIVE
-                self._draws.distrust()
+            loss, aim, reports[:] = self._attempt(batch, chunks, weights, step, scale, **how)
+            return loss, aim.correction([terms for report in reports for terms in report.terms])
 
         return self._audited(batch, attempt, lambda: None), reports
 
-    def _orders(self, order: Order, inputs: list[Any], aim: Aim) -> dict[int, tuple[Order]]:
-        """The replicas take the chunks in runs. Each rank gets only what its stages read."""
-        plan, found = self._plan, {}
-        edges = [-(-len(inputs) * replica // plan.replicas) for replica in range(plan.replicas + 1)]
-        for replica, (start, stop) in enumerate(pairwise(edges)):
-            own = order._replace(chunks=stop - start, first=start, programs=order.programs[start:stop])
-            share = (
-                aim
-                if aim.whole
-                else dataclasses.replace(aim, targets=aim.targets[start:stop], weights=aim.weights[start:stop])
-            )
-            for lane, rank in enumerate(plan.seats[replica * plan.lanes :][: plan.lanes]):
-                told = share if lane == (plan.stages - 1) % plan.lanes else dataclasses.replace(share, targets=[])
-                first = None if lane else self._team.pack(inputs[start:stop])
-                found[rank] = (own._replace(inputs=first, aim=self._team.pack(told)),)
-        return found
+    def _attempt(
+        self, batch: Batch, chunks: list[Batch], weights: list[float] | None, step: int, scale: float, **how: bool
+    ) -> tuple[float, Aim, list[Report]]:
+        key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in a trial before step 1"
+        aim, (inputs, programs) = Aim.of(self._objective, batch, chunks, weights), self._enter(chunks)
+        while True:
+            order = Order(key, when, 0, 0, self._draws.guards, programs, None, b"", aim.whole, scale, **how)
+            answers = self._team.ask("train", orders.shared_out(order, inputs, aim, self._plan, self._team.pack), True)
+            reports = [answers[rank] for rank in self._plan.seats]
+            if not any(report.drew for report in reports):
+                return sum(report.loss for report in reports), aim, reports
+            if any(report.loss_guard is Guard.EXCLUSIVE for report in reports):
+                self._draws.guards[-1] = Guard.EXCLUSIVE
+            self._draws.distrust()

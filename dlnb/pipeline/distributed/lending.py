@@ -1,11 +1,13 @@
 """Lets a callback use the model while its weights are with the ranks. Only one that touches them pays for them."""
 
+import os
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -40,10 +42,40 @@ def lent(mirror: Mirror, optimizer: Optimizer, pull: Callable[[str], None]) -> I
     finally:
         if isinstance(optimizer.state, _Asked):
             optimizer.state = state
-        state = optimizer.state
+        if optimizer.state is not state:  # As by load_state_dict.
+            before.pop("state", None)
+            mirror.behind.discard("state")
+            mirror.push("state", range(len(mirror.tensors)))
         for kind, earlier in before.items():
             changed = [n for n, (old, new) in enumerate(zip(earlier, digests(kind), strict=False)) if old != new]
             mirror.push(kind, changed)
+
+
+@contextmanager
+def on_call(modules: Iterable[nn.Module], fetch: Callable[[], None]) -> Iterator[None]:
+    """Sees only calls of layers, since watching every operation would slow a loader down."""
+    tables, hook = [layer._forward_pre_hooks for module in modules for layer in module.modules()], _Called(fetch)
+    for table in tables:
+        table[id(hook)] = hook
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.pop(id(hook), None)
+
+
+class _Called:
+    """Only the thread that made it may talk to the ranks, and so no copy and no loader's process."""
+
+    def __init__(self, fetch: Callable[[], None] | None = None) -> None:
+        self._fetch, self._owner = fetch, (os.getpid(), threading.get_ident())
+
+    def __call__(self, *_: Any) -> None:
+        if self._fetch and self._owner == (os.getpid(), threading.get_ident()):
+            self._fetch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
 
 class _Watch(TorchFunctionMode):

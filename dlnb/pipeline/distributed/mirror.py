@@ -27,8 +27,8 @@ class Mirror:
         self.numbers: dict[Tensor, int] = {}
         self.holders: dict[int, tuple[int, ...]] = {}
         self.behind: set[str] = set()  # The kinds of which the ranks have something newer.
-        self.torn = False  # A fetch broke off, so the tensors are of two steps.
-        self.told: list[dict[str, Any]] = []  # The groups' settings, as the ranks have them.
+        self.torn: set[str] = set()  # The kinds whose fetch broke off, so that they are of two steps.
+        self.told: list[dict[str, Any]] = []  # The groups' settings as the ranks have them, packed.
         self.look()
 
     def look(self) -> None:
@@ -59,14 +59,8 @@ class Mirror:
 
     def changed_settings(self) -> list[dict[str, Any]]:
         groups = self._learner.optimizer.param_groups
-        self.told = self.told or [{} for _ in groups]
-        found = [
-            {key: value for key, value in settings_of(group).items() if not _same(value, told.get(key, ...))}
-            for group, told in zip(groups, self.told, strict=True)
-        ]
-        for told, changed in zip(self.told, found, strict=True):
-            told.update(changed)
-        return found
+        self.told += [{} for _ in groups[len(self.told) :]]
+        return [_news(settings_of(group), told) for group, told in zip(groups, self.told, strict=True)]
 
     def push(self, kind: str, numbers: Iterable[int]) -> None:
         def item(number: int) -> Any:
@@ -80,17 +74,17 @@ class Mirror:
 
     def pull(self, kinds: Collection[str] = KINDS) -> None:
         for kind in [kind for kind in (*KINDS, "gradients") if kind in kinds and kind in self.behind]:
-            torn = self.torn
             for turn in self._turns(self.holders, lambda number: self.holders[number][:1]):
-                answers = self._team.ask("give", {rank: (kind, some) for rank, some in turn.items()})
-                self.torn = torn or kind != "gradients"
+                asked = {rank: (kind, some) for rank, some in turn.items()}
+                answers = self._team.ask("give", asked, patient=bool(self.torn) or "values" not in self.behind)
+                self.torn |= {kind} - {"gradients"}
                 for number, item in (pair for items in answers.values() for pair in items.items()):
                     self._adopt(kind, self.tensors[number], item)
                 del answers
             if kind == "state":
                 self._pull_settings()
             self.behind.remove(kind)
-            self.torn = torn
+            self.torn.discard(kind)
 
     def _adopt(self, kind: str, tensor: Tensor, item: Any) -> None:
         if kind == "gradients":
@@ -112,12 +106,11 @@ class Mirror:
     def _pull_settings(self) -> None:
         """Some optimizers count their steps in their groups."""
         told = [dict(each) for each in self.told]
-        for groups in self._team.ask("settings", dict.fromkeys(self._team.in_use, ())).values():
+        for groups in self._team.ask("settings", dict.fromkeys(self._team.in_use, ()), patient=True).values():
             for number, before in enumerate(told):
-                news = {key: value for key, value in groups[number].items() if not _same(value, before.get(key, ...))}
+                news = _news(groups[number], dict(before))
                 news = {key: v for key, v in news.items() if not (isinstance(v, Tensor) and key == "lr")}
-                self._learner.optimizer.param_groups[number].update(news)
-                self.told[number].update(news)
+                self._learner.optimizer.param_groups[number].update(_news(news, self.told[number]))
 
     def _turns(self, numbers: Iterable[int], ranks: Callable[[int], Iterable[int]]) -> Iterator[dict[int, list[int]]]:
         batches, sizes = defaultdict[int, list[list[int]]](list), dict[int, int]()
@@ -137,10 +130,11 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def _same(first: Any, second: Any) -> bool:
-    """What can change in place, as a tensor or a list can, is never taken for the same."""
-    plain = isinstance(first, int | float | str | tuple | None) and not isinstance(first, Tensor)
-    try:
-        return plain and type(first) is type(second) and bool(first == second)
-    except (RuntimeError, ValueError):
-        return False
+def _news(settings: dict[str, Any], told: dict[str, Any]) -> dict[str, Any]:
+    """Those that differ from `told`, which then has them. A list or a tensor may have changed in place."""
+    now = {
+        k: (type(v), v) if type(v) in (bool, int, float, str, type(None)) else post.pack(v) for k, v in settings.items()
+    }
+    found = {key: value for key, value in settings.items() if now[key] != told.get(key)}
+    told.update(now)
+    return found

@@ -1,6 +1,8 @@
 """What the engine and its ranks tell each other."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from dlnb.pipeline.audit import Term
 from dlnb.pipeline.blocks import Block
 from dlnb.pipeline.draws import Guard
 from dlnb.pipeline.objective import Objective
+from dlnb.pipeline.passes import Aim
 from dlnb.pipeline.plan import Plan
 from dlnb.pipeline.traced import Program
 from dlnb.pipeline.update import Size
@@ -83,6 +86,20 @@ class Trouble(NamedTuple):
     kind: str  # "error", "voided" or "severed"
     text: str
     error: bytes = b""
+
+
+def shared_out(
+    order: Order, inputs: list[Any], aim: Aim, plan: Plan, pack: Callable[[Any], bytes]
+) -> dict[int, tuple[Order]]:
+    """The replicas take the chunks in runs. Each rank gets only what its stages read."""
+    found, edges = {}, [-(-len(inputs) * replica // plan.replicas) for replica in range(plan.replicas + 1)]
+    for replica, (start, stop) in enumerate(pairwise(edges)):
+        own = order._replace(chunks=stop - start, first=start, programs=order.programs[start:stop])
+        share = aim if aim.whole else replace(aim, targets=aim.targets[start:stop], weights=aim.weights[start:stop])
+        for lane, rank in enumerate(plan.seats[replica * plan.lanes :][: plan.lanes]):
+            told = share if lane == (plan.stages - 1) % plan.lanes else replace(share, targets=[])
+            found[rank] = (own._replace(inputs=None if lane else pack(inputs[start:stop]), aim=pack(told)),)
+    return found
 
 
 def torchs_settings() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A process of a distributed run. It does what the engine asks, one thing at a time."""
 
+import logging
 import os
 import signal
 import threading
@@ -32,6 +33,7 @@ from dlnb.workers.agent.member import Member
 def serve(member: Member) -> None:
     # The user's code must run as in the notebook. Seeing a group, torchmetrics would wait for ranks that never come.
     dist.is_initialized = lambda: False
+    logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # Each survivor would blame itself.
     rank = Rank()
     member.on_abandon = rank.abandon
     with rank.interrupts.caught():

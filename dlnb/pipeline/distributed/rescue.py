@@ -16,6 +16,7 @@ import torch
 
 from dlnb.core import files
 from dlnb.core.errors import Error
+from dlnb.pipeline.checkpoint import MANIFEST
 from dlnb.pipeline.distributed import post
 from dlnb.pipeline.encoding import Encoder, decode
 from dlnb.pipeline.history import History
@@ -39,24 +40,25 @@ def folder_for(save: Path) -> str:
     return f".rescue-{hashlib.sha256(f'{socket.gethostname()}{save}'.encode()).hexdigest()[:16]}"
 
 
-def base_of(seed: int, losses: list[float]) -> int:
-    return zlib.crc32(repr((seed, len(losses), losses[-100:])).encode())
+def base_of(save: Path) -> int:
+    """The manifest names files that no other save has."""
+    return zlib.crc32((save / MANIFEST).read_bytes())
 
 
 class Bookmarks:
     """Makes one for each update, once there is a checkpoint."""
 
     def __init__(self, trainer: "Trainer", save: Path, ranks: int) -> None:
-        self._trainer, self._folder, self._ranks = trainer, folder_for(save), ranks
-        self._saved = self._told = self._base = 0
+        self._trainer, self._save, self._folder, self._ranks = trainer, save, folder_for(save), ranks
+        self._saved: object = None
+        self._told = self._base = 0
 
     def __call__(self, engines: dict[str, Any]) -> Bookmark | None:
         trainer, history = self._trainer, self._trainer.history
-        if not trainer.saved_step:
+        if not trainer.saved.step:
             return None
-        if self._saved != trainer.saved_step:
-            self._saved = self._told = trainer.saved_step
-            self._base = base_of(trainer.course.identity["seed"], history.losses[: self._saved])
+        if self._saved != trainer.saved:
+            self._saved, self._told, self._base = trainer.saved, trainer.saved.step, base_of(self._save)
         new, self._told = slice(self._told, None), history.step
         steps = list(zip(history.epochs[new], history.losses[new], history.lrs[new], strict=True))
         state = post.pack(trainer.standing() | engines | {"validations": history.validations})
@@ -97,7 +99,7 @@ def take_up(cluster: Any, save: Path, saved: dict[str, Any]) -> bool:
         with suppress(Error):
             cluster._get_quietly(folder_for(save), str(Path(scratch, "found")))
         found = {path: files.read_document(path, _KIND, _VERSION) for path in Path(scratch).glob("*/*.json")}
-        found = {path: each for path, each in found.items() if each["base"] == base_of(saved["seed"], history.losses)}
+        found = {path: each for path, each in found.items() if each["base"] == base_of(save)}
         step = max((each["step"] for each in found.values()), default=0)
         found = {path: each for path, each in found.items() if each["step"] == step}
         if step <= saved["step"] or any(each["ranks"] != len(found) for each in found.values()):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from dlnb.core.errors import Error
-from dlnb.core.events import Emit, Noted
+from dlnb.core.events import Emit, Event, Noted, Saved
 from dlnb.core.units import plural
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.devices import CPU, Placement
-from dlnb.pipeline.distributed import rescue
+from dlnb.pipeline.distributed import likeness, rescue
+from dlnb.pipeline.distributed.dials import Dials
 from dlnb.pipeline.distributed.engine import DistributedEngine, Leaving
 from dlnb.pipeline.distributed.team import Team
 from dlnb.pipeline.engine import Engine, Numerics
@@ -48,7 +49,7 @@ class Processes(Site):
     def engine(
         self, learner: Learner, choice: Choice, numerics: Numerics, placement: Placement, metrics: dict[str, Any]
     ) -> Engine:
-        self._learner, self._plan = learner, choice.plan
+        self._learner, self._choice, self._plan = learner, choice, choice.plan
         self._vacate()
         self._engine = DistributedEngine(learner, choice, numerics, self._team, metrics, self._venue.spill)
         return self._engine
@@ -60,17 +61,24 @@ class Processes(Site):
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
-    def ready(self, trainer: Trainer, batch: Batch, replan: Replan) -> None:
-        self._batch, self._replan = batch, replan
+    def ready(self, trainer: Trainer, batch: Batch, replan: Replan) -> list[Noted]:
+        self._batch, self._replan, self._dials = batch, replan, Dials(self._learner)
+        notes = likeness.confirm(self._engine.loss_of, self._learner, self._choice, batch, self._layout.precision)
         self._engine.begin(batch, trainer.history.step)
         self._team.interrupts = lambda: trainer.interrupts.count
         if self._venue.cluster and (folder := trainer.course.folder):
             self._engine.bookmark = rescue.Bookmarks(trainer, folder.path, len(self._plan.seats))
+        return notes
 
     def train(self, trainer: Trainer, emit: Emit) -> str:
+        def hear(event: Event) -> None:
+            if isinstance(event, Saved):
+                self._dials = Dials(self._learner)
+            emit(event)
+
         while True:
             try:
-                return trainer.train(emit)
+                return trainer.train(hear)
             except Gone as gone:
                 if not self._recover(trainer, gone, emit):
                     raise
@@ -87,10 +95,15 @@ class Processes(Site):
             return False
         position = None
         if not self._engine.is_mirrored and folder and folder.has_checkpoint():
+            self._dials.restore()
             trainer.load(saved := folder.read())
             position = saved["position"]
             del saved
-        if not self._engine.is_mirrored or trainer.interrupts.count or trainer.stop_asked:
+        if not self._engine.is_mirrored:
+            gone.add_note("The run had no checkpoint yet to go back to.")
+            return False
+        if trainer.interrupts.count or trainer.stop_asked:
+            gone.add_note("The run had been told to stop, so it did not go on.")
             return False
         if position and feed.one_shot:
             gone.add_note("The run can't go back to its checkpoint, since `data` is a one-shot iterator.")
@@ -119,10 +132,12 @@ class Processes(Site):
                 layout = dataclasses.replace(layout, stages=None, balance=None, starts=(), schedule=schedule)
             try:
                 choice = self._replan(self.measured(layout), self._batch)
-                self._plan = choice.plan
+                self._choice, self._plan = choice, choice.plan
                 self._vacate()
                 self._engine.reseat(choice, trainer.history.step)
-                self.ready(trainer, self._batch, self._replan)
+                dials = self._dials  # The run may be ahead of its checkpoint.
+                self._engine.notes += [note.text for note in self.ready(trainer, self._batch, self._replan)]
+                self._dials = dials
             except Gone as another:
                 gone = another
             else:

@@ -108,12 +108,14 @@ class Team:
             self._crew.send(rank, self._ticket, body)
         return self._ticket
 
-    def ask(self, name: str, calls: Calls, abandonable: bool = False) -> dict[int, Any]:
+    def ask(self, name: str, calls: Calls, abandonable: bool = False, patient: bool = False) -> dict[int, Any]:
+        """Two interrupts give the ranks up, unless it is `patient`. A dead or frozen one is found in any case."""
         ticket, before = self.tell(name, calls), self.interrupts()
         answers, troubles, limit = {}, list[tuple[int, int, Trouble]](), float("inf")
         try:
             while self._awaited and time.monotonic() < limit:
-                if (abandonable and self.abandoned) or self.interrupts() > before + 1:
+                if (abandonable and self.abandoned) or (self.interrupts() > before + 1 and not patient):
+                    self.broken |= not abandonable
                     raise KeyboardInterrupt
                 if (answer := self._crew.receive()) and answer[:2] in self._awaited:
                     self._awaited.remove(answer[:2])
@@ -129,6 +131,7 @@ class Team:
                 while time.monotonic() < limit:
                     self._crew.receive()
         except KeyboardInterrupt:
+            self.broken |= not abandonable and name != "give"  # That can be asked again.
             self._give_up(ticket, calls if abandonable else ())
             raise
         except Gone:
@@ -141,7 +144,6 @@ class Team:
 
     def _give_up(self, ticket: int, ranks: Collection[int]) -> None:
         self._awaited = {each for each in self._awaited if each[1] != ticket}
-        self.broken |= not ranks
         for rank in ranks:
             self._crew.abandon(rank, ticket)
 

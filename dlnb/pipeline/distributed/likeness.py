@@ -1,0 +1,54 @@
+"""Finds code that the ranks have imported afresh, and that the kernel has in another state."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from dlnb.core.errors import Mismatch
+from dlnb.core.events import Noted
+from dlnb.pipeline import checking, generators
+from dlnb.pipeline.batch import Batch
+from dlnb.pipeline.closeness import tolerance
+from dlnb.pipeline.draws import Guard, Stilled
+from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.planner import Choice
+from dlnb.pipeline.steady import steady
+from dlnb.pipeline.traceless import untouched
+
+_ROWS = 4
+
+
+def confirm(
+    on_ranks: Callable[[Batch], float], learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None
+) -> list[Noted]:
+    """Compares the loss on a few rows. Where rounding might explain a difference, it only warns."""
+    if Guard.EXCLUSIVE in choice.survey.guards:  # It draws from generators that can't be stilled.
+        return []
+    survey, on_cpu = choice.survey, set(choice.plan.devices) == {"cpu"}
+    part = batch if survey.unchunkable else batch.chunks(choice.plan.chunks, survey.least_rows)[0].spread(_ROWS)
+
+    def here() -> float:
+        with untouched(*learner.modules), torch.no_grad(), Stilled():
+            return float(checking.plain_loss(learner, choice, part, precision))
+
+    # A GPU's fused dropout can't be stilled. Turning it off costs another trace.
+    with generators.using(generators.capture()), nullcontext() if on_cpu else steady(*learner.modules):
+        with untouched(*learner.modules):
+            theirs = on_ranks(part)
+        allowed = 10 * max(1e-6, tolerance(precision or learner.dtype, not on_cpu))
+        try:
+            ours = here()
+            if not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=allowed, abs_tol=1e-6) or ours != here():
+                return []
+        except Exception:  # This machine may lack the room.
+            return []
+    text = (
+        f"The ranks compute another loss than this kernel: {theirs:.6g} against {ours:.6g}, on the same rows. They "
+        "import modules afresh, so they miss a variable or a function that a cell has replaced in one, and a global "
+        "hook. If you have edited a file, reload it and build the model again."
+    )
+    if on_cpu and not precision:
+        raise Mismatch(f'{text} Or use `engine="threads"`.')
+    return [Noted(text, warning=True)]
