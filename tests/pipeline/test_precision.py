@@ -66,7 +66,7 @@ def test_fp16_skips_the_steps_that_torchs_scaler_skips_and_clips_unscaled_gradie
 @pytest.mark.parametrize("how", ["resume", "second call"])
 def test_the_scale_carries_on(tmp_path, how):
     unbroken, model = mlp().float(), mlp().float()
-    options = {"loss": steep, "precision": "fp16"}
+    options = {"loss": steep, "precision": "fp16", "stages": 2, "chunks": 2}
     fit(unbroken, DATA, **options)
     first = fit(model, DATA, steps=5, save=tmp_path, **options)
     if how == "resume":

@@ -36,7 +36,7 @@ def ranks(below=None, within=None):
 class _Kept(Crew):
     def start(self, module, posts):
         if len(posts) > len(self.posts) or self._lost:
-            super().start(module, [posts[0]] * max(3, len(posts)))
+            super().start(module, [posts[0]] * max(4, len(posts)))
         while not self._inbox.empty():
             self._inbox.get()
 

@@ -35,14 +35,14 @@ def confirm(
 
     # A GPU's fused dropout can't be stilled. Turning it off costs another trace.
     with generators.using(generators.capture()), nullcontext() if on_cpu else steady(*learner.modules):
+        try:
+            ours = here()
+        except Exception:  # The loss may need the whole batch, or this machine lack the room.
+            return []
         with untouched(*learner.modules):
             theirs = on_ranks(part)
         allowed = 10 * max(1e-6, tolerance(precision or learner.dtype, not on_cpu))
-        try:
-            ours = here()
-            if not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=allowed, abs_tol=1e-6) or ours != here():
-                return []
-        except Exception:  # This machine may lack the room.
+        if not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=allowed, abs_tol=1e-6) or ours != here():
             return []
     text = (
         f"The ranks compute another loss than this kernel: {theirs:.6g} against {ours:.6g}, on the same rows. They "
