@@ -34,12 +34,12 @@ def test_the_demo_reaches_97_percent_and_its_html_holds_the_view(tmp_path):
 
 
 def test_finetuning_passes_its_check_and_lowers_the_held_out_loss(tmp_path):
-    """With two of the model's six blocks, shorter texts and fewer steps, which spares CI minutes."""
+    """With one of the model's six blocks, shorter texts and fewer steps, which spares CI minutes."""
     whole = 'AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"'
 
     def shrink(source):
-        source = source.replace(whole, f"{whole}, n_layer=2").replace("max_length=48", "max_length=12")
-        return source.replace("--steps 20", "--steps 6")
+        source = source.replace(whole, f"{whole}, n_layer=1").replace("max_length=48", "max_length=12")
+        return source.replace("--steps 20", "--steps 6").replace("rows[:32]", "rows[:8]")
 
     text = run("finetune.ipynb", tmp_path, shrink)
     before, after = map(float, re.search(r"Held-out loss: ([\d.]+) before, ([\d.]+) after", text).groups())

@@ -1,5 +1,8 @@
+import contextlib
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -19,7 +22,20 @@ def browser():
         yield browser
 
 
+@pytest.fixture(scope="package")
+def shared_lab(tmp_path_factory):
+    with lab.server(home := tmp_path_factory.mktemp("lab")) as address:
+        yield home, address
+
+
 @pytest.fixture
-def open_notebook(browser, tmp_path):
-    with lab.server(tmp_path) as address, browser.new_context(viewport={"width": 1100, "height": 1600}) as context:
-        yield lambda *cells: lab.Notebook(context.new_page(), address, tmp_path / "notebooks" / "test.ipynb", cells)
+def open_notebook(browser, tmp_path, request):
+    with contextlib.ExitStack() as stack:
+        if "cloud" in request.fixturenames:  # Kernels find it through their server's environment.
+            home, address = tmp_path, stack.enter_context(lab.server(tmp_path))
+        else:
+            home, address = request.getfixturevalue("shared_lab")
+            stack.callback(lab.end_kernels, address)
+        context = stack.enter_context(browser.new_context(viewport={"width": 1100, "height": 1600}))
+        path = Path(tempfile.mkdtemp(dir=home / "notebooks"), "test.ipynb")
+        yield lambda *cells: lab.Notebook(context.new_page(), address, path, cells)

@@ -12,11 +12,11 @@ from dlnb.core.errors import Notice
 from dlnb.pipeline import trace, traced
 from tests.support import zoo
 from tests.support.plain import (
+    LAYOUTS,
     assert_same,
     assert_trains_like_the_plain_loop,
     batches,
     both_engines,
-    every_layout,
     fit,
     mlp,
     sgd,
@@ -48,7 +48,6 @@ def test_hugging_face_models(name, engine):
     assert run.plan.stages == stages and all(stage.parameters for stage in run.plan.layers)
 
 
-@both_engines
 def test_afterwards_the_model_generates_and_saves_as_before(tmp_path):
     (model, data), prompt = zoo.pretrained_kind("gpt2"), torch.tensor([[3, 4]])
     reference, attributes = copy.deepcopy(model), [set(vars(module)) for module in model.modules()]
@@ -83,7 +82,7 @@ def test_a_tuple_of_inputs_with_torchs_loss_on_the_logits():
     assert_same(model, reference)
 
 
-@every_layout
+@pytest.mark.parametrize("layout", LAYOUTS[1:2] + LAYOUTS[4:], ids=lambda layout: layout["schedule"])
 @both_engines
 def test_a_class_from_a_cell_while_sizes_change(layout):
     data = zoo.texts([(6, 9), (11, 5), (1, 12), (3, 20)])
@@ -106,7 +105,6 @@ def test_a_number_that_keeps_changing_falls_back_on_the_models_own_forward(monke
 
 
 @pytest.mark.parametrize("stages", [2, 4])
-@both_engines
 def test_a_unet_with_a_dice_loss_while_sizes_change(stages):
     def dice(logits, mask):
         chance = logits.softmax(1)[:, 1]

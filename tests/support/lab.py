@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import nbformat
 
@@ -59,6 +60,16 @@ def server(home: Path, python=sys.executable):
         process.wait(60)
 
 
+def end_kernels(address):
+    def ask(method, route):
+        request = Request(f"{address[0]}/api/{route}", method=method, headers={"Authorization": f"token {address[1]}"})
+        with build_opener(ProxyHandler({})).open(request, timeout=60) as reply:
+            return reply.read()
+
+    for session in json.loads(ask("GET", "sessions")):
+        ask("DELETE", f"sessions/{session['id']}")
+
+
 @contextlib.contextmanager
 def chromium(path):
     from playwright.sync_api import sync_playwright
@@ -73,6 +84,7 @@ def chromium(path):
 
 class Notebook:
     def __init__(self, page, address, path: Path, cells):
+        """`path` is in a folder of its own, just below the server's."""
         self.page, self.path = page, path
         self.errors = []
         page.on("pageerror", lambda error: self.errors.append(error))
@@ -81,7 +93,7 @@ class Notebook:
         content = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel)
         nbformat.write(content, path)
         url, token = address
-        page.goto(f"{url}/lab/workspaces/{path.stem}/tree/{path.name}?token={token}")
+        page.goto(f"{url}/lab/workspaces/{path.parent.name}/tree/{path.parent.name}/{path.name}?token={token}")
         self.wait_until_idle()
 
     def cell(self, index):
