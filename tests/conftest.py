@@ -78,8 +78,11 @@ def cloud(running_cloud, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def warm_crew():
+    from dlnb.pipeline import distributed
     from tests.support.crews import WarmCrew
 
+    if lack := distributed.lack(torch.__version__):
+        pytest.skip(lack)
     lender = WarmCrew()
     yield lender
     lender.end()

@@ -7,8 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from dlnb.core.errors import BadType, BadValue, one_of
+import torch
+
+from dlnb.core.errors import BadType, BadValue, NotInstalled, one_of
 from dlnb.core.events import Emit, Noted
+from dlnb.pipeline import distributed
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.devices import Placement
@@ -37,6 +40,8 @@ class Venue:
     @classmethod
     def of(cls, given: SimpleNamespace) -> "Venue":
         engine = one_of("engine", given.engine, ("auto", "threads", "distributed"))
+        if (engine == "distributed" or given.on is not None) and (lack := distributed.lack(torch.__version__)):
+            raise NotInstalled(lack)
         if given.on is None:
             return cls(engine == "distributed")
         from dlnb.workers import cluster, events, listing

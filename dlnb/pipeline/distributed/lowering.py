@@ -23,7 +23,15 @@ def lowered(tasks: Schedule, in_step: bool) -> dict[int, list[Any]]:
     actions = {n: [torchs._Action(t.stage, kinds[t.action], t.chunk) for t in lane] for n, lane in enumerate(tasks)}
     stages = 1 + max(task.stage for lane in tasks for task in lane)
     added = torchs._add_send_recv(actions, lambda stage: stage % len(tasks), stages)
-    return {lane: _receiving_late(each, len(tasks), in_step) for lane, each in added.items()}
+    return {lane: _with_waits(_receiving_late(each, len(tasks), in_step)) for lane, each in added.items()}
+
+
+def _with_waits(actions: list[Any]) -> list[Any]:
+    """An older runtime waits for every send at its end. A newer one must be told to."""
+    if not hasattr(Kind, "WAIT_SEND_F"):
+        return actions
+    waits = {kind: getattr(Kind, f"WAIT_{kind.name}") for kind in (Kind.SEND_F, Kind.SEND_B)}
+    return actions + [torchs._Action(stage, waits[kind], chunk) for stage, kind, chunk, *_ in actions if kind in waits]
 
 
 def _receiving_late(actions: list[Any], lanes: int, in_step: bool) -> list[Any]:

@@ -231,5 +231,8 @@ class _Stage:
     def get_bwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
         return self._relay.receives(Task("backward", self.stage_index, chunk))
 
+    def release_fwd_send_outputs(self, _chunk: int) -> None:
+        """The relay has let go of them already."""
+
     def scale_grads(self, _factor: int) -> None:
         """The loss is weighted instead."""
