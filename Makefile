@@ -4,23 +4,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements/constraints.txt
-WIDGET := dlnb/ui/static/widget.js
+FRONT := .venv/share/jupyter/labextensions/dlnb/package.json
 NODE := labextension/node_modules/.installed
 
 # Installs compile no bytecode, since most modules are never imported. So Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test lint format bench wheel
+.PHONY: demo lab front test lint format bench wheel
 .DELETE_ON_ERROR:
 
 demo: .venv/.demo
 	@$(BIN)/python scripts/demo.py
 
-lab: .venv/.lab $(WIDGET)
+lab: .venv/.lab $(FRONT)
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
+front: $(FRONT)
+
 # Two at a time, with threads that sleep rather than spin. Then the tests that need the cores to themselves.
-test: .venv/.dev $(WIDGET)
+test: .venv/.dev $(FRONT)
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
@@ -40,7 +42,7 @@ format: .venv/.dev $(NODE)
 	$(BIN)/ruff check --fix
 	cd labextension && npm run --silent format
 
-bench: .venv/.dev $(WIDGET)
+bench: .venv/.dev $(FRONT)
 ifdef ARGS
 	$(BIN)/python -m benchmarks.$(ARGS)
 else
@@ -76,5 +78,8 @@ $(NODE): labextension/package.json labextension/package-lock.json
 	cd labextension && npm ci
 	@touch $@
 
-$(WIDGET): $(NODE) $(wildcard labextension/src/*)
+# The widget and the Lab extension. An editable install finds the extension through a link.
+$(FRONT): $(NODE) $(wildcard labextension/src/* labextension/src/lab/* labextension/schema/*) | .venv/.made
 	cd labextension && npm run --silent build
+	mkdir -p $(dir $(@D))
+	ln -sfn ../../../../labextension/dist $(@D)

@@ -1,11 +1,13 @@
 import os
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import sshd
+from tests.support import installs, sshd
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which torch may do at any time.
@@ -74,6 +76,28 @@ def cloud(running_cloud, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     yield running_cloud
     running_cloud.reset()
+
+
+@pytest.fixture(scope="session")
+def driver_library(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).parent / "support" / "nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.fixture
+def driver(driver_library, monkeypatch):
+    """Chooses the machine that new processes find through NVML."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver_library))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    return lambda case: monkeypatch.setenv("NVML_CASE", case)
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    return installs.release(base if worker_id == "master" else base.parent)
 
 
 @pytest.fixture(scope="session")

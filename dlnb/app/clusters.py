@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb import workers
 from dlnb.core.errors import BadValue, Error, Missing, Refusal
+from dlnb.core.lines import columns
 from dlnb.workers.magic import EC2
 
 if TYPE_CHECKING:
@@ -66,7 +67,8 @@ def _guarded(run: Callable[[Options], object], options: Options) -> None:
         run(options)
     except (Error, KeyboardInterrupt) as error:
         text = "\n".join([str(error) or "Interrupted.", *getattr(error, "__notes__", ())])
-        print(f"dlnb {options.command}: {EC2.reword(text).replace('`%ec2 ', '`dlnb ')}", file=sys.stderr)
+        text = EC2.reword(text.replace("`fetch=False`", "--no-fetch")).replace("`%ec2 ", "`dlnb ")
+        print(f"dlnb {options.command}: {text}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Refusal) else 1 if isinstance(error, Error) else 130)
 
 
@@ -91,8 +93,6 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def _list(options: Options) -> None:
-    from dlnb.workers.view.pages import columns
-
     if not options.cluster:
         print(workers.clusters(profile=options.profile, region=options.region))
         return
@@ -102,9 +102,8 @@ def _list(options: Options) -> None:
         (str(n), each.place.host or "this machine", f"{each.state} {each.why}")
         for n, each in enumerate(condition.workers)
     ]
-    print(
-        columns(rows), columns([("job", "what", "status"), *([*map(str, job)] for job in condition.jobs)]), sep="\n\n"
-    )
+    jobs = [("job", "what", "status"), *([*map(str, job)] for job in condition.jobs)]
+    print(*columns(rows), "", *columns(jobs), sep="\n")
 
 
 def _submit(options: Options) -> None:

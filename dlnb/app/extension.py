@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from dlnb.kernels.magic import BINCOUNT
-from dlnb.pipeline.magic import GPIPE
+from dlnb.app import magic as overview
+from dlnb.kernels import magic as bincount
+from dlnb.pipeline import magic as gpipe
 from dlnb.profiler import magic as dperf
 from dlnb.tpu import magic as tpu
 from dlnb.workers import magic as workers
 
 
 def register(shell: Any) -> None:
-    for magic in (GPIPE, BINCOUNT):
-        magic.register(shell)
-    dperf.register(shell)
-    tpu.register(shell)
-    workers.register(shell)
+    for feature in (gpipe, dperf, bincount, tpu, workers):
+        feature.register(shell)
+    overview.register(shell, (gpipe.GPIPE, dperf.DPERF, bincount.BINCOUNT, tpu.TPU, workers.EC2, workers.REMOTE))

@@ -1,6 +1,7 @@
-"""Output with progress bars in it, which return to the start of their line."""
+"""Lines of text: tables, and output with progress bars that return to the start of their line."""
 
 import re
+from collections.abc import Sequence
 
 
 def settled(text: str) -> str:
@@ -22,3 +23,9 @@ class Eraser:
         padded = line.ljust(self._below) if line.startswith("[") else line
         self._below = 0 if ending == "\n" else len(line) or self._below
         return padded + ending
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table as text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

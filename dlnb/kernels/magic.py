@@ -3,7 +3,7 @@
 from typing import Any
 
 from dlnb.ui.line import Flag
-from dlnb.ui.magic import Magic
+from dlnb.ui.magic import PROGRESS, Magic
 
 _ABOUT = """
 Count labels, and show their distribution, imbalance, empty classes and balancing weights.
@@ -29,7 +29,7 @@ _FLAGS = (
         "Default: its last part, or the key labels, label, targets, target or y.",
     ),
     Flag("ignore", "value", "N,N,...", "More labels to leave out, such as 255 in a mask."),
-    Flag("progress", "switch", "on|off", "off shows nothing.", ("on", "off")),
+    PROGRESS,
 )
 
 
@@ -39,4 +39,8 @@ def _count(*args: Any, **keywords: Any) -> Any:
     return distribution(*args, **keywords)
 
 
-BINCOUNT = Magic("bincount", _ABOUT, ("LABELS",), _FLAGS, _count)
+BINCOUNT = Magic("bincount", _ABOUT, "%bincount labels", ("LABELS",), _FLAGS)
+
+
+def register(shell: Any) -> None:
+    BINCOUNT.register(shell, _count)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlnb.core.lines import columns
 from dlnb.core.units import plural
 from dlnb.kernels.summary import Counted, Summary
 from dlnb.ui import markup
@@ -51,7 +52,7 @@ class CountBoard:
 
     def top(self) -> str:
         latest = self._latest
-        parts = [markup.heading("Labels", latest.status, self._source())]
+        parts = [markup.heading("bincount", latest.status, self._source())]
         if latest.total and latest.status != "finished":
             parts.append(markup.progress(latest.done / latest.total, latest.status))
         parts.append(markup.figures(self._figures()))
@@ -78,14 +79,13 @@ class CountBoard:
         return ""
 
     def bar(self) -> tuple[str, int, int | None, str]:
-        return "Labels", self._latest.done, self._latest.total, plural(self._latest.summary.total, "label")
+        return "bincount", self._latest.done, self._latest.total, plural(self._latest.summary.total, "label")
 
     def text(self) -> str:
         header, rows = self._table()
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        lines = [f"Labels {self._latest.status}: {self._source()}"]
+        lines = [f"bincount {self._latest.status}: {self._source()}"]
         lines += [", ".join(f"{name} {value}" for name, value in self._figures()), *self._warnings()]
-        return "\n".join(lines + ["  ".join(map(str.ljust, row, widths)).rstrip() for row in [header, *rows]])
+        return "\n".join(lines + columns([header, *rows]))
 
     def _source(self) -> str:
         latest = self._latest

@@ -4,7 +4,7 @@ from typing import Any
 
 from dlnb.pipeline import plan, schedule
 from dlnb.ui.line import Flag
-from dlnb.ui.magic import Magic
+from dlnb.ui.magic import PROGRESS, Magic
 
 _ABOUT = """
 Train a PyTorch model as a pipeline, with the gradients of the plain loop.
@@ -90,7 +90,7 @@ _FLAGS = (
     Flag("save_every", "literal", "WHEN", "A number of steps, epoch (default), or a duration.", ("epoch",)),
     Flag("resume", "switch", "", "Go on from the checkpoint in --save, if there is one."),
     Flag("background", "switch", "", "Free the notebook while training."),
-    Flag("progress", "switch", "on|plain|off", "plain needs no widgets.", ("on", "plain", "off")),
+    PROGRESS,
 )
 
 
@@ -100,4 +100,8 @@ def _fit(*args: Any, plan: bool = False, **keywords: Any) -> Any:
     return (api.plan if plan else api.fit)(*args, **keywords)
 
 
-GPIPE = Magic("gpipe", _ABOUT, ("MODEL", "DATA"), _FLAGS, _fit)
+GPIPE = Magic("gpipe", _ABOUT, "%gpipe model loader --loss cross_entropy", ("MODEL", "DATA"), _FLAGS)
+
+
+def register(shell: Any) -> None:
+    GPIPE.register(shell, _fit)

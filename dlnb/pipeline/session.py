@@ -48,7 +48,7 @@ class Session:
                 if self._data:
                     self._data.give_back()
                 raise
-            self._view.open(self._opening)
+            self._view.open(self._opening, run.stop)
             on_refusal.pop_all()
         if self._request.background:
             run._thread = threading.Thread(None, self._in_background, "dlnb-run", (run, torch.get_num_threads()))

@@ -1,7 +1,7 @@
 """Shows a run's events."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from dlnb.core.events import Ended, Event, Noted, Printed, Started
 from dlnb.ui import static_output
 from dlnb.ui.board import Board
 from dlnb.ui.live import Live
+from dlnb.ui.stopping import Background, in_main_thread
 from dlnb.ui.training import TrainingBoard
 
 if TYPE_CHECKING:
@@ -19,15 +20,18 @@ if TYPE_CHECKING:
 class View:
     def __init__(self, progress: Any, background: bool) -> None:
         self._live = Live(TrainingBoard(), progress)
-        self._unheard = background and not progress
+        self._background, self._unheard = background, background and not progress
 
     def planning(self) -> AbstractContextManager[None]:
         return (
             self._live.slot.waiting("Planning: trying and timing the model …") if self._live.in_cell else nullcontext()
         )
 
-    def open(self, events: Iterable[Event]) -> None:
-        self._live.open([event for event in events if not self._diverted(event)])
+    def open(self, events: Iterable[Event], stop: Callable[[], object] | None = None) -> None:
+        """`stop` is for where an interrupt would not reach the run."""
+        apart = stop and (self._background or not in_main_thread())
+        background = Background(stop, "run.stop() stops it") if stop and apart else None
+        self._live.open([event for event in events if not self._diverted(event)], background)
 
     def emit(self, event: Event) -> None:
         if not self._diverted(event):

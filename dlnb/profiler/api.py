@@ -14,7 +14,7 @@ from dlnb.profiler.comparison import Comparison
 from dlnb.profiler.findings import diagnose
 from dlnb.profiler.history import History
 from dlnb.profiler.recording import Recording
-from dlnb.profiler.records import Facts, Mark, Record
+from dlnb.profiler.records import End, Facts, Mark, Record
 from dlnb.profiler.session import Session
 from dlnb.profiler.view import View
 
@@ -35,11 +35,14 @@ class Profile:
         self._due = 0.0
 
     def __enter__(self) -> Recording:
+        return self.open()
+
+    def open(self, stop: Callable[[], None] | None = None) -> Recording:
         if self._entered:
             raise Busy("This profile has been used. Call dlnb.profile() again for a new one.")
         self._entered = True
         try:
-            self._session.open(self._view.open)
+            self._session.open(lambda: self._view.open(stop))
         except BaseException:
             self._view.close()
             raise
@@ -57,6 +60,10 @@ class Profile:
         finally:
             self._view.show([], self.recording.findings)
             self._view.close()
+
+    def close_view(self) -> None:
+        self._view.show([End(self._session.now(), "stopped")], None)
+        self._view.close()
 
     def begin_cell(self, label: str) -> None:
         self._session.settle(Mark(round(self._session.now(), 4), label))
@@ -86,7 +93,7 @@ class Profile:
         self._view.show(new, findings)
 
 
-_OF_A_LOOP = ("loader", "stages", "syncs", "backend", "ops")
+_OF_A_LOOP = ("loader", "stages", "syncs", "backend", "ops", "ranks")
 
 
 def profile(interval: float | str = 0.1, ops: bool = False, progress: bool | str = True) -> Profile:

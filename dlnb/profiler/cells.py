@@ -1,38 +1,54 @@
 """Profiles that stay open across cells."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from dlnb.profiler import report, view
+from dlnb.profiler import view
 from dlnb.profiler.api import Profile
 from dlnb.profiler.findings import diagnose
 
 
 class Watch:
-    """Marks each cell. With `display`, it gives each a line of summary."""
+    """Marks each cell. With `display`, it gives each a badge."""
 
     def __init__(self, shell: Any, profile: Profile, display: Callable[[dict[str, str]], None] | None) -> None:
         self._shell, self._profile, self._display = shell, profile, display
         self._depth = 0  # A cell may run others.
-        self.recording = profile.__enter__()
+        self._lock = threading.RLock()
+        self._in_cell, self._stopping, self._closed = True, False, False
+        self.recording = profile.open(self._stop)
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
 
     def close(self) -> None:
-        self._shell.events.unregister("pre_run_cell", self._before)
-        self._shell.events.unregister("post_run_cell", self._after)
-        self._profile.close("stopped")
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._shell.events.unregister("pre_run_cell", self._before)
+                self._shell.events.unregister("post_run_cell", self._after)
+                self._profile.close("stopped")
+
+    def _stop(self) -> None:
+        """From another thread. The hooks can't be taken from under a running cell, so then only the view ends."""
+        with self._lock:
+            self._stopping = True
+            self._profile.close_view() if self._in_cell else self.close()
 
     def _before(self, info: Any) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            history = self._shell.history_manager.input_hist_raw
-            self._profile.begin_cell(f"[{len(history)}]" if info.store_history else "")
+        with self._lock:
+            self._depth, self._in_cell = self._depth + 1, True
+            if self._depth == 1 and not self._closed:
+                history = self._shell.history_manager.input_hist_raw
+                self._profile.begin_cell(f"[{len(history)}]" if info.store_history else "")
 
     def _after(self, _: Any) -> None:
-        self._depth -= 1
-        if self._depth > 0:
-            return
-        self._depth = 0  # It began within a cell.
-        if (cell := self._profile.end_cell()) and self._display:
-            self._display(view.summary(f"dperf: {report.one_line(cell, diagnose(cell))}"))
+        with self._lock:
+            self._depth -= 1
+            if self._depth > 0:
+                return
+            self._depth, self._in_cell = 0, False  # It may have begun within a cell.
+            if self._stopping:
+                self.close()
+            elif (cell := self._profile.end_cell()) and self._display:
+                self._display(view.badge(cell, diagnose(cell)))

@@ -35,7 +35,7 @@ def oversubscribed(evidence: Evidence) -> Rated | None:
 
 def cores_idle(evidence: Evidence) -> Rated | None:
     cores, cpu, threads = evidence.cores, evidence.mean("cpu"), evidence.facts.get("threads", 0)
-    if cpu is None or cores < 2 or cpu > 0.6 * cores or evidence.gpus_in_use():
+    if cpu is None or cores < 2 or cpu > 0.6 * cores or evidence.gpus_in_use() or "ranks" in evidence.facts:
         return None
     words = f"It uses {cpu:.1f} of {plural(cores, 'core')}"
     compute = evidence.share(FORWARD, BACKWARD, OPTIMIZER)

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 from dlnb.core import events
 from dlnb.profiler import cuda, loop_top, patches, records, stepper
 from dlnb.profiler.pipelines import Pipeline
-from dlnb.profiler.records import Facts, Steps
+from dlnb.profiler.ranks import Ranks
+from dlnb.profiler.records import Facts, Sample, Steps
 from dlnb.profiler.stepper import Stepper
 
 _WINDOW = 3  # Steps that a closer look takes.
@@ -22,7 +23,7 @@ _OPS_AFTER, _SYNCS_AFTER = 2, 8  # Steps.
 class Listener(Protocol):
     ops: bool
 
-    def take(self, record: Steps | Facts) -> None: ...
+    def take(self, record: Steps | Facts | Sample) -> None: ...
 
 
 class _Hooks:
@@ -34,6 +35,7 @@ class _Hooks:
         self._look_ends = self._steps = 0
         self._rivals: set[int] = set()
         self._pipeline = Pipeline(self._step_ended, self._tell)
+        self._ranks = Ranks()
         self._forward: Any = None
         self._clock: cuda.Clock | None = None
         self._graphs = _graphs()
@@ -81,6 +83,9 @@ class _Hooks:
             keras_hooks.install(self._stack, self.stepper, self._tell)
 
     def _hear(self, event: object) -> None:
+        if isinstance(event, events.Used):
+            self._hand_out(*self._ranks.hear(event))
+            return
         if not isinstance(event, events.Claimed):
             self._pipeline.hear(event)
             return
@@ -164,7 +169,7 @@ class _Hooks:
             with self._guard("A closer look"):
                 look.close()
 
-    def _hand_out(self, *new: Steps | Facts) -> None:
+    def _hand_out(self, *new: Steps | Facts | Sample) -> None:
         for record in new:
             for listener in self.listeners:
                 listener.take(record)

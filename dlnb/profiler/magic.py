@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, suggest
 from dlnb.ui.line import Flag, is_variable, parse
-from dlnb.ui.magic import Magic
+from dlnb.ui.magic import PROGRESS, Magic
 
 if TYPE_CHECKING:
     from dlnb.profiler.cells import Watch
@@ -19,8 +19,8 @@ Plot a cell live as it runs, and say what holds it back.
     %%dperf [flags]              this cell
     %dperf [flags] STATEMENT     one statement
     %dperf [flags]               a monitor that stays live across cells
-    %dperf on                    a line of summary after every later cell
-    %dperf off                   ends the monitor and the summaries
+    %dperf on                    a badge under every later cell
+    %dperf off                   ends the monitor and the badges
     %dperf last                  the latest recording, even of a kernel that was killed
 
 It shows CPU, memory, disk, network and GPUs, and splits each training step into data, forward,
@@ -33,7 +33,7 @@ _FLAGS = (
     Flag("out", "literal", "NAME", "The variable that gets the recording, after an error too."),
     Flag("ops", "switch", "", "Also the costliest operators and modules, from three steps."),
     Flag("interval", "literal", "TIME", "Between two samples. Default: 100ms."),
-    Flag("progress", "switch", "on|plain|off", "plain needs no widgets.", ("on", "plain", "off")),
+    PROGRESS,
 )
 _COMMANDS = ("on", "off", "last")
 # Flags come first, and the rest of the line is the user's own Python.
@@ -147,7 +147,7 @@ def _profile(options: dict[str, Any], title: str) -> Any:
     return Profile(options.get("interval", 0.1), options.get("ops", False), options.get("progress", True), title)
 
 
-DPERF = Magic("dperf", _ABOUT, (), _FLAGS, Dperf, _COMMANDS)
+DPERF = Magic("dperf", _ABOUT, "%%dperf", (), _FLAGS, _COMMANDS)
 
 
 def register(shell: Any) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dlnb.core.lines import columns
 from dlnb.core.units import format_count, format_duration, format_size, plural
 from dlnb.profiler.evidence import Finding, cards
 from dlnb.profiler.history import History
@@ -94,6 +95,7 @@ def notes(history: History) -> list[str]:
 
 def tables(history: History) -> list[Table]:
     found = [_gpus(history)] if cards(history) else []
+    found += [_workers(history)] if ranks(history) else []
     if len(stages := history.facts.get("stages") or []) > 1:
         rows = [[str(n), each["device"], format_duration(each["seconds"])] for n, each in enumerate(stages, 1)]
         found.append(Table(["stage", "device", "work in a step"], rows))
@@ -106,6 +108,29 @@ def tables(history: History) -> list[Table]:
             rows = [[name, f"{round(calls, 1):,g}", format_duration(seconds)] for name, calls, seconds in ops[key]]
             found += [Table([title, "calls in a step", f"{time} in a step"], rows, caption)] * bool(rows)
     return found
+
+
+def ranks(history: History) -> dict[str, str]:
+    """The workers' processes that have worked for this one: each one's key, and where it runs."""
+    return dict(history.facts.get("ranks", {}))
+
+
+def _workers(history: History) -> Table:
+    def column(read: Callable[[str], float | None], name: str, form: Callable[[float], str]) -> list[str]:
+        return ["" if (value := read(f"{key}.{name}")) is None else form(value) for key in ranks(history)]
+
+    found = {
+        "rank": [key.removeprefix("rank") for key in ranks(history)],
+        "on": list(ranks(history).values()),
+        "mean CPU": column(history.mean, "cpu", "{:.1f} cores".format),
+        "peak memory": column(history.highest, "memory", format_size),
+        "mean GPU": column(history.mean, "use", "{:.0%}".format),
+        "peak GPU memory": column(history.highest, "gpu_memory", format_size),
+    }
+    found = {title: cells for title, cells in found.items() if any(cells)}
+    return Table(
+        list(found), list(map(list, zip(*found.values(), strict=True))), "The figures at the top are this kernel's."
+    )
 
 
 def _gpus(history: History) -> Table:
@@ -135,6 +160,11 @@ def _gpus(history: History) -> Table:
     return Table(header, list(map(row, cards(history))))
 
 
+def brief(history: History) -> list[str]:
+    peak = peak_memory(history)
+    return [format_duration(history.seconds), *([] if peak is None else [f"peak {format_size(peak)}"])]
+
+
 def one_line(history: History, findings: list[Finding]) -> str:
     shown = [f"{name} {value}" for name, value in figures(history) if name not in ("steps/s", "samples/s")]
     for card in cards(history):
@@ -155,5 +185,4 @@ def text(history: History, findings: list[Finding]) -> str:
 
 
 def aligned(table: Table) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in [table.header, *table.rows]]
+    return columns([table.header, *table.rows])

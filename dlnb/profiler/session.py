@@ -50,7 +50,12 @@ class Session:
             self._stack = stack.pop_all()
         atexit.register(self._at_exit)
 
-    def take(self, record: Steps | Facts) -> None:
+    def take(self, record: Steps | Facts | Sample) -> None:
+        """Its times are by `perf_counter`."""
+        if isinstance(record, Sample):
+            record = record._replace(
+                start=max(0, round(record.start - self._origin, 4)), end=round(record.end - self._origin, 4)
+            )
         self._waiting.append(record)
 
     def now(self) -> float:

@@ -1,6 +1,6 @@
 """Shows a recording."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.units import plural
@@ -12,6 +12,7 @@ from dlnb.ui import markup
 from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Chart, Gantt, Line, TimeAxis
 from dlnb.ui.live import Live
 from dlnb.ui.series import Series
+from dlnb.ui.stopping import Background
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,6 +22,7 @@ _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, RED, GREY)
 _FLOWS = {"read": "disk read", "written": "disk written", "received": "network in", "sent": "network out"}
 _CURVES = {"cpu", "memory", "use", "allocated", "reserved", *_FLOWS}
 _POINTS = 256
+_RANKS = len(_COLOURS)  # That get a curve. The table has all.
 
 
 class View:
@@ -28,8 +30,9 @@ class View:
         self.is_shown = bool(progress)
         self._live = Live(ProfileBoard(), progress, slower=2)
 
-    def open(self) -> None:
-        self._live.open([])
+    def open(self, stop: Callable[[], None] | None = None) -> None:
+        """`stop` is for a monitor, which belongs to no cell."""
+        self._live.open([], Background(stop, "%dperf off stops it") if stop else None, listed=self.is_shown)
 
     def show(self, records: list[Record], findings: list[Finding] | None) -> None:
         self._live.emit((records, findings))
@@ -121,6 +124,12 @@ class ProfileBoard:
         yield "step time", "s", [("step", "whole", PURPLE), *phases]
         yield "CPU, in cores", "", [("cpu", "CPU", BLUE)]
         yield "memory", "B", [("memory", "memory", GREEN)]
+        ranks = [
+            (key, key.replace("rank", "rank "), _COLOURS[n % len(_COLOURS)])
+            for n, key in enumerate(report.ranks(history))
+        ]
+        for title, unit, name in [("CPU, in cores", "", "cpu"), ("memory", "B", "memory"), ("GPU use", "%", "use")]:
+            yield f"workers' {title}", unit, [(f"{key}.{name}", label, colour) for key, label, colour in ranks[:_RANKS]]
         labelled = [(card["key"], card["label"], _COLOURS[n % len(_COLOURS)]) for n, card in enumerate(shown)]
         yield "GPU use", "%", [(f"{key}.use", label, colour) for key, label, colour in labelled]
         if len(shown) == 1:
@@ -136,11 +145,11 @@ class ProfileBoard:
             yield "disk, and the machine's network", "B/s", [(key, name, colour) for (key, name), colour in flows]
 
 
-def summary(text: str) -> dict[str, str]:
-    return {
-        "text/plain": text,
-        "text/html": f'<div class="dlnb-summary" style="font-size:12px">{markup.small(text)}</div>',
-    }
+def badge(history: History, findings: list[Finding]) -> dict[str, str]:
+    """A cell's time, peak memory and worst finding."""
+    worst = findings[0] if findings else Finding("", "", "")
+    html = markup.badge(report.brief(history), worst.kind, f"{worst.evidence} {worst.advice}")
+    return {"text/plain": f"dperf: {report.one_line(history, findings)}", "text/html": html}
 
 
 def comparison(headline: str, table: report.Table) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from dlnb.core.errors import BadValue
 from dlnb.tpu import attached
 from dlnb.ui.line import Flag, constants, is_variable, parse
-from dlnb.ui.magic import Magic
+from dlnb.ui.magic import PROGRESS, Magic
 
 _ABOUT = """
 Prove that a Keras model compiles and fits on a TPU, and convert it. No TPU is needed.
@@ -30,7 +30,7 @@ _FLAGS = (
     Flag("model", "literal", "NAME", "The model's variable, where the cell makes several."),
     Flag("out", "literal", "NAME", "The variable that gets the converted model. Default: tpu_model."),
     Flag("report", "literal", "NAME", "The variable that gets the report. Default: tpu_report."),
-    Flag("progress", "switch", "on|plain|off", "plain needs no widgets.", ("on", "plain", "off")),
+    PROGRESS,
 )
 
 
@@ -53,11 +53,11 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
     with TPU.errors():
         _choices(options)
         model = given[0] if given else _find(shell.user_ns, before, shell.transform_cell(cell), value, options)
-        _check_and_convert(shell.user_ns, models.accept(model), options)
-    return None if models.family(value) else value
+        converted = _check_and_convert(shell.user_ns, models.accept(model), options)
+    return converted if cell is None else None if models.family(value) else value
 
 
-def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any]) -> None:
+def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any]) -> Any:
     from IPython.display import display
 
     from dlnb.tpu import api, view
@@ -67,14 +67,17 @@ def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any
     passed = {name: options[name] for name in ("sample", "precision", "largest_batch", "progress") if name in options}
     reports = api.check(model, chosen, batch_size=rows, **passed)
     names[options.get("report", "tpu_report")] = reports if len(reports) > 1 else reports[0]
-    out = options.get("out", "tpu_model")
+    out, converted = options.get("out", "tpu_model"), None
     if all(each.compiles is False and each.fits is None for each in reports):
         words = f"The model is not converted, and {out} is {'as it was' if out in names else 'not set'}."
     else:
-        names[out] = api.convert(model, replicas=options.get("replicas"), precision=options.get("precision"))
+        names[out] = converted = api.convert(
+            model, replicas=options.get("replicas"), precision=options.get("precision")
+        )
         words = f"{out} is the converted model, on {names[out]._setup().rstrip('.')}."
     if options.get("progress", True):
         display(view.remark(words), raw=True)
+    return converted
 
 
 def _targets(options: dict[str, Any]) -> list[str]:
@@ -123,7 +126,7 @@ def _parts(model: Any) -> list[Any]:
     return list(model._flatten_layers(include_self=False)) if hasattr(model, "_flatten_layers") else []
 
 
-TPU = Magic("tpu", _ABOUT, ("MODEL",), _FLAGS, _run)
+TPU = Magic("tpu", _ABOUT, "%%tpu --target v5e-8", ("MODEL",), _FLAGS)
 
 
 def register(shell: Any) -> None:

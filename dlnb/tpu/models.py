@@ -9,6 +9,7 @@ from typing import Any
 from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.tpu import attached
 
+OLDEST_KERAS = (3, 16)
 INSTALL = "In dlnb's folder, run: pip install '.[tpu]'"
 
 
@@ -23,7 +24,7 @@ def keras() -> ModuleType:
             raise
         fix = INSTALL if error.name == "jax" else "Run pip install tensorflow, or set KERAS_BACKEND=jax and restart."
         raise NotInstalled(f"Keras is set to use {error.name}, which is not installed. {fix}") from None
-    if tuple(map(int, module.__version__.split(".")[:2])) < (3, 16):
+    if tuple(map(int, module.__version__.split(".")[:2])) < OLDEST_KERAS:
         raise NotInstalled(f"This needs Keras 3.16 or newer, and {module.__version__} is installed. {INSTALL}")
     return module
 

@@ -4,12 +4,13 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, Notice, suggest
 from dlnb.ui import static_output, surfaces
 from dlnb.ui.board import Board
+from dlnb.ui.stopping import Background, Control
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,18 +24,22 @@ class Live:
         self._board, self._progress, self._slower = board, progress, slower
         self.slot = surfaces.Slot()
         self.in_cell = bool(progress) and surfaces.in_notebook()
-        self._cell = surfaces.shell().execution_count if self.in_cell else None
+        self._cell = surfaces.cell_number() if self.in_cell else None
         self._events: deque[Any] = deque()
         self._lock = threading.RLock()
         self._closing = threading.Event()
         self._surface: surfaces.Surface | None = None
+        self._control: Control | None = None
         self._painter: threading.Thread | None = None
 
-    def open(self, events: Iterable[Any]) -> None:
+    def open(self, events: Iterable[Any], background: Background | None = None, listed: bool = True) -> None:
+        """If `listed`, the side panel has it, whether or not the cell shows it."""
         self._events.extend(events)
-        if self._progress:
-            with self.current() as board:
-                self._surface = surfaces.choose(board, plain=self._progress == "plain", slot=self.slot)
+        control = self._control = Control(background) if listed else None
+        with self.current() as board:
+            if self._progress:
+                stop = control.html() if control else ""
+                self._surface = surfaces.choose(board, self._progress == "plain", self.slot, stop)
         self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
         self._painter.start()
 
@@ -55,7 +60,7 @@ class Live:
 
     @property
     def is_in_this_cell(self) -> bool:
-        return self.in_cell and self._cell == surfaces.shell().execution_count
+        return surfaces.is_this_cell(self._cell)
 
     def bundle(self) -> dict[str, str]:
         """A result's rich display, but not in the cell that shows it already."""
@@ -73,11 +78,21 @@ class Live:
             yield self._board
 
     def _paint(self) -> None:
-        interval, frames = self._surface.interval if self._surface else 1, 0
-        while not self._closing.wait(interval * (self._slower if frames > 3 else 1)):
-            if not self._show(lambda surface, board: surface.draw(board)):
-                return
-            frames += 1
+        interval, frames, draws = self._surface.interval if self._surface else 1, 0, True
+        try:
+            self._post()
+            while not self._closing.wait(interval * (self._slower if frames > 3 else 1)):
+                draws = draws and self._show(lambda surface, board: surface.draw(board))
+                self._post()
+                frames += 1
+        finally:
+            if self._control:
+                self._control.close()
+
+    def _post(self) -> None:
+        if self._control:
+            with suppress(Exception), self.current() as board:  # The drawing reports a fault of the board's.
+                self._control.update(board.bar)
 
     def _show(self, action: Callable[[surfaces.Surface, Board], None]) -> bool:
         """A fault in drawing must not cost the user their run."""

@@ -9,27 +9,32 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from dlnb.core.errors import Error, Refusal, user_frames
+from dlnb.core.errors import BadValue, Error, Refusal, user_frames
 from dlnb.ui import completion
 from dlnb.ui.line import Flag, parse
+from dlnb.ui.words import words
+
+PROGRESS = Flag("progress", "switch", "on|plain|off", "plain needs no widgets.", ("on", "plain", "off"))
 
 
 @dataclass(frozen=True)
 class Magic:
     name: str
     about: str
+    example: str
     positionals: tuple[str, ...]
     flags: tuple[Flag, ...]
-    function: Callable[..., Any]
     commands: tuple[str, ...] = ()  # Words that the line may begin with.
 
-    def register(self, shell: Any) -> None:
+    def register(self, shell: Any, function: Callable[..., Any]) -> None:
         def magic(line: str, local_ns: dict[str, Any] | None = None) -> Any:
             __tracebackhide__ = True
             with self.errors(f"\nUsage: {self.usage}. %{self.name}? lists the flags."):
+                if "--out" in words(line):
+                    raise BadValue(f"There is no flag --out. Write NAME = %{self.name} ...")
                 args, keywords = parse(line, self.positionals, self.flags, {**shell.user_ns, **(local_ns or {})})
             with self.errors():
-                return self.function(*args, **keywords)
+                return function(*args, **keywords)
 
         self._install(shell, magic, "line")
 
@@ -67,7 +72,7 @@ class Magic:
             start = f"  {flag.name} {flag.placeholder}".ljust(27) + " "
             return textwrap.fill(flag.help, 92, initial_indent=start, subsequent_indent=" " * 28)
 
-        return "\n".join([self.about.strip(), "", "Flags:", *map(entry, self.flags)])
+        return "\n".join([self.about.strip(), *["", "Flags:"] * bool(self.flags), *map(entry, self.flags)])
 
     def reword(self, message: str) -> str:
         """`batch_size` becomes --batch-size, and `resume=True` becomes --resume."""

@@ -29,6 +29,24 @@ def heading(title: str, status: str, detail: str) -> str:
     )
 
 
+def stop(run: str, hint: str) -> str:
+    """The Lab extension shows the button in place of the hint, and answers it."""
+    button = f'data-run="{escape(run)}" data-lm-suppress-shortcuts="true" style="display:none"'
+    button = f'<button type="button" class="dlnb-stop" {button}>Stop</button>' if run else ""
+    words = f'<span class="dlnb-hint" style="{_MUTED};font-size:11px">{escape(hint)}</span>'
+    return f'<div style="float:right;margin-left:8px">{button}{words}</div>'
+
+
+def badge(facts: Sequence[str], kind: str, explanation: str) -> str:
+    """With the `kind` of a finding, it opens to show the `explanation`."""
+    pill = f"border:1px solid {ORANGE if kind else _FAINT};border-radius:10px;padding:0 8px;display:inline-block"
+    inside = f'<span style="{_MUTED}">{escape(" · ".join(facts))}</span>' + (f" <b>{escape(kind)}</b>" if kind else "")
+    if not kind:
+        return f'<div class="dlnb-badge" style="font-size:11px"><span style="{pill}">{inside}</span></div>'
+    summary = f'<summary data-lm-suppress-shortcuts="true" style="{pill};cursor:pointer">{inside}</summary>'
+    return f'<details class="dlnb-badge" style="font-size:11px">{summary}{note(explanation, True)}</details>'
+
+
 def progress(fraction: float, status: str) -> str:
     percent = min(100.0, 100 * fraction)
     return (

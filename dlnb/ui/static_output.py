@@ -15,11 +15,11 @@ def picture(board: Board) -> str:
     return base64.b64encode(figure.png(drawing)).decode() if drawing.axes else ""
 
 
-def bundle(board: Board, png: str) -> dict[str, str]:
+def bundle(board: Board, png: str, stop: str = "") -> dict[str, str]:
     """Viewers show the HTML. The bare picture is for those that can't, such as nbconvert to PDF."""
     about = escape(
         ", ".join(chart.title for chart in board.charts()) or ("timeline" if board.gantt() else board.bar()[0])
     )
     image = f'<img alt="Charts: {about}" style="width:100%;margin:6px 0 0" src="data:image/png;base64,{png}">'
-    inside = board.top() + (image if png else "") + board.bottom() + board.detail()
+    inside = stop + board.top() + (image if png else "") + board.bottom() + board.detail()
     return {"text/html": markup.result(inside), "text/plain": board.text(), **({"image/png": png} if png else {})}

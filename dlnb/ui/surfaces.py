@@ -32,6 +32,24 @@ def in_notebook() -> bool:
     return getattr(shell(), "kernel", None) is not None
 
 
+def cell_number() -> int | None:
+    return shell().execution_count if in_notebook() else None
+
+
+def prompt_number() -> int:
+    """Of the cell that runs. IPython's own count is one ahead in some versions."""
+    return len(shell().history_manager.input_hist_raw) - 1
+
+
+def is_this_cell(number: int | None) -> bool:
+    return number is not None and number == cell_number()
+
+
+def has_widget() -> bool:
+    """Not if dlnb was installed without Node."""
+    return (Path(__file__).parent / "static" / "widget.js").exists()
+
+
 class Slot:
     """One output of the cell, which appears when it is first shown and is replaced from then on."""
 
@@ -64,21 +82,21 @@ class Slot:
             self.clear()
 
 
-def choose(board: Board, plain: bool, slot: Slot) -> Surface:
+def choose(board: Board, plain: bool, slot: Slot, stop: str) -> Surface:
+    """`stop` is the HTML of the Stop button."""
     if not in_notebook():
         return Terminal(board)
-    built = (Path(__file__).parent / "static" / "widget.js").exists()  # Not if installed without Node.
-    return Widget(board, slot) if built and not plain else Plain(board, slot)
+    return (Widget if has_widget() and not plain else Plain)(board, slot, stop)
 
 
 class Widget:
     interval = 0.25
 
-    def __init__(self, board: Board, slot: Slot) -> None:
+    def __init__(self, board: Board, slot: Slot, stop: str) -> None:
         from dlnb.ui.widget import LiveWidget
 
         self._frames = Frames()
-        self._widget = LiveWidget(first=self._frames.next(board))
+        self._widget = LiveWidget(first=self._frames.next(board) | {"stop": stop})
         self._slot = slot
         slot.show(self._widget)
 
@@ -98,10 +116,10 @@ class Widget:
 class Plain:
     interval = 1.0
 
-    def __init__(self, board: Board, slot: Slot) -> None:
+    def __init__(self, board: Board, slot: Slot, stop: str) -> None:
         self._png, self._next_picture = "", time.perf_counter()
-        self._slot = slot
-        slot.show(static_output.bundle(board, ""))
+        self._slot, self._stop = slot, stop
+        slot.show(static_output.bundle(board, "", stop))
 
     def draw(self, board: Board) -> None:
         if time.perf_counter() >= self._next_picture:
@@ -109,7 +127,7 @@ class Plain:
             self._png = static_output.picture(board)
             # Drawing holds the GIL, so it gets a small share of the time.
             self._next_picture = time.perf_counter() + min(30.0, 40 * (time.thread_time() - start))
-        self._slot.show(static_output.bundle(board, self._png))
+        self._slot.show(static_output.bundle(board, self._png, self._stop))
 
     def finish(self, board: Board) -> None:
         self._slot.show(static_output.bundle(board, static_output.picture(board)))

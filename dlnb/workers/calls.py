@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Error, Lost
-from dlnb.core.events import Noted
+from dlnb.core.events import Noted, Use, Used, publish
 from dlnb.workers import failures, pickles, shipping
 from dlnb.workers.connection import Connection
 from dlnb.workers.events import Emit, Printed
@@ -24,11 +24,14 @@ class Call:
         self._lock = threading.Lock()
         self._running: set[Connection] = set()
         self._stopped = False
+        self._use: dict[int, Use] = {}
         self._first: int | None = None  # The worker whose trouble came first. The others' may follow from it.
 
     def run(self) -> list[Any]:
         self._results.mkdir()
         outcomes = self._round.each(self._on, self._stop)
+        if self._use:
+            publish(Used(tuple(self._use.values())))
         if self._first is not None:
             outcome = outcomes[self._first]
             if isinstance(outcome, Lost):
@@ -65,6 +68,8 @@ class Call:
         while "results" not in (received := link.receive())[0]:
             if "failing" in received[0]:
                 self._stop(worker.index)
+            elif "use" in received[0]:
+                self._tell_use(worker, received[0]["use"])
             else:
                 self._round.emit(Printed(received[0]["stream"], received[1].decode()))
         with self._lock:
@@ -74,6 +79,14 @@ class Call:
         for rank in outcome["gone"]:
             self._round.emit(Noted(f"Rank {rank}'s process has ended, so its variables are gone."))
         return outcome
+
+    def _tell_use(self, worker: Worker, rows: list[list[Any]]) -> None:
+        """For a profiler. Each worker speaks for itself, and a reading of all goes out at the pace of one."""
+        with self._lock:
+            if any(rank in self._use for rank, *_ in rows):
+                publish(Used(tuple(self._use.values())))
+                self._use = {}
+            self._use |= {rank: Use(rank, worker.title.lower(), *values) for rank, *values in rows}
 
     def _stop(self, cause: int | None = None) -> None:
         with self._lock:

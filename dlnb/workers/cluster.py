@@ -50,6 +50,7 @@ class Cluster:
         self._layouts: dict[tuple[int, ...], layout.Layout] = {}
         self._calling = threading.Lock()
         self._launching = self._ended = False
+        self._shown_in: int | None = None  # The cell that has its panel.
         self._seen = ""  # What a listing made of it.
 
     @property
@@ -71,8 +72,8 @@ class Cluster:
     def __repr__(self) -> str:
         return view.summary(self._condition(ask=False))
 
-    def _repr_html_(self) -> str:
-        return view.page(self._condition())
+    def _repr_html_(self) -> str | None:
+        return None if view.is_this_cell(self._shown_in) else view.page(self._condition())
 
     def run(self, function: Callable[..., Any], *args: Any, per_gpu: bool = False) -> list[Any]:
         """Calls `function(*args)` on every worker, or for every GPU, and returns the results by rank."""

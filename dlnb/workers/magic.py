@@ -123,7 +123,8 @@ def _carry_out(command: str, options: dict[str, Any], out: str, names: dict[str,
         return cell.form(options, out, names)
     if command in ("launch", "attach"):
         names[out] = api.ec2(**options) if command == "launch" else api.attach(**options)
-        return cell.panel(names[out], out)
+        cell.panel(names[out], out)
+        return names[out]
     with view.showing() as emit:
         cluster = listing.named(options["name"], emit, options.get("profile"), options.get("region"))
         if command == "extend":
@@ -194,8 +195,8 @@ def _definitions(code: str, names: dict[str, Any]) -> dict[str, Any]:
     return {name: names[name] for name in used - {"open", "get_ipython"} if isinstance(names.get(name), kinds)}
 
 
-EC2 = Magic("ec2", _ABOUT_EC2, (), (*_LAUNCH, _FETCH), _ec2, tuple(_COMMANDS))
-REMOTE = Magic("remote", _ABOUT_REMOTE, ("CLUSTER",), _REMOTE, _remote)
+EC2 = Magic("ec2", _ABOUT_EC2, "%ec2", (), (*_LAUNCH, _FETCH), tuple(_COMMANDS))
+REMOTE = Magic("remote", _ABOUT_REMOTE, "%%remote cluster", ("CLUSTER",), _REMOTE)
 
 
 def register(shell: Any) -> None:

@@ -15,6 +15,7 @@ export class Chart {
   private readonly readout: HTMLElement;
   private readonly observer = new ResizeObserver(() => this.plot.setSize(this.size()));
   private zoomed = false;
+  private resting = "";
 
   constructor(
     private readonly spec: ChartSpec,
@@ -48,6 +49,12 @@ export class Chart {
     if (this.time) this.root.dataset.range = this.time.range().join();
     this.root.dataset.points = String(data[0].length);
     this.root.dataset.last = String(data[0].at(-1) ?? 0);
+  }
+
+  /** What the caption says while the cursor is elsewhere. */
+  say(text: string): void {
+    this.resting = text;
+    this.read(this.plot);
   }
 
   destroy(): void {
@@ -158,7 +165,7 @@ export class Chart {
     const index = plot.cursor.idx;
     const x = index == null ? undefined : plot.data[0][index];
     if (index == null || x === undefined) {
-      this.readout.textContent = "";
+      this.readout.textContent = this.resting;
       return;
     }
     const values = this.spec.lines.flatMap(({ name }, i) => {

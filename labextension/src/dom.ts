@@ -6,13 +6,19 @@ export function element(className: string, parent?: Element, text = ""): HTMLDiv
   return div;
 }
 
+export function button(className: string, parent: Element, text: string): HTMLButtonElement {
+  const made = Object.assign(document.createElement("button"), {
+    type: "button",
+    className,
+    textContent: text,
+  });
+  made.dataset.lmSuppressShortcuts = "true"; // Or the notebook takes Enter for itself.
+  return parent.appendChild(made);
+}
+
 /** An entry of a legend: a patch of colour and a name. */
 export function legendEntry(parent: Element, colour: string, name: string): HTMLButtonElement {
-  const button = document.createElement("button");
-  button.type = "button";
-  button.className = "dlnb-key";
-  button.style.setProperty("--dlnb-colour", colour);
-  button.textContent = name;
-  parent.append(button);
-  return button;
+  const entry = button("dlnb-key", parent, name);
+  entry.style.setProperty("--dlnb-colour", colour);
+  return entry;
 }

@@ -29,6 +29,8 @@ export interface Frame {
   number: number;
   snapshot: boolean;
   lines: Record<string, { start: number; points: Point[] }>;
+  /** Only in the first. */
+  stop?: string;
   top?: string;
   bottom?: string;
   detail?: string;

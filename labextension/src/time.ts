@@ -11,6 +11,7 @@ export const TIME_STEPS = [
 
 export class TimeAxis {
   readonly key = `dlnb-${Math.random()}`;
+  start = 0;
   end = 1;
   marks: Mark[] = [];
   zoom: [number, number] | null = null;
@@ -18,7 +19,7 @@ export class TimeAxis {
   constructor(private readonly redraw: () => void) {}
 
   range(): [number, number] {
-    return this.zoom ?? [0, Math.max(this.end, 1)];
+    return this.zoom ?? [this.start, Math.max(this.end, this.start + 1)];
   }
 
   setZoom(zoom: [number, number] | null): void {
@@ -54,6 +55,7 @@ export class TimeAxis {
 }
 
 export function formatTime(seconds: number): string {
+  if (seconds < 0) return `−${formatTime(-seconds)}`;
   if (seconds < 60) return `${+seconds.toFixed(2)} s`;
   const [hours, minutes, rest] = [
     Math.floor(seconds / 3600),

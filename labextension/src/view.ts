@@ -9,6 +9,7 @@ import { TimeAxis } from "./time";
 export class LiveView {
   private readonly lines = new Lines();
   private readonly time = new TimeAxis(() => this.draw());
+  private readonly stop: HTMLElement;
   private readonly top: HTMLElement;
   private readonly grid: HTMLElement;
   private readonly gantt: HTMLElement;
@@ -18,6 +19,7 @@ export class LiveView {
 
   constructor(parent: HTMLElement) {
     const root = element("dlnb-live", parent);
+    this.stop = element("", root);
     this.top = element("dlnb-top", root);
     this.grid = element("dlnb-charts", root);
     this.gantt = element("dlnb-gantt", root);
@@ -27,6 +29,7 @@ export class LiveView {
 
   show(frame: Frame): void {
     // The saved output has the same HTML, and dlnb/ui/markup.py has escaped its texts.
+    if (frame.stop !== undefined) this.stop.innerHTML = frame.stop;
     if (frame.top !== undefined) this.top.innerHTML = frame.top;
     if (frame.bottom !== undefined) this.bottom.innerHTML = frame.bottom;
     if (frame.detail !== undefined) this.detail.innerHTML = frame.detail;

@@ -64,5 +64,5 @@ def test_progress_shows_and_an_interrupt_leaves_the_counts_so_far(kernel):
 
     cell = kernel.run("%bincount endless() --target kind", interrupt)
     assert cell.text.strip() == "KeyboardInterrupt"
-    assert "Labels running: generator" in cell.displays[1]["text/plain"]
-    assert "Labels interrupted" in cell.displays[-1]["text/plain"] and "classes 3" in cell.displays[-1]["text/plain"]
+    assert "bincount running: generator" in cell.displays[1]["text/plain"]
+    assert "bincount interrupted" in cell.displays[-1]["text/plain"] and "classes 3" in cell.displays[-1]["text/plain"]

@@ -1,3 +1,5 @@
+"""Every browser test uses dlnb as installed from its wheel."""
+
 import contextlib
 import os
 import shutil
@@ -7,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import lab
+from tests.support import installs, lab
 
 expect.set_options(timeout=60_000)
 
@@ -23,19 +25,36 @@ def browser():
 
 
 @pytest.fixture(scope="package")
-def shared_lab(tmp_path_factory):
-    with lab.server(home := tmp_path_factory.mktemp("lab")) as address:
-        yield home, address
+def python(release, tmp_path_factory):
+    return installs.install(next(release[1].glob("*.whl")), tmp_path_factory.mktemp("installed"))
+
+
+@pytest.fixture(scope="package")
+def shared_lab(python, tmp_path_factory):
+    """Under a base URL, as on JupyterHub."""
+    with lab.server(tmp_path_factory.mktemp("lab"), python, base="/user/ada") as server:
+        yield server
 
 
 @pytest.fixture
-def open_notebook(browser, tmp_path, request):
-    with contextlib.ExitStack() as stack:
-        if "cloud" in request.fixturenames:  # Kernels find it through their server's environment.
-            home, address = tmp_path, stack.enter_context(lab.server(tmp_path))
-        else:
-            home, address = request.getfixturevalue("shared_lab")
-            stack.callback(lab.end_kernels, address)
-        context = stack.enter_context(browser.new_context(viewport={"width": 1100, "height": 1600}))
-        path = Path(tempfile.mkdtemp(dir=home / "notebooks"), "test.ipynb")
-        yield lambda *cells: lab.Notebook(context.new_page(), address, path, cells)
+def server(python, tmp_path, request):
+    # Kernels find a fake cloud or driver through their server's environment.
+    if {"cloud", "driver"} & set(request.fixturenames):
+        with lab.server(tmp_path, python) as own:
+            yield own
+    else:
+        shared = request.getfixturevalue("shared_lab")
+        yield shared
+        shared.end_kernels()
+
+
+@pytest.fixture
+def page(browser):
+    with contextlib.closing(browser.new_context(viewport={"width": 1100, "height": 1600})) as context:
+        yield context.new_page()
+
+
+@pytest.fixture
+def open_notebook(server, page):
+    path = Path(tempfile.mkdtemp(dir=server.folder), "test.ipynb")
+    return lambda *cells: lab.Notebook(page, server, path, cells)

@@ -7,11 +7,13 @@ import secrets
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import nbformat
 
+ROOT = Path(__file__).parents[2]
 _CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -33,9 +35,31 @@ _LAB_FLAGS = [
 ]
 
 
+@dataclass
+class Server:
+    home: Path
+    url: str
+    token: str
+    program: str
+
+    @property
+    def folder(self):
+        return self.home / "notebooks"
+
+    def ask(self, method, route, body=None):
+        headers, content = {"Authorization": f"token {self.token}"}, body and json.dumps(body).encode()
+        request = Request(f"{self.url}/{route}", content, headers, method=method)
+        with build_opener(ProxyHandler({})).open(request, timeout=60) as reply:
+            return json.loads(reply.read() or "null")
+
+    def end_kernels(self):
+        for session in self.ask("GET", "api/sessions"):
+            self.ask("DELETE", f"api/sessions/{session['id']}")
+
+
 @contextlib.contextmanager
-def server(home: Path, python=sys.executable):
-    """Serves `home`/notebooks, with none of the user's settings, and yields its address and token."""
+def server(home: Path, python=sys.executable, base="", program="jupyterlab"):
+    """Serves `home`/notebooks, with none of the user's settings. The other `program` is "notebook"."""
     (home / "notebooks").mkdir(parents=True, exist_ok=True)
     token = secrets.token_hex(16)
     names = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
@@ -44,30 +68,20 @@ def server(home: Path, python=sys.executable):
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')  # Or a dialog asks.
     with (home / "lab.log").open("w") as log:
-        command = [python, "-m", "jupyterlab", *_LAB_FLAGS]
+        command = [python, "-m", program, *_LAB_FLAGS, f"--ServerApp.base_url={base}/"]
         process = subprocess.Popen(command, cwd=home / "notebooks", env=env, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 90
         runtime = home / "jupyter_runtime_dir"
         # Lab logs its address before it writes these files, of which the page comes last.
-        while not (any(runtime.glob("jpserver-*-open.html")) and "/lab?token=" in (home / "lab.log").read_text()):
+        while not (any(runtime.glob("jpserver-*-open.html")) and "?token=" in (home / "lab.log").read_text()):
             assert process.poll() is None and time.monotonic() < deadline, (home / "lab.log").read_text()
             time.sleep(0.1)
         (info,) = runtime.glob("jpserver-*.json")
-        yield f"http://127.0.0.1:{json.loads(info.read_text())['port']}", token
+        yield Server(home, f"http://127.0.0.1:{json.loads(info.read_text())['port']}{base}", token, program)
     finally:
         process.terminate()  # Lab ends its kernels.
         process.wait(60)
-
-
-def end_kernels(address):
-    def ask(method, route):
-        request = Request(f"{address[0]}/api/{route}", method=method, headers={"Authorization": f"token {address[1]}"})
-        with build_opener(ProxyHandler({})).open(request, timeout=60) as reply:
-            return reply.read()
-
-    for session in json.loads(ask("GET", "sessions")):
-        ask("DELETE", f"sessions/{session['id']}")
 
 
 @contextlib.contextmanager
@@ -83,7 +97,7 @@ def chromium(path):
 
 
 class Notebook:
-    def __init__(self, page, address, path: Path, cells):
+    def __init__(self, page, server, path: Path, cells):
         """`path` is in a folder of its own, just below the server's."""
         self.page, self.path = page, path
         self.errors = []
@@ -91,9 +105,10 @@ class Notebook:
         page.set_default_timeout(90_000)
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         content = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel)
+        path.parent.mkdir(exist_ok=True)
         nbformat.write(content, path)
-        url, token = address
-        page.goto(f"{url}/lab/workspaces/{path.parent.name}/tree/{path.parent.name}/{path.name}?token={token}")
+        route = "notebooks" if server.program == "notebook" else f"lab/workspaces/{path.parent.name}/tree"
+        page.goto(f"{server.url}/{route}/{path.parent.name}/{path.name}?token={server.token}")
         self.wait_until_idle()
 
     def cell(self, index):

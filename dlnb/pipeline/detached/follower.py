@@ -83,7 +83,7 @@ class DetachedRun(Run):
             raise run._error or Failed(f"Job {job.number} was cancelled before it began.")
         name = job._workers[0].record.name
         where = f"This is job {job.number} on {name}. From any kernel, dlnb.last_run({name!r}) follows it."
-        view.open([*run._replay.taken(), Noted(where)])
+        view.open([*run._replay.taken(), Noted(where)], run.stop)
         _following[job] = run
         run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)
         run._thread.start()

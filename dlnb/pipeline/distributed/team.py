@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from dlnb.core.errors import Failed
-from dlnb.core.events import Emit, Use, Used
+from dlnb.core.events import Emit, Use, Used, publish
 from dlnb.pipeline import arrangement
 from dlnb.pipeline.devices import CPU
-from dlnb.pipeline.distributed import group, post
+from dlnb.pipeline.distributed import NEWEST_TRIED, group, post
 from dlnb.pipeline.distributed.orders import Trouble
 from dlnb.pipeline.fleet import Fleet, Seat
 from dlnb.pipeline.options import Layout
@@ -155,12 +155,18 @@ class Team:
                 card = cards[index] if index is not None and index < len(cards) else {}
                 found.append(Use(rank, self._name(rank), *own, card.get("use"), card.get("memory")))  # type: ignore[call-arg]
         if found:
-            self._emit(Used(tuple(found)))
+            self._emit(used := Used(tuple(found)))
+            publish(used)
 
 
 def _raised(troubles: Sequence[tuple[int, int, Trouble]]) -> BaseException:
     order = ("error", "severed", "voided")
     _, rank, trouble = min(troubles, key=lambda each: (each[0], order.index(each[2].kind)))
+    if trouble.kind != "error" and trouble.text.startswith(("AttributeError", "TypeError", "AssertionError")):
+        return Failed(
+            f"dlnb's use of torch.distributed.pipelining doesn't fit torch {torch.__version__}: {trouble.text}\n"
+            f"Install a newer dlnb, or torch {NEWEST_TRIED}."
+        )
     if trouble.kind != "error":
         return Failed(
             f"Rank {rank} could not exchange tensors with the others: {trouble.text} "

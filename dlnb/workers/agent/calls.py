@@ -11,6 +11,7 @@ from typing import Any
 
 from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.use import Gauge
 from dlnb.workers.masks import Mask
 from dlnb.workers.wire import Wire
 
@@ -70,7 +71,10 @@ class Calls:
 
     def _watch(self, team: list[_Runner], results: Path) -> tuple[dict[str, Any] | None, bool]:
         busy, failure, limit, warned = list(team), None, None, self._home.warned()
+        gauge = Gauge(self._home, team)
         while busy:
+            if use := gauge.read_if_due():
+                self._wire.send({"use": use})
             ready = ranks.wait(team, [self._source, *(runner.control for runner in busy)])
             self._relay(team)
             stop = self._source in ready and self._wire.receive()[0].get("do") == "stop"

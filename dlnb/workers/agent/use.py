@@ -1,14 +1,22 @@
 """What a worker has, and how much of it is in use."""
 
+import contextlib
+import json
 import shutil
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from dlnb.machine import gpus
+from dlnb.machine import gpus, processes
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.memory import free_memory, memory_limit
+from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.ranks import Rank
+
+_FIRST, _PACE = 0.1, 0.5  # Seconds.
 
 
 class Meter:
@@ -30,3 +38,40 @@ class Meter:
             "disk_free": shutil.disk_usage(self._folder).free,
             "gpus": [{name: values.get(f"{card.key}.{name}") for name in ("use", "memory")} for card in self.cards],
         }
+
+
+class Gauge:
+    """What the ranks of one call use, each with its children. A quick call pays for no reading."""
+
+    def __init__(self, home: Home, team: Sequence[Rank]) -> None:
+        self._home, self._team = home, team
+        self._due = time.monotonic() + _FIRST
+        self._trees: dict[int, tuple[processes.Tree, processes.Meter]] = {}
+        self._read_at = 0.0
+
+    def read_if_due(self) -> list[list[Any]]:
+        """For each rank: its number, cores, memory, and its GPUs' use and memory."""
+        now, found = time.monotonic(), []
+        if now < self._due:
+            return []
+        for local, rank in enumerate(self._team):
+            with contextlib.suppress(psutil.Error, OSError, IndexError):  # It has just ended.
+                if rank.number in self._trees:
+                    tree, meter = self._trees[rank.number]
+                    tree.refresh()
+                    cores = meter.rate(tree.cpu_seconds(), now - self._read_at, usable_cores())
+                    found.append([rank.number, cores, tree.memory().resident, *self._gpus(local)])
+                else:
+                    tree = processes.Tree(rank.process.pid, "dlnb.profiler.sampler")
+                    self._trees[rank.number] = tree, processes.Meter(tree.cpu_seconds())
+        self._read_at, self._due = now, now + _PACE
+        return found
+
+    def _gpus(self, local: int) -> tuple[float | None, int | None]:
+        """As the agent last read them. A rank that is alone has all."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            cards = json.loads(self._home.heartbeat.read_bytes())["gpus"]
+            cards = cards if len(self._team) == 1 else cards[local : local + 1]
+            busy, held = ([card[name] for card in cards if card[name] is not None] for name in ("use", "memory"))
+            return sum(busy) / len(busy) if busy else None, sum(held) if held else None
+        return None, None

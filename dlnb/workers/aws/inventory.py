@@ -18,7 +18,7 @@ from dlnb.workers.records import Cloud, Order, Place, Record
 Where = tuple[str | None, str]  # A profile and a region.
 
 
-class _Seen(NamedTuple):
+class Seen(NamedTuple):
     account: Account
     instances: list[dict[str, Any]]
     groups: list[dict[str, Any]]
@@ -32,17 +32,15 @@ def survey(known: list[Record], profile: str | None, region: str | None, emit: E
     except Error as error:
         emit(Noted(f"{error} Until then, list with `region=all`.", warning=True))
     asked = _asked(profile, region)
-    places = list(dict.fromkeys(needed + asked))
     emit(Stage("Asking AWS"))
-    with ThreadPoolExecutor(8, "dlnb-region") as pool:
-        answers = dict(zip(places, pool.map(_look, places), strict=True))
+    answers = look(needed + asked)
     for where, answer in answers.items():
         # Without being asked for, the default region is only a guess, and so are regions that are not enabled.
         guessed = where not in needed and (not (profile or region) or (region == "all" and _is_closed(answer, answers)))
         if isinstance(answer, Error) and not guessed:
             emit(Noted(f"{where[1]} could not be asked, so something may be billing there. {answer}", warning=True))
-    seen = [each for each in answers.values() if isinstance(each, _Seen)]
-    strangers = {record.id: record for each in seen for record in _from_tags(each)}
+    seen = [each for each in answers.values() if isinstance(each, Seen)]
+    strangers = {record.id: record for each in seen for record in from_tags(each)}
     found = [(record, _state(record, seen, emit)) for record in known]
     found += [
         (record, _state(record, seen, emit)) for name, record in strangers.items() if name not in {r.id for r in known}
@@ -50,9 +48,9 @@ def survey(known: list[Record], profile: str | None, region: str | None, emit: E
     return [(record, state) for record, state in found if state]
 
 
-def _is_closed(answer: _Seen | Error, answers: dict[Where, _Seen | Error]) -> bool:
+def _is_closed(answer: Seen | Error, answers: dict[Where, Seen | Error]) -> bool:
     refused = isinstance(answer, Error) and code_of(answer) in ("AuthFailure", "InvalidClientTokenId", "OptInRequired")
-    return refused and any(isinstance(each, _Seen) for each in answers.values())
+    return refused and any(isinstance(each, Seen) for each in answers.values())
 
 
 def _asked(profile: str | None, region: str | None) -> list[Where]:
@@ -65,22 +63,34 @@ def _asked(profile: str | None, region: str | None) -> list[Where]:
     return [(account.profile, each) for each in (account.regions() if region == "all" else [account.region]) if each]
 
 
-def _look(where: Where) -> _Seen | Error:
+def look(places: list[Where]) -> dict[Where, Seen | Error]:
+    places = list(dict.fromkeys(places))
+    with ThreadPoolExecutor(8, "dlnb-region") as pool:
+        return dict(zip(places, pool.map(_look, places), strict=True))
+
+
+def _look(where: Where) -> Seen | Error:
     try:
         account = Account(*where)
-        return _Seen(account, tags.instances(account) if account.number else [], tags.groups(account))
+        return Seen(account, tags.instances(account) if account.number else [], tags.groups(account))
     except Error as error:
         return error
 
 
-def _state(record: Record, seen: list[_Seen], emit: Emit) -> str:
-    """Empty if nothing of it is left."""
+def instances_of(record: Record, seen: list[Seen]) -> list[dict[str, Any]] | None:
+    """None if its account and region were not seen."""
     cloud = record.cloud
     assert cloud
     there = next((s for s in seen if (s.account.number, s.account.region) == (cloud.account, cloud.region)), None)
-    if there is None:
+    return None if there is None else [each for each in there.instances if tags.of(each)[tags.CLUSTER] == record.id]
+
+
+def _state(record: Record, seen: list[Seen], emit: Emit) -> str:
+    """Empty if nothing of it is left."""
+    cloud, own = record.cloud, instances_of(record, seen)
+    assert cloud
+    if own is None:
         return "unknown"
-    own = [each for each in there.instances if tags.of(each)[tags.CLUSTER] == record.id]
     running = sum(map(tags.runs, own))
     if not record.is_kept:
         return "up, from elsewhere" if running else "stopped" if any(map(tags.lives, own)) else "only a group is left"
@@ -97,7 +107,7 @@ def _state(record: Record, seen: list[_Seen], emit: Emit) -> str:
     return "ended"
 
 
-def _from_tags(seen: _Seen) -> list[Record]:
+def from_tags(seen: Seen) -> list[Record]:
     """For clusters that have no record here. Tags can be edited, so none is trusted to be well formed."""
     members: dict[str, list[dict[str, Any]]] = {}
     for thing in [*filter(tags.lives, seen.instances), *seen.groups]:

@@ -1,6 +1,7 @@
 """How workers look in a notebook and in a terminal."""
 
+from dlnb.ui.surfaces import is_this_cell
 from dlnb.workers.view.pages import listing, page, summary
 from dlnb.workers.view.progress import Showing as showing
 
-__all__ = ["listing", "page", "showing", "summary"]
+__all__ = ["is_this_cell", "listing", "page", "showing", "summary"]

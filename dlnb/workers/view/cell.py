@@ -27,7 +27,7 @@ def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
 
 
 def panel(cluster: Cluster, out: str) -> None:
-    text = f"{out} is {cluster!r}"
+    text = f"Bound to the variable {out}."
     if not surfaces.in_notebook():
         print(text)
         return
@@ -35,5 +35,6 @@ def panel(cluster: Cluster, out: str) -> None:
 
     shown = Panel(cluster.name, cluster)
     display(shown.widget)
-    display({"text/plain": text, "text/html": markup.result(markup.small(f"Bound to the variable {out}."))}, raw=True)
+    display({"text/plain": text, "text/html": markup.result(markup.small(text))}, raw=True)
+    cluster._shown_in = surfaces.cell_number()
     shown.watch()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dlnb.core.lines import columns
 from dlnb.core.units import format_dollars, format_moment, format_size, format_span, plural
 from dlnb.ui import markup
 
@@ -82,7 +83,7 @@ def listing(conditions: Sequence["Condition"]) -> tuple[str, str]:
     if not conditions:
         return "No cluster is up.", markup.result(markup.small("No cluster is up."))
     rows = [_line(each) for each in conditions]
-    return columns([_COLUMNS, *rows]), markup.result(markup.table(_COLUMNS, rows))
+    return "\n".join(columns([_COLUMNS, *rows])), markup.result(markup.table(_COLUMNS, rows))
 
 
 def _line(condition: "Condition") -> list[str]:
@@ -92,8 +93,3 @@ def _line(condition: "Condition") -> list[str]:
         end = format_moment(cloud.deadline) if cloud.deadline else "unknown"
         money = [format_dollars(cloud.hourly), format_dollars(condition.spent), end]
     return [condition.record.name, condition.state, what(condition), *money]
-
-
-def columns(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -11,6 +11,7 @@ from dlnb.core.events import Noted
 from dlnb.core.lines import Eraser
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import markup, surfaces
+from dlnb.ui.stopping import Control
 from dlnb.workers.events import Emit, Event, Logged, Moved, Printed, Stage
 
 _QUICK = 0.5  # Seconds. What is over by then is never shown.
@@ -37,12 +38,17 @@ class Waiting:
         rate = format_size(self.moved / max(seconds, 1e-3))
         return f"{self.stage.text}: {format_size(self.moved)} of {format_size(self.stage.size)}, {rate}/s"
 
+    def bar(self) -> tuple[str, int, int | None, str]:
+        return "workers", 0, None, self.text()
+
     def html(self) -> str:
         bar = markup.progress(self.moved / self.stage.size, "running") if self.stage.size else ""
         return markup.small(self.text()) + bar + (markup.small(self.line[:200]) if self.line else "")
 
 
 class Showing:
+    _control: Control  # Made with the first stage, since most calls have none.
+
     def __init__(self) -> None:
         self._waiting, self._slot = Waiting(), surfaces.Slot()
         self._in_notebook = surfaces.in_notebook()
@@ -60,6 +66,7 @@ class Showing:
         self._over.set()
         if self._painter.ident:
             self._painter.join()
+            self._control.close()
             self._slot.clear()
             self._erase()
         if isinstance(error, Error | KeyboardInterrupt):
@@ -77,13 +84,16 @@ class Showing:
         else:
             self._waiting.fold(event)
             if isinstance(event, Stage) and not self._painter.ident:
+                self._control = Control()
                 self._painter.start()
 
     def _paint(self) -> None:
         while not self._over.wait(_QUICK):
             waiting = self._waiting
             if self._in_notebook:
-                self._slot.show({"text/plain": waiting.text(), "text/html": markup.result(waiting.html())})
+                self._control.update(waiting.bar)
+                html = markup.result(self._control.html() + waiting.html())
+                self._slot.show({"text/plain": waiting.text(), "text/html": html})
             elif sys.stderr.isatty():
                 print(f"\r\x1b[K{waiting.text()}", end="", file=sys.stderr, flush=True)
             elif self._written is not waiting.stage:

@@ -1,0 +1,54 @@
+"""`%dlnb`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from dlnb.core.errors import BadValue, suggest
+from dlnb.ui import markup
+from dlnb.ui.magic import Magic
+from dlnb.ui.words import words
+
+_ABOUT = """
+List dlnb's magics, or say what this machine can do.
+
+    %dlnb            the magics
+    %dlnb doctor     what works here, and how to get the rest
+"""
+_RULES = (
+    "NAME? lists a magic's flags, and Tab completes them. A line gives its result, as in run = %gpipe …; "
+    "above a cell, --out names the variable. %dlnb doctor says what this machine can do."
+)
+
+
+class _Overview:
+    def __init__(self, magics: Sequence[Magic]) -> None:
+        self._rows = [(magic.example, magic.about.strip().partition("\n")[0]) for magic in magics]
+
+    def __repr__(self) -> str:
+        return "\n".join([*(f"{example}\n    {about}" for example, about in self._rows), "", _RULES])
+
+    def _repr_html_(self) -> str:
+        return markup.result(markup.table(("magic", "what it does"), self._rows) + markup.small(_RULES))
+
+
+def _run(magics: Sequence[Magic], line: str, cell: str | None, scope: Any) -> Any:
+    __tracebackhide__ = True
+    with DLNB.errors("\nUsage: %dlnb or %dlnb doctor."):
+        given = words(line)
+        if cell is not None:
+            raise BadValue("%dlnb takes one percent sign.")
+        if given not in ([], ["doctor"]):
+            raise BadValue(f"There is no command {' '.join(given)}.{suggest(given[0], DLNB.commands)}")
+    if not given:
+        return _Overview(magics)
+    from dlnb.app.doctor import Report
+
+    return Report()
+
+
+DLNB = Magic("dlnb", _ABOUT, "%dlnb", (), (), ("doctor",))
+
+
+def register(shell: Any, magics: Sequence[Magic]) -> None:
+    DLNB.register_for_cells(shell, partial(_run, magics))

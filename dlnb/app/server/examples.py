@@ -1,0 +1,24 @@
+"""The example notebooks."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+LABELS = {
+    "tour": "Tour",
+    "gpipe": "Pipeline",
+    "finetune": "Fine-tune GPT-2",
+    "segment": "Segment images",
+    "distributed": "Pipeline on workers",
+    "dperf": "Profile a loop",
+    "bincount": "Count labels",
+    "tpu": "Check for a TPU",
+    "workers": "Workers",
+}
+
+
+def read(name: str) -> Any:
+    """A wheel has them beside this file, and a checkout at its top."""
+    packaged = Path(__file__).with_name("notebooks")
+    folder = packaged if packaged.is_dir() else Path(__file__).parents[3] / "notebooks"
+    return json.loads((folder / f"{name}.ipynb").read_bytes())

@@ -1,0 +1,60 @@
+"""The EC2 workers that are up, for the status bar."""
+
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from dlnb.workers import records
+
+if TYPE_CHECKING:
+    from dlnb.workers.aws.bills import Bill
+
+
+class Bills:
+    """Every open tab asks often. AWS is asked again only when its answer is old, or a kernel has changed a record."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._found: list[Bill] = []
+        self._stamps: list[tuple[str, int]] | None = None
+        self._asked = 0.0
+
+    def current(self, age: float) -> "list[Bill]":
+        if not (records.root() / "regions.json").exists():  # Nothing was ever launched, so AWS is left alone.
+            return []
+        from dlnb.workers.aws import bills
+
+        with self._lock:
+            stamps = _stamps()
+            if stamps != self._stamps or not time.monotonic() - self._asked < age:
+                self._found = bills.current()
+                self._stamps, self._asked = stamps, time.monotonic()
+            return self._found
+
+    def forget(self) -> None:
+        self._stamps = None
+
+
+def _stamps() -> list[tuple[str, int]]:
+    try:
+        return sorted((str(path), path.stat().st_mtime_ns) for path in records.root().glob("*/cluster.json"))
+    except FileNotFoundError:
+        return _stamps()
+
+
+def terminate(bill: "Bill", fetch: bool) -> str:
+    """Returns what went wrong. It is done by the command, which goes on even if the server is shut down meanwhile."""
+    flags = [
+        f"--region={bill.region}",
+        *[f"--profile={bill.profile}"] * bool(bill.profile),
+        *["--no-fetch"] * (not fetch),
+    ]
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
+        command = [sys.executable, "-P", "-m", "dlnb", "terminate", *flags, "--", bill.id]
+        ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        log.seek(0)
+        text = log.read().rpartition("dlnb terminate: ")[2].strip()[-2000:]
+    return text or f"It ended with status {ended.returncode}." if ended.returncode else ""

@@ -1,0 +1,80 @@
+"""A live view's Stop button, and its line in the side panel."""
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from dlnb.core import roster
+from dlnb.core.errors import Notice
+from dlnb.ui import markup, surfaces
+
+_PACE = 1.0  # Seconds between two posts.
+
+
+class Background(NamedTuple):
+    """Work that an interrupt doesn't reach."""
+
+    stop: Callable[[], object]
+    hint: str  # How to stop it without the button.
+
+
+def in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class Control:
+    """Made in the thread that began the work. Outside a notebook it does nothing."""
+
+    def __init__(self, background: Background | None = None) -> None:
+        self._background, self._due = background, 0.0
+        self._stopping: threading.Thread | None = None
+        self._roster = roster.inherited() if surfaces.in_notebook() else None
+        how = "ask" if background else "interrupt" if in_main_thread() else ""
+        kernel, cell = (_connection_file(), surfaces.prompt_number()) if self._roster else ("", None)
+        self._entry = roster.Entry(kernel, how, os.getpid(), secrets.token_hex(8), cell)
+
+    def html(self) -> str:
+        if not self._entry.stop:
+            return ""
+        hint = self._background.hint if self._background else "Interrupt the kernel to stop"
+        return markup.stop(self._entry.id if self._roster else "", hint)
+
+    def update(self, describe: Callable[[], tuple[str, int, int | None, str]]) -> None:
+        """`describe` gives a title, how much is done, of how much, and a few words."""
+        if not self._roster:
+            return
+        entry = self._entry
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _PACE
+            entry.title, entry.done, entry.total, entry.words = describe()
+            self._roster.post(entry)
+        if self._background and not (self._stopping and self._stopping.is_alive()) and self._roster.take_request(entry):
+            # In a thread of its own, since stopping may wait for the caller's.
+            self._stopping = threading.Thread(target=_stop, args=(self._background,), name="dlnb-stop", daemon=True)
+            self._stopping.start()
+
+    def close(self) -> None:
+        if self._roster:
+            self._roster.remove(self._entry)
+        self._roster = self._background = None
+
+
+def _stop(background: Background) -> None:
+    try:
+        background.stop()
+    except Exception as error:
+        warnings.warn(f"Stop did not work: {error}", Notice, stacklevel=1)
+
+
+def _connection_file() -> str:
+    with contextlib.suppress(ImportError, RuntimeError):
+        from ipykernel.connect import get_connection_file
+
+        return Path(get_connection_file()).name
+    return ""

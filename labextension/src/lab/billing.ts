@@ -1,0 +1,62 @@
+// The status bar's count of EC2 workers, and their cost.
+
+import { Poll } from "@lumino/polling";
+import { Widget } from "@lumino/widgets";
+import { button } from "../dom";
+import { type Cluster, type Server, wordsOf } from "./server";
+import type { Settings } from "./settings";
+
+/** As format_dollars in dlnb/core/units.py. */
+export function dollars(amount: number): string {
+  const digits = amount >= 0.0005 && amount < 0.995 ? 3 : 2;
+  return `$${amount.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+}
+
+export function workers(count: number): string {
+  return `${count} EC2 ${count === 1 ? "worker" : "workers"}`;
+}
+
+function summary(clusters: Cluster[]): string {
+  const count = clusters.reduce((sum, cluster) => sum + cluster.workers, 0);
+  const cost = clusters.reduce((sum, cluster) => sum + (cluster.hourly ?? 0), 0);
+  const unpriced = clusters.some((cluster) => cluster.hourly == null);
+  return `${workers(count)} · ${cost ? `${unpriced ? "over " : ""}${dollars(cost)}/h` : "price unknown"}`;
+}
+
+export class Billing extends Widget {
+  clusters: Cluster[] = [];
+  /** Why the server gave no answer last time. What it said before stays. */
+  fault = "";
+  private readonly button = button("dlnb-billing", this.node, "");
+  private readonly poll: Poll;
+
+  constructor(
+    private readonly server: Server,
+    private readonly settings: Settings,
+    open: () => void,
+  ) {
+    super();
+    this.id = "dlnb-billing";
+    this.button.hidden = true;
+    this.button.title = "List the workers, or terminate them";
+    this.button.addEventListener("click", open);
+    const frequency = { interval: 3000, backoff: false };
+    this.poll = new Poll({ factory: () => this.refresh(), frequency, standby: () => document.hidden });
+  }
+
+  async refresh(age = this.settings.get("awsSeconds")): Promise<void> {
+    try {
+      [this.clusters, this.fault] = [await this.server.clusters(age), ""];
+    } catch (error) {
+      this.fault = wordsOf(error);
+    }
+    const doubtful = this.fault || this.clusters.some((cluster) => cluster.doubt);
+    this.button.textContent = summary(this.clusters) + (doubtful ? " (unconfirmed)" : "");
+    this.button.hidden = this.clusters.length === 0;
+  }
+
+  dispose(): void {
+    this.poll.dispose();
+    super.dispose();
+  }
+}

@@ -1,0 +1,87 @@
+// The routes of dlnb/app/server/routes.py. Jupyter's own client adds the base URL, the login and the XSRF token.
+
+import { URLExt } from "@jupyterlab/coreutils";
+import { ServerConnection } from "@jupyterlab/services";
+
+export interface Run {
+  id: string;
+  stop: "interrupt" | "ask" | "";
+  cell: number | null;
+  title: string;
+  done: number;
+  total: number | null;
+  words: string;
+}
+
+export interface Usage {
+  cpu: number;
+  cores: number;
+  memory: number;
+  limit: number;
+  gpus: { name: string; use: number | null; memory: number | null; limit: number | null }[];
+  /** Why there is no GPU. */
+  absence: string;
+}
+
+export type KernelState = { runs: Run[] } & (Usage | { unavailable: string });
+
+export interface Cluster {
+  id: string;
+  name: string;
+  type: string;
+  region: string;
+  workers: number;
+  hourly: number | null;
+  deadline: number;
+  /** Why AWS has not confirmed it. */
+  doubt: string;
+}
+
+export interface Example {
+  name: string;
+  label: string;
+}
+
+export class Server {
+  constructor(private readonly settings: ServerConnection.ISettings) {}
+
+  kernel(id: string): Promise<KernelState> {
+    return this.request(`kernels/${id}`);
+  }
+
+  stop(run: string): Promise<void> {
+    return this.request(`runs/${encodeURIComponent(run)}/stop`, {});
+  }
+
+  /** As AWS told them at most `age` seconds ago. */
+  async clusters(age: number): Promise<Cluster[]> {
+    return (await this.request<{ clusters: Cluster[] }>(`clusters?age=${age}`)).clusters;
+  }
+
+  terminate(cluster: string, fetch: boolean): Promise<{ error: string; unfetched: boolean }> {
+    return this.request(`clusters/${cluster}/terminate`, { fetch });
+  }
+
+  async examples(): Promise<Example[]> {
+    return (await this.request<{ examples: Example[] }>("examples")).examples;
+  }
+
+  /** Returns the copy's path. */
+  async copy(example: string, folder: string): Promise<string> {
+    return (await this.request<{ path: string }>(`examples/${encodeURIComponent(example)}`, { folder })).path;
+  }
+
+  private async request<T>(route: string, body?: object): Promise<T> {
+    const url = `${URLExt.join(this.settings.baseUrl, "dlnb")}/${route}`;
+    const init = body ? { method: "POST", body: JSON.stringify(body) } : {};
+    const response = await ServerConnection.makeRequest(url, init, this.settings);
+    const answer = await response.json().catch(() => null);
+    if (response.ok && answer) return answer;
+    const unloaded = "The server has not loaded dlnb. Restart it.";
+    throw new Error(answer?.message || (response.status === 404 ? unloaded : response.statusText));
+  }
+}
+
+export function wordsOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}

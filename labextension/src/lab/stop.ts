@@ -1,0 +1,59 @@
+// Answers every Stop button on the page. dlnb/ui/markup.py writes those of the live views.
+
+import { Notification } from "@jupyterlab/apputils";
+import { type Server, wordsOf } from "./server";
+
+const PAUSE = 2000; // Milliseconds. A second interrupt abandons a step, which a double click must not do.
+
+export class Stopper {
+  private readonly asked = new Set<string>();
+  private focused: string | null = null;
+  // A view without widgets is replaced each second, and its button with it.
+  private readonly replacements = new MutationObserver(() => this.refocus());
+
+  constructor(private readonly server: Server) {
+    // At the press, since the button may be another by the release.
+    document.addEventListener("pointerdown", (event) => event.button === 0 && this.press(event), true);
+    document.addEventListener("click", (event) => event.detail === 0 && this.press(event), true);
+    document.addEventListener("focusin", (event) => this.follow(buttonOf(event)));
+  }
+
+  async stop(run: string): Promise<void> {
+    if (this.asked.has(run)) return;
+    this.asked.add(run);
+    try {
+      await this.server.stop(run);
+    } catch (error) {
+      Notification.warning(wordsOf(error), { autoClose: 5000 });
+    }
+    setTimeout(() => this.asked.delete(run), PAUSE);
+  }
+
+  private press(event: Event): void {
+    const run = buttonOf(event)?.dataset.run;
+    if (!run) return;
+    for (const button of buttonsOf(run)) button.textContent = "Stopping…";
+    void this.stop(run);
+  }
+
+  private follow(button: HTMLElement | null): void {
+    this.focused = button?.dataset.run ?? null;
+    this.replacements.disconnect();
+    const output = button?.closest(".jp-OutputArea");
+    if (output) this.replacements.observe(output, { childList: true, subtree: true });
+  }
+
+  private refocus(): void {
+    if (!this.focused || document.activeElement !== document.body) return;
+    const button = buttonsOf(this.focused).find((each) => each.closest(".jp-OutputArea"));
+    button?.focus({ preventScroll: true });
+  }
+}
+
+function buttonOf(event: Event): HTMLElement | null {
+  return event.target instanceof Element ? event.target.closest<HTMLElement>(".dlnb-stop") : null;
+}
+
+function buttonsOf(run: string): HTMLElement[] {
+  return [...document.querySelectorAll<HTMLElement>(`.dlnb-stop[data-run="${CSS.escape(run)}"]`)];
+}

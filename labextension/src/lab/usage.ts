@@ -1,0 +1,107 @@
+// The side panel's charts: the last few minutes of one kernel.
+
+import { Chart } from "../chart";
+import { element } from "../dom";
+import type { ChartSpec, Point } from "../frame";
+import { TimeAxis, withPrefix } from "../time";
+import type { Usage } from "./server";
+
+const COLOURS = ["#3d94cc", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#858585"]; // As in dlnb/ui/board.py.
+
+interface Reading {
+  title: string;
+  unit: string;
+  now: string;
+  lines: { name: string; value: number | null; colour: number }[];
+}
+
+function readings(usage: Usage): Reading[] {
+  const bytes = (size: number) => withPrefix(size, "B");
+  const { cpu, cores, memory, limit, gpus } = usage;
+  const ofGpus = (title: string, unit: string, key: "use" | "memory", say: (sum: number) => string) => {
+    const lines = gpus.map((gpu, colour) => ({ name: gpu.name, value: gpu[key], colour }));
+    const known = lines.flatMap((line) => line.value ?? []);
+    const now = known.length ? say(known.reduce((sum, value) => sum + value) / known.length) : "unavailable";
+    return gpus.length ? [{ title, unit, now: known.length > 1 ? `mean ${now}` : now, lines }] : [];
+  };
+  const room = gpus[0]?.limit && gpus.every((gpu) => gpu.limit === gpus[0]?.limit) ? gpus[0].limit : 0;
+  return [
+    {
+      title: "CPU",
+      unit: "",
+      now: `${cpu.toFixed(1)} of ${cores} ${cores === 1 ? "core" : "cores"}`,
+      lines: [{ name: "CPU", value: cpu, colour: 0 }],
+    },
+    {
+      title: "memory",
+      unit: "B",
+      now: `${bytes(memory)} of ${bytes(limit)}`,
+      lines: [{ name: "memory", value: memory, colour: 2 }],
+    },
+    ...ofGpus("GPU use", "%", "use", (use) => `${Math.round(100 * use)}%`),
+    ...ofGpus("GPU memory", "B", "memory", (size) => bytes(size) + (room ? ` of ${bytes(room)}` : "")),
+  ];
+}
+
+function specOf({ title, unit, lines }: Reading): ChartSpec {
+  const styles = lines.map(({ name, colour }) => ({
+    key: `${title}/${name}`,
+    name,
+    colour: COLOURS[colour % COLOURS.length] ?? "grey",
+    dots: false,
+  }));
+  return { title, x: "time", lines: styles, log: false, percent: unit === "%", wide: true, unit, axis: true };
+}
+
+export class UsageCharts {
+  private readonly grid: HTMLElement;
+  private readonly note: HTMLElement;
+  private readonly time = new TimeAxis(() => this.draw());
+  private readonly charts = new Map<string, Chart>();
+  private readonly samples = new Map<string, [time: number, value: number][]>();
+  private last = 0;
+
+  constructor(parent: HTMLElement) {
+    this.grid = element("dlnb-charts", parent);
+    this.note = element("dlnb-note", parent);
+    this.time.end = 0;
+  }
+
+  /** After a pause longer than `gap` the curves begin anew, since a line across it would be made up. */
+  add(usage: Usage, window: number, gap: number): void {
+    const now = performance.now() / 1000;
+    if (now - this.last > gap) this.samples.clear();
+    this.last = now;
+    this.time.start = -window;
+    for (const reading of readings(usage)) {
+      const chart = this.charts.get(reading.title) ?? new Chart(specOf(reading), this.grid, this.time);
+      this.charts.set(reading.title, chart);
+      chart.say(reading.now);
+      for (const { name, value } of reading.lines) {
+        const key = `${reading.title}/${name}`;
+        const kept = (this.samples.get(key) ?? []).filter(([time]) => time > now - window - gap);
+        this.samples.set(key, value == null ? kept : [...kept, [now, value]]);
+      }
+    }
+    this.note.textContent = usage.absence && `No GPU, since ${usage.absence}.`;
+    this.draw();
+  }
+
+  clear(why: string): void {
+    for (const chart of this.charts.values()) chart.destroy();
+    this.charts.clear();
+    this.samples.clear();
+    this.note.textContent = why;
+  }
+
+  draw(): void {
+    const points = new Map<string, Point[]>();
+    for (const [key, samples] of this.samples) {
+      points.set(
+        key,
+        samples.map(([time, value]) => [time - this.last, value, value, value]),
+      );
+    }
+    for (const chart of this.charts.values()) chart.draw(points);
+  }
+}
