@@ -12,12 +12,12 @@ from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.blocks import children
 from dlnb.pipeline.findings import Findings
 from dlnb.pipeline.fleet import Fleet, Link, Seat
+from dlnb.pipeline.footprint import Weights
 from dlnb.pipeline.objective import Objective
 from dlnb.pipeline.options import Layout
 from dlnb.pipeline.plan import Plan
 from dlnb.pipeline.rehearsal import Update
 from dlnb.pipeline.search import Search
-from dlnb.pipeline.simulator import Weights
 from dlnb.pipeline.survey import Survey
 
 _LAYERS, _WIDTH, _INNER, _WORDS, _TOKENS, _ROWS = 32, 4096, 11008, 32000, 2048, 512

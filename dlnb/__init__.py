@@ -1,8 +1,8 @@
 """Deep learning from a notebook. Load the magics with ``%load_ext dlnb``."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dlnb.core import lazy
 from dlnb.core.errors import Error
 
 if TYPE_CHECKING:
@@ -15,30 +15,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Error", "GPipe", "bincount", "confusion_matrix", "fit", "last_run", "load", "plan", "profile"]
 
-# Loaded on first use, because torch takes seconds to import.
 _HOMES = {
-    "GPipe": "dlnb.pipeline.gpipe",
-    "bincount": "dlnb.kernels.api",
-    "confusion_matrix": "dlnb.kernels.api",
-    "fit": "dlnb.pipeline.api",
-    "last_run": "dlnb.pipeline.run",
-    "load": "dlnb.pipeline.api",
-    "plan": "dlnb.pipeline.api",
-    "profile": "dlnb.profiler.api",
+    "GPipe": "pipeline.gpipe",
+    "bincount": "kernels.api",
+    "confusion_matrix": "kernels.api",
+    "fit": "pipeline.api",
+    "last_run": "pipeline.run",
+    "load": "pipeline.api",
+    "plan": "pipeline.api",
+    "profile": "profiler.api",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("kernels", "pipeline", "profiler", "tpu", "workers"):
-        return import_module(f"dlnb.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'dlnb' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(_HOMES[name]), name)  # This lookup takes as long as a small count.
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+__getattr__, __dir__ = lazy.names(__name__, _HOMES, ("kernels", "pipeline", "profiler", "tpu", "workers"))
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -6,9 +6,11 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from dlnb.tpu import compiler
 from tests.support import kernel as kernels
 
 ROOT = Path(__file__).parents[1]
+FITS = "is not checked" if compiler.absence() else "compiles and fits"
 
 
 def run(name, folder, edit=lambda source: source):
@@ -71,10 +73,7 @@ def test_profiling_finds_the_slow_loading_and_the_leak(tmp_path):
 def test_the_tpu_notebook_trains_both_models_and_mends_the_third(tmp_path):
     text = run("tpu.ipynb", tmp_path)
     assert [float(each) > 90 for each in re.findall(r"Held-out accuracy: ([\d.]+)%", text)] == [True, True]
-    assert re.findall(r"tpu: (\w+) (compiles and fits|doesn't compile) on v5e-8", text)[-2:] == [
-        ("gated", "doesn't compile"),
-        ("gated", "compiles and fits"),
-    ]
+    assert re.findall(r"tpu: (\w+) (.+?) on v5e-8", text)[-2:] == [("gated", "doesn't compile"), ("gated", FITS)]
     assert "dynamic-shape: gate (Gate)" in text and "No TPU is in use" in text
 
 
@@ -82,3 +81,11 @@ def test_two_local_workers_train_one_model(tmp_path):
     text = run("workers.ipynb", tmp_path)
     assert "[1] lr 0.3" in text and float(re.search(r"Held-out accuracy: ([\d.]+)%", text)[1]) > 88
     assert "No cluster is up" in text
+
+
+def test_the_tour_takes_down_five_walls(tmp_path):
+    text = run("tour.ipynb", tmp_path)
+    slow, mended = re.findall(r"dperf finished.*\ndata (\d+)%", text)
+    assert "imbalance 33.6 to 1" in text and int(slow) > 2 * int(mended)
+    assert "gpipe finished: 2 stages" in text and "distributed" in text and f"pumps {FITS}" in text
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", text)[1]) > 97

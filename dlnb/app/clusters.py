@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dlnb import workers
-from dlnb.core.errors import BadValue, Error, Missing, Refusal
+from dlnb.core.errors import BadValue, Error, Missing, Refusal, with_notes
 from dlnb.core.lines import columns
 from dlnb.workers.magic import EC2
 
@@ -66,7 +66,7 @@ def _guarded(run: Callable[[Options], object], options: Options) -> None:
     try:
         run(options)
     except (Error, KeyboardInterrupt) as error:
-        text = "\n".join([str(error) or "Interrupted.", *getattr(error, "__notes__", ())])
+        text = with_notes(str(error) or "Interrupted.", error)
         text = EC2.reword(text.replace("`fetch=False`", "--no-fetch")).replace("`%ec2 ", "`dlnb ")
         print(f"dlnb {options.command}: {text}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Refusal) else 1 if isinstance(error, Error) else 130)

@@ -2,11 +2,9 @@
 
 import os
 import platform
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +16,7 @@ from dlnb.core import roster
 from dlnb.core.errors import Error
 from dlnb.core.home import state_folder
 from dlnb.core.units import format_size, plural
+from dlnb.machine import packages
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
 from dlnb.machine.memory import memory_limit
@@ -51,15 +50,8 @@ class Report:
         return markup.result(top + "".join(markup.check(*check) for check in self.checks))
 
 
-def _version(name: str) -> str:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return ""
-
-
 def _training() -> Iterator[Check]:
-    torch, numba = _version("torch"), _version("numba")
+    torch, numba = packages.version("torch"), packages.version("numba")
     if not torch:
         yield Check(False, "%gpipe", "PyTorch is not installed. Run: pip install torch")
         return
@@ -85,7 +77,7 @@ def _training() -> Iterator[Check]:
 
 
 def _tpu() -> Iterator[Check]:
-    keras, backends = _version("keras"), [name for name in ("jax", "tensorflow") if find_spec(name)]
+    keras, backends = packages.version("keras"), [name for name in ("jax", "tensorflow") if find_spec(name)]
     if not keras or not backends or Version(keras).release < models.OLDEST_KERAS:
         oldest = ".".join(map(str, models.OLDEST_KERAS))
         yield Check(False, "%%tpu", f"It needs Keras {oldest} or newer, and JAX. {models.INSTALL}")
@@ -104,7 +96,7 @@ def _workers() -> Iterator[Check]:
         yield Check(True, "%%remote", "dlnb.workers.local(2) gives two workers on this machine.")
         hosts.require("ssh", "ssh-keygen")
     except Error as error:
-        yield Check(False, "%ec2" if shutil.which("sh") and sys.platform != "win32" else "%ec2, %%remote", str(error))
+        yield Check(False, "%ec2, %%remote" if sys.platform == "win32" else "%ec2", str(error))
         return
     from dlnb.workers.aws import account
 
@@ -118,7 +110,7 @@ def _workers() -> Iterator[Check]:
 def _notebook() -> Iterator[Check]:
     built = surfaces.has_widget()
     yield Check(built, "Live charts", "In a notebook with widgets." if built else _REBUILD)
-    lab = _version("jupyterlab")
+    lab = packages.version("jupyterlab")
     if surfaces.in_notebook() and roster.inherited():
         yield Check(built, "Lab extension", "This kernel's server has loaded it." if built else _REBUILD)
     elif surfaces.in_notebook():

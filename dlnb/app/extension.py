@@ -3,6 +3,7 @@
 from typing import Any
 
 from dlnb.app import magic as overview
+from dlnb.core.interrupts import deferred
 from dlnb.kernels import magic as bincount
 from dlnb.pipeline import magic as gpipe
 from dlnb.profiler import magic as dperf
@@ -11,6 +12,7 @@ from dlnb.workers import magic as workers
 
 
 def register(shell: Any) -> None:
-    for feature in (gpipe, dperf, bincount, tpu, workers):
-        feature.register(shell)
+    with deferred():
+        for feature in (gpipe, dperf, bincount, tpu, workers):
+            feature.register(shell)
     overview.register(shell, (gpipe.GPIPE, dperf.DPERF, bincount.BINCOUNT, tpu.TPU, workers.EC2, workers.REMOTE))

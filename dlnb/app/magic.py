@@ -16,7 +16,7 @@ List dlnb's magics, or say what this machine can do.
     %dlnb doctor     what works here, and how to get the rest
 """
 _RULES = (
-    "NAME? lists a magic's flags, and Tab completes them. A line gives its result, as in run = %gpipe …; "
+    "%gpipe? lists that magic's flags, and Tab completes them. A line gives its result, as in run = %gpipe …; "
     "above a cell, --out names the variable. %dlnb doctor says what this machine can do."
 )
 

@@ -107,6 +107,14 @@ def one_of(name: str, value: object, choices: Iterable[str]) -> str:
     raise BadValue(f"`{name}` is one of {', '.join(choices)}; got {value!r}.{suggest(str(value), choices)}")
 
 
+def in_brief(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:200]
+
+
+def with_notes(text: str, error: BaseException, joint: str = "\n") -> str:
+    return joint.join([text, *getattr(error, "__notes__", ())])
+
+
 def user_frames(trace: TracebackType | None) -> TracebackType | None:
     """`trace` without our frames and torch's call wrappers. A fault of our own keeps them all."""
     entries = []

@@ -1,7 +1,6 @@
 """What a training run tells its listeners. Plain data, so that it can cross a process boundary."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -140,48 +139,3 @@ class Used:
 
 Event = Started | Restored | Stepped | Validated | Timed | Weighed | Saved | Noted | Printed | Used | Ended
 Emit = Callable[[Event], None]
-
-
-class Spent(NamedTuple):
-    """Where a step's time went, in seconds. `start` and `end` are by `time.perf_counter`."""
-
-    start: float
-    end: float
-    data: float
-    passes: float  # Forward and backward.
-    update: float
-    aside: float  # Validation.
-    rows: int
-
-
-class Claimed(NamedTuple):
-    """While this holds, the thread that says so reports its own steps, and its calls to torch are not to be counted."""
-
-    claimed: bool
-
-
-_listeners: list[Callable[[object], None]] = []
-
-
-def publish(event: object) -> None:
-    """For those who watch a run without its knowing them, as a profiler does. They hear it in this thread."""
-    for listener in _listeners.copy():
-        listener(event)
-
-
-@contextmanager
-def listening(listener: Callable[[object], None]) -> Iterator[None]:
-    _listeners.append(listener)
-    try:
-        yield
-    finally:
-        _listeners.remove(listener)
-
-
-@contextmanager
-def claimed() -> Iterator[None]:
-    publish(Claimed(True))
-    try:
-        yield
-    finally:
-        publish(Claimed(False))

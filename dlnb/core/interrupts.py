@@ -60,7 +60,11 @@ class Interrupts:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """An interrupt is raised only when the block has ended."""
+    """An interrupt is raised only when the block has ended. One that is held back already is left to its holder."""
+    holder = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    if isinstance(holder, Interrupts) and holder._raises_at is None:
+        yield
+        return
     interrupts = Interrupts(lambda: None)
     with interrupts.caught():
         yield

@@ -10,7 +10,7 @@ from dlnb.core.errors import Mismatch
 from dlnb.kernels import devices, faults, trust
 from dlnb.kernels.job import DROP_NEGATIVE, DROP_OUTSIDE, RAISE, Job
 from dlnb.kernels.request import Bins
-from dlnb.machine.memory import free_memory
+from dlnb.machine.memory import free_on
 
 
 def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None) -> Tensor:
@@ -49,10 +49,10 @@ def _count(job: Job, bins: Bins, explain: Callable[[], str]) -> tuple[Tensor, in
     if bins.size is None and job.values.numel():
         needed, wrong = trust.run(job, lambda backend: backend.length(job)).tolist()
         if wrong:  # If it is not what `explain` raises, it is a value beyond any memory.
-            faults.check_room(2**62, explain, lambda: _free(device))
+            faults.check_room(2**62, explain, lambda: free_on(device))
         length = bins.length(needed - 1)
     if not trust.capturing(device):
-        faults.check_room(max(1, len(job.values)) * job.keys(length), explain, lambda: _free(device))
+        faults.check_room(max(1, len(job.values)) * job.keys(length), explain, lambda: free_on(device))
     if not job.values.numel():
         return job.values.new_zeros(len(job.values) * job.keys(length), dtype=job.sum_type), length
     table, flag = trust.run(job, lambda backend: backend.count(job, length))
@@ -93,10 +93,3 @@ def _may_overflow(weights: Tensor) -> bool:
         return False
     low, high = torch.stack(weights.long().aminmax()).tolist()
     return (low < 0 and not weights.dtype.is_signed) or bool(weights.numel() * max(high, -low) >= 2**63)
-
-
-def _free(device: torch.device) -> int:
-    if device.type != "cuda":  # In Triton's interpreter.
-        return free_memory()
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached

@@ -1,8 +1,10 @@
 """How much memory this process may still take."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,6 +20,14 @@ _NAMES = {
 def free_memory(root: Path = Path("/")) -> int:
     """Bytes of RAM left. psutil reports the host's, so a container's tightest limit counts too."""
     return min([int(psutil.virtual_memory().available), *_room_in_cgroups(root)])
+
+
+def free_on(device: Any) -> int:
+    """Bytes that new tensors can take on one of torch's devices."""
+    if device.type != "cuda":
+        return free_memory()
+    cuda = sys.modules["torch"].cuda
+    return int(cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device))
 
 
 def memory_limit(root: Path = Path("/")) -> int:

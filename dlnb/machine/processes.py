@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+SAMPLER = "dlnb.profiler.sampler"  # A child with this word in its command only watches, and is left out.
 _GONE = (psutil.Error, OSError, KeyError, IndexError)  # A process may end between any two reads.
 _THRIFT = 200  # A slow read waits this many times as long as it took.
 
@@ -20,9 +21,8 @@ class Memory(NamedTuple):
 
 
 class Tree:
-    def __init__(self, pid: int, marker: str) -> None:
-        """A child whose command has the word `marker` is left out."""
-        self._root, self._marker = psutil.Process(pid), marker
+    def __init__(self, pid: int) -> None:
+        self._root = psutil.Process(pid)
         self._children: dict[int, Any] = {}
         self._wanted: dict[Any, bool] = {}
         self._extra = Memory(0, 0)  # What the children add, as of the last reading of PSS.
@@ -86,7 +86,7 @@ class Tree:
 
     def _is_wanted(self, child: Any) -> bool:
         try:
-            return self._marker not in child.cmdline()
+            return SAMPLER not in child.cmdline()
         except psutil.Error:
             return False
 

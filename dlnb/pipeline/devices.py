@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dlnb.core.errors import BadValue
-from dlnb.machine.memory import free_memory
 from dlnb.pipeline.trees import map_tensors, tensors
 
 CPU = torch.device("cpu")
@@ -27,14 +26,6 @@ def resolve(devices: Any) -> tuple[torch.device, ...]:
 
 def available() -> tuple[torch.device, ...]:
     return tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count())) or (CPU,)
-
-
-def free(device: torch.device) -> int:
-    """Bytes that new tensors can take."""
-    if device.type != "cuda":
-        return free_memory()
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dlnb.core.errors import Error, user_frames
+from dlnb.core.errors import Error, user_frames, with_notes
 from dlnb.pipeline.devices import is_out_of_memory
 
 _PREFIX = "dlnb: "
@@ -43,6 +43,6 @@ def notes(error: BaseException) -> list[str]:
 def report(error: BaseException, with_frames: bool) -> str:
     """For the view. A background run has no cell to show its traceback in."""
     if isinstance(error, Error):
-        return "\n".join([str(error), *getattr(error, "__notes__", [])])
+        return with_notes(str(error), error)
     frames = user_frames(error.__traceback__) if with_frames else None
     return "".join(traceback.format_exception(type(error), error, frames, chain=False)).strip()

@@ -100,7 +100,7 @@ def _fit(*args: Any, plan: bool = False, **keywords: Any) -> Any:
     return (api.plan if plan else api.fit)(*args, **keywords)
 
 
-GPIPE = Magic("gpipe", _ABOUT, "%gpipe model loader --loss cross_entropy", ("MODEL", "DATA"), _FLAGS)
+GPIPE = Magic("gpipe", _ABOUT, "%gpipe model loader", ("MODEL", "DATA"), _FLAGS)
 
 
 def register(shell: Any) -> None:

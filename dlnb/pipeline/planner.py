@@ -9,6 +9,7 @@ from torch import nn
 from dlnb.core.errors import BadValue
 from dlnb.core.events import Noted, StageSummary
 from dlnb.core.units import format_size, plural
+from dlnb.machine.memory import free_on
 from dlnb.pipeline import arrangement, devices, findings, graphs, losses, rehearsal
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.blocks import Blocks, children, is_plain_sequential, unsplit
@@ -17,6 +18,7 @@ from dlnb.pipeline.counting import Count, Uncountable, losses_of
 from dlnb.pipeline.devices import Placement
 from dlnb.pipeline.failures import located
 from dlnb.pipeline.findings import Findings
+from dlnb.pipeline.footprint import Weights
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.objective import Objective
 from dlnb.pipeline.options import Layout
@@ -24,7 +26,6 @@ from dlnb.pipeline.partition import partition
 from dlnb.pipeline.plan import Plan, ranges
 from dlnb.pipeline.probe import Probe
 from dlnb.pipeline.search import Candidate, Search
-from dlnb.pipeline.simulator import Weights
 from dlnb.pipeline.survey import Survey, survey
 from dlnb.pipeline.trace import Untraceable
 from dlnb.pipeline.traced import Library, TracedBlocks
@@ -161,7 +162,7 @@ class Planner:
         # What the model and the optimizer take now is part of every plan's need.
         present = [*trained, *blocks.model.state_dict().values(), *devices.state_tensors(optimizer)]
         free = {
-            device: devices.free(device) + graphs.size(tensor for tensor in present if tensor.device == device)
+            device: free_on(device) + graphs.size(tensor for tensor in present if tensor.device == device)
             for device in probe.stage_devices
         }
 

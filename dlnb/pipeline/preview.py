@@ -41,4 +41,4 @@ def preview(request: Request) -> Plan:
 
 
 def _homeless() -> None:
-    warnings.warn("The model is on the CPU now: its own device has no room for it.", Notice, stacklevel=1)
+    warnings.warn(setup.HOMELESS, Notice, stacklevel=1)

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from dlnb.core.events import Forecast
-from dlnb.pipeline import simulator
+from dlnb.pipeline import footprint, simulator
 from dlnb.pipeline.arrangement import Arrangement
 from dlnb.pipeline.costs import Costs
 from dlnb.pipeline.findings import Findings
+from dlnb.pipeline.footprint import Weights
 from dlnb.pipeline.options import Layout
 from dlnb.pipeline.partition import partition, with_tolls
 from dlnb.pipeline.plan import RECOMPUTE, Plan
-from dlnb.pipeline.simulator import Weights
 
 _GAIN = 1.15  # Timings are noisy, so on one device the plain way stands unless another is this much quicker,
 _SHORT = 0.01  # and always if its step takes fewer seconds than this.
@@ -180,8 +180,8 @@ class Search:
     def _judge(self, plan: Plan, arrangement: Arrangement, costs: Costs, threads: int, rows: int) -> Candidate:
         whole = not self.findings.objective.splits
         real = dataclasses.replace(plan, chunks=-(-min(plan.chunks, self.rows) // plan.replicas))
-        real = dataclasses.replace(real, segments=simulator.segments(real, costs))
-        holds, needs = simulator.memory(real, costs, self.weights, whole)
+        real = dataclasses.replace(real, segments=footprint.segments(real, costs))
+        holds, needs = footprint.memory(real, costs, self.weights, whole)
         budgets = Counter[tuple[object, int]]()
         for replica in range(plan.replicas):
             for stage, need in enumerate(needs):

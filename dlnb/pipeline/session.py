@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from dlnb.core.broadcast import claimed, publish
 from dlnb.core.errors import Failed, Lost
-from dlnb.core.events import Ended, Event, Noted, Saved, claimed, publish
+from dlnb.core.events import Ended, Event, Noted, Saved
 from dlnb.pipeline import checking, failures, generators, lineage, resuming, setup, storable
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.checkpoint import Folder
@@ -35,7 +36,7 @@ class Session:
         self._opening: list[Event] = []  # For the view, which appears only once nothing can be refused.
 
     def start(self) -> Run:
-        with ExitStack() as on_refusal:
+        with ExitStack() as guard, ExitStack() as on_refusal:
             on_refusal.push(self._cleanup)
             on_refusal.enter_context(_hyperparameters_kept(self._learner, self._request.lr_scheduler))
             try:
@@ -48,13 +49,17 @@ class Session:
                 if self._data:
                     self._data.give_back()
                 raise
+            guard.enter_context(self._trainer.interrupts.caught())  # From here on, an interrupt ends the run in order.
             self._view.open(self._opening, run.stop)
             on_refusal.pop_all()
-        if self._request.background:
-            run._thread = threading.Thread(None, self._in_background, "dlnb-run", (run, torch.get_num_threads()))
-            run._thread.start()
-        else:
-            self._train(run)
+            if self._request.background:
+                run._thread = threading.Thread(None, self._in_background, "dlnb-run", (run, torch.get_num_threads()))
+                run._thread.start()
+            else:
+                self._train(run)
+        if self._trainer.interrupts.count:  # It came after the last step or before the first, and Run All must stop.
+            run._join()
+            raise KeyboardInterrupt
         return run
 
     def _prepare(self) -> Run:
@@ -128,7 +133,7 @@ class Session:
         return choice
 
     def _homeless(self) -> None:
-        self._view.emit(Noted("The model is on the CPU now: its own device has no room for it.", True))
+        self._view.emit(Noted(setup.HOMELESS, True))
 
     def _open(self, folder: Folder | None) -> dict[str, Any] | None:
         if folder:
@@ -156,32 +161,29 @@ class Session:
     def _train(self, run: Run) -> None:
         trainer, began = self._trainer, time.perf_counter()
         status, report = "failed", ""
-        with trainer.interrupts.caught():
+        try:
+            with self._cleanup, claimed(), torch.inference_mode(False):
+                publish(self._opening[0])
+                ending = self._site.train(trainer, self._view.emit)
+            status = ending
+        except KeyboardInterrupt as error:
+            status = "interrupted"
+            error.args = (f"{self._engine.outcome(trainer.history.step)} See dlnb.last_run().",)
+            raise
+        except BaseException as error:
+            failures.advise(error, run.plan.chunks)
+            if isinstance(error, Lost | Failed):
+                error.add_note(self._engine.outcome(trainer.history.step))
+            run._error, report = error, failures.report(error, self._request.background)
+            raise
+        finally:
+            steps = self._lineage.steps + trainer.history.step
+            lineage.bequeath(run.optimizer, dataclasses.replace(self._lineage, steps=steps, chunks=run.plan.chunks))
+            run.status, run._trainer, trainer.callbacks = status, None, []
             try:
-                with self._cleanup, claimed(), torch.inference_mode(False):
-                    publish(self._opening[0])
-                    ending = self._site.train(trainer, self._view.emit)
-                status = ending
-            except KeyboardInterrupt as error:
-                status = "interrupted"
-                error.args = (f"{self._engine.outcome(trainer.history.step)} See dlnb.last_run().",)
-                raise
-            except BaseException as error:
-                failures.advise(error, run.plan.chunks)
-                if isinstance(error, Lost | Failed):
-                    error.add_note(self._engine.outcome(trainer.history.step))
-                run._error, report = error, failures.report(error, self._request.background)
-                raise
+                self._view.close(Ended(status, time.perf_counter() - began, report))
             finally:
-                steps = self._lineage.steps + trainer.history.step
-                lineage.bequeath(run.optimizer, dataclasses.replace(self._lineage, steps=steps, chunks=run.plan.chunks))
-                run.status, run._trainer, trainer.callbacks = status, None, []
-                try:
-                    self._view.close(Ended(status, time.perf_counter() - began, report))
-                finally:
-                    run._ended.set()
-        if trainer.interrupts.count:  # It came after the last step, and Run All must still stop.
-            raise KeyboardInterrupt
+                run._ended.set()
 
     def _in_background(self, run: Run, threads: int) -> None:
         torch.get_num_threads()  # The first call in a thread would overwrite the setting.

@@ -17,6 +17,7 @@ from dlnb.pipeline.options import Layout
 from dlnb.pipeline.planner import Choice, Planner
 from dlnb.pipeline.request import Request
 
+HOMELESS = "The model is on the CPU now: its own device has no room for it."
 _IN_TRAINING: set[int] = set()  # The ids of the weights that some run is updating.
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from dlnb.core.broadcast import Spent, publish
 from dlnb.core.errors import BadValue, NotFinite, WriteFailed
-from dlnb.core.events import Emit, Noted, Saved, Spent, Stepped, Timed, Weighed, publish
+from dlnb.core.events import Emit, Noted, Saved, Stepped, Timed, Weighed
 from dlnb.core.interrupts import Interrupts
 from dlnb.core.units import plural
 from dlnb.pipeline import generators

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from dlnb.core.errors import BadType, BadValue, Busy
+from dlnb.core.interrupts import deferred
 from dlnb.core.units import parse_duration
 from dlnb.profiler import archive, journal, recording
 from dlnb.profiler.comparison import Comparison
@@ -41,10 +42,13 @@ class Profile:
         if self._entered:
             raise Busy("This profile has been used. Call dlnb.profile() again for a new one.")
         self._entered = True
+        is_open = False
         try:
-            self._session.open(lambda: self._view.open(stop))
+            with deferred():
+                self._session.open(lambda: self._view.open(stop))
+                is_open = True
         except BaseException:
-            self._view.close()
+            self.close("interrupted") if is_open else self._view.close()
             raise
         return self.recording
 
@@ -55,11 +59,12 @@ class Profile:
     def close(self, status: str) -> None:
         if self._session.pid != os.getpid():  # A forked child that leaves the block.
             return
-        try:
-            self._session.close(status)
-        finally:
-            self._view.show([], self.recording.findings)
-            self._view.close()
+        with deferred():
+            try:
+                self._session.close(status)
+            finally:
+                self._view.show([], self.recording.findings)
+                self._view.close()
 
     def close_view(self) -> None:
         self._view.show([End(self._session.now(), "stopped")], None)

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any, Protocol
 
-from dlnb.core import events
+from dlnb.core import broadcast, events
+from dlnb.core.errors import in_brief
 from dlnb.profiler import cuda, loop_top, patches, records, stepper
 from dlnb.profiler.pipelines import Pipeline
 from dlnb.profiler.ranks import Ranks
@@ -44,7 +45,7 @@ class _Hooks:
         self._failed: dict[str, str] = {}
 
     def install(self) -> None:
-        self._stack.enter_context(events.listening(self._hear))
+        self._stack.enter_context(broadcast.listening(self._hear))
         self._stack.enter_context(patches.once_imported("torch", self._hook_torch))
         self._stack.enter_context(patches.once_imported("keras", self._hook_keras))
 
@@ -86,7 +87,7 @@ class _Hooks:
         if isinstance(event, events.Used):
             self._hand_out(*self._ranks.hear(event))
             return
-        if not isinstance(event, events.Claimed):
+        if not isinstance(event, broadcast.Claimed):
             self._pipeline.hear(event)
             return
         thread = threading.get_ident()
@@ -187,7 +188,7 @@ class _Hooks:
     def _fail(self, name: str, error: Exception) -> None:
         if name == "GPU phases":
             self._clock = self.stepper.clock = None
-        self._failed[name] = f"{type(error).__name__}: {error}"[:200]
+        self._failed[name] = in_brief(error)
         self._tell({"unhooked": dict(self._failed)})
 
 

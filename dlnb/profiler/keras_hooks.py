@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from dlnb.core import broadcast
 from dlnb.profiler.patches import replaced
 from dlnb.profiler.stepper import Stepper
 
@@ -47,6 +48,11 @@ def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]],
 
         stack.enter_context(replaced(keras.callbacks.CallbackList, name, hook))
 
+    def hear(event: object) -> None:
+        if isinstance(event, broadcast.KerasBatch) and stepper.listens():
+            (batch_begins if event.logs is None else batch_ends)(None, *event)
+
+    stack.enter_context(broadcast.listening(hear))
     after("on_train_batch_begin", batch_begins)
     after("on_train_batch_end", batch_ends)
     for name in ("on_epoch_begin", "on_epoch_end", "on_train_end"):

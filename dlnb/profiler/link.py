@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from dlnb.machine.processes import SAMPLER
 from dlnb.profiler import archive, records
 from dlnb.profiler.records import Facts, Record
 
 ROOT = Path("/")  # Of /proc and /sys, for the container's limits.
-_MODULE = "dlnb.profiler.sampler"
 _START = (
     "import importlib, json, sys; setup = json.loads(sys.argv[2]); sys.path[:] = setup['imports']; "
     "importlib.import_module(sys.argv[1]).main(setup)"
@@ -29,7 +29,7 @@ class Link:
             setup = {"origin": origin, "interval": interval, "facts": facts | archive.origin(), "imports": imports}
             setup |= {"path": str(archive.new_path()), "root": str(ROOT)}
             self._process = subprocess.Popen(
-                [sys.executable, "-S", "-P", "-c", _START, _MODULE, json.dumps(setup)],
+                [sys.executable, "-S", "-P", "-c", _START, SAMPLER, json.dumps(setup)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

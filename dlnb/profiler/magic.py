@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, suggest
+from dlnb.core.interrupts import deferred
 from dlnb.ui.line import Flag, is_variable, parse
 from dlnb.ui.magic import PROGRESS, Magic
 
@@ -51,7 +52,8 @@ class Dperf:
         with DPERF.errors():
             options, rest = self._read(line, cell is not None)
             if cell is None and (not rest or rest in _COMMANDS):
-                return self._command(rest, options)
+                with deferred():
+                    return self._command(rest, options)
             source, profile = self._source(rest, cell, scope), _profile(options, rest[:80])
             if source.awaits:
                 raise BadValue("With %dperf, await works only in a cell whose first line is %%dperf.")

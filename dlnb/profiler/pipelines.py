@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from dlnb.core.events import Spent, Started, Timed
+from dlnb.core.broadcast import Spent
+from dlnb.core.events import Started, Timed
 from dlnb.profiler.records import Steps
 
 

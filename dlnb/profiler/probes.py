@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from dlnb.core.errors import in_brief
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
 from dlnb.machine.memory import free_memory, memory_limit
@@ -17,8 +18,8 @@ _SLOWER = 5  # The dearer readings are taken at every fifth sample.
 
 
 class Probes:
-    def __init__(self, pid: int, marker: str, root: Path) -> None:
-        self.tree = Tree(pid, marker)
+    def __init__(self, pid: int, root: Path) -> None:
+        self.tree = Tree(pid)
         self._root, self._cores = root, usable_cores(root)
         self._gpus: Gpus | None = None
         self._allowed: list[int] = list(range(psutil.cpu_count() or 1))
@@ -59,7 +60,7 @@ class Probes:
             except Exception as error:
                 if not self.tree.is_alive():
                     return
-                self._failed.setdefault(name, f"{type(error).__name__}: {error}"[:200])
+                self._failed.setdefault(name, in_brief(error))
         if values:
             yield Sample(round(start, 4), round(now, 4), group, {name: round(v, 3) for name, v in values.items()})
 

@@ -23,7 +23,7 @@ _BACKLOG = 100_000  # Records that wait for a kernel that holds its GIL.
 class _Sampler:
     def __init__(self, setup: dict[str, Any]) -> None:
         self._origin, self._interval, self._path = setup["origin"], setup["interval"], Path(setup["path"])
-        self._probes = Probes(setup["facts"]["pid"], __name__, Path(setup["root"]))
+        self._probes = Probes(setup["facts"]["pid"], Path(setup["root"]))
         self._unsent: deque[Record] = deque(maxlen=_BACKLOG)
         self._reading, self._writing = threading.Lock(), threading.RLock()
         self._stream: journal.Stream | None = None

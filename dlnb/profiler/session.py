@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from dlnb.core.errors import in_brief
 from dlnb.machine import gpus
 from dlnb.machine.processes import own_peak
 from dlnb.profiler import cuda, hooks
@@ -149,7 +150,7 @@ class Session:
                 if number is not None:
                     values |= {f"{key}.{name}": size for name, size in cuda.memory(number).items()}
         except Exception as error:
-            facts["no_torch_memory"] = f"{type(error).__name__}: {error}"[:200]
+            facts["no_torch_memory"] = in_brief(error)
         now = round(self.now(), 4)
         start, self._torch_read = self._torch_read, now
         changed = {name: value for name, value in facts.items() if self.history.facts.get(name) != value}

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -18,6 +17,7 @@ from typing import Any
 from dlnb.core import files
 from dlnb.core.errors import Error
 from dlnb.core.home import state_folder
+from dlnb.machine import packages
 from dlnb.tpu import attached, models
 from dlnb.tpu.targets import Target
 
@@ -135,12 +135,6 @@ def _key(module: str, request: dict[str, Any]) -> str:
     names: dict[str, str] = {}
     bare = re.sub(r"(?<!custom_call )@[\w.$]+", lambda name: names.setdefault(name[0], f"@{len(names)}"), bare)
     settings = [os.environ.get(name) for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS", "TPU_LIBRARY_PATH")]
-    about = json.dumps([request, settings, sorted(set(scopes)), *map(_version, ("jax", "libtpu", "libtpu-nightly"))])
+    versions = map(packages.version, ("jax", "libtpu", "libtpu-nightly"))
+    about = json.dumps([request, settings, sorted(set(scopes)), *versions])
     return hashlib.sha256(_CHILD.read_bytes() + about.encode() + bare.encode()).hexdigest()
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return ""

@@ -18,7 +18,7 @@ TABLES = (_L.TextVectorization, IndexLookup, _L.Hashing, _L.HashedCrossing, kera
 
 def graph(model: Any) -> Any:
     """The model as a Functional, or None if its own code calls its layers."""
-    found = getattr(model, "_functional", None) or model
+    found = models.functional(model)
     return (
         found
         if isinstance(model, keras.Model) and hasattr(found, "_nodes_by_depth") and not models.overrides(model, "call")

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 from keras.src.utils.python_utils import is_default, pythonify_logs
 
-from dlnb.core import events
+from dlnb.core import broadcast, events
 from dlnb.core.errors import BadValue
 from dlnb.tpu.feed import Feed
 from dlnb.tpu.runner import Runner
@@ -88,7 +88,8 @@ class Loops:
         names = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
         hooks = names + ["on_batch_begin", "on_batch_end"] * (kind == "train")
         heard = not all(is_default(getattr(each, name)) for each in self._callbacks.callbacks for name in hooks)
-        begin, end = (getattr(self._callbacks, name) if heard else lambda *_: None for name in names)
+        instead = _publish if kind == "train" else lambda *_: None
+        begin, end = (getattr(self._callbacks, name) if heard else instead for name in names)
         done = 0
         for steps, rows, logs in self._runner.calls(kind, feed, heard or kind == "predict", left, begin):
             done += steps
@@ -98,6 +99,10 @@ class Loops:
             yield steps, rows, logs
         if not done:
             raise BadValue("The data gave no batch. A generator is used up after one epoch: use a tf.data.Dataset.")
+
+
+def _publish(number: int, logs: Any = None) -> None:
+    broadcast.publish(broadcast.KerasBatch(number, logs))
 
 
 class _Curve:

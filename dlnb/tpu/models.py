@@ -80,6 +80,11 @@ def overrides(model: Any, *methods: str) -> list[str]:
     return [name for name in methods if not is_keras(getattr(model, name))]
 
 
+def functional(model: Any) -> Any:
+    """A Sequential keeps its graph in one."""
+    return getattr(model, "_functional", None) or model
+
+
 def layers(model: Any) -> list[Any]:
     """At any depth, with the model first."""
     return list(model._flatten_layers())

@@ -8,7 +8,7 @@ from keras import tree
 from keras.src.backend import compute_output_spec
 
 from dlnb.core.errors import BadValue
-from dlnb.tpu import feed, hosted
+from dlnb.tpu import feed, hosted, models
 from dlnb.tpu.step import Step, mapped
 
 _PASS = "Pass `sample` with a few rows, as (x, y)."
@@ -53,7 +53,7 @@ def _inputs(model: Any) -> Any:
             raise Unsized
         return np.full((2, *shape[1:]), "a" if dtype == "string" else 0, object if dtype == "string" else dtype)
 
-    functional = getattr(model, "_functional", None) or model
+    functional = models.functional(model)
     if hasattr(functional, "_inputs_struct"):
         return tree.map_structure(lambda x: make(x.shape, x.dtype), functional._inputs_struct)
     shapes = list((model._build_shapes_dict or {}).values())
@@ -100,7 +100,7 @@ def signature(model: Any, sample: Any) -> str:
 
 
 def unsized(model: Any) -> list[tuple[str, tuple[Any, ...]]]:
-    functional = getattr(model, "_functional", None) or model
+    functional = models.functional(model)
     inputs = tree.flatten(functional._inputs_struct) if hasattr(functional, "_inputs_struct") else []
     return [(each._keras_history[0].name, each.shape) for each in inputs if None in each.shape[1:]]
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core import events
-from dlnb.core.errors import Notice
+from dlnb.core.errors import Notice, in_brief
 from dlnb.core.units import format_duration, format_size, plural
 from dlnb.ui import markup
 from dlnb.ui.board import BLUE, RED, Chart, Gantt
@@ -121,7 +121,7 @@ def _open(live: Live, first: list[Any], ending: Callable[[str, str], Any]) -> It
         status = "interrupted"
         raise
     except BaseException as error:
-        status, words = "failed", f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        status, words = "failed", in_brief(error)
         raise
     finally:
         live.emit(ending(status, words))

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, Notice, suggest
+from dlnb.core.interrupts import deferred
 from dlnb.ui import static_output, surfaces
 from dlnb.ui.board import Board
 from dlnb.ui.stopping import Background, Control
@@ -34,6 +35,15 @@ class Live:
 
     def open(self, events: Iterable[Any], background: Background | None = None, listed: bool = True) -> None:
         """If `listed`, the side panel has it, whether or not the cell shows it."""
+        try:
+            with deferred():
+                self._open(events, background, listed)
+        except BaseException:
+            self.close()
+            self.slot.clear()  # Or it would say "running" for good.
+            raise
+
+    def _open(self, events: Iterable[Any], background: Background | None, listed: bool) -> None:
         self._events.extend(events)
         control = self._control = Control(background) if listed else None
         with self.current() as board:
@@ -49,10 +59,11 @@ class Live:
     def close(self) -> None:
         """Leave the final output."""
         self._closing.set()
-        if self._painter:
-            self._painter.join()
-        self._show(lambda surface, board: surface.finish(board))
-        self._surface = None
+        with deferred():
+            if self._painter:
+                self._painter.join()
+            self._show(lambda surface, board: surface.finish(board))
+            self._surface = None
 
     def figure(self) -> "Figure":
         with self.current() as board:

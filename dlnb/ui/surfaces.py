@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+from dlnb.core.interrupts import deferred
 from dlnb.ui import markup, static_output
 from dlnb.ui.board import Board
 from dlnb.ui.frames import Frames
@@ -73,8 +74,9 @@ class Slot:
         """Shows `text` if the work inside takes long enough for the user to wonder."""
         timer = threading.Timer(_PATIENCE, self.show, [{"text/plain": text, "text/html": markup.small(text)}])
         timer.name = "dlnb-waiting"
-        timer.start()
         try:
+            with deferred():
+                timer.start()
             yield
         finally:
             timer.cancel()
@@ -109,8 +111,7 @@ class Widget:
             # Replaced, not joined: a saved widget would show "model not found" in place of the HTML.
             self._slot.show(static_output.bundle(board, static_output.picture(board)))
         finally:
-            self._widget.layout.close()
-            self._widget.close()
+            self._widget.discard()
 
 
 class Plain:

@@ -14,5 +14,12 @@ class LiveWidget(anywidget.AnyWidget):
     _css = (_STATIC / "widget.css").read_text("utf-8")
     first = traitlets.Dict().tag(sync=True)
 
+    def discard(self) -> None:
+        # nbconvert and papermill save even a closed widget's state. They take this message, and browsers ignore it.
+        if self.comm:
+            self.comm.send({"method": "forget", "state": {"_esm": "", "_css": "", "first": {}}})
+        self.layout.close()
+        self.close()
+
     def __repr__(self) -> str:
         return "dlnb's live view. If this stays, the front end has no widgets: set progress to plain."

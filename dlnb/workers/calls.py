@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dlnb.core.broadcast import publish
 from dlnb.core.errors import Error, Lost
-from dlnb.core.events import Noted, Use, Used, publish
+from dlnb.core.events import Noted, Use, Used
 from dlnb.workers import failures, pickles, shipping
 from dlnb.workers.connection import Connection
 from dlnb.workers.events import Emit, Printed

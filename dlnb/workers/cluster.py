@@ -15,10 +15,11 @@ from dlnb.workers.calls import Call
 from dlnb.workers.condition import Condition, condition_of
 from dlnb.workers.crew import Crew
 from dlnb.workers.events import Emit, Stage, ignore
-from dlnb.workers.job import ENDED, Job
+from dlnb.workers.job import Job
 from dlnb.workers.provider import provider_of
 from dlnb.workers.records import Record
 from dlnb.workers.rounds import Round
+from dlnb.workers.statuses import ENDED
 from dlnb.workers.worker import Worker
 
 _open: weakref.WeakValueDictionary[Path, "Cluster"] = weakref.WeakValueDictionary()

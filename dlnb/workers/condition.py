@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlnb.workers.job import ENDED, status_of
 from dlnb.workers.records import Place, Record
+from dlnb.workers.statuses import ENDED, status_of
 from dlnb.workers.worker import Worker
 
 

@@ -16,27 +16,12 @@ from dlnb.core.units import format_duration, parse_duration
 from dlnb.workers import calls, failures, shipping, transfers, view
 from dlnb.workers.events import Emit, Printed, Stage, ignore
 from dlnb.workers.rounds import Round
+from dlnb.workers.statuses import ENDED, Report, status_of
 from dlnb.workers.submission import is_s3
 from dlnb.workers.worker import Worker
 
-ENDED = ("failed", "stopped", "lost", "cancelled", "finished")  # Where workers differ, the first counts.
 RECONNECTING = 60.0  # Seconds that `wait` tries to reach a silent worker.
 _PIECE, _RECENT = 1 << 22, 8000  # Bytes of log: in one request, and shown of what came before `wait`.
-Report = dict[str, Any] | Error | None  # A worker's account of a job, or why it gave none.
-
-
-def status_of(reports: Sequence[Report]) -> str:
-    if any(isinstance(each, dict) and each.get("led") for each in reports):
-        reports = reports[:1]
-    known = [each for each in reports if isinstance(each, dict)]
-    statuses = {each["status"] for each in known}
-    # An instance with nothing to fetch may have ended at idle, after the job.
-    spared = {index for each in known for index in each.get("empty", ())}
-    if any(isinstance(each, Error) and index not in spared for index, each in enumerate(reports)):
-        return "lost"
-    if statuses - set(ENDED):
-        return "queued" if statuses == {"queued"} else "running"
-    return min(statuses | ({"cancelled"} if None in reports else set()), key=ENDED.index, default="lost")
 
 
 class Job:

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from dlnb.core.errors import BadType, BadValue, Missing
+from dlnb.machine import packages
 from dlnb.workers.masks import without_logins
 
 # What dlnb needs on a worker, and what must match torch.
@@ -37,11 +37,8 @@ def of_notebook() -> dict[str, str]:
     return {name: version for name in names if (version := _installed(name))}
 
 
-def _installed(name: str) -> str | None:
-    try:
-        return metadata.version(name).partition("+")[0]  # The worker has other hardware, so not +cpu.
-    except metadata.PackageNotFoundError:
-        return None
+def _installed(name: str) -> str:
+    return packages.version(name).partition("+")[0]  # The worker has other hardware, so not +cpu.
 
 
 def read(given: Any) -> list[str]:

@@ -35,8 +35,12 @@ function activate(
   const settings = new Settings();
   const stopper = new Stopper(server);
   const warn = (error: unknown) => console.warn("dlnb:", error);
-  if (registry) settings.load(registry, ID).catch(warn);
-  addExamples(app, server, settings, { palette, launcher, files }).catch(warn);
+  // Not sooner: Notebook's shortcuts fail on any settings that load before their own.
+  app.restored
+    .then(() => registry && settings.load(registry, ID))
+    .catch(warn)
+    .then(() => addExamples(app, server, settings, { palette, launcher, files }))
+    .catch(warn);
 
   const billing = new Billing(server, settings, () => void dialogs.list());
   const dialogs = new ClusterDialogs(server, billing);

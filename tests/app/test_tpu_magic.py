@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dlnb.tpu import attached, targets
+from dlnb.tpu import attached, compiler, targets
 from tests.support import kernel as kernels
 from tests.support.counting import in_new_python
 
@@ -30,7 +30,8 @@ def test_the_manuals_examples_run(kernel):
     examples = re.findall(r"```ipython\n(.*?)```", (Path(__file__).parents[2] / "docs/tpu.md").read_text("utf-8"), re.S)
     cells = list(map(kernel.run, examples))
     assert [cell.status for cell in cells] == ["ok"] * 4, [cell.text for cell in cells]
-    assert "compiles and fits" in cells[0].displays[-2]["text/html"] and "(True, True, " in cells[2].text
+    verdict, flags = ("not checked", "(None, None, ") if compiler.absence() else ("compiles and fits", "(True, True, ")
+    assert verdict in cells[0].displays[-2]["text/html"] and flags in cells[2].text
     assert "No TPU is in use" in cells[0].displays[-1]["text/plain"]
 
 
@@ -92,3 +93,9 @@ def test_a_tpu_is_found_by_its_device_files_and_not_by_a_variable(tmp_path, monk
     assert attached.find().name == "v5e-16"
     monkeypatch.delenv("TPU_ACCELERATOR_TYPE")
     assert targets.find(attached.find().name).devices == 4
+
+
+def test_dperf_around_a_converted_fit_counts_its_steps(kernel):
+    assert kernel.run("converted = %tpu make() --batch-size 16 --progress off").status == "ok"
+    cell = kernel.run("%%dperf --out rec\nconverted.fit(x, np.zeros((100, 10)), batch_size=20, epochs=2);")
+    assert cell.displays[-1]["text/plain"].startswith("dperf finished") and kernel.run("rec.steps").text == "10"

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from dlnb.core.errors import Notice
-from dlnb.pipeline import devices
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
 
@@ -65,7 +64,7 @@ def test_no_chunk_is_a_single_row():
 
 
 def test_memory_can_force_chunks(monkeypatch):
-    monkeypatch.setattr(devices, "free", lambda _: 60_000)
+    monkeypatch.setattr("dlnb.pipeline.planner.free_on", lambda _: 60_000)
     with pytest.warns(Notice, match="BatchNorm.*Memory needs"):
         run = fit(mlp(nn.BatchNorm1d(8)), batches(512))
     assert 1 < run.plan.chunks < 64

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline import calibration, costs, devices
+from dlnb.pipeline import calibration, costs
 from dlnb.pipeline.partition import partition
 from dlnb.pipeline.plan import ranges
 from tests.support import zoo
@@ -106,7 +106,7 @@ def test_if_nothing_fits_it_says_how_much_would():
 
 
 def test_the_default_budget_is_what_is_free(monkeypatch):
-    monkeypatch.setattr(devices, "free_memory", lambda: 100_000)
+    monkeypatch.setattr("dlnb.machine.memory.free_memory", lambda: 100_000)
     with pytest.warns(Notice, match="BatchNorm.*Memory needs that many") as said:
         assert fit(mlp(nn.BatchNorm1d(8)), batches(1000, 1000), stages=2).plan.chunks > 1
     assert len(said) == 1

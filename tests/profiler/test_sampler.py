@@ -60,7 +60,7 @@ def test_the_work_of_a_child_and_of_the_disk_counts(home):
 
 def test_memory_that_forked_children_share_counts_once():
     held, context = b"x" * 500_000_000, multiprocessing.get_context("fork")
-    tree, ended = Tree(os.getpid(), "none"), context.Event()
+    tree, ended = Tree(os.getpid()), context.Event()
     alone = tree.memory().resident
     children = [context.Process(target=ended.wait) for _ in range(4)]
     for child in children:
@@ -87,7 +87,7 @@ def test_a_peak_between_two_samples():
 
 def test_a_probe_that_fails_is_unavailable_and_the_others_go_on(monkeypatch, tmp_path):
     monkeypatch.setattr(psutil, "net_io_counters", lambda pernic: 1 / 0)
-    reader = probes.Probes(os.getpid(), "none", tmp_path)
+    reader = probes.Probes(os.getpid(), tmp_path)
     *_, facts = reader.read(0, everything=True)
     assert facts.values == {"unavailable": {"Network": "ZeroDivisionError: division by zero"}}
     fast, slow = reader.read(1, everything=True)

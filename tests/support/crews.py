@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from dlnb.core.errors import Lost
-from dlnb.workers.crew import Crew, Line
+from dlnb.workers.crew import Crew
+from dlnb.workers.line import Line
 from tests.support.plain import assert_same, batches, mlp, plain_loop, sgd
 
 DATA = batches(9, 9, 7)

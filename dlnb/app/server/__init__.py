@@ -1,4 +1,4 @@
-"""The Jupyter server's half of the extension. labextension/src/server.ts is the other end of its routes."""
+"""The Jupyter server's half of the extension. labextension/src/lab/server.ts is the other end of its routes."""
 
 from typing import Any
 

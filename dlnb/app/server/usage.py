@@ -18,7 +18,7 @@ _STALE = 30.0  # Seconds, after which the last sample is too old to give a rate.
 
 class _Watched:
     def __init__(self, pid: int) -> None:
-        self.tree = Tree(pid, "dlnb.profiler.sampler")
+        self.tree = Tree(pid)
         self.tree.refresh()
         self.environment: dict[str, str] = {}
         with contextlib.suppress(psutil.Error):

@@ -11,8 +11,9 @@ from dlnb.pipeline.checkpoint import MANIFEST, Folder
 from dlnb.pipeline.detached import part
 from dlnb.workers import listing, records, transfers
 from dlnb.workers.events import ignore
-from dlnb.workers.job import ENDED, Job
+from dlnb.workers.job import Job
 from dlnb.workers.records import Record
+from dlnb.workers.statuses import ENDED
 
 Found = TypeVar("Found")
 

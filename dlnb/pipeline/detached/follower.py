@@ -20,8 +20,9 @@ from dlnb.pipeline.view import View
 from dlnb.workers import listing
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import ignore
-from dlnb.workers.job import ENDED, RECONNECTING, Job
+from dlnb.workers.job import RECONNECTING, Job
 from dlnb.workers.records import Record
+from dlnb.workers.statuses import ENDED
 
 TITLE = "%gpipe"
 _PIECE, _RECENT = 1 << 22, 8000  # Bytes: of one request, and of the output from before the following began.

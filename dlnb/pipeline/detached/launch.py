@@ -19,7 +19,7 @@ from dlnb.workers import parcel, queueing, shipping
 from dlnb.workers import view as workers_view
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import Emit, Stage
-from dlnb.workers.job import ENDED
+from dlnb.workers.statuses import ENDED
 
 
 def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedRun:

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from dlnb.core.errors import user_frames
 from dlnb.core.events import Validated
 from dlnb.core.interrupts import Interrupts
-from dlnb.pipeline import devices, failures, generators
+from dlnb.machine import memory
+from dlnb.pipeline import failures, generators
 from dlnb.pipeline.distributed import group, orders, post
 from dlnb.pipeline.distributed.group import Group, Severed, together
 from dlnb.pipeline.distributed.lane import Lane
@@ -111,7 +112,7 @@ class Rank:
             store = self._store or Group.store(address, port, size)
             self._group = Group(store, self._number, size, torch.device(device), nccl)
         self._shard, self._peaks = Shard(self._group.device), dict[int, int]()
-        return group.machine(), devices.free(self._group.device)
+        return group.machine(), memory.free_on(self._group.device)
 
     def measure(self, precision: torch.dtype | None, paced: bool) -> tuple[Link | None, float]:
         with together():

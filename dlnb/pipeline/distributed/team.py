@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from dlnb.core.broadcast import publish
 from dlnb.core.errors import Failed
-from dlnb.core.events import Emit, Use, Used, publish
+from dlnb.core.events import Emit, Use, Used
 from dlnb.pipeline import arrangement
 from dlnb.pipeline.devices import CPU
 from dlnb.pipeline.distributed import NEWEST_TRIED, group, post
@@ -15,7 +16,8 @@ from dlnb.pipeline.distributed.orders import Trouble
 from dlnb.pipeline.fleet import Fleet, Seat
 from dlnb.pipeline.options import Layout
 from dlnb.workers import parcel
-from dlnb.workers.crew import SILENCE, Crew, Gone, Line
+from dlnb.workers.crew import Crew, Gone
+from dlnb.workers.line import SILENCE, Line
 
 Calls = Mapping[int, tuple[Any, ...]]  # For each rank, the arguments.
 

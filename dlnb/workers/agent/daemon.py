@@ -16,7 +16,8 @@ import psutil
 from dlnb.core import files
 from dlnb.core.errors import Busy, Missing
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.home import ENDED, Home, JobFolder, claimed
+from dlnb.workers.agent.home import Home, JobFolder, claimed
+from dlnb.workers.statuses import ENDED
 
 _LINGER = 60.0  # Seconds.
 _FROZEN = 60.0

@@ -7,7 +7,6 @@ modules/      the notebook's local modules, by digest
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -20,7 +19,6 @@ from dlnb.core import files
 from dlnb.core.errors import Missing
 from dlnb.workers.agent.limits import Limits
 
-ENDED = ("finished", "failed", "cancelled", "stopped", "lost")
 _VERSION = 1
 
 
@@ -42,6 +40,8 @@ def read(path: Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[IO[bytes] | None]:
     """The open lock, or None if another process holds it. A child that inherits it holds it for life."""
+    import fcntl  # Windows imports this module too, to read a checkpoint from S3.
+
     with path.open("ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -6,7 +6,8 @@ from typing import Any
 
 from dlnb.core.errors import Missing
 from dlnb.workers import shipping
-from dlnb.workers.agent.home import ENDED, Home, JobFolder, claimed, write
+from dlnb.workers.agent.home import Home, JobFolder, claimed, write
+from dlnb.workers.statuses import ENDED
 from dlnb.workers.wire import Wire
 
 

@@ -62,7 +62,7 @@ class Gauge:
                     cores = meter.rate(tree.cpu_seconds(), now - self._read_at, usable_cores())
                     found.append([rank.number, cores, tree.memory().resident, *self._gpus(local)])
                 else:
-                    tree = processes.Tree(rank.process.pid, "dlnb.profiler.sampler")
+                    tree = processes.Tree(rank.process.pid)
                     self._trees[rank.number] = tree, processes.Meter(tree.cpu_seconds())
         self._read_at, self._due = now, now + _PACE
         return found

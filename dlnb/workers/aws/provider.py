@@ -11,10 +11,10 @@ from dlnb.core.units import format_moment
 from dlnb.workers.aws import network, request, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.events import Emit, Stage, ignore
-from dlnb.workers.job import ENDED
 from dlnb.workers.provider import Provider
 from dlnb.workers.records import Cloud, Record
 from dlnb.workers.rounds import Round, pauses
+from dlnb.workers.statuses import ENDED
 from dlnb.workers.worker import Worker
 
 PATIENCE = 1200.0  # Seconds for instances to end.

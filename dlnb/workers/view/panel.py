@@ -10,7 +10,7 @@ from typing import Any
 
 import ipywidgets as w
 
-from dlnb.core.errors import Error
+from dlnb.core.errors import Error, with_notes
 from dlnb.core.events import Noted
 from dlnb.core.lines import settled
 from dlnb.ui import markup
@@ -29,7 +29,7 @@ def hide(widget: Any, hidden: bool) -> None:
 
 def words_of(error: BaseException) -> str:
     first = str(error) if isinstance(error, Error) else repr(error)
-    return " ".join([first, *getattr(error, "__notes__", ())]).replace("`", "").strip()
+    return with_notes(first, error, " ").replace("`", "").strip()
 
 
 def row(*children: Any) -> Any:

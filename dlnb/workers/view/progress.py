@@ -8,6 +8,7 @@ from typing import Any
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
+from dlnb.core.interrupts import deferred
 from dlnb.core.lines import Eraser
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import markup, surfaces
@@ -52,10 +53,8 @@ class Showing:
     def __init__(self) -> None:
         self._waiting, self._slot = Waiting(), surfaces.Slot()
         self._in_notebook = surfaces.in_notebook()
-        self._over, self._painter = (
-            threading.Event(),
-            threading.Thread(target=self._paint, name="dlnb-view", daemon=True),
-        )
+        self._over = threading.Event()
+        self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
         self._erasers = {"stdout": Eraser(), "stderr": Eraser()}
         self._written: Stage | None = None
 
@@ -65,10 +64,11 @@ class Showing:
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         self._over.set()
         if self._painter.ident:
-            self._painter.join()
-            self._control.close()
-            self._slot.clear()
-            self._erase()
+            with deferred():
+                self._painter.join()
+                self._control.close()
+                self._slot.clear()
+                self._erase()
         if isinstance(error, Error | KeyboardInterrupt):
             error.__traceback__ = None  # The message says it all, and our frames would bury the user's.
 
@@ -84,8 +84,9 @@ class Showing:
         else:
             self._waiting.fold(event)
             if isinstance(event, Stage) and not self._painter.ident:
-                self._control = Control()
-                self._painter.start()
+                with deferred():
+                    self._control = Control()
+                    self._painter.start()
 
     def _paint(self) -> None:
         while not self._over.wait(_QUICK):

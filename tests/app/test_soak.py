@@ -1,0 +1,92 @@
+"""200 mixed cells, many of them interrupted at a random moment, leave the kernel as they found it."""
+
+import ast
+import os
+import random
+
+from tests.support import kernel as kernels
+
+TOOLS = """
+import contextlib, gc, os, signal, threading, comm, psutil
+pair = dlnb.workers.local(2, name="soak")
+opt = torch.optim.SGD(model.parameters(), 0.01)
+labels = torch.randint(5, (1000,))
+
+def loop(steps):
+    for x, y in (data * steps)[:steps]:
+        nn.functional.cross_entropy(model(x), y).backward()
+        opt.step()
+        opt.zero_grad()
+
+@contextlib.contextmanager
+def interrupted_after(seconds):
+    # As Jupyter does it, to this kernel's own group.
+    signal.signal(signal.SIGALRM, lambda *_: os.killpg(os.getpid(), signal.SIGINT))
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+def census():
+    pair.run(lambda: None)  # An interrupt may have cost it its connections, which are kept for the next call.
+    gc.collect()
+    me = psutil.Process()
+    return {
+        "threads": sorted(thread.name for thread in threading.enumerate()),
+        "processes": len(me.children(recursive=True)),
+        "files": me.num_fds(),
+        "widgets": len(comm.get_comm_manager().comms),
+        "listed": os.listdir(os.environ["DLNB_ROSTER"]),
+        "hooks": len(torch.nn.modules.module._global_forward_hooks) + len(dlnb.core.broadcast._listeners),
+        "callbacks": sum(map(len, get_ipython().events.callbacks.values())),
+        "modes": (torch.is_grad_enabled(), torch._C._len_torch_dispatch_stack(), torch.get_num_threads()),
+        "memory": me.memory_info().rss,
+    }
+"""
+TRAIN = "%gpipe model data --loss cross_entropy --optimizer opt --stages 2 --chunks 2"
+# Each with how often it comes. A picture takes a third of a second, so those that draw one are fewer.
+CELLS = {
+    f"run = {TRAIN} --steps 4": 2,
+    f"run = {TRAIN} --steps 4 --progress off --val data": 4,
+    f"run = {TRAIN} --steps 3 --progress plain": 1,
+    f"try:\n    {TRAIN} --steps 9999 --background --progress off\nfinally:\n    dlnb.last_run().stop()": 2,
+    "%gpipe model data --loss mse": 1,
+    "%%dperf\nloop(5)": 3,
+    f"%%dperf --progress off\n{TRAIN} --steps 2 --progress off": 2,
+    "%dperf 1 / 0": 1,
+    "try:\n    %dperf on\n    loop(2)\nfinally:\n    %dperf off": 1,
+    "spread = %bincount labels": 1,
+    "spread = %bincount data --progress off": 2,
+    "%%remote pair --out r\ntime.sleep(0.1)\nr = 1": 4,
+    "%reload_ext dlnb": 1,
+}
+MISTAKES = ("%gpipe model data --loss mse", "%dperf 1 / 0")
+
+
+def test_soak(tmp_path):
+    (tmp_path / "roster").mkdir()
+    chance = random.Random(0)
+    with kernels.start(tmp_path, env=os.environ | {"DLNB_ROSTER": str(tmp_path / "roster")}) as kernel:
+
+        def run(count):
+            for code in chance.choices(list(CELLS), list(CELLS.values()), k=count):
+                delay = chance.uniform(0.001, 0.25) if chance.random() < 0.5 else 0
+                cell = kernel.run(f"with interrupted_after({delay}):\n    exec(get_ipython().transform_cell({code!r}))")
+                assert cell.status == "ok" or code in MISTAKES or "KeyboardInterrupt" in cell.text, code + cell.text
+                interrupts.append("KeyboardInterrupt" in cell.text)
+            # An interrupt within a `finally` above skips it.
+            return ast.literal_eval(kernel.run("%dperf off\ndlnb.last_run().stop()\ncensus()").text)
+
+        interrupts = []
+        try:
+            assert kernel.run(kernels.SETUP + TOOLS).status == "ok"
+            for code in CELLS:
+                kernel.run(code)
+            counts = [run(0), run(100), run(100)]
+        finally:
+            kernel.run("pair.terminate()")
+    memory = [each.pop("memory") for each in counts]
+    assert counts[0] == counts[1] == counts[2] and counts[0]["widgets"] == 0 and counts[0]["listed"] == []
+    assert sum(interrupts) > 20
+    assert memory[2] - memory[1] < 0.05 * memory[1], memory

@@ -1,0 +1,130 @@
+"""The magics as one product."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dlnb
+from dlnb.app import doctor
+from tests.support import kernel as kernels
+
+MAGICS = ["gpipe", "dperf", "bincount", "tpu", "ec2", "remote"]
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with kernels.start(tmp_path_factory.mktemp("notebook")) as started:
+        assert started.run(kernels.SETUP).status == "ok"
+        yield started
+
+
+def test_the_list_has_each_magic_and_the_doctor_each_feature(kernel):
+    assert re.findall(r"^%%?(\w+).*\n    \w", kernel.run("%dlnb").text, re.M) == MAGICS
+    in_cell = kernel.run("%dlnb doctor").text
+    in_terminal = subprocess.check_output([Path(sys.executable).with_name("dlnb"), "doctor"], text=True)
+    for text in (in_cell, in_terminal):
+        assert set(re.findall(r"^\S+ +%%?(\w+)", text, re.M)) == set(MAGICS)
+    assert "server has not loaded it" in in_cell and kernel.complete("%dlnb do") == ["%dlnb doctor"]
+    assert "Did you mean doctor?" in kernel.run("%dlnb docter").text
+
+
+def test_the_doctor_says_how_to_get_what_is_missing(monkeypatch, tmp_path):
+    versions = {"torch": "2.6.0", "keras": "3.10.0"}
+    monkeypatch.setattr(doctor.packages, "version", lambda name: versions.get(name, ""))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    missing = {check.name: check.text for check in doctor.Report().checks if check.passed is False}
+    assert "pip install -U torch" in missing["%gpipe in processes"] and "pip install numba" in missing["%bincount"]
+    assert "'.[tpu]'" in missing["%%tpu"] and "openssh-client" in missing["%ec2"]
+    assert "pip install -U jupyterlab" in missing["Lab extension"]
+
+
+@pytest.mark.parametrize("line", ["%gpipe m d", "%dperf", "%bincount d", "%tpu m", "%ec2 list", "%%remote c"])
+def test_each_refuses_an_unknown_flag_in_the_same_words(kernel, line):
+    cell = kernel.run(f"{line} --colour red" + "\npass" * line.startswith("%%"))
+    assert cell.text.startswith("UsageError: There is no flag --colour.") and len(cell.text.splitlines()) <= 2
+    assert "--" in kernel.run(f"{line.split()[0]}?").page
+
+
+def test_reloading_doubles_nothing_and_a_background_run_goes_on(kernel):
+    lists = "ip.Completer.custom_matchers, ip.input_transformers_cleanup, ip.events.callbacks['pre_run_cell']"
+    count = f"list(map(len, [{lists}]))"
+    before = kernel.run(f"ip = get_ipython()\n{count}").text
+    kernel.run("%dperf on\nrun = %gpipe model data --loss cross_entropy --chunks 2 --steps 99999 --background")
+    assert kernel.run(f"%reload_ext dlnb\n%reload_ext dlnb\n{count}").text == before
+    assert kernel.run("dlnb.last_run() is run, run.status, run.stop().status").text == "(True, 'running', 'stopped')"
+
+
+def test_dperf_around_gpipe_counts_its_steps(kernel):
+    cell = kernel.run("%%dperf --out rec\nrun = %gpipe model data --loss cross_entropy --stages 2 --chunks 2 --steps 7")
+    endings = [bundle["text/plain"].partition(":")[0] for bundle in cell.displays if "text/html" in bundle]
+    assert endings == ["gpipe finished", "dperf finished"] and kernel.run("rec.steps").text == "7"
+
+
+def test_dperf_around_remote_shows_each_worker(kernel, tmp_path):
+    work = "import os\nheld = b'x' * (300_000_000 * int(os.environ['RANK']))\ntime.sleep(2)"
+    kernel.run("pair = dlnb.workers.local(2, name='profiled')")
+    try:
+        cell = kernel.run(f"%%dperf --out rec\n%%remote pair\n{work}")
+    finally:
+        kernel.run("pair.terminate()")
+    assert cell.status == "ok", cell.text
+    text = cell.displays[-1]["text/plain"]
+    first, second = map(float, re.findall(r"^\d +worker \d +[\d.]+ cores +([\d.]+) MB", text, re.M))
+    assert 280 < second - first < 320 and "workers&#x27; memory" in cell.displays[-1]["text/html"]
+    kernel.run(f"rec.save({str(tmp_path / 'kept')!r})")
+    assert "worker 1" in str(dlnb.profiler.load(tmp_path / "kept"))
+
+
+def test_the_public_names_are_the_designs():
+    expected = {
+        dlnb: "Error GPipe bincount confusion_matrix fit last_run load plan profile",
+        dlnb.pipeline: "GPipe is_checkpointing is_recomputing",
+        dlnb.kernels: "distribution",
+        dlnb.profiler: "compare load",
+        dlnb.tpu: "check convert",
+        dlnb.workers: "attach clusters ec2 local ssh",
+    }
+    assert {module: " ".join(sorted(module.__all__)) for module in expected} == expected
+
+
+# Takes away what only POSIX has. The standard library and other packages are loaded first, as they are on this system.
+ELSEWHERE = """
+import importlib, os, pkgutil, signal, sys
+import IPython, torch, torch.distributed.pipelining, numba, matplotlib.figure, anywidget, botocore.session, filelock
+import jupyter_server.base.handlers, torch._dynamo, pynvml, concurrent.futures.thread, multiprocessing.pool
+import psutil, subprocess, tqdm, types
+subprocess.signal = types.SimpleNamespace(**vars(signal))
+for name in ("fcntl", "resource", "pwd", "grp", "termios", "pty"):
+    sys.modules[name] = None
+for name in "fork killpg setsid getuid getpgid sched_getaffinity register_at_fork".split():
+    delattr(os, name)
+for name in "SIGKILL SIGHUP SIGSTOP SIGALRM SIGCHLD SIGPIPE pthread_sigmask".split():
+    delattr(signal, name)
+import dlnb
+# A worker's own code, the Keras backends and the CUDA kernels are loaded only where they can run.
+APART = ("dlnb.workers.agent.", "dlnb.tpu.", "dlnb.kernels.blocks", "dlnb.kernels.launch")
+for module in pkgutil.walk_packages(dlnb.__path__, "dlnb."):
+    if not module.name.startswith(APART):
+        importlib.import_module(module.name)
+shell = IPython.InteractiveShell.instance()
+shell.run_line_magic("load_ext", "dlnb")
+sys.platform = "win32"
+shell.run_line_magic("dlnb", "doctor")
+with dlnb.profile(progress=False):
+    dlnb.fit(torch.nn.Linear(2, 2), [(torch.ones(4, 2), torch.ones(4, 2))], loss="mse", chunks=2, progress=False)
+print(dlnb.bincount(torch.tensor([1, 1])).tolist())
+for start in (dlnb.workers.local, lambda: dlnb.fit(torch.nn.Linear(2, 2), [], loss="mse", engine="distributed")):
+    try:
+        start()
+    except dlnb.Error as error:
+        print(error)
+"""
+
+
+def test_it_imports_and_trains_without_what_only_posix_has():
+    printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE], text=True, env=os.environ)
+    assert printed.splitlines()[0] == "[0, 2]" and printed.count("WSL") == 2
