@@ -22,12 +22,13 @@ lab: .venv/.lab $(FRONT)
 front: $(FRONT)
 
 # Two at a time, with threads that sleep rather than spin. Then the tests that need the cores to themselves.
-test: .venv/.dev $(FRONT)
+test: .venv/.tpu $(FRONT)
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not alone"
 	$(BIN)/python -m pytest -m alone
+	@test -e .venv/.tpu || echo "WARNING: libtpu could not be installed, so the TPU compiler's tests were skipped."
 endif
 
 lint: .venv/.dev $(NODE)
@@ -42,7 +43,7 @@ format: .venv/.dev $(NODE)
 	$(BIN)/ruff check --fix
 	cd labextension && npm run --silent format
 
-bench: .venv/.dev $(FRONT)
+bench: .venv/.tpu $(FRONT)
 ifdef ARGS
 	$(BIN)/python -m benchmarks.$(ARGS)
 else
@@ -71,8 +72,12 @@ wheel: .venv/.dev
 	@touch $@
 
 .venv/.dev: .venv/.lab requirements/dev.txt
-	$(INSTALL) --editable '.[lab,tpu]' --requirement requirements/dev.txt
+	$(INSTALL) --editable '.[lab]' --requirement requirements/dev.txt
 	@touch $@
+
+# Not every package mirror carries libtpu, and all else can be tested without it.
+.venv/.tpu: .venv/.dev
+	$(INSTALL) --editable '.[tpu]' && touch $@ || true
 
 $(NODE): labextension/package.json labextension/package-lock.json
 	cd labextension && npm ci

@@ -18,8 +18,7 @@ import dlnb
 from dlnb.tpu import compiler
 from tests.support.keras_models import ON_JAX, X, Y, assert_close, classifier, mlp, state, text_model
 
-needs_libtpu = pytest.mark.skipif(bool(compiler.absence()) and not os.environ.get("CI"), reason="needs libtpu")
-pytestmark = needs_libtpu
+needs_libtpu = pytest.mark.skipif(bool(compiler.absence()), reason="needs libtpu")
 
 
 def check(model, target="v5e-8", batch_size=256, **options):
@@ -46,6 +45,7 @@ class Faulty(keras.Layer):
         return shape
 
 
+@needs_libtpu
 def test_figures_that_can_be_worked_out_on_every_generation():
     model, names = wide(), ["v2-8", "v3-8", "v4-8", "v5litepod-8", "v5p-8", "v6e-1", "tpu7x-8"]
     names = names[::2] if ON_JAX else names[1::2]  # The child is the same for both.
@@ -62,6 +62,7 @@ def test_figures_that_can_be_worked_out_on_every_generation():
     assert not model.optimizer.built and reports.plot().axes
 
 
+@needs_libtpu
 def test_a_repeat_is_cached_and_a_change_is_not(monkeypatch):
     asked = []
     monkeypatch.setattr(compiler.Compiler, "_compile", lambda *args: asked.append(1) or {"memory": 1, "flops": 1})
@@ -82,6 +83,7 @@ def test_a_repeat_is_cached_and_a_change_is_not(monkeypatch):
     assert compiles(own)
 
 
+@needs_libtpu
 def test_a_batch_that_does_not_fit_and_the_largest_that_does():
     blown = layers.Dense(2**15, "tanh", name="blown")
     model = classifier([keras.Input((1024, 8)), blown, layers.Dense(128), layers.GlobalAveragePooling1D()])
@@ -108,12 +110,14 @@ def call_back(x):
         (call_back, "host-op"),
     ],
 )
+@needs_libtpu
 def test_faults_name_their_layer(function, kind):
     report = check(mlp(Faulty(function)))
     assert kinds(report)[0] == (kind, "faulty"), str(report)
     assert report.compiles is False or (function is call_back and ON_JAX) or kind == "dynamic-shape"
 
 
+@needs_libtpu
 def test_a_failure_with_no_rule_is_traced_to_its_layer():
     def unheard_of(x):
         if ON_JAX:
@@ -126,6 +130,7 @@ def test_a_failure_with_no_rule_is_traced_to_its_layer():
     assert report.compiles is False and kinds(report)[0] == ("unsupported", "faulty"), str(report)
 
 
+@needs_libtpu
 def test_waste_and_float64():
     model = classifier(
         [keras.Input((512,)), layers.Dense(130, name="odd"), layers.Dense(128, dtype="float64", name="double")]
@@ -135,6 +140,7 @@ def test_waste_and_float64():
     )
 
 
+@needs_libtpu
 def test_it_works_while_another_process_holds_libtpu():
     code = "import jax.experimental.topologies as t; t.get_topology_desc('v5e:2x2', 'tpu'); print(); input()"
     env = os.environ | compiler._ENVIRONMENT | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "0"}
@@ -151,6 +157,7 @@ def test_a_sample_that_does_not_suit_is_no_verdict():
         check(mlp(), sample=(X[:, :5], Y))
 
 
+@needs_libtpu
 def test_text_is_left_to_the_host_and_unfixed_lengths_need_a_sample():
     report = check(text_model())
     assert report.compiles and kinds(report)[0] == ("host-op", "tokens")
@@ -159,6 +166,7 @@ def test_text_is_left_to_the_host_and_unfixed_lengths_need_a_sample():
     assert check(model, sample=X.reshape(-1, 2, 3), precision="bf16").compiles
 
 
+@needs_libtpu
 def test_a_subclassed_model_and_an_old_file(tmp_path):
     class Own(keras.Model):
         def __init__(self):
@@ -186,6 +194,7 @@ def test_without_libtpu_the_other_checks_run(monkeypatch):
 
 
 @pytest.mark.parametrize("ending", ["crash", "interrupt"])
+@needs_libtpu
 def test_the_kernel_outlives_the_compiler(ending):
     def compilers():
         return [each for each in psutil.Process().children() if "child.py" in " ".join(each.cmdline())]

@@ -1,5 +1,6 @@
 """Keras has one backend in a process, so the cases in this folder run in a process for each."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -7,7 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from dlnb.tpu import compiler
+
 HERE = Path(__file__).parent
+
+
+def test_libtpu_is_there_to_be_tested():
+    """The cases' own skips would go unseen, in their processes."""
+    if lack := compiler.absence():
+        pytest.skip(f"NO TPU VERDICT IS TESTED. {lack}")
+    assert importlib.metadata.version("libtpu")
 
 
 @pytest.mark.alone
