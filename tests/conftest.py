@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import threading
 from pathlib import Path
@@ -8,6 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import installs, sshd
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & ignores it, and tests wait for interrupts.
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which torch may do at any time.
@@ -101,12 +104,17 @@ def release(tmp_path_factory, worker_id):
 
 
 @pytest.fixture(scope="session")
-def warm_crew():
+def needs_pipelining():
     from dlnb.pipeline import distributed
-    from tests.support.crews import WarmCrew
 
     if lack := distributed.lack(torch.__version__):
         pytest.skip(lack)
+
+
+@pytest.fixture(scope="session")
+def warm_crew(needs_pipelining):
+    from tests.support.crews import WarmCrew
+
     lender = WarmCrew()
     yield lender
     lender.end()

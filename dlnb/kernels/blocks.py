@@ -17,7 +17,7 @@ _UNBOUNDED = tl.constexpr(job.UNBOUNDED)
 def _judge(loaded: tl.tensor, size: tl.tensor, mode: tl.tensor) -> tuple[tl.tensor, ...]:
     """Each value's bin, whether it has one, and whether it is wrong."""
     if loaded.dtype.is_floating():
-        number = loaded.to(tl.float32) if loaded.dtype.primitive_bitwidth < 32 else loaded
+        number = loaded if loaded.dtype.is_fp64() else loaded.to(tl.float32)
         negative = number < 0
         index = tl.where((number >= 0) & (number < 4.6e18), number, -1).to(tl.int64)
         within = (index >= 0) & (index < size)
@@ -41,7 +41,7 @@ def _read(
     index, fits, wrong = _judge(loaded, size, mode)
     column = index
     if paired:
-        if not loaded.dtype.is_int_unsigned():
+        if loaded.dtype.is_int_signed() | loaded.dtype.is_floating():  # Triton 3.2 has no `or` and no `not` here.
             live &= loaded != _IGNORED
         column, column_fits, column_wrong = _judge(tl.load(predicted, live, other=0), size, mode)
         fits &= column_fits
@@ -150,8 +150,8 @@ def many(
     index, column, counted, wrong = _read(own, others, live, size, mode, paired)
     key = (row * copies + tl.program_id(0) % copies) * keys + (index * size + column if paired else index)
     amounts = tl.load(others, counted, other=0) if weighted else counted
-    if amounts.dtype.is_floating() and amounts.dtype.primitive_bitwidth < 32:
-        amounts = amounts.to(tl.float32)
+    if amounts.dtype.is_floating():
+        amounts = amounts if amounts.dtype.is_fp64() else amounts.to(tl.float32)
     amounts = amounts.to(table.dtype.element_ty)
     lane = tl.arange(0, block)
     first = tl.min(tl.where(counted, lane, block), 0)

@@ -63,7 +63,8 @@ def blame(values: Array, top: int, bins: Bins, name: str = "input", target: Arra
         asked = "classes" if target is not None else "minlength" if bins.size is None else "size"
         return f"`{asked}` is {bins.length(top):,}. Pass a smaller one."
     for start, piece, ignored in _pieces(values, target):
-        places = np.flatnonzero(piece.astype(np.longdouble if tiles.is_float(piece) else np.uint64) == top)
+        wide: Any = np.longdouble if tiles.is_float(piece) else np.uint64
+        places = np.flatnonzero(piece.astype(wide) == wide(top))
         for place in places if ignored is None else places[~ignored[places]]:
             fix = "If such values are ids, number them with unique(return_inverse=True)."
             drop = ' To skip them, pass `size` and `out_of_range="drop"`.' if target is None else ""

@@ -12,6 +12,7 @@ class LiveWidget(anywidget.AnyWidget):
     # As texts: given paths, anywidget would watch the files from a thread.
     _esm = (_STATIC / "widget.js").read_text("utf-8")
     _css = (_STATIC / "widget.css").read_text("utf-8")
+    _ipython_display_ = None  # ipywidgets 7 would show itself by this, in an output that can't be replaced.
     first = traitlets.Dict().tag(sync=True)
 
     def discard(self) -> None:

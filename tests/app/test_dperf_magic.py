@@ -63,7 +63,7 @@ def test_a_statement_in_a_function_and_within_a_profiled_cell(kernel):
 def test_an_error_keeps_its_line_and_the_recording(kernel):
     cell = kernel.run("%%dperf --out rec\ntrain()\nmodel(torch.ones(1, 7))")
     assert cell.status == "error" and "shapes cannot be multiplied" in cell.text and "dlnb/" not in cell.text
-    assert re.search(r"line 3\n.*-> 3 model", cell.text, re.S)
+    assert "-> 3 model" in cell.text
     assert kernel.run("rec.status, rec.steps").text == "('failed', 5)"
 
 
@@ -114,7 +114,7 @@ def test_a_mistake_is_one_line(kernel, code, words):
 
 def test_help_and_completion(kernel):
     assert "--interval TIME" in kernel.run("%%dperf?").page and "%dperf last" in kernel.run("%dperf?").page
-    assert kernel.complete("%%dperf --o") == ["%%dperf --ops", "%%dperf --out"]
+    assert sorted(kernel.complete("%%dperf --o")) == ["%%dperf --ops", "%%dperf --out"]
     assert "%dperf last" in kernel.complete("%dperf la")
 
 

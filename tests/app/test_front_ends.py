@@ -1,5 +1,6 @@
 """Where there is no browser. scripts/demo.py, which test_notebooks.py runs, goes through nbconvert's own executor."""
 
+import re
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ def test_terminal_ipython(tmp_path):
     script = f"for cell in {CELLS!r}:\n    get_ipython().run_cell(cell).raise_error()"
     command = [sys.executable, "-m", "IPython", "--no-banner", f"--ipython-dir={tmp_path}", "-c", script]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
-    assert [line.partition(":")[0] for line in done.stdout.splitlines() if " finished:" in line] == ENDINGS
+    assert re.findall(r"(\w+ finished):", done.stdout) == ENDINGS
     assert "<div" not in done.stdout and done.stderr == ""
 
 

@@ -62,7 +62,7 @@ def test_a_widget_gets_frames_and_is_replaced_by_static_output(kernel):
     assert "gpipe finished" in final["text/plain"] and "step 60 of 60" in final["text/plain"]
     assert list(result) == ["text/plain"]  # The cell shows the run once.
     assert "text/html" in kernel.run("_").displays[0]
-    assert kernel.run("import ipywidgets; len(ipywidgets.widgets.widget._instances)").text == "0"
+    assert kernel.run("import comm; len(comm.get_comm_manager().comms)").text == "0"
 
 
 def test_plain_progress_refreshes_without_a_widget(kernel):
@@ -120,7 +120,8 @@ class Fragile(nn.Module):
 
 %gpipe nn.Sequential(*model, Fragile()) data --loss cross_entropy --balance 2,3
 """)
-    assert "return x.no_such_thing" in cell.text and "stage 2 of 2, in layer 4 (Fragile), at step 3" in cell.text
+    assert "return x.no_such_thing" in cell.text
+    assert "stage 2 of 2, in layer 4 (Fragile), at step 3" in (cell.text if kernels.MODERN else str(cell.displays))
     assert "dlnb/" not in cell.text
     assert "gpipe failed" in cell.displays[-1]["text/plain"]
 

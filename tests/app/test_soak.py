@@ -3,11 +3,12 @@
 import ast
 import os
 import random
+from collections import Counter
 
 from tests.support import kernel as kernels
 
 TOOLS = """
-import contextlib, gc, os, signal, threading, comm, psutil
+import collections, contextlib, gc, os, signal, threading, comm, psutil
 pair = dlnb.workers.local(2, name="soak")
 opt = torch.optim.SGD(model.parameters(), 0.01)
 labels = torch.randint(5, (1000,))
@@ -28,14 +29,19 @@ def interrupted_after(seconds):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
+def handles():
+    links = ["/proc/self/fd/" + name for name in os.listdir("/proc/self/fd")]
+    return collections.Counter(os.path.realpath(link).split(":[")[0] for link in links if os.path.islink(link))
+
 def census():
     pair.run(lambda: None)  # An interrupt may have cost it its connections, which are kept for the next call.
     gc.collect()
-    me = psutil.Process()
+    me, before = psutil.Process(), handles()
+    time.sleep(0.2)  # Only what stays open counts.
     return {
         "threads": sorted(thread.name for thread in threading.enumerate()),
         "processes": len(me.children(recursive=True)),
-        "files": me.num_fds(),
+        "files": dict(before & handles()),
         "widgets": len(comm.get_comm_manager().comms),
         "listed": os.listdir(os.environ["DLNB_ROSTER"]),
         "hooks": len(torch.nn.modules.module._global_forward_hooks) + len(dlnb.core.broadcast._listeners),
@@ -87,6 +93,9 @@ def test_soak(tmp_path):
         finally:
             kernel.run("pair.terminate()")
     memory = [each.pop("memory") for each in counts]
-    assert counts[0] == counts[1] == counts[2] and counts[0]["widgets"] == 0 and counts[0]["listed"] == []
+    files = [Counter(each.pop("files")) for each in counts]
+    assert counts[0] == counts[1] == counts[2]
+    assert not files[1] - files[0] and not files[2] - files[0]
+    assert counts[0]["widgets"] == 0 and counts[0]["listed"] == []
     assert sum(interrupts) > 20
     assert memory[2] - memory[1] < 0.05 * memory[1], memory

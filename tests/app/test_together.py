@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import dlnb
 from dlnb.app import doctor
+from dlnb.pipeline import distributed
 from tests.support import kernel as kernels
 
 MAGICS = ["gpipe", "dperf", "bincount", "tpu", "ec2", "remote"]
@@ -127,4 +129,4 @@ for start in (dlnb.workers.local, lambda: dlnb.fit(torch.nn.Linear(2, 2), [], lo
 
 def test_it_imports_and_trains_without_what_only_posix_has():
     printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE], text=True, env=os.environ)
-    assert printed.splitlines()[0] == "[0, 2]" and printed.count("WSL") == 2
+    assert printed.splitlines()[0] == "[0, 2]" and printed.count("WSL") == 2 - bool(distributed.lack(torch.__version__))

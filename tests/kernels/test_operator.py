@@ -117,7 +117,7 @@ class Counter(nn.Module):
     [
         lambda sample: torch.export.export(Counter(), (sample,)).module(),
         lambda sample: make_fx(Counter())(sample),
-        lambda sample: torch.jit.trace(Counter(), sample),
+        *[lambda sample: torch.jit.trace(Counter(), sample)] * hasattr(torch.jit, "trace"),
         lambda sample: torch.compile(lambda values: dlnb.bincount(values, minlength=4), backend="aot_eager"),
     ],
 )

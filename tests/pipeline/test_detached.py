@@ -38,6 +38,7 @@ os.kill(os.getpid(), 9)
 """
 
 
+@pytest.mark.usefixtures("needs_pipelining")
 def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_path, capsys):
     save, model = tmp_path / "saved", mlp(seed=7)
     with dlnb.workers.local(2, name="away") as cluster:
@@ -64,6 +65,7 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
     assert_unbroken(run, dlnb.load(save, mlp(seed=3)), 6)
 
 
+@pytest.mark.usefixtures("needs_pipelining")
 def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_ended(cloud):
     def dawdle(run, logs):
         time.sleep(0.2 * ("DLNB_JOB" in os.environ))

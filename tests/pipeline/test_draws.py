@@ -136,6 +136,7 @@ def test_without_a_seed_torchs_generator_decides():
     assert run() == first != second
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its randn_like takes no generator")
 def test_the_notebooks_draws_do_not_reach_a_background_run():
     def start(**options):
         model = mlp(nn.Dropout(), Apply(LAYERS["noise"]))

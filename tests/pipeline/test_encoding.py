@@ -1,4 +1,5 @@
 import json
+import tempfile
 from collections import Counter, deque
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
-from safetensors.torch import load, save
+from safetensors.torch import load_file, save_file
 
 from dlnb.pipeline.encoding import Encoder, decode
 
@@ -15,7 +16,9 @@ from dlnb.pipeline.encoding import Encoder, decode
 def round_trip(value):
     encoder = Encoder()
     text = json.dumps(encoder.encode(value), allow_nan=False)
-    return decode(json.loads(text), load(save(encoder.tensors())))
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(encoder.tensors(), f"{folder}/state")
+        return decode(json.loads(text), {name: each.clone() for name, each in load_file(f"{folder}/state").items()})
 
 
 def spelled(value):

@@ -77,7 +77,7 @@ def hooked_sequential():
         (lambda: Net(hooks_a_tensor), "a tensor gets a hook in `x.register_hook"),
         (lambda: Net(lambda _, x: x + torch.from_numpy(0 * x.detach().numpy())), "torch.export fails at"),
         (
-            lambda: Net(lambda _, x: x * (2 if torch.compiler.is_exporting() else 1)),
+            lambda: Net(lambda _, x: x * (2 if torch.compiler.is_compiling() else 1)),
             "output differs from the model's own",
         ),
         (hooked, "second has hooks"),

@@ -59,7 +59,7 @@ def test_data_bound():
 
 
 def test_workers_that_start_anew_in_each_epoch():
-    loader = loops.loader(16, num_workers=1, worker_init_fn=sleep(0.2))
+    loader = loops.loader(16, num_workers=1, worker_init_fn=sleep(0.2), multiprocessing_context="fork")
     found = first("data-bound", loops.train, steady(), (batch for _ in range(8) for batch in loader))
     assert found.advice.startswith("Pass persistent_workers=True")
 

@@ -5,6 +5,7 @@ import pickle
 import sys
 import threading
 import time
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -203,6 +204,7 @@ def test_a_pipeline_has_its_own_steps_and_not_the_planners(background):
     assert "work in a step" in str(rec)
 
 
+@pytest.mark.skipif(not find_spec("keras"), reason="needs Keras")
 def test_torch_and_keras_that_the_block_itself_imports():
     code = """
     import os, sys, dlnb
@@ -281,7 +283,8 @@ def test_nested_profiles_and_a_loop_in_another_thread():
 def test_a_model_can_be_scripted_traced_and_exported_meanwhile():
     model, x = loops.small().eval(), torch.randn(3, 8)
     with profile():
-        forms = [torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)]
+        forms = [torch.jit.script(model), torch.jit.trace(model, x)] if hasattr(torch.jit, "trace") else []
+        forms += [torch.fx.symbolic_trace(model)]
         forms += [torch.export.export(model, (x,), strict=strict).module() for strict in (False, True)]
         assert model._compiled_call_impl is None
     for form in forms:
@@ -357,6 +360,7 @@ def test_ops_leave_the_users_scheduled_profiler_alone():
     assert sum(each.count for each in own.key_averages() if each.key == "aten::addmm") == 6
 
 
+@pytest.mark.skipif(not find_spec("keras"), reason="needs Keras")
 def test_keras_on_jax_with_several_steps_in_a_call():
     code = """
     import os, dlnb, numpy as np

@@ -5,9 +5,11 @@ import re
 import tempfile
 from dataclasses import dataclass, field
 
+import IPython
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
+MODERN = IPython.version_info >= (8, 15)  # It shows an error's notes, too.
 WIDGET = "application/vnd.jupyter.widget-view+json"
 SETUP = """
 %load_ext dlnb
@@ -70,6 +72,8 @@ class Kernel:
         return cell
 
     def complete(self, code):
+        if not MODERN:  # Its Jedi adds guesses that can't be kept out.
+            self.run("get_ipython().Completer.use_jedi = False")
         content = self.client.complete(code, reply=True, timeout=60)["content"]
         return [code[: content["cursor_start"]] + match for match in content["matches"]]
 

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Runs the tests that need neither a browser nor TensorFlow, in an environment of their own.
+#   scripts/bounds.sh lowest 3.11     the lower bounds of pyproject.toml
+#   scripts/bounds.sh highest 3.14    the newest of everything
+# Further arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+end=${1:?lowest or highest} python=${2:?a version of Python}
+shift 2
+env=.venv/bounds/$end
+tools=(pytest pytest-xdist hypothesis ipykernel jupyter-server nbconvert papermill pandas torchmetrics torchgpipe tensorboard 'moto[server]')
+
+uv venv --quiet --clear --python "$python" "$env"
+if [ "$end" = lowest ]; then
+  uv pip compile --quiet --python "$env" --resolution lowest-direct --no-deps pyproject.toml >"$env/bounds.txt"
+  tools+=(--constraint "$env/bounds.txt" 'transformers<4.53' 'peft<0.16')
+else
+  tools+=(transformers peft)
+fi
+uv pip install --quiet --python "$env" --editable . "${tools[@]}"
+[ $# -gt 0 ] || set -- tests/{app,core,ui,machine,kernels,profiler,pipeline,workers} --ignore tests/app/test_tpu_magic.py
+"$env/bin/python" -m pytest "$@"
