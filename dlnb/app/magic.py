@@ -16,8 +16,8 @@ List dlnb's magics, or say what this machine can do.
     %dlnb doctor     what works here, and how to get the rest
 """
 _RULES = (
-    "%gpipe? lists that magic's flags, and Tab completes them. A line gives its result, as in run = %gpipe …; "
-    "above a cell, --out names the variable. %dlnb doctor says what this machine can do."
+    "%dlnb doctor says what this machine can do. %gpipe? lists that magic's flags, and Tab completes them. "
+    "A line gives its result, as in run = %gpipe …; above a cell, --out names the variable."
 )
 
 

@@ -100,8 +100,9 @@ def finding(kind: str, evidence: str, advice: str) -> str:
 def check(passed: bool | None, name: str, text: str) -> str:
     """None is for what could not be found out."""
     sign, colour = {True: ("✓", GREEN), False: ("✗", RED), None: ("?", ORANGE)}[passed]
-    mark = f'<b style="color:{colour};display:inline-block;width:16px">{sign}</b>'
-    return f'<div class="dlnb-check" style="overflow-wrap:anywhere">{mark}<b>{escape(name)}</b> {escape(text)}</div>'
+    mark = f'<b style="color:{colour};flex:0 0 16px">{sign}</b>'
+    words = f'<b style="flex:0 0 12.5em">{escape(name)}</b> <span>{escape(text)}</span>'
+    return f'<div class="dlnb-check" style="display:flex;overflow-wrap:anywhere">{mark}{words}</div>'
 
 
 def note(text: str, warning: bool) -> str:

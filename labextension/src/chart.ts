@@ -117,7 +117,7 @@ export class Chart {
         {
           ...axis,
           size: time ? 72 : 56,
-          space: 26,
+          space: time || spec.wide ? 26 : 21,
           grid: { ...GRID, filter: (_, all) => this.labelled(all) },
           filter: (_, all) => this.labelled(all),
           values: (_, all) => all.map((y) => (y == null ? "" : this.format(y))),

@@ -151,7 +151,7 @@ def test_a_card_opens_a_copy_and_a_setting_hides_the_cards(server, page):
     assert copy.cells == original.cells and (folder / "tour.ipynb").read_text() == "mine"
     page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus === 'idle'")
     from_the_palette(page, "Open Example: Count labels")
-    until((folder / "bincount.ipynb").exists)
+    page.wait_for_function("jupyterapp.shell.currentWidget.context?.path === 'cards/bincount.ipynb'")
 
     page.evaluate("() => { jupyterapp.commands.execute('settingeditor:open', {query: 'dlnb'}) }")
     page.locator(".jp-PluginList-entry[data-id='dlnb:plugin']").click()
@@ -177,4 +177,5 @@ def test_notebook_7_has_the_panel_with_gpus_and_stop(driver, python, page, tmp_p
         expect(notebook.cell(1).locator(".dlnb-chart").first).to_be_visible()
         notebook.cell(1).get_by_role("button", name="Stop").click()
         expect(notebook.cell(1).locator(".dlnb-result .dlnb-status")).to_have_text("interrupted")
-        assert notebook.errors == []
+        # Notebook 7.7 throws this one as it starts, also with our extension disabled.
+        assert [error for error in notebook.errors if "reading 'schema'" not in error.message] == []

@@ -7,7 +7,7 @@ from typing import Any
 LABELS = {
     "tour": "Tour",
     "gpipe": "Pipeline",
-    "finetune": "Fine-tune GPT-2",
+    "finetune": "Fine-tune an LLM",
     "segment": "Segment images",
     "distributed": "Pipeline on workers",
     "dperf": "Profile a loop",

@@ -32,9 +32,10 @@ export class ClusterDialogs {
       return this.list();
     }
     const count = chosen.reduce((sum, cluster) => sum + cluster.workers, 0);
+    const names = chosen.map((cluster) => `"${cluster.name}"`).join(", ");
     const words =
-      `This ends ${chosen.map((cluster) => cluster.name).join(", ")}. Jobs are cancelled, and their results ` +
-      "fetched first. Other running work and the workers' files will be lost.";
+      `This ends ${names}. Jobs are cancelled, and their results fetched first. ` +
+      "Other running work and the workers' files will be lost.";
     if (await confirm(`Terminate ${workers(count)}?`, words, "Terminate")) {
       await Promise.all(chosen.map((cluster) => this.terminate(cluster, true)));
     }
