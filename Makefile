@@ -52,6 +52,7 @@ else
 	$(BIN)/python -m benchmarks.profiler
 	$(BIN)/python -m benchmarks.tpu
 	$(BIN)/python -m benchmarks.workers
+	$(BIN)/python -m benchmarks.extension
 endif
 
 wheel: .venv/.dev

@@ -8,7 +8,7 @@ import dlnb
 from tests.support import kernel as kernels
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAMES = """
 model, name = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)), "mine"
 opt = torch.optim.SGD(model.parameters(), 0.1)
