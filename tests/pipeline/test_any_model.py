@@ -58,7 +58,7 @@ def test_afterwards_the_model_generates_and_saves_as_before(tmp_path):
     assert model.lm_head.weight is model.transformer.wte.weight and model.config.use_cache
     assert_same(*(each.eval().generate(prompt, max_new_tokens=5) for each in (model, reference)))
     model.save_pretrained(tmp_path)
-    assert_same(type(model).from_pretrained(tmp_path, dtype=torch.float64), model, 0)
+    assert_same(type(model).from_pretrained(tmp_path, torch_dtype=torch.float64), model, 0)
 
 
 @both_engines

@@ -170,8 +170,8 @@ from pathlib import Path
 from dlnb.pipeline.checkpoint import Folder
 from tests.support.plain import batches, fit, mlp
 
-fit(mlp(), batches(), steps=3, save=sys.argv[1] + "/old")
-fit(mlp(), batches(), steps=6, save=sys.argv[1] + "/new")
+fit(mlp(), batches(), steps=3, stages=1, chunks=1, save=sys.argv[1] + "/old")
+fit(mlp(), batches(), steps=6, stages=1, chunks=1, save=sys.argv[1] + "/new")
 old, new = (Folder(Path(sys.argv[1], name)).read() for name in ("old", "new"))
 for lines in range(1, 500):
     folder = Folder(Path(sys.argv[1], str(lines)))
@@ -196,7 +196,7 @@ for lines in range(1, 500):
 def test_a_kill_at_any_line_of_a_save_leaves_one_checkpoint_whole(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=ROOT, check=True, timeout=300)
     reference, steps, states = mlp(), [], set()
-    fit(reference, batches(), steps=7)
+    fit(reference, batches(), steps=7, stages=1, chunks=1)  # A plan chosen by timing could change the last bit.
     for folder in sorted(tmp_path.glob("[0-9]*"), key=lambda folder: int(folder.name)):
         steps.append(saved_step(folder))
         left = sorted((path.parent.name[0] == ".", path.name[:4], path.stat().st_size) for path in folder.rglob("*"))
@@ -204,7 +204,7 @@ def test_a_kill_at_any_line_of_a_save_leaves_one_checkpoint_whole(tmp_path):
             continue
         states.add(state)
         model = mlp(seed=5)
-        fit(model, batches(), steps=7, save=folder, resume=True)
+        fit(model, batches(), steps=7, stages=1, save=folder, resume=True)
         assert_same(model, reference, 0)
         assert tensor_files(folder) == ["state", "weights"]
     assert steps == sorted(steps) and steps.count(3) > 20 and steps.count(6) > 5
