@@ -1,5 +1,6 @@
 """`profile`, `load` and `compare`."""
 
+import asyncio
 import os
 import time
 from collections.abc import Callable
@@ -54,7 +55,8 @@ class Profile:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-        self.close("finished" if ended_well else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+        interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)  # The latter in a cell that awaits.
+        self.close("finished" if ended_well else "interrupted" if interrupted else "failed")
 
     def close(self, status: str) -> None:
         if self._session.pid != os.getpid():  # A forked child that leaves the block.
@@ -98,7 +100,7 @@ class Profile:
         self._view.show(new, findings)
 
 
-_OF_A_LOOP = ("loader", "stages", "syncs", "backend", "ops", "ranks")
+_OF_A_LOOP = ("loader", "stages", "background", "syncs", "backend", "ops", "ranks")
 
 
 def profile(interval: float | str = 0.1, ops: bool = False, progress: bool | str = True) -> Profile:

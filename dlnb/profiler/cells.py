@@ -51,4 +51,5 @@ class Watch:
             if self._stopping:
                 self.close()
             elif (cell := self._profile.end_cell()) and self._display:
-                self._display(view.badge(cell, diagnose(cell)))
+                # With a run in the background, the steps and the load are not this cell's.
+                self._display(view.badge(cell, [] if cell.facts.get("background") else diagnose(cell)))

@@ -153,7 +153,7 @@ def stage_imbalance(evidence: Evidence) -> Rated | None:
     worst = max(range(len(stages)), key=lambda number: (lanes[stages[number]["lane"]], stages[number]["seconds"]))
     times = ", ".join(format_duration(stage["seconds"]) for stage in stages)
     words = f"In a step the stages work for {times}, so the others wait for stage {worst + 1}."
-    advice = f"Move layers out of stage {worst + 1} with --balance, or leave that flag out to let the planner choose."
+    advice = f"Move layers out of stage {worst + 1} with --balance. Without that flag, the planner chooses."
     if stages[worst]["layers"] == 1:
         advice = f"Stage {worst + 1} is a single layer. Divide that layer, or use fewer stages."
     return Rated(share, Finding("stage-imbalance", words, f"{advice} {gain(share)}"))

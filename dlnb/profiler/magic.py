@@ -37,6 +37,7 @@ _FLAGS = (
     PROGRESS,
 )
 _COMMANDS = ("on", "off", "last")
+_USAGE = "\nUsage: %%dperf [flags] above a cell, or %dperf [flags] STATEMENT. %dperf? lists the flags."
 # Flags come first, and the rest of the line is the user's own Python.
 _FLAG = r"--(?:(?:out|interval)\s+(?!--)(?:\{[^}]*\}|\S+)|progress\s+(?:on|plain|off)\b|[a-z][\w-]*(?:=\S+)?)"
 _LINE = re.compile(rf"((?:\s*{_FLAG})*)\s*(.*)", re.S)
@@ -49,8 +50,9 @@ class Dperf:
 
     def __call__(self, line: str, cell: str | None = None, scope: dict[str, Any] | None = None) -> Any:
         __tracebackhide__ = True
-        with DPERF.errors():
+        with DPERF.errors(_USAGE):
             options, rest = self._read(line, cell is not None)
+        with DPERF.errors():
             if cell is None and (not rest or rest in _COMMANDS):
                 with deferred():
                     return self._command(rest, options)
@@ -62,8 +64,9 @@ class Dperf:
 
     async def awaiting(self, line: str, cell: str) -> Any:
         __tracebackhide__ = True
-        with DPERF.errors():
+        with DPERF.errors(_USAGE):
             options = self._read(line, True)[0]
+        with DPERF.errors():
             source, profile = self._source("", cell, None), _profile(options, "")
         with self._profiled(profile, options):
             return await source.run_awaiting()
@@ -153,9 +156,8 @@ DPERF = Magic("dperf", _ABOUT, "%%dperf", (), _FLAGS, _COMMANDS)
 
 
 def register(shell: Any) -> None:
-    if earlier := getattr(shell.find_cell_magic("dperf"), "runner", None):  # After %reload_ext.
-        earlier.stop()
-        shell.input_transformers_cleanup.remove(earlier.transform)
+    if hasattr(shell.find_cell_magic("dperf"), "runner"):  # After %reload_ext, its monitor and badges go on.
+        return
     runner = Dperf(shell)
     vars(DPERF.register_for_cells(shell, runner))["runner"] = runner
     shell.input_transformers_cleanup.append(runner.transform)

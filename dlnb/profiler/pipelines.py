@@ -1,5 +1,6 @@
 """Turns the events of a %gpipe run into steps, and into the time of each stage."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -46,4 +47,4 @@ class Pipeline:
             }
             for stage, busy in sorted(self._busy.items())
         ]
-        self._tell({"stages": stages})
+        self._tell({"stages": stages, "background": threading.current_thread() is not threading.main_thread()})

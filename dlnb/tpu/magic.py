@@ -32,6 +32,7 @@ _FLAGS = (
     Flag("report", "literal", "NAME", "The variable that gets the report. Default: tpu_report."),
     PROGRESS,
 )
+_USAGE = "\nUsage: %tpu MODEL [flags], or %%tpu [flags] above a cell. %tpu? lists the flags."
 
 
 def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) -> Any:
@@ -41,14 +42,17 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
 
     value, before = None, dict(shell.user_ns)
     if cell is not None:
+        with TPU.errors(_USAGE):
+            # Flags may name what the cell defines, so at first only those that name nothing are read.
+            known = constants(line, _FLAGS)
         with TPU.errors():
-            # Flags may name what the cell defines, so at first only those that name nothing are checked.
-            _choices(constants(line, _FLAGS))
+            _choices(known)
+            models.require()
             source = Source(shell, "\n" + cell)
             if source.awaits:
                 raise BadValue("A %%tpu cell can't await. Do that in the cell before.")
         value = source.run()
-    with TPU.errors("\nUsage: %tpu MODEL [flags], or %%tpu [flags] above a cell. %tpu? lists the flags."):
+    with TPU.errors(_USAGE):
         given, options = parse(line, () if cell is not None else ("MODEL",), _FLAGS, {**shell.user_ns, **(scope or {})})
     with TPU.errors():
         _choices(options)

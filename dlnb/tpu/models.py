@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import platform
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,12 +12,19 @@ from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.tpu import attached
 
 OLDEST_KERAS = (3, 16)
-INSTALL = "In dlnb's folder, run: pip install '.[tpu]'"
+_HAS_COMPILER = (sys.platform, platform.machine()) == ("linux", "x86_64")
+# The extra's packages by name, since whoever installed a wheel has no folder to take the extra from.
+INSTALL = "Run: pip install 'keras>=3.16' 'jax>=0.7'" + " libtpu" * _HAS_COMPILER
+
+
+def require() -> None:
+    """Without importing Keras, whose backend may be yet to choose."""
+    if importlib.util.find_spec("keras") is None:
+        raise NotInstalled(f"This needs Keras. {INSTALL}")
 
 
 def keras() -> ModuleType:
-    if importlib.util.find_spec("keras") is None:
-        raise NotInstalled(f"This needs Keras, from dlnb's extra. {INSTALL}")
+    require()
     attached.keep_libtpu_offline()
     try:
         module = importlib.import_module("keras")

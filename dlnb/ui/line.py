@@ -85,6 +85,8 @@ def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[l
         name = name.replace("_", "-")
         negated = known.get(name.replace("--no-", "--", 1)) if name.startswith("--no-") else None
         flag = negated if negated and negated.kind == "switch" and not equals else known.get(name)
+        if flag is None and name in ("--help", "-h"):
+            raise BadValue(f"There is no flag {name}. For help, put ? after the magic's name.")
         if flag is None:
             hint = suggest("--" + name.lstrip("-\N{EM DASH}\N{EN DASH}"), known)
             raise BadValue(f"There is no flag {name}.{hint}")
@@ -158,6 +160,9 @@ def _read(flag: Flag, text: str, scope: dict[str, Any]) -> Any:
         itself = flag.kind == "named" and text.isidentifier() and text != "None"
         if itself or text in flag.choices or (flag.kind == "devices" and _DEVICES.fullmatch(text)):
             return text
+        if flag.kind == "switch" and text.isidentifier():
+            choices = flag.choices or ("on", "off")
+            raise BadValue(f"{flag.name} takes {', '.join(choices)} or a variable; got {text}.{suggest(text, choices)}")
     return _evaluate(text, flag.name, scope, flag.choices)
 
 

@@ -34,7 +34,8 @@ def stop(run: str, hint: str) -> str:
     button = f'data-run="{escape(run)}" data-lm-suppress-shortcuts="true" style="display:none"'
     button = f'<button type="button" class="dlnb-stop" {button}>Stop</button>' if run else ""
     words = f'<span class="dlnb-hint" style="{_MUTED};font-size:11px">{escape(hint)}</span>'
-    return f'<div style="float:right;margin-left:8px">{button}{words}</div>'
+    # Raised, since muted text beside it is painted later, and would take the click.
+    return f'<div style="float:right;margin-left:8px;position:relative;z-index:1">{button}{words}</div>'
 
 
 def badge(facts: Sequence[str], kind: str, explanation: str) -> str:

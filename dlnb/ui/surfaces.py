@@ -1,5 +1,6 @@
 """The places where a board is drawn while work runs."""
 
+import secrets
 import sys
 import threading
 import time
@@ -56,14 +57,17 @@ class Slot:
 
     def __init__(self) -> None:
         self._handle: Any = None
+        self._id = secrets.token_hex(16)
 
     def show(self, content: Any) -> None:
         from IPython.display import display
 
+        # A reloaded page has forgotten the display's id. The Lab extension finds the output by its metadata.
+        how: dict[str, Any] = {"raw": isinstance(content, dict), "metadata": {"dlnb_slot": self._id}}
         if self._handle is None:
-            self._handle = display(content, raw=isinstance(content, dict), display_id=True)
+            self._handle = display(content, display_id=self._id, **how)
         else:
-            self._handle.update(content, raw=isinstance(content, dict))
+            self._handle.update(content, **how)
 
     def clear(self) -> None:
         if self._handle is not None:

@@ -91,6 +91,7 @@ class Cluster:
         if not self._calling.acquire(blocking=False):
             raise Busy(f"Another thread's call is running on {self.name}. Wait for it, or use submit, which queues.")
         try:
+            emit(Stage(f"Running on {self.name}", prints=True))
             sizes = tuple(layout.counts(workers, per_gpu))
             if sizes not in self._layouts:
                 ports = Round(workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 1))

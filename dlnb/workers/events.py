@@ -11,6 +11,7 @@ class Stage(NamedTuple):
 
     text: str
     size: int | None = None  # Bytes that will move.
+    prints: bool = False  # It has output of its own, so only a notebook shows it, for the Stop button.
 
 
 class Moved(NamedTuple):

@@ -112,6 +112,7 @@ class Job:
         decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in self._workers]
         start = heard = time.monotonic()
         try:
+            emit(Stage(f"Waiting for job {self.number}", prints=True))
             while True:
                 pieces = self._poll(offsets, _PIECE)
                 for decoder, piece in zip(decoders, pieces, strict=True):

@@ -14,6 +14,7 @@ import { Billing } from "./lab/billing";
 import { ClusterDialogs } from "./lab/clusters";
 import { addNotebookCommands } from "./lab/commands";
 import { addExamples } from "./lab/examples";
+import { followOutputs } from "./lab/outputs";
 import { SidePanel } from "./lab/panel";
 import { Server } from "./lab/server";
 import { Settings } from "./lab/settings";
@@ -50,6 +51,8 @@ function activate(
   const commands = ["dlnb:workers"];
 
   if (notebooks) {
+    notebooks.forEach(followOutputs);
+    notebooks.widgetAdded.connect((_, added) => followOutputs(added));
     const panel = new SidePanel(server, notebooks, settings);
     app.shell.add(panel, "right", { rank: 500 });
     restorer?.add(panel, panel.id);

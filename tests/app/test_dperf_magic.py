@@ -109,7 +109,8 @@ def test_summaries_and_a_monitor_across_cells(kernel):
 )
 def test_a_mistake_is_one_line(kernel, code, words):
     cell = kernel.run(code)
-    assert cell.status == "error" and words in cell.text and cell.text.strip().count("\n") == 0 and not cell.displays
+    assert cell.status == "error" and words in cell.text and not cell.displays
+    assert "\n" not in cell.text.strip().partition("\nUsage: ")[0]
 
 
 def test_help_and_completion(kernel):

@@ -40,14 +40,15 @@ def test_the_doctor_says_how_to_get_what_is_missing(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     missing = {check.name: check.text for check in doctor.Report().checks if check.passed is False}
     assert "pip install -U torch" in missing["%gpipe in processes"] and "pip install numba" in missing["%bincount"]
-    assert "'.[tpu]'" in missing["%%tpu"] and "openssh-client" in missing["%ec2"]
+    assert "'keras>=3.16'" in missing["%%tpu"] and "openssh-client" in missing["%ec2"]
     assert "pip install -U jupyterlab" in missing["Lab extension"]
 
 
 @pytest.mark.parametrize("line", ["%gpipe m d", "%dperf", "%bincount d", "%tpu m", "%ec2 list", "%%remote c"])
 def test_each_refuses_an_unknown_flag_in_the_same_words(kernel, line):
     cell = kernel.run(f"{line} --colour red" + "\npass" * line.startswith("%%"))
-    assert cell.text.startswith("UsageError: There is no flag --colour.") and len(cell.text.splitlines()) <= 2
+    assert cell.text.startswith("UsageError: There is no flag --colour.") and "\nUsage: " in cell.text
+    assert "put ? after" in kernel.run(f"{line} --help" + "\npass" * line.startswith("%%")).text
     assert "--" in kernel.run(f"{line.split()[0]}?").page
 
 
@@ -56,8 +57,32 @@ def test_reloading_doubles_nothing_and_a_background_run_goes_on(kernel):
     count = f"list(map(len, [{lists}]))"
     before = kernel.run(f"ip = get_ipython()\n{count}").text
     kernel.run("%dperf on\nrun = %gpipe model data --loss cross_entropy --chunks 2 --steps 99999 --background")
-    assert kernel.run(f"%reload_ext dlnb\n%reload_ext dlnb\n{count}").text == before
+    kernel.run("%reload_ext dlnb\n%reload_ext dlnb")
+    assert "dlnb-badge" in str(kernel.run("pass").displays)
+    assert kernel.run(f"%dperf off\n{count}").text == before
     assert kernel.run("dlnb.last_run() is run, run.status, run.stop().status").text == "(True, 'running', 'stopped')"
+
+
+def test_a_badge_does_not_blame_a_cell_for_a_background_run(kernel):
+    kernel.run("""
+class Slow(nn.Module):
+    def forward(self, x):
+        time.sleep(0.03)
+        return x
+uneven = nn.Sequential(*model, Slow())
+%dperf on""")
+    line = "%gpipe uneven data --loss cross_entropy --balance 2,3 --chunks 2 --progress off --steps"
+    assert "stage-imbalance" in str(kernel.run(f"{line} 30").displays)
+    kernel.run(f"run = {line} 99999 --background")
+    badge = str(kernel.run("time.sleep(2)").displays)
+    kernel.run("%dperf off\nrun.stop()")
+    assert "dlnb-badge" in badge and "stage-imbalance" not in badge
+
+
+def test_a_wrong_word_after_a_switch_gets_the_right_ones(kernel):
+    assert (
+        "--progress takes on, plain, off or a variable; got nope." in kernel.run("%bincount data --progress nope").text
+    )
 
 
 def test_dperf_around_gpipe_counts_its_steps(kernel):

@@ -70,6 +70,12 @@ def test_help_and_completion(kernel):
     )
 
 
+def test_without_keras_the_cell_says_how_to_get_it(tmp_path):
+    with kernels.start(tmp_path) as kernel:
+        kernel.run("%load_ext dlnb\nimport sys\nsys.modules['keras'] = None")
+        assert "This needs Keras. Run: pip install" in kernel.run("%%tpu\nimport keras").text
+
+
 def test_a_missing_extra():
     code = """
     import sys, dlnb
@@ -79,7 +85,7 @@ def test_a_missing_extra():
     except ImportError as error:
         print(error)
     """
-    assert "pip install '.[tpu]'" in in_new_python(code)
+    assert "pip install 'keras>=3.16'" in in_new_python(code)
 
 
 def test_a_tpu_is_found_by_its_device_files_and_not_by_a_variable(tmp_path, monkeypatch):

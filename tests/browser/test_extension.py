@@ -138,6 +138,40 @@ def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
     assert notebook.errors == []
 
 
+def test_views_end_well_after_a_reload_and_say_when_their_kernel_has_gone(open_notebook):
+    background = f"run = {TRAIN} --background"
+    other = "import copy\n" + background.replace("model", "copy.deepcopy(model)") + " --progress plain"
+    remote = 'with dlnb.workers.local(1, name="one") as one:\n    one.run(time.sleep, 600)'
+    notebook = open_notebook(SETUP, other, TRAIN, remote, background)
+    page = notebook.page
+    page.set_viewport_size({"width": 1100, "height": 4000})
+    status = [notebook.cell(index).locator(".dlnb-status") for index in range(5)]
+    notebook.run(0)
+    notebook.run(1)
+    notebook.start(2)
+    expect(status[2]).to_have_text("running")
+    page.evaluate("async () => { await jupyterapp.shell.currentWidget.context.save() }")
+    page.reload()
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
+    moving = notebook.cell(1).locator(".dlnb-result")
+    expect(moving).not_to_have_text(moving.inner_text(), use_inner_text=True)
+    notebook.command("dlnb:stop-runs")
+    expect(status[1]).to_have_text("stopped")
+    expect(status[2]).to_have_text("interrupted")
+    notebook.wait_until_idle()
+
+    notebook.start(3)
+    expect(notebook.cell(3)).to_contain_text("Running on one")
+    notebook.cell(3).get_by_role("button", name="Stop").click()
+    expect(notebook.cell(3)).to_contain_text("KeyboardInterrupt")
+
+    notebook.run(4)
+    expect(status[4]).to_have_text("running")
+    page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }")
+    expect(status[4]).to_have_text("disconnected")
+    expect(page.locator(".dlnb-stop")).to_have_count(0)
+
+
 def test_a_card_opens_a_copy_and_a_setting_hides_the_cards(server, page):
     (folder := server.folder / "cards").mkdir()
     (folder / "tour.ipynb").write_text("mine")

@@ -27,7 +27,7 @@ def test_each_needs_a_login_and_each_write_the_xsrf_token(shared_lab):
     matching = {"X-XSRFToken": "abcd", "Cookie": "_xsrf=abcd"}
     assert [status(stranger, f"{base}/{route}", body, **matching) for route in WRITES] == [403] * 3
     assert [status(user, f"{base}/{route}", body) for route in WRITES] == [403] * 3
-    assert [status(user, f"{base}/{route}", body, **xsrf) for route in WRITES] == [404] * 3
+    assert [status(user, f"{base}/{route}", body, **xsrf) for route in WRITES] == [410, 404, 404]
     assert status(user, shared_lab.url.removesuffix("/user/ada") + "/dlnb/examples") == 404
 
 

@@ -12,10 +12,11 @@ from dlnb.core.interrupts import deferred
 from dlnb.core.lines import Eraser
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import markup, surfaces
-from dlnb.ui.stopping import Control
+from dlnb.ui.stopping import Control, in_main_thread
 from dlnb.workers.events import Emit, Event, Logged, Moved, Printed, Stage
 
 _QUICK = 0.5  # Seconds. What is over by then is never shown.
+_LONG = 2.0  # The same for a stage that prints, whose output would be parted.
 
 
 class Waiting:
@@ -48,11 +49,12 @@ class Waiting:
 
 
 class Showing:
-    _control: Control  # Made with the first stage, since most calls have none.
+    _control: Control  # Made with the first stage that is shown.
 
     def __init__(self) -> None:
         self._waiting, self._slot = Waiting(), surfaces.Slot()
         self._in_notebook = surfaces.in_notebook()
+        self._stoppable = self._in_notebook and in_main_thread()
         self._over = threading.Event()
         self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
         self._erasers = {"stdout": Eraser(), "stderr": Eraser()}
@@ -83,7 +85,7 @@ class Showing:
             note(event)
         else:
             self._waiting.fold(event)
-            if isinstance(event, Stage) and not self._painter.ident:
+            if isinstance(event, Stage) and not self._painter.ident and (self._stoppable or not event.prints):
                 with deferred():
                     self._control = Control()
                     self._painter.start()
@@ -91,6 +93,12 @@ class Showing:
     def _paint(self) -> None:
         while not self._over.wait(_QUICK):
             waiting = self._waiting
+            if waiting.stage.prints and not (self._stoppable and time.monotonic() - waiting.since > _LONG):
+                if self._written:
+                    self._slot.clear()
+                    self._erase()
+                self._written = None
+                continue
             if self._in_notebook:
                 self._control.update(waiting.bar)
                 html = markup.result(self._control.html() + waiting.html())

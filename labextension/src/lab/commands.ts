@@ -6,7 +6,7 @@ import type { INotebookTracker } from "@jupyterlab/notebook";
 import { type Server, wordsOf } from "./server";
 import type { Stopper } from "./stop";
 
-const LOAD = "get_ipython().extension_manager.load_extension('dlnb')";
+const LOAD = "__import__('dlnb'); get_ipython().extension_manager.load_extension('dlnb')";
 
 /** Returns their ids. */
 export function addNotebookCommands(
@@ -20,7 +20,10 @@ export function addNotebookCommands(
   async function badges(state: "on" | "off"): Promise<string> {
     const code = `${LOAD}; get_ipython().run_line_magic('dperf', '${state}')`;
     const reply = await kernel()?.requestExecute({ code, silent: true, stop_on_error: false }).done;
-    if (reply?.content.status === "error") throw new Error(`The kernel says: ${reply.content.evalue}`);
+    if (reply?.content.status === "error") {
+      const fix = reply.content.ename === "ModuleNotFoundError" ? ". Install dlnb in its environment." : "";
+      throw new Error(`The kernel says: ${reply.content.evalue}${fix}`);
+    }
     return state === "on" ? "Each cell that you run now gets a badge." : "Cells get no more badges.";
   }
 
@@ -29,7 +32,7 @@ export function addNotebookCommands(
     const interrupted = runs.filter((run) => run.stop === "interrupt").slice(0, 1); // One interrupt reaches all.
     const chosen = [...runs.filter((run) => run.stop === "ask"), ...interrupted];
     await Promise.all(chosen.map((run) => stopper.stop(run.id)));
-    return chosen.length ? "Stopping this notebook's runs." : "Nothing is running.";
+    return chosen.length ? "Stopping this notebook's runs." : "Nothing is running in this kernel.";
   }
 
   const commands: [string, string, () => Promise<string>][] = [

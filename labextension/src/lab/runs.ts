@@ -39,7 +39,7 @@ export class RunList {
 
   constructor(parent: HTMLElement) {
     this.root = element("dlnb-runs", parent);
-    this.none = element("dlnb-note", this.root, "Nothing is running.");
+    this.none = element("dlnb-note", this.root, "Nothing is running in this kernel.");
   }
 
   show(runs: Run[]): void {

@@ -42,6 +42,8 @@ export interface Example {
   label: string;
 }
 
+export class Gone extends Error {}
+
 export class Server {
   constructor(private readonly settings: ServerConnection.ISettings) {}
 
@@ -77,6 +79,7 @@ export class Server {
     const response = await ServerConnection.makeRequest(url, init, this.settings);
     const answer = await response.json().catch(() => null);
     if (response.ok && answer) return answer;
+    if (response.status === 410) throw new Gone(answer?.message);
     const unloaded = "The server has not loaded dlnb. Restart it.";
     throw new Error(answer?.message || (response.status === 404 ? unloaded : response.statusText));
   }

@@ -1,7 +1,7 @@
 // Answers every Stop button on the page. dlnb/ui/markup.py writes those of the live views.
 
 import { Notification } from "@jupyterlab/apputils";
-import { type Server, wordsOf } from "./server";
+import { Gone, type Server, wordsOf } from "./server";
 
 const PAUSE = 2000; // Milliseconds. A second interrupt abandons a step, which a double click must not do.
 
@@ -24,7 +24,9 @@ export class Stopper {
     try {
       await this.server.stop(run);
     } catch (error) {
-      Notification.warning(wordsOf(error), { autoClose: 5000 });
+      Notification.warning(wordsOf(error), { autoClose: 10_000 });
+      for (const button of buttonsOf(run)) button.textContent = "Stop";
+      if (error instanceof Gone) retire(buttonsOf(run));
     }
     setTimeout(() => this.asked.delete(run), PAUSE);
   }
@@ -47,6 +49,18 @@ export class Stopper {
     if (!this.focused || document.activeElement !== document.body) return;
     const button = buttonsOf(this.focused).find((each) => each.closest(".jp-OutputArea"));
     button?.focus({ preventScroll: true });
+  }
+}
+
+/** For views whose work is no longer in the kernel. Not "ended", since a job on a cluster outlives that. */
+export function retire(buttons: Iterable<Element>): void {
+  for (const button of buttons) {
+    const status = button.closest(".dlnb-live, .dlnb-result")?.querySelector<HTMLElement>(".dlnb-status");
+    if (status) {
+      status.textContent = "disconnected";
+      status.style.borderColor = "var(--jp-warn-color1)";
+    }
+    if (button.closest(".jp-OutputArea")) button.parentElement?.remove();
   }
 }
 
