@@ -21,12 +21,13 @@ lab: .venv/.lab $(FRONT)
 
 front: $(FRONT)
 
-# Two at a time, with threads that sleep rather than spin. Then the tests that need the cores to themselves.
+# Three at a time, since many tests wait. Their threads sleep rather than spin.
+# Then the tests that need the cores to themselves.
 test: .venv/.tpu $(FRONT)
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not alone"
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"
 	$(BIN)/python -m pytest -m alone
 	@test -e .venv/.tpu || echo "WARNING: libtpu could not be installed, so the TPU compiler's tests were skipped."
 endif

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ from hypothesis import HealthCheck, settings
 from tests.support import installs, sshd
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & ignores it, and tests wait for interrupts.
+
+gc.set_threshold(50_000)  # The frameworks' objects make each collection slow.
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which torch may do at any time.
@@ -43,9 +46,10 @@ def is_thinned_out(item):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files first, so that two workers end together."""
+    """The longest files first, so that the workers end together."""
     items[:] = [item for item in items if not is_thinned_out(item)]
-    items.sort(key=lambda item: item.path.name not in ("test_notebooks.py", "test_packaging.py"))
+    longest = ("test_notebooks.py", "test_packaging.py", "test_any_model.py", "test_launches.py")
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.fixture(autouse=True, scope="session")

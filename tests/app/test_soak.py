@@ -33,14 +33,21 @@ def handles():
     links = ["/proc/self/fd/" + name for name in os.listdir("/proc/self/fd")]
     return collections.Counter(os.path.realpath(link).split(":[")[0] for link in links if os.path.islink(link))
 
+def children():
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.add((child.pid, child.name()))
+    return found
+
 def census():
     pair.run(lambda: None)  # An interrupt may have cost it its connections, which are kept for the next call.
     gc.collect()
-    me, before = psutil.Process(), handles()
+    me, before, earlier = psutil.Process(), handles(), children()
     time.sleep(0.2)  # Only what stays open counts.
     return {
         "threads": sorted(thread.name for thread in threading.enumerate()),
-        "processes": len(me.children(recursive=True)),
+        "processes": dict(collections.Counter(name for _, name in earlier & children())),
         "files": dict(before & handles()),
         "widgets": len(comm.get_comm_manager().comms),
         "listed": os.listdir(os.environ["DLNB_ROSTER"]),
@@ -93,9 +100,10 @@ def test_soak(tmp_path):
         finally:
             kernel.run("pair.terminate()")
     memory = [each.pop("memory") for each in counts]
-    files = [Counter(each.pop("files")) for each in counts]
+    for kind in ("files", "processes"):  # One that was still ending at the first count is no leak.
+        first, second, third = (Counter(each.pop(kind)) for each in counts)
+        assert not second - first and not third - first
     assert counts[0] == counts[1] == counts[2]
-    assert not files[1] - files[0] and not files[2] - files[0]
     assert counts[0]["widgets"] == 0 and counts[0]["listed"] == []
     assert sum(interrupts) > 20
     assert memory[2] - memory[1] < 0.05 * memory[1], memory

@@ -147,7 +147,7 @@ def test_planning_changes_no_state():
 def test_planning_loses_no_batch_of_a_generator(one_shot):
     data = one_shot(batches())
     plan(mlp(), data), plan(mlp(), data, stages=2)
-    assert fit(mlp(), data).losses == fit(mlp(), batches()).losses
+    assert fit(mlp(), data, chunks=1).losses == fit(mlp(), batches(), chunks=1).losses
 
 
 def test_planning_takes_about_ten_steps_and_is_remembered_while_model_and_shapes_stay():

@@ -169,8 +169,8 @@ def test_resuming_a_finished_run_loads_it_and_trains_nothing(tmp_path):
 
 
 def test_resume_without_a_checkpoint_starts_at_the_beginning(tmp_path, capsys):
-    run = fit(mlp(), batches(), save=tmp_path / "new", resume=True, progress=True)
-    assert run.losses == fit(mlp(), batches()).losses
+    run = fit(mlp(), batches(), save=tmp_path / "new", resume=True, progress=True, chunks=1)
+    assert run.losses == fit(mlp(), batches(), chunks=1).losses
     assert "no checkpoint to resume from" in capsys.readouterr().out
 
 

@@ -73,8 +73,8 @@ def test_a_call_of_eval_from_elsewhere_does_not_change_the_training():
         mlp(nn.Identity(), nn.Dropout(0.5)),
     )
     with pytest.warns(Notice, match="eval mode"):
-        fit(model, batches(), seed=1)
-    fit(reference, batches(), seed=1)
+        fit(model, batches(), seed=1, chunks=1)
+    fit(reference, batches(), seed=1, chunks=1)
     assert_same(model, reference, 0)
 
 
