@@ -8,7 +8,7 @@ from collections import Counter
 from tests.support import kernel as kernels
 
 TOOLS = """
-import asyncio, collections, contextlib, gc, os, signal, sys, threading, comm, psutil
+import asyncio, collections, contextlib, ctypes, gc, os, signal, sys, threading, comm, psutil
 pair = dlnb.workers.local(2, name="soak")
 opt = torch.optim.SGD(model.parameters(), 0.01)
 labels = torch.randint(5, (1000,))
@@ -43,6 +43,7 @@ def children():
 def census():
     pair.run(lambda: None)  # An interrupt may have cost it its connections, which are kept for the next call.
     gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps some tens of MB that were freed, by chance.
     # ipykernel keeps a socket for each thread that has shown something, and closes ended threads' every ten seconds.
     output = sys.stdout.pub_thread
     asyncio.run_coroutine_threadsafe(output._event_pipe_gc(), output.io_loop.asyncio_loop).result()
