@@ -63,7 +63,7 @@ def test_a_statement_in_a_function_and_within_a_profiled_cell(kernel):
 def test_an_error_keeps_its_line_and_the_recording(kernel):
     cell = kernel.run("%%dperf --out rec\ntrain()\nmodel(torch.ones(1, 7))")
     assert cell.status == "error" and "shapes cannot be multiplied" in cell.text and "dlnb/" not in cell.text
-    assert "-> 3 model" in cell.text
+    assert re.search(r"line 3\n.*-> 3 model" if kernels.MODERN else "-> 3 model", cell.text, re.S)
     assert kernel.run("rec.status, rec.steps").text == "('failed', 5)"
 
 
@@ -110,7 +110,7 @@ def test_summaries_and_a_monitor_across_cells(kernel):
 def test_a_mistake_is_one_line(kernel, code, words):
     cell = kernel.run(code)
     assert cell.status == "error" and words in cell.text and not cell.displays
-    assert "\n" not in cell.text.strip().partition("\nUsage: ")[0]
+    assert re.fullmatch(r".+(\nUsage: .+)?", cell.text.strip())
 
 
 def test_help_and_completion(kernel):

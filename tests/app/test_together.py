@@ -47,7 +47,8 @@ def test_the_doctor_says_how_to_get_what_is_missing(monkeypatch, tmp_path):
 @pytest.mark.parametrize("line", ["%gpipe m d", "%dperf", "%bincount d", "%tpu m", "%ec2 list", "%%remote c"])
 def test_each_refuses_an_unknown_flag_in_the_same_words(kernel, line):
     cell = kernel.run(f"{line} --colour red" + "\npass" * line.startswith("%%"))
-    assert cell.text.startswith("UsageError: There is no flag --colour.") and "\nUsage: " in cell.text
+    assert cell.text.startswith("UsageError: There is no flag --colour.") and len(cell.text.splitlines()) <= 2
+    assert "\nUsage: " in cell.text
     assert "put ? after" in kernel.run(f"{line} --help" + "\npass" * line.startswith("%%")).text
     assert "--" in kernel.run(f"{line.split()[0]}?").page
 
