@@ -19,6 +19,11 @@ _DELICATE = (
 )
 
 
+def in_main_thread() -> bool:
+    """No other thread gets an interrupt."""
+    return threading.current_thread() is threading.main_thread()
+
+
 class Interrupts:
     """Counts interrupts. Outside `allowed`, none is raised."""
 
@@ -30,7 +35,7 @@ class Interrupts:
     @contextmanager
     def caught(self) -> Iterator[None]:
         before = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(before):
+        if not in_main_thread() or not callable(before):
             yield
             return
         signal.signal(signal.SIGINT, self._handle)

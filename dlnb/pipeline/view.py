@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import Notice
 from dlnb.core.events import Ended, Event, Noted, Printed, Started
+from dlnb.core.interrupts import in_main_thread
 from dlnb.ui import static_output
 from dlnb.ui.board import Board
 from dlnb.ui.live import Live
-from dlnb.ui.stopping import Background, in_main_thread
+from dlnb.ui.stopping import Background
 from dlnb.ui.training import TrainingBoard
 
 if TYPE_CHECKING:

@@ -1,11 +1,11 @@
 """Turns the events of a %gpipe run into steps, and into the time of each stage."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from dlnb.core.broadcast import Spent
 from dlnb.core.events import Started, Timed
+from dlnb.core.interrupts import in_main_thread
 from dlnb.profiler.records import Steps
 
 
@@ -47,4 +47,4 @@ class Pipeline:
             }
             for stage, busy in sorted(self._busy.items())
         ]
-        self._tell({"stages": stages, "background": threading.current_thread() is not threading.main_thread()})
+        self._tell({"stages": stages, "background": not in_main_thread()})

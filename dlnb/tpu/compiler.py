@@ -57,7 +57,7 @@ class Answer:
 
 def absence() -> str:
     """Why the compiler can't run here, or ''."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if not models.libtpu_exists_here():
         return f"The TPU compiler exists only for Linux on x86-64, and this is {sys.platform} on {platform.machine()}."
     has_library = importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")
     missing = "jax" if not importlib.util.find_spec("jax") else "" if has_library else "libtpu"

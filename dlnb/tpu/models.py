@@ -12,9 +12,14 @@ from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.tpu import attached
 
 OLDEST_KERAS = (3, 16)
-_HAS_COMPILER = (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
+def libtpu_exists_here() -> bool:
+    return (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
 # The extra's packages by name, since whoever installed a wheel has no folder to take the extra from.
-INSTALL = "Run: pip install 'keras>=3.16' 'jax>=0.7'" + " libtpu" * _HAS_COMPILER
+INSTALL = "Run: pip install 'keras>=3.16' 'jax>=0.7'" + " libtpu" * libtpu_exists_here()
 
 
 def require() -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from dlnb.core import roster
 from dlnb.core.errors import Notice
+from dlnb.core.interrupts import in_main_thread
 from dlnb.ui import markup, surfaces
 
 _PACE = 1.0  # Seconds between two posts.
@@ -22,10 +23,6 @@ class Background(NamedTuple):
 
     stop: Callable[[], object]
     hint: str  # How to stop it without the button.
-
-
-def in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 class Control:

@@ -74,8 +74,8 @@ def _lines(text: str, source: str, folder: Path, above: tuple[Path, ...]) -> Ite
         line = " ".join(line.split())
         if included := re.fullmatch(r"(?:-r|--requirement)[ =]?(.+)", line):
             yield from _file(folder / included[1].strip("\"'").replace("\\", "/"), above)
-        elif frozen := re.fullmatch(r"([\w.-]+) @ file://.*(?:/work|/work/dist/.*)", line):
-            yield frozen[1]  # What pip freeze writes for a package that conda built.
+        elif frozen := re.fullmatch(r"([\w.-]+) @ file://.*/work(?:/dist/.*)?", line):
+            yield frozen[1]  # pip freeze names conda-build's own folder for a package that conda built.
         elif re.match(r"(-e |--editable[ =])?(git\+|https?://)", line):
             yield re.sub("^(-e |--editable[ =])", "", line)
         elif re.split("[ =]", line)[0] in _OPTIONS.split():

@@ -8,11 +8,11 @@ from typing import Any
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
-from dlnb.core.interrupts import deferred
+from dlnb.core.interrupts import deferred, in_main_thread
 from dlnb.core.lines import Eraser
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import markup, surfaces
-from dlnb.ui.stopping import Control, in_main_thread
+from dlnb.ui.stopping import Control
 from dlnb.workers.events import Emit, Event, Logged, Moved, Printed, Stage
 
 _QUICK = 0.5  # Seconds. What is over by then is never shown.
