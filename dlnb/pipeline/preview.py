@@ -11,12 +11,13 @@ from dlnb.pipeline import checking, failures, generators, lineage, setup
 from dlnb.pipeline.engine import Numerics
 from dlnb.pipeline.plan import Plan
 from dlnb.pipeline.request import Request
+from dlnb.pipeline.reservation import reserve
 
 
 def preview(request: Request) -> Plan:
     learner = request.learner
     with ExitStack() as cleanup, torch.inference_mode(False):
-        cleanup.enter_context(setup.reserved(learner))
+        reserve(learner, cleanup)
         cleanup.enter_context(generators.using(generators.capture()))
         site = request.venue.open(request.layout, lambda event: None, cleanup)
         earlier = lineage.inherit(learner.optimizer, request.seed)

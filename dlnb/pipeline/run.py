@@ -48,6 +48,7 @@ class Run:
         self._view = view
         self._error: BaseException | None = None
         self._thread: threading.Thread | None = None
+        self._stop_asked = False
         self._ended = threading.Event()
         _last = self
 
@@ -72,6 +73,7 @@ class Run:
         """End the run after its current step, saved if `save` was given, and wait for that."""
         if trainer := self._trainer:
             trainer.stop_asked = True
+        self._stop_asked = True
         self._join()
         return self
 

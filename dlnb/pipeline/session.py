@@ -22,6 +22,7 @@ from dlnb.pipeline.learner import Learner, is_scheduler_maker, make_scheduler
 from dlnb.pipeline.options import Layout
 from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.request import Request
+from dlnb.pipeline.reservation import reserve
 from dlnb.pipeline.run import Run
 from dlnb.pipeline.trainer import Course, Trainer
 from dlnb.pipeline.validation import Validation
@@ -65,7 +66,7 @@ class Session:
     def _prepare(self) -> Run:
         """All that can be refused without a batch comes before the first is read."""
         request, learner, cleanup = self._request, self._learner, self._cleanup
-        cleanup.enter_context(setup.reserved(learner))
+        reservation = reserve(learner, cleanup)
         folder = request.folder
         saved = self._open(folder)
         site = self._site = request.venue.open(request.layout, self._view.emit, cleanup)
@@ -122,7 +123,7 @@ class Session:
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
         self._opening += [*choice.plan.notes, *notes, *site.ready(self._trainer, batch, self._replan)]
-        run = self._run = Run(self._trainer.history, choice.plan, learner.optimizer, self._view)
+        run = self._run = reservation.run = Run(self._trainer.history, choice.plan, learner.optimizer, self._view)
         run._trainer = self._trainer
         self._trainer.callbacks = [partial(callback, run) for callback in request.callbacks]
         return run

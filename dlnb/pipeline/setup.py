@@ -1,9 +1,9 @@
 """What `fit` and `plan` both do before they part: take the model, read a batch, and choose a plan."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-from dlnb.core.errors import BadType, BadValue, Busy
+from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline import failures, generators, losses, sources
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.buffers import modes_kept
@@ -18,19 +18,6 @@ from dlnb.pipeline.planner import Choice, Planner
 from dlnb.pipeline.request import Request
 
 HOMELESS = "The model is on the CPU now: its own device has no room for it."
-_IN_TRAINING: set[int] = set()  # The ids of the weights that some run is updating.
-
-
-@contextmanager
-def reserved(learner: Learner) -> Iterator[None]:
-    ids = {id(weight) for weight in learner.weights.values()}
-    if ids & _IN_TRAINING:
-        raise Busy("Another run is training this model. Wait for it, or end it: dlnb.last_run().stop().")
-    _IN_TRAINING.update(ids)
-    try:
-        yield
-    finally:
-        _IN_TRAINING.difference_update(ids)
 
 
 def training_feed(request: Request, lineage: Lineage, stream: generators.Stream | None) -> Feed:

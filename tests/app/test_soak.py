@@ -92,8 +92,9 @@ def test_soak(tmp_path):
                 cell = kernel.run(f"with interrupted_after({delay}):\n    exec(get_ipython().transform_cell({code!r}))")
                 assert cell.status == "ok" or code in MISTAKES or "KeyboardInterrupt" in cell.text, code + cell.text
                 interrupts.append("KeyboardInterrupt" in cell.text)
-            # An interrupt within a `finally` above skips it.
-            return ast.literal_eval(kernel.run("%dperf off\ndlnb.last_run().stop()\ncensus()").text)
+                if "finally:" in code:  # The interrupt may have come within it.
+                    assert kernel.run(code.partition("finally:")[2].strip() + "\nNone").status == "ok"
+            return ast.literal_eval(kernel.run("census()").text)
 
         interrupts = []
         try:

@@ -1,6 +1,7 @@
 """The result of `fit`, and runs in the background."""
 
 import itertools
+import signal
 import threading
 
 import pytest
@@ -36,6 +37,22 @@ def test_a_background_run_frees_the_caller_and_equals_the_plain_loop():
     go.set()
     assert run.wait().status == "finished"
     assert_same(run.losses, plain_loop(reference, batches(), F.cross_entropy, sgd(reference), epochs=2))
+    assert_same(model, reference)
+
+
+def test_a_new_run_waits_for_one_that_was_asked_to_stop(monkeypatch):
+    begun, go, reference = threading.Event(), threading.Event(), mlp(nn.Identity())
+    model = mlp(Tripwire(1, lambda _: begun.set() or (go.wait(30) and None)))
+    first = fit(model, batches(), optimizer=sgd(model), chunks=1, background=True)
+    assert begun.wait(30)
+    monkeypatch.setattr(first, "_while_waiting", lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        first.stop()
+    monkeypatch.setattr(first, "_while_waiting", go.set)
+    second = fit(model, batches(), optimizer=sgd(model), chunks=1)
+    assert (first.status, second.status) == ("stopped", "finished")
+    assert_same(first.losses, plain_loop(reference, batches()[:2], F.cross_entropy, sgd(reference)))
+    assert_same(second.losses, plain_loop(reference, batches(), F.cross_entropy, sgd(reference)))
     assert_same(model, reference)
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import AlreadyExists, BadValue, Busy
-from dlnb.pipeline import generators, lineage, setup
+from dlnb.pipeline import generators, lineage
 from dlnb.pipeline.checkpoint import MANIFEST
 from dlnb.pipeline.detached import luggage, part
 from dlnb.pipeline.detached.follower import TITLE, DetachedRun
 from dlnb.pipeline.detached.homecoming import Homecoming
 from dlnb.pipeline.distributed.dealing import refuse_additions
 from dlnb.pipeline.request import Request
+from dlnb.pipeline.reservation import reserve
 from dlnb.pipeline.view import View
 from dlnb.workers import parcel, queueing, shipping
 from dlnb.workers import view as workers_view
@@ -32,7 +33,7 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
         )
     refuse_additions(request.learner.optimizer)
     with ExitStack() as held:
-        held.enter_context(setup.reserved(request.learner))
+        reservation = reserve(request.learner, held)
         if folder:
             held.callback(folder.release)
             folder.claim()
@@ -47,7 +48,8 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
         if folder:
             folder.await_job({"cluster": cluster.name, "id": cluster._record.id, "number": number})
         homecoming = Homecoming(request, held.pop_all())
-    return DetachedRun.of_job(cluster._job(number), place, view, homecoming)
+    run = reservation.run = DetachedRun.of_job(cluster._job(number), place, view, homecoming)
+    return run
 
 
 def _is_in_bucket(cluster: Cluster, url: str) -> bool:

@@ -1,0 +1,31 @@
+"""Keeps two runs from updating the same weights."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from dlnb.core.errors import Busy
+from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.run import Run
+
+
+@dataclass(eq=False)
+class Reservation:
+    weights: set[int]  # Their ids.
+    run: Run | None = None
+
+
+_held: set[Reservation] = set()
+
+
+def reserve(learner: Learner, cleanup: ExitStack) -> Reservation:
+    """Until `cleanup`. It waits for a run that has been asked to stop, and is still in its last step."""
+    own = Reservation({id(weight) for weight in learner.weights.values()})
+    for other in list(_held):
+        if other.weights & own.weights:
+            if other.run and other.run._stop_asked:
+                other.run._join()
+            if other in _held:
+                raise Busy("Another run is training this model. Wait for it, or end it: dlnb.last_run().stop().")
+    cleanup.callback(_held.discard, own)  # First, so that no interrupt can leave it held.
+    _held.add(own)
+    return own
