@@ -1,12 +1,19 @@
 """Puts the form or a panel in a cell, with a line of static output that outlasts the widget."""
 
-from typing import Any
+import weakref
+from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
 from dlnb.core.errors import BadValue
+from dlnb.core.interrupts import deferred
 from dlnb.ui import markup, surfaces
 from dlnb.workers.cluster import Cluster
+
+if TYPE_CHECKING:
+    from dlnb.workers.view.form import Form
+
+_forms: "weakref.WeakValueDictionary[str, Form]" = weakref.WeakValueDictionary()  # By the variable that each binds.
 
 
 def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
@@ -22,8 +29,10 @@ def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
 
     Wishes.of(given.get("requirements"), given.get("env"))  # The form has no field in which to mend these.
     slot = surfaces.Slot()
-    display(Form(given, out, bind).widget)
-    slot.show({"text/plain": ""})
+    with deferred():
+        _withdraw(out)
+        _forms[out] = Form(given, out, bind)
+        slot.show({"text/plain": ""})
 
 
 def panel(cluster: Cluster, out: str) -> None:
@@ -33,8 +42,16 @@ def panel(cluster: Cluster, out: str) -> None:
         return
     from dlnb.workers.view.panel import Panel
 
-    shown = Panel(cluster.name, cluster)
-    display(shown.widget)
-    display({"text/plain": text, "text/html": markup.result(markup.small(text))}, raw=True)
-    cluster._shown_in = surfaces.cell_number()
-    shown.watch()
+    with deferred():
+        _withdraw(out)
+        slot = surfaces.Slot()
+        shown = Panel(cluster.name, slot.show, cluster)
+        slot.show(shown.widget)
+        display({"text/plain": text, "text/html": markup.result(markup.small(text))}, raw=True)
+        cluster._shown_in = surfaces.cell_number()
+        shown.watch()
+
+
+def _withdraw(out: str) -> None:
+    if earlier := _forms.pop(out, None):
+        earlier.withdraw()

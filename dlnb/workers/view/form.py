@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets as w
 
 from dlnb.ui import markup
+from dlnb.ui.surfaces import Slot
 from dlnb.workers import launching
 from dlnb.workers.aws import account, advice, launch, request
 from dlnb.workers.aws.advice import Catalog, Review
@@ -14,7 +15,8 @@ from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import Emit
 from dlnb.workers.setup import Wishes
 from dlnb.workers.view import offers
-from dlnb.workers.view.panel import Panel, hide, row, words_of
+from dlnb.workers.view.controls import close, hide, row, words_of
+from dlnb.workers.view.panel import Panel
 
 _STYLE = """<style>
 .dlnb-types select, .dlnb-columns { font: 12px monospace !important; white-space: pre; }
@@ -57,13 +59,11 @@ class Form:
         self._choices = w.VBox(
             [header, self._types, row(*limits[:3]), row(*limits[3:])], layout={"overflow": "visible"}
         )
-        top = [
-            w.HTML(_STYLE + markup.result("<b>Launch EC2 workers</b>")),
-            row(self._profile, self._region, self._search),
-        ]
+        top = [w.HTML(markup.result("<b>Launch EC2 workers</b>")), row(self._profile, self._region, self._search)]
         buttons = row(self._launch, self._local, self._again)
         self._form = w.VBox([*top, self._choices, self._review, self._trouble, buttons])
-        self.widget = w.VBox([self._form], layout={"max_width": "780px"}).add_class("dlnb-form")
+        self._style, self._slot, self._is_open = w.HTML(_STYLE, layout={"display": "none"}), Slot(), True
+        self._widget = w.VBox([self._style, self._form], layout={"max_width": "780px"}).add_class("dlnb-form")
         for field in (self._profile, self._region):
             field.observe(lambda _: self._load(), "value")
         for field in limits:
@@ -74,6 +74,20 @@ class Form:
         self._launch.on_click(lambda _: self._start_ec2())
         self._local.on_click(lambda _: self._start_local())
         self._load()
+        self._slot.show(self._widget)
+
+    def withdraw(self) -> None:
+        """Unless it has launched something."""
+        with self._lock:
+            if self._is_open:
+                text = f"This form is closed. A later %ec2 sets the variable {self._out}."
+                self._end({"text/plain": text, "text/html": markup.result(markup.small(text))})
+
+    def _end(self, last: dict[str, str]) -> None:
+        with self._lock:
+            self._edition, self._is_open = self._edition + 1, False
+            self._slot.show(last)
+            close(self._widget, self._form)
 
     def _later(self, work: Callable[[], Any], show: Callable[[Any], None], delay: float = 0) -> None:
         """`show` gets the result or the error, unless the form has changed meanwhile."""
@@ -180,10 +194,11 @@ class Form:
             if cluster is not None:
                 self._bind(cluster, code)
                 return
-            self.widget.children, self._trouble.value = [self._form], markup.result(markup.failure(why))
+            self._widget.children, self._trouble.value = [self._style, self._form], markup.result(markup.failure(why))
+            self._is_open = True
             self._check()
 
-        if self.widget.children == (self._form,):
-            self._trouble.value, panel = "", Panel(name)
-            self.widget.children = [w.HTML(_STYLE, layout={"display": "none"}), panel.widget]
+        if self._is_open:
+            self._is_open, self._trouble.value, panel = False, "", Panel(name, self._end)
+            self._widget.children = [self._style, panel.widget]
             panel.launch(start, done)

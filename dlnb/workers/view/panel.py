@@ -6,11 +6,10 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets as w
 
-from dlnb.core.errors import Error, with_notes
+from dlnb.core.errors import Error
 from dlnb.core.events import Noted
 from dlnb.core.lines import settled
 from dlnb.ui import markup
@@ -18,35 +17,26 @@ from dlnb.workers.cluster import Cluster, being_launched
 from dlnb.workers.condition import Condition
 from dlnb.workers.events import Emit, Event, Logged
 from dlnb.workers.view import pages
+from dlnb.workers.view.controls import close, hide, row, words_of
 from dlnb.workers.view.progress import Waiting
 
 _panels: weakref.WeakValueDictionary[str, "Panel"] = weakref.WeakValueDictionary()
 
 
-def hide(widget: Any, hidden: bool) -> None:
-    widget.layout.display = "none" if hidden else None
-
-
-def words_of(error: BaseException) -> str:
-    first = str(error) if isinstance(error, Error) else repr(error)
-    return with_notes(first, error, " ").replace("`", "").strip()
-
-
-def row(*children: Any) -> Any:
-    return w.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center", "overflow": "visible"})
-
-
 class Panel:
-    _closed: threading.Event
+    _superseded: bool
+    _changed: threading.Event
 
-    def __init__(self, name: str, cluster: Cluster | None = None) -> None:
+    def __init__(self, name: str, replace: Callable[[dict[str, str]], None], cluster: Cluster | None = None) -> None:
+        """`replace` gets the static output that takes its place, when the cluster has ended or has a newer panel."""
         if earlier := _panels.get(name):  # One that watches is enough.
-            earlier._closed.set()
-        _panels[name] = self
-        self._name, self._cluster = name, cluster
+            earlier._superseded = True
+            earlier._changed.set()
+        self._name, self._replace, self._cluster = name, replace, cluster
         self._waiting, self._notes = Waiting(), deque[Noted](maxlen=6)
         self._logs: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=200))
-        self._closed, self._changed = threading.Event(), threading.Event()
+        self._superseded, self._changed = False, threading.Event()
+        _panels[name] = self
         self._busy, self._calling_off = "", False
         self._page, self._status, self._log = w.HTML(), w.HTML(), w.HTML()
         self._worker = w.Dropdown(
@@ -83,7 +73,6 @@ class Panel:
             try:
                 self._cluster = start(emit)
             except BaseException as error:
-                self._closed.set()
                 done(None, words_of(error).replace("KeyboardInterrupt()", "The launch was called off."))
             else:
                 if self._calling_off:  # Too late for the launch to hear it.
@@ -133,17 +122,32 @@ class Panel:
             self._waiting.fold(event)
 
     def _watch(self) -> None:
-        while not self._closed.is_set():
+        try:
+            if last := self._draw_until_the_end():
+                self._replace(last)
+        finally:
+            close(self.widget)
+
+    def _draw_until_the_end(self) -> dict[str, str] | None:
+        """Returns what is left to show. After a failed launch that is nothing, since the form comes back."""
+        while True:
             self._changed.clear()
-            cluster, busy = self._cluster or being_launched(self._name), self._busy
+            busy = self._busy
+            if not (busy or self._cluster):
+                return None
+            if self._superseded and not busy:
+                text = f"This view has stopped. A newer one shows {self._name}."
+                return {"text/plain": text, "text/html": markup.result(markup.small(text) + self._noted())}
+            cluster = self._cluster or being_launched(self._name)
             condition = cluster._condition(ask=not busy) if cluster else None
             self._draw(condition)
-            if condition and condition.is_over and not busy:
-                return
+            if condition and condition.is_over and not (busy or self._busy):
+                html = pages.page(condition) + markup.result(self._noted()) + self._log.value
+                return {"text/plain": pages.summary(condition), "text/html": html}
             self._changed.wait(0.5 if busy else 2)
-        self._status.value = markup.result(markup.small("This view has stopped. A newer one shows the cluster."))
-        for widget in (self._controls, self._question):
-            hide(widget, True)
+
+    def _noted(self) -> str:
+        return "".join(markup.note(each.text.replace("`", ""), each.warning) for each in self._notes.copy())
 
     def _draw(self, condition: Condition | None) -> None:
         busy, over = self._busy, bool(condition and condition.is_over)
@@ -151,14 +155,11 @@ class Panel:
         self._page.value = (
             pages.page(condition, None if busy == "extending" else busy or None) if condition else starting
         )
-        notes = "".join(markup.note(each.text.replace("`", ""), each.warning) for each in self._notes.copy())
-        self._status.value = markup.result(notes + (self._waiting.html() if busy and self._waiting.stage.text else ""))
+        waiting = self._waiting.html() if busy and self._waiting.stage.text else ""
+        self._status.value = markup.result(self._noted() + waiting)
         self._extend.disabled, self._terminate.disabled = bool(busy), busy not in ("", "launching")
         for widget in (self._extend, self._by):
             hide(widget, not (condition and condition.record.cloud))
-        if over:
-            hide(self._controls, True)
-            hide(self._question, True)
         options = tuple((f"worker {index}", index) for index in range(len(condition.workers) if condition else 0))
         if options != tuple(self._worker.options):
             self._worker.options = options

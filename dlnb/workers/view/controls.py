@@ -1,0 +1,28 @@
+"""What the form and the panel both do with ipywidgets."""
+
+from typing import Any
+
+import ipywidgets as w
+
+from dlnb.core.errors import Error, with_notes
+
+
+def hide(widget: Any, hidden: bool) -> None:
+    widget.layout.display = "none" if hidden else None
+
+
+def row(*children: Any) -> Any:
+    return w.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center", "overflow": "visible"})
+
+
+def close(*widgets: Any) -> None:
+    """With their children, layouts and styles, which ipywidgets would keep for the kernel's life."""
+    for widget in widgets:
+        widget.close()
+        parts = [getattr(widget, name) for name in ("layout", "style") if hasattr(widget, name)]
+        close(*getattr(widget, "children", ()), *parts)
+
+
+def words_of(error: BaseException) -> str:
+    first = str(error) if isinstance(error, Error) else repr(error)
+    return with_notes(first, error, " ").replace("`", "").strip()
