@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dlnb.core import lazy
+from dlnb.core import public
 from dlnb.core.errors import Error
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _HOMES = {
     "plan": "pipeline.api",
     "profile": "profiler.api",
 }
-__getattr__, __dir__ = lazy.names(__name__, _HOMES, ("kernels", "pipeline", "profiler", "tpu", "workers"))
+__getattr__, __dir__ = public.lazily(__name__, _HOMES, ("kernels", "pipeline", "profiler", "tpu", "workers"))
 
 
 def load_ipython_extension(shell: Any) -> None:

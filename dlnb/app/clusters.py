@@ -45,7 +45,6 @@ def add_to(commands: Any) -> None:
         submit.add_argument(f"--{name}", action="append", metavar="[NAME=]PLACE", help="a local path or s3://")
     submit.add_argument("--retries", type=int, default=0, metavar="N")
     submit.add_argument("--per-gpu", action="store_true", help="one process for each GPU")
-    submit.add_argument("--wait", action="store_true", help="as dlnb wait does")
     submit.usage = "dlnb submit [flags] cluster script [its arguments]"
     submit.add_argument("script", nargs=argparse.REMAINDER, help="a script or a folder, and its own arguments")
     for name, about, run in [
@@ -54,7 +53,6 @@ def add_to(commands: Any) -> None:
         ("cancel", "Cancel a job.", _cancel),
     ]:
         command(name, about, run).add_argument("job", type=int, nargs="?", help="its number (default: the latest)")
-    command("extend", "Move a cluster's end.", _extend).add_argument("time", help="such as 2h")
     terminate = command("terminate", "Terminate a cluster.", _terminate, "profile", "region")
     terminate.add_argument("--no-fetch", action="store_true", help="don't fetch jobs' results first")
     worker = command("worker", "Run a worker's agent in front. A launch starts one by itself.", _worker)
@@ -110,14 +108,12 @@ def _submit(options: Options) -> None:
     script = options.script[options.script[:1] == ["--"] :]
     if not script or script[0].startswith("-"):
         raise BadValue("Write dlnb submit [flags] CLUSTER SCRIPT [its arguments], with the flags first.")
-    for flag in {"--input", "--output", "--retries", "--requirements", "--per-gpu", "--wait"}.intersection(script):
+    for flag in {"--input", "--output", "--retries", "--requirements", "--per-gpu"}.intersection(script):
         print(f"dlnb submit: {flag} goes to the script. For dlnb, write it before the cluster.", file=sys.stderr)
     how = {name: getattr(options, name) for name in ("requirements", "retries", "per_gpu")}
     how.update(inputs=_places(options.input), outputs=_places(options.output))
     job = workers.attach(options.cluster).submit(script[0], *script[1:], **how)
-    print(job.number, flush=True)
-    if options.wait:
-        job.wait()
+    print(job._number, flush=True)
 
 
 def _places(texts: list[str] | None) -> list[Any]:
@@ -127,7 +123,7 @@ def _places(texts: list[str] | None) -> list[Any]:
 
 def _job(options: Options) -> "Job":
     jobs = workers.attach(options.cluster).jobs()
-    found = [job for job in jobs if options.job in (None, job.number)]
+    found = [job for job in jobs if options.job in (None, job._number)]
     if not found:
         which = "yet" if options.job is None else options.job
         raise Missing(f"{options.cluster} has no job {which}. dlnb list {options.cluster} shows its jobs.")
@@ -137,11 +133,7 @@ def _job(options: Options) -> "Job":
 def _cancel(options: Options) -> None:
     job = _job(options)
     job.cancel()
-    print(f"Job {job.number} is {job.status}.")
-
-
-def _extend(options: Options) -> None:
-    workers.attach(options.cluster).extend(options.time)
+    print(f"Job {job._number} is {job.status}.")
 
 
 def _terminate(options: Options) -> None:

@@ -56,7 +56,7 @@ def _profile(options: argparse.Namespace) -> NoReturn:
             profile.__exit__(None, ending, None)
             try:
                 if target and os.getpid() == pid:
-                    profile.recording.save(target)
+                    profile._recording.save(target)
             except Error as error:
                 print(f"{error} dlnb profile --last --save FILE tries again.")
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from dlnb.core import lazy
+from dlnb.core import public
 
 if TYPE_CHECKING:
     from dlnb.pipeline.gpipe import GPipe, is_checkpointing, is_recomputing
 
 __all__ = ["GPipe", "is_checkpointing", "is_recomputing"]
-__getattr__, __dir__ = lazy.names(__name__, dict.fromkeys(__all__, "gpipe"), ("balance", "skip"))
+__getattr__, __dir__ = public.lazily(__name__, dict.fromkeys(__all__, "gpipe"), ("balance", "skip"))

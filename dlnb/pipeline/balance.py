@@ -16,6 +16,7 @@ from dlnb.pipeline.partition import partition
 from dlnb.pipeline.trees import detach, map_tensors, tensors
 
 __all__ = ["balance_by_size", "balance_by_time"]
+__dir__ = __all__.copy
 
 
 def balance_by_time(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
+from dlnb.core import public
 from dlnb.core.events import Forecast, Noted, StageSummary, Started
 from dlnb.core.units import format_duration, plural
 
@@ -21,7 +22,6 @@ class Plan:
         balance: How many layers each stage has.
         devices: Each stage's device.
         replicas: How many copies of the pipeline share a batch's `chunks`.
-        forecast: The predicted `seconds` of a step, its `idle` share, and each stage's `memory` in bytes.
     """
 
     balance: tuple[int, ...]
@@ -35,6 +35,8 @@ class Plan:
     forecast: Forecast | None = field(default=None, compare=False)
     layers: tuple[StageSummary, ...] = field(default=(), compare=False)
     notes: tuple[Noted, ...] = field(default=(), compare=False)
+
+    __dir__ = public.without("lanes", "seats", "segments", "forecast", "layers", "notes", "engine")
 
     @property
     def stages(self) -> int:

@@ -34,7 +34,7 @@ class Run:
 
     Attributes:
         status: "running", "finished", "stopped", "interrupted" or "failed".
-        plan: The `engine`, `stages`, `replicas`, `balance`, `devices`, `chunks`, `schedule` and `recompute` in use.
+        plan: The `stages`, `replicas`, `balance`, `devices`, `chunks`, `schedule` and `recompute` in use.
         optimizer: Pass it to another call to go on training.
     """
 

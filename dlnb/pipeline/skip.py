@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dlnb.core.errors import BadType, BrokenRule
 
 __all__ = ["Namespace", "pop", "skippable", "stash", "verify_skippables"]
+__dir__ = __all__.copy
 
 
 class Namespace:

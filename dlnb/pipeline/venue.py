@@ -55,7 +55,7 @@ class Venue:
                 f"`on` must be a cluster or its name; got a {type(given.on).__name__}. "
                 "%ec2, dlnb.workers.ssh and dlnb.workers.local make one."
             )
-        return cls(True, listing.attach(given.on, None, events.ignore) if isinstance(given.on, str) else given.on)
+        return cls(True, listing.attach(given.on, events.ignore) if isinstance(given.on, str) else given.on)
 
     def open(self, layout: Layout, emit: Emit, cleanup: ExitStack) -> "Site":
         if not self.processes:

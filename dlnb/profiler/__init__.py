@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from dlnb.core import lazy
+from dlnb.core import public
 
 if TYPE_CHECKING:
     from dlnb.profiler.api import compare, load
 
 __all__ = ["compare", "load"]
-__getattr__, __dir__ = lazy.names(__name__, dict.fromkeys(__all__, "api"))
+__getattr__, __dir__ = public.lazily(__name__, dict.fromkeys(__all__, "api"))

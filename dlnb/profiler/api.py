@@ -31,15 +31,15 @@ class Profile:
             raise BadType(f"`ops` is True or False; got {ops!r:.60}.")
         self._view = View(progress)
         self._session = Session(_seconds(interval), ops, title, self._hear)
-        self.recording = Recording(self._session.history, self._view, self._session.lock)
+        self._recording = Recording(self._session.history, self._view, self._session.lock)
         self._cell: History | None = None  # Once cells are marked, the findings are the latest one's.
         self._in_cell = self._entered = False
         self._due = 0.0
 
     def __enter__(self) -> Recording:
-        return self.open()
+        return self._open()
 
-    def open(self, stop: Callable[[], None] | None = None) -> Recording:
+    def _open(self, stop: Callable[[], None] | None = None) -> Recording:
         if self._entered:
             raise Busy("This profile has been used. Call dlnb.profile() again for a new one.")
         self._entered = True
@@ -49,34 +49,34 @@ class Profile:
                 self._session.open(lambda: self._view.open(stop))
                 is_open = True
         except BaseException:
-            self.close("interrupted") if is_open else self._view.close()
+            self._close("interrupted") if is_open else self._view.close()
             raise
-        return self.recording
+        return self._recording
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
         interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)  # The latter in a cell that awaits.
-        self.close("finished" if ended_well else "interrupted" if interrupted else "failed")
+        self._close("finished" if ended_well else "interrupted" if interrupted else "failed")
 
-    def close(self, status: str) -> None:
+    def _close(self, status: str) -> None:
         if self._session.pid != os.getpid():  # A forked child that leaves the block.
             return
         with deferred():
             try:
                 self._session.close(status)
             finally:
-                self._view.show([], self.recording.findings)
+                self._view.show([], self._recording.findings)
                 self._view.close()
 
-    def close_view(self) -> None:
+    def _close_view(self) -> None:
         self._view.show([End(self._session.now(), "stopped")], None)
         self._view.close()
 
-    def begin_cell(self, label: str) -> None:
+    def _begin_cell(self, label: str) -> None:
         self._session.settle(Mark(round(self._session.now(), 4), label))
 
-    def end_cell(self) -> History | None:
-        """What happened since `begin_cell`."""
+    def _end_cell(self) -> History | None:
+        """What happened since `_begin_cell`."""
         self._session.settle()
         with self._session.lock:
             cell, self._in_cell = self._cell if self._in_cell else None, False

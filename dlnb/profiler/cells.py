@@ -17,7 +17,7 @@ class Watch:
         self._depth = 0  # A cell may run others.
         self._lock = threading.RLock()
         self._in_cell, self._stopping, self._closed = True, False, False
-        self.recording = profile.open(self._stop)
+        self.recording = profile._open(self._stop)
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
 
@@ -27,20 +27,20 @@ class Watch:
                 self._closed = True
                 self._shell.events.unregister("pre_run_cell", self._before)
                 self._shell.events.unregister("post_run_cell", self._after)
-                self._profile.close("stopped")
+                self._profile._close("stopped")
 
     def _stop(self) -> None:
         """From another thread. The hooks can't be taken from under a running cell, so then only the view ends."""
         with self._lock:
             self._stopping = True
-            self._profile.close_view() if self._in_cell else self.close()
+            self._profile._close_view() if self._in_cell else self.close()
 
     def _before(self, info: Any) -> None:
         with self._lock:
             self._depth, self._in_cell = self._depth + 1, True
             if self._depth == 1 and not self._closed:
                 history = self._shell.history_manager.input_hist_raw
-                self._profile.begin_cell(f"[{len(history)}]" if info.store_history else "")
+                self._profile._begin_cell(f"[{len(history)}]" if info.store_history else "")
 
     def _after(self, _: Any) -> None:
         with self._lock:
@@ -50,6 +50,6 @@ class Watch:
             self._depth, self._in_cell = 0, False  # It may have begun within a cell.
             if self._stopping:
                 self.close()
-            elif (cell := self._profile.end_cell()) and self._display:
+            elif (cell := self._profile._end_cell()) and self._display:
                 # With a run in the background, the steps and the load are not this cell's.
                 self._display(view.badge(cell, [] if cell.facts.get("background") else diagnose(cell)))

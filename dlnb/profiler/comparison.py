@@ -25,21 +25,20 @@ class Comparison:
 
     Attributes:
         speedup: In samples a second if both have them, else in steps a second, else in the whole time.
-        figures: For each name, its value before and after.
     """
 
     def __init__(self, before: History, after: History) -> None:
         first, second = _figures(before), _figures(after)
-        self.figures = {name: (value, second[name]) for name, value in first.items() if name in second}
-        self._measure = next(name for name in ("samples/s", "step", "time") if name in self.figures)
-        old, new = self.figures[self._measure][:: -1 if self._measure == "samples/s" else 1]
+        self._figures = {name: (value, second[name]) for name, value in first.items() if name in second}
+        self._measure = next(name for name in ("samples/s", "step", "time") if name in self._figures)
+        old, new = self._figures[self._measure][:: -1 if self._measure == "samples/s" else 1]
         self.speedup = old / new if new else float("nan")
         self._findings = [", ".join(found.kind for found in diagnose(each)) or "none" for each in (before, after)]
 
     def plot(self) -> "Figure":
         """A step's phases before and after, as a matplotlib Figure."""
-        names = [name for name in PHASES if name in self.figures] or ["step" if "step" in self.figures else "time"]
-        return view.compared({name: self.figures[name] for name in names})
+        names = [name for name in PHASES if name in self._figures] or ["step" if "step" in self._figures else "time"]
+        return view.compared({name: self._figures[name] for name in names})
 
     def __repr__(self) -> str:
         return f"<Comparison: {self._headline()}>"
@@ -57,7 +56,7 @@ class Comparison:
     def _table(self) -> report.Table:
         rows = [
             [name, *map(_FORMS.get(name, format_duration), (old, new)), f"{new / old - 1:+.0%}" if old else ""]
-            for name, (old, new) in self.figures.items()
+            for name, (old, new) in self._figures.items()
         ]
         return report.Table(["", "before", "after", "change"], [*rows, ["findings", *self._findings, ""]])
 

@@ -118,7 +118,7 @@ class Dperf:
             with profile:
                 yield
         finally:
-            self._keep(options, profile.recording)
+            self._keep(options, profile._recording)
 
     def _command(self, command: str, options: dict[str, Any]) -> Any:
         from IPython.display import display
@@ -138,7 +138,7 @@ class Dperf:
             self._watches.pop(command).close()
         summarise = (lambda bundle: display(bundle, raw=True)) if command else None
         self._watches[command] = Watch(self._shell, profile, summarise)
-        self._keep(options, profile.recording)
+        self._keep(options, profile._recording)
         return None
 
     def _keep(self, options: dict[str, Any], recording: Any) -> None:

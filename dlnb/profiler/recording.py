@@ -29,15 +29,6 @@ class Recording:
         self._history, self._view, self._lock = history, view, lock or threading.RLock()
 
     @property
-    def status(self) -> str:
-        """running, finished, failed, interrupted or stopped. From a file, also killed or cut off."""
-        return self._history.status
-
-    @property
-    def seconds(self) -> float:
-        return self._history.seconds
-
-    @property
     def steps(self) -> int:
         """Optimizer steps. In a loop with several optimizers, the loop's turns."""
         return self._history.total.steps
@@ -73,7 +64,8 @@ class Recording:
 
     def __repr__(self) -> str:
         kinds = ", ".join(finding.kind for finding in self.findings) or "no finding"
-        return f"<Recording, {self.status}: {format_duration(self.seconds)}, {plural(self.steps, 'step')}, {kinds}>"
+        status, length = self._history.status, format_duration(self._history.seconds)
+        return f"<Recording, {status}: {length}, {plural(self.steps, 'step')}, {kinds}>"
 
     def __str__(self) -> str:
         with self._lock:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from dlnb.core import public
 from dlnb.tpu import view
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     reason: str = ""
     _shown: Any = field(default=None, compare=False)
+
+    __dir__ = public.without("model", "devices", "batch_size")
 
     def plot(self) -> "Figure":
         """Memory against capacity, as a matplotlib Figure."""

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from dlnb.core import lazy
+from dlnb.core import public
 
 if TYPE_CHECKING:
     from dlnb.workers.api import attach, clusters, ec2, local, ssh
 
 __all__ = ["attach", "clusters", "ec2", "local", "ssh"]
-__getattr__, __dir__ = lazy.names(__name__, dict.fromkeys(__all__, "api"))
+__getattr__, __dir__ = public.lazily(__name__, dict.fromkeys(__all__, "api"))

@@ -78,11 +78,11 @@ def ec2(
         return launch.launch(request.of(given), Wishes.of(requirements, env), emit)
 
 
-def attach(name: str, *, allow_from: str | None = None) -> Cluster:
+def attach(name: str) -> Cluster:
     """The cluster of that name, with its jobs. On EC2, SSH is opened to this machine's present address alone."""
     __tracebackhide__ = True
     with view.showing() as emit:
-        return listing.attach(name, allow_from, emit)
+        return listing.attach(name, emit)
 
 
 def clusters(*, profile: str | None = None, region: str | None = None) -> list[Cluster]:

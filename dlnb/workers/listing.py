@@ -41,10 +41,10 @@ def named(name: str, emit: Emit, profile: str | None = None, region: str | None 
     return found[0]
 
 
-def attach(name: str, allow_from: str | None, emit: Emit) -> Cluster:
+def attach(name: str, emit: Emit) -> Cluster:
     cluster = named(name, emit)
     if cluster._record.is_kept:
-        cluster._provider.reopen(cluster._workers, allow_from, emit)
+        cluster._provider.reopen(cluster._workers, None, emit)
     if cluster._workers and all(worker.gone for worker in cluster._workers):
         why = cluster._workers[0].gone
         cluster._terminate(emit, fetch=False)

@@ -53,7 +53,7 @@ _FETCH = Flag(
 _COMMANDS = {
     "launch": (("type",), [flag.keyword for flag in _LAUNCH]),
     "list": ((), ["profile", "region"]),
-    "attach": (("name",), ["allow_from", "out"]),
+    "attach": (("name",), ["out"]),
     "extend": (("name", "time"), []),
     "terminate": (("name",), ["profile", "region", "fetch"]),
 }

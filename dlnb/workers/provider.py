@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dlnb.core.errors import BadValue, Error, Missing
+from dlnb.core.errors import Error, Missing
 from dlnb.core.events import Noted
 from dlnb.workers.events import Emit
 from dlnb.workers.records import Record
@@ -20,8 +20,6 @@ class Provider:
 
     def reopen(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
         """For a kernel that attaches, perhaps from another address."""
-        if allow_from is not None:
-            raise BadValue(f"{self.record.name} is not on EC2, so `allow_from` means nothing to it.")
 
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
         """Only EC2 has a limit."""

@@ -64,7 +64,7 @@ def test_an_error_keeps_its_line_and_the_recording(kernel):
     cell = kernel.run("%%dperf --out rec\ntrain()\nmodel(torch.ones(1, 7))")
     assert cell.status == "error" and "shapes cannot be multiplied" in cell.text and "dlnb/" not in cell.text
     assert re.search(r"line 3\n.*-> 3 model" if kernels.MODERN else "-> 3 model", cell.text, re.S)
-    assert kernel.run("rec.status, rec.steps").text == "('failed', 5)"
+    assert kernel.run("rec._history.status, rec.steps").text == "('failed', 5)"
 
 
 def test_an_interrupt_shows_where_and_leaves_no_hook(kernel):
@@ -79,7 +79,7 @@ def test_an_interrupt_shows_where_and_leaves_no_hook(kernel):
     assert (
         re.search(r"-> \d", cell.text) and "unavailable, since for the sampler" not in cell.displays[-1]["text/plain"]
     )
-    assert kernel.run("vars(nn.Module)['_compiled_call_impl'], rec.status").text == "(None, 'interrupted')"
+    assert kernel.run("vars(nn.Module)['_compiled_call_impl'], rec._history.status").text == "(None, 'interrupted')"
 
 
 def test_summaries_and_a_monitor_across_cells(kernel):

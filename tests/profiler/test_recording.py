@@ -16,7 +16,7 @@ SAMPLE = Path(__file__).parents[1] / "samples" / "recording-v1.dperf"
 
 
 def figures(rec):
-    return rec.status, rec.steps, rec.phases, rec.peak_memory, rec.findings
+    return rec._history.status, rec.steps, rec.phases, rec.peak_memory, rec.findings
 
 
 def test_saved_streamed_and_pickled_recordings_are_the_same(tmp_path, monkeypatch):
@@ -34,7 +34,7 @@ def test_format_1_opens():
     rec = dlnb.profiler.load(SAMPLE)
     lines = list(map(json.loads, SAMPLE.read_text().splitlines()))
     assert rec.phases["data"] == pytest.approx(sum(line["phases"][0] for line in lines if line.get("type") == "steps"))
-    assert (rec.status, rec.steps, [each.kind for each in rec.findings]) == ("finished", 24, ["data-bound"])
+    assert (rec._history.status, rec.steps, [each.kind for each in rec.findings]) == ("finished", 24, ["data-bound"])
     assert rec.peak_memory > 1e8 and "aten::" in str(rec)
     assert [axes.get_title("left") for axes in rec.plot().axes][:3] == ["step time", "CPU, in cores", "memory"]
 
@@ -47,7 +47,7 @@ def test_a_file_that_is_cut_off_opens_up_to_its_last_whole_record(tmp_path, data
     (path := tmp_path / "cut.dperf").write_bytes(kept + data.draw(st.sampled_from([b"", b"\0" * 99])))
     rec = dlnb.profiler.load(path)
     least = sum(json.loads(line).get("steps", 0) for line in kept.split(b"\n")[:-1])
-    assert rec.status == "cut off" and least <= rec.steps <= least + 1 and "breaks off" in str(rec)
+    assert rec._history.status == "cut off" and least <= rec.steps <= least + 1 and "breaks off" in str(rec)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_long_stream_stays_small_and_shows_its_one_spike(tmp_path, monkeypatch
     for start in range(0, 40_000, 100):
         stream.add([Sample(n, n + 1, "fast", {"memory": 9e9 if n == 777 else 1e9}) for n in range(start, start + 100)])
     rec = dlnb.profiler.load(tmp_path / "long")
-    assert (tmp_path / "long").stat().st_size < 1e6 and (rec.seconds, rec.peak_memory) == (40_000, 9e9)
+    assert (tmp_path / "long").stat().st_size < 1e6 and (rec._history.seconds, rec.peak_memory) == (40_000, 9e9)
     assert rec.plot().axes[0].collections[0].get_paths()[0].vertices[:, 1].max() == 9e9
 
 
@@ -122,7 +122,7 @@ def made(data, rows, *more):
 def test_compare_leaves_out_the_warm_up_and_counts_samples(tmp_path):
     made(0.6, 8).save(tmp_path / "before")
     change = dlnb.profiler.compare(tmp_path / "before", made(0, 16))
-    assert change.speedup == pytest.approx(8) and change.figures["data"] == pytest.approx((0.6, 0))
+    assert change.speedup == pytest.approx(8) and change._figures["data"] == pytest.approx((0.6, 0))
     assert "findings data-bound none" in " ".join(str(change).split())
     assert sum(bar.get_width() for bar in change.plot().axes[0].patches) == pytest.approx(1)
     assert "8.00x" in change._repr_mimebundle_()["text/html"]

@@ -36,7 +36,7 @@ def samplers(pid=None):
 
 
 def sampled(rec, name="cpu"):
-    return rec._history.samples(name, 0, rec.seconds)
+    return rec._history.samples(name, 0, rec._history.seconds)
 
 
 def test_sampling_goes_on_while_one_call_holds_the_gil():
@@ -104,7 +104,7 @@ def test_the_block_outlives_a_fault_of_the_sampler(fault, monkeypatch, home):
         if fault == "killed":
             samplers()[0].kill()
         loops.train(loops.small(), loops.loader())
-    assert (rec.steps, rec.status) == (8, "finished")
+    assert (rec.steps, rec._history.status) == (8, "finished")
     assert ("can't stream" if fault == "no folder" else "readings are unavailable") in str(rec)
 
 
@@ -133,7 +133,7 @@ with dlnb.profile(progress=False) as rec:
     with dlnb.profile(progress=False) as open_now:
         until(lambda: sampled(open_now))
         last = dlnb.profiler.load()
-    assert last.status == "killed" and last.peak_memory > 3e8 and "The process was killed" in str(last)
+    assert last._history.status == "killed" and last.peak_memory > 3e8 and "The process was killed" in str(last)
 
 
 def test_old_recordings_are_pruned_but_not_an_open_one_or_other_files(home):

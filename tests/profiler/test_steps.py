@@ -36,7 +36,7 @@ def test_a_plain_loop(wait):
         wait(100)()
         loops.train(model, loops.loader(load=wait(1 / 8)), loops.Optimizer(model, wait(4)), wait(5))
         wait(100)()
-    assert (rec.steps, rows(rec), rec.status) == (8, 64, "finished")
+    assert (rec.steps, rows(rec), rec._history.status) == (8, 64, "finished")
     assert rec.phases == phases(8, 16, 24, 32, 40)
 
 
@@ -264,7 +264,9 @@ def test_no_result_changes_and_no_hook_stays(ending, ops):
     torch.testing.assert_close(*states, rtol=0, atol=0)
     assert hooked() == before and not torch.autograd._profiler_enabled()
     assert vars(copies[-1]).keys() == vars(copies[0]).keys() and not copies[-1]._forward_hooks
-    assert rec.status == {None: "finished", ZeroDivisionError: "failed", KeyboardInterrupt: "interrupted"}[ending]
+    assert (
+        rec._history.status == {None: "finished", ZeroDivisionError: "failed", KeyboardInterrupt: "interrupted"}[ending]
+    )
 
 
 def test_nested_profiles_and_a_loop_in_another_thread():

@@ -47,7 +47,7 @@ def test_jobs_run_in_order_with_their_inputs_and_outputs(pair, here, capsys):
     assert [(here / name / "total").read_text() for name in ("results", "results.worker1")] == ["7", "8"]
     assert first.logs() == "[0] total 7 ***\n[1] total 8 ***\n"
     remarks = capsys.readouterr().err
-    assert "wrote no absent" in remarks and f"cluster.get('job-{first.number}/stray.bin')" in remarks
+    assert "wrote no absent" in remarks and f"cluster.get('job-{first._number}/stray.bin')" in remarks
     assert pair.jobs()[-3:] == [first, second, third]
     with pytest.raises(dlnb.Error, match="was cancelled"):
         second.wait()

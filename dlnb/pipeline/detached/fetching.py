@@ -26,16 +26,16 @@ def result(place: str | Folder) -> dict[str, Any]:
         return place.result()
 
     def copy(folder: Folder) -> None:
-        transfers.get(job._workers[:1], f"job-{job.number}/{part.CHECKPOINT}", str(folder.path), ignore)
+        transfers.get(job._workers[:1], f"job-{job._number}/{part.CHECKPOINT}", str(folder.path), ignore)
 
-    return _from_a_copy(f"job {job.number}, which has yet to save", copy, Folder.result)
+    return _from_a_copy(f"job {job._number}, which has yet to save", copy, Folder.result)
 
 
 def settle(folder: Folder) -> None:
     """Before another run takes the folder."""
     if job := _still_running(folder):
         raise Busy(
-            f"Job {job.number} on {job._workers[0].record.name} is saving for {folder.title}. dlnb.last_run(cluster) "
+            f"Job {job._number} on {job._workers[0].record.name} is saving for {folder.title}. dlnb.last_run(cluster) "
             "follows it, and can stop it. Or choose another `save`."
         )
 
@@ -72,11 +72,11 @@ def _still_running(folder: Folder) -> Job | None:
         return None
     record = records.named(about["cluster"])
     if record and record.id == about["id"]:
-        cluster = listing.attach(about["cluster"], None, ignore) if record.cloud else listing.named(record.name, ignore)
+        cluster = listing.attach(about["cluster"], ignore) if record.cloud else listing.named(record.name, ignore)
         job = cluster._job(about["number"])
         status, leader = job._renewed(), job._workers[0]
         if isinstance(job._reports[0], Error) and not leader.gone:
-            job._reports[0].add_note(f"Its job {job.number} may have a later checkpoint than {folder.title}.")
+            job._reports[0].add_note(f"Its job {job._number} may have a later checkpoint than {folder.title}.")
             raise job._reports[0]
         if status not in ENDED:
             return job

@@ -34,7 +34,7 @@ def find(place: Any) -> Run:
         return DetachedRun.of_bucket(url)
     if not isinstance(place, str | Cluster):
         raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
-    cluster = listing.attach(place, None, ignore) if isinstance(place, str) else place
+    cluster = listing.attach(place, ignore) if isinstance(place, str) else place
     found = [job for job in cluster._ready(ignore)[0].ask("list_jobs") if job.get("led")]
     if not found:
         raise Missing(f"{cluster.name} has had no detached run. `%gpipe … --on cluster --background` starts one.")
@@ -81,9 +81,9 @@ class DetachedRun(Run):
         if over and not run.plan and homecoming:
             run._conclude(job)
             run.status = "failed"
-            raise run._error or Failed(f"Job {job.number} was cancelled before it began.")
+            raise run._error or Failed(f"Job {job._number} was cancelled before it began.")
         name = job._workers[0].record.name
-        where = f"This is job {job.number} on {name}. From any kernel, dlnb.last_run({name!r}) follows it."
+        where = f"This is job {job._number} on {name}. From any kernel, dlnb.last_run({name!r}) follows it."
         view.open([*run._replay.taken(), Noted(where)], run.stop)
         _following[job] = run
         run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)
@@ -95,7 +95,7 @@ class DetachedRun(Run):
     def stop(self) -> Run:
         if self._job and not self._ended.is_set():
             if self.plan:
-                self._job._workers[0].ask("ask_to_stop", number=self._job.number)
+                self._job._workers[0].ask("ask_to_stop", number=self._job._number)
             else:
                 self._job.cancel()
         return super().stop()
@@ -105,7 +105,7 @@ class DetachedRun(Run):
         try:
             while not (over := self._poll(job)) and self._homecoming and not self.plan:
                 jobs = job._workers[0].ask("list_jobs")
-                if any(each["status"] not in ENDED and each["number"] < job.number for each in jobs):
+                if any(each["status"] not in ENDED and each["number"] < job._number for each in jobs):
                     break
                 time.sleep(0.2)
         except KeyboardInterrupt:
@@ -124,7 +124,7 @@ class DetachedRun(Run):
                 break
         logged, content = job._read(leader, self._log, _PIECE)
         if report is None or logged is None:
-            raise Missing(f"{leader.title} no longer has job {job.number}.")
+            raise Missing(f"{leader.title} no longer has job {job._number}.")
         self._log = logged["offset"]
         self._replay.unshown += [Printed(self._decoder.decode(content))] if content else []
         return report["status"] in ENDED
@@ -190,13 +190,13 @@ class DetachedRun(Run):
         if not ending and cause == "cancelled":
             self._replay.ending = Ended("stopped", 0.0)
         elif not ending:
-            self._error = Lost(f"Job {job.number} broke off. {cause} `resume` goes on from its last save.")
+            self._error = Lost(f"Job {job._number} broke off. {cause} `resume` goes on from its last save.")
         else:
-            self._error = self._replay.error(f"Job {job.number}")
+            self._error = self._replay.error(f"Job {job._number}")
         if stranded := job._stranded():
             self._error = Failed(
                 f"The last checkpoint did not reach {self._place}. Worker 0 has it, and idle won't end that worker: "
-                f"cluster.get('job-{job.number}/{stranded}') fetches it."
+                f"cluster.get('job-{job._number}/{stranded}') fetches it."
             )
         elif self._replay.saved_step:
             if not job._workers[0].gone:  # It has been fetched.

@@ -55,7 +55,9 @@ def own_address(toward: str | None = None) -> str:
         with ask(os.environ.get("DLNB_ADDRESS_URL", "https://checkip.amazonaws.com"), timeout=10) as reply:
             return f"{ipaddress.IPv4Address(reply.read(100).decode().strip())}/32"
     except (OSError, ValueError, HTTPException) as error:
-        raise Lost(f"This machine's address could not be found out ({error}). Give it as `allow_from`.") from None
+        raise Lost(
+            f"This machine's address could not be found out ({error}). Give it to the launch line as `allow_from`."
+        ) from None
 
 
 def group_for(account: Account, record: Record, vpc: str) -> dict[str, Any]:

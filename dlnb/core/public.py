@@ -1,4 +1,4 @@
-"""A package's public names, loaded on first use: torch takes seconds to import, and helper processes start often."""
+"""What completion offers. A package's names load on first use, since torch takes seconds to import."""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 
-def names(
+def lazily(
     package: str, homes: dict[str, str], modules: tuple[str, ...] = ()
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """Its `__getattr__` and `__dir__`. `homes` has each name's module, and `modules` are public themselves."""
@@ -21,3 +21,8 @@ def names(
         return found
 
     return find, lambda: [*sys.modules[package].__all__, *modules]
+
+
+def without(*private: str) -> Callable[[object], list[str]]:
+    """The `__dir__` of a result that also carries fields for dlnb's own use."""
+    return lambda self: [name for name in object.__dir__(self) if name not in private]
