@@ -8,10 +8,13 @@ from collections import Counter
 from tests.support import kernel as kernels
 
 TOOLS = """
+# A traceback with context makes IPython keep each of its files, parsed, which is some MB for one of JAX's.
+%xmode Plain
 import asyncio, collections, contextlib, ctypes, gc, os, signal, sys, threading, comm, psutil
-pair = dlnb.workers.local(2, name="soak")
+pair, spare = dlnb.workers.local(2, name="soak"), dlnb.workers.local(name="spare")
 opt = torch.optim.SGD(model.parameters(), 0.01)
 labels = torch.randint(5, (1000,))
+rows = torch.randn(8, 6).numpy()
 
 def loop(steps):
     for x, y in (data * steps)[:steps]:
@@ -40,7 +43,19 @@ def children():
             found.add((child.pid, child.name()))
     return found
 
+def end_the_panel_and_the_form():
+    get_ipython().run_line_magic("ec2", "attach spare --out spare")
+    spare.terminate()
+    for thread in threading.enumerate():
+        if thread.name in ("dlnb-panel", "dlnb-form"):
+            thread.join(30)
+
+def views():
+    return sum(type(each).__name__ in ("Board", "Form", "Panel") for each in gc.get_objects())
+
 def census():
+    end_the_panel_and_the_form()
+    get_ipython().displayhook.flush()  # Out keeps every cell's value.
     pair.run(lambda: None)  # An interrupt may have cost it its connections, which are kept for the next call.
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps some tens of MB that were freed, by chance.
@@ -58,10 +73,12 @@ def census():
         "hooks": len(torch.nn.modules.module._global_forward_hooks) + len(dlnb.core.broadcast._listeners),
         "callbacks": sum(map(len, get_ipython().events.callbacks.values())),
         "modes": (torch.is_grad_enabled(), torch._C._len_torch_dispatch_stack(), torch.get_num_threads()),
+        "views": views(),
         "memory": me.memory_info().rss,
     }
 """
 TRAIN = "%gpipe model data --loss cross_entropy --optimizer opt --stages 2 --chunks 2"
+NET = "import keras\nnet = keras.Sequential([keras.Input((6,)), keras.layers.Dense(4)])\nnet.compile('sgd', 'mse')"
 # Each with how often it comes. A picture takes a third of a second, so those that draw one are fewer.
 CELLS = {
     f"run = {TRAIN} --steps 4": 2,
@@ -76,6 +93,11 @@ CELLS = {
     "spread = %bincount labels": 1,
     "spread = %bincount data --progress off": 2,
     "%%remote pair --out r\ntime.sleep(0.1)\nr = 1": 4,
+    f"%%tpu --target v5e-1 --batch-size 8\n{NET}": 1,
+    "tpu_model.fit(rows, rows[:, :4], batch_size=4, epochs=3)": 1,
+    "%ec2 attach spare --out spare": 1,
+    "%ec2 --out spare": 1,
+    "%ec2 list": 1,
     "%reload_ext dlnb": 1,
 }
 MISTAKES = ("%gpipe model data --loss mse", "%dperf 1 / 0")
@@ -84,9 +106,11 @@ MISTAKES = ("%gpipe model data --loss mse", "%dperf 1 / 0")
 def test_soak(tmp_path):
     (tmp_path / "roster").mkdir()
     chance = random.Random(0)
-    with kernels.start(tmp_path, env=os.environ | {"DLNB_ROSTER": str(tmp_path / "roster")}) as kernel:
+    env = {"DLNB_ROSTER": str(tmp_path / "roster"), "DLNB_HOME": str(tmp_path / "state"), "KERAS_BACKEND": "jax"}
+    with kernels.start(tmp_path, env=os.environ | env) as kernel:
 
         def run(count):
+            assert kernel.run("spare = dlnb.workers.local(name='spare')").status == "ok"
             for code in chance.choices(list(CELLS), list(CELLS.values()), k=count):
                 delay = chance.uniform(0.001, 0.25) if chance.random() < 0.5 else 0
                 cell = kernel.run(f"with interrupted_after({delay}):\n    exec(get_ipython().transform_cell({code!r}))")
@@ -103,8 +127,9 @@ def test_soak(tmp_path):
                 kernel.run(code)
             counts = [run(0), run(100), run(100)]
         finally:
-            kernel.run("pair.terminate()")
+            kernel.run("pair.terminate(), spare.terminate()")
     memory = [each.pop("memory") for each in counts]
+    assert max(each.pop("views") for each in counts) <= 5  # Those of `run`, `spread`, last_run and the last error.
     for kind in ("files", "processes"):  # One that was still ending at the first count is no leak.
         first, second, third = (Counter(each.pop(kind)) for each in counts)
         assert not second - first and not third - first
