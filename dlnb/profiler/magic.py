@@ -39,7 +39,7 @@ _FLAGS = (
 _COMMANDS = ("on", "off", "last")
 _USAGE = "\nUsage: %%dperf [flags] above a cell, or %dperf [flags] STATEMENT. %dperf? lists the flags."
 # Flags come first, and the rest of the line is the user's own Python.
-_FLAG = r"--(?:(?:out|interval)\s+(?!--)(?:\{[^}]*\}|\S+)|progress\s+(?:on|plain|off)\b|[a-z][\w-]*(?:=\S+)?)"
+_FLAG = r"--(?:(?:out|interval)\s+(?!--)(?:\{[^}]*\}|\S+)|progress\s+\w+(?!\S)|[a-z][\w-]*(?:=\S+)?)"
 _LINE = re.compile(rf"((?:\s*{_FLAG})*)\s*(.*)", re.S)
 
 

@@ -103,6 +103,7 @@ def test_summaries_and_a_monitor_across_cells(kernel):
         ("%%dperf --op\n1", "no flag --op. Did you mean --ops"),
         ("%%dperf --out a.dperf\n1", "--out takes a variable's name"),
         ("%%dperf --interval 0\n1", "--interval must be from 10ms"),
+        ("%dperf --progress plane 1", "--progress takes on, plain, off or a variable; got plane. Did you mean plain?"),
         ("%dperf of", "Did you mean off"),
         ("%dperf off --ops", "takes no --ops"),
     ],
