@@ -64,6 +64,18 @@ class Backend(Protocol):
     def scope(self, name: str) -> AbstractContextManager[Any]: ...
 
 
+def slots(args: Any, keywords: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The tensors of a layer's call, and a function that gives its (args, keywords) with others in their places."""
+    flat = keras.tree.flatten((args, keywords))
+    places = [place for place, each in enumerate(flat) if isinstance(each, keras.KerasTensor)]
+
+    def fill(tensors: Any) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        return keras.tree.pack_sequence_as((args, keywords), [given.get(n, each) for n, each in enumerate(flat)])
+
+    return [flat[place] for place in places], fill
+
+
 def current() -> Backend:
     if keras.backend.backend() == "jax":
         from dlnb.tpu import on_jax

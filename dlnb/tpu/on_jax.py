@@ -9,12 +9,12 @@ import jax.extend
 import keras
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from keras import ops, tree
+from keras import ops
 
 from dlnb.core.errors import BadValue, Unusable
 from dlnb.core.interrupts import deferred
 from dlnb.tpu.attached import Attached
-from dlnb.tpu.backend import Compiled, Operation, Traced
+from dlnb.tpu.backend import Compiled, Operation, Traced, slots
 from dlnb.tpu.rows import Limits, Rows, seeing
 from dlnb.tpu.step import Step, leaves, length, mapped, packed
 
@@ -131,13 +131,11 @@ def trace(step: Step, batch: Any) -> Traced:
 
 
 def trace_layer(layer: Any, args: Any, keywords: Any) -> Traced:
-    flat = tree.flatten((args, keywords))
-    places = [place for place, each in enumerate(flat) if isinstance(each, keras.KerasTensor)]
+    tensors, fill = slots(args, keywords)
 
     def total(inputs: Any, state: Any) -> Any:
-        given = dict(zip(places, inputs, strict=True))
-        filled = tree.pack_sequence_as((args, keywords), [given.get(n, each) for n, each in enumerate(flat)])
-        outputs = layer.stateless_call(*state, *filled[0], **filled[1])[0]
+        own, named = fill(inputs)
+        outputs = layer.stateless_call(*state, *own, **named)[0]
         return sum(ops.sum(ops.square(ops.abs(ops.cast(each, "float32")))) for each in leaves(outputs))
 
     def both(inputs: Any, state: Any) -> Any:
@@ -145,7 +143,7 @@ def trace_layer(layer: Any, args: Any, keywords: Any) -> Traced:
         return value, [each for each in jax.tree.leaves(gradients) if each.dtype != jax.dtypes.float0]
 
     state = [list(map(_spec, each)) for each in (layer.trainable_variables, layer.non_trainable_variables)]
-    return _traced(both, [_spec(flat[place]) for place in places], state)
+    return _traced(both, list(map(_spec, tensors)), state)
 
 
 def _traced(function: Any, inputs: Any, state: Any) -> Traced:

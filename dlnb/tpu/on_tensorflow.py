@@ -4,11 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
-from keras import tree
 
-from dlnb.tpu.backend import Operation, Traced
+from dlnb.tpu.backend import Operation, Traced, slots
 from dlnb.tpu.rows import Rows, seeing
 from dlnb.tpu.step import Step, leaves, packed
 from dlnb.tpu.strategy import devices, filled, specs
@@ -35,12 +33,10 @@ def trace(step: Step, batch: Any) -> Traced:
 
 
 def trace_layer(layer: Any, args: Any, keywords: Any) -> Traced:
-    flat = tree.flatten((args, keywords))
-    places = [place for place, each in enumerate(flat) if isinstance(each, keras.KerasTensor)]
+    tensors, fill = slots(args, keywords)
 
     def both(*inputs: Any) -> Any:
-        given = dict(zip(places, inputs, strict=True))
-        own, named = tree.pack_sequence_as((args, keywords), [given.get(n, each) for n, each in enumerate(flat)])
+        own, named = fill(inputs)
         floats = [each for each in inputs if each.dtype.is_floating]
         with tf.GradientTape() as tape:
             tape.watch(floats)
@@ -48,7 +44,7 @@ def trace_layer(layer: Any, args: Any, keywords: Any) -> Traced:
         gradients = tape.gradient(total, [*floats, *(each.value for each in layer.trainable_variables)])
         return total, [tf.convert_to_tensor(each) for each in gradients if each is not None]
 
-    return _traced(both, specs([flat[place] for place in places]))
+    return _traced(both, specs(tensors))
 
 
 def _traced(python: Any, inputs: list[Any]) -> Traced:

@@ -120,31 +120,10 @@ class Runner:
         limits, program.tried = program.compiled.limits, True
         if not self._step.has_own_code():
             return
-        if length(batch) == size:
-            earlier, batch = batch, mapped(lambda each: each[:-1], batch)
-        rows = length(batch)
-        if earlier is None or [each.shape[1:] for each in leaves(earlier)] != [
-            each.shape[1:] for each in leaves(batch)
-        ]:
-            earlier = batch
-        paddings = [padded(batch, size, source) for source in (batch, mapped(lambda each: each[-1:], earlier))]
-        variables = twin.parts(self._step.model, keras.Variable)
-        saved = list(map(ops.convert_to_numpy, variables))
-        results, model = [], self._step.model
-        kept = [
-            each
-            for layer in models.layers(model)
-            if not models.is_keras(layer)
-            for each in layer._non_trainable_variables
-        ]
-        before = list(map(ops.convert_to_numpy, kept))
+        rows, paddings = _two_paddings(batch, size, earlier)
+        results = []
         for full, real in paddings:
-            try:
-                model.reset_metrics()
-                outputs = list(map(ops.convert_to_numpy, leaves(program.compiled.run(full, real))))
-                changed = not all(map(np.array_equal, before, map(ops.convert_to_numpy, kept)))
-            finally:
-                self._devices.write(variables, saved)
+            outputs, changed = self._rehearse(program, full, real)
             if kind == "predict" and any(each.shape[:1] != (size,) for each in outputs):
                 limits.no_padding = "an output whose first axis is not the batch"
                 return
@@ -159,9 +138,32 @@ class Runner:
             if self._devices.slices and not alike:
                 self._note("Some code mixes a batch's rows. If that is a layer, it sees only its replica's.", True)
 
+    def _rehearse(self, program: Program, batch: Any, real: Any) -> tuple[list[Any], bool]:
+        """A step that is undone: its outputs, and whether it changed the state of a layer of the user's."""
+        model = self._step.model
+        variables = twin.parts(model, keras.Variable)
+        theirs = [layer for layer in models.layers(model) if not models.is_keras(layer)]
+        state = [each for layer in theirs for each in layer._non_trainable_variables]
+        saved, before = (list(map(ops.convert_to_numpy, each)) for each in (variables, state))
+        try:
+            model.reset_metrics()
+            outputs = list(map(ops.convert_to_numpy, leaves(program.compiled.run(batch, real))))
+            return outputs, not all(map(np.array_equal, before, map(ops.convert_to_numpy, state)))
+        finally:
+            self._devices.write(variables, saved)
+
     def _explain(self, cause: str, rows: int, usual: int, always: bool) -> None:
         if self._devices.count > 1 and (always or rows == usual):
             fix = "" if always else f" Use a batch size that {self._devices.count} divides."
             self._note(f"Every replica runs the whole batch, since {cause} can't be sliced or padded.{fix}", True)
         elif rows < usual:
             self._note(f"A short batch is compiled by itself, since padding would change {cause.rstrip(',')}.", False)
+
+
+def _two_paddings(batch: Any, size: int, earlier: Any) -> tuple[int, list[Any]]:
+    """How many rows are real, and those rows filled up to `size` in two ways. A full batch gives up its last."""
+    if length(batch) == size:
+        earlier, batch = batch, mapped(lambda each: each[:-1], batch)
+    if earlier is None or [each.shape[1:] for each in leaves(earlier)] != [each.shape[1:] for each in leaves(batch)]:
+        earlier = batch
+    return length(batch), [padded(batch, size, source) for source in (batch, mapped(lambda each: each[-1:], earlier))]
