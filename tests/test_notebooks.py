@@ -32,7 +32,7 @@ def test_the_demo_reaches_97_percent_and_its_html_holds_the_view(tmp_path):
     assert float(re.search(r"Largest difference in any weight: (\S+)", printed)[1]) < 1e-9
     assert str(page) in printed
     html = page.read_text("utf-8")
-    assert html.count('class="dlnb-result"') == 2 and "2 stages" in html and "Resumed after step 30" in html
+    assert html.count('class="dlnb-result ') == 2 and "2 stages" in html and "Resumed after step 30" in html
 
 
 def test_finetuning_passes_its_check_and_lowers_the_held_out_loss(tmp_path):

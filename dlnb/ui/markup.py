@@ -14,10 +14,11 @@ _STATUS |= {"compiles and fits": GREEN, "doesn't fit": RED, "doesn't compile": R
 _STATUS |= {"up": GREEN, "launching": BLUE, "half launched": ORANGE, "degraded": ORANGE, "lost": RED, "unknown": ORANGE}
 _FAINT = "rgba(128,128,128,0.25)"
 _MUTED = "opacity:0.72"
+_NO_MATH = "mathjax_ignore tex2jax_ignore"  # Or what stands between two dollar signs is set as a formula.
 
 
 def result(inside: str) -> str:
-    return f'<div class="dlnb-result" style="max-width:780px;font-size:13px;line-height:1.4">{inside}</div>'
+    return f'<div class="dlnb-result {_NO_MATH}" style="max-width:780px;font-size:13px;line-height:1.4">{inside}</div>'
 
 
 def heading(title: str, status: str, detail: str) -> str:
@@ -42,10 +43,11 @@ def badge(facts: Sequence[str], kind: str, explanation: str) -> str:
     """With the `kind` of a finding, it opens to show the `explanation`."""
     pill = f"border:1px solid {ORANGE if kind else _FAINT};border-radius:10px;padding:0 8px;display:inline-block"
     inside = f'<span style="{_MUTED}">{escape(" · ".join(facts))}</span>' + (f" <b>{escape(kind)}</b>" if kind else "")
+    outer = f'class="dlnb-badge {_NO_MATH}" style="font-size:11px"'
     if not kind:
-        return f'<div class="dlnb-badge" style="font-size:11px"><span style="{pill}">{inside}</span></div>'
+        return f'<div {outer}><span style="{pill}">{inside}</span></div>'
     summary = f'<summary data-lm-suppress-shortcuts="true" style="{pill};cursor:pointer">{inside}</summary>'
-    return f'<details class="dlnb-badge" style="font-size:11px">{summary}{note(explanation, True)}</details>'
+    return f"<details {outer}>{summary}{note(explanation, True)}</details>"
 
 
 def progress(fraction: float, status: str) -> str:

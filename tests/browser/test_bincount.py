@@ -14,11 +14,12 @@ class Slow:
         time.sleep(0.03)
         return "picture", index % 4 // 3 * 2
 """
-NAMES = """%bincount Slow() --names ["cat", "<img src=x onerror='throw 1'>", "eel"]"""
+NAMES = """%bincount Slow() --names ["$1 to $2", "<img src=x onerror='throw 1'>", "eel"]"""
+FORMULA = "from IPython.display import HTML\nHTML('$x$')"
 
 
 def test_progress_then_a_distribution_that_survives_a_reload_and_fits_a_narrow_window(open_notebook):
-    notebook = open_notebook(SETUP, NAMES, "%bincount np.arange(10**5) ** 2 % 50_000")
+    notebook = open_notebook(SETUP, NAMES, "%bincount np.arange(10**5) ** 2 % 50_000", FORMULA)
     notebook.command("notebook:run-all-cells")
     cell = notebook.cell(1)
     expect(cell.locator(".dlnb-status")).to_have_text("running")
@@ -32,6 +33,8 @@ def test_progress_then_a_distribution_that_survives_a_reload_and_fits_a_narrow_w
     expect(cell.locator(".dlnb-result")).to_contain_text("imbalance 3 to 1")
     expect(cell.locator(".dlnb-result")).to_contain_text("Empty classes: 1 (<img src=x onerror='throw 1'>).")
     expect(cell.locator("tr").last.locator("td")).to_have_text(["2", "eel", "10", "25%", "2"])
+    expect(notebook.cell(3).locator("mjx-container")).to_have_count(1)  # So MathJax has had its turn.
+    assert "$1 to $2" in cell.locator("table").inner_text() and not cell.locator("mjx-container").count()
     notebook.command("application:toggle-left-area")
     notebook.page.set_viewport_size({"width": 480, "height": 2400})
     for result in (cell.locator(".dlnb-result"), notebook.cell(2).locator(".dlnb-result")):
