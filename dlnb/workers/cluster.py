@@ -73,8 +73,11 @@ class Cluster:
     def __repr__(self) -> str:
         return view.summary(self._condition(ask=False))
 
-    def _repr_html_(self) -> str | None:
-        return None if view.is_this_cell(self._shown_in) else view.page(self._condition())
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        if view.is_this_cell(self._shown_in):
+            return {"text/plain": f"<cluster {self.name}>"}  # Its state would go stale below the live panel.
+        condition = self._condition()
+        return {"text/plain": view.summary(condition), "text/html": view.page(condition)}
 
     def run(self, function: Callable[..., Any], *args: Any, per_gpu: bool = False) -> list[Any]:
         """Calls `function(*args)` on every worker, or for every GPU, and returns the results by rank."""

@@ -99,7 +99,9 @@ def test_the_commands_of_the_magic_and_of_the_terminal_share_a_cluster(cloud, tm
     with kernels.start(tmp_path) as kernel:
         assert re.search(r"mine +up +1 . m5.large in us-east-1 +\$0.112", kernel.run("%load_ext dlnb\n%ec2 list").text)
         assert "now ends at" in str(kernel.run("%ec2 extend mine 90m").displays)
-        assert any(kernels.WIDGET in shown for shown in kernel.run("%ec2 attach mine --out box").displays)
+        attached = kernel.run("%ec2 attach mine --out box")
+        assert any(kernels.WIDGET in shown for shown in attached.displays) and attached.text == "<cluster mine>"
+        assert kernel.run("box").text == "<cluster mine: 1 \xd7 m5.large in us-east-1, up, $0.112 an hour>"
         assert kernel.run("%%remote box --out x\nx = 5").status == "ok" and kernel.run("x").text == "5"
         assert "mine is terminated" in str(kernel.run("%ec2 terminate box").displays)
     assert not cloud.instances() and "no cluster named mine" in dlnb("terminate", "mine", status=2)
