@@ -28,6 +28,8 @@ class Tree:
         self._extra = Memory(0, 0)  # What the children add, as of the last reading of PSS.
         self._private: dict[int, int] = {}  # Each child's memory at that time.
         self._scan_due = self._pss_due = 0.0
+        with contextlib.suppress(*_GONE):  # Now, or all that the children have used so far would later count as new.
+            self._scan(-math.inf)
 
     @property
     def pids(self) -> list[int]:
@@ -45,10 +47,7 @@ class Tree:
         """Looks for children and reads PSS, as often as that is cheap."""
         now, start = time.perf_counter(), time.thread_time()
         if now >= self._scan_due:
-            found = self._root.children(recursive=True)
-            self._wanted = {child: self._wanted.get(child) or self._is_wanted(child) for child in found}
-            self._children = {child.pid: child for child in found if self._wanted[child]}
-            self._scan_due = now + min(5.0, _THRIFT * (time.thread_time() - start))
+            self._scan(now)
         if self._children and (now >= self._pss_due or not self._private):
             self._share_out()
             self._pss_due = now + min(10.0, _THRIFT * (time.thread_time() - start))
@@ -83,6 +82,12 @@ class Tree:
                     with contextlib.suppress(*_GONE):
                         count += _read(f"{task}/stat").rpartition(b") ")[2][:1] == b"R"
         return count
+
+    def _scan(self, now: float) -> None:
+        start, found = time.thread_time(), self._root.children(recursive=True)
+        self._wanted = {child: self._wanted.get(child) or self._is_wanted(child) for child in found}
+        self._children = {child.pid: child for child in found if self._wanted[child]}
+        self._scan_due = now + min(5.0, _THRIFT * (time.thread_time() - start))
 
     def _is_wanted(self, child: Any) -> bool:
         try:

@@ -58,6 +58,18 @@ def test_the_work_of_a_child_and_of_the_disk_counts(home):
     assert len(rec._history.by_core()) == len(os.sched_getaffinity(0)) and rec._history.highest("written") is not None
 
 
+def test_what_a_child_did_before_does_not_count():
+    code = "import time\nwhile time.process_time() < 2: pass\nprint(flush=True)\ninput()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        before = time.process_time()
+        with dlnb.profile(progress=False) as rec:
+            until(lambda: len(sampled(rec)) > 15)
+        own = time.process_time() - before
+        child.communicate(b"\n")
+    assert sum(each.values["cpu"] * (each.end - each.start) for each in sampled(rec)) < own + 0.5
+
+
 def test_memory_that_forked_children_share_counts_once():
     held, context = b"x" * 500_000_000, multiprocessing.get_context("fork")
     tree, ended = Tree(os.getpid()), context.Event()
