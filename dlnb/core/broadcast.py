@@ -1,8 +1,11 @@
 """How a profiler hears the other features, which don't know of it. It also hears some of a run's events."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+from dlnb.core.events import Started
 
 
 class Spent(NamedTuple):
@@ -28,9 +31,16 @@ class Claimed(NamedTuple):
     """While this holds, the thread that says so reports its own steps, and its calls to torch are not to be counted."""
 
     claimed: bool
+    started: Started | None = None
 
 
 _listeners: list[Callable[[object], None]] = []
+_claims: dict[int, Started | None] = {}
+
+
+def claims() -> dict[int, Started | None]:
+    """For a listener that comes late: the threads that are claimed, each with how its run began."""
+    return _claims.copy()
 
 
 def publish(event: object) -> None:
@@ -49,9 +59,12 @@ def listening(listener: Callable[[object], None]) -> Iterator[None]:
 
 
 @contextmanager
-def claimed() -> Iterator[None]:
-    publish(Claimed(True))
+def claimed(started: Started | None = None) -> Iterator[None]:
+    thread = threading.get_ident()
     try:
+        _claims[thread] = started
+        publish(Claimed(True, started))
         yield
     finally:
+        _claims.pop(thread, None)
         publish(Claimed(False))

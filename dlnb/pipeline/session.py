@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dlnb.core.broadcast import claimed, publish
+from dlnb.core.broadcast import claimed
 from dlnb.core.errors import Failed, Lost
 from dlnb.core.events import Ended, Event, Noted, Saved
 from dlnb.pipeline import checking, failures, generators, lineage, resuming, setup, storable
@@ -111,7 +111,8 @@ class Session:
             feed, validation, request.calendar, learner.optimizer, scheduler, folder, identity, site.fragile
         )
         self._trainer = Trainer(engine, course)
-        self._opening.append(choice.plan._started(request.calendar.total_steps(feed.length), request.calendar.epochs))
+        self._started = choice.plan._started(request.calendar.total_steps(feed.length), request.calendar.epochs)
+        self._opening.append(self._started)
         if folder and saved:
             self._trainer.load(saved)
             history = self._trainer.history
@@ -163,8 +164,7 @@ class Session:
         trainer, began = self._trainer, time.perf_counter()
         status, report = "failed", ""
         try:
-            with self._cleanup, claimed(), torch.inference_mode(False):
-                publish(self._opening[0])
+            with self._cleanup, claimed(self._started), torch.inference_mode(False):
                 ending = self._site.train(trainer, self._view.emit)
             status = ending
         except KeyboardInterrupt as error:

@@ -40,13 +40,14 @@ class Profile:
         return self._open()
 
     def _open(self, stop: Callable[[], None] | None = None) -> Recording:
+        """One with a `stop` is a monitor, which watches the whole kernel."""
         if self._entered:
             raise Busy("This profile has been used. Call dlnb.profile() again for a new one.")
         self._entered = True
         is_open = False
         try:
             with deferred():
-                self._session.open(lambda: self._view.open(stop))
+                self._session.open(lambda: self._view.open(stop), every_run=bool(stop))
                 is_open = True
         except BaseException:
             self._close("interrupted") if is_open else self._view.close()

@@ -23,6 +23,7 @@ _OPS_AFTER, _SYNCS_AFTER = 2, 8  # Steps.
 
 class Listener(Protocol):
     ops: bool
+    deaf_to: set[int]  # The threads of runs whose steps are not its own.
 
     def take(self, record: Steps | Facts | Sample) -> None: ...
 
@@ -35,7 +36,7 @@ class _Hooks:
         self._look: ExitStack | None = None  # A closer look that is under way.
         self._look_ends = self._steps = 0
         self._rivals: set[int] = set()
-        self._pipeline = Pipeline(self._step_ended, self._tell)
+        self._pipelines: dict[int, Pipeline] = {}  # By thread.
         self._ranks = Ranks()
         self._forward: Any = None
         self._clock: cuda.Clock | None = None
@@ -46,6 +47,10 @@ class _Hooks:
 
     def install(self) -> None:
         self._stack.enter_context(broadcast.listening(self._hear))
+        for thread, started in broadcast.claims().items():
+            self._claim(thread, started)
+        for thread in self.stepper.muted - broadcast.claims().keys():  # It has ended meanwhile.
+            self._release(thread)
         self._stack.enter_context(patches.once_imported("torch", self._hook_torch))
         self._stack.enter_context(patches.once_imported("keras", self._hook_keras))
 
@@ -84,16 +89,26 @@ class _Hooks:
             keras_hooks.install(self._stack, self.stepper, self._tell)
 
     def _hear(self, event: object) -> None:
-        if isinstance(event, events.Used):
-            self._hand_out(*self._ranks.hear(event))
-            return
-        if not isinstance(event, broadcast.Claimed):
-            self._pipeline.hear(event)
-            return
         thread = threading.get_ident()
-        if thread == self.stepper.owner:
-            self.stepper.pause()
-        (self.stepper.muted.add if event.claimed else self.stepper.muted.discard)(thread)
+        if isinstance(event, broadcast.Claimed):
+            if thread == self.stepper.owner:
+                self.stepper.pause()
+            self._claim(thread, event.started) if event.claimed else self._release(thread)
+        elif isinstance(event, events.Used):
+            self._hand_out(*self._ranks.hear(event))
+        elif (pipeline := self._pipelines.get(thread)) and any(thread not in each.deaf_to for each in self.listeners):
+            pipeline.hear(event)
+
+    def _claim(self, thread: int, started: events.Started | None) -> None:
+        self.stepper.muted.add(thread)
+        if started:
+            self._pipelines[thread] = Pipeline(started, self._step_ended, self._tell)
+
+    def _release(self, thread: int) -> None:
+        self.stepper.muted.discard(thread)
+        self._pipelines.pop(thread, None)
+        for listener in self.listeners:
+            listener.deaf_to.discard(thread)  # Another thread may get its number.
 
     def _step_ended(self, step: Steps) -> None:
         graphs = _graphs()
@@ -171,9 +186,10 @@ class _Hooks:
                 look.close()
 
     def _hand_out(self, *new: Steps | Facts | Sample) -> None:
-        for record in new:
-            for listener in self.listeners:
-                listener.take(record)
+        for listener in self.listeners:
+            if not (listener.deaf_to and threading.get_ident() in listener.deaf_to):
+                for record in new:
+                    listener.take(record)
 
     def _tell(self, facts: dict[str, Any]) -> None:
         self._hand_out(Facts(facts))

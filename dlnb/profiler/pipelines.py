@@ -10,17 +10,14 @@ from dlnb.profiler.records import Steps
 
 
 class Pipeline:
-    def __init__(self, emit: Callable[[Steps], None], tell: Callable[[dict[str, Any]], None]) -> None:
-        self._emit, self._tell = emit, tell
-        self._started: Started | None = None
+    def __init__(self, started: Started, emit: Callable[[Steps], None], tell: Callable[[dict[str, Any]], None]) -> None:
+        self._stages, self._emit, self._tell = started.stages, emit, tell
         self._busy: dict[int, float] = {}
         self._timings = 0
         self._forward = 1 / 3  # Its share of the passes. They overlap, so the latest timeline divides their time.
 
     def hear(self, event: object) -> None:
-        if isinstance(event, Started):
-            self._started, self._busy, self._timings = event, {}, 0
-        elif isinstance(event, Timed) and event.spans:
+        if isinstance(event, Timed) and event.spans:
             self._time(event)
         elif isinstance(event, Spent):
             forward, seconds = self._forward * event.passes, event.end - event.start
@@ -37,7 +34,7 @@ class Pipeline:
             self._busy = {}
         for span, length in lengths:
             self._busy[span.stage] = self._busy.get(span.stage, 0) + length
-        known = self._started.stages if self._started else ()
+        known = self._stages
         stages = [
             {
                 "seconds": busy / max(1, self._timings - 1),

@@ -70,6 +70,11 @@ def warnings(history: History) -> list[str]:
         )
         how = "The process was killed" if history.status == "killed" else "The recording breaks off"
         found.append(f"{how} after {format_duration(history.seconds)}.{state}")
+    if facts.get("beside_a_run"):
+        found.append(
+            "A run was training in the background. Its steps are left out here, but its CPU and memory count. "
+            "%dperf, alone on a line, watches it too."
+        )
     if "no_sampler" in facts:
         found.append(
             f"CPU, memory and GPU readings are {_UNAVAILABLE}, since the sampler's process {facts['no_sampler']}."

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from dlnb.core import broadcast
 from dlnb.core.errors import in_brief
 from dlnb.machine import gpus
 from dlnb.machine.processes import own_peak
@@ -37,8 +38,10 @@ class Session:
         self._torch_read = 0.0
         self.pid = os.getpid()
 
-    def open(self, meanwhile: Callable[[], None]) -> None:
-        """`meanwhile` is called while the sampler starts."""
+    def open(self, meanwhile: Callable[[], None], every_run: bool) -> None:
+        """`meanwhile` is called while the sampler starts. Only with `every_run` do runs count that began before."""
+        self.deaf_to = set() if every_run else broadcast.claims().keys() - {threading.get_ident()}
+        self._facts |= {"beside_a_run": True} if self.deaf_to else {}
         with ExitStack() as stack:
             self._origin, self._peak = time.perf_counter(), own_peak()
             self._link = Link(self._origin, self._interval, self._facts)

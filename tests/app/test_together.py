@@ -80,6 +80,34 @@ uneven = nn.Sequential(*model, Slow())
     assert "dlnb-badge" in badge and "stage-imbalance" not in badge
 
 
+def test_a_background_run_counts_once_in_a_monitor_and_not_in_a_cells_profile(kernel):
+    kernel.run("""
+import threading
+turns = threading.Semaphore(0)
+def gated():
+    for batch in list(data)[:1] * 21:
+        turns.acquire()
+        yield batch
+def advance(steps):
+    goal = len(run.losses) + steps
+    turns.release(steps)
+    while len(run.losses) < goal:
+        time.sleep(0.01)
+    time.sleep(0.5)
+turns.release()
+run = %gpipe model gated() --loss cross_entropy --stages 2 --chunks 2 --steps 21 --background --progress off
+own = nn.Linear(2, 2)
+sgd = torch.optim.SGD(own.parameters(), 0.1)
+while not run.losses:
+    time.sleep(0.01)
+time.sleep(0.5)""")
+    loop = "for _ in range(7):\n    own(torch.ones(2)).sum().backward()\n    sgd.step()"
+    cell = kernel.run(f"%%dperf --out rec\nadvance(10)\n{loop}")
+    assert kernel.run("rec.steps").text == "7" and "Its steps are left out" in cell.displays[-1]["text/plain"]
+    kernel.run("%dperf --out rec\nadvance(10)\n%dperf off\nrun.wait()")
+    assert kernel.run("rec.steps").text == "10" and re.search(r"^2 +cpu ", kernel.run("print(rec)").text, re.M)
+
+
 def test_a_wrong_word_after_a_switch_gets_the_right_ones(kernel):
     assert (
         "--progress takes on, plain, off or a variable; got nope." in kernel.run("%bincount data --progress nope").text
