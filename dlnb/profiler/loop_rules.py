@@ -94,15 +94,17 @@ def slow_steps(evidence: Evidence) -> Rated | None:
         return None
     words = f"{len(slow):,} of {plural(evidence.total.steps, 'step')} took up to "
     words += f"{format_duration(max(step.longest for step in slow))}, where {format_duration(usual)} is usual."
+    during, besides = _taken_by_others(evidence, list(slow))
+    make_room = "Stop those programs, or leave them room with a lower torch.set_num_threads."
     if sum(lost for step, lost in slow.items() if step.compiles) > sum(slow.values()) / 2:
         words += f" torch.compile made {plural(sum(step.compiles for step in slow), 'new graph')} in them."
         advice = (
             "Pad the inputs to a few shapes, or compile with dynamic=True. "
             "torch._logging.set_logs(recompiles=True) tells what changed."
         )
-    elif (taken := _taken_by_others(evidence, list(slow))) > 0.35 * evidence.cores:
+    elif (taken := during - besides) > 0.35 * evidence.cores:
         words += f" Other programs took {taken:.1f} more of the {plural(evidence.cores, 'core')} during them."
-        advice = "Stop those programs, or leave them room with a lower torch.set_num_threads."
+        advice = make_room
     else:
         phase = max(range(len(PHASES)), key=lambda phase: _lost(phase, list(slow), plain))
         if phase == DATA and data_bound(evidence):
@@ -112,6 +114,9 @@ def slow_steps(evidence: Evidence) -> Rated | None:
             "data": "Some batches load slowly. Look for large files, a remote disk, or a shuffle buffer that refills.",
             "other": "Save, log or plot less often, or do it in a thread.",
         }.get(PHASES[phase], "Some batches cost far more than the rest. Cap their size, or group them by length.")
+        if PHASES[phase] not in ("data", "other") and during > 0.35 * evidence.cores:
+            words += f" Other programs kept {during:.1f} of the {plural(evidence.cores, 'core')} busy."
+            advice = f"{make_room} If the slow steps remain, cap the batches' size, or group them by length."
     return Rated(share, Finding("slow-steps", words, f"{advice} {gain(share)}"))
 
 
@@ -119,8 +124,8 @@ def _time(record: Steps) -> float:
     return (record.seconds - record.aside) / record.steps
 
 
-def _taken_by_others(evidence: Evidence, slow: list[Steps]) -> float:
-    """Cores, beyond what they take at other times. One taken core makes all of torch's threads wait."""
+def _taken_by_others(evidence: Evidence, slow: list[Steps]) -> tuple[float, float]:
+    """Cores, during the slow steps and at other times. One taken core makes all of torch's threads wait."""
     own = evidence.history.samples("cpu", evidence.start, evidence.end)
     ends = [each.end for each in own]
     during: list[float] = []
@@ -131,7 +136,7 @@ def _taken_by_others(evidence: Evidence, slow: list[Steps]) -> float:
             busy = sum(value for name, value in sample.values.items() if name.startswith("core"))
             is_slow = any(step.start < (sample.start + sample.end) / 2 < step.end for step in slow)
             (during if is_slow else besides).append(busy - statistics.fmean(used))
-    return statistics.median(during) - statistics.median(besides) if during and besides else 0
+    return (statistics.median(during), statistics.median(besides)) if during and besides else (0, 0)
 
 
 def _lost(phase: int, slow: list[Steps], plain: list[Steps]) -> float:
