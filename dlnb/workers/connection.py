@@ -17,11 +17,12 @@ from dlnb.workers.wire import GREETING, Wire
 
 SILENCE = 30.0  # Seconds without a heartbeat, after which a worker is lost.
 _last_used: weakref.WeakKeyDictionary[threading.Thread, "Connection"] = weakref.WeakKeyDictionary()
+_handing_over = threading.Lock()  # So that no connection is cut once another thread may have it.
 
 
 class Connection:
     def __init__(self, command: Sequence[str], title: str, on_beat: Callable[[Any], None] = lambda use: None) -> None:
-        self._title, self._on_beat = title, on_beat
+        self._title, self._on_beat, self._severed = title, on_beat, False
         self.socket, theirs = socket.socketpair()
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
@@ -78,10 +79,11 @@ class Connection:
 
     @property
     def is_open(self) -> bool:
-        return self.close.alive and self._process.poll() is None
+        return self.close.alive and not self._severed and self._process.poll() is None
 
     def sever(self) -> None:
-        """From any thread. The one that uses it gets an error."""
+        """From any thread. The one that uses it gets an error, unless it has its answer already."""
+        self._severed = True
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -103,13 +105,15 @@ class Connection:
 
 
 def sever(thread: threading.Thread) -> None:
-    if connection := _last_used.get(thread):
-        connection.sever()
+    with _handing_over:
+        if connection := _last_used.get(thread):
+            connection.sever()
 
 
 def let_go() -> None:
     """This thread has finished with its connection, which others may now use."""
-    _last_used.pop(threading.current_thread(), None)
+    with _handing_over:
+        _last_used.pop(threading.current_thread(), None)
 
 
 def _close(ours: socket.socket, process: subprocess.Popen[bytes], complaints: IO[bytes], owner: int) -> None:

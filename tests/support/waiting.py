@@ -1,4 +1,9 @@
+import contextlib
+import signal
+import sys
+import threading
 import time
+import traceback
 
 import psutil
 
@@ -17,3 +22,20 @@ def until(condition, seconds=60):
         assert time.monotonic() < end, "It never came about."
         time.sleep(0.03)
     return found
+
+
+@contextlib.contextmanager
+def interrupt_within(function):
+    """Interrupts the main thread once it is inside the function of that name."""
+    main = threading.main_thread().ident
+
+    def strike():
+        until(lambda: any(f.f_code.co_name == function for f, _ in traceback.walk_stack(sys._current_frames()[main])))
+        signal.pthread_kill(main, signal.SIGINT)
+
+    thread = threading.Thread(target=strike)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()

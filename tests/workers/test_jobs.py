@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import dlnb
-from tests.support.waiting import is_gone, until
+from tests.support.waiting import interrupt_within, is_gone, until
 
 
 def agent_of(cluster, index=0):
@@ -38,8 +38,10 @@ def test_jobs_run_in_order_with_their_inputs_and_outputs(pair, here, capsys):
     first = pair.submit(work, here / "go", inputs="data/x.txt", outputs={"out": "results", "absent": "absent"})
     second, third = pair.submit(lambda: "second"), pair.submit(lambda: "third")
     assert "only on the workers' disks" in capsys.readouterr().err
-    with pytest.raises(TimeoutError, match="It goes on"):
-        first.wait(timeout=0.3)
+    until(lambda: first.status == "running")
+    with pytest.raises(KeyboardInterrupt), interrupt_within("_poll"):
+        first.wait()
+    assert "goes on. job.cancel() ends it" in "".join(capsys.readouterr())
     second.cancel()
     assert [job.status for job in (first, second, third)] == ["running", "cancelled", "queued"]
     (here / "go").touch()
@@ -51,6 +53,14 @@ def test_jobs_run_in_order_with_their_inputs_and_outputs(pair, here, capsys):
     assert pair.jobs()[-3:] == [first, second, third]
     with pytest.raises(dlnb.Error, match="was cancelled"):
         second.wait()
+
+
+def test_a_connection_that_was_cut_after_its_answer_is_not_used_again(pair):
+    worker = pair._workers[0]
+    with worker.talk() as link:
+        link.ask("ping")
+        link.sever()
+    assert worker.ask("ping") is None and not worker.lost
 
 
 def test_a_failure_stops_the_other_worker_and_both_retry_with_no_notebook_watching(pair, here):
