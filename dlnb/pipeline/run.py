@@ -64,7 +64,10 @@ class Run:
 
     def wait(self) -> "Run":
         """Wait for the end, and raise the run's error if it failed. An interrupt ends only the wait."""
-        self._join()
+        try:
+            self._join()
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("The run goes on. Its stop() ends it.") from None
         if self.status == "failed" and self._error:
             raise self._error
         return self

@@ -14,6 +14,7 @@ import dlnb
 from dlnb.core.errors import Notice
 from dlnb.pipeline.checkpoint import Folder
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp, plain_loop, sgd
+from tests.support.waiting import interrupt_within
 
 
 def test_a_run_is_plain_data_with_a_short_repr_and_a_figure():
@@ -32,8 +33,13 @@ def test_a_background_run_frees_the_caller_and_equals_the_plain_loop():
     model = mlp(Tripwire(1, lambda _: go.wait(30) and None))
     run = fit(model, batches(), optimizer=sgd(model), stages=2, chunks=3, epochs=2, background=True)
     assert run.status == "running"
-    with pytest.raises(RuntimeError, match="Another run is training this model"):
+    with pytest.raises(RuntimeError, match=r"Another run is training this model.*last_run\(\).stop"):
         fit(model, batches())
+    fit(mlp(nn.Identity()), batches())
+    with pytest.raises(RuntimeError, match=r"Another run is training this model.*the run that its line gave"):
+        fit(model, batches())
+    with pytest.raises(KeyboardInterrupt, match="The run goes on"), interrupt_within("_join"):
+        run.wait()
     go.set()
     assert run.wait().status == "finished"
     assert_same(run.losses, plain_loop(reference, batches(), F.cross_entropy, sgd(reference), epochs=2))
