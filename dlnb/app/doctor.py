@@ -125,4 +125,8 @@ def _notebook() -> Iterator[Check]:
         yield Check(there, "Lab extension", f"For JupyterLab {lab}." if there else _REBUILD)
     wanted = {"sklearn": "scikit-learn"} | {name: name for name in ("transformers", "keras", "jax", "tensorflow")}
     missing = " ".join(name for module, name in wanted.items() if not find_spec(module))
-    yield Check(not missing, "Examples", f"Some need more. Run: pip install {missing}" if missing else "All run.")
+    yield Check(
+        not missing,
+        "Examples",
+        f"Some need more. Run: pip install {missing}" if missing else "Their packages are installed.",
+    )

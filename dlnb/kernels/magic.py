@@ -15,7 +15,7 @@ Count labels, and show their distribution, imbalance, empty classes and balancin
 LABELS is a tensor, an array, a list or a column, of any shape; or a Dataset or DataLoader,
 whose targets are counted. Labels of -100 are left out. Values are Python expressions.
 
-The result has counts, weights, imbalance, empty and plot(). From plain Python, call
+The result has counts, weights, imbalance, empty, names and plot(). From plain Python, call
 dlnb.kernels.distribution. For the counts alone, call dlnb.bincount.
 """
 _FLAGS = (

@@ -132,7 +132,10 @@ class Layout:
 
 def _size(name: str, value: Any) -> int:
     if isinstance(value, str) and not value.isdecimal():
-        value = parse_size(value)
+        try:
+            value = parse_size(value)
+        except BadValue as error:
+            raise BadValue(f"`{name}`: {error}") from None
     size = positive(name, int(value) if isinstance(value, str) else value) or 0
     if size < 1000:
         raise BadValue(f"`{name}` is {value} bytes. Give it a unit, like 8GB.")

@@ -91,6 +91,8 @@ class Dperf:
         assert match
         flags, rest = match[1], match[2].strip()
         first, *others = rest.split(None, 1) or [""]
+        if is_cell and first in _COMMANDS:
+            raise BadValue(f"%dperf {first} takes one percent sign.")
         if is_cell:
             flags, rest = line, ""
         elif rest.startswith("#"):

@@ -11,7 +11,7 @@ _MIXED = {"bf16": True, "bfloat16": True, "mixed_bfloat16": True, "float32": Fal
 def positive(**given: Any) -> None:
     for name, value in given.items():
         if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
-            raise BadValue(f"`{name}` must be a whole number from 1 up; got {value!r:.60}.")
+            raise BadValue(f"`{name}` must be a whole number, 1 or more; got {value!r:.60}.")
 
 
 def is_mixed(precision: Any) -> bool:

@@ -1,6 +1,7 @@
 """`%%tpu` and `%tpu`."""
 
 import ast
+import re
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
     if cell is not None:
         with TPU.errors(_USAGE):
             # Flags may name what the cell defines, so at first only those that name nothing are read.
-            known = constants(line, _FLAGS)
+            known = constants(line, _FLAGS, {*before, *(scope or ()), *re.findall(r"\w+", cell)})
         with TPU.errors():
             _choices(known)
             models.require()
@@ -53,7 +54,11 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
                 raise BadValue("A %%tpu cell can't await. Do that in the cell before.")
         value = source.run()
     with TPU.errors(_USAGE):
-        given, options = parse(line, () if cell is not None else ("MODEL",), _FLAGS, {**shell.user_ns, **(scope or {})})
+        names = {**shell.user_ns, **(scope or {})}
+        path = re.match(r"\s*([\w./~-]+\.(keras|h5))(?!\S)", line)
+        if path and path[1].partition(".")[0] not in names:
+            raise BadValue(f"A file's path needs quotes: %tpu {path[1]!r}")
+        given, options = parse(line, () if cell is not None else ("MODEL",), _FLAGS, names)
     with TPU.errors():
         _choices(options)
         model = given[0] if given else _find(shell.user_ns, before, shell.transform_cell(cell), value, options)
@@ -100,6 +105,8 @@ def _choices(options: dict[str, Any]) -> None:
         name = options.get(flag, "_")
         if not is_variable(name):
             raise BadValue(f"`{flag}` takes a variable's name; got {name!r}.")
+    if (name := options.get("out", "tpu_model")) == options.get("report", "tpu_report"):
+        raise BadValue(f"`out` and `report` both name {name}. Give each a variable of its own.")
 
 
 def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any, options: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from dlnb.core.units import format_size
+from dlnb.core.units import format_size, plural
 from dlnb.tpu import hosted, models
 from dlnb.tpu.backend import Operation
 from dlnb.tpu.compiler import Answer
@@ -105,7 +105,7 @@ def padding(calls: list[Call], target: Target, rows: int) -> Iterator[Finding]:
             fewer = f", and {wide - _LANES} less" if wide > _LANES else ""
             yield finding("padding", layer, what, f"A width of {wide} would cost the same{fewer}.")
     if (each := -(-rows // target.devices)) % 8 and each < 32:
-        evidence = f"Each device gets {each} rows, which are padded to {-(-each // 8) * 8}."
+        evidence = f"Each device gets {plural(each, 'row')}, padded to {-(-each // 8) * 8}."
         yield Finding("padding", None, evidence, f"Use a batch size that {8 * target.devices} divides.")
 
 

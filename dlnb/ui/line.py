@@ -4,7 +4,7 @@ import ast
 import builtins
 import keyword
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from dlnb.ui.words import words
 
 _SWITCH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _DEVICES = re.compile(r"(cpu|cuda|mps|xpu|gpu)(:\d+)?(\s*,\s*[\w:]+)*")
-
+_WORD = re.compile(r"([^\W\d]\w*)(-\w+)*")  # A cluster is named like g5-2xlarge.
 _NAMES = re.compile(r"(?!\d+\s*(,|$))\w+(\.\w+)*(\s*,\s*\w+(\.\w+)*)*")
 
 
@@ -59,12 +59,14 @@ def parse(
     return args, {flag.keyword: _read(flag, text, scope) for flag, text in texts.items()}
 
 
-def constants(line: str, flags: Sequence[Flag]) -> dict[str, Any]:
-    """Checks a line of flags, and reads those whose values need no variable."""
+def constants(line: str, flags: Sequence[Flag], variables: Container[str]) -> dict[str, Any]:
+    """Checks a line of flags, and reads those whose values need none of the `variables` that there may be."""
     loose, texts = _assign(words(line), 0, flags)
     if loose:
         raise BadValue(f"{loose[0]} is one word too many. Above a cell, the line takes only flags.")
     plain = {flag: text for flag, text in texts.items() if text.isdigit() or flag.kind == "literal"}
+    switches = ((flag, text) for flag, text in texts.items() if flag.kind == "switch" and text.isidentifier())
+    plain |= {flag: text for flag, text in switches if text not in variables}
     return {flag.keyword: _read(flag, text, {}) for flag, text in plain.items() if "{" not in text}
 
 
@@ -157,7 +159,7 @@ def _read(flag: Flag, text: str, scope: dict[str, Any]) -> Any:
     if flag.kind == "names" and _NAMES.fullmatch(text) and not _gives_balance(text, scope):
         return text
     if text not in scope:
-        itself = flag.kind == "named" and text.isidentifier() and text != "None"
+        itself = flag.kind == "named" and (word := _WORD.fullmatch(text)) and word[1] not in (*scope, "None")
         if itself or text in flag.choices or (flag.kind == "devices" and _DEVICES.fullmatch(text)):
             return text
         if flag.kind == "switch" and text.isidentifier():

@@ -25,7 +25,7 @@ Launch EC2 workers that end themselves when idle or out of time.
     %ec2 extend NAME TIME         move the end that --max-time set
     %ec2 terminate NAME           end it, and remove its group and keys
 
-The cluster has run, submit, jobs, put, get and terminate, and %%remote runs a cell on it.
+The cluster has run, submit, jobs, put, get, extend and terminate. %%remote runs a cell on it.
 From plain Python, use dlnb.workers.ec2. dlnb.workers.local(2) needs no AWS account.
 """
 _LAUNCH = (
@@ -61,7 +61,7 @@ _COMMANDS = {
 _ABOUT_REMOTE = """
 Run this cell on every worker of a cluster.
 
-    %%remote CLUSTER [flags]
+    %%remote CLUSTER [flags]      a cluster, or its name
 
 The cell sees the notebook's functions, classes and modules, and the variables named by --in.
 What it defines stays on the workers for the next %%remote cell. An interrupt stops it there.
@@ -139,8 +139,8 @@ def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | Non
     with REMOTE.errors("\nUsage: %%remote CLUSTER [flags] above a cell. %%remote? lists the flags."):
         if cell is None:
             raise BadValue("%%remote takes two percent signs, and the cell below it.")
-        (cluster,), options = parse(line, ("CLUSTER",), _REMOTE, names)
-        if not _is_cluster(cluster):
+        (cluster,), options = parse(_with_name_quoted(line, names), ("CLUSTER",), _REMOTE, names)
+        if not (_is_cluster(cluster) or isinstance(cluster, str)):
             raise BadType(f"CLUSTER is a {type(cluster).__name__}. Get one from %ec2 or dlnb.workers.local(2).")
         for name in options.get("in", ()):
             if name not in names:
@@ -159,16 +159,25 @@ def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | Non
             raise
 
 
+def _with_name_quoted(line: str, names: dict[str, Any]) -> str:
+    """A cluster's own name serves where no variable has it."""
+    from dlnb.workers import records
+
+    first = "".join(line.split()[:1])
+    return line.replace(first, repr(first), 1) if first and first not in names and records.named(first) else line
+
+
 def _run_cell(
-    cluster: "Cluster", title: str, code: str, names: dict[str, Any], options: dict[str, Any]
+    cluster: "Cluster | str", title: str, code: str, names: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
-    from dlnb.workers import sources, view
+    from dlnb.workers import listing, sources, view
     from dlnb.workers.agent.cells import run_cell
     from dlnb.workers.events import Printed
 
     given, wanted = {name: names[name] for name in options.get("in", ())}, options.get("out", [])
     args = (title, code, given, _definitions(code, names), wanted)
     with view.showing() as emit:
+        cluster = listing.attach(cluster, emit) if isinstance(cluster, str) else cluster
         results = cluster._call(run_cell, args, options.get("per_gpu", False), emit, sources.imported_by_text(code))
         results = [each or (None, {}) for each in results]
         for rank, (shown, _) in enumerate(results):
@@ -176,7 +185,12 @@ def _run_cell(
                 emit(Printed("stdout", f"[{rank}] " * (len(results) > 1) + shown + "\n"))
         found = {name: [each.get(name) for _, each in results] for name in wanted if any(name in v for _, v in results)}
         if absent := [name for name in wanted if name not in found]:
-            emit(Noted(f"No worker has a variable {', '.join(absent)}, so here it is as it was.", warning=True))
+            emit(
+                Noted(
+                    f"No worker has a variable {', '.join(absent)}, so the notebook's, if any, is unchanged.",
+                    warning=True,
+                )
+            )
         if found and len(results) > 1:
             emit(Noted(f"Fetched as lists by rank: {', '.join(found)}."))
     return {name: values if len(values) > 1 else values[0] for name, values in found.items()}

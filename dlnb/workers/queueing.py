@@ -46,7 +46,7 @@ class Request:
 def submit(workers: Sequence[Worker], request: Request, emit: Emit) -> int:
     """Returns the job's number."""
     if type(request.retries) is not int or request.retries < 0:
-        raise BadValue(f"`retries` is a whole number from 0; got {request.retries!r}.")
+        raise BadValue(f"`retries` must be a whole number, 0 or more; got {request.retries!r}.")
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         job = _Submission(workers, request, Path(scratch), emit)
         # One at a time, so that all workers have their jobs in the same order.

@@ -152,4 +152,4 @@ def check_name(name: object) -> str:
 
 def check_count(count: object) -> None:
     if type(count) is not int or count < 1:
-        raise BadValue(f"`count` is a whole number from 1; got {count!r}.")
+        raise BadValue(f"`count` must be a whole number, 1 or more; got {count!r}.")

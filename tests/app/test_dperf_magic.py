@@ -104,6 +104,7 @@ def test_summaries_and_a_monitor_across_cells(kernel):
         ("%%dperf --out a.dperf\n1", "--out takes a variable's name"),
         ("%%dperf --interval 0\n1", "--interval must be from 10ms"),
         ("%dperf --progress plane 1", "--progress takes on, plain, off or a variable; got plane. Did you mean plain?"),
+        ("%%dperf on\n1", "%dperf on takes one percent sign"),
         ("%dperf of", "Did you mean off"),
         ("%dperf off --ops", "takes no --ops"),
     ],

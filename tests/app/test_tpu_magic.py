@@ -51,8 +51,11 @@ def test_the_outermost_model_is_found_and_flags_may_name_what_the_cell_defines(k
     [
         ("%%tpu --target v9\nran = True", "Known: v2-8"),
         ("%%tpu --batchsize 8\nran = True", "Did you mean --batch-size"),
+        ("%%tpu --progress plian\nran = True", "Did you mean plain"),
+        ("%%tpu --out a --report a\nran = True", "--out and --report both name a"),
         ("%%tpu\na, b = make(), make()", "several models: a, b. Choose one with --model"),
         ("%%tpu\n1", "made no model"),
+        ("%tpu saved/model.keras", "needs quotes: %tpu 'saved/model.keras'"),
         ("%tpu", "MODEL is missing"),
         ("%tpu keras.Sequential()", "not built"),
     ],

@@ -31,6 +31,11 @@ def test_a_cell_sees_definitions_and_what_is_sent_and_keeps_its_own(kernel):
     assert kernel.run("%%remote both\nscaled(1)").text == "[0] 'own'\n[1] 'own'\n"
 
 
+def test_a_cluster_goes_by_its_name_too(kernel):
+    kernel.run("%%remote both\nmark = 3")
+    assert [kernel.run(f"%%remote {name}\nmark").text for name in ("magic", "'magic'")] == ["[0] 3\n[1] 3\n"] * 2
+
+
 def test_errors_show_the_users_lines_and_none_of_ours(kernel):
     cell = kernel.run("secret = 1\ndef broken():\n    return 1 / 0")
     cell = kernel.run("%%remote both\npass\nbroken()")

@@ -22,6 +22,7 @@ def read(line):
         ("--epochs n --lr 1e-3 --batch_size=32", {"epochs": 3, "lr": 0.001, "batch_size": 32}),
         ("--steps n * 2 --seed -1 # --epochs 4", {"steps": 6, "seed": -1}),
         ("--loss mse --optimizer adam", {"loss": "mse", "optimizer": "MINE"}),
+        ("--on g5-2xlarge --loss n-1", {"on": "g5-2xlarge", "loss": 2}),
         ("--optimizer 'adam'", {"optimizer": "adam"}),
         ("--balance 2,3 --chunks auto", {"balance": (2, 3), "chunks": "auto"}),
         ("--balance [n, 1] --schedule 1f1b", {"balance": [3, 1], "schedule": "1f1b"}),
