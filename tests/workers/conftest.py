@@ -6,8 +6,9 @@ from tests.support import sshd
 
 @pytest.fixture(scope="module")
 def pair():
-    with dlnb.workers.local(2, name="pair", env={"HF_TOKEN": "hf_secret_value", "MODE": "training"}) as cluster:
-        yield cluster
+    cluster = dlnb.workers.local(2, name="pair", env={"HF_TOKEN": "hf_secret_value", "MODE": "training"})
+    yield cluster
+    cluster.terminate(fetch=False)  # What a failed test left unfetched would land in the checkout.
 
 
 @pytest.fixture
