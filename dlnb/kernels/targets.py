@@ -42,9 +42,9 @@ class Targets:
         self.unit = "batch" if getattr(source, "batch_sampler", None) is not None else "item"
         self.total = None if self.is_whole else _length(source)
         self._source = source
-        if not (
-            self.is_whole or isinstance(source, Iterable) or (self.total is not None and hasattr(source, "__getitem__"))
-        ):
+        has_items = isinstance(source, Iterable) or (self.total is not None and hasattr(source, "__getitem__"))
+        is_model = torch and isinstance(source, torch.nn.Sequential)  # Its items are layers.
+        if is_model or not (self.is_whole or has_items):
             raise BadType(
                 f"`labels` must be an array, a list, a Dataset or a DataLoader; got a {type(source).__name__}."
             )

@@ -137,6 +137,7 @@ def test_one_hot_labels_get_a_warning_and_binary_ones_none(capsys):
         (DataLoader(TensorDataset(Y), 3), {"size": 3}, r"In batch 0, the target\[1\] is 3, but `size` is 3"),
         (Stream(), {"target": "label"}, "Did you mean labels"),
         ([{"kind": 1}], {}, "Choose among kind with `target`"),
+        (torch.nn.Sequential(torch.nn.ReLU()), {}, "a Dataset or a DataLoader; got a Sequential"),
         (LABELS, {"names": "abcd"}, "must be a list"),
         (LABELS, {"names": {"a", "b"}}, "must be a list"),
         (LABELS, {"ignore": "pad"}, "must be an integer"),
