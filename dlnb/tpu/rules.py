@@ -105,8 +105,9 @@ def padding(calls: list[Call], target: Target, rows: int) -> Iterator[Finding]:
             fewer = f", and {wide - _LANES} less" if wide > _LANES else ""
             yield finding("padding", layer, what, f"A width of {wide} would cost the same{fewer}.")
     if (each := -(-rows // target.devices)) % 8 and each < 32:
-        evidence = f"Each device gets {plural(each, 'row')}, padded to {-(-each // 8) * 8}."
-        yield Finding("padding", None, evidence, f"Use a batch size that {8 * target.devices} divides.")
+        padded = -(-each // 8) * 8
+        evidence = f"Each device gets {plural(each, 'row')}, padded to {padded}."
+        yield Finding("padding", None, evidence, f"A batch size of {padded * target.devices} would fill them.")
 
 
 def uneven(rows: int, target: Target) -> Iterator[Finding]:

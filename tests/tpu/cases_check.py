@@ -184,6 +184,13 @@ def test_a_subclassed_model_and_an_old_file(tmp_path):
     assert check(str(tmp_path / "old.h5")).compiles
 
 
+def test_a_small_uneven_batch_is_told_what_evens_it_and_what_fills_it(monkeypatch):
+    monkeypatch.setattr(compiler, "absence", lambda: "No compiler.")
+    report = check(mlp(layers.Dense(128)), batch_size=7)
+    fixes = {each.kind: each.advice for each in report.findings if not each.layer}
+    assert fixes == {"uneven-batch": "Use a batch size of 8.", "padding": "A batch size of 64 would fill them."}
+
+
 def test_without_libtpu_the_other_checks_run(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     report = check(wide(130), batch_size=250)
