@@ -10,7 +10,7 @@ from tests.support import kernel as kernels
 TOOLS = """
 # A traceback with context makes IPython keep each of its files, parsed, which is some MB for one of JAX's.
 %xmode Plain
-import asyncio, collections, contextlib, ctypes, gc, os, signal, sys, threading, comm, psutil
+import asyncio, collections, contextlib, ctypes, gc, os, re, signal, sys, threading, comm, psutil
 pair, spare = dlnb.workers.local(2, name="soak"), dlnb.workers.local(name="spare")
 opt = torch.optim.SGD(model.parameters(), 0.01)
 labels = torch.randint(5, (1000,))
@@ -34,7 +34,9 @@ def interrupted_after(seconds):
 
 def handles():
     links = ["/proc/self/fd/" + name for name in os.listdir("/proc/self/fd")]
-    return collections.Counter(os.path.realpath(link).split(":[")[0] for link in links if os.path.islink(link))
+    targets = [os.path.realpath(link) for link in links if os.path.islink(link)]
+    # Sockets, pipes and nameless files are counted by kind, since a connection that is made again has other inodes.
+    return collections.Counter(re.sub(":.[0-9]+.$|#[0-9]+ [(]deleted[)]", "", target) for target in targets)
 
 def children():
     found = set()
