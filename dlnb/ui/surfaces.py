@@ -111,7 +111,8 @@ class Widget:
 
     def finish(self, board: Board) -> None:
         try:
-            self.draw(board)
+            # The button goes now: beside a cell that holds the GIL, the picture can take a minute.
+            self._widget.send(self._frames.next(board) | {"stop": ""})
             # Replaced, not joined: a saved widget would show "model not found" in place of the HTML.
             self._slot.show(static_output.bundle(board, static_output.picture(board)))
         finally:

@@ -29,7 +29,7 @@ export interface Frame {
   number: number;
   snapshot: boolean;
   lines: Record<string, { start: number; points: Point[] }>;
-  /** Only in the first. */
+  /** Only in the first, and empty in the last. */
   stop?: string;
   top?: string;
   bottom?: string;

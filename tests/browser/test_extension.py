@@ -87,7 +87,8 @@ def test_the_side_panel_follows_a_busy_kernel_and_stops_its_background_run(open_
 
 def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
     endless = "def labels():\n    while True:\n        time.sleep(0.01)\n        yield data[0]\n%bincount labels()"
-    cells = [SETUP, TRAIN, endless, f"run = {TRAIN} --background", "%dperf", BUSY, SLOW_LOOP, "1 + 1"]
+    busy = BUSY.replace("del held", 'del held\nwhile not os.path.exists("end"):\n    time.sleep(0.05)')
+    cells = [SETUP, TRAIN, endless, f"run = {TRAIN} --background", "%dperf", busy, SLOW_LOOP, "1 + 1"]
     notebook = open_notebook(*cells)
     notebook.page.set_viewport_size({"width": 1100, "height": 4000})
     notebook.run(0)
@@ -120,8 +121,13 @@ def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
     notebook.start(5)
     for index in (3, 4):
         stop(index).click()
-        expect(status(index)).to_have_text("stopped")
+        expect(notebook.cell(index).locator(".dlnb-status")).to_have_text("stopped")
+        expect(stop(index)).to_have_count(0)
+    # The pictures need Python's lock a thousand times, so the cell lets go of it. It still runs.
     (notebook.path.parent / "enough").touch()
+    for index in (3, 4):
+        expect(status(index)).to_have_text("stopped")
+    (notebook.path.parent / "end").touch()
     expect(notebook.cell(5).locator(".jp-OutputArea-output")).to_have_text("not interrupted")
     expect(notebook.page.locator(".dlnb-stop")).to_have_count(0)
 
