@@ -53,13 +53,14 @@ def use(monkeypatch):
     return lambda fake: monkeypatch.setattr(cuda, "started", lambda: fake) or fake
 
 
-def run(seconds=0.0, after=loops.nothing):
+def run(seconds=0.0, after=loops.nothing, least=20):
     with dlnb.profile(progress=False) as rec:
         deadline = time.monotonic() + 60
         while not rec._history.facts.get("no_gpu") and "visible" not in rec._history.facts:
             assert time.monotonic() < deadline
             time.sleep(0.02)
-        loops.train(loops.small(loops.Planted(lambda: time.sleep(0.01))), loops.repeated(BATCH, seconds), after=after)
+        model = loops.small(loops.Planted(lambda: time.sleep(0.01)))
+        loops.train(model, loops.repeated(BATCH, seconds, least), after=after)
     return rec
 
 
@@ -157,7 +158,8 @@ def test_cuda_visible_devices(machine, listed, order, wanted):
 def test_findings(driver, use, case, allocated, kinds):
     driver(case)
     fake = use(allocated and FakeCuda(["MIG-a0ffee-0000" if case == "mig" else FIRST], allocated))
-    rec = run(1.5, fake.work(0.01) if fake else loops.nothing)
+    # Findings need a second on the device's clock, however slow this machine is.
+    rec = run(1.5, fake.work(0.01) if fake else loops.nothing, least=120)
     found = [each.kind for each in rec.findings]
     if "slow-steps" in found:  # The machine stalled, which is then named as the cause of the GPU's wait.
         kinds = [kind for kind in kinds if kind != "gpu-starved"]
