@@ -161,8 +161,6 @@ def test_findings(driver, use, case, allocated, kinds):
     # Findings need a second on the device's clock, however slow this machine is.
     rec = run(1.5, fake.work(0.01) if fake else loops.nothing, least=120)
     found = [each.kind for each in rec.findings]
-    if "slow-steps" in found:  # The machine stalled, which is then named as the cause of the GPU's wait.
-        kinds = [kind for kind in kinds if kind != "gpu-starved"]
     assert [kind for kind in found if kind not in ("cores-idle", "slow-steps")] == kinds
 
 
