@@ -25,7 +25,7 @@ _HOMES = {
     "plan": "pipeline.api",
     "profile": "profiler.api",
 }
-__getattr__, __dir__ = public.lazily(__name__, _HOMES, ("kernels", "pipeline", "profiler", "tpu", "workers"))
+__getattr__, __dir__ = public.lazily(__name__, _HOMES, ("pipeline", "profiler", "tpu", "workers"))
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,6 +1,7 @@
 """The code offers the names in docs/interface.md, and no others."""
 
 import ast
+import inspect
 import os
 import re
 import subprocess
@@ -8,15 +9,25 @@ import sys
 from pathlib import Path
 
 import dlnb
+from dlnb.kernels.census import distribution
+from dlnb.kernels.magic import BINCOUNT
+from dlnb.pipeline.magic import GPIPE
+from dlnb.pipeline.run import Run
 from dlnb.profiler.evidence import Finding
+from dlnb.profiler.magic import DPERF
+from dlnb.profiler.recording import Recording
 from dlnb.tpu import report
+from dlnb.tpu.magic import TPU
+from dlnb.workers.cluster import Cluster
 from dlnb.workers.job import Job
+from dlnb.workers.magic import EC2, REMOTE
 from tests.support import kernel as kernels
 from tests.support.plain import batches, fit, mlp
 
-DOCS = Path(__file__).parents[1] / "docs"
-ROWS = re.findall(r"^\| (.*?) \| (`.*) \|$", (DOCS / "interface.md").read_text("utf-8"), re.M)
+_, NAMES, ARGUMENTS, FLAGS = (Path(__file__).parents[1] / "docs/interface.md").read_text("utf-8").split("\n## ")
+ROWS = re.findall(r"^\| (.*?) \| (`.*) \|$", NAMES, re.M)
 LISTED = {re.sub(r"[\[`]|\]\(.*\)", "", owner): set(re.findall(r"`(\w+)`", names)) for owner, names in ROWS}
+TAKEN = {name: re.findall(r"\w+", rest) for name, rest in re.findall(r"^\| `(.*?)\(\)` \|(.*)", ARGUMENTS, re.M)}
 
 
 def offered(thing):
@@ -25,10 +36,31 @@ def offered(thing):
 
 def test_the_packages():
     packages = [name for name in LISTED if name.startswith("dlnb")]
-    assert len(packages) == 8
+    assert len(packages) == 7
     for name in packages:
         assert offered(eval(name)) == LISTED[name], name
         assert all(hasattr(eval(name), each) for each in LISTED[name])
+
+
+def test_the_arguments():
+    owners = {"": dlnb, "profiler.": dlnb.profiler, "tpu.": dlnb.tpu, "workers.": dlnb.workers}
+    owners |= {"run.": Run, "recording.": Recording, "cluster.": Cluster, "job.": Job}
+    functions = {prefix + name: getattr(owner, name) for prefix, owner in owners.items() for name in offered(owner)}
+    found = {
+        name: [each for each in inspect.signature(function).parameters if each != "self"]
+        for name, function in functions.items()
+        if inspect.isfunction(function) and name != "plan"
+    }
+    assert {name: arguments for name, arguments in found.items() if arguments} == TAKEN
+
+
+def test_the_flags():
+    found = {}
+    rows = {name: rest.split("|") for name, rest in re.findall(r"^\| `%+(\w+)` \|(.*)\|$", FLAGS, re.M)}
+    for magic in (GPIPE, DPERF, BINCOUNT, TPU, EC2, REMOTE):
+        keywords = {each for function in re.findall(r"`(.*?)`", rows[magic.name][0]) for each in TAKEN[function]}
+        found[magic.name] = [flag.name for flag in magic.flags if flag.keyword not in keywords]
+    assert found == {name: re.findall(r"`(.*?)`", own) for name, (_, own) in rows.items()}
 
 
 def test_the_results():
@@ -39,7 +71,7 @@ def test_the_results():
         results = {
             "A run": run,
             "A plan": run.plan,
-            "A distribution": dlnb.kernels.distribution([0, 1], progress=False),
+            "The result of %bincount": distribution([0, 1], progress=False),
             "A recording": rec,
             "A recording's finding": Finding("", "", ""),
             "A comparison": dlnb.profiler.compare(rec, rec),

@@ -48,12 +48,13 @@ def add_to(commands: Any) -> None:
     submit.usage = "dlnb submit [flags] cluster script [its arguments]"
     submit.add_argument("script", nargs=argparse.REMAINDER, help="a script or a folder, and its own arguments")
     for name, about, run in [
-        ("logs", "Print a job's log.", lambda options: print(_job(options).logs(), end="")),
-        ("wait", "Follow a job to its end, and fetch its outputs.", lambda options: _job(options).wait()),
+        ("logs", "Print a job's log. If it is a script that has ended, fetch its outputs.", _logs),
         ("cancel", "Cancel a job.", _cancel),
     ]:
         command(name, about, run).add_argument("job", type=int, nargs="?", help="its number (default: the latest)")
-    terminate = command("terminate", "Terminate a cluster.", _terminate, "profile", "region")
+    terminate = command(
+        "terminate", "Fetch its jobs' outputs, and terminate a cluster.", _terminate, "profile", "region"
+    )
     terminate.add_argument("--no-fetch", action="store_true", help="don't fetch jobs' results first")
     worker = command("worker", "Run a worker's agent in front. A launch starts one by itself.", _worker)
     worker.add_argument("folder", type=Path, help="the worker's")
@@ -92,7 +93,9 @@ def _variable(text: str) -> tuple[str, str]:
 
 def _list(options: Options) -> None:
     if not options.cluster:
-        print(workers.clusters(profile=options.profile, region=options.region))
+        from dlnb.workers import listing
+
+        print(listing.shown(options.profile, options.region))
         return
     condition = workers.attach(options.cluster)._condition()
     rows = [("worker", "host", "state")]
@@ -113,6 +116,9 @@ def _submit(options: Options) -> None:
     how = {name: getattr(options, name) for name in ("requirements", "retries", "per_gpu")}
     how.update(inputs=_places(options.input), outputs=_places(options.output))
     job = workers.attach(options.cluster).submit(script[0], *script[1:], **how)
+    print(
+        f"dlnb logs {options.cluster} {job._number} shows its log, and in the end fetches its outputs.", file=sys.stderr
+    )
     print(job._number, flush=True)
 
 
@@ -128,6 +134,12 @@ def _job(options: Options) -> "Job":
         which = "yet" if options.job is None else options.job
         raise Missing(f"{options.cluster} has no job {which}. dlnb list {options.cluster} shows its jobs.")
     return found[-1]
+
+
+def _logs(options: Options) -> None:
+    job = _job(options)
+    print(job.logs(), end="", flush=True)
+    print(f"Job {job._number} is {job._hand_over()}.", file=sys.stderr)
 
 
 def _cancel(options: Options) -> None:

@@ -20,15 +20,15 @@ def add_to(commands: Any) -> None:
     profile.add_argument("--ops", action="store_true", help="also the costliest operators and modules")
     profile.add_argument("--interval", default="100ms", metavar="TIME", help="between two samples (default: 100ms)")
     profile.add_argument("--save", type=Path, metavar="FILE", help="where to save the recording")
-    profile.add_argument("--last", action="store_true", help="show the latest recording, even of a killed process")
-    profile.add_argument("script", nargs=argparse.REMAINDER, help="a Python file, and its own arguments")
+    about = "a Python file, and its own arguments; or last, for the latest recording, even of a killed process"
+    profile.add_argument("script", nargs=argparse.REMAINDER, help=about)
     profile.set_defaults(run=partial(_run, profile))
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> NoReturn:
     options.script = options.script[options.script[:1] == ["--"] :]
-    if options.last == bool(options.script):
-        parser.error("give either a script or --last")
+    if not options.script or (options.script[0] == "last" and options.script[1:]):
+        parser.error("give either a script or the word last, with dlnb's flags before it")
     try:
         _profile(options)
     except Error as error:
@@ -39,8 +39,8 @@ def _profile(options: argparse.Namespace) -> NoReturn:
     from dlnb.profiler import api
 
     target = options.save and options.save.absolute()  # The script may change the working folder.
-    if options.last:
-        print(recording := api.load())
+    if options.script == ["last"]:
+        print(recording := api.latest())
         if target:
             recording.save(target)
         sys.exit(0)
@@ -58,7 +58,7 @@ def _profile(options: argparse.Namespace) -> NoReturn:
                 if target and os.getpid() == pid:
                     profile._recording.save(target)
             except Error as error:
-                print(f"{error} dlnb profile --last --save FILE tries again.")
+                print(f"{error} dlnb profile --save FILE last tries again.")
 
     pid, module = os.getpid(), types.ModuleType("__main__")
     module.__file__ = str(script.absolute())

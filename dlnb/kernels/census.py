@@ -31,7 +31,6 @@ class Distribution:
         weights: For a loss, so that each class that occurs counts the same. 0 for an empty class.
         imbalance: The commonest class's count over that of the rarest that occurs.
         empty: The numbers of the classes that never occur.
-        names: Of the classes, in their order, or None.
     """
 
     def __init__(self, summary: Summary, device: Any, view: View) -> None:
@@ -39,7 +38,6 @@ class Distribution:
         self.weights: Any = summary.weights.copy()
         self.imbalance = summary.imbalance
         self.empty: list[int] = summary.empty.tolist()
-        self.names = None if summary.names is None else list(summary.names)
         self._view = view
         if device is not None:
             import torch
@@ -64,29 +62,19 @@ def distribution(
     *,
     names: Any = None,
     size: int | None = None,
-    target: Any = None,
-    ignore: int | Iterable[int] = (),
+    out_of_range: str = "raise",
     progress: bool = True,
 ) -> Distribution:
-    """Count labels and show how they are spread.
-
-    Args:
-        labels: A tensor, an array or a list; or a Dataset, a DataLoader or another iterable of items with targets.
-        names: Of the classes: a list, {number: name} or {name: number}.
-        size: How many classes there are. Default: as many as the names, or the largest label plus one.
-        target: Where an item has its labels: a key, an index or a function(item). Default: its last part, or the key
-            labels, label, targets, target or y.
-        ignore: Labels to leave out, besides -100.
-        progress: Whether to show the counts, as they grow and at the end.
-    """
+    """Count labels and show how they are spread. The magic's help explains the arguments."""
     names = None if names is None else _names(names)
-    size = None if size is None else request.length("size", size)
+    bins = request.bins(0, size, out_of_range)
+    size = bins.size
     if names is not None and size is not None and size < len(names):
         raise BadValue(f"`size` is {size}, but `names` has {len(names)}. Leave `size` out.")
     if (size or 0) > _MOST:
         raise BadValue(f"`size` is {size:,}, and at most {_MOST:,} classes can be shown. dlnb.bincount counts more.")
-    targets = Targets(labels, target)
-    census = _Census(targets, names, size, _ignored(ignore), type(labels).__name__)
+    targets = Targets(labels)
+    census = _Census(targets, names, size, bins.drop, type(labels).__name__)
     view, status = View(progress), "failed"
     try:
         due = time.perf_counter() + (_INTERVAL if targets.is_whole else 0)
@@ -105,10 +93,10 @@ def distribution(
 
 
 class _Census:
-    def __init__(
-        self, targets: Targets, names: list[str] | None, size: int | None, ignored: set[int], source: str
-    ) -> None:
-        self._targets, self._names, self._ignored, self._source = targets, names, ignored, source
+    def __init__(self, targets: Targets, names: list[str] | None, size: int | None, drop: bool, source: str) -> None:
+        if drop and names is None and size is None:  # A data set's own classes are then the range.
+            names = targets.names
+        self._targets, self._names, self._drop, self._source = targets, names, drop, source
         self._size = len(names) if size is None and names is not None else size
         self._limit = "`size` is" if size is not None else "`names` has"
         self._counts = np.zeros(self._size or 0, np.int64)
@@ -116,8 +104,8 @@ class _Census:
 
     def add(self, name: str, values: Array) -> Iterable[None]:
         """Yields after each piece."""
-        if self._targets.is_text and (self._names is not None or self._ignored != {request.IGNORED}):
-            raise BadValue("These labels are texts, so they name themselves. Leave out `names` and `ignore`.")
+        if self._targets.is_text and self._names is not None:
+            raise BadValue("These labels are texts, so they name themselves. Leave out `names`.")
         self._done += 1
         if values.size and values.ndim > (self._targets.is_whole or self._targets.unit == "batch"):
             self._rows += values.size // values.shape[-1] if values.shape[-1] > 1 else 0
@@ -140,14 +128,12 @@ class _Census:
             warning = "These labels look one-hot, and their zeros and ones were counted. Count their argmax instead."
         source = f"{self._source}, {targets.found}" if targets.found else self._source
         unit = "" if targets.is_whole else targets.unit
-        summary = Summary(counts, names, self._left_out, tuple(self._ignored))
+        summary = Summary(counts, names, self._left_out)
         return Counted(summary, status, source, self._done, targets.total, unit, warning)
 
     def _add(self, piece: Array) -> int | None:
         """Where the first wrong label is, if there is one."""
-        skipped = np.zeros(len(piece), bool)
-        for value in self._ignored:
-            skipped |= piece == value
+        skipped = tiles.beyond(piece, request.Bins(size=self._size)) if self._drop else piece == request.IGNORED
         kept = piece[~skipped] if skipped.any() else piece
         limit = request.Bins(size=_MOST if self._size is None else self._size)
         if tiles.is_float(kept) or (len(kept) and not 0 <= int(kept.min()) <= int(kept.max()) < limit.length(0)):
@@ -163,12 +149,12 @@ class _Census:
 
     def _reason(self, value: Any) -> str:
         if not np.isfinite(value) or np.floor(value) != value:
-            return "which is no class. If the labels are elsewhere or need converting, say so with `target`."
-        skip = f"To leave such labels out, pass `ignore={int(value)}`."
+            return f"which is no class. If the labels are elsewhere, choose them, {self._targets.how_to_choose}."
+        skip = "To leave such labels out, pass `out_of_range=drop`."
         if value < 0:
             return f"but classes start at 0. {skip}"
         if self._size is None:
-            return f"too large for a class. Number ids with unique(return_inverse=True). {skip}"
+            return f"too large for a class. Number ids with unique(return_inverse=True), or give `size`. {skip}"
         return f"but {self._limit} {self._size}, for the classes up to {self._size - 1}. {skip}"
 
 
@@ -184,10 +170,3 @@ def _names(names: Any) -> list[str]:
     if isinstance(names, str) or not (isinstance(names, Sequence) or hasattr(names, "tolist")):
         raise BadType(f"`names` must be a list in the classes' order, or a dict; got a {type(names).__name__}.")
     return [str(name) for name in (names.tolist() if hasattr(names, "tolist") else names)]
-
-
-def _ignored(ignore: Any) -> set[int]:
-    given = list(ignore) if isinstance(ignore, Iterable) else [ignore]
-    if not all(isinstance(value, Integral) for value in given):
-        raise BadType(f"`ignore` must be an integer or a list of them; got {ignore!r:.60}.")
-    return {request.IGNORED, *map(int, given)}

@@ -14,7 +14,6 @@ class Summary:
     counts: Array
     names: Sequence[str] | None = None
     ignored: int = 0
-    unwanted: tuple[int, ...] = ()  # The labels that are left out.
 
     @cached_property
     def total(self) -> int:
@@ -27,8 +26,7 @@ class Summary:
 
     @property
     def empty(self) -> Array:
-        empty = np.flatnonzero(self.counts == 0)
-        return empty[~np.isin(empty, self.unwanted)]
+        return np.flatnonzero(self.counts == 0)
 
     @property
     def imbalance(self) -> float:

@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from dlnb.core.checks import whole
 from dlnb.core.errors import BadType, BadValue, TooFew, one_of
 from dlnb.pipeline import devices as known_devices
-from dlnb.pipeline import generators, options, skip
+from dlnb.pipeline import generators, skip
 from dlnb.pipeline.batch import join
 from dlnb.pipeline.batchnorm import Statistics
 from dlnb.pipeline.blocks import Values, children
@@ -63,14 +64,14 @@ class GPipe(nn.Module):
         super().__init__()
         if balance is None:
             raise BadValue("`balance` is required. dlnb.pipeline.balance.balance_by_time can find one.")
-        self.chunks = options.whole("chunks", int(chunks)) or 1
+        self.chunks = whole("chunks", int(chunks))
         self.checkpoint = one_of("checkpoint", checkpoint, RECOMPUTE)
         if not isinstance(module, nn.Sequential):
             raise BadType(
                 f"`module` must be an nn.Sequential; got a {type(module).__name__}. dlnb.fit takes any model."
             )
         skip.verify_skippables(module)
-        self.balance = [options.whole("balance", count or 0) or 0 for count in balance]
+        self.balance = [whole("balance", count) for count in balance]
         if sum(self.balance) != len(module):
             raise BadValue(f"`balance` adds up to {sum(self.balance)}, and the module has {len(module)} layers.")
         if devices is None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from dlnb.core.checks import whole, whole_or_none
 from dlnb.core.errors import BadType, BadValue, one_of
 from dlnb.core.units import parse_duration, parse_size
 from dlnb.pipeline import devices as known_devices
@@ -19,17 +20,6 @@ from dlnb.pipeline import schedule as schedules
 from dlnb.pipeline.fleet import Fleet
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def whole(name: str, value: Any, least: int = 1) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise BadType(f"`{name}` must be a whole number; got {value!r:.60}.")
-    number: Any = value
-    if not least <= number < math.inf or number != int(number):
-        raise BadValue(f"`{name}` must be a whole number, {least} or more; got {value!r}.")
-    return int(number)
 
 
 def positive(name: str, value: Any, or_zero: bool = False) -> float | None:
@@ -101,10 +91,10 @@ class Layout:
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise BadValue("An autocast around the call would not reach every stage. Give `precision` instead.")
         layout = cls(
-            None if _is_auto(given.stages) else whole("stages", given.stages),
+            None if _is_auto(given.stages) else whole_or_none("stages", given.stages),
             None,
             (),
-            None if _is_auto(given.chunks) else whole("chunks", given.chunks),
+            None if _is_auto(given.chunks) else whole_or_none("chunks", given.chunks),
             None if _is_auto(given.schedule) else one_of("schedule", given.schedule, ("auto", *schedules.NAMES)),
             None if _is_auto(given.recompute) else one_of("recompute", given.recompute, ("auto", *plan.RECOMPUTE)),
             None if given.devices is None else known_devices.resolve(given.devices),
@@ -121,7 +111,7 @@ class Layout:
         balance = list(balance)
         if balance and all(isinstance(name, str) for name in balance):
             return replace(layout, starts=tuple(balance))
-        return layout.with_balance(tuple(whole("balance", count or 0) or 0 for count in balance))
+        return layout.with_balance(tuple(whole("balance", count) for count in balance))
 
     def with_balance(self, balance: tuple[int, ...]) -> "Layout":
         if not balance or self.stages not in (None, len(balance)):
@@ -185,8 +175,8 @@ class Calendar:
     @classmethod
     def of(cls, epochs: Any, steps: Any, val_every: Any, save_every: Any, lr_every: Any) -> "Calendar":
         return cls(
-            1 if epochs is None and steps is None else whole("epochs", epochs),
-            whole("steps", steps),
+            1 if epochs is None and steps is None else whole_or_none("epochs", epochs),
+            whole_or_none("steps", steps),
             Every.of("val_every", val_every),
             Every.of("save_every", save_every),
             one_of("lr_every", lr_every, ("step", "epoch", "val")),

@@ -19,9 +19,9 @@ class Plan:
     """What `dlnb.plan` returns, and `run.plan`.
 
     Attributes:
+        stages: How many there are.
         balance: How many layers each stage has.
-        devices: Each stage's device.
-        replicas: How many copies of the pipeline share a batch's `chunks`.
+        chunks: The pieces of a batch, over all replicas.
     """
 
     balance: tuple[int, ...]
@@ -36,7 +36,9 @@ class Plan:
     layers: tuple[StageSummary, ...] = field(default=(), compare=False)
     notes: tuple[Noted, ...] = field(default=(), compare=False)
 
-    __dir__ = public.without("lanes", "seats", "segments", "forecast", "layers", "notes", "engine")
+    __dir__ = public.without(
+        "devices", "replicas", "lanes", "seats", "segments", "forecast", "layers", "notes", "engine"
+    )
 
     @property
     def stages(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline import arrangement, metrics, options, planner
 from dlnb.pipeline.best import Goal
@@ -55,7 +56,7 @@ class Request:
         calendar = Calendar.of(given.epochs, given.steps, given.val_every, given.save_every, given.lr_every)
         if given.save is None and not calendar.save_every.epoch:
             raise BadValue("`save_every` needs `save`, the folder for the checkpoint.")
-        seed = options.whole("seed", given.seed, least=0)
+        seed = whole_or_none("seed", given.seed, least=0)
         if seed is not None and seed >= 2**64:
             raise BadValue(f"`seed` must be below 2**64; got {seed}.")
         learner = Learner.of(given.model, given.loss, given.optimizer, options.positive("lr", given.lr, or_zero=True))
@@ -69,7 +70,7 @@ class Request:
             data=Data(
                 given.data,
                 None if judging.function else given.val,
-                options.whole("batch_size", given.batch_size),
+                whole_or_none("batch_size", given.batch_size),
                 options.function("prepare", given.prepare, "batch"),
             ),
             judging=judging,
@@ -90,7 +91,7 @@ class Request:
 
 
 def _judging(given: SimpleNamespace, calendar: Calendar) -> Judging:
-    goal, measures = Goal.of(given.best, options.whole("patience", given.patience)), metrics.resolve(given.metrics)
+    goal, measures = Goal.of(given.best, whole_or_none("patience", given.patience)), metrics.resolve(given.metrics)
     if given.val is None:
         needs = {
             "val_every": not calendar.val_every.epoch,

@@ -3,6 +3,7 @@
 import threading
 from typing import TYPE_CHECKING, Any
 
+from dlnb.core import recalled
 from dlnb.core.units import plural
 
 if TYPE_CHECKING:
@@ -17,16 +18,24 @@ if TYPE_CHECKING:
 _last: "Run | None" = None
 
 
-def last_run(place: Any = None) -> "Run | None":
+def last_run() -> "Run | None":
     """The run that began most recently, even if it was interrupted or failed. None before the first.
 
-    With a `place`, it is the last detached job on that cluster, or the one that saved to that s3:// folder.
+    A detached run from another kernel begins here when you `attach` its cluster, or `load` its s3:// folder.
     """
-    if place is None:
-        return _last
-    from dlnb.pipeline.detached.follower import find
+    global _last
+    while recalled.places:
+        from dlnb.pipeline.detached.follower import find
 
-    return find(place)
+        if found := find(recalled.places.pop(), _last):
+            _last = found
+            recalled.places.clear()
+    return _last
+
+
+def is_last(run: "Run | None") -> bool:
+    """Without asking a cluster."""
+    return run is _last and not recalled.places
 
 
 class Run:
@@ -34,7 +43,7 @@ class Run:
 
     Attributes:
         status: "running", "finished", "stopped", "interrupted" or "failed".
-        plan: The `stages`, `replicas`, `balance`, `devices`, `chunks`, `schedule` and `recompute` in use.
+        plan: The `stages`, `balance`, `chunks`, `schedule` and `recompute` in use.
         optimizer: Pass it to another call to go on training.
     """
 
@@ -51,6 +60,7 @@ class Run:
         self._stop_asked = False
         self._ended = threading.Event()
         _last = self
+        recalled.places.clear()
 
     @property
     def losses(self) -> list[float]:

@@ -115,9 +115,14 @@ def profile(interval: float | str = 0.1, ops: bool = False, progress: bool | str
     return Profile(interval, ops, progress)
 
 
-def load(path: str | os.PathLike[str] | None = None) -> Recording:
-    """A saved recording. With no path, the latest that was made, even if its process was killed."""
-    return recording.stored(journal.read(archive.last() if path is None else recording.as_path(path)))
+def load(path: str | os.PathLike[str]) -> Recording:
+    """A saved recording."""
+    return recording.stored(journal.read(recording.as_path(path)))
+
+
+def latest() -> Recording:
+    """Even if its process was killed."""
+    return load(archive.last())
 
 
 def compare(before: Recording | str | os.PathLike[str], after: Recording | str | os.PathLike[str]) -> Comparison:

@@ -21,18 +21,14 @@ _FORMS: dict[str, Callable[[float], str]] = {
 
 
 class Comparison:
-    """Steps are compared after their warm-up.
-
-    Attributes:
-        speedup: In samples a second if both have them, else in steps a second, else in the whole time.
-    """
+    """By samples a second if both have them, else by a step's time, else by the whole time. Warm-up is left out."""
 
     def __init__(self, before: History, after: History) -> None:
         first, second = _figures(before), _figures(after)
         self._figures = {name: (value, second[name]) for name, value in first.items() if name in second}
         self._measure = next(name for name in ("samples/s", "step", "time") if name in self._figures)
         old, new = self._figures[self._measure][:: -1 if self._measure == "samples/s" else 1]
-        self.speedup = old / new if new else float("nan")
+        self._speedup = old / new if new else float("nan")
         self._findings = [", ".join(found.kind for found in diagnose(each)) or "none" for each in (before, after)]
 
     def plot(self) -> "Figure":
@@ -51,7 +47,7 @@ class Comparison:
 
     def _headline(self) -> str:
         measure = {"samples/s": "samples a second", "step": "a step's time", "time": "the whole time"}[self._measure]
-        return f"{self.speedup:.2f}x as fast, by {measure}"
+        return f"{self._speedup:.2f}x as fast, by {measure}"
 
     def _table(self) -> report.Table:
         rows = [

@@ -133,7 +133,7 @@ class Dperf:
         if command == "off":
             return self.stop()
         if command == "last":
-            self._keep(options, recording := api.load())
+            self._keep(options, recording := api.latest())
             return recording
         profile = _profile(options | {"progress": False}, "") if command else _profile(options, "all cells")
         if command in self._watches:

@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dlnb.core.errors import BadValue
-from dlnb.tpu import arguments, attached, models, targets
+from dlnb.core.checks import whole, whole_or_none
+from dlnb.core.errors import BadValue, one_of
+from dlnb.tpu import attached, models, targets
 
 if TYPE_CHECKING:
     from dlnb.tpu.converted import Converted
+
+_MIXED = {"bf16": True, "bfloat16": True, "mixed_bfloat16": True, "float32": False, "fp32": False}
 
 
 def check(
@@ -15,7 +18,6 @@ def check(
     *,
     batch_size: int,
     sample: Any = None,
-    precision: str | None = None,
     largest_batch: bool = False,
     progress: bool | str = True,
 ) -> Any:
@@ -26,19 +28,31 @@ def check(
         target: Such as "v5e-8". "auto" is the attached TPU, or else v5e-8. A list gives a report for each.
         batch_size: Rows in a step, over all devices.
         sample: Some data, as x, (x, y) or a dataset, where the model doesn't tell its shapes and types.
-        precision: "bf16" for mixed bfloat16, as in `convert`.
         largest_batch: Also search for the largest batch that fits, which takes several compilations.
         progress: True for the live view, "plain" for one without widgets, or False for none.
     """
-    arguments.positive(batch_size=0 if batch_size is None else batch_size)
+    return check_as_converted(model, target, batch_size, sample, None, largest_batch, progress)
+
+
+def check_as_converted(
+    model: Any,
+    target: Any,
+    batch_size: int,
+    sample: Any = None,
+    precision: str | None = None,
+    largest_batch: bool = False,
+    progress: bool | str = True,
+) -> Any:
+    """`%%tpu` reports on the model that it goes on to convert, in that one's `precision`."""
+    batch_size = whole("batch_size", batch_size)
     several = isinstance(target, list | tuple)
     chosen = [named(name) for name in (target if several else [target])]
     if not chosen:
         raise BadValue("`target` is empty. Name one, such as v5e-8.")
-    mixed, accepted = arguments.is_mixed(precision), models.accept(model)
+    mixed, accepted = is_mixed(precision), models.accept(model)
     from dlnb.tpu.checking import Request, run
 
-    reports = run(accepted, Request(int(batch_size), sample, mixed, bool(largest_batch)), chosen, progress)
+    reports = run(accepted, Request(batch_size, sample, mixed, bool(largest_batch)), chosen, progress)
     return reports if several else reports[0]
 
 
@@ -50,11 +64,11 @@ def convert(model: Any, *, replicas: int | None = None, precision: str | None = 
         replicas: Default: all of the TPU's devices, or one local device.
         precision: "bf16" computes in bfloat16, with float32 weights and outputs.
     """
-    arguments.positive(replicas=replicas)
-    mixed, accepted = arguments.is_mixed(precision), models.accept(model)
+    replicas = whole_or_none("replicas", replicas)
+    mixed, accepted = is_mixed(precision), models.accept(model)
     from dlnb.tpu.converted import Converted
 
-    return Converted(accepted, replicas and int(replicas), mixed)
+    return Converted(accepted, replicas, mixed)
 
 
 def named(name: Any) -> targets.Target:
@@ -62,3 +76,7 @@ def named(name: Any) -> targets.Target:
         tpu = attached.find()
         name = (tpu and tpu.name) or targets.DEFAULT
     return targets.find(name)
+
+
+def is_mixed(precision: Any) -> bool:
+    return precision is not None and _MIXED[one_of("precision", precision, _MIXED)]

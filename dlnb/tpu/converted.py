@@ -11,10 +11,10 @@ import keras
 from keras import ops
 
 from dlnb.core import events, files
+from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadValue, Busy, WriteFailed
 from dlnb.core.units import plural
 from dlnb.tpu import attached, backend, feed, twin, view
-from dlnb.tpu.arguments import positive
 from dlnb.tpu.feed import Feed
 from dlnb.tpu.loops import Epochs, Loops
 from dlnb.tpu.runner import Runner
@@ -64,7 +64,9 @@ class Converted:
         validation_freq: int | Sequence[int] = 1,
     ) -> Any:
         """As Keras's, with the live view. `verbose` 0 shows nothing, and "plain" needs no widgets."""
-        positive(batch_size=batch_size, steps_per_epoch=steps_per_epoch, validation_batch_size=validation_batch_size)
+        batch_size = whole_or_none("batch_size", batch_size)
+        steps_per_epoch = whole_or_none("steps_per_epoch", steps_per_epoch)
+        validation_batch_size = whole_or_none("validation_batch_size", validation_batch_size)
         data = (x, y, sample_weight)
         if validation_split and validation_data is None:
             data, validation_data = feed.parted(data, validation_split)
@@ -91,7 +93,7 @@ class Converted:
         return_dict: bool = False,
     ) -> Any:
         """As Keras's. It prints nothing."""
-        positive(batch_size=batch_size, steps=steps)
+        batch_size, steps = whole_or_none("batch_size", batch_size), whole_or_none("steps", steps)
         data = Feed((x, y, sample_weight), batch_size, steps)
         with self._working() as runner:
             logs = Loops(self._model, runner, callbacks, steps=data.count).evaluate(data)
@@ -106,7 +108,7 @@ class Converted:
         callbacks: Any = None,
     ) -> Any:
         """As Keras's. It prints nothing."""
-        positive(batch_size=batch_size, steps=steps)
+        batch_size, steps = whole_or_none("batch_size", batch_size), whole_or_none("steps", steps)
         data = Feed((x, None, None), batch_size, steps)
         with self._working() as runner:
             return Loops(self._model, runner, callbacks, steps=data.count).predict(data)

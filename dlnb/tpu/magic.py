@@ -5,6 +5,7 @@ import re
 from functools import partial
 from typing import Any
 
+from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadValue
 from dlnb.tpu import attached
 from dlnb.ui.line import Flag, constants, is_variable, parse
@@ -17,6 +18,7 @@ Prove that a Keras model compiles and fits on a TPU, and convert it. No TPU is n
     %tpu MODEL [flags]      a model, or the quoted path of a .keras or .h5 file
 
 The report has the real TPU compiler's verdict, and findings that name the layer and the fix.
+It is kept in tpu_report. If the cell makes several models, end it with the one that you mean.
 The converted model has fit, evaluate, predict, save, sync_to_cpu and shutdown. It runs on the
 attached TPU, or else on local devices. From plain Python, use dlnb.tpu.check and convert.
 """
@@ -28,11 +30,10 @@ _FLAGS = (
     Flag("precision", "literal", "bf16", "Compute in bfloat16, with float32 weights and outputs.", ("bf16",)),
     Flag("largest_batch", "switch", "", "Also search for the largest batch that fits."),
     Flag("replicas", "value", "N", "Default: all of the TPU's devices, or one local device."),
-    Flag("model", "literal", "NAME", "The model's variable, where the cell makes several."),
     Flag("out", "literal", "NAME", "The variable that gets the converted model. Default: tpu_model."),
-    Flag("report", "literal", "NAME", "The variable that gets the report. Default: tpu_report."),
     PROGRESS,
 )
+_REPORT = "tpu_report"
 _USAGE = "\nUsage: %tpu MODEL [flags], or %%tpu [flags] above a cell. %tpu? lists the flags."
 
 
@@ -61,7 +62,7 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
         given, options = parse(line, () if cell is not None else ("MODEL",), _FLAGS, names)
     with TPU.errors():
         _choices(options)
-        model = given[0] if given else _find(shell.user_ns, before, shell.transform_cell(cell), value, options)
+        model = given[0] if given else _find(shell.user_ns, before, shell.transform_cell(cell), value)
         converted = _check_and_convert(shell.user_ns, models.accept(model), options)
     return converted if cell is None else None if models.family(value) else value
 
@@ -74,8 +75,8 @@ def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any
     chosen = _targets(options)
     rows = options.get("batch_size", 128 * api.named(chosen[0]).devices)
     passed = {name: options[name] for name in ("sample", "precision", "largest_batch", "progress") if name in options}
-    reports = api.check(model, chosen, batch_size=rows, **passed)
-    names[options.get("report", "tpu_report")] = reports if len(reports) > 1 else reports[0]
+    reports = api.check_as_converted(model, chosen, rows, **passed)
+    names[_REPORT] = reports if len(reports) > 1 else reports[0]
     out, converted = options.get("out", "tpu_model"), None
     if all(each.compiles is False and each.fits is None for each in reports):
         words = f"The model is not converted, and {out} is {'as it was' if out in names else 'not set'}."
@@ -95,28 +96,23 @@ def _targets(options: dict[str, Any]) -> list[str]:
 
 
 def _choices(options: dict[str, Any]) -> None:
-    from dlnb.tpu import api, arguments
+    from dlnb.tpu import api
 
     for name in _targets(options):
         api.named(name)
-    arguments.is_mixed(options.get("precision"))
-    arguments.positive(**{name: options.get(name) for name in ("batch_size", "replicas")})
-    for flag in ("model", "out", "report"):
-        name = options.get(flag, "_")
-        if not is_variable(name):
-            raise BadValue(f"`{flag}` takes a variable's name; got {name!r}.")
-    if (name := options.get("out", "tpu_model")) == options.get("report", "tpu_report"):
-        raise BadValue(f"`out` and `report` both name {name}. Give each a variable of its own.")
+    api.is_mixed(options.get("precision"))
+    for name in ("batch_size", "replicas"):
+        whole_or_none(name, options.get(name))
+    if not is_variable(name := options.get("out", "_")):
+        raise BadValue(f"`out` takes a variable's name; got {name!r}.")
+    if name == _REPORT:
+        raise BadValue(f"{_REPORT} gets the report. Choose another `out`.")
 
 
-def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any, options: dict[str, Any]) -> Any:
+def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any) -> Any:
     """The cell's last value; or else, of the models that it made or named, the one that is compiled and outermost."""
     from dlnb.tpu import models
 
-    if "model" in options:
-        if options["model"] not in names:
-            raise BadValue(f"--model is {options['model']}, which the cell doesn't define.")
-        return names[options["model"]]
     if models.family(value):
         return value
     known = {name: each for name, each in names.items() if not name.startswith("_") and models.family(each)}
@@ -129,7 +125,7 @@ def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any, 
     if not found:
         raise BadValue("The cell made no model. Build and compile one in it, or write %tpu MODEL.")
     if len(found) > 1:
-        raise BadValue(f"The cell has several models: {', '.join(found.values())}. Choose one with --model.")
+        raise BadValue(f"The cell has several models: {', '.join(found.values())}. End it with the name of one.")
     return known[found.popitem()[1]]
 
 

@@ -26,11 +26,10 @@ class Report:
     """One model's training step on one target. A figure that the compiler didn't give is None.
 
     Attributes:
-        compiles: True only if the TPU compiler said so. None if it could not be asked, and `reason` says why.
+        compiles: True only if the TPU compiler said so. None if it could not be asked, and the report says why.
         fits: The same, for the device's memory.
-        memory_bytes: What one device needs, of its `capacity_bytes`.
+        memory_bytes: What one device needs.
         flops: In one step, over all devices. A loop's body counts once.
-        step_seconds: A lower bound, from the devices' peak rates.
         largest_batch: The largest that was shown to fit, if that was asked for.
     """
 
@@ -43,13 +42,13 @@ class Report:
     fits: bool | None = None
     memory_bytes: int | None = None
     flops: float | None = None
-    step_seconds: float | None = None
+    step_seconds: float | None = None  # A lower bound, from the devices' peak rates.
     largest_batch: int | None = None
     findings: list[Finding] = field(default_factory=list)
     reason: str = ""
     _shown: Any = field(default=None, compare=False)
 
-    __dir__ = public.without("model", "devices", "batch_size")
+    __dir__ = public.without("model", "target", "devices", "batch_size", "capacity_bytes", "step_seconds", "reason")
 
     def plot(self) -> "Figure":
         """Memory against capacity, as a matplotlib Figure."""

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dlnb.core import recalled
+from dlnb.core.checks import whole
 from dlnb.core.errors import BadValue
 from dlnb.workers import hosts as addresses
 from dlnb.workers import launching, listing, records, view
@@ -21,7 +23,7 @@ def local(
     __tracebackhide__ = True
     with view.showing() as emit:
         addresses.require()
-        records.check_count(count)
+        count = whole("count", count)
         name = records.check_name(f"local-{count}" if name is None else name)
         return launching.on_hosts(name, "local", [""] * count, Wishes.of(requirements, env), emit)
 
@@ -68,7 +70,8 @@ def ec2(
     """Launches `count` instances of a `type` such as "g5.xlarge", and returns when they are set up.
 
     Each terminates itself after `idle` without work, and at `max_time` in any case. The same call again gives the
-    same cluster. `disk` is in GB, `allow_from` is the address that may connect, and `env` is set for all work.
+    same cluster, and a longer `max_time` extends it. `disk` is in GB, `allow_from` is the address that may connect,
+    and `env` is set for all work.
     """
     given = dict(locals())
     __tracebackhide__ = True
@@ -79,14 +82,18 @@ def ec2(
 
 
 def attach(name: str) -> Cluster:
-    """The cluster of that name, with its jobs. On EC2, SSH is opened to this machine's present address alone."""
+    """The cluster of that name, with its jobs. If it has had a detached run, `dlnb.last_run()` then gives that.
+
+    On EC2, SSH is opened to this machine's present address alone.
+    """
     __tracebackhide__ = True
     with view.showing() as emit:
-        return listing.attach(name, emit)
+        cluster = listing.attach(name, emit)
+    recalled.add(cluster)
+    return cluster
 
 
-def clusters(*, profile: str | None = None, region: str | None = None) -> list[Cluster]:
-    """All that are up, or half launched. EC2 is asked in every region that was used, and in `region`, or "all"."""
+def clusters() -> list[Cluster]:
+    """All that are up, or half launched. EC2 is asked in every region that was used, and in AWS's default one."""
     __tracebackhide__ = True
-    with view.showing() as emit:
-        return listing.Clusters(listing.find(profile, region, emit))
+    return listing.shown()

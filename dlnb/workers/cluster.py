@@ -161,13 +161,8 @@ class Cluster:
     def _get_quietly(self, src: str, dst: str) -> list[Path]:
         return transfers.get(self._ready(ignore), src, dst, ignore)
 
-    def extend(self, by: str) -> None:
-        """Moves the end that `max_time` set, by a duration such as "2h". The idle limit begins anew."""
-        __tracebackhide__ = True
-        with view.showing() as emit:
-            self._extend(by, emit)
-
     def _extend(self, by: str, emit: Emit) -> None:
+        """Moves the end that `max_time` set. The idle limit begins anew."""
         if not self._record.cloud:
             raise BadValue(f"{self.name} is not on EC2, so it has no time limit to extend.")
         self._provider.extend(self._ready(emit), by, emit)

@@ -90,6 +90,17 @@ class Job:
                 self._collect(emit)
             return self._verdict(emit)
 
+    def _hand_over(self) -> str:
+        """Its status as of `logs`, once an ended script's outputs are fetched.
+
+        A function's are left, since idle must go on sparing what it returned until a kernel has that.
+        """
+        status = status_of(self._reports)
+        if status in ENDED and any(isinstance(each, dict) and each.get("is_script") for each in self._reports):
+            with view.showing() as emit:
+                self._collect(emit)
+        return status
+
     def _poll(self, offsets: list[int], most: int) -> list[bytes]:
         """Renews the reports, and moves `offsets` past the pieces of log that it returns."""
         pieces = [b""] * len(self._workers)

@@ -14,6 +14,11 @@ class Clusters(list[Cluster]):
         return view.listing([each._condition(ask=False) for each in self])[1]
 
 
+def shown(profile: str | None = None, region: str | None = None) -> Clusters:
+    with view.showing() as emit:
+        return Clusters(find(profile, region, emit))
+
+
 def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
     from dlnb.workers.aws import inventory
 

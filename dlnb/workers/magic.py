@@ -25,7 +25,7 @@ Launch EC2 workers that end themselves when idle or out of time.
     %ec2 extend NAME TIME         move the end that --max-time set
     %ec2 terminate NAME           end it, and remove its group and keys
 
-The cluster has run, submit, jobs, put, get, extend and terminate. %%remote runs a cell on it.
+The cluster has run, submit, jobs, put, get and terminate. %%remote runs a cell on it.
 From plain Python, use dlnb.workers.ec2. dlnb.workers.local(2) needs no AWS account.
 """
 _LAUNCH = (
@@ -118,7 +118,7 @@ def _carry_out(command: str, options: dict[str, Any], out: str, names: dict[str,
     from dlnb.workers.view import cell
 
     if command == "list":
-        return api.clusters(**options)
+        return listing.shown(**options)
     if command == "":
         return cell.form(options, out, names)
     if command in ("launch", "attach"):

@@ -4,13 +4,14 @@ import contextlib
 import secrets
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from dlnb.core.errors import BadValue, Error, Unusable
+from dlnb.core.checks import whole
+from dlnb.core.errors import Error, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.interrupts import deferred
 from dlnb.workers import layout, parcel, requirements, shipping, submission
@@ -45,8 +46,7 @@ class Request:
 
 def submit(workers: Sequence[Worker], request: Request, emit: Emit) -> int:
     """Returns the job's number."""
-    if type(request.retries) is not int or request.retries < 0:
-        raise BadValue(f"`retries` must be a whole number, 0 or more; got {request.retries!r}.")
+    request = replace(request, retries=whole("retries", request.retries, least=0))
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         job = _Submission(workers, request, Path(scratch), emit)
         # One at a time, so that all workers have their jobs in the same order.
@@ -95,6 +95,7 @@ class _Submission:
             aside = led and worker.index > 0
             signed, outputs = (_UNSIGNED, {}) if aside else (self._signed[worker.index], self._outputs)
             about = {"title": self._work.title, "size": sum(sizes), "outputs": outputs, "led": led}
+            about["is_script"] = bool(self._work.script)
             spec = {
                 "about": about | {"expires": signed["expires"], "linked": bool(gang) or led},
                 "script": self._work.script,

@@ -148,8 +148,3 @@ def check_name(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
         raise BadValue(f"`name` takes up to 63 letters, digits, dots, hyphens and underscores; got {name!r}.")
     return name
-
-
-def check_count(count: object) -> None:
-    if type(count) is not int or count < 1:
-        raise BadValue(f"`count` must be a whole number, 1 or more; got {count!r}.")

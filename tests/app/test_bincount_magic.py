@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-import dlnb
+from dlnb.kernels.census import distribution
 from dlnb.kernels.magic import BINCOUNT
 from tests.support import kernel as kernels
 
@@ -28,16 +28,16 @@ def kernel(tmp_path_factory):
 
 
 def test_help_and_completion(kernel):
-    keywords = list(inspect.signature(dlnb.kernels.distribution).parameters)[1:]
+    keywords = list(inspect.signature(distribution).parameters)[1:]
     assert [flag.keyword for flag in BINCOUNT.flags] == keywords
     page = kernel.run("%bincount?").page
-    assert all(f"  --{keyword} " in page for keyword in keywords)
+    assert all(f"  {flag.name} " in page for flag in BINCOUNT.flags)
     assert kernel.complete("%bincount labels --n") == ["%bincount labels --names"]
     assert kernel.complete("%bincount labels --names class_") == ["%bincount labels --names class_names"]
 
 
 def test_the_cell_shows_it_once_and_needs_no_torch(kernel):
-    *_, final, result = kernel.run("%bincount labels --names class_names --ignore 255").displays
+    *_, final, result = kernel.run("%bincount labels --names class_names --out-of-range drop").displays
     assert set(final) == {"text/html", "text/plain", "image/png"}
     assert "labels 3, classes 3, imbalance 2 to 1, empty 1, left out 1" in final["text/plain"]
     assert result == {"text/plain": "<Distribution of 3 labels in 3 classes: imbalance 2, 1 empty>"}
@@ -51,7 +51,7 @@ def test_a_wrong_label_is_one_line_that_names_the_flag(kernel):
     assert cell.status == "error" and cell.displays == []
     assert cell.text.strip() == (
         "UsageError: labels[3] is 255, but --names has 3, for the classes up to 2. "
-        "To leave such labels out, pass --ignore 255."
+        "To leave such labels out, pass --out-of-range drop."
     )
 
 
@@ -62,7 +62,7 @@ def test_progress_shows_and_an_interrupt_leaves_the_counts_so_far(kernel):
         if not interrupts and any("image/png" in bundle for bundle in cell.displays):
             interrupts.append(kernel.manager.interrupt_kernel())
 
-    cell = kernel.run("%bincount endless() --target kind", interrupt)
+    cell = kernel.run("%bincount (item['kind'] for item in endless())", interrupt)
     assert cell.text.strip() == "KeyboardInterrupt"
     assert "bincount running: generator" in cell.displays[1]["text/plain"]
     assert "bincount interrupted" in cell.displays[-1]["text/plain"] and "classes 3" in cell.displays[-1]["text/plain"]

@@ -29,7 +29,7 @@ def test_steps_are_counted_saved_and_shown_again(tmp_path):
         "for _ in range(7):\n    weight.sum().backward()\n    optimizer.step()\n"
     )
     assert "steps 7" in run(tmp_path, "--save", "run.dperf", "train.py").stderr
-    assert dlnb.profiler.load(tmp_path / "run.dperf").steps == 7 and "steps 7" in run(tmp_path, "--last").stdout
+    assert dlnb.profiler.load(tmp_path / "run.dperf").steps == 7 and "steps 7" in run(tmp_path, "last").stdout
 
 
 def test_it_lasts_as_long_as_the_scripts_threads_and_exit_handlers(tmp_path):

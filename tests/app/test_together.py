@@ -139,7 +139,6 @@ def test_the_public_names_are_the_designs():
     expected = {
         dlnb: "Error GPipe bincount confusion_matrix fit last_run load plan profile",
         dlnb.pipeline: "GPipe is_checkpointing is_recomputing",
-        dlnb.kernels: "distribution",
         dlnb.profiler: "compare load",
         dlnb.tpu: "check convert",
         dlnb.workers: "attach clusters ec2 local ssh",

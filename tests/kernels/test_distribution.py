@@ -1,4 +1,5 @@
 import io
+import re
 from collections import namedtuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import dlnb
+from dlnb.kernels.census import distribution
 from dlnb.kernels.summary import Counted, Summary
 from dlnb.kernels.view import CountBoard
 from dlnb.ui import static_output
@@ -20,7 +22,7 @@ Item = namedtuple("Item", "x label weight")
 
 
 def count(labels, **options):
-    return dlnb.kernels.distribution(labels, progress=False, **options)
+    return distribution(labels, progress=False, **options)
 
 
 class Pictures(Dataset):
@@ -47,10 +49,10 @@ class Stream(IterableDataset):
         (Y.float()[:, None], {}),
         ((X, Y), {}),
         (pd.Series(LABELS), {}),
-        (pd.DataFrame({"kind": LABELS, "label": 1}), {"target": "kind"}),
+        (pd.DataFrame({"kind": 1, "label": LABELS}), {}),
         ({"x": X, "y": Y}, {}),
         (TensorDataset(X, Y), {}),
-        (TensorDataset(X, Y, Y + 1), {"target": 1}),
+        ((item[1] for item in TensorDataset(X, Y, Y + 1)), {}),
         (Subset(TensorDataset(X, Y), range(7)), {}),
         (DataLoader(TensorDataset(X, Y), batch_size=3, shuffle=True), {}),
         (DataLoader(Stream(), batch_size=2), {}),
@@ -63,14 +65,15 @@ class Stream(IterableDataset):
         (DataLoader([{"label": label} for label in LABELS], 2, collate_fn=list), {}),
         (DataLoader([(0.0, label) for label in LABELS], 2, collate_fn=list), {}),
         ([Item(0, label, 5) for label in LABELS], {}),
-        ([Item(label, 5, 5) for label in LABELS], {"target": "x"}),
+        ((y for _, y in DataLoader(TensorDataset(X, Y), 3)), {}),
         ({"labels": [LABELS[:2], LABELS[2:]]}, {}),
         (pd.Series([LABELS[:2], LABELS[2:]]), {}),
         (pd.Series(LABELS, dtype=object), {}),
         (pd.Series(LABELS, dtype="category"), {}),
         (pd.Series(pd.Categorical.from_codes([*LABELS, -1], ["z", "y", "x", "w"])), {}),
-        (TensorDataset(torch.eye(4)[Y]), {"target": lambda item: item[0].argmax()}),
-        (np.array([*LABELS, 255, 254], np.uint8), {"ignore": (255, 254, -1)}),
+        ((item[0].argmax() for item in TensorDataset(torch.eye(4)[Y])), {}),
+        (np.array([*LABELS, 255, 254], np.uint8), {"size": 4, "out_of_range": "drop"}),
+        ([*LABELS, -1], {"out_of_range": "drop"}),
     ],
 )
 def test_labels_are_found_in_every_kind_of_source(labels, options):
@@ -102,19 +105,25 @@ def test_the_weights_are_scikit_learns_and_fit_a_loss():
     ],
 )
 def test_names_set_the_classes(labels, names, capsys):
-    assert dlnb.kernels.distribution(labels, names=names).empty == [2, 4]
+    assert distribution(labels, names=names).empty == [2, 4]
     assert "Empty classes: 2 (cat), 4 (eel)." in capsys.readouterr().out
 
 
 def test_texts_name_themselves(capsys):
-    same(dlnb.kernels.distribution(pd.Series(["dog", "cat", "dog"])).counts, np.array([1, 2]))
+    same(distribution(pd.Series(["dog", "cat", "dog"])).counts, np.array([1, 2]))
     assert "1 dog 2 66.7% 0.75" in " ".join(capsys.readouterr().out.split())
 
 
-def test_a_categorical_keeps_its_order_and_an_ignored_class_is_not_empty():
-    result = count(pd.Categorical(["low", "high", "low"], ["low", "mid", "high", "extreme"]))
-    assert (result.names, result.counts.tolist()) == (["low", "mid", "high", "extreme"], [2, 0, 1, 0])
-    assert count(LABELS, ignore=0).empty == [2]
+def test_a_categorical_keeps_its_order(capsys):
+    result = distribution(pd.Categorical(["low", "high", "low"], ["low", "mid", "high", "extreme"]))
+    assert result.counts.tolist() == [2, 0, 1, 0]
+    assert re.findall(r"^ *\d +([a-z]+) ", capsys.readouterr().out, re.M) == ["low", "mid", "high", "extreme"]
+
+
+def test_a_data_sets_classes_are_the_range_to_drop_beyond():
+    pictures = Pictures()
+    pictures.classes = ("ant", "bee")
+    assert count(pictures, out_of_range="drop").counts.tolist() == [2, 1]
 
 
 def test_one_hot_labels_get_a_warning_and_binary_ones_none(capsys):
@@ -123,24 +132,24 @@ def test_one_hot_labels_get_a_warning_and_binary_ones_none(capsys):
         (DataLoader(torch.eye(4)[Y], 2), True),
         (DataLoader(Y % 2, 2), False),
     ]:
-        dlnb.kernels.distribution(labels)
+        distribution(labels)
         assert ("one-hot" in capsys.readouterr().out) == warned
 
 
 @pytest.mark.parametrize(
     ("labels", "options", "words"),
     [
-        ([0, -1], {}, r"labels\[1\] is -1, but classes start at 0. .*`ignore=-1`"),
+        ([0, -1], {}, r"labels\[1\] is -1, but classes start at 0. .*`out_of_range=drop`"),
         (np.r_[np.zeros(5_000_000), 0.5], {}, r"labels\[5000000\] is 0.5"),
         ([2**63 - 1], {}, "too large for a class"),
         (Pictures(), {"names": ["a", "b"]}, "In item 1, the target is 3, but `names` has 2"),
         (DataLoader(TensorDataset(Y), 3), {"size": 3}, r"In batch 0, the target\[1\] is 3, but `size` is 3"),
-        (Stream(), {"target": "label"}, "Did you mean labels"),
-        ([{"kind": 1}], {}, "Choose among kind with `target`"),
+        ({"kind": [1]}, {}, r"Choose among kind, as in %bincount data\[key\]"),
+        ([{"kind": 1}], {}, r"Choose among kind, as in %bincount \(item"),
         (torch.nn.Sequential(torch.nn.ReLU()), {}, "a Dataset or a DataLoader; got a Sequential"),
         (LABELS, {"names": "abcd"}, "must be a list"),
         (LABELS, {"names": {"a", "b"}}, "must be a list"),
-        (LABELS, {"ignore": "pad"}, "must be an integer"),
+        (LABELS, {"out_of_range": "dorp"}, "Did you mean drop"),
         (["cat"], {"names": ["cat"]}, "name themselves"),
         (torch.nn.Linear(1, 1), {}, "got a Linear"),
         (Y.split(2), {}, "4 parts that look alike"),

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlnb
-from dlnb.profiler import history, journal, recording
+from dlnb.profiler import api, history, journal, recording
 from dlnb.profiler.history import History
 from dlnb.profiler.records import End, Facts, Mark, Sample, Steps
 from tests.support import loops
@@ -24,7 +24,7 @@ def test_saved_streamed_and_pickled_recordings_are_the_same(tmp_path, monkeypatc
     with dlnb.profile(progress=False) as rec:
         loops.train(loops.small(), loops.loader())
     rec.save(path := tmp_path / "new folder" / "a $b.dperf")
-    for again in (dlnb.profiler.load(path), dlnb.profiler.load(), pickle.loads(pickle.dumps(rec))):
+    for again in (dlnb.profiler.load(path), api.latest(), pickle.loads(pickle.dumps(rec))):
         assert figures(again) == figures(rec) and str(again) == str(rec)
     with pytest.raises(OSError, match="could not be written"):
         rec.save(path / "below a file")
@@ -122,7 +122,7 @@ def made(data, rows, *more):
 def test_compare_leaves_out_the_warm_up_and_counts_samples(tmp_path):
     made(0.6, 8).save(tmp_path / "before")
     change = dlnb.profiler.compare(tmp_path / "before", made(0, 16))
-    assert change.speedup == pytest.approx(8) and change._figures["data"] == pytest.approx((0.6, 0))
+    assert change._speedup == pytest.approx(8) and change._figures["data"] == pytest.approx((0.6, 0))
     assert "findings data-bound none" in " ".join(str(change).split())
     assert sum(bar.get_width() for bar in change.plot().axes[0].patches) == pytest.approx(1)
     assert "8.00x" in change._repr_mimebundle_()["text/html"]

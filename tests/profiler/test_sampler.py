@@ -11,7 +11,7 @@ import pytest
 
 import dlnb
 from dlnb.machine.processes import Tree
-from dlnb.profiler import archive, probes
+from dlnb.profiler import api, archive, probes
 from tests.support import loops
 from tests.support.counting import in_new_python
 
@@ -138,13 +138,13 @@ with dlnb.profile(progress=False) as rec:
             kernel.stdout.readline()
             (sampler,) = samplers(kernel.pid)
             with pytest.raises(FileNotFoundError, match="no recording"):
-                dlnb.profiler.load()
+                api.latest()
         finally:
             kernel.send_signal(signal.SIGKILL)
         until(lambda: not sampler.is_running() or sampler.status() == psutil.STATUS_ZOMBIE)
     with dlnb.profile(progress=False) as open_now:
         until(lambda: sampled(open_now))
-        last = dlnb.profiler.load()
+        last = api.latest()
     assert last._history.status == "killed" and last.peak_memory > 3e8 and "The process was killed" in str(last)
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import dlnb
-from dlnb.tpu import compiler
+from dlnb.tpu import api, compiler
 from tests.support.keras_models import ON_JAX, X, Y, assert_close, classifier, mlp, state, text_model
 
 needs_libtpu = pytest.mark.skipif(bool(compiler.absence()), reason="needs libtpu")
@@ -163,7 +163,7 @@ def test_text_is_left_to_the_host_and_unfixed_lengths_need_a_sample():
     assert report.compiles and kinds(report)[0] == ("host-op", "tokens")
     model = classifier([keras.Input((None, 3), name="frames"), layers.GRU(128)])
     assert check(model).compiles is None and kinds(check(model)) == [("dynamic-shape", "frames")]
-    assert check(model, sample=X.reshape(-1, 2, 3), precision="bf16").compiles
+    assert api.check_as_converted(model, "v5e-8", 256, X.reshape(-1, 2, 3), "bf16", progress=False).compiles
 
 
 @needs_libtpu
@@ -194,7 +194,7 @@ def test_a_small_uneven_batch_is_told_what_evens_it_and_what_fills_it(monkeypatc
 def test_without_libtpu_the_other_checks_run(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     report = check(wide(130), batch_size=250)
-    assert (report.compiles, report.fits, report.flops) == (None, None, None) and "x86-64" in report.reason
+    assert (report.compiles, report.fits, report.flops) == (None, None, None) and "x86-64" in str(report)
     assert ("padding", "hidden") in kinds(report)
     with pytest.raises(ValueError, match="Did you mean v5e-8.*\n.*v6e-1"):
         check(wide(), "v5e8")
@@ -214,7 +214,7 @@ def test_the_kernel_outlives_the_compiler(ending):
     model, thread = wide(256 + 128 * (ending == "crash")), threading.Thread(target=end, daemon=True)
     thread.start()
     if ending == "crash":
-        assert "crashed" in check(model).reason
+        assert "crashed" in str(check(model))
     else:
         with pytest.raises(KeyboardInterrupt):
             check(model)

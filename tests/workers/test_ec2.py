@@ -66,8 +66,10 @@ def test_a_launch_is_locked_down_is_used_again_and_leaves_nothing(cloud, capsys)
     assert dlnb.workers.ec2("g5.xlarge", **line, idle="10m") is cluster and len(cloud.instances()) == 3
     assert rules() == ([True], [(22, 22, "203.0.113.99/32")])
     assert [(guard(cloud, cluster) / name).read_text() for name in ("deadline", "idle")] == [deadline, "600\n"]
-    cluster.extend("1h")
+    cluster._extend("1h", print)
     assert [int((guard(cloud, cluster, n) / "deadline").read_text()) for n in (0, 1)] == [int(deadline) + 3600] * 2
+    assert dlnb.workers.ec2("g5.xlarge", **line | {"max_time": "5h"}) is cluster
+    assert [int((guard(cloud, cluster, n) / "deadline").read_text()) for n in (0, 1)] == [int(deadline) + 3 * 3600] * 2
     with pytest.raises(FileExistsError, match="is up, with disk None"):
         dlnb.workers.ec2("g5.xlarge", 2, disk="200GB")
 

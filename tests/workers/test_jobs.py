@@ -237,3 +237,11 @@ def test_a_job_of_the_first_format_is_fetched_and_an_agent_in_front_runs_the_nex
                 assert cluster.submit(lambda: psutil.Process().parents()[1].pid).wait() == [front.pid]
             finally:
                 front.kill()
+
+
+def test_reading_a_log_in_a_terminal_leaves_a_returned_value_spared(pair):
+    job = pair.submit(lambda: print("done") or 7)
+    until(lambda: job.status == "finished")
+    shown = subprocess.run([sys.executable, "-m", "dlnb", "logs", pair.name], capture_output=True, text=True)
+    assert shown.stdout == job.logs() and shown.stderr == f"Job {job._number} is finished.\n"
+    assert job._number in pair._condition().holds and job.wait() == [7, 7]

@@ -7,17 +7,17 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from dlnb.core.errors import BadType, Error, Failed, Lost, Missing
+from dlnb.core.errors import Error, Failed, Lost, Missing
 from dlnb.core.events import Ended, Noted, Printed, Saved
 from dlnb.pipeline import failures, options
 from dlnb.pipeline.detached import journal
+from dlnb.pipeline.detached.fetching import how_to_find
 from dlnb.pipeline.detached.homecoming import Homecoming
 from dlnb.pipeline.detached.replay import Replay
 from dlnb.pipeline.run import Run
 from dlnb.pipeline.view import View
-from dlnb.workers import listing
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import ignore
 from dlnb.workers.job import RECONNECTING, Job
@@ -29,16 +29,34 @@ _PIECE, _RECENT = 1 << 22, 8000  # Bytes: of one request, and of the output from
 _following: dict[Job, "DetachedRun"] = {}
 
 
-def find(place: Any) -> Run:
-    if url := options.bucket(place):
-        return DetachedRun.of_bucket(url)
-    if not isinstance(place, str | Cluster):
-        raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
-    cluster = listing.attach(place, ignore) if isinstance(place, str) else place
+def find(place: Cluster | str, last: Run | None) -> Run | None:
+    """The latest detached run there, if any. That may be `last`, which knows more, such as its optimizer."""
+    known = last if isinstance(last, DetachedRun) else None
+    try:
+        return _in_bucket(place, known) if isinstance(place, str) else _on_cluster(place, known)
+    except (Error, KeyboardInterrupt) as error:
+        again = f"loading {place}" if isinstance(place, str) else f"attaching {place.name}"
+        error.add_note(f"dlnb.last_run() looks there again after {again}. Until then it gives the run before.")
+        raise
+
+
+def _in_bucket(url: str, known: "DetachedRun | None") -> Run | None:
+    from dlnb.workers.aws import storage
+
+    if known and known._job and known._place == url:
+        return known
+    return DetachedRun.of_bucket(url) if storage.Shelf(url, None).has(journal.NAME) else None
+
+
+def _on_cluster(cluster: Cluster, known: "DetachedRun | None") -> Run | None:
+    if not (cluster._record.ready and cluster._record.is_kept):
+        return None
     found = [job for job in cluster._ready(ignore)[0].ask("list_jobs") if job.get("led")]
     if not found:
-        raise Missing(f"{cluster.name} has had no detached run. `%gpipe … --on cluster --background` starts one.")
+        return None
     job = cluster._job(found[-1]["number"])
+    if known and known._job is job:
+        return known
     (saves_to,) = found[-1]["outputs"].values()
     return _following.get(job) or DetachedRun.of_job(job, saves_to, View(True, True), None)
 
@@ -83,7 +101,7 @@ class DetachedRun(Run):
             run.status = "failed"
             raise run._error or Failed(f"Job {job._number} was cancelled before it began.")
         name = job._workers[0].record.name
-        where = f"This is job {job._number} on {name}. From any kernel, dlnb.last_run({name!r}) follows it."
+        where = f"This is job {job._number} on {name}. {how_to_find(name)}, in any kernel."
         view.open([*run._replay.taken(), Noted(where)], run.stop)
         _following[job] = run
         run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from dlnb.core.errors import AlreadyExists, BadValue, Busy
+from dlnb.core.errors import AlreadyExists, BadValue
 from dlnb.pipeline import generators, lineage
 from dlnb.pipeline.checkpoint import MANIFEST
-from dlnb.pipeline.detached import luggage, part
+from dlnb.pipeline.detached import fetching, luggage, part
 from dlnb.pipeline.detached.follower import TITLE, DetachedRun
 from dlnb.pipeline.detached.homecoming import Homecoming
 from dlnb.pipeline.distributed.dealing import refuse_additions
@@ -57,10 +57,7 @@ def _is_in_bucket(cluster: Cluster, url: str) -> bool:
 
     for job in cluster._workers[0].ask("list_jobs"):
         if job["status"] not in ENDED and url in job["outputs"].values():
-            raise Busy(
-                f"Job {job['number']} on {cluster.name} is saving to {url}. dlnb.last_run(cluster) follows it, and "
-                "can stop it. Or choose another `save`."
-            )
+            raise fetching.job_in_the_way(job["number"], cluster.name, url)
     return storage.Shelf(url, cluster._record).has(MANIFEST)
 
 

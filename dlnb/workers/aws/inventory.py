@@ -30,7 +30,7 @@ def survey(known: list[Record], profile: str | None, region: str | None, emit: E
     try:
         needed += regions.used()
     except Error as error:
-        emit(Noted(f"{error} Until then, list with `region=all`.", warning=True))
+        emit(Noted(f"{error} Until then, use `%ec2 list --region all`.", warning=True))
     asked = _asked(profile, region)
     emit(Stage("Asking AWS"))
     answers = look(needed + asked)

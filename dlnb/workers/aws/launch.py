@@ -124,7 +124,8 @@ class _NoRoom(Exception):
 
 
 def _run(record: Record, cloud: Cloud, account: Account, outlook: Outlook, address: str, emit: Emit) -> None:
-    record.created, cloud.deadline = time.time(), round(time.time() + cloud.max_time)
+    record.created = time.time()
+    cloud.deadline = round(record.created + cloud.max_time)
     record.save()
     keys = user_data.key_pair(record.folder / "key")[1], user_data.key_pair(record.folder / "first-host-key")
     files.write_private(record.folder / "user-data", user_data.compose(cloud, *keys).encode())

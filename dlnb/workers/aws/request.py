@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from dlnb.core.checks import whole
 from dlnb.core.errors import BadType, BadValue
 from dlnb.core.units import parse_duration, parse_size
 from dlnb.workers import hosts, records
@@ -43,10 +44,10 @@ def of(given: Mapping[str, Any]) -> Request:
 def _order(given: Mapping[str, Any]) -> Order:
     chosen = {name: given[name] for name in Order.__dataclass_fields__ if name in given}
     chosen.update(type=str(given["type"]).strip().lower(), disk=_gigabytes(given.get("disk")))
+    chosen["count"] = whole("count", given["count"])
     order = Order(**chosen)
     if not re.fullmatch(r"[a-z0-9-]+\.[a-z0-9-]+", order.type):
         raise BadValue(f"{given['type']!r} is not an instance type. Write it like g5.xlarge. %ec2 lists them.")
-    records.check_count(order.count)
     for name, value in {"spot": order.spot, "private": order.private}.items():
         if not isinstance(value, bool):
             raise BadType(f"`{name}` is True or False; got {value!r}.")

@@ -1,0 +1,21 @@
+"""Checks of arguments that several features take."""
+
+import math
+import numbers
+from typing import Any
+
+from dlnb.core.errors import BadType, BadValue
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """As a plain int. NumPy's integers and floats such as 1e4 count too."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise BadType(f"`{name}` must be a whole number; got {value!r:.60}.")
+    number: Any = value
+    if not least <= number < math.inf or number != int(number):
+        raise BadValue(f"`{name}` must be a whole number, {least} or more; got {value!r}.")
+    return int(number)
+
+
+def whole_or_none(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else whole(name, value, least)
