@@ -135,6 +135,8 @@ def _carry_out(command: str, options: dict[str, Any], out: str, names: dict[str,
 
 def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) -> None:
     __tracebackhide__ = True
+    from dlnb.ui.source import compiling
+
     names = {**shell.user_ns, **(scope or {})}
     with REMOTE.errors("\nUsage: %%remote CLUSTER [flags] above a cell. %%remote? lists the flags."):
         if cell is None:
@@ -147,9 +149,10 @@ def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | Non
                 raise BadValue(
                     f"--in: {name} is not defined.{suggest(name, names) or ' Run the cell that defines it.'}"
                 )
-    code = "\n" + shell.transform_cell(cell)  # So that lines keep their numbers.
     title = f"<remote cell {next(_cells)}>"
-    compile(code, title, "exec")
+    with compiling(shell):
+        code = "\n" + shell.transform_cell(cell)  # So that lines keep their numbers.
+        compile(code, title, "exec")
     with REMOTE.errors():
         try:
             shell.user_ns.update(_run_cell(cluster, title, code, names, options))

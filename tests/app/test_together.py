@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import threading
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -51,6 +53,27 @@ def test_each_refuses_an_unknown_flag_in_the_same_words(kernel, line):
     assert "\nUsage: " in cell.text
     assert "put ? after" in kernel.run(f"{line} --help" + "\npass" * line.startswith("%%")).text
     assert "--" in kernel.run(f"{line.split()[0]}?").page
+
+
+@pytest.mark.parametrize("line", ["%%dperf", "%%tpu", "%%remote 'any'"])
+def test_a_syntax_error_looks_as_it_does_without_a_magic(kernel, line):
+    if line == "%%tpu" and not find_spec("keras"):
+        pytest.skip("needs Keras")
+    plain, cell = (kernel.run(f"{first}\nbegun = True\n1 +") for first in ("pass", line))
+    (place, *ours), (_, *theirs) = cell.text.strip().splitlines(), plain.text.strip().splitlines()
+    assert cell.status == "error" and ours == theirs and re.search(r"\b3$", place)
+    assert kernel.run("'begun' in globals()").text == "False"
+
+
+def test_an_interrupt_ends_a_profiled_cell_that_awaits_for_ever(kernel):
+    interrupts = []
+
+    def interrupt(cell):
+        if "waiting" in cell.text and not interrupts:
+            interrupts.append(threading.Timer(0.5, kernel.manager.interrupt_kernel).start())
+
+    code = "%%dperf --progress off\nimport asyncio\nprint('waiting', flush=True)\nawait asyncio.Event().wait()"
+    assert "CancelledError" in kernel.run(code, interrupt, timeout=60).text
 
 
 def test_reloading_doubles_nothing_and_a_background_run_goes_on(kernel):
