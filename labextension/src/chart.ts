@@ -14,6 +14,8 @@ export class Chart {
   private readonly canvas: HTMLElement;
   private readonly readout: HTMLElement;
   private readonly observer = new ResizeObserver(() => this.plot.setSize(this.size()));
+  // Front ends name their theme in an attribute. A chart that gets no more frames must follow it too.
+  private readonly themes = new MutationObserver(() => this.plot.redraw(false, true));
   private zoomed = false;
   private resting = "";
 
@@ -36,6 +38,8 @@ export class Chart {
     });
     if (spec.lines.length > 1) this.addToggles(caption);
     this.observer.observe(this.canvas);
+    const attributeFilter = ["data-jp-theme-name", "data-vscode-theme-kind"];
+    this.themes.observe(document.body, { attributeFilter });
   }
 
   draw(points: Map<string, Point[]>): void {
@@ -59,6 +63,7 @@ export class Chart {
 
   destroy(): void {
     this.observer.disconnect();
+    this.themes.disconnect();
     this.plot.destroy();
     this.root.remove();
   }

@@ -18,6 +18,10 @@ while not os.path.exists("enough"):
     sum(range(3_000_000))
 del held
 print("not interrupted")"""
+BRIGHT_LABELS = """canvas => {
+  const pixels = canvas.getContext("2d").getImageData(0, 0, 45, canvas.height).data;
+  return pixels.some((red, at) => at % 4 == 0 && red > 200 && pixels[at + 3] > 50);
+}"""
 SLOW_LOOP = """def batches():
     for batch in data * 12:
         time.sleep(0.03)
@@ -173,9 +177,16 @@ def test_views_end_well_after_a_reload_and_say_when_their_kernel_has_gone(open_n
 
     notebook.run(4)
     expect(status[4]).to_have_text("running")
+    expect(chart := notebook.cell(4).locator("canvas").first).to_be_visible()
     page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }")
     expect(status[4]).to_have_text("disconnected")
     expect(page.locator(".dlnb-stop")).to_have_count(0)
+    try:
+        for theme, labels_are_bright in [("Dark", True), ("Light", False)]:  # With no frame to redraw it.
+            notebook.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+            until(lambda bright=labels_are_bright: chart.evaluate(BRIGHT_LABELS) == bright)
+    finally:
+        notebook.command("apputils:change-theme", theme="JupyterLab Light")
 
 
 def test_a_card_opens_a_copy_and_a_setting_hides_the_cards(server, page):
