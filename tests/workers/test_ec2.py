@@ -68,8 +68,12 @@ def test_a_launch_is_locked_down_is_used_again_and_leaves_nothing(cloud, capsys)
     assert [(guard(cloud, cluster) / name).read_text() for name in ("deadline", "idle")] == [deadline, "600\n"]
     cluster._extend("1h", print)
     assert [int((guard(cloud, cluster, n) / "deadline").read_text()) for n in (0, 1)] == [int(deadline) + 3600] * 2
-    assert dlnb.workers.ec2("g5.xlarge", **line | {"max_time": "5h"}) is cluster
-    assert [int((guard(cloud, cluster, n) / "deadline").read_text()) for n in (0, 1)] == [int(deadline) + 3 * 3600] * 2
+    for max_time, hours, moved in [("150m", 1, False), ("5h", 3, True), ("4h", 2, True)]:  # Longer is never earlier.
+        capsys.readouterr()
+        assert dlnb.workers.ec2("g5.xlarge", **line | {"max_time": max_time}) is cluster
+        ends = [int((guard(cloud, cluster, n) / "deadline").read_text()) for n in (0, 1)]
+        said = capsys.readouterr().err
+        assert ends == [int(deadline) + hours * 3600] * 2 and "now ends at" in said and ("was to end" in said) == moved
     with pytest.raises(FileExistsError, match="is up, with disk None"):
         dlnb.workers.ec2("g5.xlarge", 2, disk="200GB")
 

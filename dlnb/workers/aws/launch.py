@@ -10,7 +10,7 @@ from typing import Any
 from dlnb.core import files
 from dlnb.core.errors import Error, Unusable
 from dlnb.core.events import Noted
-from dlnb.core.units import format_dollars, format_span
+from dlnb.core.units import format_dollars, format_moment, format_span
 from dlnb.workers import launching, records
 from dlnb.workers.aws import arrival, network, preflight, regions, tags, user_data
 from dlnb.workers.aws.account import Account, code_of
@@ -108,7 +108,12 @@ def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
             raise Unusable(
                 f"{record.name} has run for {ran}, so this `max_time` would end it now. Terminate it instead."
             )
-        cluster._provider.move_end(cluster._workers, record.created + request.max_time, emit)
+        before, end = cloud.deadline, record.created + request.max_time
+        if request.max_time > cloud.max_time:  # It may have been extended further.
+            end = max(end, before)
+        cluster._provider.move_end(cluster._workers, end, emit)
+        moved = f" It was to end at {format_moment(before)}." * (cloud.deadline != before)
+        emit(Noted(f"{record.name} now ends at {format_moment(end)} at the latest.{moved}", warning=end < before))
     cloud.idle, cloud.max_time = request.idle, request.max_time
 
 
