@@ -123,9 +123,11 @@ def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any) 
     inner = {id(part) for name in found.values() for part in _parts(known[name])}
     found = {key: name for key, name in found.items() if key not in inner}
     if not found:
-        raise BadValue("The cell made no model. Build and compile one in it, or write %tpu MODEL.")
+        raise BadValue("The cell made no model with a name of its own. End it with the model, or write %tpu MODEL.")
     if len(found) > 1:
-        raise BadValue(f"The cell has several models: {', '.join(found.values())}. End it with the name of one.")
+        raise BadValue(
+            f"The cell has several models: {', '.join(found.values())}. End it with the name of one, and no semicolon."
+        )
     return known[found.popitem()[1]]
 
 
