@@ -48,7 +48,8 @@ def add_to(commands: Any) -> None:
     submit.usage = "dlnb submit [flags] cluster script [its arguments]"
     submit.add_argument("script", nargs=argparse.REMAINDER, help="a script or a folder, and its own arguments")
     for name, about, run in [
-        ("logs", "Print a job's log. If it is a script that has ended, fetch its outputs.", _logs),
+        ("logs", "Print a job's log.", lambda options: print(_job(options).logs(), end="")),
+        ("wait", "Follow a job to its end, and fetch its outputs.", _wait),
         ("cancel", "Cancel a job.", _cancel),
     ]:
         command(name, about, run).add_argument("job", type=int, nargs="?", help="its number (default: the latest)")
@@ -116,9 +117,6 @@ def _submit(options: Options) -> None:
     how = {name: getattr(options, name) for name in ("requirements", "retries", "per_gpu")}
     how.update(inputs=_places(options.input), outputs=_places(options.output))
     job = workers.attach(options.cluster).submit(script[0], *script[1:], **how)
-    print(
-        f"dlnb logs {options.cluster} {job._number} shows its log, and in the end fetches its outputs.", file=sys.stderr
-    )
     print(job._number, flush=True)
 
 
@@ -136,10 +134,10 @@ def _job(options: Options) -> "Job":
     return found[-1]
 
 
-def _logs(options: Options) -> None:
-    job = _job(options)
-    print(job.logs(), end="", flush=True)
-    print(f"Job {job._number} is {job._hand_over()}.", file=sys.stderr)
+def _wait(options: Options) -> None:
+    for rank, result in enumerate(_job(options).wait()):
+        if result is not None:  # Idle no longer spares it.
+            print(f"Rank {rank} returned {result!r}")
 
 
 def _cancel(options: Options) -> None:

@@ -1,7 +1,7 @@
 """`distribution`, which `%bincount` calls."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,7 @@ def distribution(
     *,
     names: Any = None,
     size: int | None = None,
+    target: Any = None,
     out_of_range: str = "raise",
     progress: bool = True,
 ) -> Distribution:
@@ -73,7 +74,7 @@ def distribution(
         raise BadValue(f"`size` is {size}, but `names` has {len(names)}. Leave `size` out.")
     if (size or 0) > _MOST:
         raise BadValue(f"`size` is {size:,}, and at most {_MOST:,} classes can be shown. dlnb.bincount counts more.")
-    targets = Targets(labels)
+    targets = Targets(labels, target)
     census = _Census(targets, names, size, bins.drop, type(labels).__name__)
     view, status = View(progress), "failed"
     try:
@@ -83,9 +84,15 @@ def distribution(
                 if time.perf_counter() >= due:
                     view.emit(census.event("running"))
                     due = time.perf_counter() + _INTERVAL
+        if isinstance(labels, Iterator) and not census.event(status).done:
+            raise BadValue("`labels` gave no item. A generator can be read only once, so make it anew.")
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"
+        raise
+    except BadValue as error:
+        if isinstance(labels, Iterator) and census.event(status).done:  # Or the next try would count only the rest.
+            error.args = (f"{error} Then make the generator anew, since it has been read from.",)
         raise
     finally:
         view.close(last := census.event(status))
@@ -96,6 +103,8 @@ class _Census:
     def __init__(self, targets: Targets, names: list[str] | None, size: int | None, drop: bool, source: str) -> None:
         if drop and names is None and size is None:  # A data set's own classes are then the range.
             names = targets.names
+        if drop and names is None and size is None:
+            raise BadValue("`out_of_range=drop` must know which labels are classes. Give `size` or `names`.")
         self._targets, self._names, self._drop, self._source = targets, names, drop, source
         self._size = len(names) if size is None and names is not None else size
         self._limit = "`size` is" if size is not None else "`names` has"
@@ -149,12 +158,14 @@ class _Census:
 
     def _reason(self, value: Any) -> str:
         if not np.isfinite(value) or np.floor(value) != value:
-            return f"which is no class. If the labels are elsewhere, choose them, {self._targets.how_to_choose}."
-        skip = "To leave such labels out, pass `out_of_range=drop`."
+            if np.isnan(value):
+                return "which is no class. Leave out the rows that have no label, as with dropna()."
+            return "which is no class. If the labels are elsewhere or need converting, say so with `target`."
+        skip = f"To leave such labels out, pass `out_of_range=drop`{' and `size`' * (self._size is None)}."
         if value < 0:
             return f"but classes start at 0. {skip}"
         if self._size is None:
-            return f"too large for a class. Number ids with unique(return_inverse=True), or give `size`. {skip}"
+            return f"too large for a class. Number ids with unique(return_inverse=True). {skip}"
         return f"but {self._limit} {self._size}, for the classes up to {self._size - 1}. {skip}"
 
 

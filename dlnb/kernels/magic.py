@@ -11,11 +11,10 @@ Count labels, and show their distribution, imbalance, empty classes and balancin
     %bincount LABELS [flags]
     spread = %bincount train_loader --names class_names
     loss = nn.CrossEntropyLoss(weight=spread.weights)
-    %bincount (batch["mask"] for batch in loader) --size 21 --out-of-range drop
+    %bincount loader --target mask --size 21 --out-of-range drop
 
 LABELS is a tensor, an array, a list or a column, of any shape; or a Dataset or DataLoader,
-whose targets are counted: an item's last part, or its key labels, label, targets, target or y.
-A generator chooses others. Labels of -100 are left out. Values are Python expressions.
+whose targets are counted. Labels of -100 are left out. Values are Python expressions.
 
 The result has counts, weights, imbalance, empty and plot(). From plain Python, call
 dlnb.bincount for the counts.
@@ -23,7 +22,14 @@ dlnb.bincount for the counts.
 _FLAGS = (
     Flag("names", "value", "NAMES", "Of the classes: a list, {number: name} or {name: number}."),
     Flag("size", "value", "N", "How many classes there are. Default: the names, or the largest label plus one."),
-    Flag("out_of_range", "literal", "WHAT", "raise (default), or drop, as for 255 in a mask.", ("raise", "drop")),
+    Flag(
+        "target",
+        "named",
+        "PART",
+        "Where an item has its labels: a key, an index or a function(item). "
+        "Default: its last part, or the key labels, label, targets, target or y.",
+    ),
+    Flag("out_of_range", "literal", "WHAT", "raise, or drop what is no class, as 255 in a mask.", ("raise", "drop")),
     PROGRESS,
 )
 

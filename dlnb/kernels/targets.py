@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlnb.core.errors import BadType, BadValue
+from dlnb.core.errors import BadType, BadValue, suggest
 from dlnb.kernels import arrays
 from dlnb.kernels.api import is_tensor
 from dlnb.kernels.request import IGNORED
@@ -19,21 +19,22 @@ _KEYS = ("labels", "label", "targets", "target", "y")
 class Targets:
     """Yields the labels of each item, with the words for them in an error."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, target: Any) -> None:
         torch = sys.modules.get("torch")
         self.found = ""  # Where in an item they are.
         self.device = None  # Of the result, if that is to be tensors.
         self.names: list[str] | None = None
         self.is_text = False
+        self._target = target
         if torch and isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader):
             self.device = torch.device("cpu")
-            self.names = _class_names(source, torch.utils.data)
-        if type(source) is tuple and len(source) > 2 and _are_alike(source):
+            self.names = _class_names(source, torch.utils.data) if target is None else None
+        if type(source) is tuple and target is None and len(source) > 2 and _are_alike(source):
             raise BadValue(
                 f"`labels` is a tuple of {len(source)} parts that look alike. To count them all, pass them in a list. "
-                "To count one, choose it, as with [-1]."
+                "To count one, choose it, as with `target=-1`."
             )
-        if torch and type(source) is torch.utils.data.TensorDataset:
+        if torch and type(source) is torch.utils.data.TensorDataset and not callable(target):
             source = source.tensors
         collate = getattr(source, "collate_fn", None)
         self._own_batches = bool(torch and collate and collate is not torch.utils.data.default_collate)
@@ -48,10 +49,6 @@ class Targets:
                 f"`labels` must be an array, a list, a Dataset or a DataLoader; got a {type(source).__name__}."
             )
 
-    @property
-    def how_to_choose(self) -> str:
-        return "as in %bincount data[key]" if self.is_whole else "as in %bincount (item[key] for item in data)"
-
     def __iter__(self) -> Iterator[tuple[str, Array]]:
         source = self._source
         if self.is_whole:
@@ -61,13 +58,21 @@ class Targets:
         items = source if isinstance(source, Iterable) else map(source.__getitem__, range(len(source)))
         for number, item in enumerate(items):
             where = f"{self.unit} {number:,}"
-            uncollated = self._own_batches and _are_items(item)
+            uncollated = self._own_batches and not callable(self._target) and _are_items(item)
             labels = [self._pick(each, where) for each in item] if uncollated else self._pick(item, where)
             yield f"In {where}, the target", self._array(labels, f"the target of {where}")
 
     def _pick(self, item: Any, where: str) -> Any:
-        if hasattr(item, "_asdict") and _has_key(item):
+        if callable(self._target):
+            return self._target(item)
+        if hasattr(item, "_asdict") and (isinstance(self._target, str) or (self._target is None and _has_key(item))):
             item = item._asdict()
+        if self._target is not None:
+            try:
+                return item[self._target]
+            except (LookupError, TypeError, ValueError):
+                hint = suggest(str(self._target), map(str, item.keys())) if hasattr(item, "keys") else ""
+                raise BadValue(f"`target` is {self._target!r}, but {where} has no such part.{hint}") from None
         if _has_parts(item) and not _is_named(item):
             self.found = f"the last of {len(item)} parts"
             item = item[-1]
@@ -75,9 +80,7 @@ class Targets:
             key = next((key for key in _KEYS if key in item), None)
             if key is None:
                 keys = ", ".join(map(str, list(item.keys())[:12]))
-                raise BadValue(
-                    f"In {where}, no key is one of {', '.join(_KEYS)}. Choose among {keys}, {self.how_to_choose}."
-                )
+                raise BadValue(f"In {where}, no key is one of {', '.join(_KEYS)}. Choose among {keys} with `target`.")
             self.found, item = repr(key), item[key]
         return item
 

@@ -140,7 +140,6 @@ def load(path: str | os.PathLike[str], model: Model) -> Model:
     """Give `model` the weights of the checkpoint in the folder `path`, the best ones if they were kept.
 
     `path` is what the run had as `save`. A detached job's checkpoint is fetched from S3 or from its cluster.
-    After one from S3, `last_run` has that job's curves.
     """
     if not isinstance(model, nn.Module):
         raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}. Write load(path, model).")

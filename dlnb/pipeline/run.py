@@ -3,7 +3,6 @@
 import threading
 from typing import TYPE_CHECKING, Any
 
-from dlnb.core import recalled
 from dlnb.core.units import plural
 
 if TYPE_CHECKING:
@@ -18,24 +17,17 @@ if TYPE_CHECKING:
 _last: "Run | None" = None
 
 
-def last_run() -> "Run | None":
+def last_run(place: Any = None) -> "Run | None":
     """The run that began most recently, even if it was interrupted or failed. None before the first.
 
-    A detached run from another kernel begins here when you `attach` its cluster, or `load` its s3:// folder.
+    With a `place`, it is a detached job: the one that is running on that cluster or else its last, or the one that
+    saved to that s3:// folder.
     """
-    global _last
-    while recalled.places:
-        from dlnb.pipeline.detached.follower import find
+    if place is None:
+        return _last
+    from dlnb.pipeline.detached.follower import find
 
-        if found := find(recalled.places.pop(), _last):
-            _last = found
-            recalled.places.clear()
-    return _last
-
-
-def is_last(run: "Run | None") -> bool:
-    """Without asking a cluster."""
-    return run is _last and not recalled.places
+    return find(place)
 
 
 class Run:
@@ -60,7 +52,6 @@ class Run:
         self._stop_asked = False
         self._ended = threading.Event()
         _last = self
-        recalled.places.clear()
 
     @property
     def losses(self) -> list[float]:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dlnb.core import recalled
 from dlnb.core.checks import whole
 from dlnb.core.errors import BadValue
 from dlnb.workers import hosts as addresses
@@ -82,15 +81,10 @@ def ec2(
 
 
 def attach(name: str) -> Cluster:
-    """The cluster of that name, with its jobs. If it has had a detached run, `dlnb.last_run()` then gives that.
-
-    On EC2, SSH is opened to this machine's present address alone.
-    """
+    """The cluster of that name, with its jobs. On EC2, SSH is opened to this machine's present address alone."""
     __tracebackhide__ = True
     with view.showing() as emit:
-        cluster = listing.attach(name, emit)
-    recalled.add(cluster)
-    return cluster
+        return listing.attach(name, emit)
 
 
 def clusters() -> list[Cluster]:

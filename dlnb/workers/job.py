@@ -90,17 +90,6 @@ class Job:
                 self._collect(emit)
             return self._verdict(emit)
 
-    def _hand_over(self) -> str:
-        """Its status as of `logs`, once an ended script's outputs are fetched.
-
-        A function's are left, since idle must go on sparing what it returned until a kernel has that.
-        """
-        status = status_of(self._reports)
-        if status in ENDED and any(isinstance(each, dict) and each.get("is_script") for each in self._reports):
-            with view.showing() as emit:
-                self._collect(emit)
-        return status
-
     def _poll(self, offsets: list[int], most: int) -> list[bytes]:
         """Renews the reports, and moves `offsets` past the pieces of log that it returns."""
         pieces = [b""] * len(self._workers)
@@ -172,7 +161,9 @@ class Job:
         emit(Stage(f"Fetching job {self._number}'s results"))
         turn = Round(list(ended), emit, awake=True)
         with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-            turn.all(lambda worker: self._fetch(worker, ended[worker], Path(scratch), turn))
+            for notes in turn.all(lambda worker: self._fetch(worker, ended[worker], Path(scratch), turn)):
+                for note in notes:
+                    emit(note)
             try:
                 results = calls.load_results(Path(scratch), max((each["size"] for each in ended.values()), default=0))
             except Exception as error:
@@ -193,20 +184,31 @@ class Job:
     def _salvage(self, ended: dict[Worker, dict[str, Any]], emit: Emit) -> None:
         """What has no place of its own on this machine, before the workers end."""
         for worker, report in ended.items():
-            folder = Path(shipping.for_worker(f"{worker.record.name}-job-{self._number}", worker.index)).absolute()
+            folder = self._own_folder(worker)
             for name in report.get("stranded", ()):
                 turn, request = Round([worker], emit), {"do": "get", "path": f"job-{self._number}/{name}"}
                 with contextlib.suppress(Missing):  # It was removed since.
                     turn.all(partial(transfers.download, request=request, place=folder / name, turn=turn))
                     emit(Noted(f"Job {self._number}'s {name} was on the worker alone. It is now in {folder}."))
 
-    def _fetch(self, worker: Worker, report: dict[str, Any], scratch: Path, turn: Round) -> None:
-        for name, place in report["outputs"].items():
+    def _own_folder(self, worker: Worker) -> Path:
+        return Path(shipping.for_worker(f"{worker.record.name}-job-{self._number}", worker.index)).absolute()
+
+    def _fetch(self, worker: Worker, report: dict[str, Any], scratch: Path, turn: Round) -> list[Noted]:
+        notes, outputs = [], _local_outputs(report)
+        later = [job for job in worker.ask("list_jobs") if job["number"] > self._number] if outputs else []
+        taken = {place: job["number"] for job in later if job.get("fetched") for place in _local_outputs(job).values()}
+        for name, place in outputs.items():
             path = Path(shipping.for_worker(place, worker.index))
-            # Fetched once already, it may have been worked on since.
-            if not is_s3(place) and name in report.get("present", ()) and not (report.get("fetched") and path.exists()):
-                transfers.download(worker, {"do": "get", "path": f"job-{self._number}/{name}"}, path, turn)
+            if report.get("fetched") and path.exists():  # It may have been worked on since.
+                continue
+            if place in taken and path.exists():
+                aside = self._own_folder(worker) / name
+                notes.append(Noted(f"{path} is from job {taken[place]}, so job {self._number}'s is in {aside}."))
+                path = aside
+            transfers.download(worker, {"do": "get", "path": f"job-{self._number}/{name}"}, path, turn)
         transfers.download(worker, {"do": "fetch", "number": self._number}, scratch, turn)
+        return notes
 
     def _remark(self, reports: list[dict[str, Any]], emit: Emit) -> None:
         present = {name for each in reports for name in each.get("present", ())}
@@ -241,6 +243,12 @@ class Job:
         if problems:
             raise Failed(f"{problems[0]} It is still on the worker, which idle won't end: cluster.get fetches it.")
         return self._results or []
+
+
+def _local_outputs(report: dict[str, Any]) -> dict[str, str]:
+    """Of those that it wrote, the places on this machine."""
+    written = report.get("present", ())
+    return {name: place for name, place in report["outputs"].items() if name in written and not is_s3(place)}
 
 
 def _stranded(reports: Iterable[dict[str, Any]]) -> bool:

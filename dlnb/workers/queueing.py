@@ -95,7 +95,6 @@ class _Submission:
             aside = led and worker.index > 0
             signed, outputs = (_UNSIGNED, {}) if aside else (self._signed[worker.index], self._outputs)
             about = {"title": self._work.title, "size": sum(sizes), "outputs": outputs, "led": led}
-            about["is_script"] = bool(self._work.script)
             spec = {
                 "about": about | {"expires": signed["expires"], "linked": bool(gang) or led},
                 "script": self._work.script,
@@ -156,7 +155,7 @@ class _Submission:
         kept += ([] if self._work.script else ["what it returns"]) + ([] if self._outputs else ["files that it writes"])
         words = f"When it ends, {', '.join(uploaded)}. " if uploaded else ""
         if kept:
-            fetch = "until you fetch them" if not self._outputs else "until job.wait() fetches them"
+            fetch = "until you fetch them" if not self._outputs else "until job.wait() or `dlnb wait` fetches them"
             words += f"These will exist only on the workers' disks, {fetch}: {', '.join(kept)}."
             words += (
                 " Until then idle won't end a worker that has any, but max_time will." if self._record.cloud else ""

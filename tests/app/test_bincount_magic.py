@@ -62,7 +62,7 @@ def test_progress_shows_and_an_interrupt_leaves_the_counts_so_far(kernel):
         if not interrupts and any("image/png" in bundle for bundle in cell.displays):
             interrupts.append(kernel.manager.interrupt_kernel())
 
-    cell = kernel.run("%bincount (item['kind'] for item in endless())", interrupt)
+    cell = kernel.run("%bincount endless() --target kind", interrupt)
     assert cell.text.strip() == "KeyboardInterrupt"
     assert "bincount running: generator" in cell.displays[1]["text/plain"]
     assert "bincount interrupted" in cell.displays[-1]["text/plain"] and "classes 3" in cell.displays[-1]["text/plain"]

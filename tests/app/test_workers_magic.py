@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.support import kernel as kernels
-from tests.support.waiting import until
 
 COMMAND = Path(sys.executable).with_name("dlnb")
 
@@ -96,8 +95,7 @@ def test_the_commands_of_the_magic_and_of_the_terminal_share_a_cluster(cloud, tm
     )
     assert dlnb("launch", "m5.large", "--name", "mine", "--env", "MODE=fast") == "mine\n"
     assert dlnb("submit", "--output", "out=got", "mine", "train.py", "--sleep", "0") == "1\n"
-    until(lambda: "finished" in dlnb("list", "mine"))
-    assert not (tmp_path / "got").exists() and dlnb("logs", "mine") == "['--sleep', '0'] fast\n"
+    assert dlnb("wait", "mine") == "['--sleep', '0'] fast\n"
     assert (tmp_path / "got").read_text() == "made"
     assert dlnb("submit", "mine", "train.py", "--sleep", "600") == "2\n"
     assert dlnb("cancel", "mine") == "Job 2 is cancelled.\n" and "'0'] fast" in dlnb("logs", "mine", "1")

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import dlnb
 from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.detached import fetching
 from dlnb.pipeline.distributed import rescue
 from tests.support.crews import DATA, LINE, assert_unbroken
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
@@ -43,15 +44,13 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
     save, model = tmp_path / "saved", mlp(seed=7)
     with dlnb.workers.local(2, name="away") as cluster:
         assert subprocess.run([sys.executable, "-c", _LEAVING, save, tmp_path / "go"], cwd=ROOT).returncode == -9
-        with pytest.raises(dlnb.Error, match="Job 1 on away is saving"):
+        with pytest.raises(dlnb.Error, match=r"Job 1 on away is saving.*last_run\('away'\).stop"):
             dlnb.fit(model, DATA, save=save, **LINE)
-        own = dlnb.fit(mlp(), DATA, **LINE)
-        with dlnb.workers.local(name="unused"):
-            dlnb.workers.attach("unused")
-            assert dlnb.last_run() is own, "That cluster has had no run."
-            dlnb.workers.attach("away"), dlnb.workers.attach("unused")
-        run = dlnb.last_run()
-        assert run is not own and run is dlnb.last_run()
+        queued = dlnb.fit(mlp(), DATA, on=cluster, background=True, save=tmp_path / "queued", **LINE)
+        run = dlnb.last_run(dlnb.workers.attach("away"))
+        with pytest.raises(dlnb.Error, match="Job 2 on away is queued.*dlnb cancel away 2"):
+            fetching.settle(Folder(tmp_path / "queued"))
+        assert run is not queued and queued.stop().losses == []
         until(lambda: run.losses)
         assert run.status == "running"
         (tmp_path / "go").touch()
@@ -59,10 +58,6 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
         assert_unbroken(run, dlnb.load(save, model), 6)
         assert [record["step"] for record in run.history if "val_loss" in record] == [3, 6]
         assert "loaded on a worker" in capsys.readouterr().out
-        dlnb.workers.attach("away")
-        assert dlnb.last_run() is run
-        dlnb.workers.attach("away")
-        assert dlnb.fit(mlp(), DATA, **LINE) is dlnb.last_run(), "It began after the attaching."
 
         # A refusal comes in the call, as itself.
         with pytest.raises(ValueError, match="`stages` is 9"):
@@ -92,30 +87,25 @@ def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_e
         run = dlnb.fit(model, DATA, optimizer=sgd(model), on=cluster, steps=steps + 4, **options).wait()
         assert_unbroken(run, model, steps + 4)
     assert_same(dlnb.load("s3://runs/mlp", mlp(seed=6)), model, 0)
-    assert dlnb.last_run() is run, "It has the optimizer, which a replay would not."
-    dlnb.fit(mlp(), DATA, **LINE)
-    dlnb.load("s3://runs/mlp", mlp())
-    assert dlnb.last_run().history == run.history
-
-
-def test_a_place_that_cant_be_asked_fails_once_and_hides_no_run(cloud):
-    own = dlnb.fit(mlp(), DATA, **LINE)
-    with pytest.raises(FileNotFoundError, match="There is no bucket none"):
-        dlnb.load("s3://none/run", mlp())
-    with pytest.raises(FileNotFoundError, match=r"(?s)no bucket none.*again after loading s3://none/run"):
-        dlnb.last_run()
-    assert dlnb.last_run() is own
+    assert dlnb.last_run("s3://runs/mlp").history == run.history
 
 
 def test_the_files_of_version_1_are_read(cloud, tmp_path):
     sample = Path(shutil.copytree(ROOT / "tests/samples/cluster-run-v1", tmp_path / "sample"))
     cloud.client("s3").create_bucket(Bucket="runs")
-    for path in [sample / "run.jsonl", *(sample / "saved").glob("[!.]*")]:
-        cloud.client("s3").upload_file(path, "runs", f"sample/{path.name}")
-    dlnb.load("s3://runs/sample", mlp())
-    run, model = dlnb.last_run(), mlp()
+    cloud.client("s3").upload_file(sample / "run.jsonl", "runs", "sample/run.jsonl")
+    run, model = dlnb.last_run("s3://runs/sample"), mlp()
     assert_same(run.losses, plain_loop(model, DATA, F.cross_entropy, sgd(model)))
     assert (run.status, run.plan.stages) == ("finished", 2) and "val_loss" in run.history[-1]
+
+    unended = b"".join((sample / "run.jsonl").read_bytes().splitlines(keepends=True)[:-1])
+    cloud.client("s3").put_object(Bucket="runs", Key="going/run.jsonl", Body=unended)
+    with pytest.warns(match="as of its last save"):
+        going = dlnb.last_run("s3://runs/going")
+    assert going.losses == run.losses
+    for method in (going.stop, going.wait):
+        with pytest.raises(dlnb.Error, match=r"may still be going on. dlnb.last_run\(cluster\)"):
+            method()
 
     with pytest.warns(match="left has ended, and the checkpoint of its job 1 was never fetched"):
         dlnb.load(sample / "saved", model)

@@ -108,7 +108,7 @@ class _Stop(_Route):
     async def post(self, run: str) -> None:
         entry = next((each for each in self.entries() if each.id == run), None)
         if entry is None:
-            job = "A job on a cluster may still be training: attach the cluster, and dlnb.last_run().stop() stops it."
+            job = "A job on a cluster may still be training: dlnb.last_run(cluster).stop() stops it."
             raise web.HTTPError(410, f"That run is no longer in its kernel. {job}")
         if entry.stop == "ask":
             self.runs.ask_to_stop(entry)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dlnb.core import recalled
 from dlnb.core.errors import Busy, Denied, Error, Lost, Missing, Notice
 from dlnb.pipeline.checkpoint import MANIFEST, Folder
 from dlnb.pipeline.detached import part
@@ -22,7 +21,6 @@ Found = TypeVar("Found")
 def result(place: str | Folder) -> dict[str, Any]:
     """The weights of the latest save."""
     if isinstance(place, str):
-        recalled.add(place)  # First, since a run that failed before any save has curves too.
         return from_bucket(place, None, Folder.result, result_only=True)
     if not (job := _still_running(place)):
         return place.result()
@@ -36,16 +34,15 @@ def result(place: str | Folder) -> dict[str, Any]:
 def settle(folder: Folder) -> None:
     """Before another run takes the folder."""
     if job := _still_running(folder):
-        raise job_in_the_way(job._number, job._workers[0].record.name, folder.title)
+        raise in_the_way(job._number, job.status, job._workers[0].record.name, folder.title)
 
 
-def job_in_the_way(number: int, cluster: str, place: str) -> Busy:
-    fix = f"{how_to_find(cluster)}, and can stop it. Or choose another `save`."
-    return Busy(f"Job {number} on {cluster} is saving to {place}. {fix}")
-
-
-def how_to_find(cluster: str) -> str:
-    return f"After dlnb.workers.attach({cluster!r}), dlnb.last_run() follows it"
+def in_the_way(job: int, status: str, cluster: str, place: str) -> Busy:
+    if status == "queued":  # `last_run` would give the one that is running.
+        doing, ending = "queued to save", f"!dlnb cancel {cluster} {job}"
+    else:
+        doing, ending = "saving", f"dlnb.last_run({cluster!r}).stop()"
+    return Busy(f"Job {job} on {cluster} is {doing} to {place}. End it with {ending}, or choose another `save`.")
 
 
 def from_bucket(url: str, record: Record | None, read: Callable[[Folder], Found], result_only: bool = False) -> Found:

@@ -7,17 +7,17 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from dlnb.core.errors import Error, Failed, Lost, Missing
+from dlnb.core.errors import BadType, Error, Failed, Lost, Missing, Unusable
 from dlnb.core.events import Ended, Noted, Printed, Saved
 from dlnb.pipeline import failures, options
 from dlnb.pipeline.detached import journal
-from dlnb.pipeline.detached.fetching import how_to_find
 from dlnb.pipeline.detached.homecoming import Homecoming
 from dlnb.pipeline.detached.replay import Replay
 from dlnb.pipeline.run import Run
 from dlnb.pipeline.view import View
+from dlnb.workers import listing
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import ignore
 from dlnb.workers.job import RECONNECTING, Job
@@ -29,35 +29,18 @@ _PIECE, _RECENT = 1 << 22, 8000  # Bytes: of one request, and of the output from
 _following: dict[Job, "DetachedRun"] = {}
 
 
-def find(place: Cluster | str, last: Run | None) -> Run | None:
-    """The latest detached run there, if any. That may be `last`, which knows more, such as its optimizer."""
-    known = last if isinstance(last, DetachedRun) else None
-    try:
-        return _in_bucket(place, known) if isinstance(place, str) else _on_cluster(place, known)
-    except (Error, KeyboardInterrupt) as error:
-        again = f"loading {place}" if isinstance(place, str) else f"attaching {place.name}"
-        error.add_note(f"dlnb.last_run() looks there again after {again}. Until then it gives the run before.")
-        raise
-
-
-def _in_bucket(url: str, known: "DetachedRun | None") -> Run | None:
-    from dlnb.workers.aws import storage
-
-    if known and known._job and known._place == url:
-        return known
-    return DetachedRun.of_bucket(url) if storage.Shelf(url, None).has(journal.NAME) else None
-
-
-def _on_cluster(cluster: Cluster, known: "DetachedRun | None") -> Run | None:
-    if not (cluster._record.ready and cluster._record.is_kept):
-        return None
+def find(place: Any) -> Run:
+    if url := options.bucket(place):
+        return DetachedRun.of_bucket(url)
+    if not isinstance(place, str | Cluster):
+        raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
+    cluster = listing.attach(place, ignore) if isinstance(place, str) else place
     found = [job for job in cluster._ready(ignore)[0].ask("list_jobs") if job.get("led")]
     if not found:
-        return None
-    job = cluster._job(found[-1]["number"])
-    if known and known._job is job:
-        return known
-    (saves_to,) = found[-1]["outputs"].values()
+        raise Missing(f"{cluster.name} has had no detached run. `%gpipe … --on cluster --background` starts one.")
+    chosen = next((job for job in found if job["status"] not in ENDED), found[-1])  # Those behind it are queued.
+    job = cluster._job(chosen["number"])
+    (saves_to,) = chosen["outputs"].values()
     return _following.get(job) or DetachedRun.of_job(job, saves_to, View(True, True), None)
 
 
@@ -69,6 +52,7 @@ class DetachedRun(Run):
         super().__init__(self._replay.history, None, homecoming and homecoming.optimizer, view)  # type: ignore[arg-type]
         self._place, self._homecoming = place, homecoming
         self._job: Job | None = None
+        self._is_as_of_a_save = False
         self._log = -_RECENT
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._silence: tuple[float, Error] | None = None  # Since when worker 0 has not answered, and why.
@@ -78,6 +62,7 @@ class DetachedRun(Run):
         run = cls(url, View(True, True), None)
         run._read_bucket(None)
         if not run._replay.ending:
+            run._is_as_of_a_save = True
             run._replay.unshown.append(
                 Noted("This is the run as of its last save. It may still be going on.", warning=True)
             )
@@ -101,7 +86,9 @@ class DetachedRun(Run):
             run.status = "failed"
             raise run._error or Failed(f"Job {job._number} was cancelled before it began.")
         name = job._workers[0].record.name
-        where = f"This is job {job._number} on {name}. {how_to_find(name)}, in any kernel."
+        where = (
+            f"This is job {job._number} on {name}. While it runs, dlnb.last_run({name!r}) follows it from any kernel."
+        )
         view.open([*run._replay.taken(), Noted(where)], run.stop)
         _following[job] = run
         run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)
@@ -110,13 +97,25 @@ class DetachedRun(Run):
             run._join()
         return run
 
+    def wait(self) -> Run:
+        self._need_more_than_a_save()
+        return super().wait()
+
     def stop(self) -> Run:
+        self._need_more_than_a_save()
         if self._job and not self._ended.is_set():
             if self.plan:
                 self._job._workers[0].ask("ask_to_stop", number=self._job._number)
             else:
                 self._job.cancel()
         return super().stop()
+
+    def _need_more_than_a_save(self) -> None:
+        if self._is_as_of_a_save:
+            raise Unusable(
+                f"This is the run as of its last save to {self._place}, and it may still be going on. "
+                "dlnb.last_run(cluster) can wait for it or stop it, and `%ec2 list` shows what is up."
+            )
 
     def _await_start(self, job: Job) -> bool:
         """So that a refusal comes in the cell. Returns whether the job has ended."""

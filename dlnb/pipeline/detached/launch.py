@@ -57,7 +57,7 @@ def _is_in_bucket(cluster: Cluster, url: str) -> bool:
 
     for job in cluster._workers[0].ask("list_jobs"):
         if job["status"] not in ENDED and url in job["outputs"].values():
-            raise fetching.job_in_the_way(job["number"], cluster.name, url)
+            raise fetching.in_the_way(job["number"], job["status"], cluster.name, url)
     return storage.Shelf(url, cluster._record).has(MANIFEST)
 
 

@@ -41,8 +41,7 @@ def page(condition: "Condition", state: str | None = None) -> str:
     if condition.jobs:
         parts.append(markup.table(("job", "what", "status"), [list(map(str, job)) for job in condition.jobs[-8:]]))
     if any(title == "%gpipe" for _, title, _ in condition.jobs):
-        attach = f"dlnb.workers.attach({condition.record.name!r})"
-        parts.append(markup.small(f"After {attach}, dlnb.last_run() shows the last %gpipe job's curves."))
+        parts.append(markup.small(f"dlnb.last_run({condition.record.name!r}) shows the running or last %gpipe job."))
     if condition.holds:
         numbers = ", ".join(map(str, condition.holds))
         held = " Until then idle won't end them." if condition.record.cloud else ""
