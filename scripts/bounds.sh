@@ -10,6 +10,7 @@ shift 2
 env=.venv/bounds/$end
 tools=(pytest pytest-xdist hypothesis ipykernel jupyter-server nbconvert papermill pandas torchmetrics torchgpipe tensorboard 'moto[server]')
 
+make --silent front # An editable install does not build the widget.
 uv venv --quiet --clear --python "$python" "$env"
 if [ "$end" = lowest ]; then
   uv pip compile --quiet --python "$env" --resolution lowest-direct --no-deps pyproject.toml >"$env/bounds.txt"
