@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, disable_saved_tensors_hooks
 
 Gradients = Sequence[Tensor | None]
+_SHOWS_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 def nodes(starts: Iterable[Any]) -> list[Any]:
@@ -36,10 +37,8 @@ def saved(roots: Iterable[Tensor]) -> Iterator[Tensor]:
     """What the graph behind `roots` keeps for the backward pass."""
     for node in nodes(root.grad_fn for root in roots):
         for name in _saved_names(node.__class__):
-            slots = getattr(node, name)
-            for slot in slots if isinstance(slots, tuple | list) else [slots]:
-                if isinstance(data := getattr(slot, "data", None), Tensor):
-                    yield data
+            found = _packed(node, name) if _SHOWS_PACKED else _unpacked(node, name)
+            yield from (each for each in found if isinstance(each, Tensor))
 
 
 def storage(tensor: Tensor) -> int:
@@ -102,6 +101,23 @@ def backward_inputs(
 
 def _children(node: Any) -> Iterator[Any]:
     return (child for child, _ in node.next_functions if child is not None)
+
+
+def _packed(node: Any, name: str) -> list[Any]:
+    return [slot.data for slot in _listed(getattr(node, name)) if slot is not None]
+
+
+def _unpacked(node: Any, name: str) -> Sequence[Any]:
+    """For older torch. A layer that checkpoints itself needs hooks to run again, so it fails here and counts as 0."""
+    try:
+        with disable_saved_tensors_hooks("dlnb is measuring memory"):
+            return _listed(node.saved_tensors if is_custom(node) else getattr(node, name.removeprefix("_raw")))
+    except RuntimeError:  # Or the tensor was overwritten, which the backward pass will report.
+        return []
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else [value]
 
 
 @cache
