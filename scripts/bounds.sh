@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests that need neither a browser nor TensorFlow, in an environment of their own.
+# Runs the tests that need neither a browser nor Keras, in an environment of their own.
 #   scripts/bounds.sh lowest 3.11     the lower bounds of pyproject.toml
 #   scripts/bounds.sh highest 3.14    the newest of everything
 # Further arguments go to pytest.
@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 end=${1:?lowest or highest} python=${2:?a version of Python}
 shift 2
 env=.venv/bounds/$end
-tools=(pytest pytest-xdist hypothesis ipykernel jupyter-server nbconvert papermill pandas torchmetrics torchgpipe tensorboard 'moto[server]')
+tools=(pytest pytest-xdist hypothesis ipykernel jupyter-server nbconvert papermill pandas scikit-learn torchmetrics torchgpipe tensorboard 'moto[server]')
 
 make --silent front # An editable install does not build the widget.
 uv venv --quiet --clear --python "$python" "$env"

@@ -4,6 +4,7 @@ import ast
 import os
 import random
 from collections import Counter
+from importlib.util import find_spec
 
 from tests.support import kernel as kernels
 
@@ -102,6 +103,8 @@ CELLS = {
     "%ec2 list": 1,
     "%reload_ext dlnb": 1,
 }
+if not find_spec("keras"):
+    CELLS = {code: share for code, share in CELLS.items() if "tpu" not in code}
 MISTAKES = ("%gpipe model data --loss mse", "%dperf 1 / 0")
 
 

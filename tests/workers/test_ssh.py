@@ -1,8 +1,10 @@
 import os
 import signal
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -24,7 +26,8 @@ def test_each_host_gets_this_dlnb_reports_its_hardware_and_opens_no_port(cluster
     for machine, path in zip(machines, cluster.run(lambda: dlnb.__file__), strict=True):
         assert Path(path).is_relative_to(machine.root) and Path(path).read_text() == Path(dlnb.__file__).read_text()
         ours = until(lambda machine=machine: machine.processes("daemon") and machine.processes("dlnb.workers"))
-        assert [each for process in ours for each in process.net_connections("inet")] == []
+        pids = {process.pid for process in ours}
+        assert [each for each in psutil.net_connections("inet") if each.pid in pids] == []
     worker = until(lambda: (found := cluster._condition().workers[1]).use and found)
     assert worker.place.cpus >= 1 and 0 < worker.use["memory"] < worker.place.memory
 
@@ -49,6 +52,7 @@ def test_ddp_on_two_workers_gives_the_weights_of_the_plain_loop(cluster):
     torch.testing.assert_close(results, [train(*given, False)] * 2)
 
 
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
 def test_multi_worker_mirrored_strategy_on_two_workers_descends_as_one_would(cluster, here):
     (here / "mirrored.py").write_text("""
 import os
