@@ -16,6 +16,7 @@ from dlnb.pipeline import generators, intercept
 
 _DEFAULTS_IN_USE = threading.RLock()
 _NO_GUARD = nullcontext()
+_FILLS = {"aten::randn_like": "normal_", "aten::rand_like": "uniform_"}  # In older torch they take no generator.
 
 
 class Guard(Enum):
@@ -98,6 +99,8 @@ class PrivateGenerators:
         before = generator.get_state()
         if overload is not None:
             result = overload(*args, **{**kwargs, "generator": generator})
+        elif fill := _FILLS.get(func.name()):
+            result = getattr(torch.ops.aten.empty_like(*args, **kwargs), fill)(generator=generator)
         else:
             with _DEFAULTS_IN_USE, _lent(generator):  # Fused dropout and attention take no generator.
                 result = func(*args, **kwargs)
