@@ -84,14 +84,14 @@ def distribution(
                 if time.perf_counter() >= due:
                     view.emit(census.event("running"))
                     due = time.perf_counter() + _INTERVAL
-        if isinstance(labels, Iterator) and not census.event(status).done:
+        if isinstance(labels, Iterator) and not census.done:
             raise BadValue("`labels` gave no item. A generator can be read only once, so make it anew.")
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"
         raise
     except BadValue as error:
-        if isinstance(labels, Iterator) and census.event(status).done:  # Or the next try would count only the rest.
+        if isinstance(labels, Iterator) and census.done:  # Or the next try would count only the rest.
             error.args = (f"{error} Then make the generator anew, since it has been read from.",)
         raise
     finally:
@@ -109,13 +109,13 @@ class _Census:
         self._size = len(names) if size is None and names is not None else size
         self._limit = "`size` is" if size is not None else "`names` has"
         self._counts = np.zeros(self._size or 0, np.int64)
-        self._done = self._left_out = self._rows = 0
+        self.done = self._left_out = self._rows = 0
 
     def add(self, name: str, values: Array) -> Iterable[None]:
         """Yields after each piece."""
         if self._targets.is_text and self._names is not None:
             raise BadValue("These labels are texts, so they name themselves. Leave out `names`.")
-        self._done += 1
+        self.done += 1
         if values.size and values.ndim > (self._targets.is_whole or self._targets.unit == "batch"):
             self._rows += values.size // values.shape[-1] if values.shape[-1] > 1 else 0
         start, whole = 0, np.atleast_1d(values)
@@ -138,7 +138,7 @@ class _Census:
         source = f"{self._source}, {targets.found}" if targets.found else self._source
         unit = "" if targets.is_whole else targets.unit
         summary = Summary(counts, names, self._left_out)
-        return Counted(summary, status, source, self._done, targets.total, unit, warning)
+        return Counted(summary, status, source, self.done, targets.total, unit, warning)
 
     def _add(self, piece: Array) -> int | None:
         """Where the first wrong label is, if there is one."""

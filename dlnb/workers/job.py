@@ -161,9 +161,7 @@ class Job:
         emit(Stage(f"Fetching job {self._number}'s results"))
         turn = Round(list(ended), emit, awake=True)
         with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-            for notes in turn.all(lambda worker: self._fetch(worker, ended[worker], Path(scratch), turn)):
-                for note in notes:
-                    emit(note)
+            turn.all(lambda worker: self._fetch(worker, ended[worker], Path(scratch), turn))
             try:
                 results = calls.load_results(Path(scratch), max((each["size"] for each in ended.values()), default=0))
             except Exception as error:
@@ -194,21 +192,19 @@ class Job:
     def _own_folder(self, worker: Worker) -> Path:
         return Path(shipping.for_worker(f"{worker.record.name}-job-{self._number}", worker.index)).absolute()
 
-    def _fetch(self, worker: Worker, report: dict[str, Any], scratch: Path, turn: Round) -> list[Noted]:
-        notes, outputs = [], _local_outputs(report)
+    def _fetch(self, worker: Worker, report: dict[str, Any], scratch: Path, turn: Round) -> None:
+        outputs = _local_outputs(report)
         later = [job for job in worker.ask("list_jobs") if job["number"] > self._number] if outputs else []
         taken = {place: job["number"] for job in later if job.get("fetched") for place in _local_outputs(job).values()}
         for name, place in outputs.items():
             path = Path(shipping.for_worker(place, worker.index))
             if report.get("fetched") and path.exists():  # It may have been worked on since.
                 continue
-            if place in taken and path.exists():
-                aside = self._own_folder(worker) / name
-                notes.append(Noted(f"{path} is from job {taken[place]}, so job {self._number}'s is in {aside}."))
-                path = aside
-            transfers.download(worker, {"do": "get", "path": f"job-{self._number}/{name}"}, path, turn)
+            to = self._own_folder(worker) / name if place in taken and path.exists() else path
+            transfers.download(worker, {"do": "get", "path": f"job-{self._number}/{name}"}, to, turn)
+            if to != path:
+                turn.emit(Noted(f"{path} is from job {taken[place]}, so job {self._number}'s is in {to}."))
         transfers.download(worker, {"do": "fetch", "number": self._number}, scratch, turn)
-        return notes
 
     def _remark(self, reports: list[dict[str, Any]], emit: Emit) -> None:
         present = {name for each in reports for name in each.get("present", ())}
