@@ -26,8 +26,8 @@ def test_each_host_gets_this_dlnb_reports_its_hardware_and_opens_no_port(cluster
     for machine, path in zip(machines, cluster.run(lambda: dlnb.__file__), strict=True):
         assert Path(path).is_relative_to(machine.root) and Path(path).read_text() == Path(dlnb.__file__).read_text()
         ours = until(lambda machine=machine: machine.processes("daemon") and machine.processes("dlnb.workers"))
-        pids = {process.pid for process in ours}
-        assert [each for each in psutil.net_connections("inet") if each.pid in pids] == []
+        connections = psutil.Process.net_connections if psutil.version_info >= (6,) else psutil.Process.connections
+        assert [each for process in ours for each in connections(process, "inet")] == []
     worker = until(lambda: (found := cluster._condition().workers[1]).use and found)
     assert worker.place.cpus >= 1 and 0 < worker.use["memory"] < worker.place.memory
 
