@@ -1,6 +1,7 @@
 """What differs between kinds of cluster once they are up. This one serves local and SSH workers."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from dlnb.core.errors import Error, Missing
 from dlnb.core.events import Noted
@@ -26,6 +27,20 @@ class Provider:
 
     def move_end(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
         """Only EC2 has a limit."""
+
+    def expect_results(self, workers: Sequence[Worker], emit: Emit, *, job: bool = False) -> ExitStack:
+        """Call it before work that can leave results, so that EC2 workers stop at their limits and keep their disks.
+
+        Close what it returns, or use it in a `with`, once the job is queued or the call or run has ended. Until then
+        no kernel sets the workers back to terminate. For a `job` it says what becomes of results that nobody fetches.
+        """
+        return ExitStack()
+
+    def results_fetched(self, workers: Sequence[Worker]) -> None:
+        """Call it after a fetch. Each EC2 worker that has no results and no work left terminates at its limits again."""
+
+    def start_stopped(self, workers: Sequence[Worker], emit: Emit) -> None:
+        """Call it before a fetch. It starts stopped EC2 workers for a few minutes, in which they run no work."""
 
     def terminate(self, workers: Sequence[Worker], emit: Emit) -> None:
         outcomes = Round([each for each in workers if each.place.code]).each(lambda worker: worker.ask("dissolve"))

@@ -20,6 +20,7 @@ class Worker:
         self.record, self.index, self._diagnose = record, index, diagnose
         self.lost = ""  # Why it did not answer last time.
         self.gone = ""  # Why it never will.
+        self.stopped = ""  # Why it is switched off. It still has its disk, so it is not gone.
         self.use: dict[str, Any] | None = None
         self.modules: set[str] = set()  # The digests of those that it has.
         self._resting: dict[str, list[Connection]] = {}

@@ -37,6 +37,10 @@ class Limits:
     def holds(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("holds/[0-9]*"))
 
+    def is_fetch_only(self) -> bool:
+        """Whether the machine had stopped, and was started again so that its results can be fetched."""
+        return (self.folder / "fetch-until").exists()
+
     def get(self, name: str) -> int | None:
         """`deadline`, in seconds since 1970, or `idle`, in seconds."""
         try:
