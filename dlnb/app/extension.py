@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import dlnb
 from dlnb.app import magic as overview
 from dlnb.core.interrupts import deferred
 from dlnb.kernels import magic as bincount
@@ -12,6 +13,9 @@ from dlnb.workers import magic as workers
 
 
 def register(shell: Any) -> None:
+    # Our messages suggest lines such as dlnb.last_run(), which must work when they are pasted.
+    if "dlnb" not in shell.user_ns:
+        shell.push({"dlnb": dlnb}, interactive=False)
     with deferred():
         for feature in (gpipe, dperf, bincount, tpu, workers):
             feature.register(shell)

@@ -1,6 +1,7 @@
 """Makes a line magic of a function: its parsing, `?` help, completion and errors."""
 
 import re
+import sys
 import textwrap
 import traceback
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from dlnb.core.errors import BadValue, Error, Refusal, user_frames
+from dlnb.core.errors import BadValue, Error, Refusal, user_frames, with_notes
 from dlnb.ui import completion
 from dlnb.ui.line import Flag, parse
 from dlnb.ui.words import words
@@ -87,7 +88,7 @@ class Magic:
 
 @dataclass(frozen=True)
 class _Errors:
-    """Within it, our own errors become a line or two, and others keep only the user's frames."""
+    """Within it, our own errors become a line or two, and others keep only the user's frames. All keep their notes."""
 
     reword: Callable[[str], str]
     hint: str
@@ -96,17 +97,24 @@ class _Errors:
         return None
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        from IPython import version_info
         from IPython.core.error import UsageError
 
         __tracebackhide__ = True
+        if error is None:
+            return
+        if notes := getattr(error, "__notes__", None):
+            error.__notes__ = [self.reword(str(note)) for note in notes]
         if isinstance(error, Refusal):
-            raise UsageError(self.reword(str(error)) + self.hint) from None
+            raise UsageError(with_notes(self.reword(str(error)), error) + self.hint) from None
         if isinstance(error, Error):
             error.args = (self.reword(str(error)),)
         if isinstance(error, Error | KeyboardInterrupt):
             _brief(error)
-        elif error:
+        else:
             error.__traceback__ = user_frames(trace)
+            if notes and version_info < (8, 15):  # Its tracebacks leave the notes out, and Colab has such a version.
+                print(*error.__notes__, sep="\n", file=sys.stderr)
 
 
 def _brief(error: BaseException) -> BaseException:
