@@ -109,7 +109,7 @@ def fit(
     """
     arguments = dict(locals())
     request = Request.of(arguments)
-    view = View(progress, request.background)
+    view = View(progress, request.background, saves=save is not None)
     if request.folder and request.folder.awaits_job():
         from dlnb.pipeline.detached import fetching
 

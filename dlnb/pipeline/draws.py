@@ -3,18 +3,16 @@
 Threads share torch's default generator, so a recomputed dropout would get another mask.
 """
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
-from functools import cache
 from typing import Any, Self
 
 import torch
 
-from dlnb.pipeline import generators, intercept
+from dlnb.pipeline import generators, intercept, thread_generators
+from dlnb.pipeline.thread_generators import default_generator
 
-_DEFAULTS_IN_USE = threading.RLock()
 _NO_GUARD = nullcontext()
 _FILLS = {"aten::randn_like": "normal_", "aten::rand_like": "uniform_"}  # In older torch they take no generator.
 
@@ -61,7 +59,7 @@ class Draws:
 
     def fingerprint(self, devices: Iterable[torch.device]) -> tuple[int, list[bytes]]:
         """Changes when a watched block draws after all."""
-        defaults = [torch.default_generator, *map(generators.default_generator, devices)]
+        defaults = [default_generator(device) for device in (torch.device("cpu"), *devices)]
         watched = dict.fromkeys(defaults if Guard.WATCHED in self.guards else [])
         return self._upsets, [generator.get_state().numpy().tobytes() for generator in watched]
 
@@ -71,7 +69,8 @@ class Draws:
 
 @contextmanager
 def exclusive(seed: int, device: torch.device) -> Iterator[None]:
-    with _DEFAULTS_IN_USE, generators.using(generators.seeded(seed)), _lent(_generator(seed, device)):
+    lent = thread_generators.standing_in(_generator(seed, device), default_generator(device))
+    with lent, generators.using(generators.seeded(seed)):
         yield
 
 
@@ -91,19 +90,14 @@ class PrivateGenerators:
         del self._scope
 
     def _draw(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values())):
+        if intercept.has_generator(args, kwargs):
             return func(*args, **kwargs)
-        overload = _with_generator(func)
-        device = kwargs.get("device") or next((a.device for a in args if isinstance(a, torch.Tensor)), "cpu")
-        generator = _generator(generators.mix(self._seed, self.drawn), torch.device(device))
+        generator = _generator(generators.mix(self._seed, self.drawn), intercept.device_of(args, kwargs))
         before = generator.get_state()
-        if overload is not None:
-            result = overload(*args, **{**kwargs, "generator": generator})
-        elif fill := _FILLS.get(func.name()):
+        if not intercept.with_generator(func) and (fill := _FILLS.get(func.name())):
             result = getattr(torch.ops.aten.empty_like(*args, **kwargs), fill)(generator=generator)
         else:
-            with _DEFAULTS_IN_USE, _lent(generator):  # Fused dropout and attention take no generator.
-                result = func(*args, **kwargs)
+            result = thread_generators.call_with(generator, func, args, kwargs)
         self.drawn += not torch.equal(before, generator.get_state())  # Attention without dropout draws nothing.
         return result
 
@@ -124,29 +118,3 @@ class Stilled(PrivateGenerators):
 
 def _generator(seed: int, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
-
-
-@contextmanager
-def _lent(generator: torch.Generator) -> Iterator[None]:
-    """Let the device's default generator stand in for `generator`."""
-    default = generators.default_generator(generator.device)
-    before = default.get_state()
-    try:
-        default.set_state(generator.get_state())
-        yield
-    finally:
-        generator.set_state(default.get_state())
-        default.set_state(before)
-
-
-@cache
-def _with_generator(operator: Any) -> Any:
-    """The overload of `operator` that takes a generator, if it has one."""
-
-    def signature(overload: Any) -> set[tuple[str, str]]:
-        return {(argument.name, str(argument.type)) for argument in overload._schema.arguments}
-
-    wanted = signature(operator) | {("generator", "Optional[Generator]")}
-    packet = operator.overloadpacket
-    overloads = (getattr(packet, name) for name in packet.overloads())
-    return next((overload for overload in overloads if signature(overload) == wanted), None)

@@ -72,13 +72,6 @@ def moved_on() -> Iterator[None]:
             torch.rand((), device="cpu")
 
 
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        torch.cuda.init()
-        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    return torch.default_generator
-
-
 class Stream:
     """A private copy of the generators, which stands in for them inside `with`. Re-entrant."""
 

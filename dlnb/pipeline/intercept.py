@@ -22,7 +22,8 @@ _INSTALLING = threading.Lock()
 
 
 @contextmanager
-def random_operators(handler: Handler) -> Iterator[None]:
+def random_operators(handler: Handler | None) -> Iterator[None]:
+    """With None, the operators run as they are."""
     with _INSTALLING:
         _install()
     outer, _HERE.handler = getattr(_HERE, "handler", None), handler
@@ -31,6 +32,41 @@ def random_operators(handler: Handler) -> Iterator[None]:
             yield
     finally:
         _HERE.handler = outer
+
+
+def until_further_notice(handler: Handler | None) -> None:
+    """Sends this thread's random operators to `handler` whenever it is in no `random_operators`. None ends that."""
+    with _INSTALLING:
+        _install()
+    _HERE.handler = handler
+    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, handler is not None)
+
+
+def call_intercepting(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], handler: Handler) -> Any:
+    """For a handler: runs the operator that it was given, and sends those that this one calls to `handler`."""
+    with torch._C._SetExcludeDispatchKeyGuard(_KEY, False), random_operators(handler):
+        return operator.redispatch(_HERE.keys.remove(_KEY), *args, **kwargs)
+
+
+def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
+    return torch.device(kwargs.get("device") or next((a.device for a in args if isinstance(a, torch.Tensor)), "cpu"))
+
+
+def has_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values()))
+
+
+@cache
+def with_generator(operator: Any) -> Any:
+    """The overload of `operator` that takes a generator, if it has one."""
+
+    def signature(overload: Any) -> set[tuple[str, str]]:
+        return {(argument.name, str(argument.type)) for argument in overload._schema.arguments}
+
+    wanted = signature(operator) | {("generator", "Optional[Generator]")}
+    packet = operator.overloadpacket
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next((overload for overload in overloads if signature(overload) == wanted), None)
 
 
 @cache
@@ -45,11 +81,11 @@ def _install() -> list[torch.library.Library]:
             found = torch._C._get_operation_overload(f"aten::{packet}", overload)
             if found and torch.Tag.nondeterministic_seeded in found[2]:
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                aten.impl(operator, partial(_kernel, operator), _KEY_NAME)
+                aten.impl(operator, partial(_kernel, operator), _KEY_NAME, with_keyset=True)
     return [everything, aten]  # The kernels last as long as these do.
 
 
-def _kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    handler = getattr(_HERE, "handler", None)
+def _kernel(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    handler, _HERE.keys = getattr(_HERE, "handler", None), keys
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
         return handler(operator, args, kwargs) if handler else operator(*args, **kwargs)

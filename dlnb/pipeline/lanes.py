@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dlnb.pipeline import thread_generators
 from dlnb.pipeline.schedule import Schedule, Task
 
 
@@ -56,6 +57,7 @@ class Lanes:
     def run(self, work: Callable[[int], None]) -> None:
         """Call `work(lane)` in all lanes at once, and raise the first error."""
         self._reset()
+        self._generators = thread_generators.current()  # All lanes draw as their caller does.
         try:
             with compute_threads(self._share):
                 for lane in range(1, len(self._devices)):
@@ -125,7 +127,8 @@ class Lanes:
         try:
             # Backward passes run in the lane too, and not in autograd's one thread for each GPU.
             own_thread = torch.autograd.set_multithreading_enabled(False)
-            with own_thread, torch.cuda.device(device.index if device.type == "cuda" else -1):
+            drawing = thread_generators.using(self._generators)
+            with own_thread, drawing, torch.cuda.device(device.index if device.type == "cuda" else -1):
                 work(lane)
         except _GivenUp:
             pass

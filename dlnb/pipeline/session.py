@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from dlnb.core.broadcast import claimed
 from dlnb.core.errors import Failed, Lost
 from dlnb.core.events import Ended, Event, Noted, Saved
-from dlnb.pipeline import checking, failures, generators, lineage, resuming, setup, storable
+from dlnb.pipeline import checking, failures, generators, lineage, resuming, setup, storable, thread_generators
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.engine import Numerics
@@ -54,7 +54,9 @@ class Session:
             self._view.open(self._opening, run.stop)
             on_refusal.pop_all()
             if self._request.background:
-                run._thread = threading.Thread(None, self._in_background, "dlnb-run", (run, torch.get_num_threads()))
+                self._cleanup.enter_context(thread_generators.routing(map(torch.device, run.plan.devices)))
+                args = run, torch.get_num_threads(), thread_generators.Generators()
+                run._thread = threading.Thread(None, self._in_background, "dlnb-run", args)
                 run._thread.start()
             else:
                 self._train(run)
@@ -150,12 +152,15 @@ class Session:
 
     def _feed(self) -> Feed:
         stream, background = self._lineage.stream, self._request.background
-        if stream is None:
+        if stream is None and background:
+            with generators.moved_on():
+                stream = generators.Stream(generators.capture())
+        elif stream is None:
             # The loader draws from the notebook's generators, as in the plain loop.
             self._cleanup.enter_context(generators.moved_on())
-            stream = generators.Stream(generators.capture()) if background else None
         elif not background:
             self._cleanup.enter_context(stream)  # Once, which is quicker than for each batch.
+        self._background_stream = stream if background else None
         feed = self._data = setup.training_feed(self._request, self._lineage, stream)
         self._cleanup.callback(feed.close)
         return feed
@@ -165,7 +170,8 @@ class Session:
         status, report = "failed", ""
         try:
             with self._cleanup, claimed(self._started), torch.inference_mode(False):
-                ending = self._site.train(trainer, self._view.emit)
+                with self._background_stream or nullcontext():
+                    ending = self._site.train(trainer, self._view.emit)
             status = ending
         except KeyboardInterrupt as error:
             status = "interrupted"
@@ -186,11 +192,12 @@ class Session:
             finally:
                 run._ended.set()
 
-    def _in_background(self, run: Run, threads: int) -> None:
+    def _in_background(self, run: Run, threads: int, own: thread_generators.Generators) -> None:
         torch.get_num_threads()  # The first call in a thread would overwrite the setting.
         torch.set_num_threads(threads)
         try:
-            self._train(run)
+            with thread_generators.using(own):
+                self._train(run)
         except BaseException as error:
             if error is not run._error and not isinstance(error, KeyboardInterrupt):
                 raise  # The run's own error is in the view, and `wait` raises it.

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 
+from dlnb.pipeline import intercept
 from dlnb.pipeline.batchnorm import batch_norms
 from dlnb.pipeline.blocks import Values, unsplit
 from dlnb.pipeline.devices import CPU, own_tensors
@@ -134,7 +135,8 @@ def record(model: nn.Module, values: Values, precision: torch.dtype | None, hidd
         try:
             for norm in norms:
                 norm.track_running_stats = False
-            program = torch.export.export(Flat(), (flat,), dynamic_shapes=(sizes,), strict=False)
+            with intercept.random_operators(None):  # A background run's generators must not enter the trace.
+                program = torch.export.export(Flat(), (flat,), dynamic_shapes=(sizes,), strict=False)
         finally:
             for norm in norms:
                 norm.track_running_stats = True

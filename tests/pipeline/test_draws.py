@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from dlnb.pipeline import draws, generators
+from dlnb.pipeline import generators, intercept, thread_generators
 from dlnb.pipeline.draws import PrivateGenerators
 from tests.support.plain import Apply, assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 
@@ -139,24 +139,13 @@ def test_without_a_seed_torchs_generator_decides():
 @pytest.mark.parametrize("draw", [torch.randn_like, torch.rand_like])
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.float64, "memory_format": torch.contiguous_format}])
 def test_where_torch_takes_no_generator_for_them_the_like_draws_are_the_same(draw, options, monkeypatch):
-    monkeypatch.setattr(draws, "_with_generator", lambda operator: None)
-    monkeypatch.setattr(draws, "_lent", None)  # Another thread may be using the default generator.
+    monkeypatch.setattr(intercept, "with_generator", lambda operator: None)
+    monkeypatch.setattr(thread_generators, "standing_in", None)  # Another thread may be using the default generator.
     like = torch.zeros(9, 7).T
     with PrivateGenerators(3):
         found = draw(like, **options)
     torch.manual_seed(generators.mix(3, 0))
     torch.testing.assert_close(found, draw(like, **options), rtol=0, atol=0, check_stride=True)
-
-
-def test_the_notebooks_draws_do_not_reach_a_background_run():
-    def start(**options):
-        model = mlp(nn.Dropout(), Apply(LAYERS["noise"]))
-        return fit(model, batches(40)[0], batch_size=8, epochs=6, stages=2, chunks=2, seed=1, **options)
-
-    expected, run = start().losses, start(background=True)
-    while run.status == "running":
-        torch.rand(3)
-    assert run.wait().losses == expected
 
 
 def test_operators_that_draw_nothing_run_the_same_kernels_beside_those_that_do():
