@@ -68,8 +68,9 @@ def ec2(
 ) -> Cluster:
     """Launches `count` instances of a `type` such as "g5.xlarge", and returns when they are set up.
 
-    Each terminates itself after `idle` without work, and at `max_time` in any case. The same call again gives the
-    same cluster, and a longer `max_time` extends it. `disk` is in GB, `allow_from` is the address that may connect,
+    Each shuts down after `idle` without work, and at `max_time` in any case. It then terminates, unless it holds
+    results and is not `spot`: such a worker stops and keeps its disk until you fetch them. The same call again gives
+    the same cluster, and a longer `max_time` extends it. `disk` is in GB, `allow_from` is the address that may connect,
     and `env` is set for all work.
     """
     given = dict(locals())
@@ -81,13 +82,20 @@ def ec2(
 
 
 def attach(name: str) -> Cluster:
-    """The cluster of that name, with its jobs. On EC2, SSH is opened to this machine's present address alone."""
+    """The cluster of that name, with its jobs.
+
+    On EC2, SSH is opened to this machine's present address alone, and workers that have stopped are started for a few
+    minutes, so that their results can be fetched.
+    """
     __tracebackhide__ = True
     with view.showing() as emit:
         return listing.attach(name, emit)
 
 
 def clusters() -> list[Cluster]:
-    """All that are up, or half launched. EC2 is asked in every region that was used, and in AWS's default one."""
+    """All that are up, stopped or half launched. EC2 is asked in every region that was used, and in the default one.
+
+    A stopped worker that is known to hold no results is terminated.
+    """
     __tracebackhide__ = True
     return listing.shown()

@@ -1,30 +1,36 @@
 """How a cluster is doing, as plain data for the views."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dlnb.workers import instances
+from dlnb.workers.instances import Instance
 from dlnb.workers.records import Place, Record
 from dlnb.workers.statuses import ENDED, status_of
 from dlnb.workers.worker import Worker
+
+_OFF = ("stopped", "ended")
 
 
 @dataclass(frozen=True)
 class WorkerCondition:
     place: Place
-    state: str  # "starting", "up", "running job 2", "lost" or "ended"
+    state: str  # "starting", "up", "up to fetch", "running job 2", "lost", "stopped" or "ended"
     why: str
     use: dict[str, Any] | None
+    instance: Instance  # What is known of it on EC2.
 
 
 @dataclass(frozen=True)
 class Condition:
     record: Record
-    state: str  # "up", "half launched", "degraded", "lost", "ended", "terminated", or what a listing saw
+    # "up", "up to fetch", "half launched", "degraded", "lost", "stopped", "ended", "terminated", or a listing's remark.
+    state: str
     workers: list[WorkerCondition]
     jobs: list[tuple[int, str, str]]  # Number, title and status.
     holds: list[int]  # Ended jobs whose results are on the workers alone.
+    holds_files: bool  # Calls or ranks have written files that are on the workers alone.
     idle_for: float | None
     warned: str
 
@@ -33,12 +39,40 @@ class Condition:
         return self.state in ("ended", "terminated")
 
     @property
+    def running(self) -> int:
+        """How many workers are billed by the hour."""
+        if self.record.cloud and not self.workers:  # The launch has not found its instances yet.
+            return 0 if self.is_over else self.record.cloud.order.count
+        return sum(each.state not in _OFF for each in self.workers)
+
+    @property
+    def stopped(self) -> list[Instance]:
+        return [each.instance for each in self.workers if each.state == "stopped"]
+
+    @property
+    def hourly(self) -> float | None:
+        return self.record.cloud.hourly_for(self.running) if self.record.cloud else None
+
+    @property
+    def monthly(self) -> float | None:
+        return instances.monthly(self.stopped)
+
+    @property
+    def deadline(self) -> float:
+        """By when the last running worker shuts down, or 0 if that is unknown."""
+        usual = self.record.cloud.deadline if self.record.cloud else 0
+        return max((w.instance.fetch_until or usual for w in self.workers if w.state not in _OFF), default=usual)
+
+    @property
     def spent(self) -> float | None:
-        """Dollars, as if every worker had run until now."""
-        cloud = self.record.cloud
-        if cloud is None or cloud.hourly is None:
+        """Dollars for running. Where AWS doesn't say when a worker ended, it counts until that was noticed."""
+        record, cloud = self.record, self.record.cloud
+        if cloud is None or (price := cloud.hourly_for(1)) is None:
             return None
-        return cloud.hourly * max(0, min(time.time(), cloud.deadline) - self.record.created) / 3600
+        if self.workers and (len(self.workers) < cloud.order.count or record.created > cloud.deadline):
+            return None  # It is from elsewhere, and AWS no longer lists all that it did.
+        own = [each.instance for each in self.workers] or [Instance()] * cloud.order.count
+        return price * sum(each.seconds(record) for each in own) / 3600
 
 
 def condition_of(record: Record, workers: Sequence[Worker], answers: Sequence[Any] | None, seen: str) -> Condition:
@@ -54,25 +88,36 @@ def condition_of(record: Record, workers: Sequence[Worker], answers: Sequence[An
         for number, title in sorted(titles.items())
     ]
     holds = [n for n, _, status in jobs if status in ENDED and any(n in each["holds"] for each in heard)]
-    idle_for = max((each["idle_for"] or 0 for each in heard), default=None)
-    warned = next((each["warned"] for each in heard if each["warned"]), "")
-    return Condition(record, _state(record, rows, "" if heard else seen), rows, jobs, holds, idle_for, warned)
+    working = any(each.state not in (*_OFF, "up to fetch") for each in rows)  # Or else neither limit applies.
+    idle_for = max((each["idle_for"] or 0 for each in heard if working), default=None)
+    warned = next((each["warned"] for each in heard if each["warned"] and working), "")
+    holds_files = any("files" in each["holds"] for each in heard)
+    state = _state(record, rows, "" if heard else seen)
+    return Condition(record, state, rows, jobs, holds, holds_files, idle_for, warned)
 
 
 def _worker(worker: Worker, answer: Any, seen: str) -> WorkerCondition:
-    if worker.gone or seen in ("ended", "terminated"):
-        return WorkerCondition(worker.place, "ended", "" if seen == "terminated" else worker.gone, None)
+    place, instance = worker.place, worker.instance or Instance()
+    if worker.gone or seen == "terminated":
+        return WorkerCondition(place, "ended", "" if seen == "terminated" else worker.gone, None, instance)
+    if worker.stopped:
+        return WorkerCondition(place, "stopped", worker.stopped, None, instance)
     if worker.lost or isinstance(answer, Exception):
-        return WorkerCondition(worker.place, "lost", worker.lost or str(answer), None)
+        return WorkerCondition(place, "lost", worker.lost or str(answer), None, instance)
     running = [job["number"] for job in (answer["jobs"] if answer else ()) if job["status"] == "running"]
     state = f"running job {running[0]}" if running else "up" if worker.record.ready else "starting"
-    return WorkerCondition(worker.place, state, "", answer["use"] if answer else worker.use)
+    use = answer["use"] if answer else worker.use
+    return WorkerCondition(place, "up to fetch" if instance.fetch_until else state, "", use, instance)
 
 
 def _state(record: Record, rows: Sequence[WorkerCondition], seen: str) -> str:
     states = {row.state for row in rows}
-    if seen == "terminated" or (seen and not states & {"lost", "ended"}):
+    if seen == "from elsewhere":
+        return f"{'stopped' if states <= {*_OFF} else 'up'}, {seen}"
+    if seen:
         return seen
-    if states and states <= {"lost", "ended"}:
-        return "lost" if "lost" in states else "ended"
-    return "half launched" if not record.ready else "degraded" if states & {"lost", "ended"} else "up"
+    if states and states <= {"lost", *_OFF}:
+        return next(each for each in ("lost", *_OFF) if each in states)
+    if states and states <= {"up to fetch", *_OFF}:
+        return "up to fetch"
+    return "half launched" if not record.ready else "degraded" if states & {"lost", "up to fetch", *_OFF} else "up"

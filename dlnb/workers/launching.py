@@ -10,7 +10,7 @@ from dlnb.core.events import Noted
 from dlnb.core.units import plural
 from dlnb.workers import records, setup
 from dlnb.workers.cluster import Cluster, cluster_of
-from dlnb.workers.events import Emit, Stage
+from dlnb.workers.events import Emit, Moved, Stage
 from dlnb.workers.records import Place, Record
 from dlnb.workers.rounds import Round
 from dlnb.workers.setup import Wishes
@@ -30,8 +30,19 @@ def alone_with(name: str, emit: Emit) -> Iterator[None]:
     """Two kernels that launch the same name at once get one cluster."""
     records.root().mkdir(mode=0o700, parents=True, exist_ok=True)
     emit(Stage(f"Looking for {name}"))
-    with filelock.FileLock(records.root() / f"{name}.lock"):
+    lock = filelock.FileLock(records.root() / f"{name}.lock")
+    while not _acquired(lock):
+        emit(Moved(0))  # A chance for the listener to call it off.
+    try:
         yield
+    finally:
+        lock.release()
+
+
+def _acquired(lock: filelock.BaseFileLock) -> bool:
+    with contextlib.suppress(filelock.Timeout):
+        return bool(lock.acquire(timeout=0.5))
+    return False
 
 
 def taken(record: Record, difference: str) -> AlreadyExists:

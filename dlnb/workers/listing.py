@@ -1,8 +1,9 @@
 """Finds clusters: by their records, and on EC2 by their tags."""
 
 from dlnb.core.errors import BadType, BadValue, Lost, Missing, suggest
+from dlnb.core.events import Noted
 from dlnb.workers import records, view
-from dlnb.workers.cluster import Cluster, cluster_of
+from dlnb.workers.cluster import Cluster, cluster_of, from_archive
 from dlnb.workers.events import Emit
 
 
@@ -24,9 +25,10 @@ def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
 
     known = records.every()
     found = [cluster_of(record) for record in known if not record.cloud]
-    for record, state in inventory.survey([record for record in known if record.cloud], profile, region, emit):
-        found.append(cluster_of(record))
-        found[-1]._seen = state
+    for sighting in inventory.survey([record for record in known if record.cloud], profile, region, emit):
+        found.append(cluster := cluster_of(sighting.record))
+        cluster._seen = sighting.remark
+        cluster._provider.tell(cluster._workers, sighting.instances)
     return found
 
 
@@ -47,10 +49,19 @@ def named(name: str, emit: Emit, profile: str | None = None, region: str | None 
 
 
 def attach(name: str, emit: Emit) -> Cluster:
-    cluster = named(name, emit)
+    try:
+        cluster = named(name, emit)
+    except Missing:
+        if (kept := from_archive(name)) is None:
+            raise
+        emit(Noted(f"{name} is terminated. Its jobs' results and logs are kept on this machine."))
+        return kept
     if cluster._record.is_kept:
+        cluster._seen = ""
         cluster._provider.reopen(cluster._workers, None, emit)
-    if cluster._workers and all(worker.gone for worker in cluster._workers):
+        cluster._provider.start_stopped(cluster._workers, emit)
+    # A stopped worker is not gone, so its disk is never removed here.
+    if cluster._record.is_kept and cluster._workers and all(worker.gone for worker in cluster._workers):
         why = cluster._workers[0].gone
         cluster._terminate(emit, fetch=False)
         raise Lost(f"{name} has ended. {why}")

@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 
 _ABOUT_EC2 = """
 Launch EC2 workers that end themselves when idle or out of time.
+One that holds results stops, and keeps its disk until you fetch them.
 
     %ec2 [flags]                  the launch form, with prices and checks
     %ec2 launch TYPE [flags]      launch without the form
-    %ec2 list                     all clusters that are up, in every region used
-    %ec2 attach NAME              take up a cluster in this kernel
+    %ec2 list                     all clusters that are up or stopped, in every region used
+    %ec2 attach NAME              take up a cluster in this kernel, and start it if it has stopped
     %ec2 extend NAME TIME         move the end that --max-time set
-    %ec2 terminate NAME           end it, and remove its group and keys
+    %ec2 terminate NAME           fetch its results, end it, and remove its group and keys
 
 The cluster has run, submit, jobs, put, get and terminate. %%remote runs a cell on it.
 From plain Python, use dlnb.workers.ec2. dlnb.workers.local(2) needs no AWS account.
@@ -47,7 +48,7 @@ _LAUNCH = (
     Flag("out", "literal", "NAME", "The variable that gets the cluster. Default: cluster."),
 )
 _FETCH = Flag(
-    "fetch", "switch", "on|off", "For terminate: first fetch ended jobs' outputs. Default: on.", ("on", "off")
+    "fetch", "switch", "on|off", "For terminate: first fetch the workers' results. Default: on.", ("on", "off")
 )
 # Each command's words, and the flags that it takes.
 _COMMANDS = {

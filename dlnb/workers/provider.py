@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dlnb.core.errors import Error, Missing
 from dlnb.core.events import Noted
 from dlnb.workers.events import Emit
+from dlnb.workers.instances import Instance
 from dlnb.workers.records import Record
 from dlnb.workers.rounds import Round
 from dlnb.workers.worker import Worker
@@ -22,6 +23,9 @@ class Provider:
     def reopen(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
         """For a kernel that attaches, perhaps from another address."""
 
+    def tell(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:
+        """Only EC2 says which workers have stopped or ended."""
+
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
         """Only EC2 has a limit."""
 
@@ -37,7 +41,7 @@ class Provider:
         return ExitStack()
 
     def results_fetched(self, workers: Sequence[Worker]) -> None:
-        """Call it after a fetch. Each EC2 worker that has no results and no work left terminates at its limits again."""
+        """Call it after a fetch. An EC2 worker with no results and no work left terminates at its limits again."""
 
     def start_stopped(self, workers: Sequence[Worker], emit: Emit) -> None:
         """Call it before a fetch. It starts stopped EC2 workers for a few minutes, in which they run no work."""

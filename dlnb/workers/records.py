@@ -48,6 +48,12 @@ class Cloud:
     user: str = ""
     attempt: dict[str, Any] | None = None  # A RunInstances that may have been carried out, saved before it is sent.
 
+    def hourly_for(self, workers: int) -> float | None:
+        """Dollars for that many of its workers."""
+        if not workers:
+            return 0.0
+        return self.hourly and self.hourly * workers / max(1, self.order.count)
+
 
 @dataclass
 class Place:

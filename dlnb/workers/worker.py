@@ -9,6 +9,7 @@ from typing import Any
 from dlnb.core.errors import Lost
 from dlnb.workers import connection, hosts
 from dlnb.workers.connection import Connection
+from dlnb.workers.instances import Instance
 from dlnb.workers.records import Place, Record
 
 _STALE = 20.0  # Seconds of rest, after which a connection is tried before it is trusted.
@@ -16,15 +17,20 @@ _STALE = 20.0  # Seconds of rest, after which a connection is tried before it is
 
 class Worker:
     def __init__(self, record: Record, index: int, diagnose: Callable[["Worker"], bool] = lambda worker: False) -> None:
-        """`diagnose` is called when it can't be reached. It returns whether to try again, and may set `gone`."""
+        """`diagnose` is called when it can't be reached. It returns whether to try again, and may set `gone`.
+
+        It is also called before each use of a stopped worker, which another kernel may have started.
+        """
         self.record, self.index, self._diagnose = record, index, diagnose
         self.lost = ""  # Why it did not answer last time.
         self.gone = ""  # Why it never will.
         self.stopped = ""  # Why it is switched off. It still has its disk, so it is not gone.
+        self.instance: Instance | None = None  # On EC2, once AWS has been asked.
         self.use: dict[str, Any] | None = None
         self.modules: set[str] = set()  # The digests of those that it has.
         self._resting: dict[str, list[Connection]] = {}
         self._lock = threading.Lock()
+        self._answered = 0.0  # By the wall clock, which goes on while a laptop sleeps.
 
     @property
     def place(self) -> Place:
@@ -34,6 +40,19 @@ class Worker:
     def title(self) -> str:
         where = self.place.instance or self.place.host
         return f"Worker {self.index}" + (f" ({where})" if where else "")
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether it answered a moment ago, over a connection that is still open. This asks nothing."""
+        with self._lock:
+            is_open = any(link.is_open for links in self._resting.values() for link in links)
+        return is_open and not (self.lost or self.stopped) and time.time() - self._answered < _STALE
+
+    def _require_running(self) -> None:
+        if self.stopped and not self.gone:
+            self._diagnose(self)
+        if self.gone or self.stopped:
+            raise Lost(self.gone or self.stopped)
 
     def start(self, words: list[str], program: bytes = b"") -> Connection:
         started = Connection(hosts.command(self.record, self.index, words), self.title, self._hear)
@@ -49,8 +68,7 @@ class Worker:
     @contextlib.contextmanager
     def talk(self, line: str = "requests") -> Iterator[Connection]:
         """A connection for this thread alone. It is kept for the next time, unless it ends in an error."""
-        if self.gone:
-            raise Lost(self.gone)
+        self._require_running()
         link = None
         try:
             link = self._reuse(line) or self.run_agent("gateway")
@@ -61,11 +79,11 @@ class Worker:
             if isinstance(error, Lost):
                 if link:
                     self._diagnose(self)
-                self.lost = self.gone or str(error)
+                self.lost = self.gone or self.stopped or str(error)
                 raise Lost(self.lost) from None
             raise
         connection.let_go()
-        self.lost = ""
+        self.lost, self._answered = "", time.time()
         with self._lock:
             self._resting.setdefault(line, []).append(link)
 
@@ -85,14 +103,15 @@ class Worker:
         return self._reuse(line)
 
     def run_agent(self, module: str) -> Connection:
-        if self.gone:
-            raise Lost(self.gone)
+        self._require_running()
         place = self.place
         words = ["env", f"PYTHONPATH={place.code}", place.python, "-Pm", f"dlnb.workers.agent.{module}", place.folder]
         try:
             return self.start(words)
         except Lost:
             if not self._diagnose(self):
+                if self.stopped:
+                    raise Lost(self.stopped) from None
                 raise
         return self.start(words)
 

@@ -20,6 +20,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
+from dlnb.workers.aws import shutdown
 from tests.support import sshd
 
 REGION, ACCOUNT, KEY_ID = "us-east-1", "123456789012", "AKIATESTONLYNOTREAL0"
@@ -41,7 +42,7 @@ def boot(machine, user_data):
     config, root = yaml.safe_load(user_data), machine.root
 
     def moved(text):
-        for folder in ("/var/lib/dlnb", "/usr/local/sbin", "/etc/ssh", "/etc/systemd"):
+        for folder in ("/var/lib/dlnb", "/usr/local/sbin", "/etc/ssh", "/etc/systemd", "/run/dlnb"):
             text = text.replace(folder, f"{root}{folder}")
         return text
 
@@ -56,11 +57,23 @@ def boot(machine, user_data):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(content)
         path.chmod(0o700)
+    (root / "run").mkdir()
     assert "shutdown -h" not in "".join(files.values())
-    env = machine.env | {"PATH": f"{root}/bin:/usr/bin:/bin", "ROOT": str(root)}
     for command in config["runcmd"]:
-        subprocess.run(list(map(moved, command)), env=env, check=True)
+        _run(machine, list(map(moved, command)))
     return "\n".join(config["users"][1]["ssh_authorized_keys"])
+
+
+def boot_again(machine):
+    """The disk is kept and /run is not. cloud-init does nothing, and systemd starts the guard."""
+    for path in [*machine.root.glob("run/*"), machine.root / "var/lib/dlnb/off"]:
+        path.unlink(missing_ok=True)
+    _run(machine, ["systemctl", "enable", "--now", "dlnb-guard.service"])
+
+
+def _run(machine, command):
+    env = machine.env | {"PATH": f"{machine.root}/bin:/usr/bin:/bin", "ROOT": str(machine.root)}
+    subprocess.run(command, env=env, check=True)
 
 
 def _refusal(code, status=400):
@@ -93,6 +106,7 @@ class Cloud:
 
     def reset(self):
         """Ends all that is there."""
+        shutdown.finish_all()  # As at a program's exit, or its threads would outlive the test.
         with self._lock:
             for machine in self.machines.values():
                 machine.power_off()
@@ -125,6 +139,25 @@ class Cloud:
             if instance.id in self.machines:
                 self.machines[instance.id].power_off()
 
+    def stop(self, instance, code="Client.UserInitiatedShutdown", state="stopped"):
+        with self._lock:
+            instance.stop()
+            instance.state_reason.code, instance._state.name = code, state
+            if instance.id in self.machines:
+                self.machines[instance.id].power_off()
+
+    def states(self):
+        """Of all instances, once those whose guard has shut down are off."""
+        with self._lock:
+            self._obey_guards()
+            return [each.state for each in self.instances(living=False)]
+
+    def behaviors(self):
+        return [each.instance_initiated_shutdown_behavior for each in self.instances()]
+
+    def guard(self, cluster, index=0):
+        return self.machines[cluster._record.places[index].instance].root / "var/lib/dlnb"
+
     def _serve(self, environ, start):
         request = Request(environ, populate_request=False)
         with self._lock:
@@ -133,8 +166,10 @@ class Cloud:
 
     def _obey_guards(self):
         for instance in self.instances():
-            if instance.id in self.machines and (self.machines[instance.id].root / "var/lib/dlnb/off").exists():
-                self.end(instance, "Client.InstanceInitiatedShutdown")
+            machine = self.machines.get(instance.id)
+            if machine and instance.state == "running" and (machine.root / "var/lib/dlnb/off").exists():
+                stops = instance.instance_initiated_shutdown_behavior == "stop"
+                (self.stop if stops else self.end)(instance, "Client.InstanceInitiatedShutdown")
 
     def _answer(self, request):
         if request.path == "/my-address":
@@ -157,11 +192,34 @@ class Cloud:
             return _refusal("DependencyViolation")
         if action == "RunInstances" and form.get("DryRun") != "true":
             return self._launch(request, form)
+        named = [each for each in self.instances() if each.id in (form.get("InstanceId"), form.get("InstanceId.1"))]
+        if action == "StartInstances" and any(each.state == "stopping" for each in named):
+            return _refusal("IncorrectInstanceState")
+        if action == "ModifyInstanceAttribute" and not named:
+            return _refusal("IncorrectInstanceState")
+        if action == "ModifyInstanceAttribute" and any(each.lifecycle == "spot" for each in named):
+            return _refusal("UnsupportedOperation")
+        stopped = [each for each in named if each.state == "stopped"]
         response = self._pass_on(request)
-        for instance in self.instances(living=False) if action == "TerminateInstances" else ():
-            if instance.state == "terminated" and instance.id in self.machines:
+        for instance in stopped if action == "StartInstances" else ():
+            self._start_again(instance)
+        for instance in self.instances(living=False) if action in ("TerminateInstances", "StopInstances") else ():
+            if instance.state in ("terminated", "stopped") and instance.id in self.machines:
                 self.machines[instance.id].power_off()
+        for instance in self.instances() if action == "DescribeInstances" else ():  # moto has no passing states.
+            instance._state.name = {"pending": "running", "stopping": "stopped"}.get(instance.state, instance.state)
         return response
+
+    def _start_again(self, instance):
+        instance._state.name = "pending"
+        if machine := self.machines.get(instance.id):
+            machine.address = instance.public_ip or instance.private_ip
+            assert machine.address.startswith("127.")
+            boot_again(machine)
+            machine.start((machine.root / "authorized").read_text(), self._worker_env())
+
+    def _worker_env(self):
+        return {name: value for name, value in self.env.items() if "ENDPOINT" in name} | _OFFLINE
 
     def _groups_in_use(self):
         living = {each.id for each in self.instances()}
@@ -210,9 +268,7 @@ class Cloud:
             address = instance.public_ip or instance.private_ip
             assert address.startswith("127.")
             machine = self.machines[instance.id] = sshd.Machine(self._folder / instance.id, address, self._port)
-            machine.start(
-                boot(machine, user_data.decode()), {n: v for n, v in self.env.items() if "ENDPOINT" in n} | _OFFLINE
-            )
+            machine.start(boot(machine, user_data.decode()), self._worker_env())
         return response
 
 

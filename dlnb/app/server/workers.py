@@ -1,11 +1,11 @@
-"""The EC2 workers that are up, for the status bar."""
+"""The EC2 workers that are up or stopped, for the status bar."""
 
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dlnb.workers import records
 
@@ -45,16 +45,28 @@ def _stamps() -> list[tuple[str, int]]:
         return _stamps()
 
 
-def terminate(bill: "Bill", fetch: bool) -> str:
-    """Returns what went wrong. It is done by the command, which goes on even if the server is shut down meanwhile."""
+class Outcome(NamedTuple):
+    error: str  # With its notes. Empty if the cluster is terminated.
+    said: list[str]  # What the command said before that, such as where it put the results.
+
+
+def terminate(bill: "Bill", fetch: bool) -> Outcome:
+    """It is done by the command, which goes on even if the server is shut down meanwhile."""
     flags = [
         f"--region={bill.region}",
         *[f"--profile={bill.profile}"] * bool(bill.profile),
         *["--no-fetch"] * (not fetch),
     ]
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
-        command = [sys.executable, "-P", "-m", "dlnb", "terminate", *flags, "--", bill.id]
+        command = [sys.executable, "-Pu", "-m", "dlnb", "terminate", *flags, "--", bill.id]
         ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         log.seek(0)
-        text = log.read().rpartition("dlnb terminate: ")[2].strip()[-2000:]
-    return text or f"It ended with status {ended.returncode}." if ended.returncode else ""
+        text = log.read()
+    error = ""
+    if ended.returncode:
+        text, marker, error = text.rpartition("dlnb terminate: ")
+        if not marker:  # It crashed or was killed, so it has not said what that means.
+            error = f"{error[-2000:]}\nThe command ended with status {ended.returncode}, so {bill.name} may be billing."
+    routine = f"{bill.name} is terminated."
+    said = [line for line in text.splitlines() if line.strip() and line != routine and not line.endswith("...")]
+    return Outcome(error.strip(), said)

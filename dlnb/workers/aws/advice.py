@@ -20,6 +20,7 @@ class Review:
     quote: prices.Quote
     seconds: float
     disk: int
+    spot: bool
     checks: list[tuple[bool | None, str, str]]  # Passed, failed or unknown; its name; what was found.
 
     @property
@@ -50,11 +51,19 @@ def review(request: Request) -> Review:
     except Error as error:
         checks.append((False, "Permission", str(error)))
     if records.named(request.name):
-        checks.append((None, "Name", f"{request.name} was launched before. If it is still up, it is used again"))
+        again = "If it is still up, it is used again. If it has stopped with results, fetch those first"
+        checks.append((None, "Name", f"{request.name} was launched before. {again}"))
     else:
+        try:
+            preflight.check_name(account, request.name)
+        except Error as error:
+            checks.append(
+                (False, "Name", str(error).replace("`name`", "--name").replace("`fetch=False`", "--fetch off"))
+            )
         try:
             left = preflight.check_quota(account, outlook)
             checks.append((True if left else None, "Quota", left or "unknown, so the launch will tell"))
         except Error as error:
             checks.append((False, "Quota", str(error)))
-    return Review(preflight.quote(account, outlook, request.max_time), request.max_time, outlook.disk, checks)
+    quote = preflight.quote(account, outlook, request.max_time)
+    return Review(quote, request.max_time, outlook.disk, request.order.spot, checks)

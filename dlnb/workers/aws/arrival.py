@@ -2,16 +2,15 @@
 
 import re
 import time
-from typing import Any
 
 from dlnb.core import files
 from dlnb.core.errors import Lost, TimedOut, Unusable
 from dlnb.workers import hosts
 from dlnb.workers.agent.limits import GUARD_FOLDER
-from dlnb.workers.aws import tags
+from dlnb.workers.aws import states, tags
 from dlnb.workers.aws.account import Account
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.events import Emit, Logged, Stage
+from dlnb.workers.events import Emit, Logged, Moved, Stage
 from dlnb.workers.records import Place
 from dlnb.workers.rounds import Round, pauses
 from dlnb.workers.worker import Worker
@@ -23,15 +22,12 @@ printf '\000dlnb\000%-300s' "$key"
 """
 
 
-def host_of(instance: dict[str, Any], private: bool) -> str:
-    return str(instance.get("PrivateIpAddress" if private else "PublicIpAddress", ""))
-
-
 def await_all(cluster: Cluster, account: Account, emit: Emit) -> None:
     record = cluster._record
     emit(Stage("Waiting for the instances to start"))
     known = {place.instance: place for place in record.places}
-    record.places = [known.get(name) or Place(host, name) for name, host in _addresses(cluster, account).items()]
+    addresses = _addresses(cluster, account, emit)
+    record.places = [known.get(name) or Place(host, name) for name, host in addresses.items()]
     record.save()
     emit(Stage("Waiting for SSH"))
     turn = Round(cluster._workers, emit)
@@ -41,7 +37,7 @@ def await_all(cluster: Cluster, account: Account, emit: Emit) -> None:
         (record.folder / name).unlink(missing_ok=True)
 
 
-def _addresses(cluster: Cluster, account: Account) -> dict[str, str]:
+def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]:
     cloud = cluster._record.cloud
     assert cloud
     for pause in pauses(PATIENCE):
@@ -50,11 +46,13 @@ def _addresses(cluster: Cluster, account: Account) -> dict[str, str]:
             if not tags.runs(instance):
                 raise Unusable(f"{instance['InstanceId']} {tags.fate(instance)} before it was set up.")
         found.sort(key=lambda each: (each.get("AmiLaunchIndex", 0), each["InstanceId"]))
-        addresses = {each["InstanceId"]: host_of(each, cloud.order.private) for each in found}
+        addresses = {each["InstanceId"]: tags.host(each, cloud.order.private) for each in found}
         if len(found) > cloud.order.count:
             raise Unusable(f"AWS started {len(found)} instances in place of {cloud.order.count}.")
         if len(found) == cloud.order.count and all(addresses.values()):
+            states.observe(cluster._record, found)
             return addresses
+        emit(Moved(0))  # A chance for the listener to call it off.
         time.sleep(pause)
     raise TimedOut(f"The instances had no addresses after {PATIENCE / 60:g} minutes.")
 

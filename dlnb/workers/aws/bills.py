@@ -2,11 +2,14 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
 
 from dlnb.core.errors import Error
-from dlnb.workers import records
+from dlnb.workers import instances, records
 from dlnb.workers.aws import inventory, regions, tags
+from dlnb.workers.instances import Instance
 from dlnb.workers.records import Record
 
 
@@ -17,14 +20,17 @@ class Bill:
     type: str
     region: str
     profile: str | None
-    workers: int
-    hourly: float | None
+    workers: int  # Those that run.
+    hourly: float | None  # For those.
+    stopped: int
+    monthly: float | None  # For the stopped ones' disks.
     deadline: float
+    has_keys: bool  # Without them, this machine can't fetch its results.
     doubt: str  # Why AWS has not confirmed it.
 
 
 def current() -> list[Bill]:
-    """Where AWS can't be asked, a record is believed until its deadline."""
+    """Where AWS can't be asked, a record is believed."""
     known = {record.id: record for record in records.every() if record.cloud}
     places = [(record.cloud.profile, record.cloud.region) for record in known.values() if record.cloud]
     with contextlib.suppress(Error):
@@ -35,17 +41,54 @@ def current() -> list[Bill]:
     for record in ({record.id: record for each in seen for record in inventory.from_tags(each)} | known).values():
         assert record.cloud
         if (own := inventory.instances_of(record, seen)) is not None:
-            found.append(_bill(record, sum(map(tags.runs, own)), ""))
-        elif time.time() < record.cloud.deadline:
+            found.append(_bill(record, _confirmed(record, own), ""))
+        else:
             answer = answers[record.cloud.profile, record.cloud.region]
             doubt = str(answer) if isinstance(answer, Error) else f"It is in the account {record.cloud.account}."
-            found.append(_bill(record, record.cloud.order.count, doubt.replace("`", "")))
-    return [bill for bill in found if bill.workers]
+            found.append(_bill(record, _believed(record), doubt.replace("`", "")))
+    return [bill for bill in found if bill.workers or bill.stopped]
 
 
-def _bill(record: Record, workers: int, doubt: str) -> Bill:
+def _remembered(record: Record) -> defaultdict[str, Instance]:
+    with contextlib.suppress(Error):  # One damaged file must not hide what is billing.
+        return instances.read(record)
+    return defaultdict(Instance)
+
+
+def _confirmed(record: Record, own: list[dict[str, Any]]) -> list[Instance]:
+    known = _remembered(record)
+    return [
+        replace(known[each["InstanceId"]], state=tags.state(each), monthly=tags.number(tags.of(each).get(tags.MONTHLY)))
+        for each in own
+    ]
+
+
+def _believed(record: Record) -> list[Instance]:
+    """Each instance runs until its deadline. Then it has ended, unless it was set to stop."""
+    assert record.cloud
+    known = _remembered(record)
+    every = [known[place.instance] for place in record.places] or [Instance() for _ in range(record.cloud.order.count)]
+    for each in every:
+        if each.state == "running" and time.time() >= (each.fetch_until or record.cloud.deadline):
+            each.state = "ended" if each.on_shutdown == "terminate" else "stopped"
+    return every
+
+
+def _bill(record: Record, own: list[Instance], doubt: str) -> Bill:
     cloud = record.cloud
     assert cloud
-    hourly = cloud.hourly and cloud.hourly * workers / max(1, cloud.order.count)
-    kind = cloud.order.type + " spot" * cloud.order.spot
-    return Bill(record.id, record.name, kind, cloud.region, cloud.profile, workers, hourly, cloud.deadline, doubt)
+    running, stopped = ([each for each in own if each.state == state] for state in ("running", "stopped"))
+    return Bill(
+        id=record.id,
+        name=record.name,
+        type=cloud.order.type + " spot" * cloud.order.spot,
+        region=cloud.region,
+        profile=cloud.profile,
+        workers=len(running),
+        hourly=cloud.hourly_for(len(running)),
+        stopped=len(stopped),
+        monthly=instances.monthly(stopped),
+        deadline=max((each.fetch_until or cloud.deadline for each in running), default=0),
+        has_keys=record.is_kept,
+        doubt=doubt,
+    )

@@ -1,7 +1,6 @@
 """Finds clusters on EC2 by their tags, with two listings for each region, however many instances there are."""
 
 import contextlib
-import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +8,12 @@ from typing import Any, NamedTuple
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
-from dlnb.workers.aws import regions, tags
+from dlnb.workers import instances
+from dlnb.workers.aws import regions, states, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.provider import Ec2
 from dlnb.workers.events import Emit, Stage, ignore
+from dlnb.workers.instances import Instance
 from dlnb.workers.records import Cloud, Order, Place, Record
 
 Where = tuple[str | None, str]  # A profile and a region.
@@ -24,8 +25,18 @@ class Seen(NamedTuple):
     groups: list[dict[str, Any]]
 
 
-def survey(known: list[Record], profile: str | None, region: str | None, emit: Emit) -> list[tuple[Record, str]]:
-    """Each cluster with its state. One in a region that can't be asked is "unknown", and never left out."""
+class Sighting(NamedTuple):
+    record: Record
+    remark: str  # "unknown", "from elsewhere", "only a group is left", or empty where its instances say it all.
+    instances: dict[str, Instance]
+
+
+def survey(known: list[Record], profile: str | None, region: str | None, emit: Emit) -> list[Sighting]:
+    """A cluster in a region that can't be asked is "unknown", and never left out.
+
+    Of the clusters that have keys here, it terminates the stopped instances that are known to hold nothing, and
+    removes what is left of those that have ended.
+    """
     needed = [(record.cloud.profile, record.cloud.region) for record in known if record.cloud]
     try:
         needed += regions.used()
@@ -41,11 +52,8 @@ def survey(known: list[Record], profile: str | None, region: str | None, emit: E
             emit(Noted(f"{where[1]} could not be asked, so something may be billing there. {answer}", warning=True))
     seen = [each for each in answers.values() if isinstance(each, Seen)]
     strangers = {record.id: record for each in seen for record in from_tags(each)}
-    found = [(record, _state(record, seen, emit)) for record in known]
-    found += [
-        (record, _state(record, seen, emit)) for name, record in strangers.items() if name not in {r.id for r in known}
-    ]
-    return [(record, state) for record, state in found if state]
+    others = [record for name, record in strangers.items() if name not in {each.id for each in known}]
+    return [sighting for record in known + others if (sighting := _sight(record, seen, emit))]
 
 
 def _is_closed(answer: Seen | Error, answers: dict[Where, Seen | Error]) -> bool:
@@ -77,34 +85,39 @@ def _look(where: Where) -> Seen | Error:
         return error
 
 
-def instances_of(record: Record, seen: list[Seen]) -> list[dict[str, Any]] | None:
-    """None if its account and region were not seen."""
+def _region_of(record: Record, seen: list[Seen]) -> Seen | None:
     cloud = record.cloud
     assert cloud
-    there = next((s for s in seen if (s.account.number, s.account.region) == (cloud.account, cloud.region)), None)
+    return next((s for s in seen if (s.account.number, s.account.region) == (cloud.account, cloud.region)), None)
+
+
+def instances_of(record: Record, seen: list[Seen]) -> list[dict[str, Any]] | None:
+    """None if its account and region were not seen."""
+    there = _region_of(record, seen)
     return None if there is None else [each for each in there.instances if tags.of(each)[tags.CLUSTER] == record.id]
 
 
-def _state(record: Record, seen: list[Seen], emit: Emit) -> str:
-    """Empty if nothing of it is left."""
-    cloud, own = record.cloud, instances_of(record, seen)
-    assert cloud
-    if own is None:
-        return "unknown"
-    running = sum(map(tags.runs, own))
+def _sight(record: Record, seen: list[Seen], emit: Emit) -> Sighting | None:
+    """None if nothing of it is left."""
+    there, own = _region_of(record, seen), instances_of(record, seen)
+    if there is None or own is None:
+        return Sighting(record, "unknown", instances.read(record))
     if not record.is_kept:
-        return "up, from elsewhere" if running else "stopped" if any(map(tags.lives, own)) else "only a group is left"
-    if not record.ready:
-        return "half launched"
-    if any(map(tags.lives, own)):
-        return "up" if running == cloud.order.count else "degraded"
-    if all(each["State"]["Name"] == "terminated" for each in own):
+        remark = "from elsewhere" if any(map(tags.lives, own)) else "only a group is left"
+        return Sighting(record, remark, states.observe(record, own))
+    provider, emptied = Ec2(record), False
+    try:
+        emptied = provider.terminate_empty(there.account, own, emit)
+    except Error as error:
+        emit(Noted(f"A stopped worker of {record.name} holds no results, but could not be terminated. {error}", True))
+    over = not any(map(tags.lives, own)) if emptied else all(each["State"]["Name"] == "terminated" for each in own)
+    if record.ready and over:
         with contextlib.suppress(Error):
-            Ec2(record).terminate([], ignore)
+            provider.terminate([], ignore)
             record.remove()
             emit(Noted(f"{record.name} {tags.fate(own[0] if own else None)}. Its group and keys are removed."))
-            return ""
-    return "ended"
+            return None
+    return Sighting(record, "", states.observe(record, own))
 
 
 def from_tags(seen: Seen) -> list[Record]:
@@ -115,20 +128,20 @@ def from_tags(seen: Seen) -> list[Record]:
             members.setdefault(cluster, []).append(thing)
     found = []
     for cluster, things in members.items():
-        marks, instances = tags.of(things[0]), [each for each in things if "InstanceId" in each]
-        order = Order(things[0].get("InstanceType", ""), len(instances), things[0].get("InstanceLifecycle") == "spot")
-        deadline, hourly = _number(marks.get(tags.DEADLINE)), _number(marks.get(tags.HOURLY))
+        marks, living = tags.of(things[0]), [each for each in things if "InstanceId" in each]
+        count = _launched([each for each in seen.instances if tags.of(each)[tags.CLUSTER] == cluster]) if living else 0
+        order = Order(things[0].get("InstanceType", ""), count, things[0].get("InstanceLifecycle") == "spot")
+        deadline, hourly = tags.number(marks.get(tags.DEADLINE)), tags.number(marks.get(tags.HOURLY))
         cloud = Cloud(
             seen.account.profile, seen.account.region, seen.account.number, order, 0, 0, deadline or 0, None, hourly
         )
-        places = [Place(each.get("PublicIpAddress", ""), each["InstanceId"]) for each in instances]
-        created = instances[0]["LaunchTime"].timestamp() if instances else time.time()
+        places = [Place(each.get("PublicIpAddress", ""), each["InstanceId"]) for each in living]
+        created = min((each["LaunchTime"].timestamp() for each in living), default=time.time())
         found.append(Record(marks.get(tags.NAME, cluster), "ec2", places, cloud, cluster, created))
     return found
 
 
-def _number(text: str | None) -> float | None:
-    with contextlib.suppress(TypeError, ValueError):
-        number = float(text or "")
-        return number if math.isfinite(number) and 0 <= number < 1e10 else None
-    return None
+def _launched(listed: list[dict[str, Any]]) -> int:
+    """How many instances the price in the tags is for. AWS soon stops listing those that have ended."""
+    tagged = tags.number(tags.of(listed[0]).get(tags.COUNT)) or 0  # dlnb 0.1 wrote no such tag.
+    return max(int(tagged), len(listed), *(each.get("AmiLaunchIndex", 0) + 1 for each in listed))

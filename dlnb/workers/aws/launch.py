@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 from dlnb.core import files
-from dlnb.core.errors import Error, Unusable
+from dlnb.core.errors import AlreadyExists, Error, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.units import format_dollars, format_moment, format_span
-from dlnb.workers import launching, records
-from dlnb.workers.aws import arrival, network, preflight, regions, tags, user_data
+from dlnb.workers import instances, launching, records
+from dlnb.workers.aws import arrival, network, preflight, regions, states, tags, user_data
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.preflight import Outlook
 from dlnb.workers.aws.prices import Quote
-from dlnb.workers.aws.provider import account_of
+from dlnb.workers.aws.provider import Ec2, account_of
 from dlnb.workers.aws.request import Request
 from dlnb.workers.cluster import Cluster, cluster_of
 from dlnb.workers.events import Emit, Stage
@@ -38,6 +38,7 @@ def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
             return launching.complete(cluster, wishes, emit, partial(_arrive, cluster, account, request, emit))
         emit(Stage("Checking credentials, permission and quota"))
         cloud = Cloud(account.profile, account.region, account.number, request.order, request.idle, request.max_time, 0)
+        preflight.check_name(account, request.name)
         outlook = preflight.look_ahead(account, request.order)
         preflight.check_permission(account, outlook)
         preflight.check_quota(account, outlook)
@@ -46,24 +47,33 @@ def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
         inside = outlook.subnets[0]["CidrBlock"].partition("/")[0] if request.order.private else None
         address = request.allow_from or network.own_address(inside)
         for other in records.every():
-            if other.cloud and other.cloud.deadline > time.time():
+            if other.cloud and (other.cloud.deadline > time.time() or _may_be_stopped(other)):
                 emit(Noted(f"{other.name} may be up as well, and billing. `%ec2 list` shows all.", warning=True))
-        emit(Noted(_cost(quote, request.max_time)))
+        emit(Noted(_cost(quote, request)))
         regions.remember(account)
         cluster = cluster_of(Record(request.name, "ec2", cloud=cloud))
 
         def start() -> None:
-            _run(cluster._record, cloud, account, outlook, address, emit)
+            _run(cluster._record, cloud, account, outlook, quote, address, emit)
             arrival.await_all(cluster, account, emit)
 
         return launching.complete(cluster, wishes, emit, start)
 
 
-def _cost(quote: Quote, seconds: float) -> str:
+def _may_be_stopped(record: Record) -> bool:
+    with contextlib.suppress(Error):
+        return any(
+            each.state != "ended" and each.on_shutdown != "terminate" for each in instances.read(record).values()
+        )
+    return True
+
+
+def _cost(quote: Quote, request: Request) -> str:
+    disk = "" if request.order.spot else f" {quote.while_stopped()}"
     if not (quote.hourly or quote.ceiling):
-        return "The cost is unknown: AWS gave no price."
-    most = f"at most {format_dollars(quote.ceiling)} in {format_span(seconds)}"
-    return f"Cost: {format_dollars(quote.hourly)} an hour, and {most}, without {quote.without}."
+        return f"The cost is unknown: AWS gave no price.{disk}"
+    most = f"at most {format_dollars(quote.ceiling)} in {format_span(request.max_time)}"
+    return f"Cost: {format_dollars(quote.hourly)} an hour, and {most}, without {quote.without}.{disk}"
 
 
 def _take_up(record: Record, request: Request, account: Account, emit: Emit) -> Cluster | None:
@@ -74,11 +84,20 @@ def _take_up(record: Record, request: Request, account: Account, emit: Emit) -> 
     theirs, cluster = account_of(record), cluster_of(record)
     found = tags.instances(theirs, record.id)
     in_doubt = not found and not record.ready and cloud.attempt and time.time() - record.created < _IN_DOUBT
-    if not in_doubt and not any(map(tags.lives, found)):
+    Ec2(record).terminate_empty(theirs, found, emit)
+    living = [each for each in states.observe(record, found).values() if each.state != "ended"]
+    retired = [each for each in living if each.state == "stopped" or each.fetch_until]  # They run no more work.
+    if not in_doubt and len(retired) == len(living) and all(each.empty for each in retired):
         if record.ready:
-            emit(Noted(f"The last {record.name} {tags.fate(found[0] if found else None)}. This is a new one."))
+            fate = "had stopped, and holds no results" if retired else tags.fate(found[0] if found else None)
+            emit(Noted(f"The last {record.name} {fate}. This is a new one."))
         cluster._terminate(emit, fetch=False)
         return None
+    if retired:
+        raise AlreadyExists(
+            f"A cluster named {record.name} has stopped, and may hold results that are nowhere else."
+            f" `%ec2 terminate {record.name}` fetches them and ends it. Do that first, or give another `name`."
+        )
     before = asdict(cloud.order) | {"region": cloud.region, "account": cloud.account}
     now = asdict(request.order) | {"region": account.region, "account": account.number}
     if different := [f"{name} {value}" for name, value in before.items() if now[name] != value]:
@@ -128,7 +147,9 @@ class _NoRoom(Exception):
     pass
 
 
-def _run(record: Record, cloud: Cloud, account: Account, outlook: Outlook, address: str, emit: Emit) -> None:
+def _run(
+    record: Record, cloud: Cloud, account: Account, outlook: Outlook, quote: Quote, address: str, emit: Emit
+) -> None:
     record.created = time.time()
     cloud.deadline = round(record.created + cloud.max_time)
     record.save()
@@ -138,6 +159,8 @@ def _run(record: Record, cloud: Cloud, account: Account, outlook: Outlook, addre
     network.admit(account, group, address, each_other=cloud.order.count > 1)
     marks = {"Name": f"dlnb {record.name}", tags.CLUSTER: record.id, tags.NAME: record.name}
     marks |= {tags.DEADLINE: f"{cloud.deadline:.0f}", tags.HOURLY: f"{cloud.hourly:.6f}" if cloud.hourly else "unknown"}
+    marks |= {tags.COUNT: str(cloud.order.count), tags.RESTARTS: "yes"}
+    marks[tags.MONTHLY] = f"{quote.monthly:.6f}" if quote.monthly else "unknown"
     for subnet in outlook.subnets:
         emit(Stage(f"Launching {cloud.order.count} {cloud.order.type} in {subnet['AvailabilityZone']}"))
         token = {"ClientToken": f"dlnb-{record.id}-{secrets.token_hex(8)}"}

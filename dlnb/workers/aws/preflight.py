@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from dlnb.core.errors import BadValue, Error, Unusable
+from dlnb.core.errors import AlreadyExists, BadValue, Error, Unusable
 from dlnb.workers.aws import catalog, network, prices, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.catalog import Image, Kind
@@ -58,6 +58,17 @@ def need_region(account: Account) -> None:
     if not account.region:
         account.credentials()  # Who has none needs to hear that first.
         raise BadValue("No AWS region is set. Give a `region` such as us-east-1, or run `aws configure`.")
+
+
+def check_name(account: Account, name: str) -> None:
+    """For a name that has no record here. Another machine, or another state folder, may have launched it."""
+    if found := tags.named(account, name):
+        state, cluster = "up" if any(map(tags.runs, found)) else "stopped", tags.of(found[0])[tags.CLUSTER]
+        raise AlreadyExists(
+            f"A cluster named {name} is {state} in {account.region}, and billing, but its keys are not on this machine."
+            " Use it from the machine that launched it, or give another `name`. To end it and lose what it holds,"
+            f" terminate {cluster} with `fetch=False`."
+        )
 
 
 def look_ahead(account: Account, order: Order) -> Outlook:

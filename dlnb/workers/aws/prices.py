@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from dlnb.core.errors import Error
+from dlnb.core.units import format_dollars
 from dlnb.workers.aws.account import Account
 from dlnb.workers.records import Order
 
@@ -25,6 +26,11 @@ class Quote:
     hourly: float | None
     ceiling: float | None  # For the whole of max_time. A spot price can rise to the price on demand.
     without: str  # What the figures leave out.
+    monthly: float | None  # For one instance's disks, which are billed while it is stopped too.
+
+    def while_stopped(self) -> str:
+        cost = f"costs {format_dollars(self.monthly)} a month" if self.monthly else "is billed"
+        return f"A worker that holds results stops at its limits, and its disk then {cost} until you fetch them."
 
 
 def quote(
@@ -36,7 +42,7 @@ def quote(
     hourly = None if now is None else order.count * (now + extra)
     ceiling = None if on_demand is None else order.count * (max(on_demand, now or 0) + extra) * seconds / 3600
     left_out = ["disks"] * (gb is None) + ["CPU credits"] * (order.type[0] == "t" and order.type[1].isdigit())
-    return Quote(hourly, ceiling, " and ".join(filter(None, [", ".join(left_out), "data transfer"])))
+    return Quote(hourly, ceiling, " and ".join(filter(None, [", ".join(left_out), "data transfer"])), gb and disk * gb)
 
 
 def on_demand(account: Account, kind: str | None = None) -> dict[str, float]:

@@ -1,16 +1,22 @@
-"""What is done for an EC2 cluster once it is launched: find out why it is silent, extend it, terminate it."""
+"""What is done for an EC2 cluster once it is launched: find out why it is silent, stop, extend or terminate it."""
 
 import contextlib
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
-from dlnb.core.errors import Denied, Error, TimedOut
+from dlnb.core.errors import Denied, Error, TimedOut, Unusable
 from dlnb.core.events import Noted
-from dlnb.core.units import format_moment
-from dlnb.workers.aws import network, request, tags
+from dlnb.core.units import format_moment, plural
+from dlnb.workers import instances
+from dlnb.workers.aws import network, request, restart, states, tags
 from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.aws.shutdown import Shutdown
 from dlnb.workers.events import Emit, Stage, ignore
+from dlnb.workers.instances import Instance
 from dlnb.workers.provider import Provider
 from dlnb.workers.records import Cloud, Record
 from dlnb.workers.rounds import Round, pauses
@@ -31,12 +37,17 @@ def account_of(record: Record) -> Account:
     return account
 
 
+def _is_off(worker: Worker) -> bool:
+    return bool(worker.gone or worker.stopped)
+
+
 class Ec2(Provider):
     def __init__(self, record: Record) -> None:
         super().__init__(record)
         self._asking = threading.Lock()
         self._asked, self._mended = -60.0, False
-        self._fates: dict[str, str] = {}
+        self._known: dict[str, Instance] = {}
+        self._shutdown = Shutdown(record)
 
     @property
     def _cloud(self) -> Cloud:
@@ -45,13 +56,14 @@ class Ec2(Provider):
 
     def diagnose(self, worker: Worker) -> bool:
         with self._asking:
-            if time.monotonic() - self._asked > 10:  # One answer serves all workers.
+            # One answer serves all workers, unless this one has failed for the first time since then.
+            if time.monotonic() - self._asked > (10 if worker.lost or worker.stopped else 1):
                 self._mended = False
                 with contextlib.suppress(Error):
                     self._mended = self._look(ignore)
                 self._asked = time.monotonic()
-            self._tell([worker])
-            return self._mended and not worker.gone
+            self.tell([worker])
+            return self._mended and not (worker.gone or worker.stopped)
 
     def reopen(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
         if allow_from is not None:
@@ -62,21 +74,33 @@ class Ec2(Provider):
             self._look(emit)
         except Error as error:  # SSH needs no AWS login, and may work as it is.
             emit(Noted(f"AWS could not be asked about {self.record.name}. {error}", warning=True))
-        self._tell(workers)
+        self.tell(workers)
 
-    def _tell(self, workers: Sequence[Worker]) -> None:
+    def tell(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:
+        """Marks the workers that have stopped or ended, by what is `known` or else by what AWS said last."""
+        self._known = self._known if known is None else known
         for worker in workers:
-            if fate := self._fates.get(worker.place.instance):
-                worker.gone = f"{worker.title} {fate}."
+            if not (instance := self._known.get(worker.place.instance)):
+                continue
+            if worker.stopped and instance.state == "running":
+                worker.lost = ""
+            worker.instance, worker.stopped = instance, ""
+            if instance.state == "ended":
+                worker.gone = f"{worker.title} {instance.why}."
+            elif instance.state == "stopped":
+                fetch = " job.wait(), cluster.get and cluster.terminate() start it again, to fetch from it."
+                disk = " It holds no results." if instance.empty else " It keeps its disk." + fetch * self.record.ready
+                worker.stopped = f"{worker.title} {instance.why}.{disk}"
+
+    def _describe(self, account: Account) -> list[dict[str, Any]]:
+        found = tags.instances(account, self.record.id)
+        self._known = states.observe(self.record, found)
+        return found
 
     def _look(self, emit: Emit) -> bool:
-        """Notes which instances have ended, and admits this machine's present address. Returns whether that is new."""
-        account, cloud = account_of(self.record), self._cloud
-        found = {each["InstanceId"]: each for each in tags.instances(account, self.record.id)}
-        for name in (place.instance for place in self.record.places):
-            if name not in found or not tags.runs(found[name]):
-                self._fates[name] = tags.fate(found.get(name))
-        running = [each for each in found.values() if tags.runs(each)]
+        """Notes the instances' states, and admits this machine. Returns whether its address or theirs has changed."""
+        account, cloud, hosts = account_of(self.record), self._cloud, [place.host for place in self.record.places]
+        running = [each for each in self._describe(account) if tags.runs(each)]
         if not running or not self.record.is_kept:
             return False
         address = cloud.allow_from or network.own_address(
@@ -86,7 +110,65 @@ class Ec2(Provider):
         changed = any([network.admit(account, group, address, cloud.order.count > 1) for group in groups])  # noqa: C419
         if changed:
             emit(Noted(f"SSH is now open to {address} alone."))
-        return changed
+        return changed or hosts != [place.host for place in self.record.places]
+
+    def expect_results(self, workers: Sequence[Worker], emit: Emit, *, job: bool = False) -> ExitStack:
+        workers = [worker for worker in workers if not worker.gone]
+        with ExitStack() as work:
+            work.callback(self._shutdown.check_later, workers)
+            work.enter_context(instances.at_work(self.record))
+            self._require_working(workers)
+            self._shutdown.set_to_stop(workers, emit, job)
+            return work.pop_all()
+
+    def _require_working(self, workers: Sequence[Worker]) -> None:
+        known, name = instances.read(self.record), self.record.name
+        for worker in workers:
+            instance = known[worker.place.instance]
+            if instance.state == "stopped" or (instance.state == "running" and instance.fetch_until):
+                what = instance.why or "had stopped, and was started again only so that results can be fetched"
+                fix = f"`%ec2 terminate {name}` fetches what is left and ends the cluster. Then launch it again."
+                raise Unusable(f"{worker.title} {what}. It runs no more work. {fix}")
+
+    def results_fetched(self, workers: Sequence[Worker]) -> None:
+        if not self._cloud.order.spot:
+            self._shutdown.check([worker for worker in workers if not (worker.gone or worker.stopped)])
+
+    def start_stopped(self, workers: Sequence[Worker], emit: Emit) -> None:
+        silent = [worker for worker in workers if not (worker.gone or worker.is_answering)]
+        if not silent or self._cloud.order.spot or not (self.record.ready and self.record.is_kept):
+            return
+        try:
+            account = account_of(self.record)
+            found = self._describe(account)
+        except Error as error:
+            known = instances.read(self.record)
+            if not any(known[worker.place.instance].state == "stopped" for worker in silent):
+                return  # SSH needs no AWS login, and may work as it is.
+            error.add_note(f"{self.record.name} is stopped, and only AWS can start it. It keeps its disks.")
+            raise
+        self.tell(workers)
+        own = {worker: self._known[worker.place.instance] for worker in silent if not worker.gone}
+        if needed := [w for w, each in own.items() if (not each.empty if w.stopped else each.fetch_until)]:
+            try:
+                restart.start(self.record, account, needed, partial(self._look, emit), emit)
+            finally:
+                self.tell(workers, instances.read(self.record))
+            self._shutdown.check_later(needed)
+            found = self._describe(account)
+        if self.terminate_empty(account, found, emit):
+            self.tell(workers)
+
+    def terminate_empty(self, account: Account, found: list[dict[str, Any]], emit: Emit) -> bool:
+        """Terminates stopped instances that are known to hold nothing, if there are any, and marks them in `found`."""
+        if not (names := states.terminate_empty(self.record, account, found)):
+            return False
+        emit(Noted(f"Terminated {plural(len(names), 'stopped worker')} of {self.record.name} that held no results."))
+        for each in found:  # AWS's own listing may lag behind.
+            if each["InstanceId"] in names:
+                each.update(State={"Name": "shutting-down"}, StateReason={"Code": "Client.UserInitiatedShutdown"})
+        self._known = states.observe(self.record, found)
+        return True
 
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
         more = request.seconds("by", by, least=1)
@@ -96,15 +178,19 @@ class Ec2(Provider):
 
     def move_end(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
         """The guards first: they are what counts. A second try sets the same end, so none is extended twice."""
+        known = instances.read(self.record)
+        own = {worker: known[worker.place.instance] for worker in workers}
+        if not (workers := [w for w, each in own.items() if each.state != "stopped" and not each.fetch_until]):
+            self._require_working(list(own))
         reachable = [worker for worker in workers if worker.place.code]
         answers = Round(reachable).each(lambda worker: worker.ask("set_limits", limits={"deadline": deadline}))
         for worker, answer in zip(reachable, answers, strict=True):
-            if isinstance(answer, Error) and (not worker.gone or all(each.gone for each in reachable)):
+            if isinstance(answer, Error) and (not _is_off(worker) or all(map(_is_off, reachable))):
                 answer.add_note(f"It still ends at {format_moment(self._cloud.deadline)}.")
                 raise answer
         self._cloud.deadline = round(deadline)
         self.record.save()
-        living = [worker for worker in workers if not worker.gone]
+        living = [worker for worker in workers if not _is_off(worker)]
         with contextlib.suppress(Error):  # The tag only informs other machines.
             marks = tags.listed({tags.DEADLINE: f"{deadline:.0f}"})
             account_of(self.record).call("ec2", "CreateTags", Resources=[w.place.instance for w in living], Tags=marks)
@@ -116,6 +202,7 @@ class Ec2(Provider):
     def terminate(self, workers: Sequence[Worker], emit: Emit) -> None:
         """The group goes last. AWS keeps it while an instance has it, even one that no listing shows yet."""
         account, cluster = account_of(self.record), self.record.id
+        self._shutdown.finish(check=False)
         for pause in pauses(PATIENCE):
             try:
                 found = [each for each in tags.instances(account, cluster) if each["State"]["Name"] != "terminated"]

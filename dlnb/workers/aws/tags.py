@@ -1,10 +1,15 @@
 """How our things are marked in AWS. They are tagged by the call that makes them, so none is ever without."""
 
+import contextlib
+import math
 from typing import Any
 
 from dlnb.workers.aws.account import Account
 
 CLUSTER, NAME, DEADLINE, HOURLY = "dlnb:cluster", "dlnb:name", "dlnb:deadline", "dlnb:hourly"
+COUNT = "dlnb:count"  # The instances that were launched. HOURLY is for all of them.
+MONTHLY = "dlnb:monthly"  # Dollars for one instance's disks.
+RESTARTS = "dlnb:restarts"  # Its guard lets it start again after its deadline.
 
 
 def listed(tags: dict[str, str]) -> list[dict[str, str]]:
@@ -15,6 +20,14 @@ def of(thing: dict[str, Any]) -> dict[str, str]:
     return {tag["Key"]: tag["Value"] for tag in thing.get("Tags", ())}
 
 
+def number(text: str | None) -> float | None:
+    """Tags can be edited, so none is trusted to be well formed."""
+    with contextlib.suppress(ValueError):
+        found = float(text or "")
+        return found if math.isfinite(found) and 0 <= found < 1e10 else None
+    return None
+
+
 def _filter(cluster: str | None) -> list[dict[str, Any]]:
     return [{"Name": f"tag:{CLUSTER}", "Values": [cluster]} if cluster else {"Name": "tag-key", "Values": [CLUSTER]}]
 
@@ -23,6 +36,13 @@ def instances(account: Account, cluster: str | None = None) -> list[dict[str, An
     """Of one cluster or of all, with those that ended in the last hour or so."""
     found = account.every("ec2", "DescribeInstances", "Reservations", Filters=_filter(cluster), MaxResults=1000)
     return [instance for reservation in found for instance in reservation["Instances"]]
+
+
+def named(account: Account, name: str) -> list[dict[str, Any]]:
+    """The instances that run or are stopped, of every cluster that has this name, whoever launched it."""
+    chosen = [{"Name": f"tag:{NAME}", "Values": [name]}]
+    found = account.every("ec2", "DescribeInstances", "Reservations", Filters=chosen, MaxResults=1000)
+    return [each for reservation in found for each in reservation["Instances"] if lives(each) and CLUSTER in of(each)]
 
 
 def groups(account: Account, cluster: str | None = None) -> list[dict[str, Any]]:
@@ -38,11 +58,20 @@ def runs(instance: dict[str, Any]) -> bool:
     return instance["State"]["Name"] in ("pending", "running")
 
 
+def state(instance: dict[str, Any] | None) -> str:
+    return "ended" if instance is None or not lives(instance) else "running" if runs(instance) else "stopped"
+
+
+def host(instance: dict[str, Any], private: bool) -> str:
+    return str(instance.get("PrivateIpAddress" if private else "PublicIpAddress") or "")
+
+
 def fate(instance: dict[str, Any] | None) -> str:
     """Why it doesn't run."""
     reason = instance.get("StateReason", {}) if instance else {}
     if instance and lives(instance):
-        return "was stopped from outside dlnb"
+        by_itself = reason.get("Code") == "Client.InstanceInitiatedShutdown"
+        return "stopped itself, at its idle limit or its max_time" if by_itself else "was stopped"
     return {
         "Server.SpotInstanceTermination": "was a spot instance, and AWS took it back",
         "Client.InstanceInitiatedShutdown": "ended itself, at its idle limit or its max_time",

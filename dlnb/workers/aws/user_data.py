@@ -10,6 +10,7 @@ from pathlib import Path
 from dlnb.core import files
 from dlnb.core.errors import BadValue, Failed
 from dlnb.workers.agent.limits import GUARD_FOLDER
+from dlnb.workers.aws.states import FETCH_TIME
 from dlnb.workers.records import Cloud
 
 _UNIT = """[Unit]
@@ -54,6 +55,7 @@ def compose(cloud: Cloud, user_key: str, host_keys: tuple[str, str]) -> str:
         "FOLDER": GUARD_FOLDER,
         "USER": cloud.user,
         "DEADLINE": f"{cloud.deadline:.0f}",
+        "FETCH": str(FETCH_TIME),
         "IDLE": f"{cloud.idle:.0f}",
         "SHUTDOWN": os.environ.get("DLNB_SHUTDOWN", "shutdown -h now || poweroff -f"),
     }

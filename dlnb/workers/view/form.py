@@ -8,13 +8,13 @@ import ipywidgets as w
 
 from dlnb.ui import markup
 from dlnb.ui.surfaces import Slot
-from dlnb.workers import launching
+from dlnb.workers import launching, undoing
 from dlnb.workers.aws import account, advice, launch, request
 from dlnb.workers.aws.advice import Catalog, Review
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import Emit
 from dlnb.workers.setup import Wishes
-from dlnb.workers.view import offers
+from dlnb.workers.view import interruption, offers
 from dlnb.workers.view.controls import close, hide, row, words_of
 from dlnb.workers.view.panel import Panel
 
@@ -22,6 +22,8 @@ _STYLE = """<style>
 .dlnb-types select, .dlnb-columns { font: 12px monospace !important; white-space: pre; }
 .dlnb-form .widget-html-content, .dlnb-panel .widget-html-content { line-height: 1.4; min-width: 0; }
 </style>"""
+_CLOSED = "The form that launches EC2 workers needs its kernel. Run the cell again to open it."
+_COPY = {"text/plain": _CLOSED, "text/html": markup.result(markup.small(_CLOSED))}  # For a notebook that is saved.
 
 
 def _field(kind: Any, label: str, width: int, **more: Any) -> Any:
@@ -62,7 +64,8 @@ class Form:
         top = [w.HTML(markup.result("<b>Launch EC2 workers</b>")), row(self._profile, self._region, self._search)]
         buttons = row(self._launch, self._local, self._again)
         self._form = w.VBox([*top, self._choices, self._review, self._trouble, buttons])
-        self._style, self._slot, self._is_open = w.HTML(_STYLE, layout={"display": "none"}), Slot(), True
+        self._slot, self._is_open = Slot(), True
+        self._style = w.HTML(_STYLE + self._slot.cover, layout={"display": "none"})
         self._widget = w.VBox([self._style, self._form], layout={"max_width": "780px"}).add_class("dlnb-form")
         for field in (self._profile, self._region):
             field.observe(lambda _: self._load(), "value")
@@ -73,8 +76,9 @@ class Form:
         self._again.on_click(lambda _: self._load())
         self._launch.on_click(lambda _: self._start_ec2())
         self._local.on_click(lambda _: self._start_local())
+        interruption.listen()
         self._load()
-        self._slot.show(self._widget)
+        self._slot.show_widget(self._widget, _COPY)
 
     def withdraw(self) -> None:
         """Unless it has launched something."""
@@ -190,15 +194,20 @@ class Form:
         return Wishes.of(self._given.get("requirements"), self._given.get("env"))
 
     def _start(self, name: str, start: Callable[[Emit], Cluster], code: str) -> None:
+        def guarded(emit: Emit) -> Cluster:
+            with interruption.interruptible(emit) as checked, undoing.if_this_process_ends(name):
+                return start(checked)
+
         def done(cluster: Cluster | None, why: str) -> None:
             if cluster is not None:
                 self._bind(cluster, code)
                 return
             self._widget.children, self._trouble.value = [self._style, self._form], markup.result(markup.failure(why))
             self._is_open = True
+            self._slot.refresh(_COPY)
             self._check()
 
         if self._is_open:
-            self._is_open, self._trouble.value, panel = False, "", Panel(name, self._end)
+            self._is_open, self._trouble.value, panel = False, "", Panel(name, self._slot, self._end)
             self._widget.children = [self._style, panel.widget]
-            panel.launch(start, done)
+            panel.launch(guarded, done)

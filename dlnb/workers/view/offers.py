@@ -59,7 +59,9 @@ def review(found: Review, code: str) -> str:
     without = f"With {found.disk} GB of disk each. Without {quote.without}." if quote.hourly or quote.ceiling else ""
     checks = "".join(markup.check(*each) for each in found.checks)
     unknown = "AWS gave no price. It needs the permission pricing:GetProducts."
-    return markup.result(markup.figures(cost) + markup.small(without or unknown) + checks + markup.code(code))
+    spot = "A spot worker terminates at its limits, and results that are not fetched by then are lost."
+    remarks = markup.small(without or unknown) + markup.small(spot if found.spot else quote.while_stopped())
+    return markup.result(markup.figures(cost) + remarks + checks + markup.code(code))
 
 
 def line_of_code(out: str, arguments: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dlnb.workers.condition import Condition, WorkerCondition
 
 _COLUMNS = ("name", "state", "workers", "per hour", "spent", "ends by")
+_DISKS = "stopped disks"
 
 
 def what(condition: "Condition") -> str:
@@ -25,8 +26,8 @@ def what(condition: "Condition") -> str:
 
 
 def summary(condition: "Condition") -> str:
-    cloud = condition.record.cloud
-    cost = f", {format_dollars(cloud.hourly)} an hour" if cloud and cloud.hourly and not condition.is_over else ""
+    cost = f", {format_dollars(condition.hourly)} an hour" if condition.hourly else ""
+    cost += f", {_disks(condition)} for disks" if condition.monthly else ""
     return f"<cluster {condition.record.name}: {what(condition)}, {condition.state}{cost}>"
 
 
@@ -44,10 +45,9 @@ def page(condition: "Condition", state: str | None = None) -> str:
         parts.append(markup.small(f"dlnb.last_run({condition.record.name!r}) shows the running or last %gpipe job."))
     if condition.holds:
         numbers = ", ".join(map(str, condition.holds))
-        held = " Until then idle won't end them." if condition.record.cloud else ""
-        parts.append(
-            markup.note(f"Results of job {numbers} are only on the workers. job.wait() fetches them.{held}", True)
-        )
+        parts.append(markup.note(f"Results of job {numbers} are only on the workers. job.wait() fetches them.", True))
+    if condition.holds_files:
+        parts.append(markup.small("Files that calls write stay on the workers until cluster.get or terminate."))
     if condition.warned:
         parts.append(markup.note(f"Work is being stopped, since {condition.warned}.", True))
     return markup.result("".join(parts))
@@ -56,13 +56,24 @@ def page(condition: "Condition", state: str | None = None) -> str:
 def _money(condition: "Condition") -> list[tuple[str, str]]:
     cloud = condition.record.cloud
     assert cloud
-    items = [("per hour", format_dollars(cloud.hourly)), ("spent so far", format_dollars(condition.spent))]
     if condition.is_over:
-        return [("spent", items[1][1])] if condition.state == "terminated" else []
-    if condition.idle_for is not None and not condition.holds:
+        return [("spent", _spent(condition))] if condition.state == "terminated" else []
+    items = [("per hour", format_dollars(condition.hourly))] * bool(condition.running)
+    items += [(_DISKS, _disks(condition))] * bool(condition.stopped)
+    items.append(("spent so far", _spent(condition)))
+    if condition.idle_for is not None:
         items.append(("idle", f"{format_span(condition.idle_for)} of {format_span(cloud.idle)}"))
-    left = f"{format_moment(cloud.deadline)}, in {format_span(cloud.deadline - time.time())}"
-    return [*items, ("ends by", left)] if cloud.deadline else items
+    left = f"{format_moment(condition.deadline)}, in {format_span(condition.deadline - time.time())}"
+    return [*items, ("ends by", left)] if condition.deadline and condition.running else items
+
+
+def _disks(condition: "Condition") -> str:
+    return "price unknown" if condition.monthly is None else f"{format_dollars(condition.monthly)} a month"
+
+
+def _spent(condition: "Condition") -> str:
+    is_bound = condition.spent is not None and any(each.instance.why or each.instance.ran for each in condition.workers)
+    return "at most " * is_bound + format_dollars(condition.spent)
 
 
 def _row(index: int, worker: "WorkerCondition") -> list[str]:
@@ -82,14 +93,23 @@ def listing(conditions: Sequence["Condition"]) -> tuple[str, str]:
     """As text and as HTML."""
     if not conditions:
         return "No cluster is up.", markup.result(markup.small("No cluster is up."))
-    rows = [_line(each) for each in conditions]
-    return "\n".join(columns([_COLUMNS, *rows])), markup.result(markup.table(_COLUMNS, rows))
+    header, rows = [*_COLUMNS], [_line(each) for each in conditions]
+    if any(each.stopped for each in conditions):
+        header.append(_DISKS)
+        rows = [[*row, _disks(each) if each.stopped else ""] for row, each in zip(rows, conditions, strict=True)]
+    hints = [
+        f"{each.record.name} keeps its results on its disks. Terminating it fetches them first, and ends the cost."
+        for each in conditions
+        if each.stopped and each.record.is_kept
+    ]
+    html = markup.table(header, rows) + "".join(map(markup.small, hints))
+    return "\n".join([*columns([header, *rows]), *hints]), markup.result(html)
 
 
 def _line(condition: "Condition") -> list[str]:
     cloud = condition.record.cloud
     money = ["", "", ""]
     if cloud and cloud.order.count and not condition.is_over:
-        end = format_moment(cloud.deadline) if cloud.deadline else "unknown"
-        money = [format_dollars(cloud.hourly), format_dollars(condition.spent), end]
+        end = format_moment(condition.deadline) if condition.deadline else "unknown"
+        money = [format_dollars(condition.hourly), _spent(condition), end if condition.running else ""]
     return [condition.record.name, condition.state, what(condition), *money]

@@ -16,11 +16,19 @@ export function workers(count: number): string {
   return `${count} EC2 ${count === 1 ? "worker" : "workers"}`;
 }
 
+function cost(prices: (number | null)[], unit: string): string {
+  const sum = prices.reduce<number>((sum, price) => sum + (price ?? 0), 0);
+  return sum ? `${prices.includes(null) ? "over " : ""}${dollars(sum)}/${unit}` : "price unknown";
+}
+
 function summary(clusters: Cluster[]): string {
-  const count = clusters.reduce((sum, cluster) => sum + cluster.workers, 0);
-  const cost = clusters.reduce((sum, cluster) => sum + (cluster.hourly ?? 0), 0);
-  const unpriced = clusters.some((cluster) => cluster.hourly == null);
-  return `${workers(count)} · ${cost ? `${unpriced ? "over " : ""}${dollars(cost)}/h` : "price unknown"}`;
+  const running = clusters.reduce((sum, cluster) => sum + cluster.workers, 0);
+  const stopped = clusters.reduce((sum, cluster) => sum + cluster.stopped, 0);
+  const hourly = clusters.map((cluster) => cluster.hourly);
+  const monthly = clusters.map((cluster) => cluster.monthly);
+  const parts = running ? [workers(running), cost(hourly, "h")] : [];
+  if (stopped) parts.push(`${running ? stopped : workers(stopped)} stopped`, cost(monthly, "month"));
+  return parts.join(" · ");
 }
 
 export class Billing extends Widget {

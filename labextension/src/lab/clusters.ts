@@ -20,7 +20,7 @@ export class ClusterDialogs {
     const body = new Widget({ node: element("dlnb-clusters") });
     if (fault) element("dlnb-doubt", body.node, `The server did not answer. ${fault}`);
     else if (!clusters.length)
-      element("", body.node, "None is up in the regions that you have used from here.");
+      element("", body.node, "None is up or stopped in the regions that you have used from here.");
     const boxes = clusters.map((cluster) => this.row(cluster, body.node, clusters.length === 1));
     const terminate = Dialog.warnButton({ label: "Terminate…" });
     const buttons = [Dialog.cancelButton({ label: "Close" }), ...(clusters.length ? [terminate] : [])];
@@ -31,11 +31,11 @@ export class ClusterDialogs {
       Notification.info("Tick the clusters to terminate.", { autoClose: 5000 });
       return this.list();
     }
-    const count = chosen.reduce((sum, cluster) => sum + cluster.workers, 0);
+    const count = chosen.reduce((sum, cluster) => sum + cluster.workers + cluster.stopped, 0);
     const names = chosen.map((cluster) => `"${cluster.name}"`).join(", ");
-    const words =
-      `This ends ${names}. Jobs are cancelled, and their results fetched first. ` +
-      "Other running work and the workers' files will be lost.";
+    const words = [`This ends ${names}. Running work is cancelled, and all results are fetched first.`];
+    if (chosen.some((cluster) => cluster.stopped && cluster.has_keys))
+      words.push("A stopped worker is started for that, which takes a few minutes.");
     if (await confirm(`Terminate ${workers(count)}?`, words, "Terminate")) {
       await Promise.all(chosen.map((cluster) => this.terminate(cluster, true)));
     }
@@ -50,12 +50,26 @@ export class ClusterDialogs {
     const text = element("", label);
     element("dlnb-title", text, cluster.name + (box.disabled ? ", terminating" : ""));
     const when = { weekday: "short", hour: "2-digit", minute: "2-digit" } as const;
-    const facts = [
-      `${cluster.workers} × ${cluster.type} in ${cluster.region}`,
-      cluster.hourly == null ? "price unknown" : `${dollars(cluster.hourly)} an hour`,
-      cluster.deadline ? `ends by ${new Date(1000 * cluster.deadline).toLocaleString([], when)}` : "",
-    ];
-    element("dlnb-note", text, facts.filter(Boolean).join(" · "));
+    const price = (amount: number | null, unit: string) =>
+      amount == null ? "price unknown" : `${dollars(amount)} ${unit}`;
+    const kind = `× ${cluster.type} in ${cluster.region}`;
+    if (cluster.workers) {
+      const end = cluster.deadline && `ends by ${new Date(1000 * cluster.deadline).toLocaleString([], when)}`;
+      const facts = [`${cluster.workers} ${kind}`, price(cluster.hourly, "an hour"), end];
+      element("dlnb-note", text, facts.filter(Boolean).join(" · "));
+    }
+    if (cluster.stopped) {
+      const disks = `${cluster.stopped === 1 ? "its disk" : "their disks"}: ${price(cluster.monthly, "a month")}`;
+      element("dlnb-note", text, `${cluster.stopped} ${kind} · stopped · ${disks}`);
+    }
+    if (!cluster.has_keys)
+      element(
+        "dlnb-note",
+        text,
+        "Its keys are not on this machine, so its results can't be fetched from here.",
+      );
+    else if (cluster.stopped)
+      element("dlnb-note", text, "Terminate fetches the results first, and ends this cost.");
     if (cluster.doubt) element("dlnb-doubt", text, `AWS has not confirmed this. ${cluster.doubt}`);
     return box;
   }
@@ -63,29 +77,37 @@ export class ClusterDialogs {
   private async terminate(cluster: Cluster, fetch: boolean): Promise<void> {
     this.ending.add(cluster.id);
     const notice = Notification.emit(`Terminating ${cluster.name}…`, "in-progress", { autoClose: false });
-    const { error, unfetched } = await this.server.terminate(cluster.id, fetch).catch((cause) => ({
+    const { error, unfetched, said } = await this.server.terminate(cluster.id, fetch).catch((cause) => ({
       error: `No answer came, so ${cluster.name} may still be billing. ${wordsOf(cause)}`,
       unfetched: false,
+      said: [],
     }));
     this.ending.delete(cluster.id);
     await this.billing.refresh(0);
     Notification.dismiss(notice);
     const title = `${cluster.name} is not terminated`;
-    if (!error) {
+    const lines = [...said, ...error.split("\n")].filter(Boolean);
+    if (!lines.length) {
       Notification.success(`${cluster.name} is terminated.`, { autoClose: 5000 });
+    } else if (!error) {
+      await tell(`${cluster.name} is terminated`, lines); // A notification would cut the paths short.
     } else if (!unfetched) {
-      await showDialog({ title, body: paragraph(error), buttons: [Dialog.okButton()] });
-    } else if (await confirm(title, error, "Terminate, and lose the results")) {
+      await tell(title, lines);
+    } else if (await confirm(title, lines, "Terminate, and lose the results")) {
       await this.terminate(cluster, false);
     }
   }
 }
 
-function paragraph(text: string): Widget {
-  return new Widget({ node: element("dlnb-paragraph", undefined, text) });
+function paragraphs(lines: string[]): Widget {
+  return new Widget({ node: element("dlnb-paragraph", undefined, lines.join("\n\n")) });
 }
 
-async function confirm(title: string, text: string, label: string): Promise<boolean> {
+async function tell(title: string, lines: string[]): Promise<void> {
+  await showDialog({ title, body: paragraphs(lines), buttons: [Dialog.okButton()] });
+}
+
+async function confirm(title: string, lines: string[], label: string): Promise<boolean> {
   const buttons = [Dialog.cancelButton({ label: "Keep" }), Dialog.warnButton({ label })];
-  return (await showDialog({ title, body: paragraph(text), buttons, defaultButton: 0 })).button.accept;
+  return (await showDialog({ title, body: paragraphs(lines), buttons, defaultButton: 0 })).button.accept;
 }

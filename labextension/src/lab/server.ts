@@ -1,7 +1,9 @@
 // The routes of dlnb/app/server/routes.py. Jupyter's own client adds the base URL, the login and the XSRF token.
 
 import { URLExt } from "@jupyterlab/coreutils";
-import { ServerConnection } from "@jupyterlab/services";
+import { type KernelMessage, ServerConnection } from "@jupyterlab/services";
+
+export type Content = KernelMessage.IDisplayDataMsg["content"];
 
 export interface Run {
   id: string;
@@ -23,18 +25,41 @@ export interface Usage {
   absence: string;
 }
 
-export type KernelState = { runs: Run[] } & (Usage | { unavailable: string });
+export type KernelState = { runs: Run[]; busy: boolean } & (Usage | { unavailable: string });
+
+/** A view's latest output, which its kernel has left with the server. Times are the server's, in seconds. */
+export interface Post {
+  origin: { request: string; cell: string; code: string; number: number; began: number };
+  written: number;
+  data: Content["data"];
+  metadata: Content["metadata"];
+}
 
 export interface Cluster {
   id: string;
   name: string;
   type: string;
   region: string;
+  /** Those that run, and their price. */
   workers: number;
   hourly: number | null;
+  /** Those that have stopped, and the price of their disks. */
+  stopped: number;
+  monthly: number | null;
   deadline: number;
+  /** Without them, the server can't fetch its results. */
+  has_keys: boolean;
   /** Why AWS has not confirmed it. */
   doubt: string;
+}
+
+export interface Termination {
+  /** Empty if the cluster is terminated. */
+  error: string;
+  /** Whether the error is that results could not be fetched. */
+  unfetched: boolean;
+  /** What else there is to tell, such as where the results went. */
+  said: string[];
 }
 
 export interface Example {
@@ -51,6 +76,10 @@ export class Server {
     return this.request(`kernels/${id}`);
   }
 
+  async outputs(kernel: string): Promise<Post[]> {
+    return (await this.request<{ outputs: Post[] }>(`kernels/${kernel}/outputs`)).outputs;
+  }
+
   stop(run: string): Promise<void> {
     return this.request(`runs/${encodeURIComponent(run)}/stop`, {});
   }
@@ -60,7 +89,7 @@ export class Server {
     return (await this.request<{ clusters: Cluster[] }>(`clusters?age=${age}`)).clusters;
   }
 
-  terminate(cluster: string, fetch: boolean): Promise<{ error: string; unfetched: boolean }> {
+  terminate(cluster: string, fetch: boolean): Promise<Termination> {
     return this.request(`clusters/${cluster}/terminate`, { fetch });
   }
 

@@ -1,0 +1,157 @@
+"""Starts stopped instances again, so that their results can be fetched.
+
+The guard gives such an instance a short deadline by itself, so it stops again even if this process dies.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dlnb.core.errors import Error, Lost, TimedOut, Unusable
+from dlnb.core.events import Noted
+from dlnb.core.units import format_moment, format_span, plural
+from dlnb.workers import instances
+from dlnb.workers.agent.limits import GUARD_FOLDER
+from dlnb.workers.aws import states, tags
+from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.events import Emit, Moved, Stage
+from dlnb.workers.records import Record
+from dlnb.workers.rounds import Round, pauses
+from dlnb.workers.worker import Worker
+
+PATIENCE = 900.0  # Seconds for an instance to stop, to start, or to answer.
+_LAG = 30.0  # Seconds for which AWS may still list an instance as stopped after it was started.
+_BOOT = 300.0  # Seconds that a boot and a fetch need at least.
+# Answers only while the guard runs. It renews the short deadline, whose file also keeps the agent from running jobs.
+_HELLO = rf"""cd "${{DLNB_GUARD:-{GUARD_FOLDER}}}" && now=$(date +%s) && [ $((now - $(stat -c %Y alive))) -lt 10 ] && {{
+echo $((now + {states.FETCH_TIME})) > .fetch-until && mv -f .fetch-until fetch-until; printf '\000dlnb\000'; }}
+"""
+
+
+def start(record: Record, account: Account, workers: Sequence[Worker], admit: Callable[[], Any], emit: Emit) -> None:
+    """Returns when all of `workers` answer. Some may be running already. `admit` opens SSH to this machine."""
+    names = [worker.place.instance for worker in workers]
+    _check_guards(record, workers)
+    with instances.at_work(record):
+        found = _await(record, account, names, lambda each: each["State"]["Name"] != "stopping", emit)
+        if stopped := [each for each in found if tags.state(each) == "stopped"]:
+            emit(Stage(f"Starting {plural(len(stopped), 'stopped worker')} to fetch results"))
+        for each in stopped:
+            _start(record, account, each)
+        _await_addresses(record, account, names, emit)
+        admit()
+        emit(Stage("Waiting for SSH"))
+        turn, waiting = Round(workers, emit), set(workers)
+        turn.all(lambda worker: _meet(worker, account, turn, waiting))
+        with instances.changing(record) as known:
+            for name in names:
+                known[name].fetch_until = round(time.time() + states.FETCH_TIME)
+    if stopped:
+        until = format_span(states.FETCH_TIME) if all(known[name].can_stop for name in names) else "a while"
+        started = f"Started {plural(len(stopped), 'stopped worker')} of {record.name} for {until}, to fetch results"
+        emit(Noted(f"{started}. Such a worker runs no work, and stops again if anything is left on it."))
+
+
+def _check_guards(record: Record, workers: Sequence[Worker]) -> None:
+    assert record.cloud
+    known, deadline = instances.read(record), record.cloud.deadline
+    for worker in workers:
+        if worker.stopped and not known[worker.place.instance].can_stop and deadline < time.time() + _BOOT:
+            raise Unusable(
+                f"{worker.title} is stopped, and an earlier dlnb launched it. Its max_time ends at"
+                f" {format_moment(deadline)}, so it would shut down as it boots. To read its disk, attach the volume to"
+                " another instance in the EC2 console."
+            )
+
+
+def _await(
+    record: Record, account: Account, names: list[str], is_there: Callable[[dict[str, Any]], bool], emit: Emit
+) -> list[dict[str, Any]]:
+    """The descriptions of those that have not ended, once each `is_there`."""
+    for pause in pauses(PATIENCE):
+        every = tags.instances(account, record.id)
+        found = [each for each in every if each["InstanceId"] in names and tags.lives(each)]
+        if all(map(is_there, found)):
+            states.observe(record, every)
+            return found
+        emit(Moved(0))  # A chance for the listener to call it off.
+        time.sleep(pause)
+    raise TimedOut(f"After {PATIENCE / 60:g} minutes, AWS is still stopping or starting {record.name}. Try again.")
+
+
+def _start(record: Record, account: Account, described: dict[str, Any]) -> None:
+    name = described["InstanceId"]
+    # One that was stopped from outside dlnb may be set to terminate, and its guard would then delete the results.
+    with instances.changing(record) as known:
+        known[name].on_shutdown = "unknown"
+    states.set_shutdown(account, name, "stop")
+    with instances.changing(record) as known:
+        known[name].on_shutdown = "stop"
+    try:
+        account.call("ec2", "StartInstances", InstanceIds=[name])
+    except Error as error:
+        raise (_no_capacity(record, described) if "Insufficient" in code_of(error) else error) from None
+    with instances.changing(record) as known:
+        states.note_start(known[name])
+
+
+def _await_addresses(record: Record, account: Account, names: list[str], emit: Emit) -> None:
+    assert record.cloud
+    private, began = record.cloud.order.private, time.monotonic()
+
+    def has_started(each: dict[str, Any]) -> bool:
+        if tags.state(each) == "stopped" and time.monotonic() - began > _LAG:
+            states.observe(record, tags.instances(account, record.id))
+            if "Insufficient" in each.get("StateReason", {}).get("Code", ""):
+                raise _no_capacity(record, each)
+            raise Unusable(f"{each['InstanceId']} did not stay up: it {tags.fate(each)}. It keeps its disk. Try again.")
+        return each["State"]["Name"] == "running" and bool(tags.host(each, private))
+
+    _await(record, account, names, has_started, emit)
+
+
+def _no_capacity(record: Record, described: dict[str, Any]) -> Unusable:
+    assert record.cloud
+    name, zone = described["InstanceId"], described["Placement"]["AvailabilityZone"]
+    small = "m6g.large" if described.get("Architecture") == "arm64" else "m5.large"
+    flags = f"--region {record.cloud.region} --instance-id {name} --instance-type {small}"
+    return Unusable(
+        f"AWS has no capacity for a {described['InstanceType']} in {zone} now, so {name} of {record.name} can't start."
+        " Its disk keeps the results. Try again later, or first change it to a common type, since fetching needs no"
+        f" GPU: aws ec2 modify-instance-attribute {flags}"
+    )
+
+
+def _meet(worker: Worker, account: Account, turn: Round, waiting: set[Worker]) -> None:
+    """Goes on visiting until the last has come, since each visit renews the short deadline."""
+    problem, asked, name = "", time.monotonic(), worker.place.instance
+    worker.hang_up()
+    try:
+        for pause in pauses(PATIENCE):
+            try:
+                worker.start(["sh", "-c", _HELLO]).close()
+                waiting.discard(worker)
+                worker.lost = ""
+            except Lost as error:
+                problem = str(error)
+            if worker in waiting and time.monotonic() - asked > 30:
+                asked = time.monotonic()
+                instance = states.observe(worker.record, tags.instances(account, worker.record.id))[name]
+                if instance.state != "running":
+                    raise Lost(f"{worker.title} {instance.why} before it answered. {problem}")
+            if not waiting or turn.stopping.wait(pause) or not waiting:
+                return
+        if worker in waiting:  # Its guard may not be running either, and then nothing else would stop it.
+            waited = f"That is after {PATIENCE / 60:g} minutes."
+            raise TimedOut(f"{problem} {waited} {_stop(worker, account)} It keeps its disk, so you can try again.")
+    except BaseException:
+        turn.stopping.set()
+        raise
+
+
+def _stop(worker: Worker, account: Account) -> str:
+    with contextlib.suppress(Error):
+        account.call("ec2", "StopInstances", InstanceIds=[worker.place.instance])
+        return "It is stopped again."
+    return "It could not be stopped again, so it may be billing. Stop it in the EC2 console."

@@ -1,0 +1,171 @@
+"""Keeps each instance's shutdown behavior at "stop" while it may hold results, and at "terminate" otherwise.
+
+The guard has no credentials, so all that it can do is shut down. The steps are ordered so that a kernel can die between
+any two: at worst an instance that holds nothing stops, or one that holds results is spared when idle.
+"""
+
+import atexit
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+
+from dlnb.core.errors import Denied, Error, Lost
+from dlnb.core.events import Noted
+from dlnb.core.units import format_dollars, format_moment
+from dlnb.workers import instances, setup
+from dlnb.workers.aws import states
+from dlnb.workers.aws.account import Account
+from dlnb.workers.events import Emit
+from dlnb.workers.instances import Instance
+from dlnb.workers.records import Record
+from dlnb.workers.rounds import Round
+from dlnb.workers.statuses import ENDED
+from dlnb.workers.worker import Worker
+
+QUIET = 1.0  # Seconds after work, when a worker is asked whether it holds anything.
+LINGER = 120.0  # Seconds after work, when AWS is told. Cells that follow each other sooner don't wait for AWS.
+_RETRY = 60.0  # Seconds for which calls don't ask again for what AWS has refused.
+_LAST_MINUTES = 120  # Seconds left to an instance that was started again, once everything is fetched.
+_waiting: weakref.WeakSet["Shutdown"] = weakref.WeakSet()
+
+
+class Shutdown:
+    def __init__(self, record: Record) -> None:
+        assert record.cloud
+        self._record, self._cloud = record, record.cloud
+        self._refusal, self._refused_at, self._said = "", -_RETRY, ""
+        self._changed = threading.Condition()
+        self._checks: list[tuple[float, bool]] = []  # When each is due, and whether it tells AWS.
+        self._to_check: set[Worker] = set()
+        self._thread: threading.Thread | None = None
+
+    def set_to_stop(self, workers: Sequence[Worker], emit: Emit, job: bool) -> None:
+        """The caller holds `instances.at_work`."""
+        known = instances.read(self._record)
+        own = {worker: known[worker.place.instance] for worker in workers}
+        obstacle = self._obstacle(list(own.values()))
+        if not obstacle and not job and time.monotonic() - self._refused_at < _RETRY:
+            obstacle = self._refusal
+        unset = [] if obstacle else [worker for worker, each in own.items() if each.on_shutdown != "stop"]
+        if unset or any(each.empty for each in own.values()):
+            with instances.changing(self._record) as known:
+                for worker in workers:
+                    known[worker.place.instance].empty = False
+                for worker in unset:
+                    known[worker.place.instance].on_shutdown = "unknown"
+        if unset and (obstacle := self._ask_to_stop(unset, own)):
+            self._refusal, self._refused_at = obstacle, time.monotonic()
+        if obstacle and (job or obstacle != self._said):
+            self._said, end = obstacle, format_moment(self._cloud.deadline)
+            fate = f"So {self._record.name} terminates at its max_time, {end}, and results not fetched by then are lost"
+            emit(Noted(f"{obstacle} {fate}. Until then, a worker that holds results is not ended when idle.", True))
+        elif job:
+            cost = format_dollars(next(iter(own.values())).monthly) if own else "unknown"
+            kept = "its disk, which AWS bills for" if cost == "unknown" else f"its disk, for {cost} a month"
+            emit(Noted(f"A worker that holds results stops at idle or max_time. It keeps {kept}, until you fetch."))
+
+    def _obstacle(self, own: list[Instance]) -> str:
+        if self._cloud.order.spot:
+            return "A spot instance can't stop and keep its disk."
+        if not all(each.can_stop for each in own):
+            return "Workers that an earlier dlnb launched can't stop and keep their disks."
+        return ""
+
+    def _ask_to_stop(self, workers: Sequence[Worker], before: dict[Worker, Instance]) -> str:
+        """Returns why that failed, or else nothing. Work goes on in any case, since SSH needs no AWS login."""
+        try:
+            account = Account(self._cloud.profile, self._cloud.region)
+        except Error as error:
+            return f"The workers could not be set to stop and keep their disks. {error}"
+
+        def change(worker: Worker) -> None:
+            try:
+                states.set_shutdown(account, worker.place.instance, "stop")
+            except Denied:
+                self._note(worker, before[worker].on_shutdown)
+                raise
+            with contextlib.suppress(Lost):  # The work itself will report that.
+                worker.ask("set_limits", limits={"stops": 1})  # Only now may the guard end a worker that holds results.
+                self._note(worker, "stop")
+
+        for worker, outcome in zip(workers, Round(workers).each(change), strict=True):
+            if isinstance(outcome, Error):
+                with contextlib.suppress(Lost):  # AWS also refuses for an instance that has ended, which needs no word.
+                    worker.ask("ping")
+                    return f"The workers could not be set to stop and keep their disks. {outcome}".strip()
+        return ""
+
+    def _note(self, worker: Worker, behavior: str) -> None:
+        with instances.changing(self._record) as known:
+            known[worker.place.instance].on_shutdown = behavior
+
+    def check(self, workers: Sequence[Worker], tell_aws: bool = True) -> None:
+        """Notes which workers hold nothing, and with `tell_aws` sets those to terminate. A failure loses nothing."""
+        for worker in workers:
+            with contextlib.suppress(Error, OSError), instances.between_work(self._record) as is_free:
+                if not is_free:  # Whoever is at work checks afterwards.
+                    return
+                self._check(worker, tell_aws)
+
+    def _check(self, worker: Worker, tell_aws: bool) -> None:
+        name = worker.place.instance
+        instance = instances.read(self._record)[name]
+        resets = tell_aws and instance.on_shutdown != "terminate"
+        # The agent of another version may not count the same things as results.
+        if instance.state != "running" or (instance.empty and not resets) or not setup.is_current(worker):
+            return
+        status = worker.ask("status")
+        empty = not (status["holds"] or status.get("working")) and all(job["status"] in ENDED for job in status["jobs"])
+        with instances.changing(self._record) as known:
+            known[name].empty = empty
+            if empty and resets:
+                known[name].on_shutdown = "unknown"
+        if not (empty and resets):
+            return
+        end = instance.fetch_until and min(instance.fetch_until, round(time.time() + _LAST_MINUTES))
+        worker.ask("set_limits", limits={"stops": 0} | ({"fetch-until": end} if end else {}))
+        states.set_shutdown(Account(self._cloud.profile, self._cloud.region), name, "terminate")
+        with instances.changing(self._record) as known:
+            known[name].on_shutdown, known[name].fetch_until = "terminate", end
+
+    def check_later(self, workers: Sequence[Worker]) -> None:
+        """In the background, once no work has been sent for a while."""
+        if self._cloud.order.spot:
+            return
+        with self._changed:
+            now = time.monotonic()
+            self._checks = [(now + QUIET, False), (now + min(LINGER, self._cloud.idle / 2), True)]
+            self._to_check.update(workers)
+            if not self._thread:
+                self._thread = threading.Thread(target=self._check_when_due, name="dlnb-shutdown", daemon=True)
+                _waiting.add(self)
+                self._thread.start()
+            self._changed.notify()
+
+    def _check_when_due(self) -> None:
+        while True:
+            with self._changed:
+                while self._checks and (left := self._checks[0][0] - time.monotonic()) > 0:
+                    self._changed.wait(left)
+                if not self._checks:
+                    self._thread, self._to_check = None, set()
+                    return
+                tell_aws, workers = self._checks.pop(0)[1], list(self._to_check)
+            self.check(workers, tell_aws)
+
+    def finish(self, check: bool) -> None:
+        """Ends the waiting. With `check`, what was waiting is done now."""
+        with self._changed:
+            self._checks, thread = [(0.0, True)] if check and self._checks else [], self._thread
+            self._changed.notify()
+        if thread:
+            thread.join(15)  # A worker that doesn't answer must not hold up the program's exit.
+
+
+@atexit.register
+def finish_all() -> None:
+    """A script or a command ends before its checks are due."""
+    for each in list(_waiting):
+        each.finish(check=True)

@@ -1,0 +1,83 @@
+"""Turns what AWS says of a cluster's instances into what this machine knows of them, and acts on the stopped ones."""
+
+import contextlib
+import re
+import time
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import Any
+
+from dlnb.workers import instances
+from dlnb.workers.aws import tags
+from dlnb.workers.aws.account import Account
+from dlnb.workers.instances import Instance
+from dlnb.workers.records import Record
+
+FETCH_TIME = 600  # Seconds for which a stopped instance runs when it is started again.
+
+
+def observe(record: Record, found: list[dict[str, Any]]) -> defaultdict[str, Instance]:
+    """`found` is AWS's description of the cluster's instances."""
+    described = {each["InstanceId"]: each for each in found}
+    with instances.changing(record) as known:
+        for name in dict.fromkeys([*(place.instance for place in record.places), *described]):
+            if name not in known and record.is_kept and not record.ready:
+                known[name].empty = True  # No work can be sent to a cluster before it is ready.
+            _update(known[name], described.get(name), record)
+    _follow_addresses(record, described)
+    return known
+
+
+def _update(instance: Instance, described: dict[str, Any] | None, record: Record) -> None:
+    state = tags.state(described)
+    if described:
+        marks = tags.of(described)
+        instance.can_stop, instance.monthly = tags.RESTARTS in marks, tags.number(marks.get(tags.MONTHLY))
+    if state != "running":
+        instance.ran, instance.why = instance.seconds(record, _end_of(described)), tags.fate(described)
+    elif instance.state == "stopped":  # It was started from outside dlnb, or by a kernel that has not noted it yet.
+        note_start(instance)
+    instance.state = state
+
+
+def note_start(instance: Instance) -> None:
+    instance.state, instance.why, instance.since = "running", "", time.time()
+    instance.fetch_until = round(time.time() + FETCH_TIME)
+
+
+def _end_of(described: dict[str, Any] | None) -> float | None:
+    """When it stopped or ended. AWS gives the time only for some causes, and only inside a sentence."""
+    if found := re.search(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", (described or {}).get("StateTransitionReason", "")):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(found[0]).replace(tzinfo=UTC).timestamp()
+    return None
+
+
+def _follow_addresses(record: Record, described: dict[str, dict[str, Any]]) -> None:
+    """An instance gets a new public address each time that it starts."""
+    assert record.cloud
+    private = record.cloud.order.private
+    hosts = {name: tags.host(each, private) for name, each in described.items() if tags.runs(each)}
+    if record.is_kept and any(hosts.get(place.instance) not in (None, "", place.host) for place in record.places):
+        record.refresh()
+        for place in record.places:
+            place.host = hosts.get(place.instance) or place.host
+        record.save()
+
+
+def set_shutdown(account: Account, instance: str, behavior: str) -> None:
+    """Chooses whether the guard's shutdown stops the instance or terminates it."""
+    account.call(
+        "ec2", "ModifyInstanceAttribute", InstanceId=instance, InstanceInitiatedShutdownBehavior={"Value": behavior}
+    )
+
+
+def terminate_empty(record: Record, account: Account, found: list[dict[str, Any]]) -> list[str]:
+    """Terminates the instances of `found` that are stopped and known to hold nothing, and returns their ids."""
+    stopped = [each["InstanceId"] for each in found if tags.state(each) == "stopped"]
+    if not stopped:
+        return []
+    with instances.changing(record) as known:
+        if empty := [name for name in stopped if known[name].empty]:
+            account.call("ec2", "TerminateInstances", InstanceIds=empty)
+    return empty
