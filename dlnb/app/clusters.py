@@ -53,10 +53,8 @@ def add_to(commands: Any) -> None:
         ("cancel", "Cancel a job.", _cancel),
     ]:
         command(name, about, run).add_argument("job", type=int, nargs="?", help="its number (default: the latest)")
-    terminate = command(
-        "terminate", "Fetch its jobs' outputs, and terminate a cluster.", _terminate, "profile", "region"
-    )
-    terminate.add_argument("--no-fetch", action="store_true", help="don't fetch jobs' results first")
+    terminate = command("terminate", "Fetch its results, and terminate a cluster.", _terminate, "profile", "region")
+    terminate.add_argument("--no-fetch", action="store_true", help="don't fetch its results first")
     worker = command("worker", "Run a worker's agent in front. A launch starts one by itself.", _worker)
     worker.add_argument("folder", type=Path, help="the worker's")
 
@@ -126,7 +124,13 @@ def _places(texts: list[str] | None) -> list[Any]:
 
 
 def _job(options: Options) -> "Job":
-    jobs = workers.attach(options.cluster).jobs()
+    from dlnb.workers import records
+    from dlnb.workers.cluster import cluster_of, from_archive
+
+    # Unlike attach, this starts no stopped worker for a job whose results are on this machine already.
+    record = records.named(options.cluster)
+    cluster = cluster_of(record) if record else from_archive(options.cluster) or workers.attach(options.cluster)
+    jobs = cluster.jobs()
     found = [job for job in jobs if options.job in (None, job._number)]
     if not found:
         which = "yet" if options.job is None else options.job
@@ -136,7 +140,7 @@ def _job(options: Options) -> "Job":
 
 def _wait(options: Options) -> None:
     for rank, result in enumerate(_job(options).wait()):
-        if result is not None:  # Idle no longer spares it.
+        if result is not None:
             print(f"Rank {rank} returned {result!r}")
 
 

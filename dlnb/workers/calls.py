@@ -9,7 +9,7 @@ from typing import Any
 from dlnb.core.broadcast import publish
 from dlnb.core.errors import Error, Lost
 from dlnb.core.events import Noted, Use, Used
-from dlnb.workers import failures, pickles, shipping
+from dlnb.workers import failures, fetching, pickles, shipping
 from dlnb.workers.connection import Connection
 from dlnb.workers.events import Emit, Printed
 from dlnb.workers.layout import Layout
@@ -60,7 +60,8 @@ class Call:
         if self._stopped:
             return {}
         self._parcel.send_modules(worker, link)
-        link.send({"do": "call", "envs": self._layout[worker.index]})
+        fetching.mark_files(worker)
+        link.send({"do": "call", "envs": self._layout[worker.index], "origin": fetching.origin()})
         shipping.send(link, self._parcel.entries, sent)
         with self._lock:
             self._running.add(link)
@@ -77,6 +78,7 @@ class Call:
             self._running.discard(link)
         shipping.receive(link, self._results)
         outcome: dict[str, Any] = link.answer()
+        fetching.mark_files(worker, outcome["has_files"])
         for rank in outcome["gone"]:
             self._round.emit(Noted(f"Rank {rank}'s process has ended, so its variables are gone."))
         return outcome

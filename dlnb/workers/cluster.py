@@ -1,16 +1,18 @@
 """A cluster: workers of any provider, and what can be done with them."""
 
+import contextlib
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from dlnb.core.errors import BadType, BadValue, Busy, Error, Lost, Unusable
-from dlnb.workers import layout, parcel, queueing, setup, transfers, view
+from dlnb.core.errors import BadType, BadValue, Busy, Error, Missing, Unusable
+from dlnb.core.events import Noted
+from dlnb.workers import archive, fetching, layout, parcel, queueing, setup, transfers, view
 from dlnb.workers.calls import Call
 from dlnb.workers.condition import Condition, condition_of
 from dlnb.workers.crew import Crew
@@ -34,6 +36,16 @@ def cluster_of(record: Record) -> "Cluster":
         vars(cluster._record).update(vars(record))
     elif not cluster._launching:
         cluster._record.refresh()
+    return cluster
+
+
+def from_archive(name: str) -> "Cluster | None":
+    """The latest cluster of this name that has ended, if any of its jobs is kept on this machine."""
+    record = archive.named(name)
+    if record is None or record.is_kept:
+        return None
+    cluster = Cluster(record)
+    cluster._end()
     return cluster
 
 
@@ -101,7 +113,8 @@ class Cluster:
                 self._layouts[sizes] = layout.arrange(workers, sizes, ports)
             with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
                 packed = parcel.pack(function, args, Path(scratch), imports)
-                return Call(workers, self._layouts[sizes], packed, Path(scratch, "results"), emit).run()
+                with self._provider.expect_results(workers, emit):
+                    return Call(workers, self._layouts[sizes], packed, Path(scratch, "results"), emit).run()
         except (Error, KeyboardInterrupt):
             self._layouts.clear()  # A rank that was stopped may still hold its port.
             raise
@@ -126,19 +139,39 @@ class Cluster:
         __tracebackhide__ = True
         request = queueing.Request(function_or_script, args, requirements, inputs, outputs, retries, per_gpu)
         with view.showing() as emit:
-            return self._job(queueing.submit(self._ready(emit, callable(function_or_script)), request, emit))
+            workers = self._ready(emit, callable(function_or_script))
+            return self._job(queueing.submit(workers, self._provider, request, emit))
 
     def jobs(self) -> list[Job]:
         """All that were submitted, from any kernel, oldest first."""
+        kept = archive.numbers(self._record)
+        if kept and (self._ended or not self._record.is_kept):
+            return list(map(self._job, kept))
         with view.showing() as emit:
             queues = Round(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
         answers = [each for each in queues if isinstance(each, list)]
-        if not answers and isinstance(queues[0], Error):
+        numbers = {*kept, *(job["number"] for jobs in answers for job in jobs)}
+        if any(worker.stopped for worker in self._workers):  # A listing is no reason to start one.
+            numbers.update(fetching.marked_jobs(self._workers[0]))
+        elif not answers and isinstance(queues[0], Error) and not (kept and all(w.gone for w in self._workers)):
             raise queues[0]
-        return [self._job(number) for number in sorted({job["number"] for jobs in answers for job in jobs})]
+        return list(map(self._job, sorted(numbers)))
+
+    def _reports_of_leader(self, emit: Emit) -> list[dict[str, Any]]:
+        """Worker 0's account of each job. It is started only if it is stopped with something to fetch."""
+        kept = [archive.Entry(self._record, number, 0).read()["report"] for number in archive.numbers(self._record)]
+        leader = self._workers[0]
+        if self._record.is_kept and fetching.may_have_results(leader):
+            self._wake(emit)
+        try:
+            return list(self._ready(emit)[0].ask("list_jobs"))
+        except Error:
+            if any(kept) and (leader.gone or leader.stopped or not self._record.is_kept):
+                return list(filter(None, kept))
+            raise
 
     def _job(self, number: int) -> Job:
-        return self._jobs.setdefault(number, Job(self._workers, number))
+        return self._jobs.setdefault(number, Job(self._workers, self._provider, number))
 
     def put(self, src: str | PathLike[str], dst: str | PathLike[str] | None = None) -> None:
         """Copies a file or a folder to every worker. A relative `dst` begins in the folder where calls run."""
@@ -149,17 +182,51 @@ class Cluster:
     def get(self, src: str | PathLike[str], dst: str | PathLike[str] | None = None) -> list[Path]:
         """Copies a file or a folder from the workers that have it, and returns the paths written.
 
-        Where several have it, worker 1's model.pt becomes model.worker1.pt.
+        Where several have it, worker 1's model.pt becomes model.worker1.pt. Where model.pt exists here and differs,
+        it stays, and the new file becomes model.2.pt.
         """
         __tracebackhide__ = True
         with view.showing() as emit:
-            return transfers.get(self._ready(emit), *_paths(src, dst), emit)
+            paths = _paths(src, dst)
+            self._wake(emit)
+            fetched = transfers.get(self._ready(emit), *paths, emit)
+            fetching.review_marks(self._workers)
+            self._provider.results_fetched(self._workers)
+            return fetched
+
+    def _wake(self, emit: Emit) -> None:
+        if self._record.ready:
+            fetching.wake(self._workers, self._provider, emit)
 
     def _crew(self, emit: Callable[[Any], None]) -> Crew:
-        return Crew.on(self._ready(ignore, pickling=True), emit)
+        def begin(worker: Worker) -> None:
+            worker.ask("begin_work", origin=fetching.origin())
+            fetching.mark_files(worker)
+
+        def note(event: Any) -> None:
+            if isinstance(event, Noted):
+                emit(event)
+
+        workers = self._ready(ignore, pickling=True)
+        with contextlib.ExitStack() as work:
+            work.enter_context(self._provider.expect_results(workers, note))
+            for worker, outcome in zip(workers, Round(workers).each(begin), strict=True):
+                if outcome and not worker.gone:
+                    raise outcome
+            crew = Crew.on(workers, emit)
+            # A worker that the run has lost is not asked, since it would only keep the notebook waiting.
+            work.callback(lambda: fetching.review_files([n.worker for n in crew.lines if n.worker and not n.lost]))
+            crew.on_close = work.pop_all().close
+        return crew
 
     def _get_quietly(self, src: str, dst: str) -> list[Path]:
-        return transfers.get(self._ready(ignore), src, dst, ignore)
+        """A temporary copy, so the workers still count theirs as unfetched."""
+        self._wake(ignore)
+        return transfers.get(self._ready(ignore), src, dst, ignore, keep=False)
+
+    def _forget(self, path: str) -> None:
+        """What the workers have in `path` is no longer the only copy."""
+        Round(self._workers).each(lambda worker: worker.ask("forget", path=path))
 
     def _extend(self, by: str, emit: Emit) -> None:
         """Moves the end that `max_time` set. The idle limit begins anew."""
@@ -170,7 +237,7 @@ class Cluster:
     def terminate(self, *, fetch: bool = True) -> None:
         """Ends the workers and all that runs on them, and waits for that.
 
-        With `fetch`, jobs are cancelled and their results fetched first. If that fails, nothing is terminated.
+        With `fetch`, jobs are cancelled and all results are fetched first. If that fails, nothing is terminated.
         """
         __tracebackhide__ = True
         with view.showing() as emit:
@@ -179,6 +246,8 @@ class Cluster:
     def _terminate(self, emit: Emit, fetch: bool = True) -> None:
         if self._ended:
             return
+        if fetch:
+            self._require_keys(emit)
         try:
             if fetch and self._record.ready and self._record.is_kept:
                 self._rescue(emit)
@@ -189,33 +258,60 @@ class Cluster:
                 error.add_note(f"{self.name} may still be billing. `%ec2 terminate {self.name}` tries again.")
             raise
         self._record.remove()
+        self._end()
+
+    def _end(self) -> None:
         self._ended = True
         for worker in self._workers:
             worker.gone = f"{self.name} is terminated."
             worker.hang_up()
 
+    def _require_keys(self, emit: Emit) -> None:
+        """Without them, nobody here can tell what the workers hold. A cluster that has ended holds nothing."""
+        if self._record.is_kept or not self._record.cloud or not self._record.places:
+            return
+        self._provider.reopen(self._workers, None, emit)
+        if not all(worker.gone for worker in self._workers):
+            raise Unusable(
+                f"{self.name} has no keys on this machine, so its results can't be fetched here. Terminate it from the "
+                "machine that launched it. With `fetch=False` it is terminated here, and unfetched results are lost."
+            )
+
     def _rescue(self, emit: Emit) -> None:
         """Cancels what still runs, which uploads its outputs, and fetches all that only the workers have."""
-        if not any(self._record.folder.glob(self._record.unfetched("*").name)):
-            return
         try:
-            answers = Round(self._ready(emit)).each(lambda worker: worker.ask("status"))
-            for worker, answer in zip(self._workers, answers, strict=True):
-                if isinstance(answer, Lost) and not worker.gone:
-                    raise answer
-            known = [each for each in answers if isinstance(each, dict)]
-            going = {job["number"] for each in known for job in each["jobs"] if job["status"] not in ENDED}
-            for number in sorted(going, reverse=True):
+            if any(map(fetching.may_have_results, self._workers)):
+                self._wake(emit)
+            answers = Round(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
+            self._require_answers(answers)
+            queues = {w: jobs for w, jobs in zip(self._workers, answers, strict=True) if isinstance(jobs, list)}
+            reports = [report for jobs in queues.values() for report in jobs]
+            for number in sorted({each["number"] for each in reports if each["status"] not in ENDED}, reverse=True):
                 emit(Stage(f"Cancelling job {number}"))
                 self._job(number).cancel()
-            for number in sorted(going.union(*(each["holds"] for each in known))):
-                if self._job(number)._renewed() in ENDED:
-                    self._job(number)._collect(emit, parting=True)
+            # The latest first, so that of several jobs with one output, the latest gets that place.
+            for job in map(self._job, sorted({each["number"] for each in reports}, reverse=True)):
+                if not job._is_archived():
+                    job._renewed()
+                    self._require_answers(job._reports)
+                    job._collect(emit, parting=True)
+            for worker in queues:
+                fetching.rescue(worker, emit)
         except Error as error:
             error.add_note(
                 "Nothing is terminated. With `fetch=False` it is, and results that weren't fetched are lost."
             )
             raise
+        if any(not each.get("fetched") for each in reports):
+            words = f"The logs and returned values of {self.name}'s jobs are kept in {archive.folder_of(self._record)}."
+            emit(Noted(f"{words} job.wait(), job.logs(), `dlnb wait` and `dlnb logs` still give them."))
+
+    def _require_answers(self, answers: Sequence[Any]) -> None:
+        """From each worker that may hold something. One whose folder is gone does not."""
+        for worker, answer in zip(self._workers, answers, strict=True):
+            is_silent = isinstance(answer, Error) and not (worker.gone or isinstance(answer, Missing))
+            if is_silent and fetching.may_have_results(worker):
+                raise answer
 
     @property
     def _workers(self) -> list[Worker]:
@@ -233,11 +329,7 @@ class Cluster:
             raise Unusable(f"{self.name} is half launched. {again} to finish it, or terminate it.")
         if pickling and record.minor != setup.MINOR:
             raise Unusable(f"{self.name} has Python {record.minor}, and this is {setup.MINOR}. {again} to change it.")
-        if not all(setup.is_current(worker) or worker.gone for worker in self._workers):
-            emit(Stage("Sending this version of dlnb"))
-            record.refresh()
-            Round([each for each in self._workers if not each.gone]).each(lambda each: setup.set_up(each, None, ignore))
-            record.save()
+        setup.renew(self._workers, emit)
         return self._workers
 
     def _condition(self, ask: bool = True) -> Condition:

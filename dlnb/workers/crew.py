@@ -41,6 +41,7 @@ class Crew:
         self.lines, self.emit = list(lines), emit
         self.posts: list[Line] = []  # By rank.
         self.on_beat: Callable[[], None] = lambda: None
+        self.on_close: Callable[[], None] = lambda: None
         self._inbox: SimpleQueue[Answer | None] = SimpleQueue()
         self._lost: dict[int, str] = {}
         self._turn, self._closing = 0, False
@@ -149,6 +150,7 @@ class Crew:
             line.close()
         for thread in self._threads:
             thread.join()
+        self.on_close()
 
     def _write(self, line: Line) -> None:
         with contextlib.suppress(OSError):

@@ -1,6 +1,6 @@
 """What work with a cluster tells whoever shows it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dlnb.core.events import Noted
@@ -36,3 +36,8 @@ Emit = Callable[[Event], None]
 
 def ignore(event: Event) -> None:
     pass
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few of what may be thousands."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

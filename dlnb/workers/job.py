@@ -1,22 +1,19 @@
-"""A submitted job. Its state is on the workers, so any kernel can ask for it."""
+"""A submitted job. Its state is on the workers, and once it is fetched in the archive, so any kernel can ask for it."""
 
 import codecs
-import contextlib
-import tempfile
 import time
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Error, Failed, Lost, Missing
 from dlnb.core.events import Noted
 from dlnb.core.lines import settled
-from dlnb.workers import calls, failures, shipping, transfers, view
-from dlnb.workers.events import Emit, Printed, Stage, ignore
+from dlnb.workers import archive, failures, fetching, pickles, saves, view
+from dlnb.workers.events import Emit, Printed, Stage, some
+from dlnb.workers.provider import Provider
 from dlnb.workers.rounds import Round
-from dlnb.workers.statuses import ENDED, Report, status_of
-from dlnb.workers.submission import is_s3
+from dlnb.workers.statuses import CHECKPOINT, ENDED, Report, status_of
 from dlnb.workers.worker import Worker
 
 RECONNECTING = 60.0  # Seconds that `wait` tries to reach a silent worker.
@@ -24,11 +21,13 @@ _PIECE, _RECENT = 1 << 22, 8000  # Bytes of log: in one request, and shown of wh
 
 
 class Job:
-    def __init__(self, workers: Sequence[Worker], number: int, title: str = "") -> None:
-        self._workers, self._number, self._title = workers, number, title
+    def __init__(self, workers: Sequence[Worker], provider: Provider, number: int) -> None:
+        self._workers, self._provider, self._number, self._title = workers, provider, number, ""
+        self._entries = [archive.Entry(worker.record, number, worker.index) for worker in workers]
         self._reports: list[Report] = []
         self._results: list[Any] | None = None
-        self._logs = [bytearray() for _ in workers]  # Kept once it has ended, for after the cluster has.
+        self._collected = False
+        self._logs = [bytearray() for _ in workers]
 
     def __repr__(self) -> str:
         status = self.status
@@ -36,8 +35,22 @@ class Job:
 
     @property
     def status(self) -> str:
-        """queued, running, finished, failed, cancelled, stopped (by a spot notice or max_time) or lost."""
-        return self._renewed() if self._results is None else status_of(self._reports)
+        """queued, running, finished, failed, cancelled, stopped (by a spot notice, max_time or idle) or lost."""
+        status = self._renewed()
+        return "stopped" if status == "lost" and self._stopped_workers() else status
+
+    def _stopped_workers(self) -> list[Worker]:
+        """Those whose account of the job is missing because they are switched off."""
+        pairs = zip(self._workers, self._reports, strict=True)
+        return [worker for worker, report in pairs if isinstance(report, Error) and worker.stopped and not worker.gone]
+
+    def _is_archived(self) -> bool:
+        """Whether this machine has all that the workers could tell."""
+        return all(entry.read()["ended"] for entry in self._entries)
+
+    def _wake(self, emit: Emit) -> None:
+        if not self._is_archived():
+            fetching.wake(self._workers, self._provider, emit)
 
     def _renewed(self) -> str:
         self._poll([0] * len(self._workers), 0)
@@ -45,6 +58,9 @@ class Job:
 
     def logs(self) -> str:
         """All that the job has printed so far, worker after worker."""
+        __tracebackhide__ = True
+        with view.showing() as emit:
+            self._wake(emit)
         notes = self._read_logs()
         return "".join(settled(log.decode(errors="replace")) for log in self._logs) + notes
 
@@ -63,6 +79,12 @@ class Job:
     def _read(
         self, worker: Worker, offset: int, most: int, journal: bool = False
     ) -> tuple[dict[str, Any] | None, bytes]:
+        entry = self._entries[worker.index]
+        if (kept := entry.read())["ended"]:
+            if kept["gone"]:
+                raise Lost(kept["gone"])
+            piece, offset = _piece_of(entry.folder / ("journal" if journal else "log"), offset, most)
+            return kept["report"] and kept["report"] | {"offset": offset}, piece
         with worker.talk() as link:
             link.send({"do": "read_job", "number": self._number, "offset": offset, "most": most, "journal": journal})
             message, body = link.receive()
@@ -70,12 +92,14 @@ class Job:
 
     def cancel(self) -> None:
         """Ends it, with every process that it started, and waits for that. Its outputs are still uploaded."""
+        if self._is_archived():
+            return
         outcomes = Round(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
         for worker, outcome in zip(self._workers, outcomes, strict=True):
             if isinstance(outcome, Error) and not worker.gone:
                 outcome.add_note("The job is cancelled on the workers that answered.")
                 raise outcome
-        while self.status != "lost" and not all(map(_is_over, self._reports)):
+        while self._renewed() and not all(map(_is_over, self._reports)):
             time.sleep(0.1)
 
     def wait(self) -> list[Any]:
@@ -85,7 +109,8 @@ class Job:
         """
         __tracebackhide__ = True
         with view.showing() as emit:
-            if self._results is None:
+            if not self._collected:
+                self._wake(emit)
                 self._follow(emit)
                 self._collect(emit)
             return self._verdict(emit)
@@ -99,10 +124,7 @@ class Job:
             offsets[worker.index] = report["offset"] if report else 0
             return report
 
-        before, self._reports = self._reports, Round(self._workers).each(ask)
-        for index, report in enumerate(before if self._results is not None else ()):
-            if isinstance(self._reports[index], Error):  # All that it had is here.
-                self._reports[index] = report
+        self._reports = Round(self._workers).each(ask)
         self._title = next((each["title"] for each in self._reports if isinstance(each, dict)), self._title)
         return pieces
 
@@ -116,6 +138,11 @@ class Job:
                 pieces = self._poll(offsets, _PIECE)
                 for decoder, piece in zip(decoders, pieces, strict=True):
                     emit(Printed("stdout", decoder.decode(piece)))
+                if self._stopped_workers():
+                    self._wake(emit)
+                    if not self._stopped_workers():
+                        heard = time.monotonic()
+                        continue
                 silent = [
                     r for w, r in zip(self._workers, self._reports, strict=True) if isinstance(r, Error) and not w.gone
                 ]
@@ -137,7 +164,7 @@ class Job:
         if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
             Round(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
 
-    def _wind_up(self) -> str:
+    def _wind_up(self, emit: Emit) -> str:
         """For a job that worker 0 has led to its end. Returns "cancelled", or why it ended early."""
         limit = time.monotonic() + 5
         while self._renewed() and not all(map(_is_over, self._reports)):
@@ -146,79 +173,64 @@ class Job:
             time.sleep(0.1)
         if not isinstance(report := self._reports[0], dict):
             raise report or Missing(f"There is no job {self._number}.")
-        if self._results is None:
-            self._collect(ignore)
+        self._collect(emit, quietly=True)
         return "cancelled" if report["status"] == "cancelled" else str(report["reason"])
 
-    def _stranded(self) -> str:
-        """The first of the files that worker 0 alone has, and that have no place here."""
-        report = self._reports[0] if self._reports else None
-        return next(iter(report.get("stranded", ())), "") if isinstance(report, dict) else ""
+    def _fetch_save(self, emit: Emit) -> Path | None:
+        """Of a detached run that may still be going on. Returns the folder with its latest save, if it has one."""
+        leader, entry = self._workers[0], self._entries[0]
+        with entry.lock():
+            if not entry.read()["ended"] and (report := self._read(leader, 0, 0)[0]):
+                turn = Round([leader], emit)
+                turn.all(lambda worker: saves.fetch(worker, report, turn))
+        return self._saved_in()
 
-    def _collect(self, emit: Emit, parting: bool = False) -> None:
-        """Fetches all that exists only on the workers, and only then lets them be idle, or `parting`, end."""
-        ended = {w: r for w, r in zip(self._workers, self._reports, strict=True) if isinstance(r, dict) and _is_over(r)}
-        emit(Stage(f"Fetching job {self._number}'s results"))
-        turn = Round(list(ended), emit, awake=True)
-        with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-            turn.all(lambda worker: self._fetch(worker, ended[worker], Path(scratch), turn))
-            try:
-                results = calls.load_results(Path(scratch), max((each["size"] for each in ended.values()), default=0))
-            except Exception as error:
-                raise Failed(f"Job {self._number}'s result can't be unpickled here: {error!r}") from error
-        if max((each["log_size"] for each in ended.values()), default=0) < _PIECE:
-            self._read_logs()
-        for worker in ended:
-            with contextlib.suppress(Lost):
-                worker.ask("release", number=self._number)
-        self._results = results
-        if parting:
-            self._salvage(ended, emit)
-        else:
-            self._remark(list(ended.values()), emit)
-        if len(ended) == sum(not worker.gone for worker in self._workers) and not _stranded(ended.values()):
-            self._workers[0].record.unfetched(self._number).unlink(missing_ok=True)
+    def _saved_in(self) -> Path | None:
+        place = self._entries[0].read()["outputs"].get(CHECKPOINT)
+        return Path(place) if place else None
 
-    def _salvage(self, ended: dict[Worker, dict[str, Any]], emit: Emit) -> None:
-        """What has no place of its own on this machine, before the workers end."""
-        for worker, report in ended.items():
-            folder = self._own_folder(worker)
-            for name in report.get("stranded", ()):
-                turn, request = Round([worker], emit), {"do": "get", "path": f"job-{self._number}/{name}"}
-                with contextlib.suppress(Missing):  # It was removed since.
-                    turn.all(partial(transfers.download, request=request, place=folder / name, turn=turn))
-                    emit(Noted(f"Job {self._number}'s {name} was on the worker alone. It is now in {folder}."))
+    def _collect(self, emit: Emit, parting: bool = False, quietly: bool = False) -> None:
+        """Fetches its outputs, its returned values and its log, from the workers on which it has ended.
 
-    def _own_folder(self, worker: Worker) -> Path:
-        return Path(shipping.for_worker(f"{worker.record.name}-job-{self._number}", worker.index)).absolute()
-
-    def _fetch(self, worker: Worker, report: dict[str, Any], scratch: Path, turn: Round) -> None:
-        outputs = _local_outputs(report)
-        later = [job for job in worker.ask("list_jobs") if job["number"] > self._number] if outputs else []
-        taken = {place: job["number"] for job in later if job.get("fetched") for place in _local_outputs(job).values()}
-        for name, place in outputs.items():
-            path = Path(shipping.for_worker(place, worker.index))
-            if report.get("fetched") and path.exists():  # It may have been worked on since.
-                continue
-            to = self._own_folder(worker) / name if place in taken and path.exists() else path
-            transfers.download(worker, {"do": "get", "path": f"job-{self._number}/{name}"}, to, turn)
-            if to != path:
-                turn.emit(Noted(f"{path} is from job {taken[place]}, so job {self._number}'s is in {to}."))
-        transfers.download(worker, {"do": "fetch", "number": self._number}, scratch, turn)
+        If `parting`, the workers are about to be terminated. If `quietly`, the caller says where a checkpoint went.
+        """
+        reports, is_new = list(self._reports), not self._is_archived()
+        if is_new:
+            emit(Stage(f"Fetching job {self._number}'s results"))
+        turn = Round([each for each in self._workers if _is_over(reports[each.index])], emit, awake=is_new)
+        turn.all(lambda worker: fetching.job(worker, self._number, reports[worker.index], turn, again=not parting))
+        known = {worker: each for worker, each in zip(self._workers, reports, strict=True) if isinstance(each, dict)}
+        for worker, report in known.items():
+            for note in fetching.whereabouts(worker, report):
+                if note.warning or not quietly:
+                    emit(note)
+        if not parting:
+            self._remark(list(known.values()), emit)
+            if is_new:
+                fetching.review_marks(self._workers)
+                self._provider.results_fetched(self._workers)
+            self._collected = self._is_archived()
 
     def _remark(self, reports: list[dict[str, Any]], emit: Emit) -> None:
         present = {name for each in reports for name in each.get("present", ())}
         missing = [name for name in (reports[0]["outputs"] if reports else ()) if name not in present]
         if missing and status_of(self._reports) == "finished":
             emit(Noted(f"Job {self._number} wrote no {', '.join(missing)} in its working folder.", warning=True))
-        if left := sorted({name for each in reports for name in each.get("left", ())}):
-            words = f"Job {self._number} also wrote {', '.join(left)}, not among its outputs."
-            kept = " Until then, or until you terminate them, idle won't end the workers."
-            soon = kept if _stranded(reports) else " Do so before the workers end at idle."
-            soon = soon if self._workers[0].record.cloud else ""
-            emit(
-                Noted(f"{words} cluster.get({f'job-{self._number}/{left[0]}'!r}) fetches it.{soon}", warning=bool(soon))
-            )
+        left = sorted({name for each in reports for name in each.get("left", ())})
+        if left and self._workers[0].record.is_kept:
+            words = f"Job {self._number} also wrote {some(left)}, not among its outputs."
+            emit(Noted(f"{words} cluster.get({f'job-{self._number}/{left[0]}'!r}) fetches it, and so does terminate."))
+
+    def _returned(self) -> list[Any]:
+        if self._results is None:
+            size = max((each["size"] for each in self._reports if isinstance(each, dict)), default=0)
+            paths = {int(path.stem): path for entry in self._entries for path in entry.folder.glob("*.pkl")}
+            try:
+                self._results = [pickles.load(paths[rank]) if rank in paths else None for rank in range(size)]
+            except Exception as error:
+                kept = f"It is kept in {self._entries[0].folder.parent}, for a kernel that has what it needs."
+                raise Failed(f"Job {self._number}'s result can't be unpickled here: {error!r}. {kept}") from error
+        return self._results
 
     def _verdict(self, emit: Emit) -> list[Any]:
         status, known = status_of(self._reports), [each for each in self._reports if isinstance(each, dict)]
@@ -236,19 +248,21 @@ class Job:
         elif status != "finished":
             words = {"failed": "failed", "cancelled": "was cancelled", "stopped": "did not finish"}[status]
             raise Failed(" ".join(filter(None, [f"Job {self._number} {words}.", chief.get("reason"), *problems])))
+        if problems and self._workers[0].record.is_kept:
+            raise Failed(f"{problems[0]} It is still on the worker, and cluster.get fetches it.")
         if problems:
-            raise Failed(f"{problems[0]} It is still on the worker, which idle won't end: cluster.get fetches it.")
-        return self._results or []
+            folders = [kept["folder"] for entry in self._entries if (kept := entry.read())["rescued"]]
+            raise Failed(f"{problems[0]} It is in {folders[0]}." if folders else problems[0])
+        return self._returned()
 
 
-def _local_outputs(report: dict[str, Any]) -> dict[str, str]:
-    """Of those that it wrote, the places on this machine."""
-    written = report.get("present", ())
-    return {name: place for name, place in report["outputs"].items() if name in written and not is_s3(place)}
-
-
-def _stranded(reports: Iterable[dict[str, Any]]) -> bool:
-    return any(each.get("stranded") for each in reports)
+def _piece_of(path: Path, offset: int, most: int) -> tuple[bytes, int]:
+    """Also returns where the piece ends. A negative `offset` counts from the end of the file."""
+    if not path.exists():
+        return b"", 0
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size + offset) if offset < 0 else offset)
+        return file.read(most), file.tell()
 
 
 def _is_over(report: Report) -> bool:

@@ -5,7 +5,7 @@ import secrets
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import filelock
@@ -14,8 +14,9 @@ from dlnb.core.checks import whole
 from dlnb.core.errors import Error, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.interrupts import deferred
-from dlnb.workers import layout, parcel, requirements, shipping, submission
+from dlnb.workers import archive, fetching, layout, parcel, placing, requirements, shipping, submission
 from dlnb.workers.events import Emit, Moved, Stage
+from dlnb.workers.provider import Provider
 from dlnb.workers.rounds import Round
 from dlnb.workers.submission import is_s3
 from dlnb.workers.worker import Worker
@@ -44,13 +45,16 @@ class Request:
     led: Led | None = None
 
 
-def submit(workers: Sequence[Worker], request: Request, emit: Emit) -> int:
+def submit(workers: Sequence[Worker], provider: Provider, request: Request, emit: Emit) -> int:
     """Returns the job's number."""
     request = replace(request, retries=whole("retries", request.retries, least=0))
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         job = _Submission(workers, request, Path(scratch), emit)
         # One at a time, so that all workers have their jobs in the same order.
-        with filelock.FileLock(workers[0].record.folder / "submit.lock"):
+        with (
+            filelock.FileLock(workers[0].record.folder / "submit.lock"),
+            provider.expect_results(workers, emit, job=True),
+        ):
             return job.send()
 
 
@@ -95,6 +99,7 @@ class _Submission:
             aside = led and worker.index > 0
             signed, outputs = (_UNSIGNED, {}) if aside else (self._signed[worker.index], self._outputs)
             about = {"title": self._work.title, "size": sum(sizes), "outputs": outputs, "led": led}
+            about["origin"] = fetching.origin()
             spec = {
                 "about": about | {"expires": signed["expires"], "linked": bool(gang) or led},
                 "script": self._work.script,
@@ -113,12 +118,29 @@ class _Submission:
                     shipping.send(link, entries, lambda count: turn.emit(Moved(count)))
                 link.answer()
 
+        earlier = self._earlier_outputs()
         turn.all(stage)
+        if earlier:
+            archive.Entry(self._record, number, 0).update(earlier=earlier)
         self._record.unfetched(number).touch(0o600)
         self._enqueue(number)
         if not led:
             self._emit(Noted(f"Job {number} is queued. {self._whereabouts()}"))
         return number
+
+    def _earlier_outputs(self) -> dict[str, placing.Stamps]:
+        """For each local output, the files in its place that the job gets as its input."""
+        earlier: dict[str, placing.Stamps] = {}
+        for name, place in self._outputs.items():
+            inner = [each for each in self._files if each.size is not None and each.path.is_relative_to(place)]
+            stamps = {
+                str(within): [placing.stamp_of(entry.path)]
+                for entry in inner
+                if PurePosixPath(entry.name) == name / (within := PurePosixPath(entry.path.relative_to(place)))
+            }
+            if stamps or (self._request.led and not is_s3(place)):
+                earlier[name] = stamps
+        return earlier
 
     def _enqueue(self, number: int) -> None:
         """On all workers, or else cancelled on all."""
@@ -157,7 +179,4 @@ class _Submission:
         if kept:
             fetch = "until you fetch them" if not self._outputs else "until job.wait() or `dlnb wait` fetches them"
             words += f"These will exist only on the workers' disks, {fetch}: {', '.join(kept)}."
-            words += (
-                " Until then idle won't end a worker that has any, but max_time will." if self._record.cloud else ""
-            )
         return words.strip()

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata, util
@@ -17,9 +17,10 @@ from dlnb.core.errors import BadType, BadValue, Failed
 from dlnb.core.events import Noted
 from dlnb.core.home import state_folder
 from dlnb.workers import requirements, shipping
-from dlnb.workers.events import Emit, Logged
+from dlnb.workers.events import Emit, Logged, Stage, ignore
 from dlnb.workers.masks import Mask, without_logins
 from dlnb.workers.records import Record
+from dlnb.workers.rounds import Round
 from dlnb.workers.worker import Worker
 
 MINOR = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -61,6 +62,16 @@ def _checked(env: Any) -> dict[str, str]:
 
 def is_current(worker: Worker) -> bool:
     return Path(worker.place.code).name == _digest()
+
+
+def renew(workers: Sequence[Worker], emit: Emit) -> None:
+    """Sends this version of dlnb to the workers that have another."""
+    running = [worker for worker in workers if not (worker.gone or worker.stopped)]
+    if not all(map(is_current, running)):
+        emit(Stage("Sending this version of dlnb"))
+        workers[0].record.refresh()
+        Round(running).each(lambda worker: set_up(worker, None, ignore))
+        workers[0].record.save()
 
 
 def set_up(worker: Worker, wishes: Wishes | None, emit: Emit) -> None:

@@ -13,6 +13,7 @@ from dlnb.core.errors import BadValue, Busy, Missing
 from dlnb.core.files import flush
 
 _PIECE = 1 << 18
+PARTIAL = ".dlnb-partial"  # How the name of a folder begins in which files are still arriving.
 Progress = Callable[[int], None]  # Hears how many more bytes have moved.
 
 
@@ -85,23 +86,27 @@ def _send_file(channel: Channel, entry: Entry, progress: Progress) -> bool:
         return False
 
 
-def receive(channel: Channel, target: Path, progress: Progress = lambda count: None, durable: bool = False) -> None:
-    """A folder joins one that is there: files of the same name are replaced, and none is removed."""
+def receive(channel: Channel, target: Path) -> None:
+    """For dlnb's own folders. It replaces files of the same name, so results go through `placing` instead."""
+    with draft_for(target) as draft:
+        unpack(channel, draft)
+        for source, place in moves(draft, target.resolve()):
+            source.replace(place)
+
+
+@contextlib.contextmanager
+def draft_for(target: Path) -> Iterator[Path]:
+    """A free name on the target's own file system, even where that is a mount point. What is left there is removed."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    # On the target's own file system, even where that is a mount point.
-    stage = Path(tempfile.mkdtemp(prefix=".dlnb-partial-", dir=target if target.is_dir() else target.parent))
+    stage = Path(tempfile.mkdtemp(prefix=f"{PARTIAL}-", dir=target if target.is_dir() else target.parent))
     try:
-        _unpack(channel, stage / "whole", progress, durable)
-        for source, place in list(_moves(stage / "whole", target)):  # Any clash is found before the first move.
-            source.replace(place)
-        if durable:
-            flush(target if target.is_dir() else target.parent)
+        yield stage / "whole"
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _unpack(channel: Channel, root: Path, progress: Progress, durable: bool) -> None:
+def unpack(channel: Channel, root: Path, progress: Progress = lambda count: None, durable: bool = False) -> None:
     file: BinaryIO
     with contextlib.ExitStack() as opened:
         while "end" not in (received := channel.receive())[0]:
@@ -131,15 +136,14 @@ def _inside(root: Path, name: str) -> Path:
     return root / name
 
 
-def _moves(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
+def moves(source: Path, target: Path) -> list[tuple[Path, Path]]:
+    """The renames by which `source` joins `target`. So any clash is found before the first of them."""
     if target.exists() and source.is_dir() != target.is_dir():
         there, coming = ("folder", "file") if target.is_dir() else ("file", "folder")
         raise BadValue(f"{target} is a {there}, and a {coming} can't take its place. Move it, or choose another name.")
     if target.is_dir():
-        for inner in source.iterdir():
-            yield from _moves(inner, target / inner.name)
-    else:
-        yield source, target
+        return [move for inner in source.iterdir() for move in moves(inner, target / inner.name)]
+    return [(source, target)]
 
 
 def for_worker(name: str, index: int) -> str:

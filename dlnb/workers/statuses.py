@@ -1,4 +1,4 @@
-"""A job's status, from what its workers say."""
+"""A job's status, from what its workers say, and the names on which they and the notebook agree."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 from dlnb.core.errors import Error
 
 ENDED = ("failed", "stopped", "lost", "cancelled", "finished")  # Where workers differ, the first counts.
+FILES = "files"  # Among a worker's holds, which are jobs' numbers otherwise: the folder where calls run.
+CHECKPOINT, MANIFEST = "checkpoint", "checkpoint.json"  # A detached run's output, and the file that a save writes last.
+UNSENT = "unsent"  # A detached run's checkpoint on worker 0's disk, where its output goes to S3.
 Report = dict[str, Any] | Error | None  # A worker's account of a job, or why it gave none.
 
 

@@ -1,12 +1,17 @@
-"""`put` and `get`."""
+"""`put` and `get`, and the download that every fetch begins with."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from dlnb.core.errors import BadType, BadValue, Error, Missing, WriteFailed
-from dlnb.workers import shipping
+from dlnb.core.events import Noted
+from dlnb.workers import archive, placing, shipping
 from dlnb.workers.events import Emit, Moved, Stage
 from dlnb.workers.rounds import Round
 from dlnb.workers.worker import Worker
@@ -33,13 +38,18 @@ def put(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) 
         with worker.talk() as link:
             link.send({"do": "put", "path": target, "into": None if path.is_dir() else path.name})
             shipping.send(link, entries, lambda count: turn.emit(Moved(count)))
-            link.answer()
+            if aside := link.answer():
+                words = f"{worker.title} had other content in {os.path.normpath(target)}, and no copy of it was fetched"
+                turn.emit(Noted(f"{words}. That is now in {aside} there.", warning=True))
 
     turn.all(send)
 
 
-def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) -> list[Path]:
-    """From those that have it. A worker that is lost doesn't keep the others' files from coming."""
+def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, keep: bool = True) -> list[Path]:
+    """From those that have it. A worker that is lost doesn't keep the others' files from coming.
+
+    Without `keep` the copy is temporary, so the workers still count theirs as the only one.
+    """
     _refuse_s3(source, target)
     found = Round(workers).each(lambda worker: worker.ask("look", path=source))
     having = {worker: about for worker, about in zip(workers, found, strict=True) if isinstance(about, dict)}
@@ -53,25 +63,71 @@ def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) 
     places = {each: Path(shipping.for_worker(str(place), 0 if alone else each.index)) for each in having}
     emit(Stage(f"Fetching {source}", sum(about["size"] for about in having.values())))
     turn = Round(workers, emit, awake=True)
-    turn.all(lambda worker: worker in places and download(worker, {"do": "get", "path": source}, places[worker], turn))
-    Round(list(places)).each(lambda worker: worker.ask("got", path=source))
+
+    def fetch(worker: Worker) -> None:
+        wanted = places[worker]
+        with download(worker, {"do": "get", "path": source}, wanted, turn, keep=keep) as new:
+            places[worker] = placing.place(new, placing.numbered(wanted), may_grow=True)
+        if places[worker] != wanted:
+            words = f"{wanted} holds something else, so {worker.title.lower()}'s {source}"
+            turn.emit(Noted(f"{words} is in {places[worker].absolute()}.", warning=True))
+
+    turn.all(lambda worker: fetch(worker) if worker in places else None)
     if errors:
         errors[0].add_note(f"What the other workers had is fetched: {', '.join(map(str, places.values()))}")
         raise errors[0]
     return list(places.values())
 
 
-def download(worker: Worker, request: dict[str, Any], place: Path, turn: Round) -> bool:
+@contextlib.contextmanager
+def download(
+    worker: Worker,
+    request: dict[str, Any],
+    near: Path,
+    turn: Round,
+    on_answer: Callable[[Any], None] = lambda answer: None,
+    keep: bool = True,
+) -> Iterator[Path]:
+    """Yields what the worker sends, under a temporary name. The block gives it to `placing`.
+
+    Only when the block has ended well does the worker learn that its copy is no longer the only one.
+    """
     with worker.talk() as link:
         link.send(request)
         try:
-            shipping.receive(link, place, lambda count: turn.emit(Moved(count)), durable=True)
+            with shipping.draft_for(near) as draft:
+                shipping.unpack(link, draft, lambda count: turn.emit(Moved(count)), durable=True)
+                on_answer(link.answer())
+                archive.root().mkdir(mode=0o700, parents=True, exist_ok=True)
+                with filelock.FileLock(archive.root() / ".lock"):  # Or two fetches could find the same place free.
+                    yield draft
         except OSError as error:
             if isinstance(error, Error):
                 raise
-            raise WriteFailed(f"{place} can't be written: {error}. The worker still has it.") from None
-        link.answer()
-    return True
+            raise WriteFailed(f"{near} can't be written: {error}. The worker still has it.") from None
+        if keep:
+            link.ask("got")
+
+
+def beside_notebook(worker: Worker, origin: str | None, what: str) -> Path:
+    """CLUSTER-`what` in the folder of the notebook that started the work, or if that is gone, in the working folder."""
+    usable = origin and Path(origin).is_dir() and os.access(origin, os.W_OK)
+    name = f"{worker.record.name}-{what}" + (f".worker{worker.index}" if worker.index else "")
+    return (Path(origin) if origin and usable else Path.cwd()) / name
+
+
+def own_folder(worker: Worker, report: dict[str, Any]) -> Path:
+    """For a job's files that have no other place. No other job has it, not even one of a cluster with the same name."""
+    entry = archive.Entry(worker.record, report["number"], worker.index)
+    if (known := entry.read()["folder"]) and Path(known).is_dir():
+        return Path(known)
+    first = beside_notebook(worker, report.get("origin"), f"job-{report['number']}")
+    for folder in itertools.chain([first], (first.with_name(f"{first.name}.{n}") for n in itertools.count(2))):
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    entry.update(folder=str(folder))
+    return folder
 
 
 def _refuse_s3(*paths: str | None) -> None:

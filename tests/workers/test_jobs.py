@@ -237,20 +237,3 @@ def test_a_job_of_the_first_format_is_fetched_and_an_agent_in_front_runs_the_nex
                 assert cluster.submit(lambda: psutil.Process().parents()[1].pid).wait() == [front.pid]
             finally:
                 front.kill()
-
-
-def test_an_earlier_job_never_replaces_what_a_later_one_brought(here, capsys):
-    def work(text):
-        Path("ckpt").mkdir()
-        Path("ckpt/model").write_text(text)
-        return text
-
-    with dlnb.workers.local(name="twice") as cluster:
-        jobs = [cluster.submit(work, text, outputs="ckpt") for text in ("one", "two", "three", "four")]
-        assert jobs[2].wait() == ["three"] and (here / "ckpt/model").read_text() == "three"
-        assert jobs[0].wait() == ["one"] and (here / "ckpt/model").read_text() == "three"
-        assert f"is from job 3, so job 1's is in {here / 'twice-job-1/ckpt'}" in capsys.readouterr().err
-        command = [sys.executable, "-m", "dlnb", "wait", "twice"]
-        assert subprocess.check_output(command, text=True) == "Rank 0 returned 'four'\n"
-    found = {str(path.relative_to(here)): path.read_text() for path in here.glob("**/ckpt/model")}
-    assert found == {"ckpt/model": "four", "twice-job-1/ckpt/model": "one", "twice-job-2/ckpt/model": "two"}

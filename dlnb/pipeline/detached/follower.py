@@ -12,14 +12,15 @@ from typing import Any, Self
 from dlnb.core.errors import BadType, Error, Failed, Lost, Missing, Unusable
 from dlnb.core.events import Ended, Noted, Printed, Saved
 from dlnb.pipeline import failures, options
-from dlnb.pipeline.detached import journal
+from dlnb.pipeline.detached import journal, part
 from dlnb.pipeline.detached.homecoming import Homecoming
+from dlnb.pipeline.detached.mirroring import Mirror
 from dlnb.pipeline.detached.replay import Replay
 from dlnb.pipeline.run import Run
 from dlnb.pipeline.view import View
 from dlnb.workers import listing
+from dlnb.workers import view as workers_view
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.events import ignore
 from dlnb.workers.job import RECONNECTING, Job
 from dlnb.workers.records import Record
 from dlnb.workers.statuses import ENDED
@@ -34,8 +35,9 @@ def find(place: Any) -> Run:
         return DetachedRun.of_bucket(url)
     if not isinstance(place, str | Cluster):
         raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
-    cluster = listing.attach(place, ignore) if isinstance(place, str) else place
-    found = [job for job in cluster._ready(ignore)[0].ask("list_jobs") if job.get("led")]
+    with workers_view.showing() as emit:
+        cluster = listing.attach(place, emit) if isinstance(place, str) else place
+        found = [job for job in cluster._reports_of_leader(emit) if job.get("led")]
     if not found:
         raise Missing(f"{cluster.name} has had no detached run. `%gpipe … --on cluster --background` starts one.")
     chosen = next((job for job in found if job["status"] not in ENDED), found[-1])  # Those behind it are queued.
@@ -52,8 +54,10 @@ class DetachedRun(Run):
         super().__init__(self._replay.history, None, homecoming and homecoming.optimizer, view)  # type: ignore[arg-type]
         self._place, self._homecoming = place, homecoming
         self._job: Job | None = None
+        self._mirror: Mirror | None = None
         self._is_as_of_a_save = False
         self._log = -_RECENT
+        self._woken = 0.0  # When a wait last started worker 0.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._silence: tuple[float, Error] | None = None  # Since when worker 0 has not answered, and why.
 
@@ -89,8 +93,9 @@ class DetachedRun(Run):
         where = (
             f"This is job {job._number} on {name}. While it runs, dlnb.last_run({name!r}) follows it from any kernel."
         )
-        view.open([*run._replay.taken(), Noted(where)], run.stop)
+        view.open([*run._replay.taken(), Noted(where)], run.stop, cluster=name)
         _following[job] = run
+        run._mirror = None if options.bucket(place) else Mirror(job, place)
         run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)
         run._thread.start()
         if over:
@@ -165,6 +170,7 @@ class DetachedRun(Run):
         except Exception as error:
             self._error = error
         finally:
+            self._end_mirror()
             ended = self._replay.ending or Ended("failed", 0.0)
             if self._error:
                 ended = dataclasses.replace(ended, status="failed", error=failures.report(self._error, True))
@@ -182,24 +188,35 @@ class DetachedRun(Run):
             if not (over or isinstance(error, Lost)):
                 raise
             if not (over or self._silence):
-                self._replay.unshown.append(
-                    Noted(f"{error} The run may well go on. This kernel keeps trying.", warning=True)
-                )
+                goes_on = "So does run.wait()" if leader.stopped else "The run may well go on. This kernel keeps trying"
+                self._replay.unshown.append(Noted(f"{error} {goes_on}.", warning=True))
             self._silence = self._silence[0] if self._silence else time.monotonic(), error
+        if self._mirror and not (over or self._silence):
+            self._replay.unshown += self._mirror.keep_up(self._replay.saves, self._replay.saved_step)
         for event in self._replay.taken():
             self._view.emit(event)
         return over
 
+    def _end_mirror(self) -> None:
+        if self._mirror:
+            self._mirror.join()
+
+    def _hear(self, event: Any) -> None:
+        """Of what a fetch tells, the view shows the notes."""
+        if isinstance(event, Noted):
+            self._replay.unshown.append(event)
+
     def _conclude(self, job: Job) -> None:
         """Fetches what the job leaves, and finds its error."""
         leader, cause = job._workers[0], ""
+        self._end_mirror()
         with self._homecoming.held if self._homecoming else contextlib.nullcontext():
             if self._silence:
                 cause, self._silence = str(self._silence[1]), None
                 with contextlib.suppress(Missing):
                     self._read_bucket(leader.record) if options.bucket(self._place) else None
             else:
-                cause = job._wind_up()
+                cause = job._wind_up(self._hear)
             self._settle(job, cause)
 
     def _settle(self, job: Job, cause: str) -> None:
@@ -210,15 +227,14 @@ class DetachedRun(Run):
             self._error = Lost(f"Job {job._number} broke off. {cause} `resume` goes on from its last save.")
         else:
             self._error = self._replay.error(f"Job {job._number}")
-        if stranded := job._stranded():
-            self._error = Failed(
-                f"The last checkpoint did not reach {self._place}. Worker 0 has it, and idle won't end that worker: "
-                f"cluster.get('job-{job._number}/{stranded}') fetches it."
-            )
-        elif self._replay.saved_step:
-            if not job._workers[0].gone:  # It has been fetched.
-                self._replay.unshown.append(Saved(self._replay.saved_step, self._place))
-            if homecoming and (step := homecoming.load(job._workers[0].record)) != self._history.step:
+        report, bucket = job._reports[0] if job._reports else None, options.bucket(self._place)
+        saved_in = job._saved_in()
+        if bucket and isinstance(report, dict) and part.WORKING in report.get("stranded", ()):
+            self._error = Failed(f"The last checkpoint did not reach {self._place}. {_how_to_get_unsent(job)}")
+        elif self._replay.saved_step and (bucket or saved_in):
+            if isinstance(report, dict):  # The last save has been fetched.
+                self._replay.unshown.append(Saved(self._replay.saved_step, str(saved_in or self._place)))
+            if homecoming and (step := homecoming.load(job._workers[0].record, saved_in)) != self._history.step:
                 self._replay.unshown.append(
                     Noted(f"The model has the weights of the last save, at step {step:,}.", True)
                 )
@@ -233,5 +249,16 @@ class DetachedRun(Run):
             self._ended.set()
 
     def _while_waiting(self) -> None:
-        if (silence := self._silence) and time.monotonic() - silence[0] > RECONNECTING:
+        if self._job and self._silence and self._job._workers[0].stopped:  # Only a wait starts it, and never the view.
+            with workers_view.showing() as emit:
+                self._job._wake(emit)
+            self._woken = self._woken if self._job._workers[0].stopped else time.monotonic()
+        if (silence := self._silence) and time.monotonic() - max(silence[0], self._woken) > RECONNECTING:
             raise Lost(f"{silence[1]} The run may well go on. run.wait() tries again.")
+
+
+def _how_to_get_unsent(job: Job) -> str:
+    kept = job._entries[0].read()
+    if part.WORKING in kept["rescued"]:
+        return f"It is in {Path(kept['folder'], part.WORKING)}."
+    return f"Worker 0 has it, and cluster.get('job-{job._number}/{part.WORKING}') fetches it."

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import ExitStack
+from pathlib import Path
 
 from dlnb.pipeline import generators, lineage
 from dlnb.pipeline.checkpoint import Folder
@@ -16,10 +17,10 @@ class Homecoming:
         """`held` keeps other runs from the model and the folder."""
         self._request, self.held, self.optimizer = request, held, request.learner.optimizer
 
-    def load(self, record: Record) -> int:
-        """Returns the step that the model now has."""
+    def load(self, record: Record, saved_in: Path | None) -> int:
+        """From the folder that the saves were fetched to, or else from S3. Returns the step that the model now has."""
         request, learner = self._request, self._request.learner
-        folder, scheduler = request.folder, request.lr_scheduler
+        folder, scheduler = Folder(saved_in) if saved_in else None, request.lr_scheduler
         saved = folder.read() if folder else fetching.from_bucket(str(request.bucket), record, Folder.read)
         for group in saved["optimizer"]["param_groups"][len(self.optimizer.param_groups) :]:  # A callback's.
             self.optimizer.add_param_group({"params": [learner.weights[name] for name in group["params"]]})

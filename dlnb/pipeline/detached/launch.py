@@ -79,6 +79,8 @@ def _submit(
         names, lines = parcel.needs(packer.modules, packer.codes)
         led = queueing.Led(TITLE, shipping.survey(Path(scratch))[1:], names)
         places = {part.CHECKPOINT: place}
-        inputs = {part.WORKING if request.bucket else part.CHECKPOINT: place} if resumes else None
+        inputs = {part.WORKING: place} if resumes else None
+        if resumes and (folder := request.folder):  # The user's other files in it stay here.
+            inputs = {f"{part.CHECKPOINT}/{name}": f"{place}/{name}" for name in (MANIFEST, *folder.files(False))}
         job = queueing.Request(part.take, (place, lines, part.token()), inputs=inputs, outputs=places, led=led)
-        return queueing.submit(workers, job, emit)
+        return queueing.submit(workers, cluster._provider, job, emit)

@@ -18,7 +18,7 @@ class Outbox(Folder):
     def __init__(self, work: Path, place: Place, title: str, events: Path, emit: Emit) -> None:
         super().__init__(work / part.WORKING, title)
         self._place, self._events, self._emit = place, events, emit
-        # While the job's output is missing, its other files keep the worker from ending at idle.
+        # While the job's output is missing, this folder counts as a result that only the worker has.
         self._all_sent = work / part.CHECKPOINT
         self._all_sent.mkdir()
         # For each part in S3, its file's names here and there.

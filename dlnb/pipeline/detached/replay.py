@@ -16,7 +16,7 @@ class Replay:
         self.history = History()
         self.plan: Plan | None = None
         self.ending: Ended | None = None
-        self.saved_step = 0
+        self.saved_step = self.saves = 0
         self.unshown: list[Any] = [Started("gpipe", "queued", (), None, None)]
         self._raised = ""
 
@@ -36,7 +36,7 @@ class Replay:
                 case Restored(losses, lrs, epochs, validations):
                     self.history.become(History(list(losses), list(lrs), list(epochs), dict(validations)))
                 case Saved(step):
-                    self.saved_step = step
+                    self.saved_step, self.saves = step, self.saves + 1
             if not isinstance(entry, Plan | journal.Raised | Ended):
                 self.unshown.append(entry)
 

@@ -2,6 +2,7 @@
 
 Each rank writes its own tensors on its worker. With every update, rank 0 is also told the trainer's state since the
 last checkpoint, and writes that. Only that very checkpoint can be continued by these files.
+They are results like any other, so `terminate` fetches them, and a resume takes them up without the cluster too.
 """
 
 import hashlib
@@ -16,10 +17,12 @@ import torch
 
 from dlnb.core import files
 from dlnb.core.errors import Error
-from dlnb.pipeline.checkpoint import MANIFEST
+from dlnb.core.events import Noted
+from dlnb.pipeline.checkpoint import MANIFEST, Folder
 from dlnb.pipeline.distributed import post
 from dlnb.pipeline.encoding import Encoder, decode
 from dlnb.pipeline.history import History
+from dlnb.workers import archive
 
 if TYPE_CHECKING:
     from dlnb.pipeline.trainer import Trainer
@@ -92,28 +95,57 @@ class Will:
         files.write_document(folder / f"{rank}.json", _KIND, _VERSION, about)
 
 
+def catch_up(cluster: Any, folder: Folder, saved: dict[str, Any]) -> list[Noted]:
+    """Brings `saved` and the checkpoint forward, if an earlier run's ranks have saved a later step."""
+    step = saved["step"]
+    if not take_up(cluster, folder.path, saved):
+        return []
+    folder.write(saved)
+    if cluster:
+        cluster._forget(folder_for(folder.path))
+    return [Noted(f"The workers had saved step {saved['step']:,} by themselves. The checkpoint was at {step:,}.")]
+
+
 def take_up(cluster: Any, save: Path, saved: dict[str, Any]) -> bool:
-    """Brings `saved` forward, if the workers have a whole later step."""
-    history = History.of(saved["history"])
+    """Brings `saved` forward, if there is a whole later step on the workers, or among what a cluster has left here."""
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         with suppress(Error):
-            cluster._get_quietly(folder_for(save), str(Path(scratch, "found")))
-        found = {path: files.read_document(path, _KIND, _VERSION) for path in Path(scratch).glob("*/*.json")}
-        found = {path: each for path, each in found.items() if each["base"] == base_of(save)}
-        step = max((each["step"] for each in found.values()), default=0)
-        found = {path: each for path, each in found.items() if each["step"] == step}
-        if step <= saved["step"] or any(each["ranks"] != len(found) for each in found.values()):
+            if cluster:
+                cluster._get_quietly(folder_for(save), str(Path(scratch, "found")))
+        sources = [[each / folder_for(save) for each in folders] for folders in archive.rescued()]
+        sources.append(list(Path(scratch).iterdir()))
+        steps = [_whole_step(folders, save) for folders in sources]
+        found = max(steps, key=_step_of)
+        if _step_of(found) <= saved["step"]:
             return False
-        for path, each in found.items():
-            part = decode(each["content"], torch.load(path.with_suffix(".pt"), weights_only=True))
-            saved["model"] |= part["model"]
-            saved["loss"] |= {key: value for key, value in part["loss"].items() if key in saved["loss"]}
-            saved["optimizer"]["state"] |= part["state"]
-            if trainer := part["trainer"]:
-                for entry in trainer.pop("steps"):
-                    history.add(*entry)
-                history.validations = trainer.pop("validations")
-                for group, settings in zip(saved["optimizer"]["param_groups"], trainer.pop("groups"), strict=True):
-                    group.update(settings)
-                saved.update(trainer, history=history.state())
+        _apply(found, saved)
     return True
+
+
+def _step_of(found: dict[Path, dict[str, Any]]) -> int:
+    return max((int(each["step"]) for each in found.values()), default=0)
+
+
+def _whole_step(folders: list[Path], save: Path) -> dict[Path, dict[str, Any]]:
+    """The documents of one cluster's ranks, if all of them wrote the same step after this checkpoint."""
+    paths = [path for folder in folders for path in folder.glob("*.json")]
+    found = {path: files.read_document(path, _KIND, _VERSION) for path in paths}
+    found = {path: each for path, each in found.items() if each["base"] == base_of(save)}
+    found = {path: each for path, each in found.items() if each["step"] == _step_of(found)}
+    return found if all(each["ranks"] == len(found) for each in found.values()) else {}
+
+
+def _apply(found: dict[Path, dict[str, Any]], saved: dict[str, Any]) -> None:
+    history = History.of(saved["history"])
+    for path, each in found.items():
+        part = decode(each["content"], torch.load(path.with_suffix(".pt"), weights_only=True))
+        saved["model"] |= part["model"]
+        saved["loss"] |= {key: value for key, value in part["loss"].items() if key in saved["loss"]}
+        saved["optimizer"]["state"] |= part["state"]
+        if trainer := part["trainer"]:
+            for entry in trainer.pop("steps"):
+                history.add(*entry)
+            history.validations = trainer.pop("validations")
+            for group, settings in zip(saved["optimizer"]["param_groups"], trainer.pop("groups"), strict=True):
+                group.update(settings)
+            saved.update(trainer, history=history.state())

@@ -8,10 +8,12 @@ import urllib.error
 import urllib.request
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
 
 from dlnb.workers import shipping
 
@@ -27,7 +29,7 @@ def objects(pages: Iterable[dict[str, Any]], key: str) -> dict[str, str]:
 
 class Place(ABC):
     def __init__(self, about: dict[str, Any]) -> None:
-        self._about = about
+        self._about, self.url = about, about["url"]
         self._bucket, _, self._key = about["url"].removeprefix("s3://").partition("/")
 
     def download(self, target: Path) -> None:
@@ -57,6 +59,19 @@ class Place(ABC):
     def upload_beside(self, path: Path, suffix: str) -> None:
         self._put(path, self._key + suffix)
 
+    def beside(self, suffix: str) -> "Place":
+        """A presigned upload allows any key that begins with its own."""
+        return type(self)(self._about | {"url": self.url + suffix})
+
+    def is_taken(self) -> bool:
+        """Whether there is a file at this address, or below it."""
+        keys = self._first_keys()
+        return any(key == self._key or (key.startswith(f"{self._key}/") and not key.endswith("/")) for key in keys)
+
+    @abstractmethod
+    def _first_keys(self) -> list[str]:
+        """Two that begin with this key, and two that begin with it and a slash."""
+
     @abstractmethod
     def _sources(self) -> dict[str, str]: ...
 
@@ -68,6 +83,20 @@ class Place(ABC):
 
 
 class _Presigned(Place):
+    def _first_keys(self) -> list[str]:
+        keys: list[str] = []
+
+        def once(address: str) -> None:
+            with urllib.request.urlopen(address, timeout=60) as reply:
+                listing = ElementTree.parse(reply)
+            # boto3 has S3 encode the keys, and decodes them itself when it is the one to ask.
+            decode = unquote_plus if listing.findtext("{*}EncodingType") == "url" else str
+            keys.extend(decode(key.text or "") for key in listing.findall("{*}Contents/{*}Key"))
+
+        for address in self._about.get("listings", ()):
+            _persist(partial(once, address))
+        return keys
+
     def _sources(self) -> dict[str, str]:
         return dict(self._about["signed"])
 
@@ -127,6 +156,11 @@ class _WithRole(Place):
         import boto3
 
         return boto3.client("s3", region_name=self._about["region"])
+
+    def _first_keys(self) -> list[str]:
+        listed = partial(self._client.list_objects_v2, Bucket=self._bucket, MaxKeys=2)
+        pages = [listed(Prefix=prefix) for prefix in (self._key, f"{self._key}/")]
+        return [each["Key"] for page in pages for each in page.get("Contents", ())]
 
     def _sources(self) -> dict[str, str]:
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._key)

@@ -1,6 +1,6 @@
-"""The agent. It starts queued jobs in order, writes heartbeats, and watches for a spot notice. It opens no port.
+"""The agent. It starts queued jobs in order, writes heartbeats, and watches for new results and for a spot notice.
 
-It leaves when there is neither a job nor a connection, and either of those starts it again.
+It opens no port. It leaves when there is neither a job nor a connection, and either starts it again.
 """
 
 import contextlib
@@ -8,15 +8,17 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import psutil
 
 from dlnb.core import files
-from dlnb.core.errors import Busy, Missing
+from dlnb.core.errors import Busy, Error, Missing
 from dlnb.workers.agent import processes
 from dlnb.workers.agent.home import Home, JobFolder, claimed
+from dlnb.workers.agent.results import Results
 from dlnb.workers.statuses import ENDED
 
 _LINGER = 60.0  # Seconds.
@@ -49,6 +51,7 @@ class _Agent:
         self._meter = Meter(home.folder, dict(os.environ) | home.settings["devices"])
 
     def serve(self, linger: float) -> None:
+        threading.Thread(target=self._review, daemon=True).start()
         next_beat = next_question = 0.0
         while self._home.folder.exists():
             with contextlib.suppress(OSError):  # A disk that is full now may not be in a moment.
@@ -63,6 +66,15 @@ class _Agent:
                 if not self._advance() and time.time() - (self._home.folder / "wanted").stat().st_mtime > linger:
                     return
             time.sleep(0.1)
+
+    def _review(self) -> None:
+        """A process that a call left running may write a result at any time. This takes a fiftieth of a core."""
+        results = Results(self._home)
+        while True:
+            began = time.monotonic()
+            with contextlib.suppress(OSError, Error):
+                results.review()
+            time.sleep(max(2, 50 * (time.monotonic() - began)))
 
     def _advance(self) -> bool:
         """Returns whether there is a job."""
@@ -82,6 +94,9 @@ class _Agent:
     def _start(self, job: JobFolder, lock: int) -> None:
         state = job.state()
         start = state["starts"] + 1
+        if start == 1 and self._home.limits.is_fetch_only():
+            job.end("stopped", "Its worker stopped before it began.")
+            return
         if start > 2:
             processes.end(job.mark)
             job.end("failed", "Its supervisor died twice. See agent.log in the worker's folder.", holds=True)

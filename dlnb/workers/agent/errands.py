@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dlnb.workers import shipping
-from dlnb.workers.agent import buckets
+from dlnb.core import files
+from dlnb.workers.agent import buckets, sharing
 from dlnb.workers.agent.environments import Environments, NotBuilt
 from dlnb.workers.agent.home import Home, JobFolder, read
+from dlnb.workers.agent.results import Results, awaits_wait
 
 
 def prepare(home: Home, job: JobFolder) -> None:
@@ -21,54 +22,53 @@ def prepare(home: Home, job: JobFolder) -> None:
     for name, source in private["inputs"].items():
         print(f"dlnb: downloading {source['url']}")
         buckets.choose(source).download(job.work / name)
-    for shared in home.files.iterdir():  # What `put` sent is there for every job.
-        own = job.work / shared.name
-        if not (own.exists() or shared.name in spec["outputs"] or shared.match("job-[0-9]*")):
-            own.symlink_to(shared)
-    (job.folder / "before.json").write_text(json.dumps(_stamps(job.work)))
+    if spec["outputs"] or not spec["about"].get("led"):  # Of a detached run, only worker 0 works in this folder.
+        sharing.provide(home, job)
+    files.replace(job.before, json.dumps(dict(Results(home).walk(job.work))).encode(), durable=False)
 
 
 def upload(home: Home, job: JobFolder) -> None:
     """Sends outputs to S3, and notes what exists on this disk alone."""
-    outputs, targets = job.spec["outputs"], read(job.signed)["outputs"]
+    outputs, private = job.spec["outputs"], read(job.signed)
     present = [name for name in outputs if (job.work / name).exists()]
-    problems, unsent = [], []
-    for name in [name for name in present if name in targets]:
+    places = {name: buckets.choose(target) for name, target in private["outputs"].items()}
+    problems, unsent, moved = [], [], {}
+    for name in [name for name in present if name in places]:
+        url = places[name].url
         try:
-            buckets.choose(targets[name]).upload(job.work / name)
-            print(f"dlnb: uploaded {targets[name]['url']}")
+            if _must_go_beside(job, name, places[name], private):
+                places[name] = places[name].beside(f".job-{job.number}-{home.folder.name.rpartition('-')[0]}")
+                print(f"dlnb: {url} is taken, so this job's {name} goes beside it.")
+            places[name].upload(job.work / name)
+            print(f"dlnb: uploaded {places[name].url}")
+            moved |= {name: places[name].url} if places[name].url != url else {}
         except Exception as error:
             unsent.append(name)
-            problems.append(f"{job.work.name}/{name} could not be uploaded to {targets[name]['url']}: {error}")
+            problems.append(f"{job.work.name}/{name} could not be uploaded to {url}: {error}")
             print(f"dlnb: {problems[-1]}")
-    if targets and job.state()["outcome"] != "finished":  # The machine may be gone before anyone asks why.
+    if places and job.state()["outcome"] != "finished":  # The machine may be gone before anyone asks why.
         try:
-            buckets.choose(next(iter(targets.values()))).upload_beside(job.log, f".job-{job.number}.log")
+            next(iter(places.values())).upload_beside(job.log, f".job-{job.number}.log")
         except Exception as error:
             print(f"dlnb: this log could not be uploaded: {error}")
-    left = _undeclared(job, outputs)
-    results = any(job.folder.glob("results/*.pkl"))
-    stranded = unsent + ([] if outputs and present == outputs else left)  # Beside all its outputs, they are scraps.
-    holds = stranded or results or set(present) - set(targets)
-    report = {"holds": bool(holds), "present": present, "problems": problems, "left": left[:20], "stranded": stranded}
+    if damaged := sharing.take_back(home, job):
+        job.update(damaged=damaged)
+    report: dict[str, Any] = {"present": present, "problems": problems, "moved": moved, "stranded": unsent}
+    stranded = report["stranded"] = Results(home).stranded(job, report)
+    left = [name for name in stranded if name not in unsent]
+    report |= {"holds": bool(stranded) or awaits_wait(job, report), "left": left[:20]}
     (job.folder / "uploaded.json").write_text(json.dumps(report))
 
 
-def _stamps(folder: Path) -> dict[str, Any]:
-    def skip(path: Path) -> bool:
-        to_shared = path.parent == folder and path.exists() and path.resolve().parent == folder.resolve().parent
-        return (path.is_symlink() and not to_shared) or path.name == "__pycache__"
-
-    entries = shipping.survey(folder, skip=skip)
-    return {entry.name: [entry.size, entry.path.stat().st_mtime_ns] for entry in entries if entry.size is not None}
-
-
-def _undeclared(job: JobFolder, outputs: list[str]) -> list[str]:
-    if not (job.folder / "before.json").exists():
-        return []
-    before = json.loads((job.folder / "before.json").read_bytes())
-    changed = (Path(name) for name, stamp in _stamps(job.work).items() if before.get(name) != stamp)
-    return sorted({path.parts[0] for path in changed if not any(map(path.is_relative_to, outputs))})
+def _must_go_beside(job: JobFolder, name: str, place: buckets.Place, private: dict[str, Any]) -> bool:
+    """A job that goes on from its own input, as a detached run does, means to replace it."""
+    if job.spec["about"].get("led") or place.url in (source["url"] for source in private["inputs"].values()):
+        return False
+    beside = job.state().get("beside", {})
+    if name not in beside:  # Or else this is a second try, which would take the first one's files for another job's.
+        beside[name] = place.is_taken()
+        job.update(beside=beside)
+    return bool(beside[name])
 
 
 def main(errand: str, folder: str, number: str) -> None:

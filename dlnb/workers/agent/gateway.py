@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import random
 import shutil
@@ -18,18 +19,25 @@ from dlnb.core.errors import Error, Missing
 from dlnb.workers import shipping
 from dlnb.workers.agent import daemon, gang, processes
 from dlnb.workers.agent.calls import Calls
+from dlnb.workers.agent.files import Files
 from dlnb.workers.agent.home import Home, write
 from dlnb.workers.agent.queue import Queue
+from dlnb.workers.agent.results import Results
+from dlnb.workers.statuses import FILES
 from dlnb.workers.wire import every_second, over_standard_streams
 
-_WORK = ("configure", "wake", "put", "get", "call", "stage", "fetch")  # While these last, the machine is not idle.
+# While these last, the machine is not idle.
+_WORK = ("configure", "wake", "put", "get", "get_save", "get_unfetched", "call", "stage", "fetch")
+_AFTER_CALL, _AT_STATUS = 0.005, 0.05  # Seconds that may go into looking for results, where an answer must be quick.
 
 
 class Gateway:
     def __init__(self, folder: Path) -> None:
         self._home = Home(folder)
         self._wire, source = over_standard_streams()
-        self._calls, self._queue = Calls(self._home, self._wire, source), Queue(self._home, self._wire)
+        self._calls, self._results = Calls(self._home, self._wire, source), Results(self._home)
+        self._queue = Queue(self._home, self._wire, self._results)
+        self._files = Files(self._home, self._wire, self._results, self._queue)
         self._doing = ""
         self._listener: socket.socket | None = None
 
@@ -55,7 +63,8 @@ class Gateway:
     def _answer(self, request: dict[str, Any]) -> None:
         if not self._home.folder.exists():
             raise Missing("Its folder is gone, so the cluster was terminated. Launch it again.")
-        answer = getattr(self if hasattr(self, self._doing) else self._queue, self._doing)(**request)
+        server = next(each for each in (self, self._queue, self._files) if hasattr(each, self._doing))
+        answer = getattr(server, self._doing)(**request)
         if self._doing in _WORK:
             self._home.limits.mark_busy()
         self._wire.send({"done": answer})
@@ -107,7 +116,8 @@ class Gateway:
     def set_limits(self, limits: dict[str, float]) -> None:
         for name, seconds in limits.items():
             self._home.limits.set(name, seconds)
-        self._home.limits.mark_busy()
+        if limits.keys() & {"deadline", "idle"}:
+            self._home.limits.mark_busy()
 
     def ping(self) -> None:
         """Only to show that the connection lives."""
@@ -116,9 +126,11 @@ class Gateway:
         """Only so that the machine counts as busy."""
 
     def status(self) -> dict[str, Any]:
+        jobs = self._queue.list_jobs()  # First, so that the holds are no older than the end of any of these.
+        self._results.review(math.inf if self._results.needs_review() else _AT_STATUS)
         limits, warned = self._home.limits, self._home.warned()
         about = {"idle_for": limits.age("busy"), "guard_age": limits.age("alive"), "holds": limits.holds()}
-        return about | {"use": self._use(), "warned": warned and warned.reason, "jobs": self._queue.list_jobs()}
+        return about | {"use": self._use(), "warned": warned and warned.reason, "jobs": jobs}
 
     def ports(self, count: int) -> list[int]:
         """Free now, and below those that the system hands out by itself, so that they stay free while a job waits."""
@@ -144,34 +156,24 @@ class Gateway:
             return False
         return True
 
-    def put(self, path: str, into: str | None = None) -> None:
-        """A file that is sent to a folder goes `into` it under that name."""
-        target = self._home.place(path)
-        shipping.receive(self._wire, target / into if into and target.is_dir() else target)
-
-    def look(self, path: str) -> dict[str, Any] | None:
-        place = self._home.place(path)
-        if not place.exists():
-            return None
-        return {
-            "folder": place.is_dir(),
-            "name": place.resolve().name,
-            "size": shipping.size_of(shipping.survey(place, skip=shipping.is_broken)),
-        }
-
-    def get(self, path: str) -> None:
-        shipping.send(self._wire, shipping.survey(self._home.place(path), skip=shipping.is_broken))
-
-    def call(self, envs: list[dict[str, str]]) -> dict[str, Any]:
+    def begin_work(self, origin: str) -> None:
+        """Before a call, or before ranks start. `origin` is the notebook's folder."""
+        self._home.require_working()
         self._home.files.mkdir(exist_ok=True)
+        self._results.set_origin(origin)
+
+    def call(self, envs: list[dict[str, str]], origin: str) -> dict[str, Any]:
+        self.begin_work(origin)
         with tempfile.TemporaryDirectory(prefix="call-", dir=self._home.folder, ignore_cleanup_errors=True) as name:
             parcel, results = Path(name, "parcel"), Path(name, "results")
             shipping.receive(self._wire, parcel)
             results.mkdir()
-            outcome = self._calls.run(envs, parcel, results)
+            with self._results.working():
+                outcome = self._calls.run(envs, parcel, results)
             self._wire.send({"results": True})
             shipping.send(self._wire, shipping.survey(results, skip=lambda path: path.suffix != ".pkl"))
-        return outcome
+        self._results.review(_AFTER_CALL, jobs=False)
+        return outcome | {"has_files": FILES in self._home.limits.holds()}
 
     def dissolve(self) -> None:
         """Ends all that this worker runs, and removes its folder."""

@@ -4,6 +4,9 @@ worker.json   how it was set up
 files/        where calls run, and `put` and `get` begin. files/job-N is a job's working folder
 jobs/N/       job.json, state.json, the log, the function and its results
 modules/      the notebook's local modules, by digest
+copies.json   the files that `put` sent and that `get` fetched, which are therefore no unfetched results
+origin.json   the folder of the notebook to which the files that calls wrote belong
+spares/       copies of what `put` sent, for the next job
 """
 
 import contextlib
@@ -16,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from dlnb.core import files
-from dlnb.core.errors import Missing
+from dlnb.core.errors import Missing, Unusable
 from dlnb.workers.agent.limits import Limits
 
 _VERSION = 1
@@ -58,6 +61,7 @@ class JobFolder:
         self.log, self.lock, self.cancel = (self.folder / name for name in ("log", "lock", "cancel"))
         self.journal, self.stop = self.folder / "journal", self.folder / "stop"  # For a job that keeps and heeds them.
         self.signed = self.folder / "signed.json"  # Presigned addresses, which are removed when the job ends.
+        self.before = self.folder / "before.json"  # The files in its working folder when it began.
         self.mark = home.mark(f"job-{number}")
 
     @cached_property
@@ -106,12 +110,21 @@ class Home:
         return [JobFolder(self, number) for number in numbers]
 
     def warned(self) -> Warned | None:
+        if self.limits.is_fetch_only():  # Its deadline is the one at which it stopped.
+            return None
         if self.spot_notice.exists():
             return Warned("AWS is taking the spot instance back", 70)
         deadline, lead = self.limits.get("deadline"), self.settings["lead"]
         if deadline and (left := deadline - time.time()) < lead:
             return Warned("the cluster is about to reach its max_time", max(0, 0.6 * left))
         return None
+
+    def require_working(self) -> None:
+        if self.limits.is_fetch_only():
+            raise Unusable(
+                "It had stopped, and was started again only so that its results can be fetched. "
+                "Terminate the cluster, which fetches them, and launch it again."
+            )
 
     def place(self, path: str) -> Path:
         """A path that the user gave."""

@@ -15,6 +15,7 @@ import psutil
 
 from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.results import Results
 from dlnb.workers.agent.use import Meter
 from dlnb.workers.masks import Mask
 from dlnb.workers.wire import Wire, over_standard_streams
@@ -66,13 +67,15 @@ class Keeper:
         processes.keep_freed_memory()
         address = self._home.settings["address"] if self._home else "127.0.0.1"
         threading.Thread(target=self._watch, daemon=True).start()
-        with contextlib.suppress(OSError, EOFError):
-            self._wire.send({"gpus": len(self._meter.cards), "address": address})
-            while "end" not in (received := self._wire.receive())[0]:
-                self._heard = time.monotonic()
-                self._obey(*received)
-            self._end()
-        self._part()
+        # The worker counts as holding results for as long as its ranks could still write rescue files.
+        with Results(self._home).working() if self._home else contextlib.nullcontext():
+            with contextlib.suppress(OSError, EOFError):
+                self._wire.send({"gpus": len(self._meter.cards), "address": address})
+                while "end" not in (received := self._wire.receive())[0]:
+                    self._heard = time.monotonic()
+                    self._obey(*received)
+                self._end()
+            self._part()
 
     def _obey(self, message: dict[str, Any], body: bytearray) -> None:
         if "to" in message:

@@ -25,17 +25,18 @@ class Limits:
         with contextlib.suppress(OSError):
             (self.folder / "busy").touch()
 
-    def hold(self, job: int) -> None:
-        """Being idle no longer ends the machine."""
+    def hold(self, job: int | str) -> None:
+        """The machine has the only copy of a result: a job's, or under a name, of other files."""
         (self.folder / "holds").mkdir(parents=True, exist_ok=True)
         (self.folder / "holds" / str(job)).touch()
 
-    def release(self, job: int) -> None:
+    def release(self, job: int | str) -> None:
         self.mark_busy()
         (self.folder / "holds" / str(job)).unlink(missing_ok=True)
 
-    def holds(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("holds/[0-9]*"))
+    def holds(self) -> list[int | str]:
+        names = [path.name for path in self.folder.glob("holds/*")]
+        return [*sorted(int(name) for name in names if name.isdigit()), *(name for name in names if not name.isdigit())]
 
     def is_fetch_only(self) -> bool:
         """Whether the machine had stopped, and was started again so that its results can be fetched."""

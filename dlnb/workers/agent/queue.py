@@ -5,19 +5,24 @@ import time
 from typing import Any
 
 from dlnb.core.errors import Missing
-from dlnb.workers import shipping
+from dlnb.workers import placing, shipping
 from dlnb.workers.agent.home import Home, JobFolder, claimed, write
+from dlnb.workers.agent.results import Results
 from dlnb.workers.statuses import ENDED
 from dlnb.workers.wire import Wire
 
 
 class Queue:
-    def __init__(self, home: Home, wire: Wire) -> None:
-        self._home, self._wire = home, wire
+    def __init__(self, home: Home, wire: Wire, results: Results) -> None:
+        self._home, self._wire, self._results = home, wire, results
 
     def stage(self, number: int, spec: dict[str, Any], private: dict[str, Any]) -> None:
         """Takes all that a job needs. It is no job until `enqueue`, so an upload that breaks off starts nothing."""
+        self._home.require_working()
+        self._results.set_origin(spec["about"]["origin"])  # A detached run's ranks work in the folder of calls.
         job = JobFolder(self._home, number)
+        if job.work.exists() and not job.folder.exists():  # A call or `put` has used the name.
+            job.work.rename(placing.unused(placing.tagged(job.work, "replaced")))
         for folder in (job.folder, job.work):
             shutil.rmtree(folder, ignore_errors=True)
         shipping.receive(self._wire, job.folder / "parcel")
@@ -62,25 +67,17 @@ class Queue:
                 job.end("cancelled")
 
     def fetch(self, number: int) -> None:
-        results = self._existing(number).folder / "results"
-        results.mkdir(exist_ok=True)
-        shipping.send(self._wire, shipping.survey(results, skip=lambda path: path.suffix != ".pkl"))
+        """Its returned values, its log and its journal."""
+        job = self._existing(number)
+        found = [path for path in (*job.folder.glob("results/*.pkl"), job.log, job.journal) if path.exists()]
+        entries = [shipping.Entry(path.name, path, path.stat().st_size) for path in found]
+        shipping.send(self._wire, [shipping.Entry(".", job.folder, None), *entries])
 
     def release(self, number: int) -> None:
-        self._existing(number).update(fetched=True)
-        self._settle(self._existing(number))
-
-    def got(self, path: str) -> None:
-        """The notebook has a copy of `path`, so what was stranded in it is no longer."""
-        place = self._home.place(path).resolve()
-        for job in map(self._existing, self._home.limits.holds()):
-            if stranded := job.state().get("stranded"):
-                job.update(stranded=[n for n in stranded if not (job.work / n).resolve().is_relative_to(place)])
-                self._settle(job)
-
-    def _settle(self, job: JobFolder) -> None:
-        if job.state().get("fetched") and not job.state().get("stranded"):
-            self._home.limits.release(job.number)
+        """The notebook's machine has what `fetch` sends, and the job's local outputs."""
+        job = self._existing(number)
+        job.update(fetched=True)
+        self._results.review_job(job)
 
     def _existing(self, number: int) -> JobFolder:
         job = JobFolder(self._home, number)

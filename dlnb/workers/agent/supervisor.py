@@ -38,7 +38,9 @@ class Supervisor:
         self._home.limits.hold(self._job.number)
         try:
             outcome = _outcome("failed", "Its supervisor died, or the machine restarted.")
-            if not orphaned:
+            if orphaned and self._home.limits.is_fetch_only():
+                outcome = _outcome("stopped", "Its worker stopped while it ran.")
+            elif not orphaned:
                 self._gang = Gang(self._spec["gang"])
                 outcome = self._work()
         except Exception as error:

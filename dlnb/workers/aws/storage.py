@@ -106,6 +106,13 @@ class _Signer:
             return {
                 "url": url,
                 "signed": client.generate_presigned_post(bucket, key + "${filename}", ExpiresIn=seconds),
+                # So that the worker can see, when the job has ended, whether something else is there by then.
+                "listings": [
+                    client.generate_presigned_url(
+                        "list_objects_v2", {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 2}, seconds
+                    )
+                    for prefix in (key, f"{key}/")
+                ],
             }
         signed = {
             name: client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": each}, seconds)

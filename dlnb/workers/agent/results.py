@@ -1,0 +1,231 @@
+"""What counts as a result on a worker, and whether this worker has the only copy of any.
+
+A result is a job's returned value, an output that is neither fetched nor in S3, or any other file that work wrote in a
+working folder. Caches are not results, and nor are files that are as `put` sent them or as `get` fetched them.
+
+The worker's holds follow from that. While a call or ranks run, it holds "files" whatever they have written so far.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from dlnb.core.errors import Missing
+from dlnb.workers import shipping
+from dlnb.workers.agent.caches import Caches
+from dlnb.workers.agent.home import Home, JobFolder, read, write
+from dlnb.workers.placing import Stamp, stamp_of
+from dlnb.workers.statuses import CHECKPOINT, ENDED, FILES, UNSENT
+
+_QUICK_TO_READ = 1 << 18  # Bytes of JSON.
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Results:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        # While work runs it has a shared lock on this file. It leaves a token in it, which a review removes.
+        self._working = home.folder / "working.lock"
+        self._copies_file, self._origin = home.folder / "copies.json", home.folder / "origin.json"
+        self._loaded: tuple[Any, dict[str, Any]] = None, {"sent": {}, "fetched": {}}
+        self._limit = math.inf
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around work that runs in the folder of calls."""
+        with self._locked(self._working, shared=True) as lock:
+            os.pwrite(lock, secrets.token_bytes(8), 0)
+            self._home.limits.hold(FILES)
+            yield
+
+    def origin(self) -> str | None:
+        """The folder of the notebook whose work wrote the files in the folder of calls."""
+        return read(self._origin)["folder"] if self._origin.exists() else None
+
+    def set_origin(self, folder: str) -> None:
+        """Files that are still unfetched stay with the notebook that they have."""
+        if (origin := self.origin()) != folder and not (origin and FILES in self._home.limits.holds()):
+            write(self._origin, {"folder": folder})
+
+    def stamps(self, paths: Iterable[Path]) -> dict[str, Stamp]:
+        return {self._key(path): stamp_of(path) for path in paths}
+
+    def record(self, how: str, stamps: dict[str, Stamp]) -> None:
+        """The notebook's machine has these files, since they were "sent" from it or "fetched" to it."""
+        with self._locked(self._home.folder / "copies.lock"):
+            copies = self._copies()
+            write(self._copies_file, {"sent": copies["sent"], "fetched": copies["fetched"], how: copies[how] | stamps})
+        touched = {PurePosixPath(key).parts[0] for key in stamps}
+        self.review(jobs=False)
+        for job in self._ended_jobs():
+            if job.work.name in touched:
+                job.update(stranded=self.stranded(job, job.state()))
+                self.review_job(job)
+
+    def has_copy(self, file: Path) -> bool:
+        """Whether nothing is lost with this file."""
+        root = self._home.files.resolve()
+        caches, key = self.caches(root), self._key(file)
+        if any(stamp_of(file) == self._copies()[how].get(key) for how in ("sent", "fetched")):
+            return True
+        return any(folder in caches for folder in file.parents if root in folder.parents)
+
+    def review(self, seconds: float = math.inf, jobs: bool = True) -> None:
+        """Makes the holds true. What can't be looked at within `seconds` keeps the hold that it has."""
+        self._limit = time.monotonic() + seconds
+        try:
+            with contextlib.suppress(_OutOfTime):
+                self._review_files()
+                for job in self._ended_jobs() if jobs else ():
+                    self.review_job(job)
+        finally:
+            self._limit = math.inf
+
+    def needs_review(self) -> bool:
+        """Whether work has run since the last whole review."""
+        return self._working.exists() and bool(self._working.stat().st_size)
+
+    def _review_files(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # Work is running, and has its hold.
+            with self._locked(self._working, wait=False) as lock:
+                token = os.pread(lock, 8, 0)
+            holds = any(self.of_calls())  # Without the lock, so that no call waits for this.
+            with self._locked(self._working, wait=False) as lock:
+                if os.pread(lock, 8, 0) == token:
+                    self._set_hold(FILES, holds)
+                    os.ftruncate(lock, 0)
+
+    def review_job(self, job: JobFolder) -> None:
+        state = job.state()
+        self._set_hold(job.number, awaits_wait(job, state) or any(self.of_job(job, state)))
+
+    def _set_hold(self, name: int | str, holds: bool) -> None:
+        limits = self._home.limits
+        if holds != (name in limits.holds()):
+            (limits.hold if holds else limits.release)(name)
+
+    def of_calls(self, also_fetched: bool = False) -> Iterator[str]:
+        """The unfetched files in the folder of calls."""
+        root = self._home.files
+        return self._unfetched(root, self.walk(root, self.is_jobs), {}, also_fetched)
+
+    def of_job(self, job: JobFolder, state: dict[str, Any], also_fetched: bool = False) -> Iterator[str]:
+        """The unfetched files in its working folder that `wait` does not fetch."""
+        unsent = [name for name in job.spec["outputs"] if name in state.get("stranded", ())]
+        for name in unsent:
+            entries = shipping.survey(job.work / name, name, shipping.is_broken) if (job.work / name).exists() else []
+            for entry in entries:
+                if entry.size is not None and (also_fetched or not self._is_fetched(entry.path)):
+                    yield entry.name
+        if not job.before.exists():  # It never began.
+            return
+        outputs = set(state.get("present", ()))
+        if job.spec["about"].get("led") and CHECKPOINT in outputs:
+            outputs.add(UNSENT)  # S3 has the same.
+        before = self._load(job.before, lambda path: json.loads(path.read_bytes()))
+        yield from self._unfetched(job.work, self.walk(job.work, outputs.__contains__), before, also_fetched)
+
+    def stranded(self, job: JobFolder, state: dict[str, Any]) -> list[str]:
+        """The same, by the output or the topmost folder that each file is in."""
+        outputs = job.spec["outputs"]
+        paths = map(PurePosixPath, self.of_job(job, state))
+        return sorted({next(filter(path.is_relative_to, outputs), path.parts[0]) for path in paths})
+
+    def to_rescue(self, job: JobFolder | None) -> list[shipping.Entry]:
+        """The unfetched files. Those that were fetched come again if they share a folder with one, to keep it whole."""
+
+        def names(also_fetched: bool) -> Iterator[str]:
+            return self.of_job(job, job.state(), also_fetched) if job else self.of_calls(also_fetched)
+
+        root, chosen = job.work if job else self._home.files, set(names(False))
+        if folders := {PurePosixPath(name).parent for name in chosen} - {PurePosixPath()}:
+            chosen.update(name for name in names(True) if PurePosixPath(name).parent in folders)
+        return [shipping.Entry(name, root / name, (root / name).stat().st_size) for name in sorted(chosen)]
+
+    def is_jobs(self, name: str) -> bool:
+        """Whether this name in the folder of calls is a job's working folder."""
+        found = re.fullmatch(r"job-(\d+)", name)
+        return bool(found and JobFolder(self._home, int(found[1])).folder.exists())
+
+    def caches(self, root: Path) -> Caches:
+        try:
+            return Caches(root, dict(os.environ) | self._home.env())
+        except Missing:  # The cluster's `env` was lost in a restart, which must not keep results from being fetched.
+            return Caches(root, os.environ)
+
+    def walk(self, root: Path, skip: Callable[[str], bool] = lambda name: False) -> Iterator[tuple[str, Stamp]]:
+        """The files in a working folder, without caches and links."""
+        caches, waiting = self.caches(root), [""]
+        while waiting:
+            prefix = waiting.pop()
+            # Work may remove what was just listed, or may have made a folder that its own user can't open.
+            with contextlib.suppress(FileNotFoundError, PermissionError), os.scandir(root / prefix) as entries:
+                for entry in entries:
+                    if time.monotonic() > self._limit:
+                        raise _OutOfTime
+                    if skip(name := prefix + entry.name):
+                        continue
+                    with contextlib.suppress(FileNotFoundError, PermissionError):
+                        if entry.is_file(follow_symlinks=False):
+                            yield name, [entry.stat().st_size, entry.stat().st_mtime_ns]
+                        elif entry.is_dir(follow_symlinks=False) and Path(entry.path) not in caches:
+                            waiting.append(f"{name}/")
+
+    def _unfetched(
+        self, root: Path, found: Iterable[tuple[str, Stamp]], before: dict[str, Stamp], also_fetched: bool
+    ) -> Iterator[str]:
+        copies, prefix = self._copies(), "" if root == self._home.files else f"{root.name}/"
+        for name, stamp in found:
+            fetched = None if also_fetched else copies["fetched"].get(prefix + name)
+            if stamp not in (before.get(name), copies["sent"].get(prefix + name), fetched):
+                yield name
+
+    def _is_fetched(self, file: Path) -> bool:
+        return bool(self._copies()["fetched"].get(self._key(file)) == stamp_of(file))
+
+    def _key(self, file: Path) -> str:
+        return os.path.relpath(file.resolve(), self._home.files.resolve())
+
+    def _copies(self) -> dict[str, Any]:
+        if self._copies_file.exists():
+            version = self._copies_file.stat().st_ino, stamp_of(self._copies_file)
+            if version != self._loaded[0]:
+                self._loaded = version, self._load(self._copies_file, read)
+        return self._loaded[1]
+
+    def _load(self, path: Path, load: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+        if self._limit < math.inf and path.stat().st_size > _QUICK_TO_READ:
+            raise _OutOfTime
+        return load(path)
+
+    def _ended_jobs(self) -> Iterator[JobFolder]:
+        return (job for job in self._home.jobs() if job.state()["status"] in ENDED)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _locked(path: Path, shared: bool = False, wait: bool = True) -> Iterator[int]:
+        import fcntl
+
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            yield lock
+        finally:
+            os.close(lock)
+
+
+def awaits_wait(job: JobFolder, state: dict[str, Any]) -> bool:
+    """Whether it has a returned value or a local output that is not fetched."""
+    places = job.spec["about"]["outputs"]
+    has_local = any(not places[name].startswith("s3://") for name in state.get("present", ()))
+    return not state.get("fetched") and (has_local or any(job.folder.glob("results/*.pkl")))

@@ -1,0 +1,141 @@
+"""Gives a job its own copy of the files in the folder of calls, so that it can't change them for the next job.
+
+Permissions would not do, since root ignores them. Jobs run one at a time, so the copies that a job leaves unchanged
+are handed on to the next: a data set is copied once, and takes twice its size however many jobs read it.
+
+A file for whose copy the disk has no room is hard-linked. If a job then writes into it, the file becomes that job's
+alone, and later jobs refuse to start until it is sent again.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from dlnb.core.units import format_size
+from dlnb.workers import shipping
+from dlnb.workers.agent.home import Home, JobFolder, read, write
+from dlnb.workers.agent.results import Results
+from dlnb.workers.events import some
+from dlnb.workers.placing import stamp_of
+
+_SHARE_OF_ROOM = 0.5  # Of the free disk, what the copies may take. The rest is for the job's own files.
+_SLOW = 1 << 30  # Bytes whose copying takes long enough to be mentioned.
+
+
+def provide(home: Home, job: JobFolder) -> None:
+    _refuse_after_damage(home)
+    results, spares = Results(home), home.folder / "spares"
+    spares.mkdir(exist_ok=True)
+    shared = [
+        path
+        for path in home.files.iterdir()
+        if not ((job.work / path.name).exists() or path.name in job.spec["outputs"] or results.is_jobs(path.name))
+    ]
+    versions = {name: _version(home.files, name) for name in _lay_out(home, job, results, shared)}
+    for stale in {path.name for path in spares.iterdir()} - set(versions.values()):
+        (spares / stale).unlink()
+    sizes = {name: (home.files / name).stat().st_size for name in versions if not (spares / versions[name]).exists()}
+    linked = _without_room(home, results, sizes)
+    if (size := sum(sizes[name] for name in sizes.keys() - linked)) > _SLOW:
+        print(f"dlnb: copying {format_size(size)} of the workers' files for this job. Later jobs use the same copy.")
+    if linked:
+        print(f"dlnb: the disk has no room for a copy of {some(sorted(linked))}, so this job must not write there.")
+    given = {}
+    for name, version in versions.items():
+        if name in linked:
+            (job.work / name).hardlink_to(home.files / name)
+        elif name in sizes:
+            shutil.copy2(home.files / name, job.work / name)
+        else:
+            (spares / version).rename(job.work / name)
+        given[name] = {"version": None if name in linked else version, "state": _state(job.work / name)}
+    write(job.folder / "shared.json", {"files": given})
+
+
+def take_back(home: Home, job: JobFolder) -> list[str]:
+    """After the job, links take the place of the unchanged copies. Returns the shared files that the job wrote into."""
+    if not (job.folder / "shared.json").exists():
+        return []
+    damaged = []
+    for name, given in read(job.folder / "shared.json")["files"].items():
+        own, shared = job.work / name, home.files / name
+        if given["version"] is None and _was_written_into(shared, given["state"]):
+            damaged.append(name)
+            _hand_over(shared, own)
+        elif _state(own) == given["state"] and not any(map(PurePosixPath(name).is_relative_to, job.spec["outputs"])):
+            if given["version"] and own.stat().st_nlink == 1:  # With a second name, it may be part of a result.
+                own.rename(home.folder / "spares" / given["version"])
+            else:
+                own.unlink()
+            own.symlink_to(shared)
+        elif given["version"] is None and _state(own) == given["state"]:  # An output must not change with a later job.
+            with shipping.draft_for(own) as draft:
+                Path(shutil.copy2(own, draft)).replace(own)
+    return damaged
+
+
+def _lay_out(home: Home, job: JobFolder, results: Results, paths: list[Path]) -> Iterator[str]:
+    """Makes the folders and the links, and yields the files that need copies. All work shares the caches."""
+    caches, root = results.caches(home.files), home.files.resolve()
+    while paths:
+        path = paths.pop()
+        name = str(path.relative_to(home.files))
+        if path.name == "__pycache__" or path.name.startswith((shipping.PARTIAL, ".rescue-")):
+            continue
+        if path.is_symlink():
+            target = path.resolve()
+            inside = root in target.parents and not results.is_jobs(target.relative_to(root).parts[0])
+            (job.work / name).symlink_to(job.work / target.relative_to(root) if inside else target)
+        elif path.is_file():
+            yield name
+        elif path.is_dir() and path not in caches:
+            (job.work / name).mkdir()
+            paths += path.iterdir()
+        else:
+            (job.work / name).symlink_to(path)
+
+
+def _without_room(home: Home, results: Results, sizes: dict[str, int]) -> set[str]:
+    """The largest files, as far as needed. The only copy of a file is never among them."""
+    excess, linked = sum(sizes.values()) - shutil.disk_usage(home.files).free * _SHARE_OF_ROOM, set()
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        if excess > 0 and results.has_copy(home.files / name):
+            excess -= sizes[name]
+            linked.add(name)
+    return linked
+
+
+def _version(folder: Path, name: str) -> str:
+    about = (folder / name).stat()
+    return hashlib.sha256(repr((name, about.st_ino, about.st_size, about.st_ctime_ns)).encode()).hexdigest()[:32]
+
+
+def _state(path: Path) -> list[int] | None:
+    if path.is_symlink() or not path.is_file():
+        return None
+    return [path.stat().st_ino, path.stat().st_mode, *stamp_of(path)]
+
+
+def _was_written_into(shared: Path, before: list[int]) -> bool:
+    """A file that `put` has replaced meanwhile has another inode."""
+    now = _state(shared)
+    return now is not None and now[0] == before[0] and now[2:] != before[2:]
+
+
+def _hand_over(shared: Path, own: Path) -> None:
+    if os.path.lexists(own):
+        shared.unlink()
+    else:
+        own.parent.mkdir(parents=True, exist_ok=True)
+        shared.rename(own)
+
+
+def _refuse_after_damage(home: Home) -> None:
+    for earlier in home.jobs():
+        if missing := [name for name in earlier.state().get("damaged", ()) if not (home.files / name).exists()]:
+            raise OSError(
+                f"Job {earlier.number} changed {some(missing)}, and the disk had no room to keep the original. "
+                "Send it again with cluster.put, or use workers with a larger disk."
+            )
