@@ -3,13 +3,17 @@
 import contextlib
 import json
 import os
+import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from dlnb.core import files
 
 FOLDER = "DLNB_ROSTER"  # The server sets this variable, and its kernels inherit it.
 _KIND, _VERSION = "dlnb roster entry", 1
+_OUTPUT_KIND, _OUTPUT_VERSION = "dlnb roster output", 1
 
 
 @dataclass
@@ -23,6 +27,19 @@ class Entry:
     done: int = 0
     total: int | None = None
     words: str = ""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run of a cell that showed a view."""
+
+    kernel: str
+    pid: int
+    request: str  # The id of the message that ran it.
+    cell: str  # Its id in the notebook.
+    code: str
+    number: int
+    began: float  # When the view appeared.
 
 
 class Roster:
@@ -60,6 +77,29 @@ class Roster:
         for suffix in ("json", "stop"):
             with contextlib.suppress(OSError):
                 self._path(entry, suffix).unlink()
+
+    def post_output(self, name: str, origin: Origin, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        body = {"origin": asdict(origin), "written": time.time(), "data": data, "metadata": metadata}
+        with contextlib.suppress(OSError):
+            files.replace(self._output_path(name, origin), files.document(_OUTPUT_KIND, _OUTPUT_VERSION, body), False)
+
+    def remove_output(self, name: str, origin: Origin) -> None:
+        with contextlib.suppress(OSError):
+            self._output_path(name, origin).unlink()
+
+    def outputs(self, kernel: str, is_alive: Callable[[int], bool]) -> list[dict[str, Any]]:
+        """Of the views of one kernel, in the order in which they appeared. Removes those of any ended process."""
+        found = []
+        for path in self.folder.glob("*.output"):
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                if not is_alive(int(path.name.partition("-")[0])):
+                    path.unlink()
+                elif (post := files.read_document(path, _OUTPUT_KIND, _OUTPUT_VERSION))["origin"]["kernel"] == kernel:
+                    found.append(post)
+        return sorted(found, key=lambda post: (post["origin"]["began"], post["metadata"]["dlnb"]["id"]))
+
+    def _output_path(self, name: str, origin: Origin) -> Path:
+        return self.folder / f"{origin.pid}-{name}.output"
 
     def _path(self, entry: Entry, suffix: str) -> Path:
         return self.folder / f"{entry.id}.{suffix}"

@@ -3,6 +3,8 @@
 from typing import Any
 
 from dlnb.pipeline import plan, schedule
+from dlnb.pipeline.run import last_run
+from dlnb.ui import statement
 from dlnb.ui.line import Flag
 from dlnb.ui.magic import PROGRESS, Magic
 
@@ -19,8 +21,8 @@ returns its own loss. Values are Python expressions. Choices, names, paths, size
 are written as they are, with {expression} to compute one.
 
 The result is in your own model and optimizer. The run has losses, history, status, plan,
-optimizer, plot(), wait() and stop(). An interrupt ends it at the step's end, and leaves it
-in dlnb.last_run(). From plain Python, call dlnb.fit.
+optimizer, plot(), wait() and stop(). An interrupt ends it at the step's end. Your variable
+gets an interrupted or failed run too, and so does dlnb.last_run(). From plain Python, call dlnb.fit.
 """
 _AUTO = ("auto",)
 _ENGINES = ("threads", "distributed")
@@ -97,7 +99,16 @@ _FLAGS = (
 def _fit(*args: Any, plan: bool = False, **keywords: Any) -> Any:
     from dlnb.pipeline import api  # Imports torch, which loading the extension must not.
 
-    return (api.plan if plan else api.fit)(*args, **keywords)
+    if plan:
+        return api.plan(*args, **keywords)
+    running, earlier = statement.current(), last_run()
+    try:
+        return api.fit(*args, **keywords)
+    except BaseException:
+        # The error must go on, to stop Run All. But the variable must not be left with the run before this one.
+        if running and (run := last_run()) and run is not earlier and run.status != "running":
+            running.assign(run)
+        raise
 
 
 GPIPE = Magic("gpipe", _ABOUT, "%gpipe model loader", ("MODEL", "DATA"), _FLAGS)

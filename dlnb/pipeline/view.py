@@ -1,5 +1,6 @@
 """Shows a run's events."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,18 +9,23 @@ from typing import TYPE_CHECKING, Any
 from dlnb.core.errors import Notice
 from dlnb.core.events import Ended, Event, Noted, Printed, Started
 from dlnb.core.interrupts import in_main_thread
-from dlnb.ui import static_output
+from dlnb.ui import statement, static_output
 from dlnb.ui.board import Board
 from dlnb.ui.live import Live
 from dlnb.ui.stopping import Background
 from dlnb.ui.training import TrainingBoard
+from dlnb.ui.words import words
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class View:
-    def __init__(self, progress: Any, background: bool) -> None:
+    def __init__(self, progress: Any, background: bool, saves: bool = False) -> None:
+        """`saves` is whether the run keeps a checkpoint."""
+        running = statement.take()
+        self._variable = running.target if running else ""
+        self._resuming = _resuming(running) if saves else []
         self._live = Live(TrainingBoard(), progress)
         self._background, self._unheard = background, background and not progress
 
@@ -28,11 +34,17 @@ class View:
             self._live.slot.waiting("Planning: trying and timing the model …") if self._live.in_cell else nullcontext()
         )
 
-    def open(self, events: Iterable[Event], stop: Callable[[], object] | None = None) -> None:
-        """`stop` is for where an interrupt would not reach the run."""
+    def open(self, events: Iterable[Event], stop: Callable[[], object] | None = None, cluster: str = "") -> None:
+        """`stop` is for where an interrupt would not reach the run. `cluster` is where a detached job runs."""
         apart = stop and (self._background or not in_main_thread())
-        background = Background(stop, "run.stop() stops it") if stop and apart else None
-        self._live.open([event for event in events if not self._diverted(event)], background)
+        hint = f"{self._variable}.stop() stops it" if self._variable else "The run's stop() stops it"
+        background = Background(stop, hint) if stop and apart else None
+        if cluster:
+            found = "The job goes on without a kernel. This shows it:", f"%load_ext dlnb\ndlnb.last_run({cluster!r})"
+            onward = [found]
+        else:
+            onward = [("While its kernel lives, this shows the latest run:", "dlnb.last_run()"), *self._resuming]
+        self._live.open([event for event in events if not self._diverted(event)], background, onward=onward)
 
     def emit(self, event: Event) -> None:
         if not self._diverted(event):
@@ -59,6 +71,21 @@ class View:
             warnings.warn(event.text, Notice, stacklevel=1)
             return True
         return False
+
+
+def _resuming(running: statement.Statement | None) -> list[tuple[str, str]]:
+    how = "In a new kernel, make the model and the data again. Then"
+    if running is None:
+        return [(f"{how} call dlnb.fit as before, with resume=True, to go on from the last save.", "")]
+    given = words(running.line)
+    for index, word in enumerate(given):
+        if re.fullmatch(r"--(no[-_])?resume(=.*)?", word):
+            # A word after the flag is its value, unless MODEL or DATA is still to come.
+            has_value = word == "--resume" and index >= 2 and not "".join(given[index + 1 : index + 2]).startswith("--")
+            del given[index : index + 1 + has_value]
+            break
+    line = f"{running.target} = " * bool(running.target) + f"%gpipe {' '.join(given)} --resume"
+    return [(f"{how} this goes on from the last save:", line)]
 
 
 def planned(started: Started, notes: Iterable[Noted]) -> Board:

@@ -6,6 +6,7 @@ from dlnb.ui.board import ACTIONS, Board
 
 # The server drops messages during a flood of prints, and a new view of the widget starts empty.
 _SNAPSHOT_EVERY = 10
+_LOADING = 8  # The widget's script may load too late for the first frames, so these are snapshots too.
 
 
 class Frames:
@@ -16,8 +17,8 @@ class Frames:
         self._parts: dict[str, Any] = {}
         self._sent: dict[str, tuple[int, int]] = {}  # A line's stride and length.
 
-    def next(self, board: Board) -> dict[str, Any]:
-        snapshot = self._number % _SNAPSHOT_EVERY == 0
+    def next(self, board: Board, stop: str = "") -> dict[str, Any]:
+        snapshot = self._number % _SNAPSHOT_EVERY == 0 or self._number < _LOADING
         if snapshot:
             self._parts, self._sent = {}, {}
         specs, lines, axis = [], {}, None
@@ -34,6 +35,7 @@ class Frames:
             axis = chart.axis or axis
         gantt = board.gantt()
         parts = {
+            "stop": stop,
             "top": board.top(),
             "bottom": board.bottom(),
             "detail": board.detail(),

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, Notice, suggest
 from dlnb.core.interrupts import deferred
-from dlnb.ui import static_output, surfaces
+from dlnb.ui import markup, static_output, surfaces
 from dlnb.ui.board import Board
+from dlnb.ui.markup import Onward
 from dlnb.ui.stopping import Background, Control
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_AGAIN = [("Run the cell again.", "")]
 
 
 class Live:
@@ -33,23 +36,28 @@ class Live:
         self._control: Control | None = None
         self._painter: threading.Thread | None = None
 
-    def open(self, events: Iterable[Any], background: Background | None = None, listed: bool = True) -> None:
-        """If `listed`, the side panel has it, whether or not the cell shows it."""
+    def open(
+        self, events: Iterable[Any], background: Background | None = None, listed: bool = True, onward: Onward = ()
+    ) -> None:
+        """If `listed`, the side panel has it, whether or not the cell shows it.
+
+        A notebook that is saved before the end shows the ways `onward`.
+        """
         try:
             with deferred():
-                self._open(events, background, listed)
+                self._open(events, background, listed, onward or _AGAIN)
         except BaseException:
             self.close()
             self.slot.clear()  # Or it would say "running" for good.
             raise
 
-    def _open(self, events: Iterable[Any], background: Background | None, listed: bool) -> None:
+    def _open(self, events: Iterable[Any], background: Background | None, listed: bool, onward: Onward) -> None:
         self._events.extend(events)
         control = self._control = Control(background) if listed else None
         with self.current() as board:
             if self._progress:
                 stop = control.html() if control else ""
-                self._surface = surfaces.choose(board, self._progress == "plain", self.slot, stop)
+                self._surface = surfaces.choose(board, self._progress == "plain", self.slot, stop, onward)
         self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
         self._painter.start()
 
@@ -71,14 +79,16 @@ class Live:
 
     @property
     def is_in_this_cell(self) -> bool:
-        return surfaces.is_this_cell(self._cell)
+        return surfaces.is_this_cell(self._cell) and not self.slot.was_cleared
 
     def bundle(self) -> dict[str, str]:
         """A result's rich display, but not in the cell that shows it already."""
         if self.is_in_this_cell:
             return {}
         with self.current() as board:
-            return static_output.bundle(board, static_output.picture(board))
+            shown = static_output.bundle(board, static_output.picture(board))
+        is_running = self._painter and not self._closing.is_set()
+        return {**shown, "text/html": markup.dated(shown["text/html"])} if is_running else shown
 
     @contextmanager
     def current(self) -> Iterator[Board]:

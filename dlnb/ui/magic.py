@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from dlnb.core.errors import BadValue, Error, Refusal, user_frames, with_notes
-from dlnb.ui import completion
+from dlnb.ui import completion, statement
 from dlnb.ui.line import Flag, parse
 from dlnb.ui.words import words
 
@@ -34,8 +34,13 @@ class Magic:
                 if "--out" in words(line):
                     raise BadValue(f"There is no flag --out. Write NAME = %{self.name} ...")
                 args, keywords = parse(line, self.positionals, self.flags, {**shell.user_ns, **(local_ns or {})})
-            with self.errors():
-                return function(*args, **keywords)
+            with self.errors(), statement.running(line) as running:
+                try:
+                    return function(*args, **keywords)
+                except KeyboardInterrupt as error:
+                    if running.keeps_an_earlier_value:
+                        error.add_note(f"The variable {running.target} still has its earlier value.")
+                    raise
 
         self._install(shell, magic, "line")
 

@@ -3,6 +3,8 @@
 Styles are inline and colours inherited, since notebook viewers drop style sheets and have dark themes.
 """
 
+import re
+import time
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -15,6 +17,10 @@ _STATUS |= {"up": GREEN, "launching": BLUE, "half launched": ORANGE, "degraded":
 _FAINT = "rgba(128,128,128,0.25)"
 _MUTED = "opacity:0.72"
 _NO_MATH = "mathjax_ignore tex2jax_ignore"  # Or what stands between two dollar signs is set as a formula.
+
+Onward = Sequence[
+    tuple[str, str]
+]  # Ways to go on from a view that has lost its kernel: some words, and a line of code.
 
 
 def result(inside: str) -> str:
@@ -37,6 +43,33 @@ def stop(run: str, hint: str) -> str:
     words = f'<span class="dlnb-hint" style="{_MUTED};font-size:11px">{escape(hint)}</span>'
     # Raised, since muted text beside it is painted later, and would take the click.
     return f'<div style="float:right;margin-left:8px;position:relative;z-index:1">{button}{words}</div>'
+
+
+def onward(ways: Onward) -> str:
+    """For a live view, since a notebook that is saved now will show it as it is now."""
+    first = small(f"As of {time.strftime('%H:%M:%S %Z on %d %b %Y')}. If this view no longer moves:")
+    return first + "".join(small(words) + (code(line) if line else "") for words, line in ways)
+
+
+def dated(html: str) -> str:
+    """With a status that says when it was true, for output that may be seen long after."""
+    return re.sub(r'(class="dlnb-status"[^>]*>[^<]*)', rf"\1 at {time.strftime('%H:%M:%S')}", html)
+
+
+def copy(name: str, html: str) -> str:
+    """`html` as the static copy of the widget in the next output."""
+    # Its parts get other classes than the widget's, so that a selector finds each part once.
+    html = re.sub(r'class="dlnb-(?!stop|hint)', 'class="dlnb-copy-', dated(html))
+    # Where the widget can't be drawn, JupyterLab puts the bare words "model not found" in its place.
+    after = f".jp-OutputArea-child:has(> * > .dlnb-copy-{name}) + .jp-OutputArea-child"
+    failed = f'{after}:has(> [data-mime-type*="widget-view"]):not(:has(> [data-mime-type] > *))'
+    return f'<div class="dlnb-copy dlnb-copy-{name}"><style>{failed}{{display:none}}</style>{html}</div>'
+
+
+def cover(name: str) -> str:
+    """Hides that copy, and the row of JupyterLab's that holds it."""
+    selectors = (f".dlnb-copy-{name}", f".jp-OutputArea-child:has(> * > .dlnb-copy-{name})")
+    return f"<style>{''.join(each + '{display:none}' for each in selectors)}</style>"
 
 
 def badge(facts: Sequence[str], kind: str, explanation: str) -> str:

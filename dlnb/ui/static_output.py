@@ -3,7 +3,7 @@
 import base64
 from html import escape
 
-from dlnb.ui import markup
+from dlnb.ui import markup, sketch
 from dlnb.ui.board import Board
 
 
@@ -15,11 +15,20 @@ def picture(board: Board) -> str:
     return base64.b64encode(figure.png(drawing)).decode() if drawing.axes else ""
 
 
-def bundle(board: Board, png: str, stop: str = "") -> dict[str, str]:
+def bundle(board: Board, png: str, stop: str = "", onward: str = "") -> dict[str, str]:
     """Viewers show the HTML. The bare picture is for those that can't, such as nbconvert to PDF."""
+    html = _html(board, png and f"data:image/png;base64,{png}", stop, onward)
+    return {"text/html": html, "text/plain": board.text(), **({"image/png": png} if png else {})}
+
+
+def sketched(board: Board, stop: str, onward: str) -> dict[str, str]:
+    """As `bundle`, with rougher charts that take no time to draw."""
+    return {"text/html": _html(board, sketch.source(board.charts()), stop, onward), "text/plain": board.text()}
+
+
+def _html(board: Board, source: str, stop: str, onward: str) -> str:
     about = escape(
         ", ".join(chart.title for chart in board.charts()) or ("timeline" if board.gantt() else board.bar()[0])
     )
-    image = f'<img alt="Charts: {about}" style="width:100%;margin:6px 0 0" src="data:image/png;base64,{png}">'
-    inside = stop + board.top() + (image if png else "") + board.bottom() + board.detail()
-    return {"text/html": markup.result(inside), "text/plain": board.text(), **({"image/png": png} if png else {})}
+    image = f'<img alt="Charts: {about}" style="width:100%;margin:6px 0 0" src="{source}">' if source else ""
+    return markup.result(stop + board.top() + onward + image + board.bottom() + board.detail())

@@ -1,19 +1,17 @@
 """A live view's Stop button, and its line in the side panel."""
 
-import contextlib
 import os
 import secrets
 import threading
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from dlnb.core import roster
 from dlnb.core.errors import Notice
 from dlnb.core.interrupts import in_main_thread
-from dlnb.ui import markup, surfaces
+from dlnb.ui import markup, notebook
 
 _PACE = 1.0  # Seconds between two posts.
 
@@ -31,9 +29,9 @@ class Control:
     def __init__(self, background: Background | None = None) -> None:
         self._background, self._due = background, 0.0
         self._stopping: threading.Thread | None = None
-        self._roster = roster.inherited() if surfaces.in_notebook() else None
+        self._roster = roster.inherited() if notebook.in_notebook() else None
         how = "ask" if background else "interrupt" if in_main_thread() else ""
-        kernel, cell = (_connection_file(), surfaces.prompt_number()) if self._roster else ("", None)
+        kernel, cell = (notebook.connection_file(), notebook.prompt_number()) if self._roster else ("", None)
         self._entry = roster.Entry(kernel, how, os.getpid(), secrets.token_hex(8), cell)
 
     def html(self) -> str:
@@ -67,11 +65,3 @@ def _stop(background: Background) -> None:
         background.stop()
     except Exception as error:
         warnings.warn(f"Stop did not work: {error}", Notice, stacklevel=1)
-
-
-def _connection_file() -> str:
-    with contextlib.suppress(ImportError, RuntimeError):
-        from ipykernel.connect import get_connection_file
-
-        return Path(get_connection_file()).name
-    return ""

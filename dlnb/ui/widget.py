@@ -12,15 +12,11 @@ class LiveWidget(anywidget.AnyWidget):
     # As texts: given paths, anywidget would watch the files from a thread.
     _esm = (_STATIC / "widget.js").read_text("utf-8")
     _css = (_STATIC / "widget.css").read_text("utf-8")
-    _ipython_display_ = None  # ipywidgets 7 would show itself by this, in an output that can't be replaced.
-    first = traitlets.Dict().tag(sync=True)
+    cover = traitlets.Unicode().tag(sync=True)
 
     def discard(self) -> None:
         # nbconvert and papermill save even a closed widget's state. They take this message, and browsers ignore it.
         if self.comm:
-            self.comm.send({"method": "forget", "state": {"_esm": "", "_css": "", "first": {}}})
+            self.comm.send({"method": "forget", "state": {"_esm": "", "_css": ""}})
         self.layout.close()
         self.close()
-
-    def __repr__(self) -> str:
-        return "dlnb's live view. If this stays, the front end has no widgets: set progress to plain."

@@ -2,11 +2,14 @@
 
 import uPlot from "uplot";
 import { element, legendEntry } from "./dom";
-import type { ChartSpec, Point } from "./frame";
+import type { ChartSpec } from "./frame";
 import { formatTime, TIME_STEPS, type TimeAxis, withPrefix } from "./time";
 
 const GRID = { stroke: "rgba(128,128,128,0.2)", width: 1 };
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+
+/** A point, or with nulls a break in the line. */
+export type Sample = [x: number, mean: number | null, low: number | null, high: number | null];
 
 export class Chart {
   readonly root: HTMLElement;
@@ -42,7 +45,7 @@ export class Chart {
     this.themes.observe(document.body, { attributeFilter });
   }
 
-  draw(points: Map<string, Point[]>): void {
+  draw(points: Map<string, Sample[]>): void {
     const tables = this.spec.lines.map(({ key }) => {
       const line = points.get(key) ?? [];
       return [0, 1, 2, 3].map((column) => line.map((point) => point[column])) as uPlot.AlignedData;
@@ -89,7 +92,7 @@ export class Chart {
       ticks: { show: false },
     };
     // Each line is three series: its mean, and the edges of the band between its extremes.
-    const edge = { width: 0, spanGaps: true, points: { show: false } };
+    const edge = { width: 0, points: { show: false } };
     return {
       ...this.size(),
       padding: [8, 14, 0, 0],
@@ -135,7 +138,6 @@ export class Chart {
             stroke: colour,
             width: 1.5,
             pxAlign: false,
-            spanGaps: true,
             points: { show: (plot, i) => dots && count(plot.data[i]) < 60, size: 5, fill: colour },
           },
           edge,

@@ -29,7 +29,7 @@ export interface Frame {
   number: number;
   snapshot: boolean;
   lines: Record<string, { start: number; points: Point[] }>;
-  /** Only in the first, and empty in the last. */
+  /** Empty in the last. */
   stop?: string;
   top?: string;
   bottom?: string;
@@ -40,12 +40,16 @@ export interface Frame {
   gantt?: GanttSpec | null;
 }
 
-export class Lines {
+/** All that the frames have told so far. */
+export class State {
   readonly points = new Map<string, Point[]>();
+  /** Null until the first snapshot. */
+  parts: Frame | null = null;
   private last = 0;
 
-  /** After a lost frame the curves stand still until the next snapshot, so they never show a false shape. */
   apply(frame: Frame): void {
+    if (frame.snapshot || this.parts) this.parts = { ...this.parts, ...frame };
+    // After a lost frame the curves stand still until the next snapshot, so they never show a false shape.
     if (!frame.snapshot && frame.number !== this.last + 1) return;
     this.last = frame.number;
     for (const [key, { start, points }] of Object.entries(frame.lines)) {

@@ -7,14 +7,14 @@ import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } fro
 import { ICommandPalette } from "@jupyterlab/apputils";
 import { IDefaultFileBrowser } from "@jupyterlab/filebrowser";
 import { ILauncher } from "@jupyterlab/launcher";
-import { INotebookTracker } from "@jupyterlab/notebook";
+import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import { ISettingRegistry } from "@jupyterlab/settingregistry";
 import { IStatusBar } from "@jupyterlab/statusbar";
 import { Billing } from "./lab/billing";
 import { ClusterDialogs } from "./lab/clusters";
 import { addNotebookCommands } from "./lab/commands";
 import { addExamples } from "./lab/examples";
-import { followOutputs } from "./lab/outputs";
+import { Outputs } from "./lab/outputs";
 import { SidePanel } from "./lab/panel";
 import { Server } from "./lab/server";
 import { Settings } from "./lab/settings";
@@ -51,8 +51,9 @@ function activate(
   const commands = ["dlnb:workers"];
 
   if (notebooks) {
-    notebooks.forEach(followOutputs);
-    notebooks.widgetAdded.connect((_, added) => followOutputs(added));
+    const follow = (notebook: NotebookPanel) => new Outputs(notebook, server, app.serviceManager.sessions);
+    notebooks.forEach(follow);
+    notebooks.widgetAdded.connect((_, added) => follow(added));
     const panel = new SidePanel(server, notebooks, settings);
     app.shell.add(panel, "right", { rank: 500 });
     restorer?.add(panel, panel.id);

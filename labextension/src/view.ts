@@ -2,12 +2,12 @@
 
 import { Chart } from "./chart";
 import { element } from "./dom";
-import { type ChartSpec, type Frame, Lines } from "./frame";
+import type { ChartSpec, Frame, State } from "./frame";
 import { drawGantt } from "./gantt";
 import { TimeAxis } from "./time";
 
 export class LiveView {
-  private readonly lines = new Lines();
+  private readonly root: HTMLElement;
   private readonly time = new TimeAxis(() => this.draw());
   private readonly stop: HTMLElement;
   private readonly top: HTMLElement;
@@ -16,9 +16,16 @@ export class LiveView {
   private readonly bottom: HTMLElement;
   private readonly detail: HTMLElement;
   private charts = new Map<string, Chart>();
+  private stopHtml = "";
 
-  constructor(parent: HTMLElement) {
+  constructor(
+    parent: HTMLElement,
+    private readonly state: State,
+    cover: string,
+  ) {
     const root = element("dlnb-live", parent);
+    this.root = root;
+    element("", root).innerHTML = cover;
     this.stop = element("", root);
     this.top = element("dlnb-top", root);
     this.grid = element("dlnb-charts", root);
@@ -29,7 +36,10 @@ export class LiveView {
 
   show(frame: Frame): void {
     // The saved output has the same HTML, and dlnb/ui/markup.py has escaped its texts.
-    if (frame.stop !== undefined) this.stop.innerHTML = frame.stop;
+    if (frame.stop !== undefined && frame.stop !== this.stopHtml) {
+      this.stopHtml = frame.stop; // The button stays the same element, and so keeps the focus.
+      this.stop.innerHTML = frame.stop;
+    }
     if (frame.top !== undefined) this.top.innerHTML = frame.top;
     if (frame.bottom !== undefined) this.bottom.innerHTML = frame.bottom;
     if (frame.detail !== undefined) this.detail.innerHTML = frame.detail;
@@ -37,16 +47,16 @@ export class LiveView {
     if (frame.charts) this.arrange(frame.charts);
     this.time.end = frame.end ?? this.time.end;
     this.time.marks = frame.marks ?? this.time.marks;
-    this.lines.apply(frame);
     this.draw();
   }
 
   private draw(): void {
-    for (const chart of this.charts.values()) chart.draw(this.lines.points);
+    for (const chart of this.charts.values()) chart.draw(this.state.points);
   }
 
   destroy(): void {
     this.arrange([]);
+    this.root.remove();
   }
 
   /** A chart whose spec is unchanged stays, and with it the user's zoom. */

@@ -136,7 +136,7 @@ def test_a_plan_is_shown_and_nothing_is_trained(kernel):
 def test_a_long_wait_for_the_plan_is_explained(kernel):
     late = "((time.sleep(3), batch)[1] for batch in data[:1])"
     cell = kernel.run(f"run = %gpipe model {late} --loss cross_entropy")
-    assert [bundle["text/plain"][:8] for bundle in cell.waits] == ["Planning", ""] and WIDGET in cell.displays[0]
+    assert [bundle["text/plain"][:8] for bundle in cell.waits[:2]] == ["Planning", ""] and WIDGET in cell.displays[0]
 
 
 def test_the_magic_sees_a_functions_own_variables(kernel):

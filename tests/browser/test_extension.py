@@ -49,7 +49,7 @@ def megabytes(readout):
 def test_the_side_panel_follows_a_busy_kernel_and_stops_its_background_run(open_notebook):
     notebook = open_notebook(SETUP, f"run = {TRAIN} --background --progress off", BUSY, "run.status")
     page, samples = notebook.page, []
-    page.on("request", lambda request: "/dlnb/kernels/" in request.url and samples.append(request.url))
+    page.on("request", lambda request: re.search(r"/dlnb/kernels/[^/]+$", request.url) and samples.append(request.url))
     notebook.run(0)
     assert samples == []
     from_the_palette(page, "Show the Kernel's Use and Runs")
@@ -65,11 +65,25 @@ def test_the_side_panel_follows_a_busy_kernel_and_stops_its_background_run(open_
     until(lambda: megabytes(memory.locator(".dlnb-readout")) > before + 350)
     expect(cpu.locator(".dlnb-readout")).to_have_text(re.compile(r"^(0\.[3-9]|[1-9])"))
     panel.get_by_role("button", name="Stop").press("Enter")
-    expect(panel.get_by_text("Nothing is running")).to_be_visible()
+    expect(panel.locator(".dlnb-runs")).to_have_text("A cell is running. Jupyter's interrupt button stops it.")
     (notebook.path.parent / "enough").touch()
+    expect(panel.get_by_text("Nothing is running")).to_be_visible()
     expect(notebook.cell(2).locator(".jp-OutputArea-output")).to_have_text("not interrupted")
     notebook.run(3)
     expect(notebook.cell(3).locator(".jp-OutputArea-output")).to_have_text("'stopped'")
+
+    # Another notebook's tab has its own charts, and the first has its history still when it comes back.
+    until(lambda: int(memory.get_attribute("data-points")) > 8)
+    points = int(memory.get_attribute("data-points"))
+    notebook.command("notebook:create-new", kernelName="python3")
+    until(
+        lambda: (
+            int(memory.get_attribute("data-points")) < points and megabytes(memory.locator(".dlnb-readout")) < before
+        )
+    )
+    page.locator(".lm-DockPanel-tabBar").get_by_text("test.ipynb").click()
+    expect(panel).to_contain_text("test.ipynb")
+    assert int(memory.get_attribute("data-points")) > points
 
     def colours():
         return panel.evaluate("node => ['color', 'backgroundColor'].map(name => getComputedStyle(node)[name])")
@@ -160,9 +174,8 @@ def test_views_end_well_after_a_reload_and_say_when_their_kernel_has_gone(open_n
     notebook.run(1)
     notebook.start(2)
     expect(status[2]).to_have_text("running")
-    page.evaluate("async () => { await jupyterapp.shell.currentWidget.context.save() }")
-    page.reload()
-    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
+    notebook.save()
+    notebook.reload()
     moving = notebook.cell(1).locator(".dlnb-result")
     expect(moving).not_to_have_text(moving.inner_text(), use_inner_text=True)
     notebook.command("dlnb:stop-runs")
@@ -178,15 +191,15 @@ def test_views_end_well_after_a_reload_and_say_when_their_kernel_has_gone(open_n
     notebook.run(4)
     expect(status[4]).to_have_text("running")
     expect(chart := notebook.cell(4).locator("canvas").first).to_be_visible()
-    page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }")
-    expect(status[4]).to_have_text("disconnected")
-    expect(page.locator(".dlnb-stop")).to_have_count(0)
     try:
-        for theme, labels_are_bright in [("Dark", True), ("Light", False)]:  # With no frame to redraw it.
+        for theme, labels_are_bright in [("Dark", True), ("Light", False)]:
             notebook.command("apputils:change-theme", theme=f"JupyterLab {theme}")
             until(lambda bright=labels_are_bright: chart.evaluate(BRIGHT_LABELS) == bright)
     finally:
         notebook.command("apputils:change-theme", theme="JupyterLab Light")
+    notebook.session("restartKernel")
+    expect(status[4]).to_have_text("disconnected")
+    expect(page.locator(".dlnb-stop")).to_have_count(0)
 
 
 def test_a_card_opens_a_copy_and_a_setting_hides_the_cards(server, page):

@@ -33,6 +33,7 @@ class Cell:
     text: str = ""  # Streams, results and tracebacks.
     displays: list = field(default_factory=list)  # Each bundle that was shown, updates included.
     waits: list = field(default_factory=list)
+    copies: list = field(default_factory=list)  # The static copies that go with a widget.
     frames: list = field(default_factory=list)
     page: str = ""
 
@@ -47,8 +48,11 @@ class Cell:
         elif kind == "comm_msg" and content["data"]["method"] == "custom":
             self.frames.append(content["data"]["content"])
         if kind in ("display_data", "update_display_data", "execute_result"):
-            passing = content["data"]["text/plain"].partition(":")[0] in ("Planning", "")  # It depends on the clock.
-            (self.waits if passing else self.displays).append(content["data"])
+            data = content["data"]
+            # How many of these there are depends on the clock.
+            passing = WIDGET not in data and data["text/plain"].partition(":")[0] in ("Planning", "")
+            is_copy = 'class="dlnb-copy ' in data.get("text/html", "")
+            (self.copies if is_copy else self.waits if passing else self.displays).append(data)
 
 
 class Kernel:

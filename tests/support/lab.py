@@ -130,7 +130,18 @@ class Notebook:
         status = "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus"
         self.page.wait_for_function(f"{status} === 'idle'")
 
-    def save_and_reload(self):
+    def session(self, method):
+        self.page.evaluate(f"async () => {{ await jupyterapp.shell.currentWidget.sessionContext.{method}() }}")
+
+    def save(self):
         self.page.evaluate("async () => { await jupyterapp.shell.currentWidget.context.save() }")
+
+    def reload(self):
+        """Doesn't wait for a busy kernel."""
         self.page.reload()
+        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
+
+    def save_and_reload(self):
+        self.save()
+        self.reload()
         self.wait_until_idle()

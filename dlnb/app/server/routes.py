@@ -35,6 +35,7 @@ def add_to(server: Any) -> None:
     shared = {"runs": runs, "usage": Usage(), "bills": workers.Bills()}
     routes = {
         r"kernels/([\w-]+)": _Kernel,
+        r"kernels/([\w-]+)/outputs": _Outputs,
         r"runs/(\w+)/stop": _Stop,
         r"clusters": _Clusters,
         r"clusters/([\w-]+)/terminate": _Terminate,
@@ -99,7 +100,16 @@ class _Kernel(_Route):
         manager = self.kernel_manager.get_kernel(kernel)
         runs = [asdict(entry) for entry in self.entries() if self.kernel_of(entry) == kernel]
         pid = getattr(manager.provisioner, "pid", None)
-        self.reply(runs=runs, **await _aside(self.usage.sample, pid))
+        sample = await _aside(self.usage.sample, pid)
+        self.reply(runs=runs, busy=getattr(manager, "execution_state", "") == "busy", **sample)
+
+
+class _Outputs(_Route):
+    @web.authenticated
+    @authorized(action="execute")  # As for the kernel's own channel, which has these outputs and the cells' code.
+    async def get(self, kernel: str) -> None:
+        name = Path(self.kernel_manager.get_kernel(kernel).connection_file).name
+        self.reply(outputs=await _aside(self.runs.outputs, name, psutil.pid_exists))
 
 
 class _Stop(_Route):
@@ -137,9 +147,9 @@ class _Terminate(_Route):
         bill = next((each for each in await _aside(self.bills.current, 60) if each.id == cluster), None)
         if bill is None:
             raise web.HTTPError(404, "That cluster has ended.")
-        error = await _aside(workers.terminate, bill, fetch)
+        error, said = await _aside(workers.terminate, bill, fetch)
         self.bills.forget()
-        self.reply(error=error, unfetched="--no-fetch" in error)
+        self.reply(error=error, unfetched="--no-fetch" in error, said=said)
 
 
 class _Examples(_Route):

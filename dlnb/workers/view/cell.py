@@ -32,7 +32,7 @@ def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
     with deferred():
         _withdraw(out)
         _forms[out] = Form(given, out, bind)
-        slot.show({"text/plain": ""})
+        slot.show({"text/plain": ""}, live=True)
 
 
 def panel(cluster: Cluster, out: str) -> None:
@@ -45,8 +45,8 @@ def panel(cluster: Cluster, out: str) -> None:
     with deferred():
         _withdraw(out)
         slot = surfaces.Slot()
-        shown = Panel(cluster.name, slot.show, cluster)
-        slot.show(shown.widget)
+        shown = Panel(cluster.name, slot, slot.show, cluster)
+        slot.show_widget(shown.widget, shown.copy)
         display({"text/plain": text, "text/html": markup.result(markup.small(text))}, raw=True)
         cluster._shown_in = surfaces.cell_number()
         shown.watch()

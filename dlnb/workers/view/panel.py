@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from dlnb.core.errors import Error
 from dlnb.core.events import Noted
 from dlnb.core.lines import settled
 from dlnb.ui import markup
+from dlnb.ui.slot import Slot
 from dlnb.workers.cluster import Cluster, being_launched
 from dlnb.workers.condition import Condition
 from dlnb.workers.events import Emit, Event, Logged
@@ -20,6 +22,7 @@ from dlnb.workers.view import pages
 from dlnb.workers.view.controls import close, hide, row, words_of
 from dlnb.workers.view.progress import Waiting
 
+_COPY_EVERY = 30.0  # Seconds.
 _panels: weakref.WeakValueDictionary[str, "Panel"] = weakref.WeakValueDictionary()
 
 
@@ -27,13 +30,19 @@ class Panel:
     _superseded: bool
     _changed: threading.Event
 
-    def __init__(self, name: str, replace: Callable[[dict[str, str]], None], cluster: Cluster | None = None) -> None:
-        """`replace` gets the static output that takes its place, when the cluster has ended or has a newer panel."""
+    def __init__(
+        self, name: str, slot: Slot, replace: Callable[[dict[str, str]], None], cluster: Cluster | None = None
+    ) -> None:
+        """`slot` shows the panel, or a widget that holds it.
+
+        `replace` gets the static output that takes its place, when the cluster has ended or has a newer panel.
+        """
         if earlier := _panels.get(name):  # One that watches is enough.
             earlier._superseded = True
             earlier._changed.set()
         self._name, self._replace, self._cluster = name, replace, cluster
-        self._waiting, self._notes = Waiting(), deque[Noted](maxlen=6)
+        self._slot, self._copied, self._next_copy = slot, "", 0.0
+        self._waiting, self._notes = Waiting(), deque[Noted]()
         self._logs: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=200))
         self._superseded, self._changed = False, threading.Event()
         _panels[name] = self
@@ -47,8 +56,9 @@ class Panel:
         self._sure = w.Button(description="Yes, terminate", button_style="danger")
         self._keep = w.Button(description="Keep it")
         self._controls = row(self._extend, self._by, self._terminate)
-        self._question = row(w.HTML("Running work and the workers' files will be lost."), self._sure, self._keep)
-        parts = [self._page, self._status, self._controls, self._question, self._worker, self._log]
+        self._question = row(w.HTML("Running work is cancelled. Results are fetched first."), self._sure, self._keep)
+        cover = w.HTML(slot.cover, layout={"display": "none"})
+        parts = [cover, self._page, self._status, self._controls, self._question, self._worker, self._log]
         self.widget = w.VBox(parts, layout={"max_width": "780px"}).add_class("dlnb-panel")
         self._ask(False)
         self._extend.on_click(lambda _: self._do("extending", lambda emit: self._live._extend(self._by.value, emit)))
@@ -167,12 +177,25 @@ class Panel:
         if not over and (text := self._log_of(self._worker.value or 0, condition)):
             self._log.value = markup.code(text, height=160)
         hide(self._worker, not self._log.value)
+        self._keep_copy(condition)
+
+    def _keep_copy(self, condition: Condition | None) -> None:
+        """What a notebook that is saved now shows. It changes seldom, since each change leaves the notebook unsaved."""
+        jobs = [status for *_, status in condition.jobs] if condition else []
+        news = f"{self._busy} {condition and condition.state} {jobs} {self._noted()}"
+        if news != self._copied or time.monotonic() >= self._next_copy:
+            self._copied, self._next_copy = news, time.monotonic() + _COPY_EVERY
+            line = f"%load_ext dlnb\n%ec2 attach {self._name}"
+            onward = markup.onward([("This takes up the cluster again, if it is still there:", line)])
+            html = self._page.value + markup.result(self._noted() + onward)
+            self.copy = {"text/plain": pages.summary(condition) if condition else self._name, "text/html": html}
+            self._slot.refresh(self.copy)
 
     def _log_of(self, index: int, condition: Condition | None) -> str:
         """Its latest job's, or before any, its set-up's."""
         text = "".join(self._logs[index].copy())
         begun = [number for number, _, status in condition.jobs if status != "queued"] if condition else []
-        if begun and condition and condition.workers[index].state not in ("lost", "ended"):
+        if begun and condition and condition.workers[index].state not in ("lost", "ended", "stopped"):
             with contextlib.suppress(Error):
                 text = f"job {begun[-1]}\n" + self._live._job(begun[-1])._tail(index)
         elif self._log.value and self._busy not in ("", "launching"):

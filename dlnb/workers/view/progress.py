@@ -102,7 +102,7 @@ class Showing:
             if self._in_notebook:
                 self._control.update(waiting.bar)
                 html = markup.result(self._control.html() + waiting.html())
-                self._slot.show({"text/plain": waiting.text(), "text/html": html})
+                self._slot.show({"text/plain": waiting.text(), "text/html": html}, live=True)
             elif sys.stderr.isatty():
                 print(f"\r\x1b[K{waiting.text()}", end="", file=sys.stderr, flush=True)
             elif self._written is not waiting.stage:

@@ -3,6 +3,7 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Notification } from "@jupyterlab/apputils";
 import type { INotebookTracker } from "@jupyterlab/notebook";
+import { BUSY, IDLE } from "./runs";
 import { type Server, wordsOf } from "./server";
 import type { Stopper } from "./stop";
 
@@ -28,11 +29,11 @@ export function addNotebookCommands(
   }
 
   async function stopRuns(): Promise<string> {
-    const runs = (await server.kernel(kernel()?.id ?? "")).runs;
+    const { runs, busy } = await server.kernel(kernel()?.id ?? "");
     const interrupted = runs.filter((run) => run.stop === "interrupt").slice(0, 1); // One interrupt reaches all.
     const chosen = [...runs.filter((run) => run.stop === "ask"), ...interrupted];
     await Promise.all(chosen.map((run) => stopper.stop(run.id)));
-    return chosen.length ? "Stopping this notebook's runs." : "Nothing is running in this kernel.";
+    return chosen.length ? "Stopping this notebook's runs." : busy ? BUSY : IDLE;
   }
 
   const commands: [string, string, () => Promise<string>][] = [

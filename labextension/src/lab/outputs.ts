@@ -1,38 +1,100 @@
-// Keeps the live views true where Jupyter loses track of them: after a reload of the page, and when the kernel goes.
+// Keeps the views true where Jupyter loses track of them: after a reload of the page, and when the kernel goes.
 
-import { isCodeCellModel } from "@jupyterlab/cells";
 import type { NotebookPanel } from "@jupyterlab/notebook";
-import type { KernelMessage } from "@jupyterlab/services";
-import { retire } from "./stop";
+import type { KernelMessage, Session } from "@jupyterlab/services";
+import { restore } from "./restore";
+import type { Content, Server } from "./server";
+import { aboutOf, codeCells, retire, type Slot, slotsOf, update } from "./slots";
+import { retireButtons } from "./stop";
 
 const GONE = ["restarting", "autorestarting", "terminating", "dead"];
 
-export function followOutputs(panel: NotebookPanel): void {
-  const known = new Set<string>(); // Jupyter itself updates the outputs that this page saw begin.
-  panel.sessionContext.iopubMessage.connect((_, message) => {
+export class Outputs {
+  private readonly ranHere = new Set<unknown>(); // Ids of cells, whose outputs Jupyter itself looks after.
+  private catchingUp = Promise.resolve();
+
+  constructor(
+    private readonly panel: NotebookPanel,
+    private readonly server: Server,
+    private readonly sessions: Session.IManager,
+  ) {
+    const context = panel.sessionContext;
+    context.iopubMessage.connect((_, message) => this.hear(message));
+    context.statusChanged.connect((_, status) => GONE.includes(status) && this.retireAll());
+    context.connectionStatusChanged.connect((_, status) => status === "connected" && this.catchUp());
+    context.kernelChanged.connect((_, { oldValue }) => {
+      if (oldValue) this.retireAll();
+      this.follow();
+    });
+    void Promise.all([panel.context.ready, context.ready]).then(() => this.follow());
+  }
+
+  private follow(): void {
+    this.ranHere.clear();
+    this.panel.sessionContext.session?.kernel?.anyMessage.connect(this.noteRun, this);
+    this.catchUp();
+  }
+
+  private noteRun(_: unknown, { msg, direction }: { msg: KernelMessage.IMessage; direction: string }): void {
+    if (direction === "send" && msg.header.msg_type === "execute_request")
+      this.ranHere.add(msg.metadata.cellId);
+  }
+
+  private slots(): Slot[] {
+    const notebook = this.panel.model;
+    return notebook && !this.panel.isDisposed ? codeCells(notebook).flatMap(slotsOf) : [];
+  }
+
+  /** Returns whether the notebook has that output. */
+  private update(content: Content): boolean {
+    const found = this.slots().filter(({ about }) => about.id === aboutOf(content.metadata)?.id);
+    for (const slot of found) update(slot, content);
+    return found.length > 0;
+  }
+
+  private hear(message: KernelMessage.IMessage): void {
     const type = message.header.msg_type;
     if (type !== "display_data" && type !== "update_display_data") return;
-    const { data, metadata } = (message as KernelMessage.IDisplayDataMsg).content;
-    const slot = slotOf(metadata);
-    if (!slot || known.has(slot)) return;
-    if (type === "display_data") return void known.add(slot);
-    for (const { model } of panel.content.widgets) {
-      if (!isCodeCellModel(model)) continue;
-      const { outputs } = model;
-      for (let i = 0; i < outputs.length; i++) {
-        if (slotOf(outputs.get(i).metadata) !== slot) continue;
-        outputs.set(i, { output_type: "display_data", data, metadata });
-      }
-    }
-  });
-  panel.sessionContext.statusChanged.connect((_, status) => {
-    if (!GONE.includes(status)) return;
-    for (const cell of panel.content.widgets) retire(cell.node.querySelectorAll(".dlnb-stop"));
-  });
-}
+    const { content } = message as KernelMessage.IDisplayDataMsg;
+    const about = aboutOf(content.metadata);
+    if (!about || this.update(content)) return;
+    // Such as the view of a cell that was waiting its turn at the reload.
+    const sender = (message.parent_header as KernelMessage.IHeader).session;
+    const isOurs = sender === this.panel.sessionContext.session?.kernel?.clientId;
+    if (about.request && !isOurs && (type === "display_data" || !about.live)) this.catchUp();
+  }
 
-/** As `Slot` in dlnb/ui/surfaces.py names it. */
-function slotOf(metadata: { readonly [key: string]: unknown }): string | undefined {
-  const slot = metadata.dlnb_slot;
-  return typeof slot === "string" ? slot : undefined;
+  private retireAll(): void {
+    for (const slot of this.slots()) if (slot.about.live) retire(slot);
+    // A view in an Output widget is not in the notebook's model.
+    retireButtons(this.panel.node.querySelectorAll(".jupyter-widgets .dlnb-stop"));
+  }
+
+  private catchUp(): void {
+    this.catchingUp = this.catchingUp
+      .then(() => this.compare())
+      .catch((error) => console.warn("dlnb:", error));
+  }
+
+  /** Compares the notebook with what its kernel has left with the server. */
+  private async compare(): Promise<void> {
+    const { context, sessionContext } = this.panel;
+    if (this.panel.isDisposed || !context.isReady || !sessionContext.isReady) return;
+    const kernel = sessionContext.session?.kernel;
+    if (!kernel) return this.retireAll();
+    // A view that begins while the server answers is not in the answer.
+    const doubted = new Set(
+      this.slots().flatMap(({ about }) => (about.live && about.request ? about.id : [])),
+    );
+    const posts = await this.server.outputs(kernel.id);
+    if (this.panel.isDisposed || kernel !== sessionContext.session?.kernel) return;
+    const saved = Date.parse(context.contentsModel?.last_modified ?? "") / 1000;
+    const shared = [...this.sessions.running()].filter((each) => each.kernel?.id === kernel.id).length > 1;
+    for (const post of posts) {
+      doubted.delete(aboutOf(post.metadata)?.id ?? "");
+      if (!this.update(post) && !this.ranHere.has(post.origin.cell))
+        restore(context.model, post, saved, shared);
+    }
+    for (const slot of this.slots()) if (slot.about.live && doubted.has(slot.about.id)) retire(slot);
+  }
 }

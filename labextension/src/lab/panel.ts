@@ -72,17 +72,22 @@ export class SidePanel extends Widget {
     this.notebook.textContent = current?.title.label ?? "";
     if (kernel !== this.kernel || !kernel) {
       this.kernel = kernel;
-      this.charts.clear(kernel ? "" : current ? "This notebook has no kernel." : "Open a notebook.");
+      this.charts.hide(kernel ? "" : current ? "This notebook has no kernel." : "Open a notebook.");
       this.runs.show([]);
     }
     if (!kernel) return;
     const state = await this.server
       .kernel(kernel)
-      .catch((error) => ({ runs: [], unavailable: wordsOf(error) }));
+      .catch((error) => ({ runs: [], busy: undefined, unavailable: wordsOf(error) }));
     if (kernel !== this.kernel) return;
-    this.runs.show(state.runs);
-    if ("unavailable" in state) this.charts.clear(state.unavailable);
+    this.runs.show(state.runs, state.busy);
+    if ("unavailable" in state) this.charts.hide(state.unavailable);
     else
-      this.charts.add(state, this.settings.get("historySeconds"), 5 + 2 * this.settings.get("sampleSeconds"));
+      this.charts.add(
+        kernel,
+        state,
+        this.settings.get("historySeconds"),
+        5 + 2 * this.settings.get("sampleSeconds"),
+      );
   }
 }

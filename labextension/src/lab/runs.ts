@@ -3,6 +3,9 @@
 import { button, element } from "../dom";
 import type { Run } from "./server";
 
+export const BUSY = "A cell is running. Jupyter's interrupt button stops it.";
+export const IDLE = "Nothing is running in this kernel.";
+
 class Row {
   readonly root = element("dlnb-run");
   private readonly title: HTMLElement;
@@ -34,15 +37,16 @@ class Row {
 
 export class RunList {
   private readonly root: HTMLElement;
-  private readonly none: HTMLElement;
+  private readonly note: HTMLElement;
   private readonly rows = new Map<string, Row>();
 
   constructor(parent: HTMLElement) {
     this.root = element("dlnb-runs", parent);
-    this.none = element("dlnb-note", this.root, "Nothing is running in this kernel.");
+    this.note = element("dlnb-note", this.root);
   }
 
-  show(runs: Run[]): void {
+  /** `busy` is whether the kernel runs a cell, or undefined if that is not known. */
+  show(runs: Run[], busy?: boolean): void {
     for (const [id, row] of this.rows) {
       if (runs.some((run) => run.id === id)) continue;
       row.root.remove();
@@ -54,6 +58,9 @@ export class RunList {
       this.rows.set(run.id, row);
       row.show(run);
     }
-    this.none.hidden = runs.length > 0;
+    // A run that an interrupt stops is the busy cell's own.
+    const cell = busy && !runs.some((run) => run.stop === "interrupt");
+    const idle = busy === false && runs.length === 0;
+    this.note.textContent = cell ? BUSY : idle ? IDLE : "";
   }
 }

@@ -1,6 +1,7 @@
 // Answers every Stop button on the page. dlnb/ui/markup.py writes those of the live views.
 
 import { Notification } from "@jupyterlab/apputils";
+import { element } from "../dom";
 import { Gone, type Server, wordsOf } from "./server";
 
 const PAUSE = 2000; // Milliseconds. A second interrupt abandons a step, which a double click must not do.
@@ -26,7 +27,7 @@ export class Stopper {
     } catch (error) {
       Notification.warning(wordsOf(error), { autoClose: 10_000 });
       for (const button of buttonsOf(run)) button.textContent = "Stop";
-      if (error instanceof Gone) retire(buttonsOf(run));
+      if (error instanceof Gone) retireButtons(buttonsOf(run));
     }
     setTimeout(() => this.asked.delete(run), PAUSE);
   }
@@ -47,20 +48,29 @@ export class Stopper {
 
   private refocus(): void {
     if (!this.focused || document.activeElement !== document.body) return;
-    const button = buttonsOf(this.focused).find((each) => each.closest(".jp-OutputArea"));
+    const button = buttonsOf(this.focused).find(
+      (each) => each.closest(".jp-OutputArea") && each.offsetParent,
+    );
     button?.focus({ preventScroll: true });
   }
 }
 
-/** For views whose work is no longer in the kernel. Not "ended", since a job on a cluster outlives that. */
-export function retire(buttons: Iterable<Element>): void {
+/** For a view whose work is no longer in the kernel. Not "ended", since a job on a cluster outlives that. */
+export function disconnect(view: Element): void {
+  const status = view.querySelector<HTMLElement>(".dlnb-status, .dlnb-copy-status");
+  if (status) {
+    status.textContent = "disconnected";
+    status.style.borderColor = "#e69f00"; // As in dlnb/ui/board.py. A saved notebook may be seen without Jupyter.
+  } else if (view.querySelector(".dlnb-hint")) {
+    element("", view, "The kernel has gone since.");
+  }
+  view.querySelector(".dlnb-hint")?.parentElement?.remove();
+}
+
+export function retireButtons(buttons: Iterable<Element>): void {
   for (const button of buttons) {
-    const status = button.closest(".dlnb-live, .dlnb-result")?.querySelector<HTMLElement>(".dlnb-status");
-    if (status) {
-      status.textContent = "disconnected";
-      status.style.borderColor = "var(--jp-warn-color1)";
-    }
-    if (button.closest(".jp-OutputArea")) button.parentElement?.remove();
+    const view = button.closest(".dlnb-live, .dlnb-result, .dlnb-copy");
+    if (view) disconnect(view);
   }
 }
 

@@ -1,8 +1,8 @@
-// The side panel's charts: the last few minutes of one kernel.
+// The side panel's charts: the last few minutes of one kernel. Those of other kernels are kept for their return.
 
-import { Chart } from "../chart";
+import { Chart, type Sample } from "../chart";
 import { element } from "../dom";
-import type { ChartSpec, Point } from "../frame";
+import type { ChartSpec } from "../frame";
 import { TimeAxis, withPrefix } from "../time";
 import type { Usage } from "./server";
 
@@ -13,6 +13,11 @@ interface Reading {
   unit: string;
   now: string;
   lines: { name: string; value: number | null; colour: number }[];
+}
+
+interface History {
+  last: number;
+  lines: Map<string, [time: number, value: number | null][]>;
 }
 
 function readings(usage: Usage): Reading[] {
@@ -58,8 +63,8 @@ export class UsageCharts {
   private readonly note: HTMLElement;
   private readonly time = new TimeAxis(() => this.draw());
   private readonly charts = new Map<string, Chart>();
-  private readonly samples = new Map<string, [time: number, value: number][]>();
-  private last = 0;
+  private readonly histories = new Map<string, History>(); // By kernel.
+  private shown: History | undefined;
 
   constructor(parent: HTMLElement) {
     this.grid = element("dlnb-charts", parent);
@@ -67,11 +72,17 @@ export class UsageCharts {
     this.time.end = 0;
   }
 
-  /** After a pause longer than `gap` the curves begin anew, since a line across it would be made up. */
-  add(usage: Usage, window: number, gap: number): void {
+  /** After a pause longer than `gap` the curves break, since a line across it would be made up. */
+  add(kernel: string, usage: Usage, window: number, gap: number): void {
     const now = performance.now() / 1000;
-    if (now - this.last > gap) this.samples.clear();
-    this.last = now;
+    for (const [id, { last }] of this.histories) if (last < now - window - gap) this.histories.delete(id);
+    const history: History = this.histories.get(kernel) ?? { last: now, lines: new Map() };
+    this.histories.set(kernel, history);
+    if (now - history.last > gap) {
+      for (const samples of history.lines.values()) samples.push([(history.last + now) / 2, null]);
+    }
+    history.last = now;
+    this.shown = history;
     this.time.start = -window;
     for (const reading of readings(usage)) {
       const chart = this.charts.get(reading.title) ?? new Chart(specOf(reading), this.grid, this.time);
@@ -79,27 +90,29 @@ export class UsageCharts {
       chart.say(reading.now);
       for (const { name, value } of reading.lines) {
         const key = `${reading.title}/${name}`;
-        const kept = (this.samples.get(key) ?? []).filter(([time]) => time > now - window - gap);
-        this.samples.set(key, value == null ? kept : [...kept, [now, value]]);
+        const kept = (history.lines.get(key) ?? []).filter(([time]) => time > now - window - gap);
+        history.lines.set(key, [...kept, [now, value]]);
       }
     }
     this.note.textContent = usage.absence && `No GPU, since ${usage.absence}.`;
     this.draw();
   }
 
-  clear(why: string): void {
+  hide(why: string): void {
     for (const chart of this.charts.values()) chart.destroy();
     this.charts.clear();
-    this.samples.clear();
+    this.shown = undefined;
     this.note.textContent = why;
   }
 
   draw(): void {
-    const points = new Map<string, Point[]>();
-    for (const [key, samples] of this.samples) {
+    if (!this.shown) return;
+    const { last, lines } = this.shown;
+    const points = new Map<string, Sample[]>();
+    for (const [key, samples] of lines) {
       points.set(
         key,
-        samples.map(([time, value]) => [time - this.last, value, value, value]),
+        samples.map(([time, value]) => [time - last, value, value, value]),
       );
     }
     for (const chart of this.charts.values()) chart.draw(points);

@@ -1,0 +1,230 @@
+"""Brings a live view back after `clear_output`.
+
+Jupyter can only clear the whole of an output area: a cell's, or an Output widget's. So this module reads what the
+kernel sends, as a front end does, and sends a view's outputs again when a clear has taken them.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlnb.ui.unsaved import Unsaved
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+BLANK = {"text/plain": ""}
+_ADDING = ("stream", "display_data", "execute_result", "error")
+_WATCHED = (*_ADDING, "update_display_data", "clear_output", "comm_msg", "execute_input", "status")
+# A widget is slow to draw, and would flicker. So after two clears within _HURRIED seconds its static copy is shown
+# alone, until there has been no clear for _CALM seconds.
+_HURRIED, _CALM = 2.0, 10.0
+
+
+@dataclass
+class _Output:
+    content: dict[str, Any]  # Of its latest message.
+    cleared: bool = False
+    withheld: bool = False  # A widget, whose place is blank for now.
+    missed: bool = False  # An Output widget swallowed its latest update.
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.content["metadata"]["dlnb"]["live"])
+
+
+@dataclass
+class _Area:
+    is_cell: bool
+    outputs: dict[str, _Output] = field(default_factory=dict)
+    waits: bool = False  # After clear_output(wait=True), until the next output.
+    cleared_at: float = float("-inf")
+    footer: str = ""  # A display id.
+
+
+class Areas:
+    """Takes the place of the kernel's `session.send`, which is the one way out for every thread's messages."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._unsaved = shell, Unsaved(shell)
+        self._send: Callable[..., Any] = shell.kernel.session.send
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._areas: dict[str, _Area] = {}  # By the id of the cell's request, or of the Output widget.
+        self._capturing = _capturing_now()  # For each Output widget that is entered, the request whose output it takes.
+
+    def __call__(
+        self, stream: Any, message: Any, content: Any = None, parent: Any = None, *more: Any, **keywords: Any
+    ) -> Any:
+        def send() -> Any:
+            return self._send(stream, message, content, parent, *more, **keywords)
+
+        is_whole = isinstance(message, dict)
+        kind = message["header"]["msg_type"] if is_whole else message
+        if kind not in _WATCHED or os.getpid() != self._pid:  # A forked process may have inherited the lock held.
+            return send()
+        body, request = (message["content"], message["parent_header"]) if is_whole else (content, parent or {})
+        header = request.get("header", request)
+        if kind == "comm_msg":
+            sent = send()
+            if isinstance(data := body.get("data"), dict) and data.get("method") == "update":
+                self._capture(body["comm_id"], data.get("state", {}), header)
+            return sent
+        with self._lock:
+            if kind == "execute_input":
+                self._unsaved.forget_cell(request)
+            elif kind == "status":
+                if body["execution_state"] == "idle":
+                    self._request_ended(header)
+            elif kind == "clear_output":
+                return self._clear(header, body["wait"], send)
+            elif kind == "update_display_data":
+                return self._update(header, body, send)
+            else:
+                self._add(header, body)
+            return send()
+
+    def is_captured(self) -> bool:
+        """Whether an Output widget takes what the running cell shows."""
+        with self._lock:
+            return self._header().get("msg_id") in self._capturing.values()
+
+    def was_cleared(self, output: str) -> bool:
+        with self._lock:
+            return any(area.outputs[output].cleared for area in self._areas.values() if output in area.outputs)
+
+    def add_footer(self, output: str) -> None:
+        """From now on, a blank output with this id goes before each clear_output(wait=True) of the running cell."""
+        with self._lock:
+            self._areas.setdefault(self._header().get("msg_id", ""), _Area(True)).footer = output
+
+    def has_footer(self, output: str) -> bool:
+        with self._lock:
+            return any(area.footer == output and area.waits for area in self._areas.values())
+
+    def _header(self) -> dict[str, Any]:
+        header: dict[str, Any] = self._shell.get_parent().get("header", {})
+        return header
+
+    def _key(self, header: dict[str, Any]) -> str:
+        request: str = header.get("msg_id", "")
+        return next((widget for widget, taken in reversed(self._capturing.items()) if taken == request), request)
+
+    def _capture(self, widget: str, state: dict[str, Any], header: dict[str, Any]) -> None:
+        if not isinstance(taken := state.get("msg_id"), str):
+            return
+        with self._lock:
+            self._capturing.pop(widget, None)
+            if taken:
+                self._capturing[widget] = taken
+            for request, area in self._areas.items():
+                if request not in self._capturing.values():
+                    for output in [each for each in area.outputs.values() if each.missed and not each.cleared]:
+                        output.missed = False
+                        self._publish("update_display_data", self._shown(output), header)
+
+    def _clear(self, header: dict[str, Any], wait: bool, send: Callable[[], Any]) -> Any:
+        area = self._areas.get(self._key(header))
+        if area is None:
+            return send()
+        for name, output in area.outputs.items():
+            if not (output.is_live or output.cleared):  # A view that has ended is cleared, as any output is.
+                output.cleared, output.content = True, {**output.content, "data": BLANK}
+                self._unsaved.forget(name)
+        if wait and area.footer and not area.waits:
+            self._publish(
+                "display_data", {"data": BLANK, "metadata": {}, "transient": {"display_id": area.footer}}, header
+            )
+        sent, area.waits = send(), wait
+        if not wait:
+            self._bring_back(area, header)
+        return sent
+
+    def _add(self, header: dict[str, Any], body: dict[str, Any]) -> None:
+        key = self._key(header)
+        if (area := self._areas.get(key)) and area.waits:
+            area.waits = False
+            self._bring_back(area, header)
+        if name := _name(body):
+            area = self._areas.setdefault(key, _Area(key == header.get("msg_id")))
+            area.outputs[name] = _Output(body)
+            if area.is_cell:
+                self._unsaved.begin(name, key)
+                self._unsaved.keep(name, body)
+
+    def _update(self, header: dict[str, Any], body: dict[str, Any], send: Callable[[], Any]) -> Any:
+        name = _name(body)
+        key, area = next(((key, area) for key, area in self._areas.items() if name in area.outputs), ("", None))
+        if area is None:
+            return send()
+        output = area.outputs[name]
+        if output.cleared and body["data"] != BLANK:  # Such as a view that follows the words "Planning …".
+            del area.outputs[name]
+            self._add(header, body)
+            return self._publish("display_data", body, header)
+        output.content, output.withheld, output.missed = body, False, key in self._capturing.values()
+        self._unsaved.keep(name, body)
+        if time.monotonic() - area.cleared_at > _CALM:
+            self._show_widgets(area, header)
+        return send()
+
+    def _bring_back(self, area: _Area, header: dict[str, Any]) -> None:
+        before, area.cleared_at = area.cleared_at, time.monotonic()
+        hurried = area.is_cell and area.cleared_at - before < _HURRIED
+        for output in [each for each in area.outputs.values() if not each.cleared]:
+            output.withheld = WIDGET in output.content["data"] and (hurried or output.withheld)
+            self._publish("display_data", self._shown(output), header)
+
+    def _show_widgets(self, area: _Area, header: dict[str, Any]) -> None:
+        for output in [each for each in area.outputs.values() if each.withheld]:
+            output.withheld = False
+            self._publish("update_display_data", output.content, header)
+
+    def _request_ended(self, header: dict[str, Any]) -> None:
+        """When no cell runs, only the views that go on need to be remembered."""
+        if area := self._areas.get(header.get("msg_id", "")):
+            self._show_widgets(area, header)
+        if header.get("msg_type") == "execute_request":  # Other requests may be answered while a cell runs.
+            for area in self._areas.values():
+                area.outputs = {name: each for name, each in area.outputs.items() if each.is_live or each.missed}
+                area.footer = ""
+            self._areas = {key: area for key, area in self._areas.items() if area.outputs}
+
+    @staticmethod
+    def _shown(output: _Output) -> dict[str, Any]:
+        return {**output.content, "data": BLANK} if output.withheld else output.content
+
+    def _publish(self, kind: str, content: dict[str, Any], header: dict[str, Any]) -> Any:
+        # Not by `display`, which would wait for the thread that sends printed text, while that waits for the lock.
+        return self._send(self._shell.kernel.iopub_socket, kind, content, header, b"display_data")
+
+
+_installing = threading.Lock()
+
+
+def of(shell: Any) -> Areas | None:
+    """Begins to watch at the first call. None for a kernel that is not built on ipykernel."""
+    session = getattr(getattr(shell, "kernel", None), "session", None)
+    if session is None or not hasattr(shell, "get_parent"):
+        return None
+    with _installing:
+        if "_dlnb_areas" not in vars(shell):
+            session.send = shell._dlnb_areas = Areas(shell)
+    areas: Areas = shell._dlnb_areas
+    return areas
+
+
+def _name(content: dict[str, Any]) -> str:
+    """The id of an output that a Slot has shown, or else ''."""
+    name: str = content.get("transient", {}).get("display_id", "")
+    return name if "dlnb" in content.get("metadata", ()) else ""
+
+
+def _capturing_now() -> dict[str, str]:
+    if (module := sys.modules.get("ipywidgets.widgets.widget")) is None:
+        return {}
+    from ipywidgets import Output
+
+    widgets = module._instances if hasattr(module, "_instances") else module.Widget.widgets  # Before ipywidgets 8.
+    return {name: each.msg_id for name, each in list(widgets.items()) if isinstance(each, Output) and each.msg_id}

@@ -1,0 +1,47 @@
+"""Leaves each view's output with the Jupyter server, for a page that is reloaded before its notebook is saved."""
+
+import os
+import time
+from typing import Any
+
+from dlnb.core import roster
+from dlnb.ui import notebook
+
+_PACE = 5.0  # Seconds between two posts of a live view. A page that is open gets the updates between them.
+
+
+class Unsaved:
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._roster = shell, roster.inherited()
+        self._origins: dict[str, roster.Origin] = {}  # By the output's id.
+        self._due: dict[str, float] = {}
+
+    def begin(self, name: str, request: str) -> None:
+        """For an output that the request `request` is about to show."""
+        running = self._shell.get_parent()
+        cell = running.get("metadata", {}).get("cellId")
+        if self._roster and cell and running["header"]["msg_id"] == request:
+            code, number = running["content"].get("code", ""), notebook.prompt_number()
+            kernel = notebook.connection_file()
+            self._origins[name] = roster.Origin(kernel, os.getpid(), request, cell, code, number, time.time())
+
+    def keep(self, name: str, content: dict[str, Any]) -> None:
+        """Call it before `content` is sent: a page that connects too late for the message then finds the post."""
+        if not (self._roster and (origin := self._origins.get(name))):
+            return
+        about = content["metadata"]["dlnb"]
+        about["request"] = origin.request  # This tells the Lab extension that the server knows the output.
+        if not about["live"] or time.monotonic() >= self._due.get(name, 0):
+            self._due[name] = time.monotonic() + _PACE * about["live"]
+            self._roster.post_output(name, origin, content["data"], content["metadata"])
+
+    def forget(self, name: str) -> None:
+        self._due.pop(name, None)
+        if self._roster and (origin := self._origins.pop(name, None)):
+            self._roster.remove_output(name, origin)
+
+    def forget_cell(self, request: dict[str, Any]) -> None:
+        """A cell that runs again loses its outputs."""
+        cell = request.get("metadata", {}).get("cellId")
+        for name in [name for name, origin in self._origins.items() if origin.cell == cell]:
+            self.forget(name)
