@@ -62,9 +62,9 @@ def _profile(options: argparse.Namespace) -> NoReturn:
 
     pid, module = os.getpid(), types.ModuleType("__main__")
     module.__file__ = str(script.absolute())
+    sys.modules["__main__"] = module
     profile.__enter__()
     atexit.register(finish)  # By then the script's threads have ended, and its own handlers have run.
-    sys.modules["__main__"] = module
     try:
         exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
     except BaseException as error:

@@ -11,14 +11,14 @@ from typing import Any
 from dlnb.core.errors import BadType, BadValue, Busy
 from dlnb.core.interrupts import deferred
 from dlnb.core.units import parse_duration
-from dlnb.profiler import archive, journal, recording
+from dlnb.profiler import archive, journal, origin, recording
 from dlnb.profiler.comparison import Comparison
 from dlnb.profiler.findings import diagnose
 from dlnb.profiler.history import History
 from dlnb.profiler.recording import Recording
 from dlnb.profiler.records import End, Facts, Mark, Record
 from dlnb.profiler.session import Session
-from dlnb.profiler.view import View
+from dlnb.profiler.view import View, notebook_and_kernel
 
 _THRIFT = 1000  # The findings are renewed after this many times as long as that took.
 
@@ -47,7 +47,7 @@ class Profile:
         is_open = False
         try:
             with deferred():
-                self._session.open(lambda: self._view.open(stop), every_run=bool(stop))
+                self._session.open(_origin(), lambda: self._view.open(stop), every_run=bool(stop))
                 is_open = True
         except BaseException:
             self._close("interrupted") if is_open else self._view.close()
@@ -122,7 +122,19 @@ def load(path: str | os.PathLike[str]) -> Recording:
 
 def latest() -> Recording:
     """Even if its process was killed."""
-    return load(archive.last())
+    return load(archive.last(_origin()))
+
+
+def latest_of_notebook() -> Recording:
+    """Also after a restart of its kernel. Where the front end doesn't name notebooks, it may be a neighbour's."""
+    history = journal.read(archive.last_of_notebook(ours := _origin()))
+    if not origin.is_own(history.facts, ours):
+        history.fold(Facts({"unclaimed": True}))
+    return recording.stored(history)
+
+
+def _origin() -> origin.Origin:
+    return origin.here(*notebook_and_kernel())
 
 
 def compare(before: Recording | str | os.PathLike[str], after: Recording | str | os.PathLike[str]) -> Comparison:

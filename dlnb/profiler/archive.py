@@ -4,13 +4,11 @@ import contextlib
 import os
 import time
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from dlnb.core.errors import Missing
 from dlnb.core.home import state_folder
-from dlnb.profiler import journal
+from dlnb.profiler import journal, origin
+from dlnb.profiler.origin import Origin
 
 _KEPT = 30
 
@@ -19,46 +17,49 @@ def new_path() -> Path:
     return state_folder() / "recordings" / f"{time.time_ns()}-{os.getpid()}.dperf"
 
 
-def origin() -> dict[str, Any]:
-    """Facts that tell whose a recording is."""
-    return {"pid": os.getpid(), "born": _birth(os.getpid()), "folder": _working_folder(), "began": time.time()}
-
-
-def last() -> Path:
+def last(ours: Origin) -> Path:
     """The newest that is not being written. Those made in this working folder come first."""
-    folder = state_folder() / "recordings"
-    paths = _closed(folder)
-    if not paths:
-        raise Missing(f"There is no recording in {folder} yet. %%dperf, or %dperf on, makes one.")
-    return next((path for path in paths if journal.origin(path).get("folder") == _working_folder()), paths[0])
+    found = _all_closed()
+    return next((path for path in found if found[path].get("folder") == ours["folder"]), next(iter(found)))
+
+
+def last_of_notebook(ours: Origin) -> Path:
+    """The newest of this notebook's that is not being written."""
+    found = _all_closed()
+    for belongs in (origin.is_own, origin.may_be_own):
+        if path := next((path for path in found if belongs(found[path], ours)), None):
+            return path
+    path = last(ours)
+    raise Missing(
+        f"This notebook has no recording yet. The latest other one is of {origin.in_words(found.get(path, {}))}. "
+        f"To see that one, run dlnb.profiler.load({str(path)!r})."
+    )
 
 
 def prune(folder: Path) -> None:
-    for path in _closed(folder)[_KEPT:]:
+    """A notebook that profiles often must not push out the recording of another's crash."""
+    found = _closed(folder)
+    newest: dict[str, Path] = {}
+    for path, facts in found.items():
+        if owner := facts.get("notebook") or facts.get("kernel") or facts.get("folder"):
+            newest.setdefault(owner, path)
+    for path in found.keys() - list(found)[:_KEPT] - set(list(newest.values())[:_KEPT]):
         path.unlink(missing_ok=True)
 
 
-def _closed(folder: Path) -> list[Path]:
+def _all_closed() -> dict[Path, Origin]:
+    folder = state_folder() / "recordings"
+    if not (found := _closed(folder)):
+        raise Missing(f"There is no recording in {folder} yet. %%dperf, or %dperf on, makes one.")
+    return found
+
+
+def _closed(folder: Path) -> dict[Path, Origin]:
     """Newest first."""
     found = []
     for path in folder.glob("[0-9]*-[0-9]*.dperf"):
         with contextlib.suppress(OSError):  # Another kernel may be pruning.
             facts = journal.origin(path)
-            if journal.has_ended(path) or not ("born" in facts and abs(_birth(facts["pid"]) - facts["born"]) < 2):
-                found.append((path.stat().st_mtime_ns, path))
-    return [path for _, path in sorted(found, reverse=True)]
-
-
-def _birth(pid: int) -> float:
-    try:
-        process = psutil.Process(pid)
-        return -1 if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())
-    except psutil.Error:
-        return -1
-
-
-def _working_folder() -> str:
-    try:
-        return str(Path.cwd())
-    except OSError:
-        return ""
+            if journal.has_ended(path) or not origin.is_alive(facts):
+                found.append((path.stat().st_mtime_ns, path, facts))
+    return {path: facts for _, path, facts in sorted(found, reverse=True)}

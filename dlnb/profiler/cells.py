@@ -1,7 +1,6 @@
 """Profiles that stay open across cells."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from dlnb.profiler import view
@@ -10,10 +9,11 @@ from dlnb.profiler.findings import diagnose
 
 
 class Watch:
-    """Marks each cell. With `display`, it gives each a badge."""
+    """Marks each cell. With `badges`, it gives each one."""
 
-    def __init__(self, shell: Any, profile: Profile, display: Callable[[dict[str, str]], None] | None) -> None:
-        self._shell, self._profile, self._display = shell, profile, display
+    def __init__(self, shell: Any, profile: Profile, badges: bool) -> None:
+        self._shell, self._profile, self._badges = shell, profile, badges
+        self._badge: view.Badge | None = None  # Of the cell that runs.
         self._depth = 0  # A cell may run others.
         self._lock = threading.RLock()
         self._in_cell, self._stopping, self._closed = True, False, False
@@ -41,6 +41,7 @@ class Watch:
             if self._depth == 1 and not self._closed:
                 history = self._shell.history_manager.input_hist_raw
                 self._profile._begin_cell(f"[{len(history)}]" if info.store_history else "")
+                self._badge = view.Badge() if self._badges else None
 
     def _after(self, _: Any) -> None:
         with self._lock:
@@ -50,6 +51,6 @@ class Watch:
             self._depth, self._in_cell = 0, False  # It may have begun within a cell.
             if self._stopping:
                 self.close()
-            elif (cell := self._profile._end_cell()) and self._display:
+            elif (cell := self._profile._end_cell()) and self._badge:
                 # With a run in the background, the steps and the load are not this cell's.
-                self._display(view.badge(cell, [] if cell.facts.get("background") else diagnose(cell)))
+                self._badge.show(cell, [] if cell.facts.get("background") else diagnose(cell))

@@ -12,10 +12,10 @@ Span = TypeVar("Span", Sample, Steps)
 
 
 class Track(Generic[Span]):
-    def __init__(self) -> None:
+    def __init__(self, width: float = 0) -> None:
         self.recent: deque[Span] = deque()
         self._older: list[Span] = []
-        self._width = 0.0  # Seconds that an older record may cover.
+        self.width = width  # Seconds that an older record may cover.
 
     def __iter__(self) -> Iterator[Span]:
         return itertools.chain(self._older, self.recent)
@@ -26,12 +26,12 @@ class Track(Generic[Span]):
             self._age(self.recent.popleft())
             if len(self._older) > _OLDER:
                 older, self._older = self._older, []
-                self._width = 3 * (older[-1].end - older[0].start) / _OLDER
+                self.width = 3 * (older[-1].end - older[0].start) / _OLDER
                 for each in older:
                     self._age(each)
 
     def _age(self, record: Span) -> None:
-        if self._older and record.end - self._older[-1].start <= self._width:
+        if self._older and record.end - self._older[-1].start <= self.width:
             self._older[-1] = self._older[-1].merged(record)
         else:
             self._older.append(record)
@@ -47,6 +47,7 @@ class History:
         self.total = NO_STEPS
         self._samples: dict[str, Track[Sample]] = {}
         self._overall: dict[str, Sample] = {}
+        self._widths: dict[str, float] = {}  # Of the tracks that a file was written from.
         for record in records:
             self.fold(record)
 
@@ -57,7 +58,8 @@ class History:
     def fold(self, record: Record) -> None:
         if isinstance(record, Sample):
             if record.group not in self._samples:
-                self._samples[record.group], self._overall[record.group] = Track(), record
+                self._samples[record.group] = Track(self._widths.get(record.group, 0))
+                self._overall[record.group] = record
             else:
                 self._overall[record.group] = self._overall[record.group].merged(record)
             self._samples[record.group].add(record)
@@ -68,13 +70,17 @@ class History:
             self.end = max(self.end, record.end)
         elif isinstance(record, Facts):
             self.facts |= record.values
+            self._widths = self.facts.pop("widths", self._widths)
+            self.steps.width = max(self.steps.width, self._widths.get("steps", 0))
         elif isinstance(record, Mark):
             self.marks.append(record)
         else:
             self.end, self.status = record
 
     def records(self) -> Iterator[Record]:
-        yield Facts(self.facts)
+        """A history made from these goes on merging as this one does."""
+        widths = {name: each.width for name, each in self._samples.items()} | {"steps": self.steps.width}
+        yield Facts(self.facts | ({"widths": widths} if any(widths.values()) else {}))
         yield from self.marks
         for track in self._samples.values():
             yield from track

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from dlnb.core import broadcast, events
 from dlnb.core.errors import in_brief
-from dlnb.profiler import cuda, loop_top, patches, records, stepper
+from dlnb.profiler import cuda, loop_top, patches, records, stepper, turns
 from dlnb.profiler.pipelines import Pipeline
 from dlnb.profiler.ranks import Ranks
 from dlnb.profiler.records import Facts, Sample, Steps
@@ -78,7 +78,8 @@ class _Hooks:
         with self._guard("Steps"):
             from dlnb.profiler import operators, torch_hooks
 
-            torch_hooks.never_compile([torch_hooks, stepper, loop_top, records, cuda, operators, sys.modules[__name__]])
+            own = [torch_hooks, stepper, turns, loop_top, records, cuda, operators, sys.modules[__name__]]
+            torch_hooks.never_compile(own)
             self._rivals = self._stack.enter_context(operators.users_profilers())
             self._forward = torch_hooks.install(self._stack, self.stepper, self._tell)
 

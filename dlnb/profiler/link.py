@@ -2,20 +2,30 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from dlnb.machine.processes import SAMPLER
 from dlnb.profiler import archive, records
 from dlnb.profiler.records import Facts, Record
 
 ROOT = Path("/")  # Of /proc and /sys, for the container's limits.
-_START = (
-    "import importlib, json, sys; setup = json.loads(sys.argv[2]); sys.path[:] = setup['imports']; "
-    "importlib.import_module(sys.argv[1]).main(setup)"
-)
+# The kernel's child ends at once, and the sampler goes on as an orphan. Otherwise os.wait() would wait for it.
+_START = """
+import os, sys
+if hasattr(os, "fork") and (pid := os.fork()):
+    os.write(1, b"%d\\n" % pid)
+    os._exit(0)
+import importlib, json
+setup = json.loads(sys.argv[2])
+sys.path[:] = setup["imports"]
+importlib.import_module(sys.argv[1]).main(setup)
+"""
 
 
 class Link:
@@ -24,9 +34,10 @@ class Link:
         libraries = [path for path in sys.path if isinstance(path, str) and path.startswith(_PREFIXES)]
         imports = [*libraries, *(path for path in sys.path if isinstance(path, str)), str(Path(__file__).parents[2])]
         self._process: subprocess.Popen[bytes] | None = None
+        self._sampler: psutil.Process | None = None
         self._fault = ""
         try:
-            setup = {"origin": origin, "interval": interval, "facts": facts | archive.origin(), "imports": imports}
+            setup = {"origin": origin, "interval": interval, "facts": facts, "imports": imports}
             setup |= {"path": str(archive.new_path()), "root": str(ROOT)}
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", "-c", _START, SAMPLER, json.dumps(setup)],
@@ -37,6 +48,19 @@ class Link:
             )
         except (OSError, RuntimeError) as error:
             self._fault = f"could not start ({error})"
+
+    def wait_until_detached(self) -> None:
+        """The user's code may run after this."""
+        process = self._process
+        if process and process.stdout and not self._sampler and not self._fault:
+            try:
+                pid = process.pid
+                if hasattr(os, "fork"):
+                    process.wait()
+                    pid = int(process.stdout.readline())
+                self._sampler = psutil.Process(pid)
+            except (ValueError, psutil.Error):
+                self._fault = "has ended"
 
     def exchange(self, sent: list[Record], fresh: bool) -> list[Record]:
         """Hands over the kernel's records, and returns the sampler's. With `fresh`, it takes a sample first."""
@@ -52,14 +76,18 @@ class Link:
         return [Facts({"no_sampler": self._fault})]
 
     def kill(self) -> None:
-        if self._process:
-            self._process.kill()
+        if self._sampler:
+            with contextlib.suppress(psutil.Error):  # psutil notices if another process has got its id.
+                self._sampler.kill()
 
     def close(self) -> None:
+        self.wait_until_detached()
         self.kill()  # All is written by now.
+        with contextlib.suppress(psutil.Error):
+            if self._sampler and self._sampler.ppid() == os.getpid():  # A container's first process gets all orphans.
+                self._sampler.wait(2)
         if self._process:
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                self._process.wait(2)
+            self._process.poll()
             for pipe in filter(None, (self._process.stdin, self._process.stdout)):
                 with contextlib.suppress(OSError):
                     pipe.close()

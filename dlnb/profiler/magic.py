@@ -22,7 +22,7 @@ Plot a cell live as it runs, and say what holds it back.
     %dperf [flags]               a monitor that stays live across cells
     %dperf on                    a badge under every later cell
     %dperf off                   ends the monitor and the badges
-    %dperf last                  the latest recording, even of a kernel that was killed
+    %dperf last                  this notebook's latest recording, even of a kernel that was killed
 
 It shows CPU, memory, disk, network and GPUs, and splits each training step into data, forward,
 backward, optimizer and other. The code needs no change, and runs as it would without.
@@ -123,8 +123,6 @@ class Dperf:
             self._keep(options, profile._recording)
 
     def _command(self, command: str, options: dict[str, Any]) -> Any:
-        from IPython.display import display
-
         from dlnb.profiler import api
         from dlnb.profiler.cells import Watch
 
@@ -133,13 +131,12 @@ class Dperf:
         if command == "off":
             return self.stop()
         if command == "last":
-            self._keep(options, recording := api.latest())
+            self._keep(options, recording := api.latest_of_notebook())
             return recording
         profile = _profile(options | {"progress": False}, "") if command else _profile(options, "all cells")
         if command in self._watches:
             self._watches.pop(command).close()
-        summarise = (lambda bundle: display(bundle, raw=True)) if command else None
-        self._watches[command] = Watch(self._shell, profile, summarise)
+        self._watches[command] = Watch(self._shell, profile, badges=bool(command))
         self._keep(options, profile._recording)
         return None
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dlnb.core import files
 from dlnb.core.errors import BadType, WriteFailed
 from dlnb.core.units import format_duration, plural
-from dlnb.profiler import journal, report, trace
+from dlnb.profiler import journal, origin, report, trace
 from dlnb.profiler.evidence import Finding
 from dlnb.profiler.findings import diagnose
 from dlnb.profiler.history import History
@@ -30,7 +30,7 @@ class Recording:
 
     @property
     def steps(self) -> int:
-        """Optimizer steps. In a loop with several optimizers, the loop's turns."""
+        """Optimizer steps. Where several optimizers take turns, as in a GAN, those of the one that steps most often."""
         return self._history.total.steps
 
     @property
@@ -65,7 +65,8 @@ class Recording:
     def __repr__(self) -> str:
         kinds = ", ".join(finding.kind for finding in self.findings) or "no finding"
         status, length = self._history.status, format_duration(self._history.seconds)
-        return f"<Recording, {status}: {length}, {plural(self.steps, 'step')}, {kinds}>"
+        whose = f"; by {words}" if (words := origin.in_words(self._history.facts)) else ""
+        return f"<Recording, {status}: {length}, {plural(self.steps, 'step')}, {kinds}{whose}>"
 
     def __str__(self) -> str:
         with self._lock:

@@ -93,5 +93,10 @@ def encode(record: Record) -> dict[str, Any]:
 
 
 def decode(fields: dict[str, Any]) -> Record:
+    """JSON has turned each tuple into a list."""
     record: Record = _TYPES[fields.pop("type")](**fields)
+    if isinstance(record, Steps):
+        return record._replace(phases=tuple(record.phases))
+    if isinstance(record, Sample) and record.extremes:
+        return record._replace(extremes={name: (low, high) for name, (low, high) in record.extremes.items()})
     return record

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from dlnb.core.lines import columns
 from dlnb.core.units import format_count, format_duration, format_size, plural
+from dlnb.profiler import origin
 from dlnb.profiler.evidence import Finding, cards
 from dlnb.profiler.history import History
 from dlnb.profiler.records import PHASES
@@ -21,6 +22,13 @@ class Table(NamedTuple):
 def peak_memory(history: History) -> int | None:
     peaks = [peak for name in ("memory", "peak") if (peak := history.highest(name)) is not None]
     return round(max(peaks)) if peaks else None
+
+
+def subtitle(history: History) -> str:
+    """What was recorded, by whom and when."""
+    title = history.facts.get("title", "")
+    parts = ["" if title == history.facts.get("script") else title, origin.in_words(history.facts)]
+    return " · ".join(filter(None, parts))
 
 
 def figures(history: History) -> list[tuple[str, str]]:
@@ -63,6 +71,8 @@ def verdict(history: History, findings: list[Finding]) -> str:
 
 def warnings(history: History) -> list[str]:
     facts, found = history.facts, []
+    if facts.get("unclaimed"):
+        found.append("This recording doesn't name its notebook. It is the latest of an ended kernel in this folder.")
     if history.status in ("killed", "cut off"):
         held, free = history.latest("memory"), history.latest("free")
         state = (
@@ -180,6 +190,7 @@ def one_line(history: History, findings: list[Finding]) -> str:
 
 def text(history: History, findings: list[Finding]) -> str:
     lines = [f"dperf {history.status}: {', '.join(f'{name} {value}' for name, value in figures(history))}"]
+    lines += [f"Recorded by {words}."] if (words := origin.in_words(history.facts)) else []
     lines += warnings(history)
     lines += ["; ".join(f"{name} {words}" for name, _, words in shares)] if (shares := phases(history)) else []
     lines += [f"{finding.kind}: {finding.evidence}\n  {finding.advice}" for finding in findings]

@@ -38,14 +38,16 @@ class _Sampler:
     def run(self) -> NoReturn:
         threading.Thread(target=self._answer, daemon=True).start()
         threading.Thread(target=self._prepare, daemon=True).start()
-        checked = 0.0
+        threading.Thread(target=self._watch_kernel, daemon=True).start()
         while True:
             time.sleep(self._interval - self._now() % self._interval)
             self._sample(everything=False)
-            if self._now() > checked + 1:  # A forked worker may hold the pipe open.
-                checked = self._now()
-                if not self._probes.tree.is_alive():
-                    self._end([End(checked, "killed")])
+
+    def _watch_kernel(self) -> None:
+        """The end of the input doesn't always tell, since a forked worker may hold the pipe open."""
+        while self._probes.tree.is_alive():
+            time.sleep(1)
+        self._end([End(self._now(), "killed")])
 
     def _prepare(self) -> None:
         self._add([self._probes.find_gpus()])

@@ -18,6 +18,7 @@ from dlnb.machine.processes import own_peak
 from dlnb.profiler import cuda, hooks
 from dlnb.profiler.history import History
 from dlnb.profiler.link import Link
+from dlnb.profiler.origin import Origin
 from dlnb.profiler.records import End, Facts, Mark, Record, Sample, Steps
 
 _PACE = 0.5  # Seconds between two exchanges.
@@ -38,16 +39,17 @@ class Session:
         self._torch_read = 0.0
         self.pid = os.getpid()
 
-    def open(self, meanwhile: Callable[[], None], every_run: bool) -> None:
+    def open(self, origin: Origin, meanwhile: Callable[[], None], every_run: bool) -> None:
         """`meanwhile` is called while the sampler starts. Only with `every_run` do runs count that began before."""
         self.deaf_to = set() if every_run else broadcast.claims().keys() - {threading.get_ident()}
-        self._facts |= {"beside_a_run": True} if self.deaf_to else {}
+        self._facts |= origin | ({"beside_a_run": True} if self.deaf_to else {})
         with ExitStack() as stack:
             self._origin, self._peak = time.perf_counter(), own_peak()
             self._link = Link(self._origin, self._interval, self._facts)
             stack.callback(self._link.close)
             self._fold([Facts(self._facts)])
             meanwhile()
+            self._link.wait_until_detached()
             self._pause = stack.enter_context(hooks.listening(self))
             self._pump = threading.Thread(target=self._run, name="dlnb-profiler", daemon=True)
             self._pump.start()

@@ -12,9 +12,9 @@ from typing import Protocol
 
 from dlnb.profiler.loop_top import LoopTop
 from dlnb.profiler.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, PHASES, Steps
+from dlnb.profiler.turns import Turns
 
 _TOP = -1  # In place of a phase: the loop began its next turn.
-_OPTIMIZERS = 10_000  # That are remembered.
 _APART = 0.25  # Seconds. Before the first step and after the last, so long a gap is not the loop's.
 _WORTH_WATCHING = 3e-4  # Seconds between a step and the next forward pass.
 
@@ -28,14 +28,11 @@ class Stepper:
         self.owner = get_ident()
         self.busy = False  # In a phase within which no other begins.
         self.muted: set[int] = set()  # Threads whose loops report their own steps.
-        self.unseen = False  # Set by compiled code, which stepped an optimizer and could call nothing.
+        self.unseen: object = None  # Set by compiled code, which stepped this optimizer and could call nothing.
         self.counts = True  # False while a framework says where steps end.
         self.clock: Clock | None = None
         self._emit = emit
         self._top = LoopTop(self._at_top)
-        self._round: set[int] = set()  # The optimizers that have stepped in this turn of the loop.
-        self._known: set[int] = set()
-        self._rounds = 0
         self._restart()
 
     def _restart(self) -> None:
@@ -55,14 +52,14 @@ class Stepper:
         self._apart = [0.0] * len(PHASES)
         self._pass: tuple[float, int, float] | None = None  # When a loader began, until a backward pass.
         self._ran_out = False
-        self._round.clear()
+        self._turns = Turns()
 
     def listens(self) -> bool:
         return not self.busy and get_ident() == self.owner and self.owner not in self.muted
 
     def enter(self, phase: int, graded: bool = True, scores: bool = False) -> int:
         """Returns what `leave` needs. A forward pass may be without gradients, or be a loss that `scores`."""
-        if self.unseen:
+        if self.unseen is not None:
             self._catch_up()
         now, outer, ended = perf_counter(), self.phase, self.phase
         if self._start is None:
@@ -142,7 +139,7 @@ class Stepper:
             self.owner = thread
         self.enter(OPTIMIZER)
 
-    def leave_optimizer(self, optimizer: int) -> None:
+    def leave_optimizer(self, optimizer: object) -> None:
         """A step ends with the first optimizer of each turn, so a loop with several counts its turns."""
         if not self.listens():
             return
@@ -151,23 +148,16 @@ class Stepper:
         elif self._last == BACKWARD:  # It began in compiled code.
             self._switch(perf_counter(), OPTIMIZER, OTHER)
             self._last = OPTIMIZER
-        if self._start is not None and self.counts:
-            if self._begins_turn(optimizer):
-                self.end_step(1)
-            self._round.add(optimizer)
-        self._derived = self._fetched = False
+        self._count(optimizer)
         if self._gap > _WORTH_WATCHING:
             self._watch()
 
-    def _begins_turn(self, optimizer: int) -> bool:
-        newcomer = optimizer not in self._known and self._rounds > 1
-        if len(self._known) < _OPTIMIZERS:
-            self._known.add(optimizer)
-        if self._round and optimizer not in self._round and not (self._derived and (self._fetched or newcomer)):
-            return False
-        self._rounds = 1 if newcomer else self._rounds + 1
-        self._round.clear()
-        return True
+    def _count(self, optimizer: object) -> None:
+        if self._start is not None and self.counts:
+            steps = self._turns.count(optimizer, self._derived and self._fetched)
+            if steps:
+                self.end_step(steps)
+        self._derived = self._fetched = False
 
     def begin(self) -> None:
         """A step begins here, unless one is under way."""
@@ -196,7 +186,7 @@ class Stepper:
 
     def pause(self) -> None:
         """Until the next call, the time belongs to no step."""
-        if self.unseen:
+        if self.unseen is not None:
             self._catch_up()
         self._top.stop()
         self.end_step(0)
@@ -218,20 +208,19 @@ class Stepper:
         self._cycle, self._cycle_rows, self._evaluated, self._trained = now, 0, 0.0, False
 
     def _catch_up(self) -> None:
-        self.unseen = False
+        optimizer, self.unseen = self.unseen, None
         if self._start is not None:
             self._switch(perf_counter(), OPTIMIZER, OTHER)
             self._last = OPTIMIZER
             if self._derived:
-                self._derived = False
-                self.end_step(1)
+                self._count(optimizer)
 
     def _watch(self) -> None:
         if not (self._loader or self._had_loader) and self.counts:
             self._top.start()
 
     def _at_top(self) -> None:
-        if self.unseen:
+        if self.unseen is not None:
             self._catch_up()
         if self.phase == OTHER and self._start is not None:
             self._switch(perf_counter(), OTHER, OTHER)

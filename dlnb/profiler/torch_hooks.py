@@ -129,9 +129,9 @@ def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]],
 
     def after_step(optimizer: Any, *_: Any) -> None:
         if is_dynamo_compiling():
-            stepper.unseen = True  # Compiled code repeats an assignment.
+            stepper.unseen = optimizer  # Compiled code repeats an assignment.
         elif not (nests and _within_a_step()):
-            stepper.leave_optimizer(id(optimizer))
+            stepper.leave_optimizer(optimizer)
 
     forward = Forward(stepper)
     stack.enter_context(replaced(Module, _SLOT, forward))

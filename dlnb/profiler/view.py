@@ -1,5 +1,6 @@
 """Shows a recording."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +9,11 @@ from dlnb.profiler import report
 from dlnb.profiler.evidence import Finding, cards
 from dlnb.profiler.history import History
 from dlnb.profiler.records import PHASES, Record, Sample, Steps
-from dlnb.ui import markup
+from dlnb.ui import markup, notebook
 from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Chart, Gantt, Line, TimeAxis
 from dlnb.ui.live import Live
 from dlnb.ui.series import Series
+from dlnb.ui.slot import Footer
 from dlnb.ui.stopping import Background
 
 if TYPE_CHECKING:
@@ -70,7 +72,7 @@ class ProfileBoard:
 
     def top(self) -> str:
         history = self._history
-        parts = [markup.heading("dperf", history.status, history.facts.get("title", ""))]
+        parts = [markup.heading("dperf", history.status, report.subtitle(history))]
         parts += [markup.figures(report.figures(history))]
         parts += [markup.note(text, warning=True) for text in report.warnings(history)]
         parts += [markup.shares([(_PHASES[name], share, name, words) for name, share, words in report.phases(history)])]
@@ -145,11 +147,24 @@ class ProfileBoard:
             yield "disk, and the machine's network", "B/s", [(key, name, colour) for (key, name), colour in flows]
 
 
-def badge(history: History, findings: list[Finding]) -> dict[str, str]:
-    """A cell's time, peak memory and worst finding."""
-    worst = findings[0] if findings else Finding("", "", "")
-    html = markup.badge(report.brief(history), worst.kind, f"{worst.evidence} {worst.advice}")
-    return {"text/plain": f"dperf: {report.one_line(history, findings)}", "text/html": html}
+class Badge:
+    """A cell's time, peak memory and worst finding. It is made before the cell runs, and shown after it."""
+
+    def __init__(self) -> None:
+        self._footer = Footer()
+
+    def show(self, history: History, findings: list[Finding]) -> None:
+        worst = findings[0] if findings else Finding("", "", "")
+        html = markup.badge(report.brief(history), worst.kind, f"{worst.evidence} {worst.advice}")
+        self._footer.show({"text/plain": f"dperf: {report.one_line(history, findings)}", "text/html": html})
+
+
+def notebook_and_kernel() -> tuple[str, str]:
+    """The notebook's path as VS Code or Jupyter's server tells it, and the kernel's name. Either may be empty."""
+    path = os.environ.get("JPY_SESSION_NAME", "")  # A script that a cell starts inherits it.
+    if not notebook.in_notebook():
+        return path, ""
+    return str(notebook.shell().user_ns.get("__vsc_ipynb_file__", path)), notebook.connection_file()
 
 
 def comparison(headline: str, table: report.Table) -> str:

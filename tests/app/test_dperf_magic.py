@@ -129,3 +129,29 @@ def test_the_next_kernel_shows_how_one_was_killed(tmp_path):
     with kernels.start(tmp_path) as kernel:
         cell = kernel.run("%load_ext dlnb\n%dperf last")
     assert re.search(r"(was killed|breaks off) after .* It held [34]\d\d MB", cell.displays[0]["text/html"])
+    assert "name its notebook" in cell.displays[0]["text/html"]
+
+
+def test_last_is_this_notebooks_and_says_whose_and_when(tmp_path):
+    def notebook(name):
+        env = {"DLNB_HOME": str(tmp_path / "state"), "JPY_SESSION_NAME": str(tmp_path / name)}
+        return kernels.start(tmp_path, env=os.environ | env)
+
+    def last(kernel):
+        cell = kernel.run("%load_ext dlnb\n%dperf last")
+        return cell.text + "".join(each.get("text/html", "") for each in cell.displays)
+
+    with notebook("a.ipynb") as a, notebook("b.ipynb") as b:
+        a.run("%load_ext dlnb\n%dperf 'first'")
+        refusal = last(b)
+        assert re.search(r"This notebook has no recording.* a\.ipynb, \d{4}-\d\d-\d\d \d\d:", refusal)
+        assert "by a.ipynb" in b.run(re.search(r"dlnb\.profiler\.load\(.*\)", refusal)[0]).text
+        a.run("%dperf on")
+        os.kill(a.manager.provisioner.pid, signal.SIGKILL)
+        a.manager.restart_kernel(now=True)
+        a.client.wait_for_ready(60)
+        b.run("%dperf 'second'")
+        assert re.search(r"by a\.ipynb, \d{4}-.*a\.ipynb, \d{4}-.*(was killed|breaks off)", last(a), re.S)
+        assert "second" in last(b)
+    with notebook("a.ipynb") as later:
+        assert re.search("was killed|breaks off", last(later))

@@ -70,3 +70,33 @@ def test_the_monitor_stays_live_across_cells(open_notebook):
     notebook.run(3)
     expect(monitor.locator(".dlnb-result .dlnb-status")).to_have_text("stopped")
     assert notebook.errors == []
+
+
+PLOTS = """
+from IPython.display import clear_output, display
+from matplotlib.figure import Figure
+import io, IPython
+
+for epoch in range(3):
+    Figure(figsize=(1, 1)).savefig(picture := io.BytesIO())
+    display(IPython.display.Image(picture.getvalue()))
+    print("epoch", epoch)
+    clear_output(wait=True)
+"""
+
+
+def test_a_badge_leaves_the_last_plot_and_last_names_the_notebook(open_notebook):
+    notebook = open_notebook(SETUP, "%dperf on", PLOTS, "print('plain')", "%dperf off", "%dperf last")
+    for index in range(6):
+        notebook.run(index)
+    for reloaded in (False, True):
+        if reloaded:
+            notebook.save_and_reload()
+        plots = notebook.cell(2).locator(".jp-OutputArea")
+        expect(plots.locator(".dlnb-badge")).to_have_count(1)
+        expect(plots.locator("img")).to_have_count(1)
+        expect(plots).to_contain_text("epoch 2")
+        expect(plots).not_to_contain_text("epoch 1")
+        expect(notebook.cell(3).locator(".dlnb-badge")).to_have_count(1)
+        expect(notebook.cell(5).locator(".dlnb-result")).to_contain_text(re.compile(r"test\.ipynb, \d{4}-\d\d-\d\d"))
+    assert notebook.errors == []

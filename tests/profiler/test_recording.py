@@ -30,6 +30,50 @@ def test_saved_streamed_and_pickled_recordings_are_the_same(tmp_path, monkeypatc
         rec.save(path / "below a file")
 
 
+@st.composite
+def recorded(draw):
+    """A loop with slow steps here and there, its samples, and cells."""
+    random, found, now = draw(st.randoms(use_true_random=True)), [], 0.0
+    slow, phase = draw(st.sampled_from([0, 0.02, 0.2])), draw(st.integers(0, 4))
+    found.append(Facts({"title": draw(st.text()), "cores": 4, "limit": 8 * 10**9, "ranks": {"rank0": draw(st.text())}}))
+    for number in range(draw(st.sampled_from([0, 1, 9, 60, 150]))):
+        phases = [random.uniform(0.005, 0.01) + (n == phase) * (random.random() < slow) for n in range(5)]
+        start, now, steps = now, now + sum(phases), random.choice([0, 1, 1, 1, 1, 3])
+        aside, compiles = random.choice([0, 0, phases[1]]), int(random.random() < slow / 4)
+        found.append(Steps(start, now, steps, tuple(phases), 8 * steps, aside, sum(phases) - aside, compiles))
+        memory = 1e9 + number * 1e7 * random.random()
+        found.append(Sample(start, now, "fast", {"cpu": 4 * random.random(), "memory": memory, "held": memory}))
+        found.append(Sample(start, now, "slow", {"free": 8e9 - memory, "core0": random.random(), "runnable": 2}))
+        found += [Mark(now, f"[{number}]")] * (random.random() < 0.05)
+    return [*found, End(now, draw(st.sampled_from(["finished", "failed", "killed"])))]
+
+
+@given(recorded(), st.booleans(), st.sampled_from([2_000, 2**23]))
+def test_whatever_is_recorded_reads_the_same_from_its_file(tmp_path, monkeypatch, found, merges, compacted_at):
+    monkeypatch.setattr(history, "_RECENT", 40 if merges else 2048)
+    monkeypatch.setattr(history, "_OLDER", 12)
+    monkeypatch.setattr(journal, "_COMPACT", compacted_at)
+    rec, stream = recording.stored(History(found)), journal.Stream(tmp_path / "streamed")
+    rec.save(tmp_path / "saved")
+    for start in range(0, len(found), 7):
+        stream.add(found[start : start + 7])
+    stream._file.close()
+    for again in map(dlnb.profiler.load, [tmp_path / "saved", tmp_path / "streamed"]):
+        assert list(again._history.records()) == list(rec._history.records())
+        assert (again.steps, again.peak_memory, again.findings) == (rec.steps, rec.peak_memory, rec.findings)
+        assert again.phases == pytest.approx(rec.phases) and str(again) == str(rec)
+
+
+def test_a_file_of_format_1_with_slow_steps_opens(tmp_path):
+    lines = SAMPLE.read_text().splitlines()
+    steps = [{"type": "steps", "start": n, "end": n + 1, "steps": 1, "rows": 8, "aside": 0} for n in range(100)]
+    for number, step in enumerate(steps):
+        step |= {"phases": [0, 0.01, 0.01, 0, int(number % 50 == 9)], "longest": 0.02 + (number % 50 == 9)}
+    (tmp_path / "slow").write_text("\n".join([lines[0], *map(json.dumps, steps)]))
+    (finding,) = dlnb.profiler.load(tmp_path / "slow").findings
+    assert finding.kind == "slow-steps" and "lost in the other phase" in finding.evidence
+
+
 def test_format_1_opens():
     rec = dlnb.profiler.load(SAMPLE)
     lines = list(map(json.loads, SAMPLE.read_text().splitlines()))

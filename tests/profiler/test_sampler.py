@@ -11,7 +11,9 @@ import pytest
 
 import dlnb
 from dlnb.machine.processes import Tree
-from dlnb.profiler import api, archive, probes
+from dlnb.profiler import api, archive, journal, probes
+from dlnb.profiler.history import History
+from dlnb.profiler.records import End, Facts
 from tests.support import loops
 from tests.support.counting import in_new_python
 
@@ -32,7 +34,10 @@ def until(condition):
 
 
 def samplers(pid=None):
-    return [child for child in psutil.Process(pid).children() if "dlnb.profiler.sampler" in child.cmdline()]
+    """The live ones that watch a process, by default this one."""
+    commands = {each: " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])}
+    words = ("dlnb.profiler.sampler", f'"pid": {pid or os.getpid()},')
+    return [each for each, command in commands.items() if all(word in command for word in words)]
 
 
 def sampled(rec, name="cpu"):
@@ -44,7 +49,23 @@ def test_sampling_goes_on_while_one_call_holds_the_gil():
         until(lambda: sampled(rec))
         before = len(sampled(rec))
         ctypes.PyDLL(None).sleep(2)
-    assert len(sampled(rec)) > before + 25 and samplers() == []
+    assert len(sampled(rec)) > before + 25
+    until(lambda: not samplers())
+
+
+def test_the_users_code_can_wait_for_all_its_children():
+    code = """
+    import dlnb, os
+    with dlnb.profile(progress=False) as rec:
+        child = os.fork() or os._exit(0)
+        assert os.wait()[0] == child
+        try:
+            os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            print("none is left")
+    assert rec._history.highest("memory")
+    """
+    assert in_new_python(code) == "none is left"
 
 
 def test_the_work_of_a_child_and_of_the_disk_counts(home):
@@ -114,6 +135,7 @@ def test_the_block_outlives_a_fault_of_the_sampler(fault, monkeypatch, home):
         (home / "recordings").touch()
     with dlnb.profile(progress=False) as rec:
         if fault == "killed":
+            until(lambda: len(samplers()) == 1)
             samplers()[0].kill()
         loops.train(loops.small(), loops.loader())
     assert (rec.steps, rec._history.status) == (8, "finished")
@@ -163,6 +185,16 @@ def test_old_recordings_are_pruned_but_not_an_open_one_or_other_files(home):
         "mine.dperf",
         *(f"{n}-1.dperf" for n in range(10, 40)),
     }
+
+
+def test_each_notebooks_latest_recording_is_kept(home):
+    (folder := home / "recordings").mkdir()
+    for number in range(40):
+        facts = Facts({"pid": 0, "notebook": "quiet" if number < 2 else "busy"})
+        journal.write(path := folder / f"{number}-1.dperf", History([facts, End(1, "killed")]))
+        os.utime(path, (0, number))
+    archive.prune(folder)
+    assert {path.name for path in folder.iterdir()} == {f"{number}-1.dperf" for number in (1, *range(10, 40))}
 
 
 @pytest.mark.parametrize(

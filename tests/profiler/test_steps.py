@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,6 +93,73 @@ def test_several_optimizers_and_then_another_loop(wait):
                 optimizer.step()
         loops.train(third, list(loops.loader(24)))
     assert rec.steps == 8 + 3 and rec.phases["optimizer"] == pytest.approx(16)
+
+
+SCHEDULES = {  # The optimizers that step on each batch. In lower case, a model only adds to its gradients.
+    "a GAN": lambda n: "DG",
+    "the generator at every fifth batch": lambda n: "DG" if n % 5 == 4 else "D",
+    "from the first batch on": lambda n: "D" if n % 5 else "DG",
+    "and before the critic": lambda n: "D" if n % 5 else "GD",
+    "the generator after a warm-up": lambda n: "DG" if n > 6 else "D",
+    "the critic after a warm-up": lambda n: "GD" if n > 6 else "G",
+    "a critic that rests": lambda n: "DG" if n % 4 < 2 else "G",
+    "three steps of the critic": lambda n: "DDDG",
+    "after the generator's": lambda n: "GDDD",
+    "three optimizers": lambda n: "DEG" if n % 3 == 2 else "DE",
+    "accumulation": lambda n: "DG" if n % 4 == 3 else "dg",
+    "accumulation in one of them": lambda n: "DG" if n % 4 == 3 else "Dg",
+}
+
+
+def play(schedule, batches, models):
+    for number, (x, _) in enumerate(batches):
+        for letter in schedule(number):
+            model, optimizer = models[letter.upper()]
+            model(x).sum().backward()
+            if letter.isupper():
+                optimizer.step()
+
+
+def players():
+    return {letter: (model := loops.small(), torch.optim.SGD(model.parameters(), 0)) for letter in "DEG"}
+
+
+@pytest.mark.parametrize("source", [iter, list], ids=["loader", "list"])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_optimizers_that_take_turns_count_as_the_one_that_steps_most_often(name, source):
+    batches = loops.loader(160) if source is iter else list(loops.loader(160))
+    most = max(map("".join(map(SCHEDULES[name], range(20))).count, "DEG"))
+    with profile() as rec:
+        play(SCHEDULES[name], batches, players())
+    assert rec.steps == most
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_loops_that_follow_each_other_add_up(kept):
+    batches, earlier = list(loops.loader(32)), []
+    with profile() as rec:
+        for schedule in ("D", "DG", "G", "DG"):
+            play(lambda _: schedule, batches, models := players())  # noqa: B023
+            earlier += [models] * kept
+        for _ in range(2):
+            play(lambda _: "D", batches, models)
+            play(lambda _: "E", batches, models)
+    assert rec.steps == 8 * 4
+
+
+def test_a_new_optimizer_at_every_step_and_compiled_optimizers_that_take_turns():
+    batches, models = list(loops.loader()), players()
+    with profile() as rec:
+        for batch in batches:
+            loops.train(models["D"][0], [batch])
+    assert rec.steps == 8
+    torch.compiler.reset()
+    for letter, (model, optimizer) in models.items():
+        step = torch.compile(lambda optimizer=optimizer: optimizer.step(), backend="eager")
+        models[letter] = model, SimpleNamespace(step=step)
+    with profile() as rec:
+        play(SCHEDULES["a GAN"], batches, models)
+    assert rec.steps == 8
 
 
 def test_a_closure_recomputation_and_a_model_of_bare_tensors(wait):
