@@ -75,9 +75,14 @@ def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any
     chosen = _targets(options)
     rows = options.get("batch_size", 128 * api.named(chosen[0]).devices)
     passed = {name: options[name] for name in ("sample", "precision", "largest_batch", "progress") if name in options}
-    reports = api.check_as_converted(model, chosen, rows, **passed)
-    names[_REPORT] = reports if len(reports) > 1 else reports[0]
     out, converted = options.get("out", "tpu_model"), None
+    try:
+        reports = api.check_as_converted(model, chosen, rows, **passed)
+    except KeyboardInterrupt as interrupt:
+        for name in filter(names.__contains__, (_REPORT, out)):
+            interrupt.add_note(f"{name} is still that of an earlier cell.")
+        raise
+    names[_REPORT] = reports if len(reports) > 1 else reports[0]
     if all(each.compiles is False and each.fits is None for each in reports):
         words = f"The model is not converted, and {out} is {'as it was' if out in names else 'not set'}."
     else:

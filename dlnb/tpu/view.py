@@ -11,7 +11,7 @@ from dlnb.core import events
 from dlnb.core.errors import Notice, in_brief
 from dlnb.core.units import format_duration, format_size, plural
 from dlnb.ui import markup
-from dlnb.ui.board import BLUE, RED, Chart, Gantt
+from dlnb.ui.board import BLUE, GREY, RED, Chart, Gantt
 from dlnb.ui.live import Live
 from dlnb.ui.training import TrainingBoard
 
@@ -144,12 +144,22 @@ def memory(reports: Sequence["Report"]) -> "Figure":
     from dlnb.ui import figure
 
     used = [min(each.memory_bytes or 0, each.capacity_bytes) for each in reports]
+    unknown = [each.capacity_bytes if each.memory_bytes is None else 0 for each in reports]
+    free = [each.capacity_bytes - sum(sizes) for each, *sizes in zip(reports, used, unknown, strict=True)]
     parts = [
         ("used", BLUE, used),
-        ("free", "#85858540", [each.capacity_bytes - size for each, size in zip(reports, used, strict=True)]),
+        ("free", "#85858540", free),
         ("missing", RED, [max(0, (each.memory_bytes or 0) - each.capacity_bytes) for each in reports]),
     ]
-    return figure.stacked("memory of one device", [each.target for each in reports], parts, "B")
+    parts = [part for part in (*parts, ("use unknown", "none", unknown)) if any(part[2])]
+    rows = [each.target if each.memory_bytes is not None else f"{each.target} {verdict(each)}" for each in reports]
+    drawn = figure.stacked("memory of one device", rows, parts, "B")
+    if any(unknown):  # Only the outline of the capacity is known.
+        (axes,) = drawn.axes
+        for bar in axes.containers[-1]:
+            bar.set(hatch="//", edgecolor=GREY, linewidth=0.6 * bool(bar.get_width()))
+        figure.legend(axes, list(axes.containers))
+    return drawn
 
 
 def text(reports: Sequence["Report"]) -> str:
