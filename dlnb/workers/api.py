@@ -89,7 +89,7 @@ def attach(name: str) -> Cluster:
     """
     __tracebackhide__ = True
     with view.showing() as emit:
-        return listing.attach(name, emit)
+        return listing.attach(name, emit, start=True)
 
 
 def clusters() -> list[Cluster]:

@@ -84,12 +84,12 @@ def between_work(record: Record) -> contextlib.AbstractContextManager[bool]:
 @contextlib.contextmanager
 def _locked(path: Path, shared: bool, wait: bool) -> Iterator[bool]:
     """Yields whether it has the lock. The filelock library has no shared locks of this kind."""
-    import fcntl
-
     with contextlib.ExitStack() as stack:
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             stack.callback(os.close, descriptor)
+            import fcntl  # Not sooner, since Windows can list clusters from elsewhere, which have no folder here.
+
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except (FileNotFoundError, BlockingIOError):
             locked = False

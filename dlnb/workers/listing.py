@@ -48,7 +48,8 @@ def named(name: str, emit: Emit, profile: str | None = None, region: str | None 
     return found[0]
 
 
-def attach(name: str, emit: Emit) -> Cluster:
+def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
+    """With `start`, stopped workers are started. That costs money, and serves only to fetch results."""
     try:
         cluster = named(name, emit)
     except Missing:
@@ -59,7 +60,8 @@ def attach(name: str, emit: Emit) -> Cluster:
     if cluster._record.is_kept:
         cluster._seen = ""
         cluster._provider.reopen(cluster._workers, None, emit)
-        cluster._provider.start_stopped(cluster._workers, emit)
+        if start:
+            cluster._provider.start_stopped(cluster._workers, emit)
     # A stopped worker is not gone, so its disk is never removed here.
     if cluster._record.is_kept and cluster._workers and all(worker.gone for worker in cluster._workers):
         why = cluster._workers[0].gone

@@ -22,6 +22,7 @@ from werkzeug.wrappers import Request, Response
 
 from dlnb.workers.aws import shutdown
 from tests.support import sshd
+from tests.support.waiting import until
 
 REGION, ACCOUNT, KEY_ID = "us-east-1", "123456789012", "AKIATESTONLYNOTREAL0"
 PRICES = {"g5.xlarge": 1.006, "g4dn.xlarge": 0.526, "g6.xlarge": 0.8048, "p4d.24xlarge": 21.9576, "m5.large": 0.096}
@@ -68,7 +69,15 @@ def boot_again(machine):
     """The disk is kept and /run is not. cloud-init does nothing, and systemd starts the guard."""
     for path in [*machine.root.glob("run/*"), machine.root / "var/lib/dlnb/off"]:
         path.unlink(missing_ok=True)
-    _run(machine, ["systemctl", "enable", "--now", "dlnb-guard.service"])
+    with contextlib.suppress(subprocess.CalledProcessError):  # The machine boots even if a unit fails.
+        _run(machine, ["systemctl", "enable", "--now", "dlnb-guard.service"])
+
+
+def ticks(folder, count):
+    """Waits until the guard has looked `count` more times."""
+    for _ in range(count + 1):
+        before = (folder / "alive").stat().st_mtime_ns
+        until(lambda before=before: (folder / "alive").stat().st_mtime_ns > before)
 
 
 def _run(machine, command):

@@ -12,22 +12,11 @@ import pytest
 import yaml
 
 import dlnb
-from tests.support.cloud import KEY_ID
+from tests.support.cloud import KEY_ID, ticks
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("cloud")
-
-
-def guard(cloud, cluster, index=0):
-    return cloud.machines[cluster._record.places[index].instance].root / "var/lib/dlnb"
-
-
-def ticks(folder, count):
-    """Waits until the guard has looked `count` more times."""
-    for _ in range(count + 1):
-        before = (folder / "alive").stat().st_mtime_ns
-        until(lambda before=before: (folder / "alive").stat().st_mtime_ns > before)
 
 
 def test_a_launch_is_locked_down_is_used_again_and_leaves_nothing(cloud, capsys):
@@ -62,16 +51,16 @@ def test_a_launch_is_locked_down_is_used_again_and_leaves_nothing(cloud, capsys)
         own = (cloud.machines[place.instance].root / "etc/ssh/ssh_host_ecdsa_key.pub").read_text()
         assert (folder / f"{place.instance}.host").read_text().split() == [place.instance, *own.split()]
 
-    deadline, cloud.address = (guard(cloud, cluster) / "deadline").read_text(), "203.0.113.99"
+    deadline, cloud.address = (cloud.guard(cluster) / "deadline").read_text(), "203.0.113.99"
     assert dlnb.workers.ec2("g5.xlarge", **line, idle="10m") is cluster and len(cloud.instances()) == 3
     assert rules() == ([True], [(22, 22, "203.0.113.99/32")])
-    assert [(guard(cloud, cluster) / name).read_text() for name in ("deadline", "idle")] == [deadline, "600\n"]
+    assert [(cloud.guard(cluster) / name).read_text() for name in ("deadline", "idle")] == [deadline, "600\n"]
     cluster._extend("1h", print)
-    assert [int((guard(cloud, cluster, n) / "deadline").read_text()) for n in (0, 1)] == [int(deadline) + 3600] * 2
+    assert [int((cloud.guard(cluster, n) / "deadline").read_text()) for n in (0, 1)] == [int(deadline) + 3600] * 2
     for max_time, hours, moved in [("150m", 1, False), ("5h", 3, True), ("4h", 2, True)]:  # Longer is never earlier.
         capsys.readouterr()
         assert dlnb.workers.ec2("g5.xlarge", **line | {"max_time": max_time}) is cluster
-        ends = [int((guard(cloud, cluster, n) / "deadline").read_text()) for n in (0, 1)]
+        ends = [int((cloud.guard(cluster, n) / "deadline").read_text()) for n in (0, 1)]
         said = capsys.readouterr().err
         assert ends == [int(deadline) + hours * 3600] * 2 and "now ends at" in said and ("was to end" in said) == moved
     with pytest.raises(FileExistsError, match="is up, with disk None"):
@@ -111,6 +100,12 @@ def test_the_user_data_fits_cloud_inits_schema_and_its_guard_needs_no_agent(clou
             fake.boot(machines[name], compose(*limits))
         until(lambda: all((folders[name] / "off").exists() for name in cases if name != "fine"))
         assert not (folders["fine"] / "off").exists()
+        for name in ("idle", "late", "fine"):
+            machines[name].power_off()
+            fake.boot_again(machines[name])
+        for name in ("idle", "late", "fine"):  # A mere reboot changes nothing. After a shutdown it runs only to fetch.
+            ticks(folders[name], 1)
+            assert (folders[name] / "fetch-until").exists() == (name != "fine") and not (folders[name] / "off").exists()
     finally:
         for machine in machines.values():
             machine.power_off()
@@ -125,15 +120,15 @@ def test_the_user_data_fits_cloud_inits_schema_and_its_guard_needs_no_agent(clou
     assert not jsonschema.Draft4Validator(schema).is_valid(config | {"write_files": [{"content": ""}]})
 
 
-def test_idle_spares_a_running_job_and_results_until_they_are_fetched(cloud, tmp_path, capsys):
+def test_on_spot_idle_spares_a_running_job_and_results_until_they_are_fetched(cloud, tmp_path, capsys):
     def work():
         while not (tmp_path / "go").exists():
             time.sleep(0.02)
         return "precious" if os.environ["RANK"] == "0" else None
 
-    cluster = dlnb.workers.ec2("m5.large", 2)
-    folders, job = [guard(cloud, cluster, n) for n in (0, 1)], cluster.submit(work)
-    assert "idle won't end a worker that has any, but max_time will" in capsys.readouterr().err
+    cluster = dlnb.workers.ec2("m5.large", 2, spot=True)
+    folders, job = [cloud.guard(cluster, n) for n in (0, 1)], cluster.submit(work)
+    assert "a worker that holds results is not ended when idle" in capsys.readouterr().err
     until(lambda: all(any(folder.glob("holds/*")) for folder in folders))
     for folder in folders:
         (folder / "idle").write_text("2")
@@ -174,7 +169,7 @@ def test_a_job_gets_sigterm_in_time_to_save_and_upload(cloud, tmp_path, cause, c
         until(lambda: "training" in job.logs())
         cloud.spot_notice = spot
         if not spot:
-            (guard(cloud, cluster) / "deadline").write_text(str(round(time.time() + 200)))
+            (cloud.guard(cluster) / "deadline").write_text(str(round(time.time() + 200)))
         assert job.wait() == ["saved"] and job.status == "stopped" and cause in capsys.readouterr().err
         with pytest.raises(dlnb.Error, match=f"did not finish.*{cause}"):
             later.wait()
@@ -207,8 +202,8 @@ def test_s3_is_refused_where_it_could_not_last_and_a_failed_upload_is_kept(cloud
         (tmp_path / "go").touch()
         with pytest.raises(dlnb.Error, match="job-1/model could not be uploaded.*404.*still on the worker"):
             job.wait()
-        assert any(guard(cloud, cluster).glob("holds/1")) and cluster.get("job-1/model")[0].read_text() == "weights"
-        assert not any(guard(cloud, cluster).glob("holds/1"))
+        assert any(cloud.guard(cluster).glob("holds/1")) and cluster.get("job-1/model")[0].read_text() == "weights"
+        assert not any(cloud.guard(cluster).glob("holds/1"))
 
 
 def test_terminate_loses_no_result(cloud, tmp_path):
@@ -223,13 +218,13 @@ def test_terminate_loses_no_result(cloud, tmp_path):
     s3.create_bucket(Bucket="last")
     (tmp_path / "project").mkdir()
     cluster = dlnb.workers.ec2("m5.large", max_time="1h", env={"COLOUR": "red"})
-    deadline = (guard(cloud, cluster) / "deadline").read_text()
+    deadline = (cloud.guard(cluster) / "deadline").read_text()
     assert dlnb.workers.ec2("m5.large").run(lambda: os.environ["COLOUR"]) == ["red"]
-    assert (guard(cloud, cluster) / "deadline").read_text() == deadline
+    assert (cloud.guard(cluster) / "deadline").read_text() == deadline
     assert dlnb.workers.ec2("m5.large", env={"COLOUR": "blue"}).run(lambda: os.environ["COLOUR"]) == ["blue"]
     cluster.put("project")
     cluster.submit(lambda: [Path(name).write_text(name) for name in ("model", "project/model")]).wait()
-    assert any(guard(cloud, cluster).glob("holds/1"))
+    assert any(cloud.guard(cluster).glob("holds/1"))
     running = cluster.submit(rotate, outputs="s3://last/ckpt")
     until(lambda: "saved" in running.logs())
 

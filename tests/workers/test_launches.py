@@ -7,15 +7,17 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from botocore.client import BaseClient
 from botocore.exceptions import ClientError, ReadTimeoutError
 
 import dlnb
-from dlnb.workers import launching, records, setup
-from dlnb.workers.aws import arrival, tags
+from dlnb.workers import instances, launching, records, setup, view
+from dlnb.workers.aws import advice, arrival, bills, request, tags
 from dlnb.workers.cluster import Cluster
 from tests.support.cloud import ACCOUNT
 
@@ -142,15 +144,73 @@ def test_two_launches_at_once_get_one_cluster(cloud):
     assert len(cloud.instances(living=False)) == 2
 
 
-def test_without_its_record_a_cluster_is_found_by_its_tags_and_can_be_terminated(cloud):
+def test_without_its_keys_a_cluster_is_found_by_its_tags_and_terminated_only_without_fetch(cloud):
     shutil.rmtree(launch()._record.folder)
     dlnb.workers.cluster._open.clear()
     (found,) = dlnb.workers.clusters()
     assert "2 \N{MULTIPLICATION SIGN} g5.xlarge in eu-west-1, up, from elsewhere, $2.04 an hour" in repr(found)
     with pytest.raises(dlnb.Error, match="no keys here"):
         found.run(print)
-    found.terminate()
+    with pytest.raises(FileExistsError, match=f"is up in eu-west-1.*terminate {found._record.id} with `fetch=False`"):
+        launch()
+    asked = request.of({"type": "g5.xlarge", "count": 2, "region": "eu-west-1", "idle": "5m", "max_time": "1h"})
+    assert [name for passed, name, _ in advice.review(asked).checks if passed is False] == ["Name"]
+
+    for instance in cloud.instances():
+        cloud.stop(instance)
+    assert "stopped, from elsewhere, $16.00 a month" in repr(dlnb.workers.clusters()[0])
+    assert [(bill.stopped, bill.has_keys) for bill in bills.current()] == [(2, False)]
+    with pytest.raises(FileExistsError, match="is stopped in eu-west-1"):
+        launch()
+    with pytest.raises(dlnb.Error, match="`fetch=False`"):
+        dlnb.workers.attach(found.name).terminate()
+    assert cloud.states() == ["stopped", "stopped"] and len(cloud.launches) == 1
+    found.terminate(fetch=False)
     assert not (cloud.instances() or cloud.groups())
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_the_hourly_price_counts_only_the_workers_that_run(cloud, has_keys):
+    cluster = launch(count=3)
+    cluster._record.created -= 3600
+    cluster._record.save()
+    cloud.end(cloud.instances()[2], "Client.InstanceInitiatedShutdown")
+    each = 1.006 + 100 * 0.08 / 730 + 0.005
+    if not has_keys:
+        shutil.rmtree(cluster._record.folder)
+        cloud.instances(living=False)[2].ec2_backend.tags.pop(cloud.instances(living=False)[2].id)  # Long ago.
+        dlnb.workers.cluster._open.clear()
+    listed = dlnb.workers.clusters()
+    condition = listed[0]._condition(ask=False)
+    for shown in (repr(listed), listed._repr_html_(), repr(listed[0]), view.page(condition)):
+        assert f"${2 * each:.2f}" in shown
+    assert [bill.hourly for bill in bills.current()] == [pytest.approx(2 * each)]
+    if has_keys:  # What the third has cost stays as it is.
+        with mock.patch("time.time", return_value=time.time() + 3600):
+            assert condition.spent == pytest.approx(5 * each, rel=0.05)
+        cloud.refuse = lambda action, form: "RequestExpired"
+        assert [(bill.workers, bool(bill.doubt)) for bill in bills.current()] == [(2, True)]
+
+
+def test_a_stopped_cluster_is_kept_unless_it_is_known_to_hold_nothing(cloud):
+    kept, empty = launch(name="kept"), launch(name="empty")
+    with instances.changing(kept._record) as known:
+        for each in known.values():
+            each.empty, each.on_shutdown = False, "stop"
+    kept._record.cloud.deadline = time.time() - 1
+    kept._record.save()
+    for instance in cloud.instances():
+        cloud.stop(instance, "Client.InstanceInitiatedShutdown")
+    cloud.refuse = lambda action, form: "RequestExpired"
+    assert [(bill.name, bill.workers, bill.monthly) for bill in bills.current()] == [("kept", 0, 16), ("empty", 2, 0)]
+    cloud.refuse = lambda action, form: None
+    assert dlnb.workers.clusters() == [kept] and not empty._record.is_kept
+    cloud.refuse = lambda action, form: "RequestExpired"
+    with pytest.raises(PermissionError, match="(?s)aws sso login.*is stopped, and only AWS can start it"):
+        dlnb.workers.attach("kept")
+    cloud.refuse = lambda action, form: None
+    (kept._record.folder / "instances.json").unlink()
+    assert dlnb.workers.clusters() == [kept] and cloud.states() == ["stopped"] * 2 + ["terminated"] * 2
 
 
 def test_a_listing_makes_no_call_for_each_instance_and_hides_no_region_that_fails(cloud, capsys):
@@ -266,6 +326,12 @@ def test_the_first_formats_open_and_a_newer_or_damaged_record_stops_a_launch(clo
     record.save()
     assert json.loads(path.read_text()) == before
     assert dlnb.workers.aws.regions.used() == [(None, "us-east-1")]
+    assert instances.read(record)[record.places[0].instance] == instances.Instance(can_stop=False, empty=False)
+    shutil.copy(ROOT / "tests/samples/instances-v1/instances.json", record.folder)
+    assert [(each.state, each.on_shutdown, each.empty, each.monthly) for each in instances.read(record).values()] == [
+        ("stopped", "stop", False, 8.0),
+        ("running", "terminate", True, 8.0),
+    ]
     for content, words in [(json.dumps(before | {"version": 2}), "Upgrade dlnb"), ("{", "is damaged")]:
         path.write_text(content)
         with pytest.raises(ValueError, match=words):

@@ -74,6 +74,9 @@ class Ec2(Provider):
             self._look(emit)
         except Error as error:  # SSH needs no AWS login, and may work as it is.
             emit(Noted(f"AWS could not be asked about {self.record.name}. {error}", warning=True))
+        else:
+            if self.record.ready and self.record.is_kept:
+                self._shutdown.try_again(workers, emit)
         self.tell(workers)
 
     def tell(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:

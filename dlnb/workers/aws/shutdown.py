@@ -6,6 +6,7 @@ any two: at worst an instance that holds nothing stops, or one that holds result
 
 import atexit
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -35,7 +36,7 @@ class Shutdown:
     def __init__(self, record: Record) -> None:
         assert record.cloud
         self._record, self._cloud = record, record.cloud
-        self._refusal, self._refused_at, self._said = "", -_RETRY, ""
+        self._refusal, self._refused_at, self._said = "", -math.inf, ""
         self._changed = threading.Condition()
         self._checks: list[tuple[float, bool]] = []  # When each is due, and whether it tells AWS.
         self._to_check: set[Worker] = set()
@@ -59,12 +60,29 @@ class Shutdown:
             self._refusal, self._refused_at = obstacle, time.monotonic()
         if obstacle and (job or obstacle != self._said):
             self._said, end = obstacle, format_moment(self._cloud.deadline)
-            fate = f"So {self._record.name} terminates at its max_time, {end}, and results not fetched by then are lost"
+            fate = f"{self._record.name} terminates at its max_time, {end}, and results not fetched by then are lost"
             emit(Noted(f"{obstacle} {fate}. Until then, a worker that holds results is not ended when idle.", True))
         elif job:
             cost = format_dollars(next(iter(own.values())).monthly) if own else "unknown"
             kept = "its disk, which AWS bills for" if cost == "unknown" else f"its disk, for {cost} a month"
             emit(Noted(f"A worker that holds results stops at idle or max_time. It keeps {kept}, until you fetch."))
+
+    def try_again(self, workers: Sequence[Worker], emit: Emit) -> None:
+        """For workers that were given work while AWS refused the change. The login or the policy may be mended now."""
+        with instances.at_work(self._record):
+            known = instances.read(self._record)
+            own = {worker: known[worker.place.instance] for worker in workers}
+            exposed = [
+                w for w, it in own.items() if it.state == "running" and not it.empty and it.on_shutdown != "stop"
+            ]
+            if not exposed or self._obstacle(list(own.values())):
+                return
+            with instances.changing(self._record) as known:
+                for worker in exposed:
+                    known[worker.place.instance].on_shutdown = "unknown"
+            if not self._ask_to_stop(exposed, own):
+                self._refused_at = -math.inf
+                emit(Noted(f"The workers of {self._record.name} now stop at their limits, and keep their results."))
 
     def _obstacle(self, own: list[Instance]) -> str:
         if self._cloud.order.spot:
@@ -78,7 +96,7 @@ class Shutdown:
         try:
             account = Account(self._cloud.profile, self._cloud.region)
         except Error as error:
-            return f"The workers could not be set to stop and keep their disks. {error}"
+            return _not_set(error)
 
         def change(worker: Worker) -> None:
             try:
@@ -87,15 +105,19 @@ class Shutdown:
                 self._note(worker, before[worker].on_shutdown)
                 raise
             with contextlib.suppress(Lost):  # The work itself will report that.
-                worker.ask("set_limits", limits={"stops": 1})  # Only now may the guard end a worker that holds results.
-                self._note(worker, "stop")
+                self._tell_guard(worker)
 
         for worker, outcome in zip(workers, Round(workers).each(change), strict=True):
             if isinstance(outcome, Error):
                 with contextlib.suppress(Lost):  # AWS also refuses for an instance that has ended, which needs no word.
                     worker.ask("ping")
-                    return f"The workers could not be set to stop and keep their disks. {outcome}".strip()
+                    return _not_set(outcome)
         return ""
+
+    def _tell_guard(self, worker: Worker) -> None:
+        """Only once AWS is known to stop the instance may the guard shut down a worker that holds results."""
+        worker.ask("set_limits", limits={"stops": 1})
+        self._note(worker, "stop")
 
     def _note(self, worker: Worker, behavior: str) -> None:
         with instances.changing(self._record) as known:
@@ -126,7 +148,12 @@ class Shutdown:
             return
         end = instance.fetch_until and min(instance.fetch_until, round(time.time() + _LAST_MINUTES))
         worker.ask("set_limits", limits={"stops": 0} | ({"fetch-until": end} if end else {}))
-        states.set_shutdown(Account(self._cloud.profile, self._cloud.region), name, "terminate")
+        try:
+            states.set_shutdown(Account(self._cloud.profile, self._cloud.region), name, "terminate")
+        except Denied:  # As when a login has expired. It still stops, so the next work needs nothing of AWS.
+            if instance.on_shutdown == "stop":
+                self._tell_guard(worker)
+            raise
         with instances.changing(self._record) as known:
             known[name].on_shutdown, known[name].fetch_until = "terminate", end
 
@@ -162,6 +189,11 @@ class Shutdown:
             self._changed.notify()
         if thread:
             thread.join(15)  # A worker that doesn't answer must not hold up the program's exit.
+
+
+def _not_set(error: Error) -> str:
+    again = "When that is mended, attach to the cluster, which tries again."
+    return f"The workers could not be set to stop and keep their disks. {str(error).strip()} {again}"
 
 
 @atexit.register

@@ -67,9 +67,8 @@ def _follow_addresses(record: Record, described: dict[str, dict[str, Any]]) -> N
 
 def set_shutdown(account: Account, instance: str, behavior: str) -> None:
     """Chooses whether the guard's shutdown stops the instance or terminates it."""
-    account.call(
-        "ec2", "ModifyInstanceAttribute", InstanceId=instance, InstanceInitiatedShutdownBehavior={"Value": behavior}
-    )
+    attribute = "instanceInitiatedShutdownBehavior"
+    account.call("ec2", "ModifyInstanceAttribute", InstanceId=instance, Attribute=attribute, Value=behavior)
 
 
 def terminate_empty(record: Record, account: Account, found: list[dict[str, Any]]) -> list[str]:
