@@ -16,6 +16,7 @@ from dlnb.core.lines import columns
 from dlnb.workers.magic import EC2
 
 if TYPE_CHECKING:
+    from dlnb.workers.cluster import Cluster
     from dlnb.workers.job import Job
 
 Options = argparse.Namespace
@@ -90,13 +91,21 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value if equals else os.environ[name]
 
 
+def _attach(name: str) -> "Cluster":
+    """Unlike dlnb.workers.attach, this starts no stopped worker. A fetch does that when it needs one."""
+    from dlnb.workers import listing, view
+
+    with view.showing() as emit:
+        return listing.attach(name, emit)
+
+
 def _list(options: Options) -> None:
     if not options.cluster:
         from dlnb.workers import listing
 
         print(listing.shown(options.profile, options.region))
         return
-    condition = workers.attach(options.cluster)._condition()
+    condition = _attach(options.cluster)._condition()
     rows = [("worker", "host", "state")]
     rows += [
         (str(n), each.place.host or "this machine", f"{each.state} {each.why}")
@@ -114,7 +123,7 @@ def _submit(options: Options) -> None:
         print(f"dlnb submit: {flag} goes to the script. For dlnb, write it before the cluster.", file=sys.stderr)
     how = {name: getattr(options, name) for name in ("requirements", "retries", "per_gpu")}
     how.update(inputs=_places(options.input), outputs=_places(options.output))
-    job = workers.attach(options.cluster).submit(script[0], *script[1:], **how)
+    job = _attach(options.cluster).submit(script[0], *script[1:], **how)
     print(job._number, flush=True)
 
 
@@ -127,9 +136,9 @@ def _job(options: Options) -> "Job":
     from dlnb.workers import records
     from dlnb.workers.cluster import cluster_of, from_archive
 
-    # Unlike attach, this starts no stopped worker for a job whose results are on this machine already.
+    # A job whose results are on this machine answers without AWS being asked.
     record = records.named(options.cluster)
-    cluster = cluster_of(record) if record else from_archive(options.cluster) or workers.attach(options.cluster)
+    cluster = cluster_of(record) if record else from_archive(options.cluster) or _attach(options.cluster)
     jobs = cluster.jobs()
     found = [job for job in jobs if options.job in (None, job._number)]
     if not found:

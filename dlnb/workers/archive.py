@@ -4,12 +4,14 @@ jobs/ID/cluster.json   the cluster's name and size, and the folders with the fil
 jobs/ID/N/W/           job N on worker W: job.json, the log, a detached run's journal, and each rank's returned value
 """
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from dlnb.core import files
+from dlnb.core.errors import Error, Notice
 from dlnb.core.home import state_folder
 from dlnb.workers.records import Place, Record
 
@@ -88,7 +90,14 @@ def rescued() -> list[list[Path]]:
 
 
 def _clusters() -> list[dict[str, Any]]:
-    return [files.read_document(path, _CLUSTER, _VERSION) for path in root().glob("*/cluster.json")]
+    """One that can't be read must not keep the others from answering."""
+    found = []
+    for path in root().glob("*/cluster.json"):
+        try:
+            found.append(files.read_document(path, _CLUSTER, _VERSION))
+        except Error as error:
+            warnings.warn(str(error), Notice, stacklevel=2)
+    return found
 
 
 def _describe(record: Record, rescued: list[str]) -> None:

@@ -18,6 +18,7 @@ from dlnb.workers.condition import Condition, condition_of
 from dlnb.workers.crew import Crew
 from dlnb.workers.events import Emit, Stage, ignore
 from dlnb.workers.job import Job
+from dlnb.workers.module_state.changes import Tracker
 from dlnb.workers.provider import provider_of
 from dlnb.workers.records import Record
 from dlnb.workers.rounds import Round
@@ -61,6 +62,7 @@ class Cluster:
         self._known: list[Worker] = []
         self._jobs: dict[int, Job] = {}
         self._layouts: dict[tuple[int, ...], layout.Layout] = {}
+        self._modules = Tracker(training=False)  # What the warm processes have been given.
         self._calling = threading.Lock()
         self._launching = self._ended = False
         self._shown_in: int | None = None  # The cell that has its panel.
@@ -112,7 +114,7 @@ class Cluster:
                 ports = Round(workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 1))
                 self._layouts[sizes] = layout.arrange(workers, sizes, ports)
             with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-                packed = parcel.pack(function, args, Path(scratch), imports)
+                packed = parcel.pack(function, args, Path(scratch), imports, self._modules)
                 with self._provider.expect_results(workers, emit):
                     return Call(workers, self._layouts[sizes], packed, Path(scratch, "results"), emit).run()
         except (Error, KeyboardInterrupt):
@@ -204,8 +206,8 @@ class Cluster:
             fetching.mark_files(worker)
 
         def note(event: Any) -> None:
-            if isinstance(event, Noted):
-                emit(event)
+            if isinstance(event, Noted):  # It is no warning here, since the run's saves go to this machine.
+                emit(Noted(event.text))
 
         workers = self._ready(ignore, pickling=True)
         with contextlib.ExitStack() as work:
@@ -308,9 +310,10 @@ class Cluster:
 
     def _require_answers(self, answers: Sequence[Any]) -> None:
         """From each worker that may hold something. One whose folder is gone does not."""
+        has_no_key = self._record.cloud and not (self._record.folder / "key").exists()
         for worker, answer in zip(self._workers, answers, strict=True):
             is_silent = isinstance(answer, Error) and not (worker.gone or isinstance(answer, Missing))
-            if is_silent and fetching.may_have_results(worker):
+            if is_silent and (has_no_key or fetching.may_have_results(worker)):
                 raise answer
 
     @property

@@ -132,7 +132,8 @@ class _Submission:
         """For each local output, the files in its place that the job gets as its input."""
         earlier: dict[str, placing.Stamps] = {}
         for name, place in self._outputs.items():
-            inner = [each for each in self._files if each.size is not None and each.path.is_relative_to(place)]
+            sent = [each._replace(path=each.path.absolute()) for each in self._files if each.size is not None]
+            inner = [each for each in sent if each.path.is_relative_to(place)]
             stamps = {
                 str(within): [placing.stamp_of(entry.path)]
                 for entry in inner

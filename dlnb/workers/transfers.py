@@ -53,7 +53,9 @@ def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, 
     _refuse_s3(source, target)
     found = Round(workers).each(lambda worker: worker.ask("look", path=source))
     having = {worker: about for worker, about in zip(workers, found, strict=True) if isinstance(about, dict)}
-    errors = [each for each in found if isinstance(each, Error)]
+    # A worker that has ended with nothing on it is not missed, as long as another answers.
+    failed = {worker: each for worker, each in zip(workers, found, strict=True) if isinstance(each, Error)}
+    errors = [each for w, each in failed.items() if len(failed) == len(workers) or not _ended_empty(w)]
     if not having:
         raise errors[0] if errors else Missing(f"No worker has {source}. Paths begin in the folder where calls run.")
     first, place = next(iter(having.values())), Path(target or ".").expanduser()
@@ -128,6 +130,10 @@ def own_folder(worker: Worker, report: dict[str, Any]) -> Path:
             break
     entry.update(folder=str(folder))
     return folder
+
+
+def _ended_empty(worker: Worker) -> bool:
+    return bool(worker.gone and worker.instance and worker.instance.empty)
 
 
 def _refuse_s3(*paths: str | None) -> None:

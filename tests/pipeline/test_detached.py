@@ -1,5 +1,6 @@
 """`on` with `background`: a job that needs no kernel."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -71,6 +72,57 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
 
 
 @pytest.mark.usefixtures("needs_pipelining")
+def test_each_save_is_fetched_as_it_appears_and_never_over_another_checkpoint(tmp_path, monkeypatch):
+    def pause(run, logs):
+        while logs["step"] in (5, 7) and not (tmp_path / f"go-{logs['step']}").exists():
+            time.sleep(0.02)
+
+    def step_in(folder):
+        return (folder / "checkpoint.json").exists() and json.loads((folder / "checkpoint.json").read_bytes())["step"]
+
+    monkeypatch.chdir(tmp_path)
+    save, beside, model, other = tmp_path / "saved", tmp_path / "mirrored-job-1/saved", mlp(), mlp(seed=4)
+    dlnb.fit(model, DATA, optimizer=sgd(model), steps=2, save=save, **LINE)
+    dlnb.fit(other, DATA, steps=1, save="other", **LINE)
+    (save / "notes.txt").write_text("mine")
+    options = {"background": True, "save": save, "resume": True, "save_every": 2, "callbacks": [pause]} | LINE
+    with dlnb.workers.local(name="mirrored") as cluster:
+        run = dlnb.fit(model, DATA, optimizer=sgd(model), on=cluster, steps=9, stages=1, **options)
+        until(lambda: step_in(save) == 4)
+        reference = mlp()
+        plain_loop(reference, (DATA * 2)[:4], F.cross_entropy, sgd(reference))
+        assert_same(dlnb.load(save, mlp(seed=2)), reference)
+        kept = {path.name for path in save.glob("[!.]*")}
+        assert kept == {"checkpoint.json", "notes.txt", *Folder(save).files(False)}, "Earlier saves are removed."
+
+        shutil.copytree("other", save, dirs_exist_ok=True)
+        with pytest.warns(match="holds something else|Something else has written to"):
+            (tmp_path / "go-5").touch()
+            until(lambda: step_in(beside) == 6)
+            (tmp_path / "go-7").touch()
+            assert_unbroken(run.wait(), model, 9)
+    assert_same(dlnb.load(save, mlp(seed=2)), other, 0)
+    assert_same(dlnb.load(beside, mlp(seed=2)), model, 0)
+    assert (save / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.usefixtures("needs_pipelining")
+def test_terminating_from_elsewhere_brings_the_running_jobs_checkpoint_to_the_kernel_that_follows_it(tmp_path):
+    def dawdle(run, logs):
+        time.sleep(0.2)
+
+    model, options = mlp(), {"background": True, "save": tmp_path / "saved", "callbacks": [dawdle]} | LINE
+    with dlnb.workers.local(name="cut") as cluster:
+        run = dlnb.fit(model, DATA, optimizer=sgd(model), on=cluster, steps=9999, stages=1, **options)
+        until(lambda: len(run.losses) > 2)
+        said = subprocess.run([sys.executable, "-m", "dlnb", "terminate", "cut"], capture_output=True, text=True).stderr
+        assert f"checkpoint is in {tmp_path / 'saved'}." in said and run.wait().status == "stopped"
+    assert_unbroken(run, model, len(run.losses))
+    assert_same(dlnb.load(tmp_path / "saved", mlp(seed=2)), model, 0)
+    assert dlnb.last_run("cut").losses == run.losses
+
+
+@pytest.mark.usefixtures("needs_pipelining")
 def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_ended(cloud):
     def dawdle(run, logs):
         time.sleep(0.2 * ("DLNB_JOB" in os.environ))
@@ -90,6 +142,32 @@ def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_e
     assert dlnb.last_run("s3://runs/mlp").history == run.history
 
 
+@pytest.mark.usefixtures("needs_pipelining")
+@pytest.mark.parametrize("save", ["saved", "s3://runs/nan"])
+def test_the_checkpoint_that_is_kept_after_a_nan_batch_arrives_too(cloud, save):
+    cloud.client("s3").create_bucket(Bucket="runs")
+    data, options = [*DATA, (DATA[0][0] * float("nan"), DATA[0][1])], {"background": True, "save_every": 2} | LINE
+    with dlnb.workers.local(name="nan") as cluster:
+        model = mlp()
+        with pytest.raises(FloatingPointError), pytest.warns(match="A background run failed"):
+            dlnb.fit(model, data, optimizer=sgd(model), on=cluster, save=save, stages=1, **options).wait()
+        for steps, place in [(2, f"{save}/step-2"), (3, save)]:
+            plain_loop(reference := mlp(), DATA[:steps], F.cross_entropy, sgd(reference))
+            assert_same(dlnb.load(place, mlp(seed=2)), reference)
+        if save.startswith("s3://"):
+            cloud.client("s3").delete_object(Bucket="runs", Key="nan/checkpoint.json")
+            with pytest.raises(ValueError, match="has a checkpoint's tensors.*but not its checkpoint.json"):
+                dlnb.fit(mlp(), DATA, on=cluster, save=save, **options)
+
+
+def test_a_journal_of_version_2_names_the_best_step(cloud):
+    cloud.client("s3").create_bucket(Bucket="runs")
+    cloud.client("s3").upload_file(ROOT / "tests/samples/journal-v2.jsonl", "runs", "sample/run.jsonl")
+    run, model = dlnb.last_run("s3://runs/sample"), mlp()
+    assert_same(run.losses, plain_loop(model, DATA * 2, F.cross_entropy, sgd(model)))
+    assert "finished: 6 steps, best step 3" in repr(run)
+
+
 def test_the_files_of_version_1_are_read(cloud, tmp_path):
     sample = Path(shutil.copytree(ROOT / "tests/samples/cluster-run-v1", tmp_path / "sample"))
     cloud.client("s3").create_bucket(Bucket="runs")
@@ -107,7 +185,7 @@ def test_the_files_of_version_1_are_read(cloud, tmp_path):
         with pytest.raises(dlnb.Error, match=r"may still be going on. dlnb.last_run\(cluster\)"):
             method()
 
-    with pytest.warns(match="left has ended, and the checkpoint of its job 1 was never fetched"):
+    with pytest.warns(match="left has ended, and the last checkpoint of its job 1 was never fetched"):
         dlnb.load(sample / "saved", model)
     folder, workers = Folder(sample / "saved"), Mock(_get_quietly=lambda _, to: shutil.copytree(sample / "rescue", to))
     saved = folder.read()

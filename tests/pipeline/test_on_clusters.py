@@ -68,14 +68,21 @@ def test_on_ec2_a_spot_notice_saves_first_and_the_other_instance_finishes(cloud)
     assert seen[4:] == [(5, 2, 0), (6, 1, 5), (7, 1, 5)] and not cloud.instances()
 
 
-def test_when_the_kernel_dies_the_ranks_save_and_stop_and_a_resume_takes_that_up(tmp_path):
-    save, model = tmp_path / "saved", mlp(seed=9)
+@pytest.mark.parametrize("terminated", [False, True])
+def test_when_the_kernel_dies_the_ranks_save_and_stop_and_a_resume_takes_that_up(tmp_path, monkeypatch, terminated):
+    def holds():
+        return [worker.ask("status")["holds"] for worker in cluster._workers]
+
+    save, model, seen = tmp_path / "saved", mlp(seed=9), []
+    options = {"save": save, "resume": True, "callbacks": [lambda run, logs: seen.append(logs["step"])]} | LINE
+    monkeypatch.chdir(tmp_path)
     with dlnb.workers.local(2, name="left") as cluster:
-        assert subprocess.run([sys.executable, "-c", _DYING, save], cwd=ROOT).returncode == -9
+        dying = subprocess.run([sys.executable, "-c", _DYING, save], env=os.environ | {"PYTHONPATH": str(ROOT)})
         until(lambda: not ranks(within=cluster))
-        assert Folder(save).read()["step"] == 1
-        seen = []
-        options = {"save": save, "resume": True, "callbacks": [lambda run, logs: seen.append(logs["step"])]} | LINE
-        run = dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), on=cluster, **options)
+        assert dying.returncode == -9 and Folder(save).read()["step"] == 1 and holds() == [["files"]] * 2
+        if terminated:
+            cluster.terminate()
+        run = dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), on=None if terminated else cluster, **options)
+        assert terminated or until(lambda: holds() == [[]] * 2)
     assert_unbroken(run, model, 9)
-    assert seen == [7, 8, 9]
+    assert seen == [7, 8, 9] and len(list(tmp_path.glob("left-files*/.rescue-*/*.pt"))) == 2 * terminated

@@ -242,7 +242,7 @@ class DetachedRun(Run):
     def _close(self, ended: Ended) -> None:
         for event in self._replay.taken():
             self._view.emit(event)
-        self.status = ended.status
+        self.status, self._best = ended.status, ended.best
         try:
             self._view.close(ended)
         finally:

@@ -4,10 +4,9 @@ import dataclasses
 from contextlib import ExitStack
 from pathlib import Path
 
-from dlnb.pipeline import generators, lineage
+from dlnb.pipeline import generators, lineage, resuming, unsaved
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.detached import fetching
-from dlnb.pipeline.learner import is_scheduler_maker
 from dlnb.pipeline.request import Request
 from dlnb.workers.records import Record
 
@@ -20,19 +19,14 @@ class Homecoming:
     def load(self, record: Record, saved_in: Path | None) -> int:
         """From the folder that the saves were fetched to, or else from S3. Returns the step that the model now has."""
         request, learner = self._request, self._request.learner
-        folder, scheduler = Folder(saved_in) if saved_in else None, request.lr_scheduler
-        saved = folder.read() if folder else fetching.from_bucket(str(request.bucket), record, Folder.read)
-        for group in saved["optimizer"]["param_groups"][len(self.optimizer.param_groups) :]:  # A callback's.
-            self.optimizer.add_param_group({"params": [learner.weights[name] for name in group["params"]]})
-        learner.load(saved)
-        if saved["result"] == "best":
-            learner.put_back(saved["best_weights"])
-        if scheduler is not None and not is_scheduler_maker(scheduler):
-            scheduler.load_state_dict(saved["lr_scheduler"])
+        saved = Folder(saved_in).read() if saved_in else fetching.from_bucket(str(request.bucket), record, Folder.read)
+        resuming.take_result(saved, learner, request.lr_scheduler, request.callbacks)
+        unsaved.note(learner.model, saved_in or str(request.bucket))
         steps = saved["earlier_steps"] + saved["step"]
         # The job's own shuffling stayed there, and a later call must not repeat it.
         onward = lineage.begin(generators.mix(saved["seed"], steps))
         stream = onward.stream if request.seed is not None else None
         changes = {"seed": saved["seed"], "stream": stream, "steps": steps, "chunks": saved["chunks"]}
+        changes["epochs"] = saved["earlier_epochs"] + saved["history"].epochs[-1]
         lineage.bequeath(self.optimizer, dataclasses.replace(onward, **changes))
         return int(saved["step"])

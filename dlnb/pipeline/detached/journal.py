@@ -11,7 +11,7 @@ from dlnb.core.errors import BadValue
 from dlnb.pipeline.plan import Plan
 
 NAME = "run.jsonl"
-_KIND, _VERSION = "dlnb journal", 1
+_KIND, _VERSION = "dlnb journal", 2  # Version 2 added `best` to Ended.
 
 
 class Raised(NamedTuple):

@@ -1,13 +1,15 @@
 """`fit` with `on` and `background`, in the notebook: sends the call to the cluster as a job."""
 
 import dataclasses
+import re
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import AlreadyExists, BadValue
-from dlnb.pipeline import generators, lineage
+from dlnb.core.events import Noted
+from dlnb.pipeline import generators, lineage, unsaved
 from dlnb.pipeline.checkpoint import MANIFEST
 from dlnb.pipeline.detached import fetching, luggage, part
 from dlnb.pipeline.detached.follower import TITLE, DetachedRun
@@ -21,6 +23,8 @@ from dlnb.workers import view as workers_view
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import Emit, Stage
 from dlnb.workers.statuses import ENDED
+
+_SENT_PART = re.compile(r"\w+-\d{12}\.safetensors")  # As the outbox names them.
 
 
 def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedRun:
@@ -43,8 +47,11 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
                 f"{place} already holds a checkpoint. Go on from it with `resume=True`, "
                 "or choose another folder for `save`."
             )
+        replaced = unsaved.check(request.learner.model, folder.path if folder else place) if resumes else []
         with workers_view.showing() as emit, generators.moved_on():
             number = _submit(cluster, request, arguments, place, resumes, emit)
+            for warning in replaced:
+                emit(Noted(warning, warning=True))
         if folder:
             folder.await_job({"cluster": cluster.name, "id": cluster._record.id, "number": number})
         homecoming = Homecoming(request, held.pop_all())
@@ -58,7 +65,13 @@ def _is_in_bucket(cluster: Cluster, url: str) -> bool:
     for job in cluster._workers[0].ask("list_jobs"):
         if job["status"] not in ENDED and url in job["outputs"].values():
             raise fetching.in_the_way(job["number"], job["status"], cluster.name, url)
-    return storage.Shelf(url, cluster._record).has(MANIFEST)
+    names = storage.Shelf(url, cluster._record).names()
+    if MANIFEST not in names and (tensors := [name for name in names if _SENT_PART.fullmatch(name)]):
+        raise BadValue(
+            f"{url} has a checkpoint's tensors, such as {tensors[-1]}, but not its {MANIFEST}, and a save would "
+            "replace them. Copy that file back, or choose another `save`."
+        )
+    return MANIFEST in names
 
 
 def _submit(

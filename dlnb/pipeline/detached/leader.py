@@ -32,6 +32,7 @@ def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:
         folder = Folder(job.work / part.CHECKPOINT, f"{place}, once it is fetched from worker 0")
         folder.path.mkdir(exist_ok=True)
         folder.await_job(None)
+    folder.place = place
     try:
         with tempfile.TemporaryDirectory(dir=job.folder) as spill:
             arguments = luggage.unpack(job.work)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import BadType
-from dlnb.pipeline.distributed import post
+from dlnb.pipeline.distributed import post, torch_settings
+from dlnb.workers.module_state.changes import Carrying, Tracker
 
 OBJECTS, TENSORS = "arguments.pkl", "arguments.pt"
 
@@ -25,8 +26,9 @@ def pack(arguments: dict[str, Any], folder: Path) -> post.Packer:
     extras = [(w, vars(w), *post.hooks_of(w)) for w in arguments["model"].parameters()]
     # Nor does it carry more of an optimizer than its state and its groups.
     own = {name: value for name, value in vars(arguments["optimizer"]).items() if name != "step"}
+    content = arguments, extras, own, torch_settings.read()
     try:
-        (folder / OBJECTS).write_bytes((used := packer()).pack((arguments, extras, own)))
+        body = (used := packer()).pack(Carrying(content))
     except OSError:
         raise
     except Exception as error:
@@ -35,6 +37,9 @@ def pack(arguments: dict[str, Any], folder: Path) -> post.Packer:
             f"{culprit} can't be sent to the workers: {error}. A detached job takes a copy of all its arguments. "
             "Give a list, a Dataset or a new DataLoader as data, or leave `background` out."
         ) from None
+    if changes := Tracker(training=True).changes(used, lambda value: packer().pack(value)):
+        body = (used := packer()).pack(Carrying(content, changes))
+    (folder / OBJECTS).write_bytes(body)
     torch.save([(isinstance(t, torch.nn.Parameter), t.requires_grad, t.detach()) for t in tensors], folder / TENSORS)
     return used
 
@@ -51,7 +56,8 @@ def unpack(folder: Path) -> dict[str, Any]:
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):  # So that the system can page all of it out.
         found = torch.load(folder / TENSORS, "cpu", weights_only=True, mmap=True)
     tensors = [torch.nn.Parameter(t, grad) if is_weight else t.requires_grad_(grad) for is_weight, grad, t in found]
-    arguments, extras, own = post.unpack((folder / OBJECTS).read_bytes(), dict(enumerate(tensors)))
+    arguments, extras, own, settings = post.unpack((folder / OBJECTS).read_bytes(), dict(enumerate(tensors)))
+    torch_settings.adopt(settings)
     vars(arguments["optimizer"]).update(own)
     warnings.filterwarnings("ignore", "Seems like `optimizer.step")  # A scheduler misses its wrapper.
     for weight, attributes, hooks, later_hooks in extras:

@@ -23,6 +23,15 @@ class Outbox(Folder):
         self._all_sent.mkdir()
         # For each part in S3, its file's names here and there.
         self._sent = {name: (entry["file"],) * 2 for name, entry in self._parts(self._document()).items()}
+        self._copies: list[Path] = []  # Kept checkpoints that S3 does not have yet.
+
+    def keep_copy(self) -> str:
+        """The copy is sent before the next save, which replaces the same checkpoint in S3."""
+        place = super().keep_copy()
+        self._copies.append(self.path / place.rpartition("/")[2])
+        if self._all_sent.exists():
+            self._all_sent.rmdir()
+        return place
 
     def write(self, state: dict[str, Any]) -> None:
         if self._all_sent.exists():
@@ -41,6 +50,11 @@ class Outbox(Folder):
                 self._emit(Noted(f"The checkpoint could not be sent to {self.title}: {error}. {where}.", warning=True))
 
     def _send_checkpoint(self) -> None:
+        while self._copies:
+            copy = self._copies[0]
+            for name in (*Folder(copy).files(result_only=False), MANIFEST):
+                self._place.upload_beside(copy / name, f"/{copy.name}/{name}")
+            self._copies.pop(0)
         document, sent = self._document(), dict(self._sent)
         for name, entry in self._parts(document).items():
             here, there = sent.get(name, ("", ""))

@@ -6,6 +6,7 @@ They are results like any other, so `terminate` fetches them, and a resume takes
 """
 
 import hashlib
+import itertools
 import socket
 import tempfile
 import zlib
@@ -18,10 +19,10 @@ import torch
 from dlnb.core import files
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
+from dlnb.pipeline import migration
 from dlnb.pipeline.checkpoint import MANIFEST, Folder
 from dlnb.pipeline.distributed import post
 from dlnb.pipeline.encoding import Encoder, decode
-from dlnb.pipeline.history import History
 from dlnb.workers import archive
 
 if TYPE_CHECKING:
@@ -64,7 +65,9 @@ class Bookmarks:
             self._saved, self._told, self._base = trainer.saved, trainer.saved.step, base_of(self._save)
         new, self._told = slice(self._told, None), history.step
         steps = list(zip(history.epochs[new], history.losses[new], history.lrs[new], strict=True))
-        state = post.pack(trainer.standing() | engines | {"validations": history.validations})
+        since_save = itertools.takewhile(lambda step: step >= trainer.saved.step, reversed(history.validations))
+        validations = {step: history.validations[step] for step in sorted(since_save)}
+        state = post.pack(trainer.standing() | engines | {"validations": validations})
         return Bookmark(self._folder, self._base, history.step, self._ranks, steps, state)
 
 
@@ -136,7 +139,7 @@ def _whole_step(folders: list[Path], save: Path) -> dict[Path, dict[str, Any]]:
 
 
 def _apply(found: dict[Path, dict[str, Any]], saved: dict[str, Any]) -> None:
-    history = History.of(saved["history"])
+    history = saved["history"]
     for path, each in found.items():
         part = decode(each["content"], torch.load(path.with_suffix(".pt"), weights_only=True))
         saved["model"] |= part["model"]
@@ -145,7 +148,7 @@ def _apply(found: dict[Path, dict[str, Any]], saved: dict[str, Any]) -> None:
         if trainer := part["trainer"]:
             for entry in trainer.pop("steps"):
                 history.add(*entry)
-            history.validations = trainer.pop("validations")
+            history.validations |= trainer.pop("validations")
             for group, settings in zip(saved["optimizer"]["param_groups"], trainer.pop("groups"), strict=True):
                 group.update(settings)
-            saved.update(trainer, history=history.state())
+            saved.update(trainer, position=migration.position_of(trainer["position"]))

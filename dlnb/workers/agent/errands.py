@@ -66,7 +66,11 @@ def _must_go_beside(job: JobFolder, name: str, place: buckets.Place, private: di
         return False
     beside = job.state().get("beside", {})
     if name not in beside:  # Or else this is a second try, which would take the first one's files for another job's.
-        beside[name] = place.is_taken()
+        try:
+            beside[name] = place.is_taken()
+        except Exception as error:  # A role may be allowed to write, and not to list.
+            print(f"dlnb: {place.url} could not be listed, so it counts as taken: {error}")
+            beside[name] = True
         job.update(beside=beside)
     return bool(beside[name])
 

@@ -63,6 +63,7 @@ class Files:
 
     def list_unfetched(self) -> dict[str, Any]:
         """The jobs that have files to rescue, and the size of those that calls wrote, if there are any."""
+        self._results.await_saving()
         origin, jobs = self._results.origin(), []
         for report in self._queue.list_jobs():
             if entries := self._results.to_rescue(JobFolder(self._home, report["number"])):

@@ -27,7 +27,7 @@ from dlnb.workers.statuses import FILES
 from dlnb.workers.wire import every_second, over_standard_streams
 
 # While these last, the machine is not idle.
-_WORK = ("configure", "wake", "put", "get", "get_save", "get_unfetched", "call", "stage", "fetch")
+_WORK = ("configure", "wake", "put", "get", "get_save", "list_unfetched", "get_unfetched", "call", "stage", "fetch")
 _AFTER_CALL, _AT_STATUS = 0.005, 0.05  # Seconds that may go into looking for results, where an answer must be quick.
 
 

@@ -164,8 +164,12 @@ class Keeper:
         for each in kept:
             with contextlib.suppress(OSError):
                 each.socket.shutdown(socket.SHUT_RDWR)
-        while time.monotonic() < limit and any(each.running() for each in kept):
-            time.sleep(0.1)
+        with contextlib.ExitStack() as saving:
+            with contextlib.suppress(OSError):  # The cluster is being terminated.
+                if self._home:
+                    saving.enter_context(Results(self._home).saving())
+            while time.monotonic() < limit and any(each.running() for each in kept):
+                time.sleep(0.1)
         processes.end(self._mark)
         os._exit(0)
 

@@ -48,6 +48,14 @@ class Results:
             self._home.limits.hold(FILES)
             yield
 
+    def saving(self) -> contextlib.AbstractContextManager[int]:
+        """While deserted ranks write their rescue files."""
+        return self._locked(self._home.folder / "saving.lock", shared=True)
+
+    def await_saving(self) -> None:
+        with self._locked(self._home.folder / "saving.lock"):
+            pass
+
     def origin(self) -> str | None:
         """The folder of the notebook whose work wrote the files in the folder of calls."""
         return read(self._origin)["folder"] if self._origin.exists() else None

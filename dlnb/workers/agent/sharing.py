@@ -7,10 +7,11 @@ A file for whose copy the disk has no room is hard-linked. If a job then writes 
 alone, and later jobs refuse to start until it is sent again.
 """
 
+import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+import stat
 from pathlib import Path, PurePosixPath
 
 from dlnb.core.units import format_size
@@ -33,10 +34,11 @@ def provide(home: Home, job: JobFolder) -> None:
         for path in home.files.iterdir()
         if not ((job.work / path.name).exists() or path.name in job.spec["outputs"] or results.is_jobs(path.name))
     ]
-    versions = {name: _version(home.files, name) for name in _lay_out(home, job, results, shared)}
+    found = _lay_out(home, job, results, shared)
+    versions = {name: _version(name, about) for name, about in found.items()}
     for stale in {path.name for path in spares.iterdir()} - set(versions.values()):
         (spares / stale).unlink()
-    sizes = {name: (home.files / name).stat().st_size for name in versions if not (spares / versions[name]).exists()}
+    sizes = {name: about.st_size for name, about in found.items() if not (spares / versions[name]).exists()}
     linked = _without_room(home, results, sizes)
     if (size := sum(sizes[name] for name in sizes.keys() - linked)) > _SLOW:
         print(f"dlnb: copying {format_size(size)} of the workers' files for this job. Later jobs use the same copy.")
@@ -44,13 +46,14 @@ def provide(home: Home, job: JobFolder) -> None:
         print(f"dlnb: the disk has no room for a copy of {some(sorted(linked))}, so this job must not write there.")
     given = {}
     for name, version in versions.items():
-        if name in linked:
-            (job.work / name).hardlink_to(home.files / name)
-        elif name in sizes:
-            shutil.copy2(home.files / name, job.work / name)
-        else:
-            (spares / version).rename(job.work / name)
-        given[name] = {"version": None if name in linked else version, "state": _state(job.work / name)}
+        with contextlib.suppress(FileNotFoundError):  # A call may have removed it meanwhile.
+            if name in linked:
+                (job.work / name).hardlink_to(home.files / name)
+            elif name in sizes:
+                shutil.copy2(home.files / name, job.work / name)
+            else:
+                (spares / version).rename(job.work / name)
+            given[name] = {"version": None if name in linked else version, "state": _state(job.work / name)}
     write(job.folder / "shared.json", {"files": given})
 
 
@@ -76,25 +79,28 @@ def take_back(home: Home, job: JobFolder) -> list[str]:
     return damaged
 
 
-def _lay_out(home: Home, job: JobFolder, results: Results, paths: list[Path]) -> Iterator[str]:
-    """Makes the folders and the links, and yields the files that need copies. All work shares the caches."""
-    caches, root = results.caches(home.files), home.files.resolve()
+def _lay_out(home: Home, job: JobFolder, results: Results, paths: list[Path]) -> dict[str, os.stat_result]:
+    """Makes the folders and the links, and returns the files that need copies. All work shares the caches."""
+    caches, root, found = results.caches(home.files), home.files.resolve(), {}
     while paths:
         path = paths.pop()
         name = str(path.relative_to(home.files))
         if path.name == "__pycache__" or path.name.startswith((shipping.PARTIAL, ".rescue-")):
             continue
-        if path.is_symlink():
-            target = path.resolve()
-            inside = root in target.parents and not results.is_jobs(target.relative_to(root).parts[0])
-            (job.work / name).symlink_to(job.work / target.relative_to(root) if inside else target)
-        elif path.is_file():
-            yield name
-        elif path.is_dir() and path not in caches:
-            (job.work / name).mkdir()
-            paths += path.iterdir()
-        else:
-            (job.work / name).symlink_to(path)
+        with contextlib.suppress(FileNotFoundError):  # A call may have removed it meanwhile.
+            about = path.lstat()
+            if stat.S_ISLNK(about.st_mode):
+                target = path.resolve()
+                inside = root in target.parents and not results.is_jobs(target.relative_to(root).parts[0])
+                (job.work / name).symlink_to(job.work / target.relative_to(root) if inside else target)
+            elif stat.S_ISREG(about.st_mode):
+                found[name] = about
+            elif stat.S_ISDIR(about.st_mode) and path not in caches:
+                (job.work / name).mkdir()
+                paths += path.iterdir()
+            else:
+                (job.work / name).symlink_to(path)
+    return found
 
 
 def _without_room(home: Home, results: Results, sizes: dict[str, int]) -> set[str]:
@@ -107,8 +113,7 @@ def _without_room(home: Home, results: Results, sizes: dict[str, int]) -> set[st
     return linked
 
 
-def _version(folder: Path, name: str) -> str:
-    about = (folder / name).stat()
+def _version(name: str, about: os.stat_result) -> str:
     return hashlib.sha256(repr((name, about.st_ino, about.st_size, about.st_ctime_ns)).encode()).hexdigest()[:32]
 
 

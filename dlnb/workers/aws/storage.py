@@ -57,6 +57,12 @@ class Shelf:
         listed = self._account.every("s3", "ListObjectsV2", "Contents", self._region, Bucket=self._bucket, Prefix=key)
         return any(each["Key"] == key for each in listed)
 
+    def names(self) -> list[str]:
+        """Of all the files in it."""
+        key = f"{self._key}/"
+        listed = self._account.every("s3", "ListObjectsV2", "Contents", self._region, Bucket=self._bucket, Prefix=key)
+        return [each["Key"].removeprefix(key) for each in listed]
+
     def fetch(self, name: str, folder: Path) -> Path:
         if not self.has(name):
             raise Missing(f"There is no {name} in {self._url}.")
