@@ -60,7 +60,7 @@ def numbers(given: Any, name: str) -> Array:
         "f": "Convert it to float64.",
     }.get(kind, "")
     if kind in "OUST" and array.size and isinstance(array.flat[0], str | bytes):
-        fix = "Number the texts first: names, labels = np.unique(texts, return_inverse=True)."
+        fix = "Number the texts first: import numpy as np; names, labels = np.unique(texts, return_inverse=True)."
         if not all(isinstance(each, str | bytes) for each in array.flat):
             fix = "Among its texts is a missing value, or something else. Remove or fill those."
     raise BadType(f"`{name}` must hold integers, bools or floats; its type is {array.dtype}. {fix}".strip())

@@ -1,5 +1,6 @@
 """`distribution`, which `%bincount` calls."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -10,8 +11,9 @@ import numpy as np
 from dlnb.core.errors import BadType, BadValue
 from dlnb.core.units import plural
 from dlnb.kernels import cpu, faults, request, tiles
+from dlnb.kernels.one_hot import OneHot
 from dlnb.kernels.summary import Counted, Summary
-from dlnb.kernels.targets import Targets
+from dlnb.kernels.targets import Targets, Texts
 from dlnb.kernels.tiles import Array
 from dlnb.kernels.view import View
 
@@ -31,6 +33,7 @@ class Distribution:
         weights: For a loss, so that each class that occurs counts the same. 0 for an empty class.
         imbalance: The commonest class's count over that of the rarest that occurs.
         empty: The numbers of the classes that never occur.
+        names: Each class's name, in the order of `counts`, or None if the classes have only numbers.
     """
 
     def __init__(self, summary: Summary, device: Any, view: View) -> None:
@@ -38,6 +41,9 @@ class Distribution:
         self.weights: Any = summary.weights.copy()
         self.imbalance = summary.imbalance
         self.empty: list[int] = summary.empty.tolist()
+        self.names: list[str] | None = None
+        if summary.names is not None:
+            self.names = [*summary.names, *[""] * (len(summary.counts) - len(summary.names))]
         self._view = view
         if device is not None:
             import torch
@@ -74,7 +80,7 @@ def distribution(
         raise BadValue(f"`size` is {size}, but `names` has {len(names)}. Leave `size` out.")
     if (size or 0) > _MOST:
         raise BadValue(f"`size` is {size:,}, and at most {_MOST:,} classes can be shown. dlnb.bincount counts more.")
-    targets = Targets(labels, target)
+    targets = Targets(labels, target, numbered=size is not None or names is not None)
     census = _Census(targets, names, size, bins.drop, type(labels).__name__)
     view, status = View(progress), "failed"
     try:
@@ -86,6 +92,7 @@ def distribution(
                     due = time.perf_counter() + _INTERVAL
         if isinstance(labels, Iterator) and not census.done:
             raise BadValue("`labels` gave no item. A generator can be read only once, so make it anew.")
+        census.finish()
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"
@@ -101,6 +108,7 @@ def distribution(
 
 class _Census:
     def __init__(self, targets: Targets, names: list[str] | None, size: int | None, drop: bool, source: str) -> None:
+        self._names_are_given = names is not None
         if drop and names is None and size is None:  # A data set's own classes are then the range.
             names = targets.names
         if drop and names is None and size is None:
@@ -109,15 +117,56 @@ class _Census:
         self._size = len(names) if size is None and names is not None else size
         self._limit = "`size` is" if size is not None else "`names` has"
         self._counts = np.zeros(self._size or 0, np.int64)
-        self.done = self._left_out = self._rows = 0
+        self.done = self._left_out = 0
+        self._texts = Texts()
+        self._one_hot = OneHot(targets.is_whole or targets.unit == "batch", targets.rows_are_known)
 
-    def add(self, name: str, values: Array) -> Iterable[None]:
+    def add(self, name: str, values: Array | Texts) -> Iterable[None]:
         """Yields after each piece."""
-        if self._targets.is_text and self._names is not None:
-            raise BadValue("These labels are texts, so they name themselves. Leave out `names`.")
         self.done += 1
-        if values.size and values.ndim > (self._targets.is_whole or self._targets.unit == "batch"):
-            self._rows += values.size // values.shape[-1] if values.shape[-1] > 1 else 0
+        if isinstance(values, np.ndarray):
+            yield from self._add_numbers(name, values)
+        else:
+            self._add_texts(values)
+            yield
+        if self._texts and self._counts.any():
+            raise BadValue(f"{name} shows that some labels are texts and some numbers. Convert them with `target`.")
+
+    def finish(self) -> None:
+        """Raises if the labels may or may not be one-hot."""
+        self._one_hot.counts(self._classes)
+
+    def event(self, status: str) -> Counted:
+        targets, counts, names, note = self._targets, self._counts.copy(), self._names, ""
+        if self._texts:
+            names = targets.names or []
+            names = names if self._texts.keys() <= set(names) else sorted(map(str, self._texts))
+            counts = np.array([self._texts[name] for name in names] + [0] * (len(counts) - len(names)), np.int64)
+        else:
+            with contextlib.suppress(BadValue):
+                if (by_class := self._one_hot.counts(self._classes)) is not None:
+                    counts, note = by_class, "These labels are one-hot, so each vector was counted as its class."
+            if names is None and targets.names and len(counts) <= len(targets.names) == self._classes:
+                names, counts = targets.names, np.pad(counts, (0, len(targets.names) - len(counts)))
+        source = f"{self._source}, {targets.found}" if targets.found else self._source
+        unit = "" if targets.is_whole else targets.unit
+        summary = Summary(counts, names, self._left_out)
+        return Counted(summary, status, source, self.done, targets.total, unit, note)
+
+    @property
+    def _classes(self) -> int | None:
+        """How many there are, if the user or the Dataset says so."""
+        return self._size or len(self._targets.names or ()) or None
+
+    def _add_texts(self, texts: Texts) -> None:
+        self._left_out += texts.pop(None, 0)
+        self._texts.update(texts)
+        if self._texts and self._names_are_given:
+            raise BadValue("These labels are texts, so they name themselves. Leave out `names`.")
+        if self._size is not None and len(self._texts) > self._size:
+            raise BadValue(f"The labels have over {self._size} different texts. Leave out `size` and `out_of_range`.")
+
+    def _add_numbers(self, name: str, values: Array) -> Iterable[None]:
         start, whole = 0, np.atleast_1d(values)
         for index in tiles.cut(whole.shape, _PIECE):
             piece = tiles.plain(whole[index])
@@ -126,19 +175,7 @@ class _Census:
                 raise BadValue(f"{where}, {self._reason(piece[place])}")
             start += len(piece)
             yield
-
-    def event(self, status: str) -> Counted:
-        targets, counts = self._targets, self._counts.copy()
-        names = self._names
-        if names is None and targets.names and len(counts) <= len(targets.names) and self._size is None:
-            names, counts = targets.names, np.pad(counts, (0, len(targets.names) - len(counts)))
-        warning = ""
-        if self._rows > 1 and counts[1:2].sum() == self._rows and not counts[2:].any():
-            warning = "These labels look one-hot, and their zeros and ones were counted. Count their argmax instead."
-        source = f"{self._source}, {targets.found}" if targets.found else self._source
-        unit = "" if targets.is_whole else targets.unit
-        summary = Summary(counts, names, self._left_out)
-        return Counted(summary, status, source, self.done, targets.total, unit, warning)
+        self._one_hot.add(values, are_binary=not (self._left_out or self._counts[2:].any()))
 
     def _add(self, piece: Array) -> int | None:
         """Where the first wrong label is, if there is one."""

@@ -14,9 +14,10 @@ Count labels, and show their distribution, imbalance, empty classes and balancin
     %bincount loader --target mask --size 21 --out-of-range drop
 
 LABELS is a tensor, an array, a list or a column, of any shape; or a Dataset or DataLoader,
-whose targets are counted. Labels of -100 are left out. Values are Python expressions.
+whose targets are counted. Labels may be texts. Labels of -100 are left out.
+Values are Python expressions.
 
-The result has counts, weights, imbalance, empty and plot(). From plain Python, call
+The result has counts, names, weights, imbalance, empty and plot(). From plain Python, call
 dlnb.bincount for the counts.
 """
 _FLAGS = (

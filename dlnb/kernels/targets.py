@@ -1,6 +1,7 @@
 """Finds the labels in what the user has: an array, a Dataset, a DataLoader, or any iterable of items."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Number
 from typing import Any
@@ -8,61 +9,66 @@ from typing import Any
 import numpy as np
 
 from dlnb.core.errors import BadType, BadValue, suggest
-from dlnb.kernels import arrays
+from dlnb.kernels import arrays, parts
 from dlnb.kernels.api import is_tensor
 from dlnb.kernels.request import IGNORED
 from dlnb.kernels.tiles import Array
 
 _KEYS = ("labels", "label", "targets", "target", "y")
+Texts = Counter[str | None]  # How often each occurs. None stands for a missing value in a Categorical.
 
 
 class Targets:
     """Yields the labels of each item, with the words for them in an error."""
 
-    def __init__(self, source: Any, target: Any) -> None:
+    def __init__(self, source: Any, target: Any, numbered: bool) -> None:
+        """With `numbered`, the user has said which numbers the classes have."""
         torch = sys.modules.get("torch")
         self.found = ""  # Where in an item they are.
         self.device = None  # Of the result, if that is to be tensors.
-        self.names: list[str] | None = None
-        self.is_text = False
-        self._target = target
-        if torch and isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        self.names: list[str] | None = None  # As the source has them.
+        self._target, self._numbered = target, numbered
+        self._parts = 0  # Of each item.
+        is_torchs = bool(torch and isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader))
+        if torch and is_torchs:
             self.device = torch.device("cpu")
             self.names = _class_names(source, torch.utils.data) if target is None else None
-        if type(source) is tuple and target is None and len(source) > 2 and _are_alike(source):
-            raise BadValue(
-                f"`labels` is a tuple of {len(source)} parts that look alike. To count them all, pass them in a list. "
-                "To count one, choose it, as with `target=-1`."
-            )
+        if type(source) is tuple and target is None and source:
+            parts.refuse_tuple(source)
         if torch and type(source) is torch.utils.data.TensorDataset and not callable(target):
             source = source.tensors
-        collate = getattr(source, "collate_fn", None)
-        self._own_batches = bool(torch and collate and collate is not torch.utils.data.default_collate)
+        elif not callable(target) and parts.is_one_batch(source):
+            source = tuple(source)
+        self._loader = parts.Loader(source)
         self.is_whole = _is_whole(source)
-        self.unit = "batch" if getattr(source, "batch_sampler", None) is not None else "item"
+        self.unit = "batch" if self._loader.has_batches else "item"
+        self.rows_are_known = self.is_whole or is_torchs  # Another iterable may give batches, or single items.
         self.total = None if self.is_whole else _length(source)
         self._source = source
         has_items = isinstance(source, Iterable) or (self.total is not None and hasattr(source, "__getitem__"))
         is_model = torch and isinstance(source, torch.nn.Sequential)  # Its items are layers.
-        if is_model or not (self.is_whole or has_items):
+        if is_model or not (self.is_whole or has_items) or isinstance(source, str):
             raise BadType(
                 f"`labels` must be an array, a list, a Dataset or a DataLoader; got a {type(source).__name__}."
             )
 
-    def __iter__(self) -> Iterator[tuple[str, Array]]:
+    def __iter__(self) -> Iterator[tuple[str, Array | Texts]]:
         source = self._source
         if self.is_whole:
-            plain = isinstance(source, tuple) and _is_whole(list(source))  # Not (inputs, labels).
-            yield "labels", self._array(self._pick(list(source) if plain else source, "`labels`"), "labels")
+            plain = isinstance(source, list | tuple) and _is_whole(list(source))  # Not (inputs, labels).
+            labels = source if plain and self._target is None else self._pick(source, "`labels`")
+            yield "labels", self._read(labels, "labels")
             return
         items = source if isinstance(source, Iterable) else map(source.__getitem__, range(len(source)))
         for number, item in enumerate(items):
             where = f"{self.unit} {number:,}"
-            uncollated = self._own_batches and not callable(self._target) and _are_items(item)
-            labels = [self._pick(each, where) for each in item] if uncollated else self._pick(item, where)
-            yield f"In {where}, the target", self._array(labels, f"the target of {where}")
+            if not callable(self._target) and self._loader.holds_items(item, where):
+                labels = [self._pick(each, f"an item of {where}") for each in item]
+            else:
+                labels = self._pick(item, where, self._loader)
+            yield f"In {where}, the target", self._read(labels, f"the target of {where}")
 
-    def _pick(self, item: Any, where: str) -> Any:
+    def _pick(self, item: Any, where: str, loader: parts.Loader | None = None) -> Any:
         if callable(self._target):
             return self._target(item)
         if hasattr(item, "_asdict") and (isinstance(self._target, str) or (self._target is None and _has_key(item))):
@@ -73,16 +79,49 @@ class Targets:
             except (LookupError, TypeError, ValueError):
                 hint = suggest(str(self._target), map(str, item.keys())) if hasattr(item, "keys") else ""
                 raise BadValue(f"`target` is {self._target!r}, but {where} has no such part.{hint}") from None
-        if _has_parts(item) and not _is_named(item):
-            self.found = f"the last of {len(item)} parts"
-            item = item[-1]
-        if _is_named(item):
-            key = next((key for key in _KEYS if key in item), None)
-            if key is None:
-                keys = ", ".join(map(str, list(item.keys())[:12]))
-                raise BadValue(f"In {where}, no key is one of {', '.join(_KEYS)}. Choose among {keys} with `target`.")
-            self.found, item = repr(key), item[key]
-        return item
+        if parts.has_parts(item, where[0].upper() + where[1:], loader):
+            item = self._last_part(item, where)
+        if isinstance(item, list | tuple) and item and all(map(_is_named, item)):  # As for object detection.
+            return [self._under_key(each, where) for each in item]
+        return self._under_key(item, where) if _is_named(item) else item
+
+    def _last_part(self, item: Any, where: str) -> Any:
+        if not self._parts:
+            parts.refuse_rivals(item, where)
+        elif len(item) != self._parts:
+            raise BadValue(
+                f"The first {self.unit} has {self._parts} parts and {where} has {len(item)}, so the last part may not "
+                "be the labels. Say where they are with `target`. To count all parts, pass `target=lambda item: item`."
+            )
+        self._parts, self.found = len(item), f"the last of {len(item)} parts"
+        return item[-1]
+
+    def _under_key(self, item: Any, where: str) -> Any:
+        key = next((key for key in _KEYS if key in item), None)
+        if key is None:
+            keys = ", ".join(map(str, list(item.keys())[:12]))
+            raise BadValue(f"In {where}, no key is one of {', '.join(_KEYS)}. Choose among {keys} with `target`.")
+        self.found = repr(key)
+        return item[key]
+
+    def _read(self, labels: Any, name: str) -> Array | Texts:
+        if hasattr(getattr(labels, "dtype", None), "categories"):
+            return self._categorical(getattr(labels, "array", labels))
+        array = self._array(labels, name)
+        if _is_text(array):
+            return Texts(map(str, array.flat))
+        is_one_object = array.dtype.kind == "O" and not array.ndim  # The error then names its type.
+        return arrays.numbers(labels if is_one_object else array, name)
+
+    def _categorical(self, labels: Any) -> Array | Texts:
+        categories, codes = np.asarray(labels.categories), np.asarray(labels.codes, np.int64)
+        if categories.dtype.kind in "iub" and (self._numbered or _are_class_numbers(categories)):
+            if not self._numbered:
+                self.names = [str(number) for number in range(int(categories.max(initial=0)) + 1)]
+            return np.append(categories.astype(np.int64), IGNORED)[codes]
+        names = [str(each) for each in labels.categories]
+        self.names = self.names or names
+        return Texts(dict(zip([None, *names], np.bincount(codes + 1, minlength=len(names) + 1).tolist(), strict=True)))
 
     def _array(self, labels: Any, name: str) -> Array:
         if is_tensor(labels):
@@ -91,18 +130,23 @@ class Targets:
             tensors.check(labels, name)
             self.device = labels.device
             return devices.array(labels)
-        categories = getattr(getattr(labels, "dtype", None), "categories", None)
-        if self.is_whole and categories is not None and categories.dtype.kind not in "iub":
-            codes = np.asarray(getattr(labels, "cat", labels).codes, np.int64)
-            self.names, self.is_text = [str(each) for each in categories], True
-            return np.where(codes < 0, IGNORED, codes)
-        if _is_ragged(labels):
-            return np.concatenate([arrays.numbers(part, name).ravel() for part in labels])
-        if self.is_whole and _is_text(labels := arrays.converted(labels, name)):
-            names, numbered = np.unique(labels, return_inverse=True)
-            self.names, self.is_text = [str(text) for text in names], True
-            return numbered
-        return arrays.numbers(labels, name)
+        if _is_nested(labels):
+            pieces = [piece for each in labels if (piece := self._array(each, name)).size] or [np.zeros(0, np.int64)]
+            if len({piece.dtype.kind in "OUT" for piece in pieces}) > 1:  # NumPy would make texts of the numbers.
+                pieces = [piece.astype(object) for piece in pieces]
+            if len({piece.shape for piece in pieces}) > 1:
+                return np.concatenate([piece.ravel() for piece in pieces])
+            # Of a list in each item, torch's collate makes a list of tensors that each go over the batch.
+            return np.stack(pieces, int(self._loader.is_default and self.unit == "batch" and pieces[0].ndim > 0))
+        array = arrays.converted(labels, name)
+        # NumPy has made texts of any numbers and NaNs among the texts.
+        return np.array(labels, object) if array.dtype.kind == "U" and isinstance(labels, list | tuple) else array
+
+
+def _are_class_numbers(categories: Array) -> bool:
+    """Whether they count from 0 with few gaps, as labels that are ready for a loss do."""
+    used = categories[categories != IGNORED].astype(np.int64)
+    return bool(len(used) and used.min() == 0 and used.max() < 2 * len(used))
 
 
 def _is_named(item: Any) -> bool:
@@ -113,31 +157,13 @@ def _has_key(item: Any) -> bool:
     return any(key in item._fields for key in _KEYS)
 
 
-def _are_items(batch: Any) -> bool:
-    return isinstance(batch, list) and bool(batch) and all(isinstance(each, tuple | Mapping) for each in batch)
-
-
-def _are_alike(parts: tuple[Any, ...]) -> bool:
-    kinds = {(getattr(part, "dtype", type(part)), getattr(part, "ndim", 1)) for part in parts}
-    return not _is_whole(list(parts)) and len(kinds) == 1
-
-
-def _is_ragged(labels: Any) -> bool:
-    """Sequences, such as the tokens of texts, that make no rectangle."""
+def _is_nested(labels: Any) -> bool:
+    """Whether it holds sequences, such as masks or the tokens of texts. They need not make a rectangle."""
     if not (isinstance(labels, list | tuple) or getattr(labels, "dtype", None) == "O") or not np.iterable(labels):
         return False
     first = next(iter(labels), None)
-    if not (isinstance(first, list) or getattr(first, "ndim", 0) > 0):
-        return False
-    return hasattr(labels, "dtype") or len({_length(each) for each in labels}) > 1
-
-
-def _has_parts(item: Any) -> bool:
-    """A list of plain numbers, such as a text's tokens, is labels through and through. So is a list of lists."""
-    if isinstance(item, list):
-        nested = all(isinstance(part, list) for part in item)
-        return not nested and not isinstance(item[0], Number | np.generic | str)
-    return isinstance(item, tuple) and bool(item)
+    is_array = hasattr(first, "__array_interface__") and not isinstance(first, np.generic)
+    return isinstance(first, list | tuple) or is_array or is_tensor(first)
 
 
 def _is_whole(source: Any) -> bool:
@@ -147,7 +173,7 @@ def _is_whole(source: Any) -> bool:
 
 
 def _is_text(array: Array) -> bool:
-    return array.ndim > 0 and array.dtype.kind in "OUT" and all(isinstance(label, str) for label in array.flat)
+    return array.dtype.kind in "OUT" and all(isinstance(label, str) for label in array.flat)
 
 
 def _length(source: Any) -> int | None:

@@ -1,6 +1,7 @@
 """`%bincount` in a real kernel."""
 
 import inspect
+import re
 
 import pytest
 
@@ -53,6 +54,12 @@ def test_a_wrong_label_is_one_line_that_names_the_flag(kernel):
         "UsageError: labels[3] is 255, but --names has 3, for the classes up to 2. "
         "To leave such labels out, pass --out-of-range drop."
     )
+
+
+def test_the_flag_that_an_error_names_can_be_pasted(kernel):
+    kernel.run("import numpy\nbatches = [[numpy.array([0, 1]), numpy.array([1, 1])]]")
+    flag = re.search(r"pass (--target .*?)\. ", kernel.run("%bincount batches").text)[1]
+    assert kernel.run(f"spread = %bincount batches {flag}\nspread.counts.tolist()").text == "[1, 3]"
 
 
 def test_progress_shows_and_an_interrupt_leaves_the_counts_so_far(kernel):

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from sklearn.utils.class_weight import compute_class_weight
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
@@ -48,6 +50,9 @@ class Stream(IterableDataset):
         (tuple(LABELS), {}),
         (Y.float()[:, None], {}),
         ((X, Y), {}),
+        ([X.long(), Y], {}),
+        (DataLoader([([9, 9], [label, -100]) for label in LABELS], 2), {}),
+        (DataLoader([(X, {"labels": Y[:3]}), (X, {"labels": Y[3:]})], 2, collate_fn=lambda b: tuple(zip(*b))), {}),  # noqa: B905
         (pd.Series(LABELS), {}),
         (pd.DataFrame({"kind": LABELS, "label": 1}), {"target": "kind"}),
         ({"x": X, "y": Y}, {}),
@@ -127,14 +132,132 @@ def test_a_data_sets_classes_are_the_range_to_drop_beyond():
     assert count(pictures, out_of_range="drop").counts.tolist() == [2, 1]
 
 
-def test_one_hot_labels_get_a_warning_and_binary_ones_none(capsys):
-    for labels, warned in [
-        (torch.eye(4)[Y], True),
-        (DataLoader(torch.eye(4)[Y], 2), True),
-        (DataLoader(Y % 2, 2), False),
-    ]:
-        distribution(labels)
-        assert ("one-hot" in capsys.readouterr().out) == warned
+class Flowing(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+COLLATES = {"default": None, "list": list, "tuple": tuple, "same": lambda items: items}
+COLLATES |= {"zipped": lambda items: list(zip(*items, strict=True)), "last": lambda items: [each[-1] for each in items]}
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["bare", "pair", "triple", "list", "dict"]),
+    st.sampled_from(["number", "text", "tokens", "mask", "ragged"]),
+    st.sampled_from([*COLLATES, "no loader", "plain lists"]),
+    st.integers(1, 4),
+    st.booleans(),
+    st.integers(0, 99),
+)
+def test_any_loader_is_counted_rightly_or_refused_with_the_flag(form, kind, collate, size, flows, seed):
+    random = np.random.default_rng(seed)
+    shapes = {"number": (), "text": (), "tokens": (3,), "mask": (3, 3)}
+    drawn = [random.integers(2, 6, shapes.get(kind, (2, 1 + n % 3))) for n in range(7)]
+    as_given = {"number": int, "text": lambda each: f"class {each}", "tokens": np.ndarray.tolist}.get(
+        kind, torch.tensor
+    )
+    labels, inputs = list(map(as_given, drawn)), torch.full((3, 3), 9)
+    items = {
+        "bare": labels,
+        "pair": [(inputs, each) for each in labels],
+        "triple": [(inputs, inputs, each) for each in labels],
+        "list": [[inputs, each] for each in labels],
+        "dict": [{"input": inputs, "label": each} for each in labels],
+    }[form]
+    has_parts = form in ("pair", "triple", "list")
+    assume(has_parts or collate not in ("zipped", "last"))
+    assume(not (kind == "ragged" and collate == "default"))
+    if collate == "plain lists":
+        assume(form == "bare")
+        source = [items[start : start + size] for start in range(0, 7, size)]
+    elif collate == "no loader":
+        source = iter(items)
+    else:
+        source = DataLoader(Flowing(items) if flows else items, size, collate_fn=COLLATES[collate])
+    try:
+        result = count(source)
+    except dlnb.Error as error:
+        is_plain = form in ("pair", "dict") and not flows
+        assert "`target" in str(error) and not is_plain
+    else:
+        expected = np.bincount(np.concatenate([each.ravel() for each in drawn]))
+        assert result.counts.tolist() == (expected[expected > 0] if kind == "text" else expected).tolist()
+
+
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_every_mask_of_a_batch_that_is_a_plain_list_counts(size):
+    masks = [torch.full((2, 1 + number), label) for number, label in enumerate(LABELS)]
+    expected = torch.cat(masks, 1).flatten().bincount().tolist()
+    for collate in (list, lambda items: items):
+        assert count(DataLoader(masks, size, collate_fn=collate)).counts.tolist() == expected
+    batches = [masks[start : start + size] for start in range(0, 7, size)]
+    with pytest.raises(dlnb.Error, match=f"list of {size} parts.*`target=lambda item: item`"):
+        count(batches)
+    assert count(batches, target=lambda item: item).counts.tolist() == expected
+
+
+@pytest.mark.parametrize("source", [iter, lambda items: DataLoader(items, 2), lambda items: DataLoader(Flowing(items))])
+def test_texts_from_a_loader_are_numbered_alphabetically(source):
+    result = count(source([(0.5, Pictures.classes[4 - label]) for label in LABELS]))
+    assert (result.names, result.counts.tolist()) == (["bee", "dog", "eel"], [4, 1, 2])
+
+
+def test_the_result_has_the_names():
+    class Worded(Pictures):
+        classes = ("eel", "dog", "cat", "bee", "ant")
+
+        def __getitem__(self, index):
+            return 0.5, self.classes[LABELS[index]]
+
+    result = count(DataLoader(Worded(), 3))
+    assert (result.names, result.counts.tolist()) == (list(Worded.classes), [2, 1, 0, 4, 0])
+    assert count(Pictures()).names == list(Pictures.classes) and count(LABELS).names is None
+    assert count([0], names=["a"], size=2).names == ["a", ""]
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "names", "counts"),
+    [
+        (pd.Categorical([10, 20, 20]), {}, ["10", "20"], [1, 2]),
+        (pd.Series([1, 3, None, 3], dtype="category"), {}, ["1", "3"], [1, 2]),
+        (pd.Categorical([-1, 1, 1], [1, 0, -1]), {}, ["1", "0", "-1"], [2, 0, 1]),
+        (pd.Categorical([0, 100]), {}, ["0", "100"], [1, 1]),
+        (pd.Categorical([0, 1, None], range(3)), {}, ["0", "1", "2"], [1, 1, 0]),
+        (pd.Categorical([1, 2]), {"size": 3}, None, [0, 1, 1]),
+        ([{"y": pd.Categorical([label], [20, 10])} for label in (10, 20, 20)], {}, ["20", "10"], [2, 1]),
+    ],
+)
+def test_a_categoricals_classes_are_its_categories(labels, options, names, counts):
+    result = count(labels, **options)
+    assert (result.names, result.counts.tolist()) == (names, counts)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (torch.eye(4)[Y], {}),
+        (DataLoader(torch.eye(4)[Y], 2), {}),
+        (DataLoader([(0.5, row) for row in torch.eye(4)[Y].tolist()], 2), {}),
+        (Subset(TensorDataset(X, torch.eye(4)[Y]), range(7)), {}),
+        (torch.eye(4)[Y].T[None, :, :, None], {"size": 4}),
+        (torch.eye(4)[Y].tolist(), {"size": 4}),
+    ],
+)
+def test_one_hot_labels_are_counted_by_class(labels, options, capsys):
+    assert distribution(labels, **options).counts.tolist() == np.bincount(LABELS).tolist()
+    assert "one-hot" in capsys.readouterr().out
+
+
+def test_binary_masks_are_not_one_hot(capsys):
+    masks, lines = torch.zeros(5, 8, 8), torch.eye(8).expand(5, 8, 8)
+    masks[:, :2, :4] = 1  # As many ones as rows.
+    for labels, options in [(masks, {}), (DataLoader(masks, 2), {}), (list(masks), {}), (lines, {"size": 2})]:
+        assert distribution(labels, **options).counts.tolist() == [280, 40]
+    assert "one-hot" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -158,6 +281,16 @@ def test_one_hot_labels_get_a_warning_and_binary_ones_none(capsys):
         (["cat"], {"names": ["cat"]}, "name themselves"),
         (torch.nn.Linear(1, 1), {}, "got a Linear"),
         (Y.split(2), {}, "4 parts that look alike"),
+        (Y.split(4), {}, "2 parts that look alike"),
+        (TensorDataset(X, Y, torch.arange(7)), {}, "both part 1 and the last part.*`target=1`"),
+        (DataLoader([(X, 1, "a.png")] * 3, 2), {}, "both part 1 and the last part"),
+        ([(1, "A sentence.")], {}, "both part 0 and the last part"),
+        ([["A sentence.", "good"]], {}, "list of 2 parts"),
+        ([(X, 1), (X, 1, 2)], {}, "first item has 2 parts and item 1 has 3"),
+        (iter(["cat", 1]), {}, "some labels are texts and some numbers"),
+        (["cat", float("nan")], {}, "missing value"),
+        (["cat", "dog"], {"size": 1}, "over 1 different texts"),
+        (torch.eye(8).expand(5, 8, 8), {}, "If they are one-hot, pass `size=8`.*zeros and ones, pass `size=2`"),
         (pd.Series(["a", None]), {}, "missing value"),
         (np.ma.array([0, 5], mask=[0, 1]), {}, "masked entries"),
     ],
