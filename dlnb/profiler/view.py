@@ -34,7 +34,9 @@ class View:
 
     def open(self, stop: Callable[[], None] | None = None) -> None:
         """`stop` is for a monitor, which belongs to no cell."""
-        self._live.open([], Background(stop, "%dperf off stops it") if stop else None, listed=self.is_shown)
+        onward = [("This shows the recording, even if the kernel was killed:", "%dperf last")]
+        background = Background(stop, "%dperf off stops it") if stop else None
+        self._live.open([], background, listed=self.is_shown, onward=onward)
 
     def show(self, records: list[Record], findings: list[Finding] | None) -> None:
         self._live.emit((records, findings))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlnb.core.interrupts import deferred
 from dlnb.ui.unsaved import Unsaved
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -55,16 +56,17 @@ class Areas:
         self._capturing = _capturing_now()  # For each Output widget that is entered, the request whose output it takes.
 
     def __call__(
-        self, stream: Any, message: Any, content: Any = None, parent: Any = None, *more: Any, **keywords: Any
+        self, stream: Any, msg_or_type: Any, content: Any = None, parent: Any = None, *more: Any, **keywords: Any
     ) -> Any:
         def send() -> Any:
-            return self._send(stream, message, content, parent, *more, **keywords)
+            return self._send(stream, msg_or_type, content, parent, *more, **keywords)
 
-        is_whole = isinstance(message, dict)
-        kind = message["header"]["msg_type"] if is_whole else message
-        if kind not in _WATCHED or os.getpid() != self._pid:  # A forked process may have inherited the lock held.
+        kind, body, request = msg_or_type, content, parent or {}
+        if isinstance(whole := msg_or_type, dict):
+            kind, body, request = whole["header"]["msg_type"], whole["content"], whole["parent_header"]
+        # A forked process may have inherited the lock while it was held.
+        if kind not in _WATCHED or not isinstance(body, dict) or os.getpid() != self._pid:
             return send()
-        body, request = (message["content"], message["parent_header"]) if is_whole else (content, parent or {})
         header = request.get("header", request)
         if kind == "comm_msg":
             sent = send()
@@ -75,10 +77,10 @@ class Areas:
             if kind == "execute_input":
                 self._unsaved.forget_cell(request)
             elif kind == "status":
-                if body["execution_state"] == "idle":
+                if body.get("execution_state") == "idle":
                     self._request_ended(header)
             elif kind == "clear_output":
-                return self._clear(header, body["wait"], send)
+                return self._clear(header, bool(body.get("wait")), send)
             elif kind == "update_display_data":
                 return self._update(header, body, send)
             else:
@@ -136,16 +138,18 @@ class Areas:
             self._publish(
                 "display_data", {"data": BLANK, "metadata": {}, "transient": {"display_id": area.footer}}, header
             )
-        sent, area.waits = send(), wait
-        if not wait:
-            self._bring_back(area, header)
+        with deferred():  # An interrupt between the two would lose the view.
+            sent, area.waits = send(), wait
+            if not wait:
+                self._bring_back(area, header)
         return sent
 
     def _add(self, header: dict[str, Any], body: dict[str, Any]) -> None:
         key = self._key(header)
         if (area := self._areas.get(key)) and area.waits:
-            area.waits = False
-            self._bring_back(area, header)
+            with deferred():
+                area.waits = False
+                self._bring_back(area, header)
         if name := _name(body):
             area = self._areas.setdefault(key, _Area(key == header.get("msg_id")))
             area.outputs[name] = _Output(body)
@@ -185,7 +189,8 @@ class Areas:
         """When no cell runs, only the views that go on need to be remembered."""
         if area := self._areas.get(header.get("msg_id", "")):
             self._show_widgets(area, header)
-        if header.get("msg_type") == "execute_request":  # Other requests may be answered while a cell runs.
+        # Other requests may be answered while a cell runs.
+        if header.get("msg_type") == "execute_request" and not header.get("subshell_id"):
             for area in self._areas.values():
                 area.outputs = {name: each for name, each in area.outputs.items() if each.is_live or each.missed}
                 area.footer = ""
@@ -217,8 +222,10 @@ def of(shell: Any) -> Areas | None:
 
 def _name(content: dict[str, Any]) -> str:
     """The id of an output that a Slot has shown, or else ''."""
-    name: str = content.get("transient", {}).get("display_id", "")
-    return name if "dlnb" in content.get("metadata", ()) else ""
+    match content:
+        case {"metadata": {"dlnb": {"live": bool()}}, "transient": {"display_id": str(name)}}:
+            return name
+    return ""
 
 
 def _capturing_now() -> dict[str, str]:

@@ -48,7 +48,8 @@ def stop(run: str, hint: str) -> str:
 def onward(ways: Onward) -> str:
     """For a live view, since a notebook that is saved now will show it as it is now."""
     first = small(f"As of {time.strftime('%H:%M:%S %Z on %d %b %Y')}. If this view no longer moves:")
-    return first + "".join(small(words) + (code(line) if line else "") for words, line in ways)
+    rest = "".join(small(words) + (code(line) if line else "") for words, line in ways)
+    return f'<div style="border-left:3px solid {_FAINT};padding-left:8px;margin:8px 0 4px">{first}{rest}</div>'
 
 
 def dated(html: str) -> str:
@@ -62,7 +63,7 @@ def copy(name: str, html: str) -> str:
     html = re.sub(r'class="dlnb-(?!stop|hint)', 'class="dlnb-copy-', dated(html))
     # Where the widget can't be drawn, JupyterLab puts the bare words "model not found" in its place.
     after = f".jp-OutputArea-child:has(> * > .dlnb-copy-{name}) + .jp-OutputArea-child"
-    failed = f'{after}:has(> [data-mime-type*="widget-view"]):not(:has(> [data-mime-type] > *))'
+    failed = f"{after}:has(> .jp-OutputArea-output.lm-Panel):not(:has(> .jp-OutputArea-output > *))"
     return f'<div class="dlnb-copy dlnb-copy-{name}"><style>{failed}{{display:none}}</style>{html}</div>'
 
 

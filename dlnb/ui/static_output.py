@@ -31,4 +31,4 @@ def _html(board: Board, source: str, stop: str, onward: str) -> str:
         ", ".join(chart.title for chart in board.charts()) or ("timeline" if board.gantt() else board.bar()[0])
     )
     image = f'<img alt="Charts: {about}" style="width:100%;margin:6px 0 0" src="{source}">' if source else ""
-    return markup.result(stop + board.top() + onward + image + board.bottom() + board.detail())
+    return markup.result(stop + board.top() + image + board.bottom() + board.detail() + onward)

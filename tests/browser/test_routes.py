@@ -5,7 +5,7 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, Request, build_ope
 
 import pytest
 
-READS = ["kernels/a-kernel", "clusters", "examples"]
+READS = ["kernels/a-kernel", "kernels/a-kernel/outputs", "clusters", "examples"]
 WRITES = ["runs/a_run/stop", "clusters/a-cluster/terminate", "examples/nothing"]
 
 
@@ -22,8 +22,8 @@ def test_each_needs_a_login_and_each_write_the_xsrf_token(shared_lab):
     user, base, body = build_opener(ProxyHandler({}), HTTPCookieProcessor(cookies)), f"{shared_lab.url}/dlnb", {"a": 1}
     assert status(user, f"{shared_lab.url}/lab?token={shared_lab.token}") == 200
     xsrf = {"X-XSRFToken": next(cookie.value for cookie in cookies if cookie.name == "_xsrf")}
-    assert [status(stranger, f"{base}/{route}") for route in READS] == [403] * 3
-    assert [status(user, f"{base}/{route}") for route in READS] == [404, 200, 200]
+    assert [status(stranger, f"{base}/{route}") for route in READS] == [403] * 4
+    assert [status(user, f"{base}/{route}") for route in READS] == [404, 404, 200, 200]
     matching = {"X-XSRFToken": "abcd", "Cookie": "_xsrf=abcd"}
     assert [status(stranger, f"{base}/{route}", body, **matching) for route in WRITES] == [403] * 3
     assert [status(user, f"{base}/{route}", body) for route in WRITES] == [403] * 3

@@ -8,6 +8,7 @@ import { logo } from "./logo";
 import { RunList } from "./runs";
 import { type Server, wordsOf } from "./server";
 import type { Settings } from "./settings";
+import { codeCells } from "./slots";
 import { UsageCharts } from "./usage";
 
 export class SidePanel extends Widget {
@@ -80,7 +81,10 @@ export class SidePanel extends Widget {
       .kernel(kernel)
       .catch((error) => ({ runs: [], busy: undefined, unavailable: wordsOf(error) }));
     if (kernel !== this.kernel) return;
-    this.runs.show(state.runs, state.busy);
+    // The server takes a kernel for idle once a subshell has answered a widget, so ask the notebook too.
+    const waits =
+      current?.model && codeCells(current.model).some((cell) => cell.executionState === "running");
+    this.runs.show(state.runs, waits || state.busy);
     if ("unavailable" in state) this.charts.hide(state.unavailable);
     else
       this.charts.add(
