@@ -2,6 +2,7 @@
 
 import json
 import linecache
+import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ from typing import Any
 
 from dlnb.core.errors import BadType
 from dlnb.workers import pickles, shipping, sources
+from dlnb.workers.agent.cells import run_cell
 from dlnb.workers.connection import Connection
+from dlnb.workers.module_state.changes import Carrying, Tracker
 from dlnb.workers.worker import Worker
 
 
@@ -29,13 +32,25 @@ class Parcel:
                 worker.modules.add(module.digest)
 
 
-def pack(function: Callable[..., Any], args: Sequence[Any], folder: Path, imports: Iterable[str] = ()) -> Parcel:
+def pack(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    folder: Path,
+    imports: Iterable[str] = (),
+    tracker: Tracker | None = None,
+) -> Parcel:
+    """With a `tracker`, it is for processes that stay, and keep what earlier parcels gave them."""
+    work = folder / "work.pkl"
     try:
-        names, codes = pickles.dump((function, args), folder / "work.pkl")
+        pickler = pickles.dump(Carrying((function, args)), work)
     except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
-        culprit = _culprit(function, args, folder / "work.pkl")
+        culprit = _culprit(function, args, work)
         raise BadType(f"{culprit} can't be sent to the workers: {error}. Make it there instead.") from None
-    names, lines = needs(names.union(imports), codes)
+    cell = compile(args[1], args[0], "exec") if function is run_cell else None  # A remote cell goes as text.
+    tracker = tracker or Tracker(training=False)
+    if changes := tracker.changes(pickler, lambda value: pickles.dump(value, Path(os.devnull)), cell):
+        pickler = pickles.dump(Carrying((function, args), changes), work)
+    names, lines = needs(pickler.modules.union(imports), pickler.codes)
     modules = sources.local_modules(names)
     about = {"modules": {module.name: module.digest for module in modules}, "sources": lines}
     (folder / "about.json").write_text(json.dumps(about))

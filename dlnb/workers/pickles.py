@@ -1,5 +1,6 @@
 """cloudpickle, with tensors that arrive on the CPU and classes that stay their owner's."""
 
+import importlib
 import io
 import marshal
 import pickle
@@ -21,6 +22,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.modules: set[str] = set()
         self.codes: list[CodeType] = []
+        self.by_name: list[Any] = []  # The functions, classes and modules that the reader will import.
+        self.by_value: list[Any] = []  # The functions and classes that go whole.
 
     def reducer_override(self, thing: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -29,17 +32,29 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, CodeType):  # cloudpickle drops its file's name, and with it a traceback's lines.
             return marshal.loads, (marshal.dumps(thing),)
         reduced = super().reducer_override(thing)
+        if _is_special_module(thing) and reduced is NotImplemented:
+            reduced = importlib.import_module, (thing.__name__,)
         if isinstance(thing, ModuleType):
             self.modules.add(thing.__name__)
+            self.by_name.append(thing)
         elif isinstance(thing, type | FunctionType) and reduced is NotImplemented:
             self.modules.add(thing.__module__ or "")
+            self.by_name.append(thing)
         elif isinstance(thing, type):
             _sent.add(thing)
+            self.by_value.append(thing)
         elif isinstance(thing, FunctionType):
             self.codes.append(thing.__code__)
+            self.by_value.append(thing)
         elif hasattr(type(thing), "cache_info"):  # A cached function goes by its name, and is no FunctionType.
             self.modules.add(getattr(thing, "__module__", ""))
+            self.by_name.append(getattr(thing, "__wrapped__", None))
         return reduced
+
+
+def _is_special_module(thing: Any) -> bool:
+    """One of a class of its own, as torch.backends is. cloudpickle takes only plain ones."""
+    return type(thing) is not ModuleType and isinstance(thing, ModuleType) and sys.modules.get(thing.__name__) is thing
 
 
 def _is_small_view(tensor: Any, torch: Any) -> bool:
@@ -52,12 +67,12 @@ def _same(thing: Any) -> Any:
     return thing
 
 
-def dump(thing: Any, path: Path) -> tuple[set[str], list[CodeType]]:
-    """Returns the modules that it refers to, and the code that it carries."""
+def dump(thing: Any, path: Path) -> Pickler:
+    """The pickler knows the modules that it refers to, and the code that it carries."""
     with path.open("wb") as file:
         pickler = Pickler(file)
         pickler.dump(thing)
-    return pickler.modules, pickler.codes
+    return pickler
 
 
 class Unpickler(pickle.Unpickler):

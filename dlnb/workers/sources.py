@@ -62,10 +62,10 @@ def _entries(name: str, beside: Path | None) -> Iterator[shipping.Entry]:
         return
     if spec and spec.submodule_search_locations is not None:
         for folder in map(Path, spec.submodule_search_locations):
-            if folder.is_dir() and not _is_installed(folder):
+            if folder.is_dir() and not is_installed(folder):
                 code_only = not spec.origin  # A folder without __init__.py may well be the data.
                 yield from _files(folder, name, code_only)
-    elif spec and spec.origin and spec.origin.endswith(".py") and not _is_installed(Path(spec.origin)):
+    elif spec and spec.origin and spec.origin.endswith(".py") and not is_installed(Path(spec.origin)):
         yield from shipping.survey(Path(spec.origin), f"{name}.py")
 
 
@@ -90,7 +90,7 @@ def _read(path: Path, size: int, time: int) -> tuple[str, set[str]]:
     return hashlib.sha256(content).hexdigest(), imported_by_text(content) if path.suffix == ".py" else set()
 
 
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, _libraries()))
 
 

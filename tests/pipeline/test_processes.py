@@ -135,15 +135,11 @@ def test_loading_can_call_the_model_and_set_its_values_and_a_group_can_hold_a_li
     assert_same(train(save=tmp_path, save_every=2), train(engine="threads"))
 
 
-SLOPE = 1.0
-
-
 def sloped(value):
-    return SLOPE * value
+    return (3 if "RANK" in os.environ else 1) * value
 
 
-def test_a_module_that_differs_between_the_kernel_and_the_ranks_is_found(monkeypatch):
-    monkeypatch.setitem(globals(), "SLOPE", 3.0)
+def test_code_that_computes_another_loss_in_the_ranks_is_found():
     with pytest.raises(dlnb.Error, match="another loss than this kernel.*import modules afresh"):
         fit(mlp(nn.Dropout(), Apply(sloped)), DATA, stages=2)
 

@@ -13,14 +13,15 @@ from dlnb.core.errors import BadType, BadValue, Error
 from dlnb.pipeline import generators, rehearsal
 from dlnb.pipeline.attributes import plain
 from dlnb.pipeline.batchnorm import batch_norms
-from dlnb.pipeline.distributed import post, programs
+from dlnb.pipeline.distributed import post, programs, torch_settings
 from dlnb.pipeline.distributed.mirror import Mirror
-from dlnb.pipeline.distributed.orders import Part
+from dlnb.pipeline.distributed.orders import Part, Traits
 from dlnb.pipeline.distributed.team import Team
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.plan import ranges
 from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.traced import Program, TracedBlocks
+from dlnb.workers.module_state.changes import Carrying, Change, Tracker
 
 _INSTEAD = 'Use `engine="threads"`.'
 
@@ -32,28 +33,47 @@ class Hand(NamedTuple):
     traits: bytes
     recipe: bytes  # Of its optimizer.
     numbers: frozenset[int]
+    settings: dict[str, Any]  # Of torch itself. A change of these too makes the ranks be dealt again.
 
 
 class Dealer:
     def __init__(self, learner: Learner, choice: Choice, metrics: dict[str, Any], team: Team, mirror: Mirror) -> None:
         self._learner, self._choice, self._metrics, self._team, self._mirror = learner, choice, metrics, team, mirror
         self._port = programs.porter(choice.blocks) if isinstance(choice.blocks, TracedBlocks) else None
+        self._modules, self._settings = Tracker(training=True), torch_settings.read()
+        self._changes: list[Change] = []
+        self._dealt: list[Hand] = []
+        self._packer = post.Packer()  # It knows the functions, classes and modules in `_dealt`.
         self._refuse_model()
         refuse_additions(learner.optimizer)
         if not rehearsal.is_torchs(learner.optimizer) and (reason := _optimizers_flaw(learner, choice.plan.lanes > 1)):
             raise BadValue(f"{type(learner.optimizer).__name__} can't run in processes: {reason}. {_INSTEAD}")
 
     def hands(self, needed: list[Program]) -> list[Hand]:
-        plan, mirror = self._choice.plan, self._mirror
-        mirror.look()
-        traits, found = mirror.traits(), []
-        for lane in range(plan.lanes):
-            numbers = set[int]()
-            part = self._pack(self._part(lane, needed), numbers)
-            own = self._pack({number: traits[number] for number in sorted(numbers)}, set(numbers), closed=True)
-            found.append(Hand(part, own, self._recipe(numbers), frozenset(numbers)))
+        self._mirror.look()
+        self._settings, traits = torch_settings.read(), self._mirror.traits()
+        parts = [self._part(lane, needed) for lane in range(self._choice.plan.lanes)]
+        found, known = [self._hand(part, traits) for part in parts], self._mirror.numbers
+        if found != self._dealt:
+            self._packer = post.Packer(known.get)
+            self._packer.pack((parts, traits, type(self._learner.optimizer), self._optimizers_attributes()))
+        before = [change[:3] for change in self._changes]
+        self._changes = self._modules.changes(self._packer, lambda value: post.Packer(known.get).pack(value))
+        if [change[:3] for change in self._changes] != before:
+            found = [self._hand(part, traits) for part in parts]
+        self._dealt = found
         self._refuse_shared_buffers(found, {number: each.name for number, each in traits.items()})
         return found
+
+    def is_outdated(self) -> bool:
+        """Whether a global that the ranks read, or a setting of torch, has changed since they were dealt."""
+        return self._modules.is_outdated() or torch_settings.read() != self._settings
+
+    def _hand(self, part: Part, traits: dict[int, Traits]) -> Hand:
+        numbers = set[int]()
+        body = self._pack(Carrying(part, self._changes), numbers)
+        own = self._pack({number: traits[number] for number in sorted(numbers)}, set(numbers), closed=True)
+        return Hand(body, own, self._recipe(numbers), frozenset(numbers), self._settings)
 
     def _part(self, lane: int, needed: list[Program]) -> Part:
         choice, plan = self._choice, self._choice.plan
@@ -65,10 +85,12 @@ class Dealer:
             return Part(stages, ported, None, {})
         return Part(stages, ported, dataclasses.replace(choice.objective, loss_count=None), self._metrics)
 
+    def _optimizers_attributes(self) -> dict[str, Any]:
+        sent_apart = ("state", "param_groups", "step", "_opt_called")
+        return {key: value for key, value in vars(self._learner.optimizer).items() if key not in sent_apart}
+
     def _recipe(self, numbers: set[int]) -> bytes:
-        optimizer, known = self._learner.optimizer, self._mirror.numbers
-        own = {key: value for key, value in vars(optimizer).items() if key not in ("state", "param_groups", "step")}
-        own.pop("_opt_called", None)
+        optimizer, known, own = self._learner.optimizer, self._mirror.numbers, self._optimizers_attributes()
         groups = [[w for w in group["params"] if known.get(w) in numbers] for group in optimizer.param_groups]
         return self._pack((type(optimizer), own, groups), set(numbers), closed=True)
 

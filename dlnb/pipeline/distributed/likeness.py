@@ -1,4 +1,4 @@
-"""Finds code that the ranks have imported afresh, and that the kernel has in another state."""
+"""A last check that the ranks compute what the kernel does, for differences that `module_state` can't see."""
 
 import math
 from collections.abc import Callable
@@ -46,8 +46,8 @@ def confirm(
             return []
     text = (
         f"The ranks compute another loss than this kernel: {theirs:.6g} against {ours:.6g}, on the same rows. They "
-        "import modules afresh, so they miss a variable or a function that a cell has replaced in one, and a global "
-        "hook. If you have edited a file, reload it and build the model again."
+        "import modules afresh, and get your changes to your own modules. So look for code that reads a file or an "
+        "environment variable, and for state inside an installed package."
     )
     if on_cpu and not precision:
         raise Mismatch(f'{text} Or use `engine="threads"`.')

@@ -100,22 +100,3 @@ def shared_out(
             told = share if lane == (plan.stages - 1) % plan.lanes else replace(share, targets=[])
             found[rank] = (own._replace(inputs=None if lane else pack(inputs[start:stop]), aim=pack(told)),)
     return found
-
-
-def torchs_settings() -> dict[str, Any]:
-    return {
-        "dtype": torch.get_default_dtype(),
-        "matmul": torch.get_float32_matmul_precision(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "warn": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "cudnn": {name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic", "allow_tf32")},
-    }
-
-
-def adopt(settings: dict[str, Any]) -> None:
-    torch.set_default_dtype(settings["dtype"])
-    torch.set_float32_matmul_precision(settings["matmul"])
-    if settings["deterministic"] != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(settings["deterministic"], warn_only=settings["warn"])
-    for name, value in settings["cudnn"].items():
-        setattr(torch.backends.cudnn, name, value)

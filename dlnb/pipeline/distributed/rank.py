@@ -18,7 +18,7 @@ from dlnb.core.events import Validated
 from dlnb.core.interrupts import Interrupts
 from dlnb.machine import memory
 from dlnb.pipeline import failures, generators
-from dlnb.pipeline.distributed import group, orders, post
+from dlnb.pipeline.distributed import group, post, torch_settings
 from dlnb.pipeline.distributed.group import Group, Severed, together
 from dlnb.pipeline.distributed.lane import Lane
 from dlnb.pipeline.distributed.orders import Order, Report, Seating, Trouble
@@ -137,7 +137,7 @@ class Rank:
         with together():
             self._group.form(sorted({*sets, tuple(sorted(plan.seats))}), pairs)
         if self._number in plan.seats:
-            orders.adopt(seating.settings)
+            torch_settings.adopt(seating.settings)
             torch.set_num_threads(seating.threads or torch.get_num_threads())
             self._shard.keep(post.unpack(traits, self._shard.tensors), recipe)
             own = post.unpack(part, self._shard.tensors)
