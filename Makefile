@@ -73,8 +73,10 @@ wheel: .venv/.dev
 	$(INSTALL) --editable '.[lab]' --requirement requirements/lab.txt
 	@touch $@
 
+# The tests need only timm's schedulers. It lies apart, since the rest of it needs torchvision.
 .venv/.dev: .venv/.lab requirements/dev.txt
 	$(INSTALL) --editable '.[lab]' --requirement requirements/dev.txt
+	$(INSTALL) --no-deps --upgrade --target .venv/timm timm
 	@touch $@
 
 # Not every package mirror carries libtpu, and all else can be tested without it.

@@ -8,7 +8,8 @@ cd "$(dirname "$0")/.."
 end=${1:?lowest or highest} python=${2:?a version of Python}
 shift 2
 env=.venv/bounds/$end
-tools=(pytest pytest-xdist hypothesis ipykernel jupyter-server nbconvert papermill pandas scikit-learn torchmetrics torchgpipe tensorboard 'moto[server]')
+tools=(pytest pytest-xdist hypothesis ipykernel jupyter-server nbconvert papermill pandas scikit-learn torchmetrics torchgpipe tensorboard
+  bitsandbytes schedulefree torchdata 'moto[server]')
 
 make --silent front # An editable install does not build the widget.
 uv venv --quiet --clear --python "$python" "$env"

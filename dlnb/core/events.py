@@ -114,6 +114,9 @@ class Ended:
     status: str
     elapsed: float
     error: str = ""
+    best: Validated | None = (
+        None  # The figures of the step whose weights the model has, where `best` chose an earlier one.
+    )
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from dlnb.core.errors import BadType, suggest
-from dlnb.pipeline import learner, options
+from dlnb.core.errors import BadType, BadValue, suggest
+from dlnb.pipeline import learner, options, unsaved
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.plan import Plan
 from dlnb.pipeline.preview import preview
@@ -86,10 +86,11 @@ def fit(
         precision: "bf16" or "fp16" for autocast.
         val: Validation data, in any form that `data` takes, or a function(model) that returns a dict.
         val_every: A number of steps, "epoch", or a duration such as "10m".
-        metrics: {name: function(output, target)}, each a mean over the rows, or torchmetrics objects.
+        metrics: {name: function(output, target)}, each called on the whole validation set, or torchmetrics objects.
         best: "min:val_loss" or "max:name". The best weights are kept, and restored at the end.
         patience: End the run after this many validations without a new best.
-        callbacks: Each is called as function(run, logs) after every step and validation.
+        callbacks: Each is called as function(run, logs) after every step and validation. One with
+            state_dict() and load_state_dict() is saved in the checkpoint.
         stages: How many.
         balance: The number of layers in each stage, or the names of the modules that begin stages.
         chunks: How many pieces each batch goes through the stages in.
@@ -136,13 +137,22 @@ def plan(model: nn.Module, data: Any, **same: Any) -> Plan:
         return preview(Request.of(arguments.arguments))
 
 
-def load(path: str | os.PathLike[str], model: Model) -> Model:
+def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
     """Give `model` the weights of the checkpoint in the folder `path`, the best ones if they were kept.
 
     `path` is what the run had as `save`. A detached job's checkpoint is fetched from S3 or from its cluster.
+    In place of `path`, a run with `best` that was interrupted or has failed gives the best weights that it holds.
     """
     if not isinstance(model, nn.Module):
         raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}. Write load(path, model).")
+    if isinstance(path, Run):
+        if path._load_best is None:
+            raise BadValue(
+                "This run holds no weights of its own. Only one with `best` does, if it was interrupted or failed "
+                "after its best step. Give the folder that was passed as `save`."
+            )
+        path._load_best(model)
+        return model
     where = Path(path).expanduser()
     folder = Folder(where.parent if where.name == "checkpoint.json" else where)
     if (bucket := options.bucket(path)) or folder.awaits_job():
@@ -151,6 +161,7 @@ def load(path: str | os.PathLike[str], model: Model) -> Model:
         weights = fetching.result(bucket or folder)
     else:
         weights = folder.result()
-    learner.same_keys("model", weights, model.state_dict(), "Build the same model.")
+    learner.same_model(weights, model, "Build the same model.")
     learner.load_weights(model, weights)
+    unsaved.note(model, bucket or folder.path)
     return model

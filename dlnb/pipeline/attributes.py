@@ -2,7 +2,7 @@
 
 import pickle
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType
@@ -25,6 +25,17 @@ def plain(module: nn.Module) -> Iterator[tuple[str, Any]]:
 def counters(model: nn.Module) -> dict[str, float]:
     named = ((name, value) for module in model.modules() for name, value in plain(module))
     return {f"{name}:{number}": value for number, (name, value) in enumerate(named) if type(value) in (int, float)}
+
+
+def keep_counters(roots: Iterable[nn.Module]) -> Callable[[], None]:
+    """Returns a function that gives the modules' plain numbers the values that they have now."""
+    kept = {m: {n: v for n, v in plain(m) if type(v) in (int, float)} for root in roots for m in root.modules()}
+
+    def restore() -> None:
+        for module, numbers in kept.items():
+            vars(module).update(numbers)
+
+    return restore
 
 
 def fingerprint(model: nn.Module) -> dict[str, Hashable]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlnb.core.errors import BadValue, suggest
+from dlnb.core.events import Confusion
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Best:
     value: float = math.nan
     stale: int = 0  # Validations since.
     weights: dict[str, Any] = field(default_factory=dict)  # All but the frozen ones.
+    confusion: Confusion | None = None
 
     @property
     def out_of_patience(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a forward pass changes in a model besides gradients: its buffers, and its train or eval mode."""
+"""A model's buffers, which a forward pass may change, and how to put them back."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -37,16 +37,6 @@ class Buffers:
         finally:
             for (module, name, _, _), buffer in zip(self._saved, current, strict=True):
                 module._buffers[name] = buffer
-
-
-@contextmanager
-def modes_kept(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _overwrite(buffer: Tensor, values: Tensor) -> None:

@@ -2,8 +2,11 @@
 
 import hashlib
 import uuid
+from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -11,7 +14,9 @@ def digest_of(content: dict[Any, Any]) -> str:
     """Sums of the tensors' bits, which are quick on any device. A write through `data` leaves no other trace."""
     digest = hashlib.blake2b(digest_size=8)
     for name, value in content.items():
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_complex():
+        if isinstance(value, torch.Tensor) and value.is_complex():
+            value = torch.view_as_real(value.detach().resolve_conj())
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
             kind = {1: torch.uint8, 2: torch.int16}.get(value.element_size(), torch.int32)
             bits = value.detach().reshape(-1).contiguous().view(kind)
             value = value.dtype, value.shape, [(int(p.sum()), int(p[::3].sum())) for p in bits.split(2**22)]
@@ -19,3 +24,28 @@ def digest_of(content: dict[Any, Any]) -> str:
             value = uuid.uuid4()
         digest.update(repr((name, value)).encode())
     return digest.hexdigest()
+
+
+def exact_digest(value: Any) -> str:
+    """Of every byte of some plain data, the same in every process. Any other object counts by its class alone."""
+    digest = hashlib.blake2b(digest_size=8)
+
+    def add(item: Any, depth: int) -> None:
+        if isinstance(item, torch.Tensor) and item.layout is torch.strided:
+            digest.update(bytes_of(item))
+        elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
+            digest.update(item.tobytes())
+        elif isinstance(item, Mapping | list | tuple) and depth:
+            for part in item.items() if isinstance(item, Mapping) else item:
+                add(part, depth - 1)
+        else:
+            plain = isinstance(item, int | float | str | bytes | np.generic | PurePath)
+            digest.update(f"{item if plain else type(item).__name__},".encode(errors="replace"))
+
+    add(value, 12)
+    return digest.hexdigest()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8).numpy().data

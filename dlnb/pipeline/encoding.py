@@ -36,12 +36,12 @@ _TENSOR_TYPES = {
 
 class Encoder:
     def __init__(self) -> None:
-        self._tensors: dict[str, Tensor] = {}
+        self.met: dict[str, Tensor] = {}
         self._names: dict[object, str] = {}
 
     def tensors(self) -> dict[str, Tensor]:
         """What `encode` has met, as safetensors wants it: contiguous, and sharing no memory."""
-        copies = {name: tensor.to("cpu").contiguous() for name, tensor in self._tensors.items()}
+        copies = {name: tensor.to("cpu").contiguous() for name, tensor in self.met.items()}
         users = Counter(tensor.untyped_storage().data_ptr() for tensor in copies.values())
         return {name: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for name, t in copies.items()}
 
@@ -99,9 +99,9 @@ class Encoder:
         # A tied weight is stored once.
         identity = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
         if identity not in self._names:
-            while path in self._tensors:
+            while path in self.met:
                 path += "_"
-            self._names[identity], self._tensors[path] = path, tensor
+            self._names[identity], self.met[path] = path, tensor
         return {"tensor": self._names[identity]}
 
 

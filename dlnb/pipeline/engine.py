@@ -12,13 +12,14 @@ import torch
 from dlnb.core.events import Span, Validated
 from dlnb.pipeline.anywhere import anywhere
 from dlnb.pipeline.batch import Batch
-from dlnb.pipeline.buffers import modes_kept
 from dlnb.pipeline.draws import Draws, Guard
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.losses import is_stock
+from dlnb.pipeline.modes import modes_of, set_modes
 from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.stage import autocast
-from dlnb.pipeline.update import LossScale
+from dlnb.pipeline.traceless import untouched
+from dlnb.pipeline.update import LossScale, not_finite
 
 _MISCOUNTED = (
     "On some batches the model's loss divides by something other than its rows or labels. Those steps run again, "
@@ -52,7 +53,7 @@ class Engine(ABC):
 
     def __init__(self, learner: Learner, choice: Choice, numerics: Numerics) -> None:
         self._learner, self._numerics = learner, numerics
-        self._modes = {module: module.training for module in learner.model.modules()}
+        self._modes = modes_of(learner.model)
         self._miscounted = False
         self._adopt(choice)
 
@@ -114,6 +115,25 @@ class Engine(ABC):
                 self._modes = {module: module.training for module in self._modes}
             self._restore_modes()
 
+    def editing(self) -> AbstractContextManager[None]:
+        """Around the user's code that may read or change the weights, or the optimizer's state."""
+        return nullcontext()
+
+    def set_optimizer_mode(self, training: bool) -> None:
+        """A schedule-free optimizer keeps one set of weights for training, and another for validating and saving."""
+        optimizer: Any = self._learner.optimizer
+        if callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None)):
+            with self.editing():
+                optimizer.train() if training else optimizer.eval()
+
+    def loss_without_training(self, batch: Batch) -> float:
+        with untouched(*self._learner.modules):
+            return self.rehearse(batch, 1.0)
+
+    def weights_not_finite(self) -> list[str]:
+        """Those that are trained and hold NaN or inf."""
+        return not_finite({name: w.detach() for name, w in self._learner.weights.items() if w.requires_grad})
+
     def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
         """A copy of the model's state, but for frozen weights and the names `without`."""
         return self._learner.snapshot(without)
@@ -135,12 +155,17 @@ class Engine(ABC):
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in self._learner.modules:
-                stack.enter_context(modes_kept(module))
-                module.eval()
+        modules = self._learner.modules
+        modes = {part: training for module in modules for part, training in modes_of(module).items()}
+        try:
+            with self.editing():
+                for module in modules:
+                    module.eval()
             with torch.no_grad():
                 yield
+        finally:
+            with self.editing():
+                set_modes(modes)
 
     def _keep_training(self) -> None:
         """Another cell may call model.eval() during a background run."""
@@ -149,8 +174,9 @@ class Engine(ABC):
             self._restore_modes()
 
     def _restore_modes(self) -> None:
-        for module, training in self._modes.items():
-            module.training = training
+        if any(module.training != training for module, training in self._modes.items()):
+            with self.editing():
+                set_modes(self._modes)
 
     def _chunks(self, batch: Batch) -> list[Batch]:
         chunks = batch.chunks(self._plan.chunks, self._least_rows)

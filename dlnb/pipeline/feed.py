@@ -11,15 +11,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlnb.core.errors import BadValue
-from dlnb.pipeline import generators, sources
+from dlnb.pipeline import data_state, generators, sources
 from dlnb.pipeline.batch import Batch
+from dlnb.pipeline.digests import bytes_of
 from dlnb.pipeline.trees import tensors
 
 
 class Feed:
-    """A position is the random state at the epoch's start and the number of batches trained since.
+    """A position is the state of the generators and of the data at the epoch's start, and the batches trained since.
 
-    Restoring replays those batches, which repeats the shuffle and every augmentation.
+    Restoring replays those batches, which repeats the shuffle and every augmentation. It also works where the data's
+    own state_dict would not, because it is ahead by what was prefetched, or is kept in a loader's workers.
     """
 
     def __init__(
@@ -28,13 +30,18 @@ class Feed:
         prepare: Callable[[Any], Any] | None,
         dtype: torch.dtype,
         stream: generators.Stream | None = None,
+        first_epoch: int | None = None,
+        saved: bool = False,
     ) -> None:
+        """`set_epoch` counts from `first_epoch`, and is not called without one. Only if `saved` is there a position."""
         self.source = source
         self.length = sources.length(source)
         self.one_shot = isinstance(source, Iterator)
         self.epoch = 0  # Whole epochs trained.
         self.done = 0  # Batches trained in this epoch.
-        self._prepare = prepare
+        self._prepare, self._first_epoch, self._saved = prepare, first_epoch, saved
+        self._as_given = data_state.fingerprint(source) if saved else {}
+        self._changed_earlier: set[str] = set()
         self._dtype = dtype
         draws = prepare is not None or not isinstance(source, list | tuple | sources.Arrays)
         self._stream = stream
@@ -52,7 +59,9 @@ class Feed:
         if self._waiting is None:
             with self._while_loading:
                 if self._iterator is None:
-                    self._start = self.random_state()
+                    self._start = self._state()
+                    if self._first_epoch is not None:
+                        data_state.set_epoch(self.source, self._first_epoch + self.epoch)
                     self._iterator = _iterate(self.source)
                 for raw in sources.take_back(self.source) or islice(self._iterator, 1):
                     self._unused = [raw]
@@ -75,6 +84,10 @@ class Feed:
     def sample(self) -> Batch | None:
         """A batch to plan with. None is lost."""
         return self._last or self.peek()
+
+    def trained_batch(self) -> Batch | None:
+        """One that has been trained on, if any is still held."""
+        return self._last or self._first
 
     def give_back(self) -> None:
         """Close, and keep a one-shot source's unused batch for the next feed on it."""
@@ -108,23 +121,39 @@ class Feed:
                 sources.set_state(generator, state["own"][path])
 
     def position(self) -> dict[str, Any]:
-        start = self.random_state() if self._iterator is None else self._start
-        position = {"epoch": self.epoch, "done": self.done, "start": start, "last": _digest(self._last)}
+        now = self._state()
+        changed = {
+            path: digest
+            for path, digest in data_state.fingerprint(self.source).items()
+            if digest != self._as_given.get(path, digest) or path in self._changed_earlier
+        }
+        position = {
+            "epoch": self.epoch,
+            "done": self.done,
+            "length": self.length,
+            "start": now if self._iterator is None else self._start,
+            "last": _digest(self._last),
+            "data": now["data"],
+            "ahead": self._waiting is not None,  # The data's state has then counted one more batch.
+            "changed": changed,
+        }
         if self._earlier and not self.done:
             position["earlier"] = {"start": self._earlier["start"], "first": _digest(self._earlier["batch"])}
-        return position | {"length": self.length}
+        return position
 
-    def restore(self, position: dict[str, Any]) -> bool:
-        """Go to `position`. False if the batches on the way were not those of the saved run."""
+    def restore(self, position: dict[str, Any]) -> str:
+        """Goes to `position`. Returns why the batches from there are not those of the saved run, or nothing."""
         self.close()
-        self.done, self._earlier = 0, None
-        self.epoch, same = position["epoch"], position["length"] == self.length
+        self.done, self._earlier, self._changed_earlier = 0, None, set(position["changed"])
+        same = position["length"] == self.length
         # At an epoch's end there is nothing to replay. Other iterables may count how often they are started.
         if "earlier" in position and isinstance(self.source, list | tuple | sources.Arrays | DataLoader):
-            self.set_random_state(position["earlier"]["start"])
-            same &= _digest(self.peek()) == position["earlier"]["first"]
-            self.close()
-        self.set_random_state(position["start"])
+            self.epoch = position["epoch"] - 1
+            same &= self._first_batch(position["earlier"]["start"]) == position["earlier"]["first"]
+        self.epoch, start = position["epoch"], position["start"]
+        drifts = _is_persistent(self.source) and start["warm"] and self._first_batch(start) != self._first_batch(start)
+        self._begin_from(start)
+        changed = self._differing(position["changed"]) if not position["done"] and not position["ahead"] else []
         while self.done < position["done"]:
             if self.peek() is None:
                 raise BadValue(
@@ -132,7 +161,37 @@ class Feed:
                     f"{self.done}. Resume with the same data, from its start, and the same batch size."
                 )
             self.advance()
-        return bool(same and _digest(self._last) == position["last"])
+        if position["data"] and (position["done"] or position["ahead"]):
+            if position["ahead"]:
+                self.peek()
+            data_state.load_state_dicts(self.source, position["data"])  # A callback may have changed it.
+        if drifts:
+            return "the loader's persistent workers keep random generators of their own, which can't be restored"
+        if not same or _digest(self._last) != position["last"]:
+            return "it gives other batches, or gives them in another order"
+        return f"the saved run had changed {changed[0]}, and only a state_dict() can restore that" if changed else ""
+
+    def _state(self) -> dict[str, Any]:
+        return self.random_state() | {"data": data_state.state_dicts(self.source) if self._saved else {}}
+
+    def _begin_from(self, start: dict[str, Any]) -> None:
+        self.close()
+        self.set_random_state(start)
+        # A state that was taken after an epoch's last batch may mean that this epoch has nothing left.
+        if data_state.load_state_dicts(self.source, start["data"]) and self.peek() is None:
+            self.close()
+            self.set_random_state(start)
+
+    def _first_batch(self, start: dict[str, Any]) -> str:
+        self._begin_from(start)
+        try:
+            return _digest(self.peek())
+        finally:
+            self.close()
+
+    def _differing(self, fingerprint: dict[str, str]) -> list[str]:
+        present = data_state.fingerprint(self.source)
+        return [path for path, digest in fingerprint.items() if present.get(path, digest) != digest]
 
 
 def _is_persistent(source: Any) -> bool:
@@ -155,6 +214,5 @@ def _digest(batch: Batch | None) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for tensor in tensors(batch):
         if tensor.layout is torch.strided:
-            flat = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
-            digest.update(flat.view(torch.uint8).numpy().data)
+            digest.update(bytes_of(tensor))
     return digest.hexdigest()

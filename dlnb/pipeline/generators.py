@@ -76,17 +76,17 @@ class Stream:
     """A private copy of the generators, which stands in for them inside `with`. Re-entrant."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
+        self.state = state
         self._depth = 0
 
     def __enter__(self) -> None:
         if not self._depth:
             self._outside = capture()
-            restore(self._state)
+            restore(self.state)
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if not self._depth:
-            self._state = capture()
+            self.state = capture()
             restore(self._outside)

@@ -1,5 +1,6 @@
 """A run's numbers, step by step."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,10 @@ class History:
             for step, (epoch, loss, lr) in steps
         ]
 
+    def figures(self, step: int) -> dict[str, float]:
+        """The loss of that step, and its validation's measures."""
+        return {"loss": self.losses[step - 1], **self.validations.get(step, {})}
+
     def restored(self) -> Restored:
         return Restored(list(self.losses), list(self.lrs), list(self.epochs), dict(self.validations))
 
@@ -38,14 +43,30 @@ class History:
         """In place, since the run holds this one."""
         vars(self).update(vars(other))
 
-    def state(self) -> dict[str, Any]:
+    def piece(self, start: int, stop: int) -> dict[str, Any]:
+        """The steps after `start` and up to `stop`, as a checkpoint stores them."""
+        measures = defaultdict(list)
+        for step in range(start + 1, stop + 1):
+            for name, value in self.validations.get(step, {}).items():
+                measures[name].append((step, value))
         return {
-            "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu"),
-            "lrs": torch.tensor(self.lrs, dtype=torch.float64, device="cpu"),
-            "epochs": torch.tensor(self.epochs, dtype=torch.int64, device="cpu"),
-            "validations": self.validations,
+            "losses": torch.tensor(self.losses[start:stop], dtype=torch.float64, device="cpu"),
+            "lrs": torch.tensor(self.lrs[start:stop], dtype=torch.float64, device="cpu"),
+            "epochs": torch.tensor(self.epochs[start:stop], dtype=torch.int64, device="cpu"),
+            "measures": {
+                name: torch.tensor(rows, dtype=torch.float64, device="cpu") for name, rows in measures.items()
+            },
         }
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> "History":
-        return cls(state["losses"].tolist(), state["lrs"].tolist(), state["epochs"].tolist(), state["validations"])
+    def of(cls, pieces: list[dict[str, Any]]) -> "History":
+        history = cls()
+        for piece in pieces:
+            history.losses += piece["losses"].tolist()
+            history.lrs += piece["lrs"].tolist()
+            history.epochs += piece["epochs"].tolist()
+            for name, rows in piece["measures"].items():
+                for step, value in rows.tolist():
+                    history.validations.setdefault(int(step), {})[name] = value
+        history.validations = dict(sorted(history.validations.items()))
+        return history

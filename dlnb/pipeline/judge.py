@@ -10,6 +10,7 @@ from torch import Tensor
 from dlnb.core.events import Validated
 from dlnb.pipeline.batch import Batch, join
 from dlnb.pipeline.failures import located
+from dlnb.pipeline.joining import Part
 from dlnb.pipeline.metrics import Tally
 from dlnb.pipeline.objective import Objective
 from dlnb.pipeline.passes import Forward
@@ -49,7 +50,7 @@ class Judge:
     """Lives for one validation."""
 
     def __init__(self, objective: Objective, metrics: dict[str, Any], device: torch.device, step: int) -> None:
-        self._score, self._tally, self._device, self._step = Score(objective), Tally(metrics), device, step
+        self._score, self._tally, self._device, self._step = Score(objective), Tally(metrics, device), device, step
         self.when = validating(step)
 
     def add(self, forward: Forward, marked: list[Marked], conditions: Conditions, key: object) -> None:
@@ -61,7 +62,7 @@ class Judge:
             with located(f"in the loss, {self.when}"), autocast(device, conditions.precision), guard:
                 self._score.add(output, target, part.items)
             with located(f"in a metric, {self.when}"):
-                self._tally.add(output, target, part.rows)
+                self._tally.add(Part(output, target, part.rows, part.items))
 
         if len(marked) > 1:
             forward.outputs(lambda chunk, output: add(marked[chunk], output), grad=False)
@@ -69,7 +70,9 @@ class Judge:
             add(marked[0], join(forward.outputs(lambda _, output: output, grad=False)))
 
     def result(self) -> Validated:
-        return Validated(self._step, self._score.result() | self._tally.result(), self._score.matrix.shown())
+        with located(f"in a metric, {self.when}"), torch.no_grad():
+            measures = self._tally.result()
+        return Validated(self._step, self._score.result() | measures, self._score.matrix.shown())
 
 
 def validating(step: int) -> str:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dlnb.core.errors import BadType, BadValue, one_of
-from dlnb.pipeline import losses
+from dlnb.pipeline import losses, quantized
 from dlnb.pipeline.trees import map_tensors
 
+LOSS = "<loss>"  # Begins the names of the loss's own weights.
 _OPTIMIZERS = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
@@ -36,7 +36,7 @@ class Learner:
             raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}.")
         loss = losses.resolve(loss)
         names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
-        for name, weight in loss.named_parameters("<loss>") if isinstance(loss, nn.Module) else ():
+        for name, weight in loss.named_parameters(LOSS) if isinstance(loss, nn.Module) else ():
             names.setdefault(weight, name)
         for tensor, name in [*names.items(), *((buffer, name) for name, buffer in model.named_buffers())]:
             if nn.parameter.is_lazy(tensor):
@@ -68,9 +68,10 @@ class Learner:
         state["param_groups"] = [
             {**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]
         ]
+        model = self.model.state_dict()
         return {
-            "model": self.model.state_dict(),
-            "frozen": self._frozen(),
+            "model": model,
+            "frozen": self._frozen(model),
             "loss": self._loss_state(),
             "optimizer": state,
             "optimizer_class": type(self.optimizer).__name__,
@@ -78,8 +79,10 @@ class Learner:
 
     def check(self, saved: dict[str, Any]) -> None:
         """Refuse the state of another model or optimizer."""
-        for what, own in [("model", self.model.state_dict()), ("loss", self._loss_state())]:
-            same_keys(what, saved[what], own, f"Build the same {what}, or choose another folder for `save`.")
+        same_model(saved["model"], self.model, "Build the same model, or choose another folder for `save`.")
+        _same_keys(
+            "loss", saved["loss"], self._loss_state(), "Build the same loss, or choose another folder for `save`."
+        )
         if saved["optimizer_class"] != type(self.optimizer).__name__:
             raise BadValue(
                 f"The checkpoint's optimizer is {saved['optimizer_class']}, and this run's is "
@@ -87,16 +90,35 @@ class Learner:
             )
         saved_groups = [group["params"] for group in saved["optimizer"]["param_groups"]]
         for number, (theirs, ours) in enumerate(zip_longest(saved_groups, self.groups(), fillvalue=list[str]()), 1):
-            if odd := sorted(set(theirs) ^ set(ours)):
+            # A callback of the saved run may have frozen a layer, or thawed one and added it to the optimizer.
+            if odd := sorted((set(theirs) ^ set(ours)) - set(saved["layers"]["changed_weights"])):
                 raise BadValue(
                     f"The checkpoint's optimizer and this one differ in whether group {number} has {odd[0]}. "
                     "Resume with the same parameter groups and the same frozen layers."
                 )
 
+    def regroup(self, saved: dict[str, Any]) -> None:
+        """Gives the optimizer the saved run's parameter groups."""
+        theirs, groups = [group["params"] for group in saved["optimizer"]["param_groups"]], self.optimizer.param_groups
+        named = "param_names" in groups[0]
+        del groups[len(theirs) :]
+        for group, ours, names in zip(groups, self.groups(), theirs, strict=False):
+            if set(ours) != set(names):
+                group.update(
+                    {"params": [self.weights[name] for name in names]} | ({"param_names": names} if named else {})
+                )
+        for names in theirs[len(groups) :]:
+            weights = [(name, self.weights[name]) if named else self.weights[name] for name in names]
+            self.optimizer.add_param_group({"params": weights})
+
     def load(self, saved: dict[str, Any]) -> None:
         load_weights(self.model, saved["model"])
         if saved["loss"] and isinstance(self.loss, nn.Module):
-            self.loss.load_state_dict(saved["loss"])
+            load_weights(self.loss, saved["loss"])
+        self.regroup(saved)
+        self.load_optimizer(saved)
+
+    def load_optimizer(self, saved: dict[str, Any]) -> None:
         own, state = self.optimizer.state_dict(), dict(saved["optimizer"])
         indices = {name: index for index, name in self._names_by_index(own).items()}
         state["state"] = {indices[name]: entry for name, entry in state["state"].items()}
@@ -115,58 +137,67 @@ class Learner:
                         loaded[key] = value.to(loaded[key].device)
 
     def snapshot(self, without: Iterable[str]) -> dict[str, Any]:
-        left_out = {*without, *self._frozen()}
-        state = {name: value for name, value in self.model.state_dict(keep_vars=True).items() if name not in left_out}
+        """A copy of the state of the model and of the loss, but for frozen weights and the names `without`."""
+        state = self.model.state_dict(keep_vars=True)
+        left_out, in_model = {*without, *self._frozen(state)}, set(map(id, state.values()))
+        for name, value in self._loss_state(keep_vars=True).items():
+            if id(value) not in in_model and (not isinstance(value, nn.Parameter) or value.requires_grad):
+                state[f"{LOSS}.{name}"] = value
+        state = {name: value for name, value in state.items() if name not in left_out}
         return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)  # type: ignore[no-any-return]
 
-    def put_back(self, snapshot: dict[str, Any]) -> None:
-        load_weights(self.model, self.model.state_dict() | snapshot)
+    def put_back(self, snapshot: dict[str, Any], model: nn.Module | None = None) -> None:
+        """Another `model` gets the frozen weights too, and the loss then stays as it is."""
+        of_model, of_loss = apart(snapshot)
+        weights, model = self.model.state_dict() | of_model, self.model if model is None else model
+        same_model(weights, model, "Build the same model.")
+        load_weights(model, weights)
+        if of_loss and isinstance(self.loss, nn.Module) and model is self.model:
+            load_weights(self.loss, self.loss.state_dict() | of_loss)
 
     def drop_gradients(self) -> None:
         for weight in self.weights.values():
             weight.grad = None
 
-    def _frozen(self) -> list[str]:
-        return [
-            name for name, weight in self.model.named_parameters(remove_duplicate=False) if not weight.requires_grad
-        ]
+    def _frozen(self, state: dict[str, Any]) -> list[str]:
+        """The keys of the model's `state` that no step changes."""
+        weights = self.model.named_parameters(remove_duplicate=False)
+        scales = (key for keys in quantized.scale_keys(self.model, state).values() for key in keys)
+        return [*(name for name, weight in weights if not weight.requires_grad), *scales]
 
-    def _loss_state(self) -> dict[str, Any]:
+    def _loss_state(self, keep_vars: bool = False) -> dict[str, Any]:
         # A stock loss's class weights are an argument, not something learned.
-        return self.loss.state_dict() if isinstance(self.loss, nn.Module) and not losses.is_stock(self.loss) else {}
+        if isinstance(self.loss, nn.Module) and not losses.is_stock(self.loss):
+            return self.loss.state_dict(keep_vars=keep_vars)
+        return {}
 
     def _names_by_index(self, state: dict[str, Any]) -> dict[int, str]:
         pairs = zip(state["param_groups"], self.groups(), strict=True)
         return {index: name for group, names in pairs for index, name in zip(group["params"], names, strict=True)}
 
 
+def apart(snapshot: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's part of a snapshot, and the loss's."""
+    prefix = f"{LOSS}."
+    of_loss = {name.removeprefix(prefix): value for name, value in snapshot.items() if name.startswith(prefix)}
+    return {name: value for name, value in snapshot.items() if not name.startswith(prefix)}, of_loss
+
+
 def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
-    weights: Any = OrderedDict(saved)
-    weights._metadata = getattr(model.state_dict(), "_metadata", None)  # The layers' versions.
+    own = model.state_dict()
+    weights: Any = OrderedDict(quantized.without_scales(model, saved))
+    weights._metadata = getattr(own, "_metadata", None)  # The layers' versions.
     model.load_state_dict(weights)
+    quantized.load_scales(model, saved, own)
 
 
-def make_scheduler(given: Any, optimizer: Optimizer, lr_every: str) -> Any:
-    if given is None:
-        return None
-    scheduler = given(optimizer) if is_scheduler_maker(given) else given
-    if not hasattr(scheduler, "step"):
-        raise BadType(
-            f"`lr_scheduler` must be a scheduler, or a function(optimizer) that returns one; "
-            f"got a {type(scheduler).__name__}."
-        )
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise BadValue(
-            "`lr_scheduler` was made for another optimizer. Pass that one as `optimizer`, "
-            "or give a function(optimizer) that makes the scheduler."
-        )
-    if isinstance(scheduler, ReduceLROnPlateau) and lr_every != "val":
-        raise BadValue('ReduceLROnPlateau follows validation. Give `val` and `lr_every="val"`.')
-    return scheduler
+def same_model(saved: dict[str, Any], model: nn.Module, fix: str) -> None:
+    """Refuses the weights of another model."""
 
+    def comparable(state: dict[str, Any]) -> dict[str, Any]:  # A 4-bit layer's settings are a text of any length.
+        return dict.fromkeys(state) | quantized.without_scales(model, state)
 
-def is_scheduler_maker(given: Any) -> bool:
-    return isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
+    _same_keys("model", comparable(saved), comparable(model.state_dict()), fix)
 
 
 def _optimizer(given: Any, lr: float | None, names: dict[Tensor, str]) -> Optimizer:
@@ -192,7 +223,7 @@ def _optimizer(given: Any, lr: float | None, names: dict[Tensor, str]) -> Optimi
     return given
 
 
-def same_keys(what: str, theirs: dict[str, Any], ours: dict[str, Any], fix: str) -> None:
+def _same_keys(what: str, theirs: dict[str, Any], ours: dict[str, Any], fix: str) -> None:
     def describe(state: dict[str, Any], key: str) -> str:
         if key not in state:
             return "is missing"

@@ -16,6 +16,7 @@ class Lineage:
     shuffle: torch.Generator  # For the batches that we cut ourselves.
     stream: generators.Stream | None  # For the user's loader, if a seed was given.
     steps: int = 0
+    epochs: int = 0  # That were begun.
     chunks: int | None = None
     scale: LossScale = field(default_factory=LossScale)
 

@@ -67,7 +67,7 @@ _FLAGS = (
         "A number of steps, epoch (default), or a duration like 10m.",
         ("epoch",),
     ),
-    Flag("metrics", "value", "DICT", "{name: function(output, target)}, or torchmetrics objects."),
+    Flag("metrics", "value", "DICT", "{name: function(output, target)} or torchmetrics, on the whole validation set."),
     Flag("best", "literal", "GOAL", "min:val_loss or max:NAME. Keeps the best weights.", ("min:val_loss", "max:")),
     Flag("patience", "value", "N", "End after this many validations without a new best."),
     Flag("callbacks", "value", "LIST", "Each is a function(run, logs), called after every step and validation."),

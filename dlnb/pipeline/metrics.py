@@ -1,13 +1,14 @@
 """The user's own measures of a validation."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline import losses
+from dlnb.pipeline.joining import Part
+from dlnb.pipeline.metric_functions import WholeSet
 from dlnb.pipeline.trees import map_tensors
 
 _TAKEN = ("step", "epoch", "loss", "lr")  # By a step's own record.
@@ -49,36 +50,25 @@ def numbers(results: Any, source: str) -> dict[str, float]:
 class Tally:
     """Lives for one validation."""
 
-    def __init__(self, metrics: dict[str, Any]) -> None:
-        self._metrics = metrics
-        self._sums, self._rows = Counter[str](), 0
-        for metric in filter(_accumulates, metrics.values()):
+    def __init__(self, metrics: dict[str, Any], device: torch.device) -> None:
+        self._names = list(metrics)
+        self._objects = {name: metric for name, metric in metrics.items() if _accumulates(metric)}
+        functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
+        self._functions = WholeSet(functions, device) if functions else None
+        for metric in self._objects.values():
             metric.reset()
 
-    def __bool__(self) -> bool:
-        return bool(self._metrics)
-
-    def add(self, output: Any, target: Any, rows: int) -> None:
-        self._rows += rows
-        for name, metric in self._metrics.items():
-            if _accumulates(metric):
-                device = getattr(metric, "device", "cpu")
-                metric.update(*map_tensors(lambda tensor: tensor.to(device), (losses.logits(output), target)))  # noqa: B023
-                continue
-            value = metric(output, target)
-            if isinstance(value, Tensor) and value.shape == (rows,):
-                value = value.double().mean()
-            try:
-                self._sums[name] += rows * float(value)  # type: ignore[assignment]
-            except (TypeError, ValueError, RuntimeError):
-                raise BadValue(f"The metric {name} must return one number, the mean over the rows.") from None
+    def add(self, part: Part) -> None:
+        for metric in self._objects.values():
+            device = getattr(metric, "device", "cpu")
+            metric.update(*map_tensors(lambda tensor: tensor.to(device), (losses.logits(part.output), part.target)))  # noqa: B023
+        if self._functions:
+            self._functions.add(part)
 
     def result(self) -> dict[str, float]:
-        results = {
-            name: metric.compute() if _accumulates(metric) else self._sums[name] / max(1, self._rows)
-            for name, metric in self._metrics.items()
-        }
-        return numbers(results, "`metrics`")
+        results = self._functions.result() if self._functions else {}
+        results |= {name: metric.compute() for name, metric in self._objects.items()}
+        return numbers({name: results[name] for name in self._names if name in results}, "`metrics`")
 
 
 def _accumulates(metric: Any) -> bool:

@@ -25,6 +25,7 @@ def preview(request: Request) -> Plan:
         cleanup.callback(feed.set_random_state, feed.random_state())
         cleanup.callback(feed.give_back)
         layout = dataclasses.replace(request.layout, earlier_chunks=earlier.chunks)
+        setup.start_training(learner, cleanup)
         try:
             with failures.located("while loading the first batch"):
                 first = feed.peek()

@@ -1,11 +1,17 @@
 """Whether a call may go on from the checkpoint in its folder, and what it takes from it."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from dlnb.core.errors import AlreadyExists, BadValue
 from dlnb.core.events import Noted
+from dlnb.pipeline import lr_scheduling
+from dlnb.pipeline.callbacks import Callbacks
 from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.layer_state import LayerState
 from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.modes import modes_of, set_modes
 
 
 def read(folder: Folder | None, resume: bool, learner: Learner, seed: int | None) -> dict[str, Any] | None:
@@ -26,6 +32,34 @@ def read(folder: Folder | None, resume: bool, learner: Learner, seed: int | None
     if seed not in (None, saved["seed"]):
         raise BadValue(f"The checkpoint's seed is {saved['seed']}, and `seed` is {seed}. Leave `seed` out to resume.")
     return saved
+
+
+def set_up_as_saved(learner: Learner, layers: LayerState, saved: dict[str, Any], on_refusal: ExitStack) -> list[str]:
+    """Before planning, which depends on the layers' attributes and on which weights are trained. Returns warnings."""
+    groups = [(group, group["params"]) for group in learner.optimizer.param_groups]
+
+    def ungroup() -> None:
+        learner.optimizer.param_groups[:] = [group for group, _ in groups]
+        for group, weights in groups:
+            group["params"] = weights
+
+    on_refusal.callback(ungroup)
+    on_refusal.callback(layers.load, layers.before_loading(saved["layers"]))
+    learner.regroup(saved)
+    return layers.load(saved["layers"])
+
+
+def take_result(saved: dict[str, Any], learner: Learner, scheduler: Any, callbacks: Sequence[Any]) -> None:
+    """Leaves the user's objects as the run that saved this state would have, had it run in this process."""
+    learner.load(saved)
+    modes = modes_of(learner.model)
+    LayerState(learner).load(saved["layers"])
+    set_modes(modes)
+    Callbacks(callbacks, saved["seed"]).load(saved["callbacks"])
+    if not lr_scheduling.is_scheduler_maker(scheduler):
+        lr_scheduling.load_state(scheduler, saved)
+    if saved["result"] == "best":
+        learner.put_back(saved["best_weights"])
 
 
 def settings(groups: list[dict[str, Any]], scheduler: dict[str, Any] | None) -> dict[str, Any]:

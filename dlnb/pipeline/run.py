@@ -1,8 +1,10 @@
 """What `fit` returns."""
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dlnb.core.events import Validated
 from dlnb.core.units import plural
 
 if TYPE_CHECKING:
@@ -50,6 +52,8 @@ class Run:
         self._error: BaseException | None = None
         self._thread: threading.Thread | None = None
         self._stop_asked = False
+        self._best: Validated | None = None  # The earlier step whose weights the model was given at the end.
+        self._load_best: Callable[[Any], None] | None = None  # Holds the best weights of a run that was cut short.
         self._ended = threading.Event()
         _last = self
 
@@ -89,7 +93,10 @@ class Run:
         history = self._history
         latest = {"loss": history.losses[-1]} if history.losses else {}
         latest |= next(reversed(list(history.validations.values())), {})
-        numbers = "".join(f", {name} {value:.4g}" for name, value in latest.items())
+        numbers = "".join(
+            f", {name} {value:.4g}" for name, value in (self._best.metrics if self._best else latest).items()
+        )
+        numbers = f", best step {self._best.step:,}{numbers}" if self._best else numbers
         return f"<Run {self.status}: {plural(history.step, 'step')}{numbers}>"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:

@@ -5,20 +5,23 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from dlnb.core.broadcast import claimed
 from dlnb.core.errors import Failed, Lost
 from dlnb.core.events import Ended, Event, Noted, Saved
-from dlnb.pipeline import checking, failures, generators, lineage, resuming, setup, storable, thread_generators
+from dlnb.pipeline import checking, failures, generators, lineage, resuming, setup, storable, thread_generators, unsaved
 from dlnb.pipeline.batch import Batch
+from dlnb.pipeline.callbacks import Callbacks
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.engine import Numerics
 from dlnb.pipeline.feed import Feed
-from dlnb.pipeline.learner import Learner, is_scheduler_maker, make_scheduler
+from dlnb.pipeline.layer_state import LayerState
+from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.lr_scheduling import LrScheduling, is_scheduler_maker
 from dlnb.pipeline.options import Layout
 from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.request import Request
@@ -42,7 +45,7 @@ class Session:
             on_refusal.enter_context(_hyperparameters_kept(self._learner, self._request.lr_scheduler))
             try:
                 with self._view.planning(), claimed(), torch.inference_mode(False):
-                    run = self._prepare()
+                    run = self._prepare(on_refusal)
             except BaseException as error:
                 failures.advise(error)
                 if isinstance(error, Lost):
@@ -65,12 +68,13 @@ class Session:
             raise KeyboardInterrupt
         return run
 
-    def _prepare(self) -> Run:
+    def _prepare(self, on_refusal: ExitStack) -> Run:
         """All that can be refused without a batch comes before the first is read."""
         request, learner, cleanup = self._request, self._learner, self._cleanup
         reservation = reserve(learner, cleanup)
         folder = request.folder
         saved = self._open(folder)
+        warnings = unsaved.check(learner.model, folder.path) if folder and saved else []
         site = self._site = request.venue.open(request.layout, self._view.emit, cleanup)
         notes = site.catch_up(folder, saved) if folder and saved else []
         self._lineage = self._inherit(saved)
@@ -78,12 +82,18 @@ class Session:
         if saved and not layout.chunks:
             layout = dataclasses.replace(layout, chunks=saved["chunks"])
         feed, val = self._feed(), setup.validation_feeds(request, self._lineage.seed)
-        scheduler = make_scheduler(request.lr_scheduler, learner.optimizer, request.calendar.lr_every)
+        judging, callbacks = request.judging, Callbacks(request.callbacks, self._lineage.seed)
+        validates = bool(val or judging.function)
+        scheduling = LrScheduling(
+            request.lr_scheduler, learner.optimizer, request.calendar.lr_every, judging.goal, validates
+        )
+        scheduler = scheduling.scheduler
         if folder:
-            storable.check(learner, scheduler)
+            storable.check(learner, scheduler, callbacks)
         identity = {
             "seed": self._lineage.seed,
             "earlier_steps": self._lineage.steps,
+            "earlier_epochs": self._lineage.epochs,
             "chunks": layout.chunks,
             "goal": request.judging.goal and str(request.judging.goal),
             "settings": resuming.settings(
@@ -92,11 +102,19 @@ class Session:
             "lr_scheduler_class": None if scheduler is None else type(scheduler).__name__,
         }
         notes += resuming.compare(saved, identity) if saved else []
+        setup.start_training(learner, cleanup)
+        layers = LayerState(learner) if folder else None
+        if layers and saved:
+            warnings += resuming.set_up_as_saved(learner, layers, saved, on_refusal)
+            warnings += callbacks.differences(saved["callbacks"])
 
         with failures.located(f"while loading the batch for step {saved['step'] + 1 if saved else 1}"):
-            if saved and not feed.restore(saved["position"]):
-                notes.append(Noted("The data is not that of the saved run, or comes in another order.", True))
+            if saved and (why := feed.restore(saved["position"])):
+                warnings.append(
+                    f"The data is not that of the saved run: {why}. So the result differs from an unbroken run's."
+                )
             first = feed.sample()
+        notes += [Noted(text, warning=True) for text in warnings]
         choice, batch, placement = setup.choose(request, site.measured(layout), first, cleanup, self._homeless)
         identity["chunks"] = choice.plan.chunks
 
@@ -107,10 +125,10 @@ class Session:
         if request.check:
             notes.append(checking.check(engine, learner, choice, batch, layout.precision))
         validation = None
-        if val or request.judging.function:
+        if validates:
             validation = Validation(engine, learner.model, val, request.judging, self._lineage.seed)
         course = Course(
-            feed, validation, request.calendar, learner.optimizer, scheduler, folder, identity, site.fragile
+            feed, validation, request.calendar, learner, scheduling, callbacks, folder, layers, identity, site.fragile
         )
         self._trainer = Trainer(engine, course)
         self._started = choice.plan._started(request.calendar.total_steps(feed.length), request.calendar.epochs)
@@ -127,8 +145,7 @@ class Session:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
         self._opening += [*choice.plan.notes, *notes, *site.ready(self._trainer, batch, self._replan)]
         run = self._run = reservation.run = Run(self._trainer.history, choice.plan, learner.optimizer, self._view)
-        run._trainer = self._trainer
-        self._trainer.callbacks = [partial(callback, run) for callback in request.callbacks]
+        run._trainer, self._trainer.run = self._trainer, run
         return run
 
     def _replan(self, layout: Layout, batch: Batch) -> Choice:
@@ -147,7 +164,9 @@ class Session:
 
     def _inherit(self, saved: dict[str, Any] | None) -> lineage.Lineage:
         if saved:
-            return dataclasses.replace(lineage.begin(saved["seed"]), steps=saved["earlier_steps"])
+            return dataclasses.replace(
+                lineage.begin(saved["seed"]), steps=saved["earlier_steps"], epochs=saved["earlier_epochs"]
+            )
         return lineage.inherit(self._learner.optimizer, self._request.seed)
 
     def _feed(self) -> Feed:
@@ -169,28 +188,64 @@ class Session:
         trainer, began = self._trainer, time.perf_counter()
         status, report = "failed", ""
         try:
-            with self._cleanup, claimed(self._started), torch.inference_mode(False):
-                with self._background_stream or nullcontext():
-                    ending = self._site.train(trainer, self._view.emit)
+            draws = self._background_stream or nullcontext()
+            with self._cleanup, claimed(self._started), torch.inference_mode(False), draws:
+                ending = self._site.train(trainer, self._view.emit)
             status = ending
         except KeyboardInterrupt as error:
             status = "interrupted"
-            error.args = (f"{self._engine.outcome(trainer.history.step)} See dlnb.last_run().",)
+            error.args = (f"{self._engine.outcome(trainer.history.step)} See dlnb.last_run().{self._offer_best(run)}",)
             raise
         except BaseException as error:
             failures.advise(error, run.plan.chunks)
             if isinstance(error, Lost | Failed):
                 error.add_note(self._engine.outcome(trainer.history.step))
+            if offer := self._offer_best(run):
+                error.add_note(offer.strip())
             run._error, report = error, failures.report(error, self._request.background)
             raise
         finally:
-            steps = self._lineage.steps + trainer.history.step
-            lineage.bequeath(run.optimizer, dataclasses.replace(self._lineage, steps=steps, chunks=run.plan.chunks))
-            run.status, run._trainer, trainer.callbacks = status, None, []
+            run._best = trainer.best_restored
             try:
-                self._view.close(Ended(status, time.perf_counter() - began, report))
+                self._hand_on(run)
+            finally:
+                run.status, run._trainer, trainer.run = status, None, None
+            try:
+                self._view.close(Ended(status, time.perf_counter() - began, report, trainer.best_restored))
             finally:
                 run._ended.set()
+
+    def _hand_on(self, run: Run) -> None:
+        """Notes what a later call with this model and this optimizer needs to know."""
+        trainer, earlier, folder = self._trainer, self._lineage, self._request.folder
+        steps, epochs = (
+            earlier.steps + trainer.history.step,
+            earlier.epochs + max(trainer.history.epochs[-1:], default=0),
+        )
+        lineage.bequeath(
+            run.optimizer, dataclasses.replace(earlier, steps=steps, epochs=epochs, chunks=run.plan.chunks)
+        )
+        if folder and folder.has_checkpoint() and not trainer.has_unsaved_steps:
+            unsaved.note(self._learner.model, folder.path)
+
+    def _offer_best(self, run: Run) -> str:
+        """A run that is cut short leaves the model at its last step, from which it can go on."""
+        if not (best := self._trainer.better_earlier()):
+            return ""
+        learner, folder = self._learner, self._request.folder
+
+        def load(model: nn.Module) -> None:
+            learner.put_back(best.weights, model)
+            if folder and model is learner.model:
+                unsaved.note(model, folder.path)
+
+        run._load_best = load
+        offer = (
+            f"Step {best.step:,} was better, with {best.goal.name} {best.value:.4g}. "
+            "dlnb.load(dlnb.last_run(), model) gives the model those weights."
+        )
+        self._view.emit(Noted(offer))
+        return f" {offer}"
 
     def _in_background(self, run: Run, threads: int, own: thread_generators.Generators) -> None:
         torch.get_num_threads()  # The first call in a thread would overwrite the setting.

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline import failures, generators, losses, sources
+from dlnb.pipeline import failures, generators, losses, modes, sources
 from dlnb.pipeline.batch import Batch
-from dlnb.pipeline.buffers import modes_kept
 from dlnb.pipeline.calibration import calibrated
 from dlnb.pipeline.devices import Placement
 from dlnb.pipeline.feed import Feed
@@ -23,7 +22,7 @@ HOMELESS = "The model is on the CPU now: its own device has no room for it."
 def training_feed(request: Request, lineage: Lineage, stream: generators.Stream | None) -> Feed:
     data, epochs = request.data, request.calendar.epochs
     source = sources.batches("data", data.train, data.batch_size, lineage.shuffle)
-    feed = Feed(source, data.prepare, request.learner.dtype, stream)
+    feed = Feed(source, data.prepare, request.learner.dtype, stream, lineage.epochs, saved=request.folder is not None)
     if feed.one_shot and (epochs or 1) > 1:
         raise BadValue(
             f"`data` is a one-shot iterator, and `epochs` is {epochs}. "
@@ -58,16 +57,19 @@ def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
     return val
 
 
+def start_training(learner: Learner, cleanup: ExitStack) -> None:
+    """Leaves the model and the loss in train mode, until `cleanup`."""
+    for module in learner.modules:
+        cleanup.enter_context(modes.modes_kept(module))
+        modes.start_training(module)
+
+
 def choose(
     request: Request, layout: Layout, batch: Batch | None, cleanup: ExitStack, homeless: Callable[[], None]
 ) -> tuple[Choice, Batch, Placement]:
-    """Leaves the model in train mode and on the plan's devices, until `cleanup`."""
+    """Leaves the model on the plan's devices, until `cleanup`."""
     learner = request.learner
     batch = _check_batch("data", batch, learner)
-    for module in learner.modules:
-        cleanup.enter_context(modes_kept(module))
-        if not module.training:  # Otherwise layers that the user put in eval mode stay in it.
-            module.train()
     placement = Placement(learner.modules, learner.optimizer)
     cleanup.callback(lambda: None if placement.restore() else homeless())
     objective = Objective(learner.loss, request.loss_count)

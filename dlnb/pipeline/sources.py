@@ -87,18 +87,26 @@ def length(source: Any) -> int | None:
         return None
 
 
-def own_generators(source: Any, path: str = "data", depth: int = 5) -> dict[str, Any]:
-    """The generators that a loader, its sampler or its dataset keep, by where they were found."""
-    found = {}
-    for name, value in getattr(source, "__dict__", {}).items():
-        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-            found[f"{path}.{name}"] = value
-        elif depth and name in ("sampler", "batch_sampler", "dataset", "transform"):
-            found |= own_generators(value, f"{path}.{name}", depth - 1)
-        elif depth and name in ("datasets", "transforms") and isinstance(value, list):
+def parts(source: Any, path: str = "data", depth: int = 5) -> dict[str, Any]:
+    """A loader, and the samplers, datasets and transforms inside it, by where they were found."""
+    found = {path: source}
+    for name, value in getattr(source, "__dict__", {}).items() if depth else ():
+        if name in ("sampler", "batch_sampler", "dataset", "transform", "collate_fn"):
+            found |= parts(value, f"{path}.{name}", depth - 1)
+        elif name in ("datasets", "transforms") and isinstance(value, list):
             for number, item in enumerate(value):
-                found |= own_generators(item, f"{path}.{name}.{number}", depth - 1)
+                found |= parts(item, f"{path}.{name}.{number}", depth - 1)
     return found
+
+
+def own_generators(source: Any) -> dict[str, Any]:
+    """The generators that those parts keep, by where they were found."""
+    return {
+        f"{path}.{name}": value
+        for path, part in parts(source).items()
+        for name, value in getattr(part, "__dict__", {}).items()
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
+    }
 
 
 def get_state(generator: Any) -> Any:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlnb.core.errors import NotFinite
 from dlnb.core.events import Validated
-from dlnb.pipeline import graphs, hooks
+from dlnb.pipeline import attributes, graphs, hooks
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.batchnorm import Statistics
 from dlnb.pipeline.buffers import Buffers
@@ -26,7 +27,7 @@ from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.sharing import Sharing
 from dlnb.pipeline.stage import Conditions, Stage
 from dlnb.pipeline.timeline import Timeline
-from dlnb.pipeline.update import Updater, not_finite
+from dlnb.pipeline.update import Updater
 
 
 class ThreadsEngine(Engine):
@@ -46,9 +47,11 @@ class ThreadsEngine(Engine):
         names = {weight: name for name, weight in learner.weights.items()}
         self._updater = Updater(learner.optimizer, names, numerics.clip, numerics.scale)
         self._peaks: list[int] = []
+        self._counts = bool(choice.survey.counting or choice.survey.stateful_loss)
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> Outcome:
         buffers, scale = Buffers(self._with_buffers), self._numerics.scale
+        rewind_counters = attributes.keep_counters(self._learner.modules if self._counts else ())
         try:
             for attempt in itertools.count():
                 self._keep_training()
@@ -60,11 +63,13 @@ class ThreadsEngine(Engine):
                 elif self._learner.model.training or attempt:
                     break
                 buffers.restore()
+                rewind_counters()
             if not math.isfinite(loss):
-                raise not_finite(f"The loss is {loss}", step)
+                raise NotFinite(f"The loss is {loss} at step {step}.")
             return Outcome(loss, self._updater.prepare(step), timeline.spans())
         except BaseException:
             buffers.restore()
+            rewind_counters()
             raise
 
     def update(self) -> None:

@@ -1,26 +1,29 @@
 """Decides when to step, validate, save and stop."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from dlnb.core.broadcast import Spent, publish
-from dlnb.core.errors import BadValue, NotFinite, WriteFailed
-from dlnb.core.events import Emit, Noted, Saved, Stepped, Timed, Weighed
+from dlnb.core.errors import BadValue, Error, NotFinite, WriteFailed
+from dlnb.core.events import Emit, Noted, Saved, Stepped, Timed, Validated, Weighed
 from dlnb.core.interrupts import Interrupts
 from dlnb.core.units import plural
-from dlnb.pipeline import generators
+from dlnb.pipeline import divergence, lr_scheduling, storable
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.best import Best
+from dlnb.pipeline.callbacks import Callbacks
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.engine import Engine
 from dlnb.pipeline.failures import located
 from dlnb.pipeline.feed import Feed
 from dlnb.pipeline.history import History
+from dlnb.pipeline.layer_state import LayerState
+from dlnb.pipeline.learner import Learner
+from dlnb.pipeline.lr_scheduling import LrScheduling
 from dlnb.pipeline.options import Calendar
 from dlnb.pipeline.validation import Validation
 
@@ -34,9 +37,11 @@ class Course:
     feed: Feed
     val: Validation | None
     calendar: Calendar
-    optimizer: Optimizer
-    scheduler: Any
+    learner: Learner
+    scheduling: LrScheduling
+    callbacks: Callbacks
     folder: Folder | None
+    layers: LayerState | None  # With a folder.
     identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
     cautious: bool = False  # Also save the first step and each new best, to have something to go back to.
 
@@ -56,40 +61,44 @@ class Trainer:
         self.history = History()
         self.interrupts = Interrupts(engine.abandon)
         self.stop_asked = False
-        self.callbacks: list[Callable[[dict[str, float]], Any]] = []
-        self._callbacks_draws = generators.Stream(
-            generators.seeded(generators.mix(course.identity["seed"], "callbacks"))
-        )
+        self.run: Any = None  # What callbacks get.
+        self.has_unsaved_steps = False  # Because a save failed.
+        self.best_restored: Validated | None = None
         self._engine, self.course, self._feed, self._calendar = engine, course, course.feed, course.calendar
         self._validated_step = 0  # The last validation that the calendar asked for.
         self._saved = self._progress(self._feed.epoch)
         self._skipped = 0
         self._mid_update = False
+        self._not_finite: set[str] = set()  # Measures that the user has been told of.
 
     def state(self) -> dict[str, Any]:
-        bulk = {"best_weights": self._best.weights if self._best else {}, "history": self.history.state()}
+        bulk = {"best_weights": self._best.weights if self._best else {}, "history": self.history}
         return self.course.identity | self._engine.state() | bulk | self.standing()
 
     def standing(self) -> dict[str, Any]:
-        """The small part of the state."""
-        scheduler = self.course.scheduler
+        """The state that is not the engine's, without the history and the best weights."""
+        assert self.course.layers
         return {
             "best": self._best and self._best.state(),
-            "result": "best" if self._better_earlier() else "weights",
+            "result": "best" if self.better_earlier() else "weights",
             "step": self.history.step,
             "validated_step": self._validated_step,
             "position": self._feed.position(),
-            "lr_scheduler": None if scheduler is None else scheduler.state_dict(),
+            "layers": self.course.layers.state(),
+            "callbacks": self.course.callbacks.state(),
+            **lr_scheduling.state_of(self.course.scheduling.scheduler),
         }
 
     def load(self, state: dict[str, Any]) -> None:
         """All but the feed's position, which planning needs first."""
+        assert self.course.layers
+        self.course.layers.load(state["layers"])
         self._engine.load(state)
         if self.course.val:
             self.course.val.load(state)
-        if self.course.scheduler is not None:
-            self.course.scheduler.load_state_dict(state["lr_scheduler"])
-        self.history.become(History.of(state["history"]))
+        lr_scheduling.load_state(self.course.scheduling.scheduler, state)
+        self.course.callbacks.load(state["callbacks"])
+        self.history.become(state["history"])
         self._validated_step, self._mid_update = state["validated_step"], False
         self._saved = self._progress(state["position"]["epoch"])
 
@@ -100,17 +109,21 @@ class Trainer:
         self._loading = self._validating = 0.0  # Seconds since the last step.
         self._timed_at = -_TIMELINE_EVERY
         self._first_step = self.history.step + 1
+        self._optimizer_trains = False
+        self._never_finite = set(self._engine.weights_not_finite())  # As a mask that is a parameter may be.
         try:
+            self._set_optimizer_mode(training=True)
             finished = self._loop()
             if self.course.val and finished and self.history.step not in self.history.validations:
-                self._call_back(self._measure())  # Not the calendar's, so a resume must not count it.
+                self._call_back(self._measure(judged=False))  # Not the calendar's, so a resume must not count it.
+            self._set_optimizer_mode(training=False)
+            self._save() if self.course.folder else self._need_finite_weights()
         except BaseException as error:
             self._rescue(error)
             raise
         finally:
             if self._skipped:
                 emit(Noted(f"fp16 overflowed in {plural(self._skipped, 'step')}, which changed no weights."))
-        self._save()
         if self.interrupts.count:
             raise KeyboardInterrupt
         self._restore_best()
@@ -120,15 +133,19 @@ class Trainer:
     def _best(self) -> Best | None:
         return self.course.val.best if self.course.val else None
 
-    def _better_earlier(self) -> Best | None:
+    def better_earlier(self) -> Best | None:
+        """The best step, if it is not the latest one."""
         best, latest = self._best, self.history.validations.get(self.history.step)
         return best if best and 0 < best.step < self.history.step and not (latest and best.beaten_by(latest)) else None
 
     def _restore_best(self) -> None:
         if self._best and self._best.out_of_patience:
             self._emit(Noted(f"No new best in {plural(self._best.stale, 'validation')}, so the run ended."))
-        if best := self._better_earlier():
+        if self._best and self.history.validations and not self._best.step and self._best.stale:
+            self._emit(Noted(f"{self._best.goal.name} was never a number, so the model has the last weights.", True))
+        if best := self.better_earlier():
             self._engine.put_back(best.weights)
+            self.best_restored = Validated(best.step, self.history.figures(best.step), best.confusion)
             self._emit(
                 Noted(f"The model has the weights of step {best.step:,}, where {best.goal.name} was {best.value:.4g}.")
             )
@@ -174,7 +191,7 @@ class Trainer:
         now = time.perf_counter() - self._began
         # The first step pays for warming up, so the second replaces it.
         timed = now - self._timed_at >= _TIMELINE_EVERY or step == self._first_step + 1
-        lr = float(self.course.optimizer.param_groups[0].get("lr") or 0)
+        lr = float(self.course.learner.optimizer.param_groups[0].get("lr") or 0)
         with self.interrupts.allowed(at=2):
             outcome = self._engine.gradients(batch, step, timed)
         passes = time.perf_counter() - self._began - now
@@ -201,16 +218,16 @@ class Trainer:
         if step == self._first_step:
             self._emit(Weighed(self._engine.memory()))
             if self.course.folder:
-                Folder.check(self.state())  # An optimizer makes its state in its first step.
+                storable.check_state(self.course.learner, self.state())  # An optimizer makes its state in this step.
         self._call_back({"loss": outcome.loss, "lr": lr})
 
     def _call_back(self, logs: dict[str, float]) -> None:
-        if self.callbacks:
-            step = self.history.step
-            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), self._callbacks_draws:
-                for callback in self.callbacks:
+        callbacks, step = self.course.callbacks, self.history.step
+        if callbacks.functions:
+            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), callbacks.draws:
+                for callback in callbacks.functions:
                     with self._engine.whole(evaluating=False):
-                        callback({"step": step, "epoch": self.history.epochs[-1], **logs})
+                        callback(self.run, {"step": step, "epoch": self.history.epochs[-1], **logs})
             if self.course.val:
                 self.course.val.note_thawed()
 
@@ -229,36 +246,50 @@ class Trainer:
 
     def _validate(self) -> None:
         if self.course.val and self._validated_step < self.history.step:
-            metrics = self._measure()
-            self._validated_step, self._validated_at = self.history.step, time.perf_counter()
-            self.course.val.judge(self.history.step, metrics)
-            self._schedule("val", metrics)
+            metrics = self._measure(judged=True)
+            self._schedule("val")
             self._call_back(metrics)
 
-    def _measure(self) -> dict[str, float]:
+    def _measure(self, judged: bool) -> dict[str, float]:
         assert self.course.val
         step, start = self.history.step, time.perf_counter()
-        with self.interrupts.allowed(at=1):
-            validated = self.course.val.measure(step, self._next)
-        self._validating += time.perf_counter() - start
-        self.history.validations[step] = validated.metrics
-        self._emit(validated)
+        with self._optimizer_in_eval_mode():
+            with self.interrupts.allowed(at=1):
+                validated = self.course.val.measure(step, self._next)
+            self._validating += time.perf_counter() - start
+            self.history.validations[step] = validated.metrics
+            self._emit(validated)
+            if judged:
+                self._validated_step, self._validated_at = step, time.perf_counter()
+                self.course.val.judge(validated)
+        self._report_not_finite(validated)
         return validated.metrics
 
-    def _schedule(self, moment: str, metrics: dict[str, float] | None = None) -> None:
-        scheduler = self.course.scheduler
-        if scheduler is None or moment != self._calendar.lr_every:
-            return
-        with located(f"in the learning-rate scheduler, after step {self.history.step}"):
-            if metrics and isinstance(scheduler, ReduceLROnPlateau):
-                goal = self._best and self._best.goal
-                name = "val_accuracy" if scheduler.mode == "max" else "val_loss"
-                name = goal.among(metrics) if goal and goal.mode == scheduler.mode else name
-                if name not in metrics:
-                    raise BadValue(f"ReduceLROnPlateau follows {name}, and there is none. Name a measure in `best`.")
-                scheduler.step(metrics[name])
-            else:
-                scheduler.step()
+    def _report_not_finite(self, validated: Validated) -> None:
+        found = {name: value for name, value in validated.metrics.items() if not math.isfinite(value)}
+        if new := [name for name in found if name not in self._not_finite]:
+            self._need_finite_weights()
+            self._not_finite.update(new)
+            advice = "Check the validation data for NaN, inf, or rows without a label."
+            self._emit(Noted(f"{new[0]} is {found[new[0]]} after step {validated.step:,}. {advice}", warning=True))
+
+    def _schedule(self, moment: str) -> None:
+        if self.course.scheduling.scheduler is not None:
+            with located(f"in the learning-rate scheduler, after step {self.history.step}"):
+                self.course.scheduling.after(moment, self.history.validations.get(self.history.step))
+
+    def _set_optimizer_mode(self, training: bool) -> None:
+        if training != self._optimizer_trains:
+            self._engine.set_optimizer_mode(training)
+            self._optimizer_trains = training
+
+    @contextmanager
+    def _optimizer_in_eval_mode(self) -> Iterator[None]:
+        """After an error it stays in eval mode, in which every run ends."""
+        before = self._optimizer_trains
+        self._set_optimizer_mode(training=False)
+        yield
+        self._set_optimizer_mode(before)
 
     def _progress(self, epoch: int) -> _Progress:
         best = self._best.step if self._best else 0
@@ -274,19 +305,44 @@ class Trainer:
     def _save(self) -> None:
         folder, progress = self.course.folder, self._progress(self._feed.epoch)
         if folder and self.history.step and progress != self._saved:
-            folder.write(self.state())
-            self._saved, self._saved_at = progress, time.perf_counter()
+            self._need_finite_weights()
+            self.has_unsaved_steps = True
+            with self._optimizer_in_eval_mode():
+                folder.write(self.state())
+                self._saved, self._saved_at, self.has_unsaved_steps = progress, time.perf_counter(), False
             self._emit(Saved(self.history.step, folder.title))
 
+    def _need_finite_weights(self) -> None:
+        """A step with finite gradients can still overflow the weights."""
+        if set(self._engine.weights_not_finite()) - self._never_finite:
+            raise NotFinite(f"The weights are not finite after step {self.history.step}.")
+
     def _rescue(self, error: BaseException) -> None:
-        """Save the last whole step of a run that ends early, unless that would replace a better checkpoint."""
-        folder = self.course.folder
-        if folder is None or self._mid_update or not self._engine.sound or isinstance(error, WriteFailed):
+        """Saves the last whole step of a run that ends early, unless its weights have diverged."""
+        if self._mid_update or not self._engine.sound:
             return
-        if isinstance(error, NotFinite) and folder.has_checkpoint():
-            self._emit(Noted("The last checkpoint was kept: the weights may have diverged since."))
-            return
+        folder, suspect = self.course.folder, isinstance(error, NotFinite)
         try:
+            diverged = suspect and self._explain(error)
+            self._set_optimizer_mode(training=False)
+            if folder is None or diverged or isinstance(error, WriteFailed):
+                return
+            if suspect and 0 < self._saved.step < self.history.step:  # The damage may have begun before it showed.
+                self._emit(Noted(f"The checkpoint of step {self._saved.step:,} is kept in {folder.keep_copy()}."))
             self._save()
         except Exception as failure:
-            self._emit(Noted(f"The run could not be saved: {failure}", warning=True))
+            if folder:
+                self._emit(Noted(f"The run could not be saved: {failure}", warning=True))
+
+    def _explain(self, error: BaseException) -> bool:
+        """Adds the cause and the fix to the error of a step that is not finite. True if the weights have diverged."""
+        folder, step, broken = self.course.folder, self.history.step, []
+        with suppress(Error):
+            names = self._engine.weights_not_finite()
+            broken = [name for name in names if name not in self._never_finite or step < self._first_step]
+        if symptom := divergence.symptom(self._engine, self._feed, self.history, broken):
+            advice = divergence.advice_on_weights(symptom, folder, self._saved.step, step)
+        else:
+            advice = divergence.advice_on_batch(self._feed, step, folder is not None)
+        error.args = (f"{error} {advice}",)
+        return bool(symptom)

@@ -32,13 +32,6 @@ class LossScale:
             self.value, self.good_steps = self.value * 2, 0
 
 
-def not_finite(what: str, step: int) -> NotFinite:
-    return NotFinite(
-        f"{what} at step {step}. The weights and buffers are as they were before that step. "
-        "Check the batch for NaN or inf, lower the learning rate, or set `clip`."
-    )
-
-
 class Size(NamedTuple):
     norm: float
     broken: str | None  # A weight whose gradient is not finite.
@@ -65,6 +58,11 @@ def measure(named: dict[str, Tensor]) -> Size:
     return Size(math.hypot(*(float(gradient.double().norm()) for gradient in named.values())), None)
 
 
+def not_finite(named: dict[str, Tensor]) -> list[str]:
+    """The names of the tensors that hold NaN or inf. A sum is quick, and finite only if all its terms are."""
+    return [name for name, tensor in named.items() if not tensor.sum().isfinite() and not tensor.isfinite().all()]
+
+
 @dataclass
 class Updater:
     optimizer: Optimizer
@@ -86,7 +84,7 @@ class Updater:
             # As clip_grad_norm_ does.
             return 1.0 if self.clip is None else min(1.0, self.clip / (size.norm + 1e-6))
         if not self.scale or self.scale.value <= _SMALLEST_SCALE:
-            raise not_finite(f"The gradient of {size.broken} is not finite", step)
+            raise NotFinite(f"The gradient of {size.broken} is not finite at step {step}.")
         self.scale.overflowed()
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or the scheduler warns.
         return None

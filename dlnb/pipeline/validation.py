@@ -53,9 +53,9 @@ class Validation:
             feed.close()
         return results
 
-    def judge(self, step: int, results: dict[str, float]) -> None:
-        if self.best and self.best.judge(step, results):
-            self.best.weights = {}  # So that two copies are never held.
+    def judge(self, validated: Validated) -> None:
+        if self.best and self.best.judge(validated.step, validated.metrics):
+            self.best.weights, self.best.confusion = {}, validated.confusion  # So that two copies are never held.
             self.best.weights = self._engine.weights()
 
     def note_thawed(self) -> None:

@@ -15,6 +15,7 @@ from dlnb.pipeline import distributed
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.devices import Placement
+from dlnb.pipeline.distributed import rescue
 from dlnb.pipeline.engine import Engine, Numerics
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.options import Layout
@@ -71,8 +72,8 @@ class Site:
     fragile = False  # Its stages may be lost, and the run go on.
 
     def catch_up(self, folder: Folder, saved: dict[str, Any]) -> list[Noted]:
-        """Brings the checkpoint forward to what an earlier run has left here."""
-        return []
+        """Brings the checkpoint forward to what the ranks of an earlier run have saved by themselves."""
+        return rescue.catch_up(None, folder, saved)
 
     def measured(self, layout: Layout) -> Layout:
         return layout

@@ -66,6 +66,9 @@ class TrainingBoard:
                 self._notes.append(event)
             case events.Ended():
                 self._ended = event
+                if best := event.best:  # The figures are to describe the model that the user now has.
+                    self._latest = dict(best.metrics)
+                    self._matrix = matrix.html(best.confusion, best.step) if best.confusion else ""
 
     def top(self) -> str:
         run, status = self._run, self._status
@@ -132,7 +135,8 @@ class TrainingBoard:
             self._series[name].add(step, value)
 
     def _measures(self) -> list[tuple[str, str]]:
-        return [
+        best = [("best step", f"{self._ended.best.step:,}")] if self._ended and self._ended.best else []
+        return best + [
             (_label(name), f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}")
             for name, value in self._latest.items()
             if name != "lr"

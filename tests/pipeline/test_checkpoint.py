@@ -32,7 +32,7 @@ def test_the_weights_are_a_safetensors_file_with_the_models_own_keys(tmp_path):
     model = mlp(nn.BatchNorm1d(8))
     run = fit(model, batches(), epochs=3, stages=2, save=tmp_path)
     manifest = json.loads((tmp_path / "checkpoint.json").read_text())
-    assert (manifest["format"], manifest["version"], manifest["step"]) == ("dlnb checkpoint", 1, 9)
+    assert (manifest["format"], manifest["version"], manifest["step"]) == ("dlnb checkpoint", 2, 9)
     assert tensor_files(tmp_path) == ["state", "weights"]
     assert len({file.stat().st_mode for file in tmp_path.glob("[csw]*")}) == 1
     assert_same(load_file(tmp_path / manifest["weights"]["file"]), dict(model.state_dict()), 0)
@@ -233,7 +233,7 @@ def edit(change):
         (lambda folder: next(folder.glob("state-*")).unlink(), "damaged or incomplete"),
         (lambda folder: next(folder.glob("weights-*")).write_bytes(b"\0" * 9), "damaged or incomplete"),
         (flip_a_bit, "has changed since it was saved"),
-        (edit(lambda manifest: manifest.update(version=2)), "version 2.*Upgrade dlnb"),
+        (edit(lambda manifest: manifest.update(version=3)), "version 3.*Upgrade dlnb"),
         (edit(lambda manifest: manifest.pop("format")), "not a dlnb checkpoint"),
         (edit(lambda manifest: manifest["state"].update(file="../other")), "not one of its files"),
         (edit(lambda manifest: manifest["state"].update(content={"eval": "1"})), "damaged or incomplete"),
@@ -256,3 +256,11 @@ def test_the_sample_of_every_format_resumes_as_the_unbroken_run(tmp_path, sample
     assert_same(run.optimizer, expected.optimizer)
     assert_same(dlnb.load(sample, make.train(1)[0]), make.train(6)[0])
     assert_same(run.history[3], expected.history[3])
+
+
+@pytest.mark.parametrize("sample", sorted(make.FOLDER.glob("long-checkpoint-v*")), ids=lambda path: path.name)
+def test_the_sample_of_a_long_run_resumes_as_the_unbroken_run(tmp_path, sample):
+    unbroken, expected = make.train_long(220)
+    resumed, run = make.train_long(220, save=shutil.copytree(sample, tmp_path / "copy"), resume=True)
+    assert_same(run.history, expected.history)
+    assert_same(resumed, unbroken)

@@ -80,12 +80,6 @@ def test_a_failed_step_leaves_the_buffers_as_they_were(chunks, action):
     assert model[1].track_running_stats and not has_hooks(model[1])
 
 
-def test_diverged_weights_do_not_replace_a_checkpoint(tmp_path):
-    with pytest.raises(FloatingPointError):
-        fit(mlp(Tripwire(5, lambda x: x * math.nan)), batches(), epochs=2, save=tmp_path)
-    assert Folder(tmp_path).read()["step"] == 3
-
-
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 @pytest.mark.parametrize(("balance", "stage"), [([3, 1, 2], 1), ([2, 2, 2], 2), ([1, 1, 4], 3)])
 def test_an_error_in_a_stage_has_the_users_frames_the_stage_and_the_step(tmp_path, schedule, balance, stage):

@@ -83,6 +83,7 @@ def test_a_function_gets_the_model_in_eval_mode_and_its_draws_change_nothing():
     ],
 )
 @both_engines
+@pytest.mark.filterwarnings("ignore:score is nan")
 def test_the_best_weights_are_restored_and_loaded(tmp_path, scores, options, status, steps, best):
     model, run = train(scores, save=tmp_path, **options)
     assert (run.status, len(run.losses)) == (status, steps)
@@ -141,3 +142,27 @@ def test_an_error_in_a_callback_keeps_the_step(tmp_path):
     with pytest.raises(ZeroDivisionError, match="in a callback, after step 2"):
         fit(model, batches(), optimizer=sgd(model), save=tmp_path, callbacks=[lambda _, logs: 1 / (logs["step"] - 2)])
     assert_same(dlnb.load(tmp_path, mlp(seed=3)), after(2))
+
+
+def test_the_headline_and_the_repr_describe_the_weights_that_were_kept(capsys):
+    run = train([3, 1, 2, 7], progress=True)[1]
+    figures = f"best step 2, loss {run.losses[1]:.4g}, score 1"
+    assert repr(run) == f"<Run finished: 4 steps, {figures}>"
+    assert f"{figures}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_run_that_is_cut_short_says_how_to_get_its_best_weights(tmp_path, error):
+    def cut_short(run, logs):
+        if logs["step"] == 4:
+            raise error
+
+    model = mlp()
+    with pytest.raises(error, match=r"Step 2 was better, with score 1. dlnb.load\(dlnb.last_run\(\), model\)"):
+        train([3, 1, 2, 2, 2], model, callbacks=[cut_short], save=tmp_path)
+    assert_same(model, after(4))
+    assert_same(dlnb.load(dlnb.last_run(), mlp(seed=8)), after(2))
+    assert_same(dlnb.load(dlnb.last_run(), model), after(2))
+    assert len(train([3, 1, 2, 2, 2], model, save=tmp_path, resume=True)[1].losses) == 5
+    with pytest.raises(ValueError, match="holds no weights of its own"):
+        dlnb.load(dlnb.last_run(), model)

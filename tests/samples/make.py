@@ -1,4 +1,4 @@
-"""Writes the sample of the current checkpoint format: `python -m tests.samples.make`.
+"""Writes the samples of the current checkpoint format: `python -m tests.samples.make`.
 
 A released sample never changes.
 """
@@ -27,7 +27,49 @@ def train(steps, **options):
     return model, fit(model, data, steps=steps, best="max:val_loss", chunks=1, **options)
 
 
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return x * (1 + self.calls / 100)
+
+
+class Stateful:
+    """Both the data and a callback."""
+
+    def __init__(self):
+        self.count = 0
+
+    def __iter__(self):
+        self.count += 1
+        rows = (torch.arange(84).double() + self.count).cos().view(7, 4, 3)
+        return ((x, torch.arange(4) % 2) for x in rows)
+
+    def __call__(self, run, logs):
+        self.count += 1
+        run.optimizer.param_groups[0]["lr"] = 1 / (10 + self.count)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def train_long(steps, **options):
+    """What version 2 added: files for the history, a layer's counter, and the state of the data and of a callback."""
+    model = nn.Sequential(Counter(), nn.Linear(3, 2)).double()
+    for weight in model.parameters():
+        weight.data = torch.arange(1.0, weight.numel() + 1).double().sin().view_as(weight)
+    options |= {"optimizer": "sgd", "callbacks": [Stateful()], "val": list(Stateful()), "val_every": 20, "stages": 1}
+    return model, fit(model, Stateful(), steps=steps, seed=1, chunks=1, **options)
+
+
 if __name__ == "__main__":
-    folder = FOLDER / f"checkpoint-v{VERSION}"
-    train(6, save=folder)
-    (folder / ".lock").unlink(missing_ok=True)
+    train(6, save=FOLDER / f"checkpoint-v{VERSION}")
+    train_long(200, save=FOLDER / f"long-checkpoint-v{VERSION}")
+    for lock in FOLDER.glob("*/.lock"):
+        lock.unlink()

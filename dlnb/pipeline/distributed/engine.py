@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dlnb.core.errors import Unusable
+from dlnb.core.errors import NotFinite, Unusable
 from dlnb.core.events import Validated
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.distributed import lending, orders
@@ -26,7 +26,7 @@ from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.passes import Aim
 from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.traced import Program, TracedBlocks
-from dlnb.pipeline.update import Size, Updater, not_finite
+from dlnb.pipeline.update import Size, Updater
 from dlnb.workers.crew import Gone
 
 
@@ -98,7 +98,7 @@ class DistributedEngine(Engine):
         scale = self._numerics.scale.value if self._numerics.scale else 1.0
         loss, reports = self._backpropagate(batch, step, scale, timed=timed)
         if not math.isfinite(loss):
-            raise not_finite(f"The loss is {loss}", step)
+            raise NotFinite(f"The loss is {loss} at step {step}.")
         sizes = [report.size for report in reports]
         size = Size(math.hypot(*(each.norm for each in sizes)), next(filter(None, (s.broken for s in sizes)), None))
         self._verdict = self._updater.judge(size, step), step
@@ -157,7 +157,7 @@ class DistributedEngine(Engine):
     def loading(self) -> Iterator[None]:
         with lending.on_call(self._learner.modules, lambda: self._pull(["values"])):
             yield
-        self._doubtful = self._doubtful or Dials(self._learner).differ_from(self._dials)
+        self._doubtful = self._doubtful or Dials(self._learner).differ_from(self._dials) or self._dealer.is_outdated()
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
         plan = self._plan
@@ -184,15 +184,28 @@ class DistributedEngine(Engine):
 
     @contextmanager
     def whole(self, evaluating: bool) -> Iterator[None]:
-        self._send_update()
-        self._doubtful = True
-        with (
-            super().whole(evaluating),
-            lending.lent(self._mirror, self._learner.optimizer, lambda kind: self._pull([kind])),
-        ):
+        with super().whole(evaluating), self.editing():
             yield
         self._learner.drop_gradients()
         self._mirror.behind.add("gradients")
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        if self._team.broken:  # The error that broke it is on its way up, and must not be replaced.
+            yield
+            return
+        self._send_update()
+        self._doubtful = True
+        with lending.lent(self._mirror, self._learner.optimizer, lambda kind: self._pull([kind])):
+            yield
+
+    def loss_without_training(self, batch: Batch) -> float:
+        self._doubtful = True
+        return self._backpropagate(batch, 0, 1.0, stilled=True)[0]
+
+    def weights_not_finite(self) -> list[str]:
+        self._pull(["values"])
+        return super().weights_not_finite()
 
     def memory(self) -> tuple[int, ...]:
         found = self._team.ask("weigh", dict.fromkeys(self._plan.seats[: self._plan.lanes], ()))
@@ -270,7 +283,7 @@ class DistributedEngine(Engine):
             threads = max(1, torch.get_num_threads() // max(1, on_cpu)) if self._team.is_local else None
             bare, numerics = dataclasses.replace(plan, forecast=None, layers=(), notes=()), self._numerics
             seating = Seating(
-                bare, holders, numerics.seed, numerics.precision, self._writers, threads, orders.torchs_settings()
+                bare, holders, numerics.seed, numerics.precision, self._writers, threads, hands[0].settings
             )
             dealt = {rank: hands[place % plan.lanes][:3] for place, rank in enumerate(plan.seats)}
             self._team.ask("arrange", {n: (seating, *dealt.get(n, (b"",) * 3)) for n in range(len(self._team))})

@@ -36,11 +36,7 @@ class Processes(Site):
         self._team = Team(crew, layout, emit)
 
     def catch_up(self, folder: Folder, saved: dict[str, Any]) -> list[Noted]:
-        step = saved["step"]
-        if not (self._venue.cluster and rescue.take_up(self._venue.cluster, folder.path, saved)):
-            return []
-        folder.write(saved)
-        return [Noted(f"The workers had saved step {saved['step']:,} by themselves. The checkpoint was at {step:,}.")]
+        return rescue.catch_up(self._venue.cluster, folder, saved)
 
     def measured(self, layout: Layout) -> Layout:
         self._layout = dataclasses.replace(layout, fleet=self._team.fleet(layout.precision))
@@ -110,8 +106,8 @@ class Processes(Site):
             return False
         emit(Noted(str(gone), warning=True))
         try:
-            if position and not feed.restore(position):
-                emit(Noted("The data doesn't repeat itself, so the run differs from an unbroken one.", warning=True))
+            if position and (why := feed.restore(position)):
+                emit(Noted(f"The data doesn't repeat itself, so the run differs from an unbroken one: {why}.", True))
             if not self._reseat(trainer, gone):
                 return False
         except Error as error:

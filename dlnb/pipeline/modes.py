@@ -1,0 +1,38 @@
+"""Train and eval mode, set through each module's own `train`, which may keep a BatchNorm frozen or merge weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+Modes = dict[nn.Module, bool]  # Each module's `training`, parents before their children.
+
+
+def modes_of(model: nn.Module) -> Modes:
+    return {module: module.training for module in model.modules()}
+
+
+def set_modes(modes: Modes) -> None:
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)
+    for module, training in modes.items():  # A layer that two parents share has heard from both.
+        module.training = training
+
+
+@contextmanager
+def modes_kept(model: nn.Module) -> Iterator[None]:
+    modes = modes_of(model)
+    try:
+        yield
+    finally:
+        set_modes(modes)
+
+
+def start_training(model: nn.Module) -> None:
+    """Calls `model.train()`. If the model was in train mode already, layers that the user put in eval mode stay so."""
+    # `from_pretrained` returns a model in eval mode, and PEFT wraps that in a new module, which is in train mode.
+    whole = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    before = modes_of(model) if model.training and whole.training else {}
+    model.train()
+    set_modes({module: training and before.get(module, True) for module, training in modes_of(model).items()})

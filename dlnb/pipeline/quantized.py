@@ -1,0 +1,44 @@
+"""The scales of bitsandbytes' 4-bit and 8-bit weights. A state_dict has them, and load_state_dict refuses them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def scale_keys(model: nn.Module, state: dict[str, Any]) -> dict[str, list[str]]:
+    """For each quantized layer, by its name, the keys in `state` that describe its weight."""
+    layers = {name for name, layer in model.named_modules(remove_duplicate=False) if _is_quantized(layer)}
+    found: dict[str, list[str]] = {}
+    for key in state if layers else ():
+        # 4-bit: layer.weight.absmax and the like. 8-bit: layer.SCB and layer.weight_format.
+        parent, _, last = f".{key}".rpartition(".")
+        layer = parent if last in ("SCB", "weight_format") else f".{key}".rpartition(".weight.")[0]
+        if layer[1:] in layers and (last in ("SCB", "weight_format") or ".weight." in f".{key}"):
+            found.setdefault(layer[1:], []).append(key)
+    return found
+
+
+def without_scales(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    scales = {key for keys in scale_keys(model, state).values() for key in keys}
+    return {key: value for key, value in state.items() if key not in scales}
+
+
+def load_scales(model: nn.Module, saved: dict[str, Any], own: dict[str, Any]) -> None:
+    """`own` is the model's state_dict."""
+    for name, keys in scale_keys(model, saved).items():
+        if all(key in own and torch.equal(saved[key].cpu(), own[key].cpu()) for key in keys):
+            continue
+        layer: Any = model.get_submodule(name)
+        weight = layer.weight
+        if getattr(weight, "quant_state", None) is None:
+            for key in keys:
+                own[key].copy_(saved[key])
+        else:
+            parts = {key.rpartition("weight.")[2]: saved[key] for key in keys}
+            layer.quant_state = weight.quant_state = type(weight.quant_state).from_dict(parts, weight.device)
+
+
+def _is_quantized(layer: nn.Module) -> bool:
+    weight = layer._parameters.get("weight")
+    return hasattr(weight, "quant_state") or hasattr(weight, "SCB")
