@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dlnb.pipeline.run import last_run
     from dlnb.profiler.api import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["Error", "GPipe", "bincount", "confusion_matrix", "fit", "last_run", "load", "plan", "profile"]
 
 _HOMES = {

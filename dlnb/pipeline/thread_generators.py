@@ -1,7 +1,7 @@
 """Gives a background run its own copy of the process-wide random generators.
 
-The run's loader and the notebook's cells both call `torch.rand`, `random.random` and `np.random.seed`, in two threads at
-once. So while a background run trains, those functions look up which thread called them. The run's threads get the
+The run's loader and the notebook's cells both call `torch.rand`, `random.random` and `np.random.seed`, in two threads
+at once. So while a background run trains, those functions look up which thread called them. The run's threads get the
 run's generators, and every other thread gets the process's.
 
 A GPU's fused dropout and attention take no generator, and read the device's default one. The run borrows that for one

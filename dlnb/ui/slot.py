@@ -131,6 +131,6 @@ class _Output:
 
 def _view_of(widget: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """A widget's output and metadata, with no text for viewers that lack widgets: they show the copy."""
-    own = getattr(widget, "_repr_mimebundle_", dict)()  # In Colab, anywidget's metadata says how to draw it.
+    own: Any = getattr(widget, "_repr_mimebundle_", dict)()  # In Colab, anywidget's metadata says how to draw it.
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     return {**BLANK, WIDGET: view}, own[1] if isinstance(own, tuple) else {}

@@ -32,7 +32,7 @@ def upload(home: Home, job: JobFolder) -> None:
     outputs, private = job.spec["outputs"], read(job.signed)
     present = [name for name in outputs if (job.work / name).exists()]
     places = {name: buckets.choose(target) for name, target in private["outputs"].items()}
-    problems, unsent, moved = [], [], {}
+    problems, unsent, moved = [], [], dict[str, str]()
     for name in [name for name in present if name in places]:
         url = places[name].url
         try:

@@ -85,7 +85,8 @@ def _parts_of_code(thing: Any) -> Iterator[Any]:
 
 def glance(value: Any, depth: int = 4) -> Hashable:
     """A mark that is cheap enough for every step. It changes with the value, unless deep inside a large one."""
-    kind, torch = type(value), sys.modules.get("torch")
+    kind: type = type(value)
+    torch = sys.modules.get("torch")
     if kind in _ATOMS:
         return kind, value if value == value else "nan"
     if torch and issubclass(kind, torch.Tensor):

@@ -45,7 +45,7 @@ def main(exchange: str) -> None:
         return really_open(os.devnull if overwrites else path, mode, *args, **keywords)
 
     SourceFileLoader.get_code = lambda self, name: codes.get(name) or get_code(self, name)  # type: ignore[method-assign,assignment]
-    builtins.open = io.open = spare_files
+    builtins.open = io.open = spare_files  # type: ignore[assignment]
     sys.argv[:] = [""]  # As on a worker.
     for name in names:
         with contextlib.suppress(Exception, SystemExit):
