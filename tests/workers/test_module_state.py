@@ -4,8 +4,10 @@ import functools
 import importlib
 import sys
 import threading
+import tracemalloc
 
 import cloudpickle
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ import dlnb
 from dlnb.workers import parcel, pickles
 from dlnb.workers.module_state import fresh
 from dlnb.workers.module_state.changes import Tracker
+from dlnb.workers.module_state.fingerprints import fingerprint
 from tests.support import kernel as kernels
 from tests.support.modules import written
 
@@ -137,6 +140,58 @@ def test_a_job_sees_changes_and_keeps_what_rightly_differs_on_a_worker(cluster, 
     monkeypatch.setattr(shop, "UNUSED", threading.Lock())
     job = cluster.submit(lambda: (shop.cached(), shop.by_text("OFFSET"), shop.rank()))
     assert (job.wait(), shop.rank()) == ([(9, 8, "0")], None)
+
+
+def test_each_job_draws_its_own_numbers_unless_a_cell_has_set_them(cluster, tmp_path):
+    text = """
+import random, uuid, numpy
+dice, coin, run_id, chosen = numpy.random.default_rng(), random.Random(), uuid.uuid4().hex, random.random()
+steady = 2 * 3
+def draw():
+    return dice.random(), coin.random(), run_id, chosen, steady
+"""
+    with written(tmp_path, chance=text) as (chance,):
+        chance.draw()
+        chance.chosen = 0.5
+        vars(chance).update(steady=7)
+        (one,), (other,) = (cluster.submit(chance.draw).wait() for _ in range(2))
+    assert len({*one[:3], *other[:3]}) == 6 and one[3:] == other[3:] == (0.5, 7)
+
+
+@pytest.mark.parametrize(
+    "clearing", ["shutil.rmtree('runs', True)", "os.system('rm -r runs')", "os.rename('runs', 'a')"]
+)
+def test_looking_for_changes_deletes_nothing_that_an_import_would(tmp_path, clearing):
+    (tmp_path / "runs").mkdir()
+    with written(tmp_path, tidy=f"import os, shutil\nN = 1 + 1\n{clearing}\ndef n(): return N") as (tidy,):
+        (tmp_path / "runs").mkdir()
+        (tmp_path / "runs/model").write_text("weights")
+        tidy.N = 3
+        changes = Tracker(training=False).changes(pickles.dump(tidy.n, tmp_path / "pickle"), cloudpickle.dumps)
+    assert (tmp_path / "runs/model").read_text() == "weights" and [each.value for each in changes] == [3]
+
+
+def test_a_modules_data_set_is_compared_without_a_copy(tmp_path):
+    np.save(tmp_path / "tokens.npy", held := np.arange(1 << 20))
+    mapped, again = (np.load(tmp_path / "tokens.npy", mmap_mode="r") for _ in range(2))
+    tracemalloc.start()
+    try:
+        marks = list(map(fingerprint, (mapped, mapped[:5], mapped[5:10], held, held.reshape(2, -1))))
+        assert tracemalloc.get_traced_memory()[1] < held.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    held[-1] = 0
+    assert len({*marks, fingerprint(held)}) == 6 and fingerprint(again) == marks[0]
+
+
+@pytest.mark.parametrize("has_cycle", [False, True])
+def test_one_change_in_a_long_table_is_found(has_cycle):
+    one, other = ([{"x": [n], "y": {"a", "b"}, "z": np.ones(1)} for n in range(1500)] for _ in range(2))
+    for table in (one, other) if has_cycle else ():
+        table[0]["self"] = table[0]
+    assert fingerprint(one) == fingerprint(other)
+    for key, value in {"x": [-1], "y": {"a"}, "z": np.zeros(1)}.items():
+        assert fingerprint(one) != fingerprint([*other[:-1], other[-1] | {key: value}])
 
 
 def test_a_change_that_cannot_be_sent_is_refused_by_name(cluster, shop, monkeypatch):

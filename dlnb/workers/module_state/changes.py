@@ -66,7 +66,9 @@ class Tracker:
                 f"{place} was edited in its file after this kernel imported it, so other processes would train other "
                 f"code. Reload it with importlib.reload({place.module}) and build the model again, or undo the edit."
             )
-        places = [*self._originals.changed(reach.local), *filter(self._originals.is_patched, reach.installed)]
+        changed = self._originals.changed(reach.local)
+        places = [place for place in changed if self._training or not self._originals.is_each_process_own(place)]
+        places += filter(self._originals.is_patched, reach.installed)
         places += _global_hooks() if self._training else []
         found = []
         for place in sorted(set(places)):

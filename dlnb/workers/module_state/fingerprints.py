@@ -3,16 +3,18 @@
 import contextlib
 import hashlib
 import marshal
+import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from dlnb.workers.module_state.places import Kind, home_of, kind_of, members, unwrapped
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _MANY = 1000  # Items, from which on a collection is too long to go through at every step.
+_ROW = 100  # Items, from which on a part of a table is read only once, however many rows share it.
 
 
 def fingerprint(value: Any, meet: Callable[[Any], None] = lambda thing: None) -> str:
@@ -38,10 +40,12 @@ class _Reader:
         return self._seen[id(value)][1]
 
     def _parts(self, value: Any) -> Iterator[Any]:
-        kind, torch = type(value), sys.modules.get("torch")
+        kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
         if issubclass(kind, FunctionType | type | ModuleType):
             self._meet(value)
             yield from _parts_of_code(value)
+        elif kind in (list, tuple, dict) and len(value) > _MANY and (digest := self._of_table(value)):
+            yield digest
         elif kind in (list, tuple, dict):
             items = [each for pair in value.items() for each in pair] if kind is dict else value
             yield from [marshal.dumps(items, 2)] if _ATOMS.issuperset(map(type, items)) else items
@@ -53,6 +57,13 @@ class _Reader:
             dense = value.detach().to_dense().resolve_conj().cpu().contiguous()
             yield from (str(value.dtype), tuple(value.shape), value.requires_grad)
             yield dense.flatten().view(torch.uint8).numpy().data
+        elif numpy and kind in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
+            yield from (str(value.dtype), value.shape)
+            if getattr(value, "mode", None) in ("r", "r+", "w+"):  # It shows a file, which may not fit in memory.
+                start = value.ctypes.data - numpy.frombuffer(value._mmap, "u1").ctypes.data
+                yield from (str(value.filename), value.offset, start, value.strides)
+            else:
+                yield value.ravel().view("u1").data
         elif kind in (staticmethod, classmethod, property):
             yield unwrapped(value)
         else:
@@ -62,6 +73,23 @@ class _Reader:
                 yield from (recipe, getattr(value, "__wrapped__", None))
             else:
                 yield from (*recipe[:3], *(list(items or ()) for items in recipe[3:5]))
+
+    def _of_table(self, table: Any) -> str:
+        """The pickler goes through many small rows ten times as fast as `read`. It gives up if they form a cycle."""
+
+        read, digest = self.read, hashlib.sha256()
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, part: Any) -> str | None:
+                is_plain = type(part) in _ATOMS or (type(part) in (list, tuple, dict) and len(part) < _ROW)
+                return None if is_plain or part is table else read(part)
+
+        pickler = Pickler(SimpleNamespace(write=digest.update))
+        pickler.fast = True  # Or equal tables would differ by which of their items are one object.
+        with contextlib.suppress(ValueError, RecursionError):
+            pickler.dump(table)
+            return digest.hexdigest()
+        return ""
 
 
 def _parts_of_code(thing: Any) -> Iterator[Any]:

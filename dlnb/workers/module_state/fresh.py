@@ -44,6 +44,18 @@ def main(exchange: str) -> None:
         overwrites = not isinstance(path, int) and set(mode) & set("wa") and os.path.isfile(path)  # noqa: PTH113
         return really_open(os.devnull if overwrites else path, mode, *args, **keywords)
 
+    def refuse_deleting(event: str, args: Any) -> None:
+        """Nor may one that clears its output folder delete what the kernel has put there since."""
+        count = {"os.remove": 1, "os.rename": 2}.get(event, 0)
+        for path, folder in zip(args[:count], args[count:], strict=False):
+            with contextlib.suppress(FileNotFoundError):
+                if os.lstat(path, dir_fd=None if folder == -1 else folder).st_mtime_ns <= began:
+                    raise PermissionError(path)
+        if event == "os.system":
+            raise PermissionError(args[0])
+
+    began = file.stat().st_mtime_ns
+    sys.addaudithook(refuse_deleting)
     SourceFileLoader.get_code = lambda self, name: codes.get(name) or get_code(self, name)  # type: ignore[method-assign,assignment]
     builtins.open = io.open = spare_files  # type: ignore[assignment]
     sys.argv[:] = [""]  # As on a worker.

@@ -7,14 +7,17 @@ worker's own import would not do, since there a device or a path rightly has ano
 import contextlib
 import importlib.util
 import marshal
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property, lru_cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from uuid import UUID
 
 import psutil
 
@@ -24,6 +27,7 @@ from dlnb.workers.module_state.fingerprints import fingerprint
 from dlnb.workers.module_state.places import Kind, Place, absolute, home_of, is_users_code, kind_of, unwrapped
 
 _SCALARS = (bool, int, float, str)
+_GENERATORS = ("numpy.random.", "torch._C.Generator", "random.Random")  # How their classes' full names begin.
 _EMPTY = frozenset(map(fingerprint, (None, {}, [], set())))
 
 
@@ -35,6 +39,7 @@ class _Version:
     source: bytes = b""
     bytecode: CodeType | None = None  # Of a version whose source is gone.
     imported: fresh.Fingerprints | None = None  # Empty if the import failed.
+    imported_again: fresh.Fingerprints | None = None
 
     @cached_property
     def definitions(self) -> definitions.Definitions:
@@ -75,6 +80,21 @@ class Originals:
             for place, verdict in verdicts.items()
             if (self._imported(place) != found[place] if verdict is None else verdict)
         ]
+
+    def is_each_process_own(self, place: Place) -> bool:
+        """Whether it differs from an import's without having been set, as a random generator, a seed or an id does.
+
+        With the kernel's in its place, all ranks and all jobs would draw the same numbers, or use the same name.
+        """
+        value, version = place.read(), self._version(place.module)
+        is_generator = f"{type(value).__module__}.{type(value).__name__}".startswith(_GENERATORS)
+        may_be_drawn = is_generator or isinstance(value, (*_SCALARS, Path, UUID, datetime))
+        if not may_be_drawn or not self._imported(place) or self._by_source(place) or _may_be_set(place.path[-1]):
+            return False
+        if not is_generator and version.imported_again is None:
+            codes = {place.module: version.code} if version.code else {}
+            version.imported_again = fresh.fingerprints([place.module], codes).get(place.module, version.imported)
+        return is_generator or (version.imported_again or {}).get(place.path) != self._imported(place)
 
     def is_patched(self, place: Place) -> bool:
         """For an installed package, most of whose changes are its own caches: the user's code, or a new constant."""
@@ -173,6 +193,20 @@ def _local_files() -> tuple[Any, ...]:
             if kind_of(name) is Kind.LOCAL and (file := _file(module)):
                 found.append((file, Path(file).stat().st_mtime_ns))
     return tuple(found)
+
+
+def _may_be_set(name: str) -> bool:
+    """Whether any cell or local file assigns to a module's `name`, or seeds it."""
+    main = sys.modules["__main__"]
+    files = [_file(main), *(file for file, _ in _local_files())]
+    texts = [*vars(main).get("_ih", ()), *(_read(file).source.decode(errors="replace") for file in files)]
+    forms = [
+        rf"(^|[;:])[\w., ]*(?<!\bself)\.{name}\b[\w., ]*[-+*/]?=(?!=)",
+        rf"\bglobal [\w, ]*\b{name}\b",
+        rf"['\"]{name}['\"]",  # As for setattr.
+        rf"\b{name}\.(\w*seed|set_?state)\(",
+    ]
+    return any(re.search("|".join(forms), text, re.MULTILINE) for text in texts if name in text)
 
 
 def _before_an_edit(module: ModuleType) -> _Version | None:
