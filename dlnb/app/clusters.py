@@ -105,7 +105,11 @@ def _list(options: Options) -> None:
 
         print(listing.shown(options.profile, options.region))
         return
-    condition = _attach(options.cluster)._condition()
+    cluster = _attach(options.cluster)
+    if cluster._ended:
+        print(*cluster.jobs(), sep="\n")
+        return
+    condition = cluster._condition()
     rows = [("worker", "host", "state")]
     rows += [
         (str(n), each.place.host or "this machine", f"{each.state} {each.why}")

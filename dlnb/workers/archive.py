@@ -68,6 +68,15 @@ def numbers(record: Record) -> list[int]:
     return sorted({number for number, worker in found if Entry(record, number, worker).read()["ended"]})
 
 
+def close(record: Record) -> None:
+    """Removes an ended cluster's record. Unfetched jobs are kept as lost, or an earlier one would pass for the last."""
+    for number in record.marked_jobs() if numbers(record) else ():
+        for entry in (Entry(record, number, worker) for worker in range(len(record.places))):
+            if not entry.read()["ended"]:
+                entry.update(ended=True, gone=f"{record.name} ended before this job was fetched.")
+    record.remove()
+
+
 def named(name: str) -> Record | None:
     """The latest cluster with this name or id of which a job is kept. Its workers can't be reached."""
     for about in sorted(_clusters(), key=lambda about: -about["created"]):

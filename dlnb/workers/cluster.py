@@ -154,7 +154,7 @@ class Cluster:
         answers = [each for each in queues if isinstance(each, list)]
         numbers = {*kept, *(job["number"] for jobs in answers for job in jobs)}
         if any(worker.stopped for worker in self._workers):  # A listing is no reason to start one.
-            numbers.update(fetching.marked_jobs(self._workers[0]))
+            numbers.update(self._record.marked_jobs())
         elif not answers and isinstance(queues[0], Error) and not (kept and all(w.gone for w in self._workers)):
             raise queues[0]
         return list(map(self._job, sorted(numbers)))
@@ -259,7 +259,7 @@ class Cluster:
             if self._record.cloud:
                 error.add_note(f"{self.name} may still be billing. `%ec2 terminate {self.name}` tries again.")
             raise
-        self._record.remove()
+        archive.close(self._record)
         self._end()
 
     def _end(self) -> None:

@@ -46,10 +46,6 @@ def may_have_results(worker: Worker) -> bool:
     return any(mark.isdigit() or mark == f"{FILES}-{worker.index}" for mark in marks)
 
 
-def marked_jobs(worker: Worker) -> list[int]:
-    return [int(path.stem) for path in worker.record.folder.glob(worker.record.unfetched("[0-9]*").name)]
-
-
 def review_files(workers: Sequence[Worker]) -> list[dict[str, Any] | Error]:
     """Renews the marks of `mark_files`, and returns each worker's status."""
     answers: list[dict[str, Any] | Error] = Round(workers).each(lambda worker: worker.ask("status"))
@@ -64,7 +60,7 @@ def review_marks(workers: Sequence[Worker]) -> None:
     living = [worker for worker in workers if not worker.gone]
     answers = review_files(living)
     record = workers[0].record
-    for number in marked_jobs(workers[0]):
+    for number in record.marked_jobs():
         kept = all(archive.Entry(record, number, worker.index).read()["ended"] for worker in living)
         if kept and all(isinstance(answer, dict) and number not in answer["holds"] for answer in answers):
             record.unfetched(number).unlink(missing_ok=True)

@@ -55,7 +55,7 @@ def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
     except Missing:
         if (kept := from_archive(name)) is None:
             raise
-        emit(Noted(f"{name} is terminated. Its jobs' results and logs are kept on this machine."))
+        emit(Noted(f"{name} is terminated. The jobs that were fetched are kept on this machine."))
         return kept
     if cluster._record.is_kept:
         cluster._seen = ""
@@ -66,5 +66,8 @@ def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
     if cluster._record.is_kept and cluster._workers and all(worker.gone for worker in cluster._workers):
         why = cluster._workers[0].gone
         cluster._terminate(emit, fetch=False)
-        raise Lost(f"{name} has ended. {why}")
+        if (kept := from_archive(cluster._record.id)) is None:
+            raise Lost(f"{name} has ended. {why}")
+        emit(Noted(f"{name} has ended. {why} The jobs that were fetched are kept on this machine."))
+        return kept
     return cluster

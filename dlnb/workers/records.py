@@ -113,6 +113,10 @@ class Record:
         self.places += stored.places[len(self.places) :]
         vars(self).update(vars(stored) | {"cloud": self.cloud, "places": self.places})
 
+    def marked_jobs(self) -> list[int]:
+        """Those that may be `unfetched`."""
+        return [int(path.stem) for path in self.folder.glob(self.unfetched("[0-9]*").name)]
+
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -215,6 +215,17 @@ def test_after_the_command_has_terminated_it_a_job_answers_in_any_kernel(here, w
     cluster.terminate()
 
 
+def test_a_job_that_was_never_fetched_stays_the_last_and_is_lost(cluster, here):
+    cluster.submit(lambda: "earlier").wait()
+    cluster.submit(lambda: "later")
+    cluster.terminate(fetch=False)
+    earlier, later = dlnb.workers.attach("one").jobs()
+    assert earlier.wait() == ["earlier"]
+    with pytest.raises(ConnectionError, match="one ended before this job was fetched"):
+        later.wait()
+    assert command("list", "one", cwd=here).stdout.split()[-1] == "lost>"
+
+
 def test_a_value_that_cant_be_unpickled_here_is_kept_and_does_not_stop_terminate(cluster, here):
     def work():
         Path("made_there.py").write_text("class Value: pass")

@@ -87,6 +87,30 @@ def test_it_stops_when_idle_and_a_new_kernel_fetches_from_its_new_address(cloud,
     assert cloud.states() == ["terminated"] and dlnb.workers.clusters() == [] and not cloud.groups()
 
 
+def test_a_log_and_an_error_outlast_idle_and_the_clusters_own_end(cloud, tmp_path):
+    (tmp_path / "score.py").write_text("print('accuracy 0.93')")
+    cluster = dlnb.workers.ec2("m5.large", 2, name="quiet")
+    cluster.submit("score.py")
+    failing = cluster.submit(lambda: 1 / (os.environ["RANK"] == "0") and None)
+    until(lambda: failing.status == "failed")
+    cluster._provider.results_fetched(cluster._workers)
+    for index in range(2):
+        (cloud.guard(cluster, index) / "idle").write_text("1")
+    until(lambda: cloud.states() == ["stopped", "terminated"])
+
+    new_kernel()
+    cluster = dlnb.workers.attach("quiet")
+    for _ in range(2):  # The second time, the last worker has terminated itself.
+        printing, failing = cluster.jobs()
+        assert printing.wait() == [None, None] and "[0] accuracy 0.93" in printing.logs()
+        with pytest.raises(ZeroDivisionError):
+            failing.wait()
+        if cloud.instances():
+            use_up_the_short_deadline(cloud.guard(cluster))
+            cluster = dlnb.workers.attach("quiet")
+    assert cloud.states() == ["terminated", "terminated"] and not cloud.groups()
+
+
 def test_after_max_time_it_runs_no_jobs_and_stops_again_if_its_client_dies(cloud, tmp_path, monkeypatch):
     def work():
         Path("half").write_text("done")

@@ -56,7 +56,7 @@ def upload(home: Home, job: JobFolder) -> None:
     report: dict[str, Any] = {"present": present, "problems": problems, "moved": moved, "stranded": unsent}
     stranded = report["stranded"] = Results(home).stranded(job, report)
     left = [name for name in stranded if name not in unsent]
-    report |= {"holds": bool(stranded) or awaits_wait(job, report), "left": left[:20]}
+    report |= {"holds": bool(stranded) or awaits_wait(home, job, report), "left": left[:20]}
     (job.folder / "uploaded.json").write_text(json.dumps(report))
 
 

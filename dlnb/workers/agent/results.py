@@ -115,7 +115,7 @@ class Results:
 
     def review_job(self, job: JobFolder) -> None:
         state = job.state()
-        self._set_hold(job.number, awaits_wait(job, state) or any(self.of_job(job, state)))
+        self._set_hold(job.number, awaits_wait(self._home, job, state) or any(self.of_job(job, state)))
 
     def _set_hold(self, name: int | str, holds: bool) -> None:
         limits = self._home.limits
@@ -232,8 +232,22 @@ class Results:
             os.close(lock)
 
 
-def awaits_wait(job: JobFolder, state: dict[str, Any]) -> bool:
-    """Whether it has a returned value or a local output that is not fetched."""
+def awaits_wait(home: Home, job: JobFolder, state: dict[str, Any]) -> bool:
+    """Whether it has a returned value, a local output or a log that is not fetched."""
     places = job.spec["about"]["outputs"]
-    has_local = any(not places[name].startswith("s3://") for name in state.get("present", ()))
-    return not state.get("fetched") and (has_local or any(job.folder.glob("results/*.pkl")))
+    has_local = any(not _is_s3(places[name]) for name in state.get("present", ()))
+    has_results = has_local or any(job.folder.glob("results/*.pkl")) or _keeps_log(home, job)
+    return has_results and not state.get("fetched")
+
+
+def _keeps_log(home: Home, job: JobFolder) -> bool:
+    """What a job printed, or why it failed, is worth one stopped disk, but not a worker that goes on running."""
+    is_first = job.spec["ranks"][0]["RANK"] == "0"
+    if not is_first or home.limits.get("stops") != 1 or any(map(_is_s3, job.spec["about"]["outputs"].values())):
+        return False
+    outcome = job.state().get("outcome", "cancelled")
+    return bool(job.log.stat().st_size if outcome == "finished" else outcome != "cancelled")
+
+
+def _is_s3(place: str) -> bool:
+    return place.startswith("s3://")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
-from dlnb.workers import instances
+from dlnb.workers import archive, instances
 from dlnb.workers.aws import regions, states, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.provider import Ec2
@@ -114,7 +114,7 @@ def _sight(record: Record, seen: list[Seen], emit: Emit) -> Sighting | None:
     if record.ready and over:
         with contextlib.suppress(Error):
             provider.terminate([], ignore)
-            record.remove()
+            archive.close(record)
             emit(Noted(f"{record.name} {tags.fate(own[0] if own else None)}. Its group and keys are removed."))
             return None
     return Sighting(record, "", states.observe(record, own))
