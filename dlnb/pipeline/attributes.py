@@ -51,14 +51,14 @@ def fingerprint(model: nn.Module) -> dict[str, Hashable]:
         if id(forward) not in seen:
             seen[id(forward)] = None
             found[f"the class {type(module).__name__}"] = _value(type(module), seen, 1)
-            found |= {f"the variable {name}": _value(value, seen, 1) for name, value in _variables(forward)}
+            found |= {f"the variable {name}": _value(value, seen, 1) for name, value in variables(forward)}
     return found
 
 
 def of_callable(thing: Any) -> dict[str, Hashable]:
     if isinstance(thing, nn.Module):
         return fingerprint(thing)
-    named = _variables(thing) if isinstance(thing, FunctionType) else getattr(thing, "__dict__", {}).items()
+    named = variables(thing) if isinstance(thing, FunctionType) else getattr(thing, "__dict__", {}).items()
     return {name: _value(value, {}, 2) for name, value in named}
 
 
@@ -87,7 +87,7 @@ def _content(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
     if isinstance(value, np.ndarray):
         return id(value), value.flat[:_MOST_ITEMS].tobytes()
     if isinstance(value, FunctionType):
-        return id(value), *(_value(item, seen, min(depth, 1)) for _, item in _variables(value))
+        return id(value), *(_value(item, seen, min(depth, 1)) for _, item in variables(value))
     if isinstance(value, list | tuple | set | deque | dict):
         items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
         return len(value), *(_value(item, seen, depth) for item in items)
@@ -96,7 +96,7 @@ def _content(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
     return id(value)
 
 
-def _variables(function: Any) -> Iterator[tuple[str, Any]]:
+def variables(function: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(function, FunctionType) and not (function.__module__ or "").startswith("torch."):
         code, scope = function.__code__, function.__globals__
         yield from ((name, scope[name]) for name in code.co_names if name in scope)

@@ -41,7 +41,7 @@ class Best:
     step: int = 0
     value: float = math.nan
     stale: int = 0  # Validations since.
-    weights: dict[str, Any] = field(default_factory=dict)  # All but the frozen ones.
+    weights: dict[str, Any] = field(default_factory=dict)  # All but frozen ones that never change.
     confusion: Confusion | None = None
 
     @property

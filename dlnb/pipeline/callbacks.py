@@ -4,17 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dlnb.pipeline import generators
+from torch import nn
+
+from dlnb.pipeline import attributes, generators, sources
+from dlnb.pipeline.learner import Learner
 
 Callback = Callable[[Any, dict[str, float]], Any]
 
 
 class Callbacks:
-    def __init__(self, functions: Sequence[Callback], seed: int) -> None:
-        self.functions = functions
+    def __init__(self, functions: Sequence[Callback], seed: int, learner: Learner) -> None:
+        self.functions, self._learner = functions, learner
         # Their own, so that adding a callback doesn't change the shuffling.
         self.draws = generators.Stream(generators.seeded(generators.mix(seed, "callbacks")))
-        self._stateful = _by_name(functions)
+        # The checkpoint has these already. As a callback's state, a frozen base model would be written at each save.
+        self._held = {id(learner.optimizer), *(id(part) for module in learner.modules for part in module.modules())}
+        self._stateful = _by_name(functions, self._held)
         self._absent: dict[str, Any] = {}  # Saved for a callback that this call lacks. Later saves keep it.
 
     def state(self) -> dict[str, Any]:
@@ -35,13 +40,25 @@ class Callbacks:
             *(f"The saved run had the callback {name}. Its state is kept, and not updated." for name in theirs - ours),
         ]
 
+    def unsaved(self, scheduler: Any, data: Any) -> list[str]:
+        """A note for each object with a state, such as an EMA, that a plain function reaches through a variable."""
+        saved = self._held | set(map(id, [scheduler, *sources.parts(data).values(), *self._stateful.values()]))
+        weights = set(self._learner.weights.values())
+        return [
+            f"A callback uses {name}, whose state is not in the checkpoint. If the callback changes it, make the "
+            "callback an object with state_dict() and load_state_dict(), so that a resume restores it."
+            for name, value in dict(pair for each in self.functions for pair in attributes.variables(each)).items()
+            if hasattr(type(value), "load_state_dict") and id(value) not in saved
+            if not (isinstance(value, nn.Module) and weights.intersection(value.parameters()))  # It wraps the model.
+        ]
 
-def _by_name(functions: Sequence[Callback]) -> dict[str, Any]:
+
+def _by_name(functions: Sequence[Callback], without: set[int]) -> dict[str, Any]:
     """The objects with a state among the callbacks, or behind a method such as `ema.update`, by their class."""
     owners = {id(owner): owner for owner in (getattr(function, "__self__", function) for function in functions)}
     found, counts = {}, Counter[str]()
     for owner in owners.values():
-        if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+        if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict") and id(owner) not in without:
             name = type(owner).__name__
             counts[name] += 1
             found[name if counts[name] == 1 else f"{name} {counts[name]}"] = owner

@@ -18,21 +18,22 @@ def symptom(engine: Engine, feed: Feed, history: History, broken: list[str]) -> 
     if history.step and (batch := feed.trained_batch()):
         with suppress(Exception):  # The step's own error is the one to report.
             loss = engine.loss_without_training(batch)
-            if not math.isfinite(loss) or abs(loss) > _BLOWN_UP * max(1, abs(history.losses[0])):
+            if _is_blown_up(loss, history):
                 return f"a batch that they have already trained on now gives a loss of {loss:.3g}"
     return ""
 
 
-def advice_on_weights(symptom: str, folder: Folder | None, saved_step: int, step: int) -> str:
+def advice_on_weights(symptom: str, folder: Folder | None, history: History, saved_step: int, best_step: int) -> str:
     """A resume would take the checkpoint's learning rate, and diverge again."""
     cause, gently = f"The weights have diverged: {symptom}.", "a lower `lr` or `clip`"
-    if folder and 0 < saved_step < step:
+    loaded = best_step or saved_step  # Whose weights dlnb.load gives. The step after it has shown their loss.
+    if folder and 0 < loaded < history.step and not _is_blown_up(history.losses[loaded], history):
         return (
             f"{cause} The checkpoint of step {saved_step:,} was kept. Call dlnb.load({folder.place!r}, model), and "
             f"train again with a new optimizer, {gently}, and another `save`."
         )
     again = f"{cause} Build the model and the optimizer again, and train with {gently}"
-    return f"{again}, and with another `save`, since the checkpoint has these weights." if saved_step else f"{again}."
+    return f"{again}, and with another `save`, since the checkpoint has diverged too." if saved_step else f"{again}."
 
 
 def advice_on_batch(feed: Feed, step: int, saves: bool) -> str:
@@ -44,3 +45,7 @@ def advice_on_batch(feed: Feed, step: int, saves: bool) -> str:
     if not step:
         return f"{advice} If an earlier run of this model has diverged, build the model again."
     return f"{advice} Once the data is mended, `resume` goes on after step {step:,}." if saves else advice
+
+
+def _is_blown_up(loss: float, history: History) -> bool:
+    return not math.isfinite(loss) or abs(loss) > _BLOWN_UP * max(1, abs(history.losses[0]))

@@ -152,6 +152,8 @@ class Feed:
             same &= self._first_batch(position["earlier"]["start"]) == position["earlier"]["first"]
         self.epoch, start = position["epoch"], position["start"]
         drifts = _is_persistent(self.source) and start["warm"] and self._first_batch(start) != self._first_batch(start)
+        if isinstance(self.source, DataLoader) and start["own"].keys() - sources.own_generators(self.source).keys():
+            self._first_batch(start)  # Hugging Face's collators make their generator for their first batch.
         self._begin_from(start)
         changed = self._differing(position["changed"]) if not position["done"] and not position["ahead"] else []
         while self.done < position["done"]:

@@ -17,13 +17,14 @@ class Part(NamedTuple):
     target: Any
     rows: int
     items: float  # That the loss averages.
+    padding: int = IGNORED  # The label that the loss skips.
 
     @property
     def pair(self) -> tuple[Any, Any]:
         return self.output, self.target
 
     def with_pair(self, pair: tuple[Any, Any]) -> "Part":
-        return Part(pair[0], pair[1], self.rows, self.items)
+        return self._replace(output=pair[0], target=pair[1])
 
 
 def joined(parts: Sequence[Part]) -> Part:
@@ -35,7 +36,7 @@ def joined(parts: Sequence[Part]) -> Part:
 
 
 def padded(parts: Sequence[Part]) -> list[Part]:
-    """All as long as the longest. Whole numbers are padded with IGNORED, and others with 0."""
+    """All as long as the longest. Whole numbers are padded with the label that the loss skips, and others with 0."""
     return _resized(parts, max)
 
 
@@ -97,16 +98,16 @@ def _resized(parts: Sequence[Part], choose: Any) -> list[Part]:
 
     def resize(part: Part) -> Part:
         wanted = iter(sizes)
-        return part.with_pair(map_tensors(lambda tensor: _fitted(tensor, next(wanted)), part.pair))
+        return part.with_pair(map_tensors(lambda tensor: _fitted(tensor, next(wanted), parts[-1].padding), part.pair))
 
     return list(map(resize, parts))
 
 
-def _fitted(tensor: Tensor, sizes: list[int | None]) -> Tensor:
+def _fitted(tensor: Tensor, sizes: list[int | None], padding: int) -> Tensor:
     shape = [own if size is None else size for own, size in zip(tensor.shape, sizes, strict=True)]
     if shape == list(tensor.shape):
         return tensor
-    result = tensor.new_full(shape, IGNORED if tensor.is_signed() and not tensor.is_floating_point() else 0)
+    result = tensor.new_full(shape, padding if tensor.is_signed() and not tensor.is_floating_point() else 0)
     common = tuple(slice(min(pair)) for pair in zip(shape, tensor.shape, strict=True))
     result[common] = tensor[common]
     return result

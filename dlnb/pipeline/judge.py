@@ -62,7 +62,7 @@ class Judge:
             with located(f"in the loss, {self.when}"), autocast(device, conditions.precision), guard:
                 self._score.add(output, target, part.items)
             with located(f"in a metric, {self.when}"):
-                self._tally.add(Part(output, target, part.rows, part.items))
+                self._tally.add(Part(output, target, part.rows, part.items, self._score.padding))
 
         if len(marked) > 1:
             forward.outputs(lambda chunk, output: add(marked[chunk], output), grad=False)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.core.errors import BadType
-from dlnb.pipeline import attributes, devices
+from dlnb.pipeline import attributes, devices, losses
 from dlnb.pipeline.digests import digest_of, exact_digest
 from dlnb.pipeline.encoding import Encoder
 from dlnb.pipeline.learner import LOSS, Learner
@@ -124,7 +124,9 @@ class LayerState:
 def _values(owner: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(owner, nn.Module):
         yield from attributes.plain(owner)
-        yield from ((name, owner._buffers.get(name)) for name in owner._non_persistent_buffers_set)
+        # A stock loss's class weights are not saved with the weights, and a callback may set them.
+        unsaved = owner._buffers if losses.is_stock(owner) else owner._non_persistent_buffers_set
+        yield from ((name, owner._buffers.get(name)) for name in unsaved)
     else:  # A library's object may hold large caches, as that of an 8-bit layer does.
         yield from ((name, value) for name, value in vars(owner).items() if type(value) in (int, float, *GENERATORS))
 

@@ -138,13 +138,14 @@ class Learner:
 
     def snapshot(self, without: Iterable[str]) -> dict[str, Any]:
         """A copy of the state of the model and of the loss, but for frozen weights and the names `without`."""
-        state = self.model.state_dict(keep_vars=True)
-        left_out, in_model = {*without, *self._frozen(state)}, set(map(id, state.values()))
-        for name, value in self._loss_state(keep_vars=True).items():
-            if id(value) not in in_model and (not isinstance(value, nn.Parameter) or value.requires_grad):
-                state[f"{LOSS}.{name}"] = value
-        state = {name: value for name, value in state.items() if name not in left_out}
-        return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)  # type: ignore[no-any-return]
+        state = self._live_state()
+        left_out = {*without, *self._frozen(state), *(name for name in state if _is_frozen(state[name]))}
+        return on_cpu({name: value for name, value in state.items() if name not in left_out})
+
+    def frozen_weights(self) -> dict[str, Tensor]:
+        """By their names in a snapshot. Without quantized ones, which mean nothing apart from their scales."""
+        state = self._live_state()
+        return {name: value for name, value in state.items() if _is_frozen(value) and type(value) is nn.Parameter}
 
     def put_back(self, snapshot: dict[str, Any], model: nn.Module | None = None) -> None:
         """Another `model` gets the frozen weights too, and the loss then stays as it is."""
@@ -158,6 +159,11 @@ class Learner:
     def drop_gradients(self) -> None:
         for weight in self.weights.values():
             weight.grad = None
+
+    def _live_state(self) -> dict[str, Any]:
+        state = self.model.state_dict(keep_vars=True)
+        in_model, of_loss = set(map(id, state.values())), self._loss_state(keep_vars=True)
+        return state | {f"{LOSS}.{name}": value for name, value in of_loss.items() if id(value) not in in_model}
 
     def _frozen(self, state: dict[str, Any]) -> list[str]:
         """The keys of the model's `state` that no step changes."""
@@ -174,6 +180,10 @@ class Learner:
     def _names_by_index(self, state: dict[str, Any]) -> dict[int, str]:
         pairs = zip(state["param_groups"], self.groups(), strict=True)
         return {index: name for group, names in pairs for index, name in zip(group["params"], names, strict=True)}
+
+
+def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)  # type: ignore[no-any-return]
 
 
 def apart(snapshot: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -198,6 +208,10 @@ def same_model(saved: dict[str, Any], model: nn.Module, fix: str) -> None:
         return dict.fromkeys(state) | quantized.without_scales(model, state)
 
     _same_keys("model", comparable(saved), comparable(model.state_dict()), fix)
+
+
+def _is_frozen(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
 def _optimizer(given: Any, lr: float | None, names: dict[Tensor, str]) -> Optimizer:

@@ -17,7 +17,7 @@ from dlnb.core.units import format_size
 from dlnb.machine import memory
 from dlnb.pipeline import joining
 from dlnb.pipeline.devices import CPU
-from dlnb.pipeline.joining import IGNORED, Part
+from dlnb.pipeline.joining import Part
 from dlnb.pipeline.trees import map_tensors, tensors
 
 Metric = Callable[[Any, Any], Any]
@@ -138,8 +138,9 @@ class _Mean:
 
 
 def _labelled(part: Part, skipped: int) -> float:
-    target = part.target
-    return int((target[..., skipped:] != IGNORED).sum()) if isinstance(target, Tensor) and target.dim() else part.rows
+    if isinstance(part.target, Tensor) and part.target.dim():
+        return int((part.target[..., skipped:] != part.padding).sum())
+    return part.rows
 
 
 _COUNTS: dict[str, Callable[[Part], float]] = {

@@ -29,10 +29,21 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
         set_modes(modes)
 
 
-def start_training(model: nn.Module) -> None:
-    """Calls `model.train()`. If the model was in train mode already, layers that the user put in eval mode stay so."""
+def start_training(model: nn.Module) -> list[str]:
+    """Calls `model.train()`. If the model was in train mode already, layers that the user put in eval mode stay so.
+
+    Returns a warning for a pretrained part that stays so and is trained, since the user may not have meant that.
+    """
     # `from_pretrained` returns a model in eval mode, and PEFT wraps that in a new module, which is in train mode.
     whole = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
     before = modes_of(model) if model.training and whole.training else {}
     model.train()
-    set_modes({module: training and before.get(module, True) for module, training in modes_of(model).items()})
+    asked = modes_of(model)
+    set_modes({module: training and before.get(module, True) for module, training in asked.items()})
+    return [
+        f"{name} is trained in eval mode, as from_pretrained leaves it, so its dropout is off. "
+        "To turn that on, call model.train() first."
+        for name, part in model.named_modules()
+        if asked[part] and not part.training and hasattr(type(part), "from_pretrained") and "config" in vars(part)
+        if any(weight.requires_grad for weight in part.parameters())
+    ][:1]

@@ -1,5 +1,6 @@
 """The scales of bitsandbytes' 4-bit and 8-bit weights. A state_dict has them, and load_state_dict refuses them."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -37,6 +38,15 @@ def load_scales(model: nn.Module, saved: dict[str, Any], own: dict[str, Any]) ->
         else:
             parts = {key.rpartition("weight.")[2]: saved[key] for key in keys}
             layer.quant_state = weight.quant_state = type(weight.quant_state).from_dict(parts, weight.device)
+
+
+def keep_trainable(model: nn.Module, cleanup: ExitStack) -> None:
+    """On some CPUs a 4-bit layer repacks its weight in eval mode, which rounds its scales and ends its gradients."""
+    for layer in model.modules():
+        if vars(layer).get("support_avx512bf16_for_cpu"):
+            layer.state_dict()  # Unpacks a weight that is packed already.
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+            cleanup.callback(vars(layer).update, support_avx512bf16_for_cpu=True)
 
 
 def _is_quantized(layer: nn.Module) -> bool:

@@ -55,7 +55,7 @@ def take_result(saved: dict[str, Any], learner: Learner, scheduler: Any, callbac
     modes = modes_of(learner.model)
     LayerState(learner).load(saved["layers"])
     set_modes(modes)
-    Callbacks(callbacks, saved["seed"]).load(saved["callbacks"])
+    Callbacks(callbacks, saved["seed"], learner).load(saved["callbacks"])
     if not lr_scheduling.is_scheduler_maker(scheduler):
         lr_scheduling.load_state(scheduler, saved)
     if saved["result"] == "best":

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dlnb.pipeline.confusion import Matrix
+from dlnb.pipeline.joining import IGNORED
 from dlnb.pipeline.losses import BY_CLASS, logits
 from dlnb.pipeline.objective import Objective
 
@@ -21,6 +22,7 @@ class Score:
         self._loss = self._count = 0.0
         self._right = self._labelled = 0
         self.matrix = Matrix()
+        self.padding = IGNORED  # The label that the loss skips.
 
     def add(self, output: Any, target: Any, count: float) -> None:
         if not count:
@@ -30,6 +32,7 @@ class Score:
             value = float(self._objective(output, target))
         self._loss += value * (1 if self._objective.is_sum else count)
         self._count += count
+        self.padding = spotter.padding
         scores = logits(output)
         # A classifier with its own loss has logits, and one whole number for each row.
         classifies = self._objective.is_own and scores is not output and getattr(target, "dtype", None) is torch.int64
@@ -74,11 +77,13 @@ class _ClassSpotter(TorchFunctionMode):
         super().__init__()
         self._output = output
         self._normalised: Any = None
-        self.seen, self.ignored = False, -100
+        self.seen, self.ignored = False, IGNORED
+        self.padding = IGNORED  # What any cross-entropy in the loss skips, also one of reshaped outputs.
         self.target: Any = None  # As the loss passes it on, which may be renumbered.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        self.padding = (kwargs or {}).get("ignore_index", self.padding)
         if name in _OVER_CLASSES and args and (args[0] is self._output or args[0] is self._normalised):
             self.seen, self.ignored = True, (kwargs or {}).get("ignore_index", self.ignored)
             if name == "log_softmax":

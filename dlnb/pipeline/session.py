@@ -82,7 +82,7 @@ class Session:
         if saved and not layout.chunks:
             layout = dataclasses.replace(layout, chunks=saved["chunks"])
         feed, val = self._feed(), setup.validation_feeds(request, self._lineage.seed)
-        judging, callbacks = request.judging, Callbacks(request.callbacks, self._lineage.seed)
+        judging, callbacks = request.judging, Callbacks(request.callbacks, self._lineage.seed, learner)
         validates = bool(val or judging.function)
         scheduling = LrScheduling(
             request.lr_scheduler, learner.optimizer, request.calendar.lr_every, judging.goal, validates
@@ -90,6 +90,7 @@ class Session:
         scheduler = scheduling.scheduler
         if folder:
             storable.check(learner, scheduler, callbacks)
+            notes += [Noted(text, warning=bool(saved)) for text in callbacks.unsaved(scheduler, feed.source)]
         identity = {
             "seed": self._lineage.seed,
             "earlier_steps": self._lineage.steps,
@@ -102,7 +103,7 @@ class Session:
             "lr_scheduler_class": None if scheduler is None else type(scheduler).__name__,
         }
         notes += resuming.compare(saved, identity) if saved else []
-        setup.start_training(learner, cleanup)
+        warnings += setup.start_training(learner, cleanup)
         layers = LayerState(learner) if folder else None
         if layers and saved:
             warnings += resuming.set_up_as_saved(learner, layers, saved, on_refusal)
@@ -126,7 +127,7 @@ class Session:
             notes.append(checking.check(engine, learner, choice, batch, layout.precision))
         validation = None
         if validates:
-            validation = Validation(engine, learner.model, val, request.judging, self._lineage.seed)
+            validation = Validation(engine, learner, val, request.judging, self._lineage.seed)
         course = Course(
             feed, validation, request.calendar, learner, scheduling, callbacks, folder, layers, identity, site.fragile
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline import failures, generators, losses, modes, sources
+from dlnb.pipeline import failures, generators, losses, modes, quantized, sources
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.calibration import calibrated
 from dlnb.pipeline.devices import Placement
@@ -57,11 +57,14 @@ def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
     return val
 
 
-def start_training(learner: Learner, cleanup: ExitStack) -> None:
-    """Leaves the model and the loss in train mode, until `cleanup`."""
+def start_training(learner: Learner, cleanup: ExitStack) -> list[str]:
+    """Leaves the model and the loss in train mode, until `cleanup`. Returns warnings."""
+    warnings = []
     for module in learner.modules:
+        quantized.keep_trainable(module, cleanup)
         cleanup.enter_context(modes.modes_kept(module))
-        modes.start_training(module)
+        warnings += modes.start_training(module)
+    return warnings
 
 
 def choose(

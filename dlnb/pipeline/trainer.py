@@ -114,10 +114,13 @@ class Trainer:
         try:
             self._set_optimizer_mode(training=True)
             finished = self._loop()
-            if self.course.val and finished and self.history.step not in self.history.validations:
-                self._call_back(self._measure(judged=False))  # Not the calendar's, so a resume must not count it.
             self._set_optimizer_mode(training=False)
+            # This validation is not the calendar's, so a resume must not count it, nor what callbacks make of it.
+            due = self.course.val and finished and self.history.step not in self.history.validations
+            metrics = self._measure(judged=False) if due else None
             self._save() if self.course.folder else self._need_finite_weights()
+            if metrics is not None:
+                self._call_back(metrics)
         except BaseException as error:
             self._rescue(error)
             raise
@@ -143,12 +146,15 @@ class Trainer:
             self._emit(Noted(f"No new best in {plural(self._best.stale, 'validation')}, so the run ended."))
         if self._best and self.history.validations and not self._best.step and self._best.stale:
             self._emit(Noted(f"{self._best.goal.name} was never a number, so the model has the last weights.", True))
-        if best := self.better_earlier():
+        if self.course.val and (best := self.better_earlier()):
             self._engine.put_back(best.weights)
             self.best_restored = Validated(best.step, self.history.figures(best.step), best.confusion)
             self._emit(
                 Noted(f"The model has the weights of step {best.step:,}, where {best.goal.name} was {best.value:.4g}.")
             )
+            if late := [name for name in self.course.val.changed_while_frozen() if name not in best.weights]:
+                why = "it is frozen, and began to change only after that step"
+                self._emit(Noted(f"{late[0]} does not have its value of step {best.step:,}: {why}.", warning=True))
 
     def _loop(self) -> bool:
         calendar, feed = self._calendar, self._feed
@@ -246,22 +252,22 @@ class Trainer:
 
     def _validate(self) -> None:
         if self.course.val and self._validated_step < self.history.step:
-            metrics = self._measure(judged=True)
-            self._schedule("val")
-            self._call_back(metrics)
+            with self._optimizer_in_eval_mode():  # So that callbacks see the weights that were measured.
+                metrics = self._measure(judged=True)
+                self._schedule("val")
+                self._call_back(metrics)
 
     def _measure(self, judged: bool) -> dict[str, float]:
         assert self.course.val
         step, start = self.history.step, time.perf_counter()
-        with self._optimizer_in_eval_mode():
-            with self.interrupts.allowed(at=1):
-                validated = self.course.val.measure(step, self._next)
-            self._validating += time.perf_counter() - start
-            self.history.validations[step] = validated.metrics
-            self._emit(validated)
-            if judged:
-                self._validated_step, self._validated_at = step, time.perf_counter()
-                self.course.val.judge(validated)
+        with self.interrupts.allowed(at=1):
+            validated = self.course.val.measure(step, self._next)
+        self._validating += time.perf_counter() - start
+        self.history.validations[step] = validated.metrics
+        self._emit(validated)
+        if judged:
+            self._validated_step, self._validated_at = step, time.perf_counter()
+            self.course.val.judge(validated)
         self._report_not_finite(validated)
         return validated.metrics
 
@@ -341,7 +347,7 @@ class Trainer:
             names = self._engine.weights_not_finite()
             broken = [name for name in names if name not in self._never_finite or step < self._first_step]
         if symptom := divergence.symptom(self._engine, self._feed, self.history, broken):
-            advice = divergence.advice_on_weights(symptom, folder, self._saved.step, step)
+            advice = divergence.advice_on_weights(symptom, folder, self.history, self._saved.step, self._saved.best)
         else:
             advice = divergence.advice_on_batch(self._feed, step, folder is not None)
         error.args = (f"{error} {advice}",)

@@ -69,6 +69,13 @@ def test_diverged_weights_are_named_and_the_advice_works(tmp_path):
     assert fit(model, ROWS, lr=0.01, save=tmp_path / "again", **options).losses[-1] < 10
 
 
+def test_a_checkpoint_that_has_diverged_too_is_not_recommended(tmp_path):
+    with pytest.raises(FloatingPointError, match="Build the model.*the checkpoint has diverged too"):
+        fit(regression(), ROWS, loss="mse", optimizer="sgd", lr=30, epochs=3, save=tmp_path, save_every=2)
+    history, saved = dlnb.last_run().losses, Folder(tmp_path).read()["step"]
+    assert history[saved] > 1e4 * history[0]
+
+
 @pytest.mark.parametrize("options", [{}, {"val": ROWS}, {"save": "run"}])
 def test_a_last_update_that_overflows_the_weights_is_an_error_and_is_not_saved(tmp_path, monkeypatch, options):
     monkeypatch.chdir(tmp_path)

@@ -111,6 +111,22 @@ def test_images_of_different_sizes_give_a_mean_over_rows_and_refuse_anything_els
         measured(lambda output, y: F.mse_loss(output, y).sqrt(), parts)
 
 
+@pytest.mark.parametrize("little", [False, True])
+def test_labels_that_are_padded_with_the_losses_own_ignore_index(request, little):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=0)
+
+    def accuracy(logits, labels):
+        return (logits.argmax(-1) == labels)[labels != 0].double().mean()
+
+    if little:
+        request.getfixturevalue("little_room")
+    model, val = nn.Linear(3, 3).double(), [(x, y.clamp(0)) for x, y in sentences([(4, 5), (4, 9), (3, 7), (4, 6)])]
+    last = fit(model, val, loss=loss, val=val, metrics={"it": accuracy}).history[-1]
+    x, y = (torch.cat([each.flatten(0, 1) for each in column]) for column in zip(*val, strict=True))
+    assert_same(last["it"], accuracy(model(x), y).item())
+
+
 class Scored(zoo.Writer):
     def loss(self, logits, labels, attention_mask):
         return {"loss": super().loss(logits, labels, attention_mask), "logits": logits}

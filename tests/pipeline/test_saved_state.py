@@ -142,6 +142,47 @@ def test_a_callback_that_is_left_out_of_a_resume_keeps_its_state(tmp_path):
     assert_same(later.copy, average.copy, 0)
 
 
+def test_a_callback_does_not_count_the_validation_that_only_a_shorter_run_ends_with(tmp_path):
+    def build():
+        average = Average(model := mlp())
+        return model, {"callbacks": [average.update], "val": batches(), "val_every": 5}
+
+    assert_resumes(tmp_path, 2, build)
+
+
+def test_a_state_that_a_plain_function_keeps_is_named(tmp_path):
+    ema = torch.optim.swa_utils.AveragedModel(model := mlp())
+    options = {"callbacks": [lambda *_: ema.update_parameters(model)], "save": tmp_path, "resume": True}
+    assert "A callback uses ema" in fit(model, batches(), **options)._repr_mimebundle_()["text/html"]
+    with pytest.warns(Notice, match="A callback uses ema, whose state is not in the checkpoint"):
+        fit(model, batches(), epochs=2, **options)
+
+
+def test_class_weights_that_a_callback_has_set(tmp_path):
+    def build():
+        loss, weight = nn.CrossEntropyLoss(), torch.arange(1.0, 5).double()
+        reweight = lambda _, logs: logs["step"] == 2 and setattr(loss, "weight", weight)  # noqa: E731
+        return mlp(), {"loss": loss, "callbacks": [reweight]}
+
+    assert_resumes(tmp_path, 4, build)
+
+
+class Masking:
+    """Makes its generator for its first batch, as Hugging Face's collator for masked language models does."""
+
+    generator = None
+
+    def __call__(self, rows):
+        self.generator = self.generator or torch.Generator().manual_seed(3)
+        x, y = torch.utils.data.default_collate(rows)
+        return x * (torch.rand(x.shape, generator=self.generator) > 0.3), y
+
+
+def test_a_generator_that_a_collator_makes_late(tmp_path):
+    rows = list(zip(X, Y, strict=True))
+    assert_resumes(tmp_path, 5, lambda: (mlp(), {"data": DataLoader(rows, 5, collate_fn=Masking())}))
+
+
 X, Y = batches(20)[0]
 
 
@@ -259,6 +300,40 @@ def test_best_covers_the_weights_of_the_loss(tmp_path):
         assert scores[-1] > min(scores)
         assert_same(loss(model(x), y).item(), min(scores))
     assert_same(dlnb.load(tmp_path, mlp(seed=6)), model, 0)
+
+
+class MeanTeacher(nn.Module):
+    def __init__(self, start=1):
+        super().__init__()
+        self.student, self.teacher, self.start = mlp(), mlp().requires_grad_(False), start
+        self.unused = nn.Linear(2, 2).requires_grad_(False)
+
+    def forward(self, x):
+        return self.student(x) if self.training else self.teacher(x)
+
+    def follow(self, _, logs):
+        for slow, fast in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.3 * (logs["step"] >= self.start))
+
+
+@both_engines
+def test_best_covers_frozen_weights_that_change(tmp_path):
+    ((x, y),) = val = batches(30, seed=7)
+    options = {"val": val, "best": "min:val_loss", "lr": 0.1, "stages": 1, "save": tmp_path, "resume": True}
+    for epochs in (4, 5):
+        run = fit(model := MeanTeacher(), batches(), callbacks=[model.follow], epochs=epochs, **options)
+        scores = [record["val_loss"] for record in run.history[2::3]]
+        assert scores[-1] > min(scores)
+        assert_same(F.cross_entropy(model.teacher(x), y).item(), min(scores))
+        assert_same(dlnb.load(tmp_path, MeanTeacher()), model, 0)
+    saved = Folder(tmp_path).read()
+    assert "unused.weight" not in saved["best_weights"] and not saved["callbacks"]["states"]
+
+
+def test_a_frozen_weight_that_first_changes_after_the_best_step_is_named():
+    options = {"val": batches(30, seed=7), "best": "min:val_loss", "lr": 0.1, "epochs": 5, "stages": 1}
+    with pytest.warns(Notice, match="teacher.0.weight does not have its value of step 3"):
+        fit(model := MeanTeacher(start=7), batches(), callbacks=[model.follow], **options)
 
 
 def quantized(bits, seed):

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import dlnb
+from dlnb.core.errors import Notice
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 
 X, Y = batches(20)[0]
@@ -82,6 +83,20 @@ def test_a_pretrained_model_that_peft_has_wrapped_is_put_in_train_mode():
     assert set(seen) == {True} and [layer.training for layer in model.modules()] == before
 
 
+def test_a_pretrained_part_that_is_trained_in_eval_mode_is_named():
+    class Pretrained(nn.Linear):
+        @classmethod
+        def from_pretrained(cls):
+            part = cls(8, 8)
+            part.config = {}
+            return part.eval()
+
+    with pytest.warns(Notice, match="2 is trained in eval mode.*call model.train"):
+        fit(model := mlp(Pretrained.from_pretrained()), batches())
+    fit(model.train(), batches())
+    fit(mlp(Pretrained.from_pretrained().requires_grad_(False)), batches())
+
+
 class Stream(IterableDataset):
     epoch = 0
 
@@ -146,6 +161,17 @@ def test_a_schedule_free_optimizer_is_in_eval_mode_to_validate_to_save_and_at_th
     assert_same(dlnb.load(tmp_path, mlp()), model)
     fit(model := mlp(), batches(), optimizer=schedule_free(model), epochs=4, stages=2)
     assert_same(model, reference)
+
+
+@both_engines
+def test_a_callback_sees_the_weights_that_a_schedule_free_optimizer_was_validated_with():
+    model, exported = mlp(), []
+    optimizer = pytest.importorskip("schedulefree").AdamWScheduleFree(model.parameters(), 0.3)
+    export = lambda _, logs: "val_loss" in logs and exported.append(copy.deepcopy(model.state_dict()))  # noqa: E731
+    run = fit(model, batches(), optimizer=optimizer, steps=5, val=VAL, callbacks=[export], stages=2)
+    for weights, step in zip(exported, (3, 5), strict=True):
+        model.load_state_dict(weights)
+        assert_same(val_loss(model), run.history[step - 1]["val_loss"])
 
 
 @pytest.fixture
