@@ -7,9 +7,8 @@ from dlnb.core.errors import Error
 
 if TYPE_CHECKING:
     from dlnb.kernels.api import bincount, confusion_matrix
-    from dlnb.pipeline.api import fit, load, plan
+    from dlnb.pipeline.api import fit, last_run, load, plan
     from dlnb.pipeline.gpipe import GPipe
-    from dlnb.pipeline.run import last_run
     from dlnb.profiler.api import profile
 
 __version__ = "0.2.0.dev0"
@@ -20,7 +19,7 @@ _HOMES = {
     "bincount": "kernels.api",
     "confusion_matrix": "kernels.api",
     "fit": "pipeline.api",
-    "last_run": "pipeline.run",
+    "last_run": "pipeline.api",
     "load": "pipeline.api",
     "plan": "pipeline.api",
     "profile": "profiler.api",

@@ -1,9 +1,11 @@
-"""Where dlnb keeps what outlives a kernel."""
+"""The folder of dlnb's code, and the folder where it keeps what outlives a kernel."""
 
 import os
 from pathlib import Path
 
 import platformdirs
+
+PACKAGE = Path(__file__).parents[1]
 
 
 def state_folder() -> Path:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import Mismatch
-from dlnb.kernels import devices, faults, trust
+from dlnb.kernels import as_numpy, faults, trust
 from dlnb.kernels.job import DROP_NEGATIVE, DROP_OUTSIDE, RAISE, Job
 from dlnb.kernels.request import Bins
 from dlnb.machine.memory import free_on
@@ -20,7 +20,7 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None)
     job = Job(values, amounts, mode=mode)
 
     def explain() -> str:
-        array = devices.array(input)
+        array = as_numpy.array(input)
         return faults.blame(array, faults.survey(array, bins), bins)
 
     table, length = _count(job, bins, explain)
@@ -29,7 +29,7 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None)
     else:
         result = table.view(*input.shape[:dim], *input.shape[dim + 1 :], length).movedim(-1, dim).contiguous()
     if weights is not None and mode != DROP_OUTSIDE and _may_overflow(weights):
-        faults.check_sums(devices.array(result), devices.array(bincount(input, weights.double(), bins, dim)))
+        faults.check_sums(as_numpy.array(result), as_numpy.array(bincount(input, weights.double(), bins, dim)))
     return result
 
 
@@ -38,7 +38,7 @@ def confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None) -> 
     table, length = _count(
         Job(values, predicted=columns),
         bins,
-        lambda: faults.survey_pairs(devices.array(target), devices.array(predicted), bins)[1](),
+        lambda: faults.survey_pairs(as_numpy.array(target), as_numpy.array(predicted), bins)[1](),
     )
     return table.view(length, length)
 

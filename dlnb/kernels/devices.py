@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from dlnb.kernels import arrays, cpu
+from dlnb.kernels.as_numpy import array
 from dlnb.kernels.request import Bins
-from dlnb.kernels.tiles import BFLOAT16, Array
 
 
 def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None, wide: bool = False) -> Tensor:
@@ -34,14 +34,3 @@ def result_type(weights: Tensor | None) -> torch.dtype:
     if weights is None or not weights.is_floating_point():
         return torch.int64
     return torch.float64 if weights.dtype == torch.float64 else torch.float32
-
-
-def array(tensor: Tensor) -> Array:
-    """A view, if the tensor is on the CPU."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    try:
-        return tensor.numpy()
-    except (TypeError, RuntimeError):  # Elsewhere, in a graph, or of an 8-bit float type.
-        tiny = tensor.is_floating_point() and tensor.itemsize == 1
-        return (tensor.float() if tiny else tensor).numpy(force=True)

@@ -125,11 +125,11 @@ class Targets:
 
     def _array(self, labels: Any, name: str) -> Array:
         if is_tensor(labels):
-            from dlnb.kernels import devices, tensors
+            from dlnb.kernels import as_numpy, tensors
 
             tensors.check(labels, name)
             self.device = labels.device
-            return devices.array(labels)
+            return as_numpy.array(labels)
         if _is_nested(labels):
             pieces = [piece for each in labels if (piece := self._array(each, name)).size] or [np.zeros(0, np.int64)]
             if len({piece.dtype.kind in "OUT" for piece in pieces}) > 1:  # NumPy would make texts of the numbers.

@@ -9,7 +9,7 @@ from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_
 from torch.autograd import forward_ad
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.kernels import arrays, devices, faults, operators, quick, request
+from dlnb.kernels import arrays, as_numpy, devices, faults, operators, quick, request
 from dlnb.kernels.request import Bins
 
 
@@ -18,7 +18,7 @@ def bincount(input: Tensor, weights: Any, bins: Bins, dim: Any, out: Any) -> Ten
         return result
     check(input, "input")
     if out is None and _joins(input, weights):
-        return torch.from_numpy(arrays.bincount(devices.array(input), weights, bins, dim, None))
+        return torch.from_numpy(arrays.bincount(as_numpy.array(input), weights, bins, dim, None))
     if weights is not None:
         weights = _beside(weights, "weights", input, "input")
         request.check_weights(input.shape, weights.shape)
@@ -44,12 +44,12 @@ def confusion_matrix(target: Any, predicted: Any, classes: int | None) -> Tensor
     if isinstance(target, Tensor):
         check(target, "target")
         if _joins(target, predicted):
-            return torch.from_numpy(arrays.confusion_matrix(devices.array(target), predicted, classes))
+            return torch.from_numpy(arrays.confusion_matrix(as_numpy.array(target), predicted, classes))
         predicted = _beside(predicted, "predicted", target, "target")
     else:
         check(predicted, "predicted")
         if _joins(predicted, target):
-            return torch.from_numpy(arrays.confusion_matrix(target, devices.array(predicted), classes))
+            return torch.from_numpy(arrays.confusion_matrix(target, as_numpy.array(predicted), classes))
         target = _beside(target, "target", predicted, "predicted")
     request.check_pair(target.shape, predicted.shape)
     if _eager(target, predicted):

@@ -1,4 +1,4 @@
-"""`dlnb.fit`, `dlnb.plan` and `dlnb.load`."""
+"""`dlnb.fit`, `dlnb.plan`, `dlnb.load` and `dlnb.last_run`."""
 
 import inspect
 import os
@@ -14,7 +14,7 @@ from dlnb.pipeline.checkpoint import Folder
 from dlnb.pipeline.plan import Plan
 from dlnb.pipeline.preview import preview
 from dlnb.pipeline.request import Request
-from dlnb.pipeline.run import Run
+from dlnb.pipeline.run import Run, latest
 from dlnb.pipeline.session import Session
 from dlnb.pipeline.view import View
 
@@ -165,3 +165,16 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
     learner.load_weights(model, weights)
     unsaved.note(model, bucket or folder.path)
     return model
+
+
+def last_run(place: Any = None) -> Run | None:
+    """The run that began most recently, even if it was interrupted or failed. None before the first.
+
+    With a `place`, it is a detached job: the one that is running on that cluster or else its last, or the one that
+    saved to that s3:// folder.
+    """
+    if place is None:
+        return latest()
+    from dlnb.pipeline.detached.follower import find
+
+    return find(place)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from dlnb.pipeline.sources import GENERATORS, get_state
+from dlnb.pipeline.generators import GENERATORS, get_state
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 _ATOMS = frozenset([type(None), bool, int, str, bytes])

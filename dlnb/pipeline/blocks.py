@@ -12,6 +12,7 @@ from torch import nn
 from dlnb.pipeline import skip
 from dlnb.pipeline.anywhere import anywhere
 from dlnb.pipeline.batch import Batch
+from dlnb.pipeline.hooks import has_hooks
 from dlnb.pipeline.trees import map_tensors
 
 # All that later blocks need. The first block gets "inputs" and "keywords", and the last gives "output".
@@ -80,10 +81,6 @@ def protected(values: Values) -> Values:
     """Work in place is refused on a leaf, would spoil a recomputation's input, and would change the user's data."""
     # A traced block knows which of its inputs it writes to.
     return dict(values if "program" in values else map_tensors(torch.clone, values))
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
 def _next_layer(layer: nn.Module, values: Values) -> Values:

@@ -12,12 +12,12 @@ from dlnb.pipeline.anywhere import anywhere
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.blocks import unsplit
 from dlnb.pipeline.closeness import tolerance
+from dlnb.pipeline.devices import autocast
 from dlnb.pipeline.draws import Stilled
 from dlnb.pipeline.engine import Engine
 from dlnb.pipeline.failures import located
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.planner import Choice
-from dlnb.pipeline.stage import autocast
 from dlnb.pipeline.steady import steady
 from dlnb.pipeline.trees import copied
 

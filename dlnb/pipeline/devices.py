@@ -1,6 +1,7 @@
 """Which devices there are, and moving a model onto them and back."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -121,3 +122,10 @@ def _relocate(tensor: Tensor, device: torch.device) -> None:
     else:
         is_weight = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(moved, tensor.requires_grad) if is_weight else moved)
+
+
+def autocast(device: torch.device, precision: torch.dtype | None) -> AbstractContextManager[Any]:
+    if precision is None:
+        return nullcontext()
+    # A cached cast would tie the graphs of two chunks together.
+    return torch.autocast(device.type, precision, cache_enabled=False)

@@ -12,12 +12,12 @@ import torch
 from dlnb.core.events import Span, Validated
 from dlnb.pipeline.anywhere import anywhere
 from dlnb.pipeline.batch import Batch
+from dlnb.pipeline.devices import autocast
 from dlnb.pipeline.draws import Draws, Guard
 from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.losses import is_stock
 from dlnb.pipeline.modes import modes_of, set_modes
 from dlnb.pipeline.planner import Choice
-from dlnb.pipeline.stage import autocast
 from dlnb.pipeline.traceless import untouched
 from dlnb.pipeline.update import LossScale, not_finite
 

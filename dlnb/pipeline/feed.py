@@ -104,7 +104,7 @@ class Feed:
     def random_state(self) -> dict[str, Any]:
         with self._stream or nullcontext():
             shared = generators.capture()
-        own = {path: sources.get_state(item) for path, item in sources.own_generators(self.source).items()}
+        own = {path: generators.get_state(item) for path, item in sources.own_generators(self.source).items()}
         return {"shared": shared, "own": own, "warm": getattr(self.source, "_iterator", None) is not None}
 
     def set_random_state(self, state: dict[str, Any]) -> None:
@@ -118,7 +118,7 @@ class Feed:
             generators.restore(state["shared"])
         for path, generator in sources.own_generators(self.source).items():
             if path in state["own"]:
-                sources.set_state(generator, state["own"][path])
+                generators.set_state(generator, state["own"][path])
 
     def position(self) -> dict[str, Any]:
         now = self._state()

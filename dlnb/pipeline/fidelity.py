@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dlnb.core.home import PACKAGE
 from dlnb.pipeline import attributes, generators, graphs
 from dlnb.pipeline.batchnorm import batch_norms
-from dlnb.pipeline.blocks import has_hooks
 from dlnb.pipeline.buffers import Buffers
 from dlnb.pipeline.closeness import close
 from dlnb.pipeline.draws import PrivateGenerators
+from dlnb.pipeline.hooks import has_hooks
 from dlnb.pipeline.trace import Untraceable
 from dlnb.pipeline.traceless import Vault
 from dlnb.pipeline.trees import tensors
 
-_OURS = tuple(str(Path(module).parent) for module in (torch.__file__, __file__))
+_OURS = (*torch.__path__, str(PACKAGE))
 
 
 def check_hooks(model: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""The process-wide random generators of torch, Python and NumPy."""
+"""Saves and restores the random generators of torch, Python and NumPy."""
 
 import hashlib
 import random
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 State = dict[str, Any]
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def mix(*key: object) -> int:
@@ -90,3 +91,18 @@ class Stream:
         if not self._depth:
             self.state = capture()
             restore(self._outside)
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

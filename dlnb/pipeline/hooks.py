@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @contextmanager
@@ -29,3 +29,7 @@ def deferred(weights: Iterable[Tensor]) -> Iterator[None]:
         if weight.grad is not None:
             gradient, weight.grad = weight.grad, None
             weight.backward(gradient)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from dlnb.core.events import Validated
 from dlnb.pipeline.batch import Batch, join
+from dlnb.pipeline.devices import autocast
 from dlnb.pipeline.failures import located
 from dlnb.pipeline.joining import Part
 from dlnb.pipeline.metrics import Tally
 from dlnb.pipeline.objective import Objective
 from dlnb.pipeline.passes import Forward
 from dlnb.pipeline.scoring import Score
-from dlnb.pipeline.stage import Conditions, autocast
+from dlnb.pipeline.stage import Conditions
 from dlnb.pipeline.trees import map_tensors
 
 

@@ -18,8 +18,8 @@ from dlnb.core.errors import BadType
 from dlnb.pipeline import attributes, devices, losses
 from dlnb.pipeline.digests import digest_of, exact_digest
 from dlnb.pipeline.encoding import Encoder
+from dlnb.pipeline.generators import GENERATORS, get_state, set_state
 from dlnb.pipeline.learner import LOSS, Learner
-from dlnb.pipeline.sources import GENERATORS, get_state, set_state
 from dlnb.pipeline.trees import map_tensors, tensors
 
 _CONTAINERS = (list, dict, set, deque)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dlnb.core.errors import BadType, BadValue, one_of
-from dlnb.pipeline.blocks import has_hooks
+from dlnb.pipeline.hooks import has_hooks
 
 Loss = Callable[[Any, Any], Any]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dlnb.pipeline import plan, schedule
-from dlnb.pipeline.run import last_run
+from dlnb.pipeline.run import latest
 from dlnb.ui import statement
 from dlnb.ui.line import Flag
 from dlnb.ui.magic import PROGRESS, Magic
@@ -101,12 +101,12 @@ def _fit(*args: Any, plan: bool = False, **keywords: Any) -> Any:
 
     if plan:
         return api.plan(*args, **keywords)
-    running, earlier = statement.current(), last_run()
+    running, earlier = statement.current(), latest()
     try:
         return api.fit(*args, **keywords)
     except BaseException:
         # The error must go on, to stop Run All. But the variable must not be left with the run before this one.
-        if running and (run := last_run()) and run is not earlier and run.status != "running":
+        if running and (run := latest()) and run is not earlier and run.status != "running":
             running.assign(run)
         raise
 

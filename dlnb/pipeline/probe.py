@@ -11,10 +11,10 @@ from dlnb.pipeline import draws, generators
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.blocks import Block, Blocks, Values, protected, unsplit
 from dlnb.pipeline.buffers import Buffers
+from dlnb.pipeline.devices import autocast
 from dlnb.pipeline.failures import located
 from dlnb.pipeline.plan import ranges
 from dlnb.pipeline.sharing import Sharing
-from dlnb.pipeline.stage import autocast
 from dlnb.pipeline.trees import map_tensors
 
 

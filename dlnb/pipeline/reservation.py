@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dlnb.core.errors import Busy
 from dlnb.pipeline.learner import Learner
-from dlnb.pipeline.run import Run, last_run
+from dlnb.pipeline.run import Run, latest
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ def reserve(learner: Learner, cleanup: ExitStack) -> Reservation:
                 other.run._join()
             if other in _held:
                 earlier = "press Stop in its view, or call stop() on the run that its line gave, which Out may hold"
-                how = "dlnb.last_run().stop()" if other.run is last_run() else earlier
+                how = "dlnb.last_run().stop()" if other.run is latest() else earlier
                 raise Busy(f"Another run is training this model. Wait for it, or end it: {how}.")
     cleanup.callback(_held.discard, own)  # First, so that no interrupt can leave it held.
     _held.add(own)

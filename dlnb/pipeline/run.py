@@ -19,17 +19,9 @@ if TYPE_CHECKING:
 _last: "Run | None" = None
 
 
-def last_run(place: Any = None) -> "Run | None":
-    """The run that began most recently, even if it was interrupted or failed. None before the first.
-
-    With a `place`, it is a detached job: the one that is running on that cluster or else its last, or the one that
-    saved to that s3:// folder.
-    """
-    if place is None:
-        return _last
-    from dlnb.pipeline.detached.follower import find
-
-    return find(place)
+def latest() -> "Run | None":
+    """The run of this process that began most recently."""
+    return _last
 
 
 class Run:

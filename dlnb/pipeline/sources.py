@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from dlnb.core.errors import BadType, BadValue
+from dlnb.pipeline.generators import GENERATORS
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _HELD: dict[int, tuple[Any, Any]] = {}
 
 
@@ -107,21 +107,6 @@ def own_generators(source: Any) -> dict[str, Any]:
         for name, value in getattr(part, "__dict__", {}).items()
         if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
     }
-
-
-def get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def _loader(dataset: Any, batch_size: int, shuffle: torch.Generator | None) -> Iterable[Any]:

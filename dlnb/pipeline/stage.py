@@ -1,10 +1,9 @@
 """One stage's forward and backward pass over one chunk."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,17 +12,11 @@ from dlnb.pipeline import graphs
 from dlnb.pipeline.batchnorm import Statistics
 from dlnb.pipeline.blocks import Block, Values, protected
 from dlnb.pipeline.buffers import Buffers
+from dlnb.pipeline.devices import autocast
 from dlnb.pipeline.draws import Draws, Guard, PrivateGenerators
 from dlnb.pipeline.graphs import Gradients
 from dlnb.pipeline.plan import ranges
 from dlnb.pipeline.trees import detach, map_tensors, tensors
-
-
-def autocast(device: torch.device, precision: torch.dtype | None) -> AbstractContextManager[Any]:
-    if precision is None:
-        return nullcontext()
-    # A cached cast would tie the graphs of two chunks together.
-    return torch.autocast(device.type, precision, cache_enabled=False)
 
 
 @dataclass(frozen=True)

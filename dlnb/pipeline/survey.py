@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from dlnb.pipeline import attributes, generators
 from dlnb.pipeline.batch import Batch, join
 from dlnb.pipeline.batchnorm import batch_norms
-from dlnb.pipeline.blocks import Block, Values, has_hooks
+from dlnb.pipeline.blocks import Block, Values
 from dlnb.pipeline.buffers import Buffers
 from dlnb.pipeline.closeness import close
 from dlnb.pipeline.devices import is_out_of_memory
 from dlnb.pipeline.draws import Guard, PrivateGenerators
+from dlnb.pipeline.hooks import has_hooks
 from dlnb.pipeline.losses import is_stock
 from dlnb.pipeline.modes import modes_kept
 from dlnb.pipeline.objective import Objective

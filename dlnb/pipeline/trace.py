@@ -17,8 +17,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from dlnb.pipeline import intercept
 from dlnb.pipeline.batchnorm import batch_norms
 from dlnb.pipeline.blocks import Values, unsplit
-from dlnb.pipeline.devices import CPU, own_tensors
-from dlnb.pipeline.stage import autocast
+from dlnb.pipeline.devices import CPU, autocast, own_tensors
 from dlnb.pipeline.trees import map_tensors, tensors
 
 PREFIX = "model."  # Of the model's own names, inside the wrapper that is exported.

@@ -13,8 +13,7 @@ from dlnb.pipeline import attributes, cutting, fidelity, generators, trace
 from dlnb.pipeline.batch import Batch
 from dlnb.pipeline.blocks import Block, Blocks, Values, unsplit
 from dlnb.pipeline.cutting import Piece
-from dlnb.pipeline.devices import is_out_of_memory, own_tensors
-from dlnb.pipeline.stage import autocast
+from dlnb.pipeline.devices import autocast, is_out_of_memory, own_tensors
 from dlnb.pipeline.trace import Shapes, Trace, Untraceable
 from dlnb.pipeline.traceless import awakened, untouched
 from dlnb.pipeline.trees import copied, map_tensors, tensors

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from dlnb.pipeline.attributes import plain
 from dlnb.pipeline.buffers import Buffers
+from dlnb.pipeline.generators import GENERATORS, get_state, set_state
 from dlnb.pipeline.hooks import suspended
-from dlnb.pipeline.sources import GENERATORS, get_state, set_state
 from dlnb.pipeline.trees import tensors, written
 
 

@@ -1,6 +1,5 @@
 """`engine` and `on`: where a run's stages are. Nothing of the processes is imported unless they are asked for."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,10 +23,9 @@ from dlnb.pipeline.threads import ThreadsEngine
 from dlnb.pipeline.trainer import Trainer
 
 if TYPE_CHECKING:
+    from dlnb.pipeline.distributed.site import Processes, Replan
     from dlnb.workers.cluster import Cluster
     from dlnb.workers.crew import Crew
-
-Replan = Callable[[Layout, Batch], Choice]
 
 
 @dataclass(frozen=True)
@@ -58,16 +56,16 @@ class Venue:
             )
         return cls(True, listing.attach(given.on, events.ignore) if isinstance(given.on, str) else given.on)
 
-    def open(self, layout: Layout, emit: Emit, cleanup: ExitStack) -> "Site":
+    def open(self, layout: Layout, emit: Emit, cleanup: ExitStack) -> "Site | Processes":
         if not self.processes:
             return Site()
         from dlnb.pipeline.distributed.site import Processes
 
-        return Processes(self, layout, emit, cleanup)
+        return Processes(self.cluster, self.crew, self.spill, layout, emit, cleanup)
 
 
 class Site:
-    """A venue during one call. This one is the kernel itself."""
+    """Runs the stages in this process. `Processes` has the same methods."""
 
     fragile = False  # Its stages may be lost, and the run go on.
 
@@ -83,7 +81,7 @@ class Site:
     ) -> Engine:
         return ThreadsEngine(learner, choice, numerics, placement)
 
-    def ready(self, trainer: Trainer, batch: Batch, replan: Replan) -> list[Noted]:
+    def ready(self, trainer: Trainer, batch: Batch, replan: "Replan") -> list[Noted]:
         """The last moment for a refusal."""
         return []
 

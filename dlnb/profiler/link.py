@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from dlnb.core.home import PACKAGE
 from dlnb.machine.processes import SAMPLER
 from dlnb.profiler import archive, records
 from dlnb.profiler.records import Facts, Record
@@ -32,7 +33,7 @@ class Link:
     def __init__(self, origin: float, interval: float, facts: dict[str, Any]) -> None:
         # The user's own files must not shadow a module, as a random.py beside their script would.
         libraries = [path for path in sys.path if isinstance(path, str) and path.startswith(_PREFIXES)]
-        imports = [*libraries, *(path for path in sys.path if isinstance(path, str)), str(Path(__file__).parents[2])]
+        imports = [*libraries, *(path for path in sys.path if isinstance(path, str)), str(PACKAGE.parent)]
         self._process: subprocess.Popen[bytes] | None = None
         self._sampler: psutil.Process | None = None
         self._fault = ""

@@ -74,13 +74,3 @@ def slots(args: Any, keywords: Any) -> tuple[list[Any], Callable[[Any], Any]]:
         return keras.tree.pack_sequence_as((args, keywords), [given.get(n, each) for n, each in enumerate(flat)])
 
     return [flat[place] for place in places], fill
-
-
-def current() -> Backend:
-    if keras.backend.backend() == "jax":
-        from dlnb.tpu import on_jax
-
-        return on_jax
-    from dlnb.tpu import on_tensorflow
-
-    return on_tensorflow

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlnb.core.errors import Error
-from dlnb.tpu import backend, compiler, fingerprint, hosted, models, rules, samples, search, twin, view
+from dlnb.tpu import compiler, fingerprint, hosted, models, rules, samples, search, twin, view
 from dlnb.tpu.compiler import Answer, Compiler
 from dlnb.tpu.patches import Patches
 from dlnb.tpu.report import Finding, Report, Reports
+from dlnb.tpu.select import current_backend
 from dlnb.tpu.step import Step
 from dlnb.tpu.survey import Survey
 from dlnb.tpu.targets import Target
@@ -111,7 +112,7 @@ class _Check:
                 self._step.build(batch)
                 attempt.survey.calls.clear()
                 attempt.survey.raised = None
-                traced = backend.current().trace(self._step, batch)
+                traced = current_backend().trace(self._step, batch)
         except samples.Unsized as error:
             attempt.error = error
             return attempt
@@ -170,7 +171,7 @@ class _Check:
         for call in sorted(suspects, key=lambda call: not _code(call.layer))[:_SUSPECTS]:
             self._doing(f"Trying {call.layer.name} by itself")
             try:
-                traced = backend.current().trace_layer(call.layer, call.args, call.keywords)
+                traced = current_backend().trace_layer(call.layer, call.args, call.keywords)
             except Exception:
                 continue
             try:

@@ -18,7 +18,7 @@ from dlnb.core import files
 from dlnb.core.errors import Error
 from dlnb.core.home import state_folder
 from dlnb.machine import packages
-from dlnb.tpu import attached, models
+from dlnb.tpu import attached, install
 from dlnb.tpu.targets import Target
 
 _CHILD = Path(__file__).with_name("child.py")
@@ -57,11 +57,11 @@ class Answer:
 
 def absence() -> str:
     """Why the compiler can't run here, or ''."""
-    if not models.libtpu_exists_here():
+    if not install.libtpu_exists_here():
         return f"The TPU compiler exists only for Linux on x86-64, and this is {sys.platform} on {platform.machine()}."
     has_library = importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")
     missing = "jax" if not importlib.util.find_spec("jax") else "" if has_library else "libtpu"
-    return missing and f"The TPU compiler needs {missing}, which is not installed. {models.INSTALL}"
+    return missing and f"The TPU compiler needs {missing}, which is not installed. {install.INSTALL}"
 
 
 class Compiler:

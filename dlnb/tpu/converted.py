@@ -14,10 +14,11 @@ from dlnb.core import events, files
 from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadValue, Busy, WriteFailed
 from dlnb.core.units import plural
-from dlnb.tpu import attached, backend, feed, twin, view
+from dlnb.tpu import attached, feed, twin, view
 from dlnb.tpu.feed import Feed
 from dlnb.tpu.loops import Epochs, Loops
 from dlnb.tpu.runner import Runner
+from dlnb.tpu.select import current_backend
 from dlnb.tpu.step import Step
 
 
@@ -25,7 +26,7 @@ class Converted:
     """A Keras model with weights and optimizer state of its own, replicated over `replicas` devices of `platform`."""
 
     def __init__(self, model: Any, replicas: int | None, mixed: bool) -> None:
-        self._devices = backend.current().devices(replicas, attached.find())
+        self._devices = current_backend().devices(replicas, attached.find())
         self._model, self._twin, self._mixed = model, twin.Twin(model), mixed
         self._notes = view.Notes()
         with self._twin.in_place():

@@ -2,24 +2,15 @@
 
 import importlib.util
 import os
-import platform
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.tpu import attached
+from dlnb.tpu.install import INSTALL
 
 OLDEST_KERAS = (3, 16)
-
-
-def libtpu_exists_here() -> bool:
-    return (sys.platform, platform.machine()) == ("linux", "x86_64")
-
-
-# The extra's packages by name, since whoever installed a wheel has no folder to take the extra from.
-INSTALL = "Run: pip install 'keras>=3.16' 'jax>=0.7'" + " libtpu" * libtpu_exists_here()
 
 
 def require() -> None:

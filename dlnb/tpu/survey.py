@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
-from dlnb.tpu import backend, models
+from dlnb.tpu import models
 from dlnb.tpu.patches import Patches
+from dlnb.tpu.select import current_backend
 
 
 class Call(NamedTuple):
@@ -64,7 +65,7 @@ class Survey:
     def _within(self, part: Any, work: Callable[[], Any]) -> Any:
         self._parts.append(part)
         try:
-            with backend.current().scope(f"dlnb{len(self._parts) - 1}_"):
+            with current_backend().scope(f"dlnb{len(self._parts) - 1}_"):
                 return work()
         except Exception:
             self.raised = self.raised or part

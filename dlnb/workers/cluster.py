@@ -19,7 +19,7 @@ from dlnb.workers.crew import Crew
 from dlnb.workers.events import Emit, Stage, ignore
 from dlnb.workers.job import Job
 from dlnb.workers.module_state.changes import Tracker
-from dlnb.workers.provider import provider_of
+from dlnb.workers.provider import Provider
 from dlnb.workers.records import Record
 from dlnb.workers.rounds import Round
 from dlnb.workers.statuses import ENDED
@@ -344,3 +344,11 @@ class Cluster:
 
 def _paths(src: Any, dst: Any) -> tuple[str, str | None]:
     return transfers.text_of(src, "src"), None if dst is None else transfers.text_of(dst, "dst")
+
+
+def provider_of(record: Record) -> Provider:
+    if record.cloud is None:
+        return Provider(record)
+    from dlnb.workers.aws.provider import Ec2
+
+    return Ec2(record)

@@ -14,8 +14,8 @@ from dlnb.workers import archive, placing, saves, setup, shipping, transfers
 from dlnb.workers.events import Emit, Stage, some
 from dlnb.workers.provider import Provider
 from dlnb.workers.rounds import Round
+from dlnb.workers.shipping import is_s3
 from dlnb.workers.statuses import CHECKPOINT, ENDED, FILES
-from dlnb.workers.submission import is_s3
 from dlnb.workers.worker import Worker
 
 

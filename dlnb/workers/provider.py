@@ -51,11 +51,3 @@ class Provider:
         for outcome in outcomes:
             if isinstance(outcome, Error) and not isinstance(outcome, Missing):
                 emit(Noted(f"{outcome} Its jobs and files are left as they are.", warning=True))
-
-
-def provider_of(record: Record) -> Provider:
-    if record.cloud is None:
-        return Provider(record)
-    from dlnb.workers.aws.provider import Ec2
-
-    return Ec2(record)

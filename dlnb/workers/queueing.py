@@ -18,7 +18,7 @@ from dlnb.workers import archive, fetching, layout, parcel, placing, requirement
 from dlnb.workers.events import Emit, Moved, Stage
 from dlnb.workers.provider import Provider
 from dlnb.workers.rounds import Round
-from dlnb.workers.submission import is_s3
+from dlnb.workers.shipping import is_s3
 from dlnb.workers.worker import Worker
 
 _UNSIGNED: dict[str, Any] = {"inputs": {}, "outputs": {}, "expires": None}

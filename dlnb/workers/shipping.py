@@ -153,3 +153,7 @@ def for_worker(name: str, index: int) -> str:
     head, slash, last = name.rstrip("/").rpartition("/")
     suffix = PurePosixPath(last).suffix
     return f"{head}{slash}{last.removesuffix(suffix)}.worker{index}{suffix}"
+
+
+def is_s3(place: str) -> bool:
+    return place.startswith("s3://")

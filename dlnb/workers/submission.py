@@ -12,6 +12,7 @@ from typing import Any
 from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.workers import parcel, shipping, sources
 from dlnb.workers.parcel import Parcel
+from dlnb.workers.shipping import is_s3
 from dlnb.workers.transfers import text_of
 
 _ENTRIES = ("__main__.py", "main.py", "train.py")
@@ -108,10 +109,6 @@ def places(given: Any, what: str) -> dict[str, str]:
             raise BadValue(f"`{what}`: {clash} and {inner} overlap in the job's folder. Name them in a dict.")
         found[str(inner)] = place.rstrip("/") if is_s3(place) else str(Path(place).expanduser().absolute())
     return found
-
-
-def is_s3(place: str) -> bool:
-    return place.startswith("s3://")
 
 
 def _name_of(place: str) -> str:

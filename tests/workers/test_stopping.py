@@ -195,7 +195,7 @@ def test_calls_ask_aws_once_and_only_a_worker_that_is_known_to_be_empty_is_termi
     cluster.run(int)
     assert cloud.calls == [] and cloud.behaviors() == ["stop", "stop"]
 
-    with dlnb.workers.provider.provider_of(cluster._record).expect_results(cluster._workers, ignore):
+    with dlnb.workers.cluster.provider_of(cluster._record).expect_results(cluster._workers, ignore):
         cluster._provider.results_fetched(cluster._workers)
         assert empty() == [False, False] and cloud.behaviors() == ["stop", "stop"], "Another kernel is at work."
     cloud.refuse = lambda action, form: "RequestExpired"

@@ -12,7 +12,7 @@ from typing import Any, Self
 from dlnb.core.errors import BadType, Error, Failed, Lost, Missing, Unusable
 from dlnb.core.events import Ended, Noted, Printed, Saved
 from dlnb.pipeline import failures, options
-from dlnb.pipeline.detached import journal, part
+from dlnb.pipeline.detached import journal
 from dlnb.pipeline.detached.homecoming import Homecoming
 from dlnb.pipeline.detached.mirroring import Mirror
 from dlnb.pipeline.detached.replay import Replay
@@ -23,7 +23,7 @@ from dlnb.workers import view as workers_view
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.job import RECONNECTING, Job
 from dlnb.workers.records import Record
-from dlnb.workers.statuses import ENDED
+from dlnb.workers.statuses import ENDED, UNSENT
 
 TITLE = "%gpipe"
 _PIECE, _RECENT = 1 << 22, 8000  # Bytes: of one request, and of the output from before the following began.
@@ -229,7 +229,7 @@ class DetachedRun(Run):
             self._error = self._replay.error(f"Job {job._number}")
         report, bucket = job._reports[0] if job._reports else None, options.bucket(self._place)
         saved_in = job._saved_in()
-        if bucket and isinstance(report, dict) and part.WORKING in report.get("stranded", ()):
+        if bucket and isinstance(report, dict) and UNSENT in report.get("stranded", ()):
             self._error = Failed(f"The last checkpoint did not reach {self._place}. {_how_to_get_unsent(job)}")
         elif self._replay.saved_step and (bucket or saved_in):
             if isinstance(report, dict):  # The last save has been fetched.
@@ -259,6 +259,6 @@ class DetachedRun(Run):
 
 def _how_to_get_unsent(job: Job) -> str:
     kept = job._entries[0].read()
-    if part.WORKING in kept["rescued"]:
-        return f"It is in {Path(kept['folder'], part.WORKING)}."
-    return f"Worker 0 has it, and cluster.get('job-{job._number}/{part.WORKING}') fetches it."
+    if UNSENT in kept["rescued"]:
+        return f"It is in {Path(kept['folder'], UNSENT)}."
+    return f"Worker 0 has it, and cluster.get('job-{job._number}/{UNSENT}') fetches it."

@@ -22,7 +22,7 @@ from dlnb.workers import parcel, queueing, shipping
 from dlnb.workers import view as workers_view
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.events import Emit, Stage
-from dlnb.workers.statuses import ENDED
+from dlnb.workers.statuses import CHECKPOINT, ENDED, UNSENT
 
 _SENT_PART = re.compile(r"\w+-\d{12}\.safetensors")  # As the outbox names them.
 
@@ -82,7 +82,7 @@ def _submit(
     sent = arguments | {
         "on": None,
         "background": False,
-        "save": part.CHECKPOINT,
+        "save": CHECKPOINT,
         "optimizer": request.learner.optimizer,
     }
     sent |= {"lr": None, "lineage": dataclasses.replace(earlier), "draws": generators.capture()}
@@ -91,9 +91,9 @@ def _submit(
         packer = luggage.pack(sent, Path(scratch))
         names, lines = parcel.needs(packer.modules, packer.codes)
         led = queueing.Led(TITLE, shipping.survey(Path(scratch))[1:], names)
-        places = {part.CHECKPOINT: place}
-        inputs = {part.WORKING: place} if resumes else None
+        places = {CHECKPOINT: place}
+        inputs = {UNSENT: place} if resumes else None
         if resumes and (folder := request.folder):  # The user's other files in it stay here.
-            inputs = {f"{part.CHECKPOINT}/{name}": f"{place}/{name}" for name in (MANIFEST, *folder.files(False))}
+            inputs = {f"{CHECKPOINT}/{name}": f"{place}/{name}" for name in (MANIFEST, *folder.files(False))}
         job = queueing.Request(part.take, (place, lines, part.token()), inputs=inputs, outputs=places, led=led)
         return queueing.submit(workers, cluster._provider, job, emit)

@@ -10,26 +10,27 @@ from typing import Any
 from dlnb.core.events import Ended, Event, Noted, Printed, Started
 from dlnb.pipeline import failures, generators, lineage
 from dlnb.pipeline.checkpoint import Folder
-from dlnb.pipeline.detached import journal, luggage, part
+from dlnb.pipeline.detached import journal, luggage
 from dlnb.pipeline.detached.outbox import Outbox
 from dlnb.pipeline.request import Request
-from dlnb.pipeline.run import last_run
+from dlnb.pipeline.run import latest
 from dlnb.pipeline.session import Session
 from dlnb.pipeline.venue import Venue
 from dlnb.pipeline.view import View
 from dlnb.workers.agent import buckets
 from dlnb.workers.agent.home import Home, JobFolder, read
 from dlnb.workers.crew import Crew
+from dlnb.workers.statuses import CHECKPOINT
 
 
 def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:
     """False if the run has failed."""
     view = _Journalled(home, job)
     signal.signal(signal.SIGTERM, view.on_signal)
-    if target := read(job.signed)["outputs"].get(part.CHECKPOINT):
+    if target := read(job.signed)["outputs"].get(CHECKPOINT):
         folder: Folder = Outbox(job.work, buckets.choose(target), place, job.journal, view.emit)
     else:
-        folder = Folder(job.work / part.CHECKPOINT, f"{place}, once it is fetched from worker 0")
+        folder = Folder(job.work / CHECKPOINT, f"{place}, once it is fetched from worker 0")
         folder.path.mkdir(exist_ok=True)
         folder.await_job(None)
     folder.place = place
@@ -63,7 +64,7 @@ class _Journalled(View):
             raise SystemExit(128 + number)
 
     def _stop(self) -> bool:
-        if (run := last_run()) and run._trainer:
+        if (run := latest()) and run._trainer:
             run._trainer.stop_asked = True
         return run is not None
 
@@ -71,7 +72,7 @@ class _Journalled(View):
         if isinstance(event, Printed):
             return super()._diverted(event)
         with contextlib.suppress(OSError):  # A full disk is the checkpoint's to report.
-            if isinstance(event, Started) and (run := last_run()):
+            if isinstance(event, Started) and (run := latest()):
                 self.journal.write(run.plan)
             self.journal.write(event)
         if self._job.stop.exists():

@@ -10,16 +10,17 @@ from typing import Any
 
 from dlnb.core.events import Emit, Noted
 from dlnb.pipeline.checkpoint import MANIFEST, Folder
-from dlnb.pipeline.detached import journal, part
+from dlnb.pipeline.detached import journal
 from dlnb.workers.agent.buckets import Place
+from dlnb.workers.statuses import CHECKPOINT, UNSENT
 
 
 class Outbox(Folder):
     def __init__(self, work: Path, place: Place, title: str, events: Path, emit: Emit) -> None:
-        super().__init__(work / part.WORKING, title)
+        super().__init__(work / UNSENT, title)
         self._place, self._events, self._emit = place, events, emit
         # While the job's output is missing, this folder counts as a result that only the worker has.
-        self._all_sent = work / part.CHECKPOINT
+        self._all_sent = work / CHECKPOINT
         self._all_sent.mkdir()
         # For each part in S3, its file's names here and there.
         self._sent = {name: (entry["file"],) * 2 for name, entry in self._parts(self._document()).items()}

@@ -4,13 +4,9 @@ import os
 import secrets
 from pathlib import Path
 
-from dlnb.workers import statuses
 from dlnb.workers.agent import keeper, runner
 from dlnb.workers.agent.home import Home, JobFolder
 from dlnb.workers.crew import Crew
-
-CHECKPOINT = statuses.CHECKPOINT  # The job's output.
-WORKING = statuses.UNSENT  # The checkpoint on worker 0's disk, where the output goes to S3.
 
 
 def token() -> str:

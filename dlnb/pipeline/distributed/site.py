@@ -1,7 +1,9 @@
 """One call's processes: starts and measures them, and goes on without those that are lost."""
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,22 +23,32 @@ from dlnb.pipeline.learner import Learner
 from dlnb.pipeline.options import Layout
 from dlnb.pipeline.planner import Choice
 from dlnb.pipeline.trainer import Trainer
-from dlnb.pipeline.venue import Replan, Site, Venue
+from dlnb.workers.cluster import Cluster
 from dlnb.workers.crew import Crew, Gone
 
+Replan = Callable[[Layout, Batch], Choice]
 
-class Processes(Site):
+
+class Processes:
     fragile = True
 
-    def __init__(self, venue: Venue, layout: Layout, emit: Emit, cleanup: ExitStack) -> None:
-        self._venue = venue
-        crew = venue.crew or (venue.cluster._crew(emit) if venue.cluster else Crew.here(emit))
+    def __init__(
+        self,
+        cluster: Cluster | None,
+        crew: Crew | None,
+        spill: Path | None,
+        layout: Layout,
+        emit: Emit,
+        cleanup: ExitStack,
+    ) -> None:
+        self._cluster, self._spill = cluster, spill
+        crew = crew or (cluster._crew(emit) if cluster else Crew.here(emit))
         crew.emit = emit
         cleanup.callback(crew.close)
         self._team = Team(crew, layout, emit)
 
     def catch_up(self, folder: Folder, saved: dict[str, Any]) -> list[Noted]:
-        return rescue.catch_up(self._venue.cluster, folder, saved)
+        return rescue.catch_up(self._cluster, folder, saved)
 
     def measured(self, layout: Layout) -> Layout:
         self._layout = dataclasses.replace(layout, fleet=self._team.fleet(layout.precision))
@@ -47,7 +59,7 @@ class Processes(Site):
     ) -> Engine:
         self._learner, self._choice, self._plan = learner, choice, choice.plan
         self._vacate()
-        self._engine = DistributedEngine(learner, choice, numerics, self._team, metrics, self._venue.spill)
+        self._engine = DistributedEngine(learner, choice, numerics, self._team, metrics, self._spill)
         return self._engine
 
     def _vacate(self) -> None:
@@ -62,7 +74,7 @@ class Processes(Site):
         notes = likeness.confirm(self._engine.loss_of, self._learner, self._choice, batch, self._layout.precision)
         self._engine.begin(batch, trainer.history.step)
         self._team.interrupts = lambda: trainer.interrupts.count
-        if self._venue.cluster and (folder := trainer.course.folder):
+        if self._cluster and (folder := trainer.course.folder):
             self._engine.bookmark = rescue.Bookmarks(trainer, folder.path, len(self._plan.seats))
         return notes
 

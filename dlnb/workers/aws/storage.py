@@ -13,7 +13,7 @@ from dlnb.workers.agent import buckets
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.events import Emit
 from dlnb.workers.records import Record
-from dlnb.workers.submission import is_s3
+from dlnb.workers.shipping import is_s3
 
 _LONGEST = 7 * 86400  # Seconds that S3 lets a signature last.
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+from dlnb.core.home import PACKAGE
 from dlnb.workers.module_state.fingerprints import fingerprint
 from dlnb.workers.module_state.places import Place, members, unwrapped
 
@@ -24,7 +25,7 @@ _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; 
 
 def fingerprints(names: Collection[str], codes: dict[str, CodeType]) -> dict[str, Fingerprints]:
     """Of those modules that can be imported. `codes` are run in place of their modules' files."""
-    paths = [*(each for each in sys.path if isinstance(each, str)), str(Path(__file__).parents[3])]
+    paths = [*(each for each in sys.path if isinstance(each, str)), str(PACKAGE.parent)]
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         file = Path(scratch, "exchange")
         file.write_bytes(marshal.dumps((list(names), codes)))
