@@ -7,18 +7,18 @@ import torch
 from torch import nn
 
 from benchmarks.timing import print_table
-from dlnb.pipeline import arrangement
-from dlnb.pipeline.batch import Batch
-from dlnb.pipeline.blocks import children
-from dlnb.pipeline.findings import Findings
-from dlnb.pipeline.fleet import Fleet, Link, Seat
-from dlnb.pipeline.footprint import Weights
-from dlnb.pipeline.objective import Objective
-from dlnb.pipeline.options import Layout
-from dlnb.pipeline.plan import Plan
-from dlnb.pipeline.rehearsal import Update
-from dlnb.pipeline.search import Search
-from dlnb.pipeline.survey import Survey
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.optim.optimizer_cost import Update
+from dlnb.pipeline.planning import device_maps
+from dlnb.pipeline.planning.layer_behaviour import Survey
+from dlnb.pipeline.planning.memory_model import Weights
+from dlnb.pipeline.planning.planning_cache import Findings
+from dlnb.pipeline.planning.search import Search
+from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.plans.plan import Plan
+from dlnb.pipeline.plans.topology import Fleet, Link, Seat
+from dlnb.pipeline.split.blocks import children
 
 _LAYERS, _WIDTH, _INNER, _WORDS, _TOKENS, _ROWS = 32, 4096, 11008, 32000, 2048, 512
 _PACE, _ROOM, _MEMORY_SPEED = 156e12, 76 * 10**9, 1.5e12  # FLOP/s, bytes and bytes/s of one GPU.
@@ -46,7 +46,7 @@ def _plan(gpus: int, between: Link) -> Plan:
     seats = tuple(Seat("", f"cuda:{rank % 8}", str(rank), _ROOM) for rank in range(gpus))
     fleet = Fleet(seats, tuple(_INSIDE if rank % 8 else between for rank in range(1, gpus)), local=False)
     layout = Layout(None, None, (), None, None, None, None, None, torch.bfloat16, fleet=fleet)
-    options = arrangement.options(children(nn.Sequential(*(nn.Identity() for _ in _COUNTS))), layout)
+    options = device_maps.options(children(nn.Sequential(*(nn.Identity() for _ in _COUNTS))), layout)
     findings = Findings(Survey(Batch((), None, 0)), Objective(nn.CrossEntropyLoss(), splits=True))
     findings.profile.points = {each.threads: {rows: _costs(rows) for rows in (1, 2, 4)} for each in options}
     update = Update(state=2, seconds=28 * sum(_COUNTS) / _MEMORY_SPEED)

@@ -12,7 +12,7 @@ import dlnb
 from dlnb.kernels.census import distribution
 from dlnb.kernels.magic import BINCOUNT
 from dlnb.pipeline.magic import GPIPE
-from dlnb.pipeline.run import Run
+from dlnb.pipeline.training.run import Run
 from dlnb.profiler.evidence import Finding
 from dlnb.profiler.magic import DPERF
 from dlnb.profiler.recording import Recording

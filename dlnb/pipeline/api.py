@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 from torch import nn
 
 from dlnb.core.errors import BadType, BadValue, suggest
-from dlnb.pipeline import learner, options, unsaved
-from dlnb.pipeline.checkpoint import Folder
-from dlnb.pipeline.plan import Plan
-from dlnb.pipeline.preview import preview
-from dlnb.pipeline.request import Request
-from dlnb.pipeline.run import Run, latest
-from dlnb.pipeline.session import Session
+from dlnb.pipeline.checkpoints import unsaved_training
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.optim import train_state
+from dlnb.pipeline.plans import options
+from dlnb.pipeline.plans.plan import Plan
+from dlnb.pipeline.session.arguments import Request
+from dlnb.pipeline.session.fit_call import Session
+from dlnb.pipeline.session.plan_call import preview
+from dlnb.pipeline.training.run import Run, latest
 from dlnb.pipeline.view import View
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -112,11 +114,11 @@ def fit(
     request = Request.of(arguments)
     view = View(progress, request.background, saves=save is not None)
     if request.folder and request.folder.awaits_job():
-        from dlnb.pipeline.detached import fetching
+        from dlnb.pipeline.detached import download
 
-        fetching.settle(request.folder)
+        download.settle(request.folder)
     if request.detached:
-        from dlnb.pipeline.detached.launch import launch
+        from dlnb.pipeline.detached.submit import launch
 
         return launch(request, arguments, view)
     return Session(request, view).start()
@@ -156,14 +158,14 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
     where = Path(path).expanduser()
     folder = Folder(where.parent if where.name == "checkpoint.json" else where)
     if (bucket := options.bucket(path)) or folder.awaits_job():
-        from dlnb.pipeline.detached import fetching
+        from dlnb.pipeline.detached import download
 
-        weights = fetching.result(bucket or folder)
+        weights = download.result(bucket or folder)
     else:
         weights = folder.result()
-    learner.same_model(weights, model, "Build the same model.")
-    learner.load_weights(model, weights)
-    unsaved.note(model, bucket or folder.path)
+    train_state.same_model(weights, model, "Build the same model.")
+    train_state.load_weights(model, weights)
+    unsaved_training.note(model, bucket or folder.path)
     return model
 
 
@@ -175,6 +177,6 @@ def last_run(place: Any = None) -> Run | None:
     """
     if place is None:
         return latest()
-    from dlnb.pipeline.detached.follower import find
+    from dlnb.pipeline.detached.detached_run import find
 
     return find(place)

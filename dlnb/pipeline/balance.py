@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline import devices, generators, graphs
-from dlnb.pipeline.blocks import Values, children, protected
-from dlnb.pipeline.partition import partition
-from dlnb.pipeline.trees import detach, map_tensors, tensors
+from dlnb.pipeline.common import autograd_graphs, devices
+from dlnb.pipeline.common.trees import detach, map_tensors, tensors
+from dlnb.pipeline.plans.partition import partition
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.split.blocks import Values, children, protected
 
 __all__ = ["balance_by_size", "balance_by_time"]
 __dir__ = __all__.copy
@@ -47,7 +48,9 @@ def balance_by_size(
     share = rows / chunks / min(rows, 2)
     costs = zip(_measure(module, sample, device), module._modules.values(), strict=True)
     sizes = [
-        share * held + param_scale * graphs.size(layer.parameters()) for (_, held), layer in costs if layer is not None
+        share * held + param_scale * autograd_graphs.size(layer.parameters())
+        for (_, held), layer in costs
+        if layer is not None
     ]
     return list(partition(sizes, partitions))
 
@@ -73,7 +76,7 @@ def _measure(module: nn.Sequential, sample: Any, device: Any) -> Iterator[tuple[
             devices.synchronize([place])
             seconds = time.perf_counter() - start
             made: list[Tensor] = tensors(values)
-            held = graphs.size([*made, *graphs.saved(made)], [*tensors(inputs), *layer.parameters()])
+            held = autograd_graphs.size([*made, *autograd_graphs.saved(made)], [*tensors(inputs), *layer.parameters()])
             roots = [tensor for tensor in made if tensor.requires_grad]
             start = time.perf_counter()
             torch.autograd.backward(roots, list(map(torch.ones_like, roots)))

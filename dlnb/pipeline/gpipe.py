@@ -11,19 +11,20 @@ from torch import Tensor, nn
 
 from dlnb.core.checks import whole
 from dlnb.core.errors import BadType, BadValue, TooFew, one_of
-from dlnb.pipeline import devices as known_devices
-from dlnb.pipeline import generators, skip
-from dlnb.pipeline.batch import join
-from dlnb.pipeline.batchnorm import Statistics
-from dlnb.pipeline.blocks import Values, children
-from dlnb.pipeline.buffers import Buffers
-from dlnb.pipeline.draws import Draws, Guard
-from dlnb.pipeline.failures import located
-from dlnb.pipeline.lanes import Lanes
-from dlnb.pipeline.plan import RECOMPUTE, ranges, recomputes
-from dlnb.pipeline.sharing import twin
-from dlnb.pipeline.stage import Conditions, Stage
-from dlnb.pipeline.trees import detach, map_tensors, tensors
+from dlnb.pipeline import skip
+from dlnb.pipeline.common import devices as known_devices
+from dlnb.pipeline.common.error_notes import located
+from dlnb.pipeline.common.trees import detach, map_tensors, tensors
+from dlnb.pipeline.data.batch import join
+from dlnb.pipeline.model.batchnorm import Statistics
+from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.plans.plan import RECOMPUTE, ranges, recomputes
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng.per_chunk import Draws, Guard
+from dlnb.pipeline.runtime.stage import Conditions, Stage
+from dlnb.pipeline.runtime.stage_threads import Lanes
+from dlnb.pipeline.runtime.tied_weights import twin
+from dlnb.pipeline.split.blocks import Values, children
 
 _HERE = threading.local()
 _STAYS = "A GPipe's stages stay on their devices. To move them, make it again with other `devices`."

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dlnb.pipeline import plan, schedule
-from dlnb.pipeline.run import latest
+from dlnb.pipeline.plans import plan, schedule
+from dlnb.pipeline.training.run import latest
 from dlnb.ui import statement
 from dlnb.ui.line import Flag
 from dlnb.ui.magic import PROGRESS, Magic

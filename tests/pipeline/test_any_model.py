@@ -9,7 +9,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline import trace, traced
+from dlnb.pipeline.split.export import trace, traced_blocks
 from tests.support import zoo
 from tests.support.plain import (
     LAYOUTS,
@@ -97,7 +97,7 @@ def test_one_trace_serves_all_sizes_and_texts_that_the_model_ignores(traces):
 
 
 def test_a_number_that_keeps_changing_falls_back_on_the_models_own_forward(monkeypatch, traces):
-    monkeypatch.setattr(traced, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(traced_blocks, "_MOST_PROGRAMS", 2)
     data = [batch | {"gain": 1 / (number + 1)} for number, batch in enumerate(zoo.texts([(6, 5)] * 5))]
     with pytest.warns(Notice, match="own forward.*keep changing") as said:
         assert_trains_on_its_own_loss(zoo.Writer().double(), data, stages=3, chunks=3, recompute="always")

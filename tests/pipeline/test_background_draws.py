@@ -15,7 +15,7 @@ from sklearn.utils import check_random_state
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from dlnb.pipeline import generators, thread_generators
+from dlnb.pipeline.rng import generators, per_thread
 from tests.pipeline.test_draws import LAYERS
 from tests.support import zoo
 from tests.support.plain import Apply, assert_same, batches, fit, mlp
@@ -127,7 +127,7 @@ def test_a_loaders_workers_and_a_model_that_is_traced_again():
 
 def test_the_functions_work_as_ever_during_a_run_and_are_the_originals_after_it():
     before = random.random, np.random.rand, gauss, torch.random.default_generator
-    with thread_generators.routing([]):
+    with per_thread.routing([]):
         assert np.random.rand is not before[1] and pickle.loads(pickle.dumps(np.random.rand)) is np.random.rand
         assert 0 <= numba.njit(lambda: np.random.rand() * random.random())() < 1
     after = random.random, np.random.rand, gauss, torch.random.default_generator
@@ -149,20 +149,20 @@ def test_fused_dropout_on_a_gpu():
 
 
 def test_the_notebook_waits_to_draw_on_a_gpu_while_the_run_has_borrowed_its_generator(monkeypatch):
-    monkeypatch.setattr("dlnb.pipeline.intercept.device_of", lambda *_: torch.device("cuda"))
+    monkeypatch.setattr("dlnb.pipeline.rng.random_ops.device_of", lambda *_: torch.device("cuda"))
     borrowed, stand_in = threading.Event(), torch.Generator().manual_seed(1)
 
     def borrow():
-        with thread_generators.standing_in(stand_in, torch.default_generator):
+        with per_thread.standing_in(stand_in, torch.default_generator):
             borrowed.set()
             threading.Event().wait(0.2)
 
     with generators.using(generators.capture()):
         expected = torch.rand(3)
-    with thread_generators.routing([torch.device("cuda")]):
+    with per_thread.routing([torch.device("cuda")]):
         (thread := threading.Thread(target=borrow)).start()
         borrowed.wait()
         assert_same(torch.rand(3), expected, 0)
         thread.join()
     torch.rand(())
-    assert not torch._C._dispatch_tls_is_dispatch_key_included(thread_generators.intercept._KEY)
+    assert not torch._C._dispatch_tls_is_dispatch_key_included(per_thread.intercept._KEY)

@@ -64,7 +64,7 @@ def test_no_chunk_is_a_single_row():
 
 
 def test_memory_can_force_chunks(monkeypatch):
-    monkeypatch.setattr("dlnb.pipeline.planner.free_on", lambda _: 60_000)
+    monkeypatch.setattr("dlnb.pipeline.planning.planner.free_on", lambda _: 60_000)
     with pytest.warns(Notice, match="BatchNorm.*Memory needs"):
         run = fit(mlp(nn.BatchNorm1d(8)), batches(512))
     assert 1 < run.plan.chunks < 64

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.checkpoints.save_load import Folder
 from tests.samples import make
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp
 
@@ -167,7 +167,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.checkpoints.save_load import Folder
 from tests.support.plain import batches, fit, mlp
 
 fit(mlp(), batches(), steps=3, stages=1, chunks=1, save=sys.argv[1] + "/old")
@@ -180,7 +180,7 @@ for lines in range(1, 500):
     if not os.fork():
         def trace(frame, event, _):
             global lines
-            if frame.f_globals["__name__"] in ("dlnb.pipeline.checkpoint", "dlnb.core.files"):
+            if frame.f_globals["__name__"] in ("dlnb.pipeline.checkpoints.save_load", "dlnb.core.files"):
                 lines -= event == "line"
                 if not lines:
                     os.kill(os.getpid(), signal.SIGKILL)

@@ -13,9 +13,9 @@ import pytest
 import torch.nn.functional as F
 
 import dlnb
-from dlnb.pipeline.checkpoint import Folder
-from dlnb.pipeline.detached import fetching
-from dlnb.pipeline.distributed import rescue
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.detached import download
+from dlnb.pipeline.distributed.protocol import rescue_files
 from tests.support.crews import DATA, LINE, assert_unbroken
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
 from tests.support.waiting import until
@@ -50,7 +50,7 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
         queued = dlnb.fit(mlp(), DATA, on=cluster, background=True, save=tmp_path / "queued", **LINE)
         run = dlnb.last_run(dlnb.workers.attach("away"))
         with pytest.raises(dlnb.Error, match="Job 2 on away is queued.*dlnb cancel away 2"):
-            fetching.settle(Folder(tmp_path / "queued"))
+            download.settle(Folder(tmp_path / "queued"))
         assert run is not queued and queued.stop().losses == []
         until(lambda: run.losses)
         assert run.status == "running"
@@ -189,9 +189,9 @@ def test_the_files_of_version_1_are_read(cloud, tmp_path):
         dlnb.load(sample / "saved", model)
     folder, workers = Folder(sample / "saved"), Mock(_get_quietly=lambda _, to: shutil.copytree(sample / "rescue", to))
     saved = folder.read()
-    assert rescue.take_up(workers, folder.path, saved) and saved["step"] == 6
+    assert rescue_files.take_up(workers, folder.path, saved) and saved["step"] == 6
     folder.write(saved)
-    assert not rescue.take_up(workers, folder.path, folder.read() | {"step": 1}), "They follow another save."
+    assert not rescue_files.take_up(workers, folder.path, folder.read() | {"step": 1}), "They follow another save."
     assert_unbroken(
         dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), save=folder.path, resume=True, **LINE), model, 9
     )

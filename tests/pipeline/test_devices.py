@@ -11,7 +11,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline import devices as known_devices
+from dlnb.pipeline.common import devices as known_devices
 from tests.support import fake_devices, zoo
 from tests.support.plain import (
     Tripwire,

@@ -10,7 +10,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.checkpoints.save_load import Folder
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 
 DATA = batches(*[5] * 8)

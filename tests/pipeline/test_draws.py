@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from dlnb.pipeline import generators, intercept, thread_generators
-from dlnb.pipeline.draws import PrivateGenerators
+from dlnb.pipeline.rng import generators, per_thread, random_ops
+from dlnb.pipeline.rng.per_chunk import PrivateGenerators
 from tests.support.plain import Apply, assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 
 
@@ -139,8 +139,8 @@ def test_without_a_seed_torchs_generator_decides():
 @pytest.mark.parametrize("draw", [torch.randn_like, torch.rand_like])
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.float64, "memory_format": torch.contiguous_format}])
 def test_where_torch_takes_no_generator_for_them_the_like_draws_are_the_same(draw, options, monkeypatch):
-    monkeypatch.setattr(intercept, "with_generator", lambda operator: None)
-    monkeypatch.setattr(thread_generators, "standing_in", None)  # Another thread may be using the default generator.
+    monkeypatch.setattr(random_ops, "with_generator", lambda operator: None)
+    monkeypatch.setattr(per_thread, "standing_in", None)  # Another thread may be using the default generator.
     like = torch.zeros(9, 7).T
     with PrivateGenerators(3):
         found = draw(like, **options)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 from safetensors.torch import load_file, save_file
 
-from dlnb.pipeline.encoding import Encoder, decode
+from dlnb.pipeline.common.serialization import Encoder, decode
 
 
 def round_trip(value):

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import dlnb
-from dlnb.pipeline.blocks import has_hooks
-from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.split.blocks import has_hooks
 from tests.support.plain import (
     Apply,
     Tripwire,

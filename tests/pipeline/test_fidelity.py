@@ -11,7 +11,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline import calibration
+from dlnb.pipeline.engines import dry_run
 from tests.support.plain import assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
 
@@ -207,7 +207,7 @@ def test_chunks_that_memory_forces_on_a_model_with_a_branch_come_with_a_warning(
 
 
 def test_a_fallback_that_the_dry_run_meets_first_is_still_said(monkeypatch):
-    monkeypatch.setattr(calibration, "_TOO_SHORT", 0)
+    monkeypatch.setattr(dry_run, "_TOO_SHORT", 0)
     # Of chunks of 8 and 7 rows, the planner measures only the first.
     model = Net(lambda _, x: Reversed.apply(x) if x.shape[0] == 7 else x)
     with pytest.warns(Notice, match="own forward.*uses Reversed") as said:

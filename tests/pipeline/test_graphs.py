@@ -7,14 +7,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dlnb.pipeline import graphs
+from dlnb.pipeline.common import autograd_graphs
 from tests.support.plain import assert_same
 
 
 @pytest.fixture(autouse=True, params=["own", "older"])
 def reading(request, monkeypatch):
     if request.param == "older":
-        monkeypatch.setattr(graphs, "_SHOWS_PACKED", False)
+        monkeypatch.setattr(autograd_graphs, "_SHOWS_PACKED", False)
 
 
 class Square(torch.autograd.Function):
@@ -37,9 +37,13 @@ def test_it_is_what_torch_hands_to_a_pack_hook():
 
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor) or tensor, lambda same: same):
         forward()
-    found = list(graphs.saved([forward()]))
+    found = list(autograd_graphs.saved([forward()]))
     assert sorted(each.shape for each in found) == sorted(each.shape for each in packed)
-    assert graphs.size(found, layers.parameters()) == graphs.size(packed, layers.parameters()) > 2 * 32 * 40 * 4
+    assert (
+        autograd_graphs.size(found, layers.parameters())
+        == autograd_graphs.size(packed, layers.parameters())
+        > 2 * 32 * 40 * 4
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -49,7 +53,7 @@ def test_a_layer_that_checkpoints_itself_is_not_run_by_it(reentrant):
     for model in (measured, plain):
         output = checkpoint(model, x.requires_grad_(), use_reentrant=reentrant)
         if model is measured:
-            assert graphs.size(graphs.saved([output]), [x]) == 0
+            assert autograd_graphs.size(autograd_graphs.saved([output]), [x]) == 0
         output.square().sum().backward()
     assert_same(measured, plain, 0)
     assert_same([each.grad for each in measured.parameters()], [each.grad for each in plain.parameters()], 0)
@@ -57,6 +61,6 @@ def test_a_layer_that_checkpoints_itself_is_not_run_by_it(reentrant):
 
 def test_an_overwritten_tensor_is_still_reported_by_the_backward_pass():
     output = torch.randn(8, requires_grad=True).exp().add_(1)
-    list(graphs.saved([output]))
+    list(autograd_graphs.saved([output]))
     with pytest.raises(RuntimeError, match="inplace operation"):
         output.sum().backward()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.checkpoints.save_load import Folder
 from tests.support.plain import Tripwire, assert_same, batches, every_layout, fit, mlp, plain_loop, sgd
 
 DATA = batches(*[9] * 6)

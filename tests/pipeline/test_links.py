@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from dlnb.pipeline.links import Links
+from dlnb.pipeline.runtime.device_copies import Links
 
 CPU, FIRST, SECOND = map(torch.device, ["cpu", "cuda:0", "cuda:1"])
 

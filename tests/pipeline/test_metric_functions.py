@@ -10,8 +10,8 @@ from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
 
 import dlnb
-from dlnb.pipeline import metric_functions
-from dlnb.pipeline.joining import Part
+from dlnb.pipeline.metrics import metric_functions
+from dlnb.pipeline.metrics.concat_batches import Part
 from tests.support import zoo
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp
 

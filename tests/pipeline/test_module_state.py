@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.distributed import torch_settings
+from dlnb.pipeline.distributed.protocol import torch_settings
 from tests.support.counting import in_new_python
 from tests.support.crews import LINE
 from tests.support.modules import written

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.checkpoints.save_load import Folder
 from tests.support import sshd
 from tests.support.crews import DATA, LINE, assert_unbroken, ranks
 from tests.support.plain import assert_same, mlp, plain_loop, sgd

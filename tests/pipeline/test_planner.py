@@ -18,9 +18,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline import calibration, costs
-from dlnb.pipeline.partition import partition
-from dlnb.pipeline.plan import ranges
+from dlnb.pipeline.engines import dry_run
+from dlnb.pipeline.planning import costs
+from dlnb.pipeline.plans.partition import partition
+from dlnb.pipeline.plans.plan import ranges
 from tests.support import zoo
 from tests.support.plain import Apply, assert_same, assert_trains_like_the_plain_loop, batches, fit, mlp, sgd
 
@@ -39,7 +40,7 @@ def taking(monkeypatch):
         thread_time = staticmethod(lambda: 0.0)
 
     monkeypatch.setattr(costs, "time", Clock)
-    monkeypatch.setattr(calibration, "_TOO_SHORT", math.inf)  # Stages can't run side by side on this clock.
+    monkeypatch.setattr(dry_run, "_TOO_SHORT", math.inf)  # Stages can't run side by side on this clock.
     return lambda each: Apply(lambda x: (setattr(Clock, "now", Clock.now + each * len(x)), x)[1])
 
 
@@ -66,8 +67,8 @@ def test_auto_balances_by_measured_time_and_predicts_the_step(taking, seconds, b
 
 
 def test_a_dry_run_corrects_the_prediction_and_calls_no_loss_of_the_users(monkeypatch):
-    monkeypatch.setattr(calibration, "_TOO_SHORT", 0)
-    monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=itertools.count(0, 1.5).__next__))
+    monkeypatch.setattr(dry_run, "_TOO_SHORT", 0)
+    monkeypatch.setattr(dry_run, "time", SimpleNamespace(perf_counter=itertools.count(0, 1.5).__next__))
     model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.5))
     before = copy.deepcopy(model)
     forecast = plan(model, batches(), stages=2, loss=lambda *_: 1 / 0).forecast

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoint import Folder
-from dlnb.pipeline.costs import Profile
-from dlnb.pipeline.distributed import mirror as mirrors
-from dlnb.pipeline.distributed.team import Team
-from dlnb.pipeline.fleet import Link
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.distributed.driver import weight_sync as mirrors
+from dlnb.pipeline.distributed.driver.ranks import Team
+from dlnb.pipeline.planning.costs import Profile
+from dlnb.pipeline.plans.topology import Link
 from tests.support.crews import Trap
 from tests.support.plain import Apply, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check

@@ -12,7 +12,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline.checkpoint import Folder
+from dlnb.pipeline.checkpoints.save_load import Folder
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.waiting import interrupt_within
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline.checkpoint import Folder
-from dlnb.pipeline.history import History
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.run_state.history import History
 from tests.pipeline.test_resume import Augmented
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp, sgd
 

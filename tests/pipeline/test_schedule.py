@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dlnb
-from dlnb.pipeline import schedule
-from dlnb.pipeline.distributed.lowering import lowered
+from dlnb.pipeline.distributed.rank.p2p_order import lowered
+from dlnb.pipeline.plans import schedule
 from tests.support.plain import Apply, batches, fit, mlp
 
 

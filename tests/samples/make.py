@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from dlnb.pipeline.checkpoint import VERSION
+from dlnb.pipeline.checkpoints.save_load import VERSION
 from tests.support.plain import fit
 
 FOLDER = Path(__file__).parent

@@ -6,7 +6,7 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dlnb.pipeline import graphs
+from dlnb.pipeline.common import autograd_graphs
 
 _real_to, _real_call = torch.Tensor.to, torch._ops.OpOverload.__call__
 
@@ -85,5 +85,5 @@ def install(monkeypatch):
     # A move to a fake device swaps the tensor's insides, which the weak references of a finished trace would block.
     monkeypatch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
     # A real move is one of torch's own operations.
-    is_custom = graphs.is_custom
-    monkeypatch.setattr(graphs, "is_custom", lambda node: is_custom(node) and node.name() != "_MoveBackward")
+    is_custom = autograd_graphs.is_custom
+    monkeypatch.setattr(autograd_graphs, "is_custom", lambda node: is_custom(node) and node.name() != "_MoveBackward")

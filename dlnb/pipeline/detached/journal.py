@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dlnb.core import events, files
 from dlnb.core.errors import BadValue
-from dlnb.pipeline.plan import Plan
+from dlnb.pipeline.plans.plan import Plan
 
 NAME = "run.jsonl"
 _KIND, _VERSION = "dlnb journal", 2  # Version 2 added `best` to Ended.

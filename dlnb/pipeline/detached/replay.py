@@ -6,8 +6,8 @@ from dlnb.core import errors
 from dlnb.core.errors import Failed, Lost
 from dlnb.core.events import Ended, Restored, Saved, Started, Stepped, Validated
 from dlnb.pipeline.detached import journal
-from dlnb.pipeline.history import History
-from dlnb.pipeline.plan import Plan
+from dlnb.pipeline.plans.plan import Plan
+from dlnb.pipeline.run_state.history import History
 
 
 class Replay:

@@ -1,0 +1,71 @@
+"""Refuses, as early as it can, a run whose state a checkpoint could not hold or could not give back."""
+
+import dataclasses
+from typing import Any
+
+from dlnb.core.errors import BadType, Error, in_brief
+from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.serialization import Encoder, decode
+from dlnb.pipeline.common.trees import tensors
+from dlnb.pipeline.optim import lr_scheduling, optimizer_cost
+from dlnb.pipeline.optim.train_state import Learner, load_weights
+from dlnb.pipeline.run_state.callbacks import Callbacks
+
+
+def check(learner: Learner, scheduler: Any, callbacks: Callbacks) -> None:
+    """Before the first step."""
+    if scheduler is not None and not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
+        raise BadType("`save` can't store `lr_scheduler`. Give it state_dict() and load_state_dict().")
+    state = learner.state() | lr_scheduling.state_of(scheduler) | {"callbacks": callbacks.state()["states"]}
+    check_state(learner, state)
+    # An optimizer makes its state in its first step, after which the trainer checks again.
+    if not learner.optimizer.state and not optimizer_cost.is_torchs(learner.optimizer):
+        Encoder().encode(optimizer_cost.stored(learner))
+
+
+def check_state(learner: Learner, state: dict[str, Any]) -> None:
+    """Encodes and decodes `state`, and loads it. Its tensors are the model's own, so nothing is changed or copied."""
+    encoder = Encoder()
+    saved = decode(encoder.encode({name: part for name, part in state.items() if name != "history"}), encoder.met)
+    for what, module in zip(("model", "loss"), learner.modules, strict=False):
+        try:
+            if saved[what]:
+                load_weights(module, saved[what])
+        except Exception as error:
+            raise _unreadable(f"the {what}", error) from error
+    if saved["optimizer"]["state"] and not optimizer_cost.is_torchs(learner.optimizer):
+        _check_optimizer(learner, saved)
+
+
+def _check_optimizer(learner: Learner, saved: dict[str, Any]) -> None:
+    """In a copy of the optimizer, with the smallest weight for each kind of state: all might not fit twice."""
+    entries, sample = saved["optimizer"]["state"], dict[Any, str]()
+    for name in sorted(entries, key=lambda name: learner.weights[name].numel()):
+        sample.setdefault(tuple(tensor.dtype for tensor in tensors(entries[name])), name)
+    kept = {name: entries[name] for name in sample.values()}
+    weights: dict[str, Any] = learner.weights
+    try:
+        twin = dataclasses.replace(learner, optimizer=optimizer_cost.twin(learner, weights))
+    except Exception:  # It holds something that can't be copied, and trying the real one could harm it.
+        return
+    try:
+        twin.load_optimizer(saved | {"optimizer": saved["optimizer"] | {"state": kept}})
+        loaded = twin.state()["optimizer"]["state"]
+        for name, entry in kept.items():
+            if _digests(entry) != _digests(loaded.get(name)):
+                raise ValueError(f"the state of {name} comes back changed")
+    except Exception as error:
+        raise _unreadable(type(learner.optimizer).__name__, error) from error
+
+
+def _digests(entry: Any) -> set[str]:
+    dense = (tensor.to_dense() for tensor in tensors(entry))
+    return {digest_of({0: tensor}) for tensor in dense}
+
+
+def _unreadable(what: str, error: Exception) -> Error:
+    cause = in_brief(error) + "".join(str(error).splitlines()[1:2]).replace("\t", " ")[:200]
+    return BadType(
+        f"A checkpoint could not be loaded again, since {what} refuses its own state_dict() ({cause}). "
+        "Mend its load_state_dict(), or train without `save`."
+    )

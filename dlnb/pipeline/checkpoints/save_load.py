@@ -1,0 +1,245 @@
+"""A folder with one checkpoint. docs/checkpoints.md describes the format.
+
+A save writes its tensors under new names, and then replaces the manifest that points to them.
+"""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from dlnb.core import files
+from dlnb.core.errors import BadValue, Busy, Missing, WriteFailed
+from dlnb.pipeline.checkpoints import migration
+from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.serialization import Encoder, decode
+from dlnb.pipeline.optim.train_state import apart
+from dlnb.pipeline.run_state.history import History
+
+KIND, VERSION = "dlnb checkpoint", 2
+MANIFEST = "checkpoint.json"
+_JOB = "dlnb checkpoint's job"
+_TENSOR_FILE = re.compile(r"(weights|frozen|best|state|history\d+)-[0-9a-f]{12}\.safetensors")
+_BLOCK = 64  # Steps. The history's files hold whole blocks, and the state has the steps after the last one.
+
+
+class Folder:
+    def __init__(self, path: Path, title: str = "") -> None:
+        """`title` is the place as the user knows it, where `path` is only a copy."""
+        self.path, self.title = path, title or str(path)
+        self._manifest, self._job = path / MANIFEST, path / ".dlnb-job.json"
+        self.place = self.title  # What dlnb.load takes.
+        self._drafts = path / ".dlnb-partial"
+        self._first_save = self._drafts / "first"  # Tells a first save that was killed from a manifest that was lost.
+        self._proven = False  # A save has been read back.
+        self._entries: dict[str, Any] = {}  # The manifest as it was last read or written.
+        self._lock = filelock.FileLock(path / ".lock", thread_local=False)
+
+    def claim(self) -> None:
+        """Make the folder, and keep other runs out: each would delete the other's files."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with suppress(NotImplementedError):  # Some network file systems have no locks.
+                self._lock.acquire(timeout=0)
+            trial = self.path / ".writable"
+            trial.write_bytes(b"dlnb")
+            trial.unlink()
+        except filelock.Timeout:
+            raise Busy(f"Another run is saving to {self.path}. Stop it, or choose another `save`.") from None
+        except OSError as error:
+            raise BadValue(
+                f"Can't write to the folder {self.path} ({error.strerror}). Choose another `save`."
+            ) from None
+        self._need_manifest()
+
+    def _need_manifest(self) -> None:
+        """A save would delete the tensors that no manifest names."""
+        if self.has_checkpoint() or self._first_save.exists():
+            return
+        if found := sorted(file.name for file in self.path.glob("*") if _TENSOR_FILE.fullmatch(file.name)):
+            raise BadValue(
+                f"{self.title} has a checkpoint's tensors, such as {found[-1]}, but not its {MANIFEST}. Copy that file "
+                "back, or choose another folder. The weights file opens with safetensors.torch.load_file."
+            )
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def has_checkpoint(self) -> bool:
+        return self._manifest.exists()
+
+    def awaits_job(self) -> dict[str, Any] | None:
+        """The detached job that may have a later checkpoint for this folder."""
+        return files.read_document(self._job, _JOB, 1)["job"] if self._job.exists() else None
+
+    def await_job(self, job: dict[str, Any] | None) -> None:
+        """The job's own copy awaits none, and replaces this note when it is fetched."""
+        files.write_document(self._job, _JOB, 1, {"job": job})
+
+    def write(self, state: dict[str, Any]) -> None:
+        """Weights get files of their own, under the model's keys. Only the parts that have changed are written."""
+        rest, stamp = dict(state), uuid.uuid4().hex[:12]
+        model, frozen, history = rest.pop("model"), set(rest.pop("frozen")), rest["history"]
+        spans = _spans(history.step)
+        rest["history"] = history.piece(max((stop for _, stop in spans.values()), default=0), history.step)
+        parts = {
+            "weights": {name: value for name, value in model.items() if name not in frozen},
+            "frozen": {name: value for name, value in model.items() if name in frozen},
+            "best": rest.pop("best_weights"),
+            "state": rest,
+        }
+        digests = {part: digest_of(parts[part]) for part in ("frozen", "best")}
+        digests |= {part: f"steps {start + 1} to {stop}" for part, (start, stop) in spans.items()}
+        manifest: dict[str, Any] = {"step": state["step"], "result": rest.pop("result")}
+        try:
+            self._drafts.mkdir(exist_ok=True)  # So that what a kill leaves can be told from the user's files.
+            if not self.has_checkpoint():
+                self._first_save.touch()
+            for part in (*parts, *spans):
+                earlier, digest = self._entries.get(part, {}), digests.get(part)
+                if digest and earlier.get("digest") == digest and (self.path / earlier["file"]).exists():
+                    manifest[part] = earlier
+                elif content := parts[part] if part in parts else history.piece(*spans[part]):
+                    encoder, file = Encoder(), self.path / f"{part}-{stamp}.safetensors"
+                    manifest[part] = {"file": file.name, "content": encoder.encode(content), "digest": digest}
+                    self._write_tensors(encoder.tensors(), file)
+                    manifest[part]["checksum"] = self._checksum(manifest[part])
+            files.write_document(self._manifest, KIND, VERSION, manifest)
+            self._entries, self._proven = manifest, True
+        except (OSError, SafetensorError) as error:
+            kept = "The earlier checkpoint is whole, and the" if self.has_checkpoint() else "The"
+            raise WriteFailed(
+                f"Step {state['step']} could not be saved to {self.path} ({error}). {kept} model and optimizer "
+                "hold this step. Make room, or save elsewhere."
+            ) from error
+        finally:
+            self._sweep()
+
+    def keep_copy(self) -> str:
+        """Puts the present checkpoint in a folder of its own inside this one, and returns that place."""
+        with self._opened() as manifest:
+            names = (f"step-{manifest['step']}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+        copy = self.path / next(name for name in names if not (self.path / name).exists())
+        copy.mkdir()
+        for name in (*self.files(result_only=False), MANIFEST):
+            try:
+                os.link(self.path / name, copy / name)  # No save writes into a file that exists.
+            except OSError:  # Not every file system has links.
+                shutil.copyfile(self.path / name, copy / name)
+        return f"{self.place}/{copy.name}"
+
+    def read(self) -> dict[str, Any]:
+        with self._opened() as manifest:
+            weights, frozen, best = (self._part(manifest.get(part)) for part in ("weights", "frozen", "best"))
+            self._entries = manifest
+            parts = {"model": frozen | weights, "frozen": list(frozen), "best_weights": best}
+            state = {**self._part(manifest["state"]), **parts, "result": manifest["result"]}
+            if manifest["version"] == 1:
+                state, pieces = migration.from_version_1(state), []
+            else:
+                pieces = [self._part(manifest[part]) for part in _spans(manifest["step"])]
+            return state | {"history": History.of([*pieces, state["history"]])}
+
+    def result(self) -> dict[str, Any]:
+        """The weights that the run would leave in the model if it ended at this checkpoint."""
+        if not self.has_checkpoint():
+            self._need_manifest()
+            raise Missing(f"There is no checkpoint in {self.title}. Give the folder that was passed as `save`.")
+        with self._opened() as manifest:
+            # A weight that was frozen after the best step is in two parts, and the later one here wins.
+            return self._part(manifest.get("frozen")) | apart(self._part(manifest[manifest["result"]]))[0]
+
+    def files(self, result_only: bool) -> list[str]:
+        """Those that `read` needs beside the manifest, or those that `result` does."""
+        with self._opened() as manifest:
+            parts = ("frozen", manifest["result"]) if result_only else manifest
+            return [_file_of(manifest[part]) for part in parts if isinstance(manifest.get(part), dict)]
+
+    @contextmanager
+    def _opened(self) -> Iterator[dict[str, Any]]:
+        manifest = files.read_document(self._manifest, KIND, VERSION)
+        try:
+            yield manifest
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise BadValue(
+                f"The checkpoint in {self.title} is damaged or incomplete ({type(error).__name__}: {error}). "
+                "Restore all of the folder from a copy."
+            ) from None
+
+    def _write_tensors(self, tensors: dict[str, torch.Tensor], file: Path) -> None:
+        """safetensors writes through a file of a random name that only its owner can read."""
+        draft = self._drafts / file.name
+        draft.touch()
+        mode = draft.stat().st_mode
+        save_file(tensors, draft)
+        with suppress(OSError):  # Not every file system has modes.
+            draft.chmod(mode)
+        files.flush(draft)
+        if not self._proven:
+            _read_back(draft, tensors)
+        draft.replace(file)
+        files.flush(self.path)
+
+    def _part(self, entry: dict[str, Any] | None) -> dict[str, Any]:
+        if entry is None:
+            return {}
+        if self._checksum(entry) != entry["checksum"]:
+            raise ValueError(f"{entry['file']} or its entry has changed since it was saved")
+        # The copies let go of the file, which the next save deletes.
+        tensors = {name: tensor.clone() for name, tensor in load_file(self.path / entry["file"]).items()}
+        return dict(decode(entry["content"], tensors))
+
+    def _checksum(self, entry: dict[str, Any]) -> int:
+        checksum = zlib.crc32(json.dumps(entry["content"]).encode())
+        with (self.path / _file_of(entry)).open("rb") as file:
+            while piece := file.read(2**20):
+                checksum = zlib.crc32(piece, checksum)
+        return checksum
+
+    def _sweep(self) -> None:
+        """Delete our tensor files that the manifest doesn't name: older ones, and those of a failed save."""
+        with suppress(OSError):
+            named = self._manifest.read_text("utf-8") if self.has_checkpoint() else ""
+            for file in self.path.iterdir():
+                if _TENSOR_FILE.fullmatch(file.name) and file.name not in named:
+                    file.unlink()
+        shutil.rmtree(self._drafts, ignore_errors=True)
+
+
+def _spans(step: int) -> dict[str, tuple[int, int]]:
+    """The steps in each file of the history, oldest first. The last step is in none, since it may yet be validated.
+
+    The files follow the binary digits of the number of blocks: 11 blocks are in files of 8, 2 and 1. So there are few
+    files, and a save rarely writes one.
+    """
+    blocks, start, spans = max(0, step - 1) // _BLOCK, 0, {}
+    for digit in reversed(range(blocks.bit_length())):
+        if blocks >> digit & 1:
+            spans[f"history{digit}"] = start, start + (_BLOCK << digit)
+            start += _BLOCK << digit
+    return spans
+
+
+def _read_back(file: Path, tensors: dict[str, torch.Tensor]) -> None:
+    with safe_open(file, "pt") as stored:
+        for name, tensor in tensors.items():
+            if digest_of({name: stored.get_tensor(name)}) != digest_of({name: tensor}):
+                raise OSError(f"{name} reads back differently")
+
+
+def _file_of(entry: dict[str, Any]) -> str:
+    if not _TENSOR_FILE.fullmatch(entry["file"]):
+        raise ValueError(f"{entry['file']!r} is not one of its files")
+    return str(entry["file"])

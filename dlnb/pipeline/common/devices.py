@@ -1,0 +1,131 @@
+"""Which devices there are, and moving a model onto them and back."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dlnb.core.errors import BadValue
+from dlnb.pipeline.common.trees import map_tensors, tensors
+
+CPU = torch.device("cpu")
+
+
+def resolve(devices: Any) -> tuple[torch.device, ...]:
+    """The `devices` argument: one or several names, GPU numbers or torch devices."""
+    if isinstance(devices, str):
+        devices = [name.strip() for name in devices.split(",")]
+    found = tuple(map(_device, devices if isinstance(devices, Iterable) else [devices]))
+    if not found:
+        raise BadValue("`devices` is empty. Name a device, or leave it out.")
+    return found
+
+
+def available() -> tuple[torch.device, ...]:
+    return tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count())) or (CPU,)
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    for device in set(devices):
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    on_cpu = "DefaultCPUAllocator" in text or "bad_alloc" in text
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _device(name: Any) -> torch.device:
+    try:
+        number = isinstance(name, int) or (isinstance(name, str) and name.isdigit())
+        device = torch.device("cuda", int(name)) if number else torch.device(name)
+    except (RuntimeError, TypeError):
+        raise BadValue(f"`devices` has {name!r}, which is no device. Write cpu or cuda:0.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise BadValue(f"`devices` has {device}, and stages run on cpu or cuda.")
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        if device not in available():
+            here = ", ".join(map(str, available()))
+            raise BadValue(f"`devices` has {device}, and this machine has only {here}.")
+    return device
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None:
+            yield name, tensor
+
+
+def state_tensors(optimizer: Optimizer, weights: Iterable[Tensor] | None = None) -> list[Tensor]:
+    state = optimizer.state
+    return tensors([state[weight] for weight in (state if weights is None else weights) if weight in state])
+
+
+class Placement:
+    """Moves weights, buffers and optimizer state in place, so the user's objects stay the same objects."""
+
+    def __init__(self, modules: Iterable[nn.Module], optimizer: Optimizer | None) -> None:
+        self._optimizer: Any = optimizer or SimpleNamespace(param_groups=[], state={})
+        self._modules = list(dict.fromkeys(part for module in modules for part in module.modules()))
+        self._homes = {(part, name): t.device for part in self._modules for name, t in own_tensors(part)}
+
+    def place(self, assignment: Iterable[tuple[nn.Module, torch.device]]) -> None:
+        """A tensor that several modules share goes to the first one's device."""
+        targets: dict[Tensor, torch.device] = {}
+        for module, device in assignment:
+            for tensor in (*module.parameters(), *module.buffers()):
+                targets.setdefault(tensor, device)
+        self._move(targets)
+
+    def restore(self) -> bool:
+        """Put all back. False if there was no room, and all is on the CPU instead."""
+        homes = {
+            tensor: self._homes.get((part, name), next(iter(self._homes.values()), CPU))
+            for part in self._modules
+            for name, tensor in own_tensors(part)
+        }
+        try:
+            self._move(homes)
+        except torch.OutOfMemoryError:
+            self._move(dict.fromkeys(homes, CPU))
+            return False
+        return True
+
+    def _move(self, targets: dict[Tensor, torch.device]) -> None:
+        # These keep their step count beside the weight; the others keep it on the CPU.
+        groups = [group for group in self._optimizer.param_groups if group.get("fused") or group.get("capturable")]
+        counts_on_device = {parameter for group in groups for parameter in group["params"]}
+        moving = {tensor: device for tensor, device in targets.items() if tensor.device != device}
+        for tensor, device in moving.items():
+            tensor.grad = None
+            _relocate(tensor, device)
+            state = self._optimizer.state.get(tensor, {})
+            for key in state:
+                if key != "step" or tensor in counts_on_device:
+                    state[key] = map_tensors(lambda item: item.to(device), state[key])  # noqa: B023
+        for part in self._modules if moving else ():
+            if isinstance(part, nn.RNNBase):
+                part._init_flat_weights()
+
+
+def _relocate(tensor: Tensor, device: torch.device) -> None:
+    moved = tensor.detach().to(device)
+    if type(moved) is type(tensor.data) and torch._has_compatible_shallow_copy_type(tensor, moved):
+        tensor.data = moved
+    else:
+        is_weight = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(moved, tensor.requires_grad) if is_weight else moved)
+
+
+def autocast(device: torch.device, precision: torch.dtype | None) -> AbstractContextManager[Any]:
+    if precision is None:
+        return nullcontext()
+    # A cached cast would tie the graphs of two chunks together.
+    return torch.autocast(device.type, precision, cache_enabled=False)

@@ -1,0 +1,1 @@
+"""Batches, their chunks, and a position in the data that can be restored."""

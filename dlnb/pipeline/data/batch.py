@@ -1,0 +1,129 @@
+"""One batch, checked, and its chunks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dlnb.core.errors import BadType, BadValue
+from dlnb.pipeline.common.trees import map_tensors, tensors
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: tuple[Any, ...]
+    target: Any
+    rows: int
+    keywords: dict[str, Any] = field(default_factory=dict)  # A mapping's items. Its labels are the target too.
+
+    @classmethod
+    def of(cls, raw: Any, dtype: torch.dtype) -> "Batch":
+        """Check `raw`. NumPy arrays in it become tensors, the floats among them of `dtype`."""
+
+        def converted(item: Any) -> Any:
+            return _from_numpy(item, dtype) if isinstance(item, np.ndarray) else item
+
+        if isinstance(raw, Mapping):
+            keywords = {name: converted(item) for name, item in raw.items()}
+            target = _target(keywords)
+            return cls((), target, _rows(keywords, target), keywords)
+        if not isinstance(raw, tuple | list) or len(raw) < 2:
+            got = type(raw).__name__ + (f" of length {len(raw)}" if isinstance(raw, tuple | list) else "")
+            raise BadType(
+                f"A batch must be (*inputs, target) or a mapping; got a {got}. Give `prepare`, a function from "
+                "your batch to one of those, or `batch_size` if the data is a Dataset or a tuple of arrays."
+            )
+        *inputs, target = items = list(map(converted, raw))
+        return cls(tuple(inputs), target, _rows(items, target))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What the first block gets."""
+        return {"inputs": self.inputs, "keywords": self.keywords}
+
+    @property
+    def raw(self) -> Any:
+        """In the form that the user gave it."""
+        return self.keywords or (*self.inputs, self.target)
+
+    def take(self, rows: slice | list[int]) -> "Batch":
+        numbers = range(self.rows)[rows] if isinstance(rows, slice) else rows
+
+        def cut(value: Any) -> Any:
+            listed = isinstance(value, tuple | list) and len(value) == self.rows
+            if listed and not any(map(self._has_rows, tensors(value))):
+                return type(value)(value[number] for number in numbers)  # Names or texts, one for each row.
+            if type(value) is dict:
+                return {key: cut(item) for key, item in value.items()}
+            return map_tensors(lambda tensor: tensor[rows] if self._has_rows(tensor) else tensor, value)
+
+        if self.keywords:
+            keywords = cut(self.keywords)
+            return Batch((), _target(keywords), len(numbers), keywords)
+        return Batch(tuple(map(cut, self.inputs)), cut(self.target), len(numbers))
+
+    def spread(self, count: int) -> "Batch":
+        """Rows from all over the batch, which may be sorted by length or by class."""
+        if count >= self.rows:
+            return self
+        return self.take([number * (self.rows - 1) // (count - 1) for number in range(count)])
+
+    def chunks(self, count: int, least: int = 1) -> list["Batch"]:
+        """Up to `count` nearly equal pieces, each of `least` rows or more."""
+        count = min(count, self.rows // least)
+        if count <= 1:
+            return [self]
+        size, extra = divmod(self.rows, count)
+        edges = [index * size + min(index, extra) for index in range(count + 1)]
+        return [self.take(slice(start, stop)) for start, stop in pairwise(edges)]
+
+    def _has_rows(self, tensor: Tensor) -> bool:
+        return tensor.shape[:1] == (self.rows,)
+
+
+def join(outputs: list[Any]) -> Any:
+    """The chunks' outputs as the whole batch's."""
+    if len(outputs) == 1:
+        return outputs[0]
+    if not all(tensor.dim() for tensor in tensors(outputs[0])):
+        raise BadValue("one of them is a single number for the whole batch")
+    columns = zip(*map(tensors, outputs), strict=True)
+    return map_tensors(lambda _: torch.cat(next(columns)), outputs[0])
+
+
+def _target(keywords: dict[str, Any]) -> Any:
+    return next((keywords[name] for name in ("labels", "label", "targets", "target") if name in keywords), keywords)
+
+
+def _rows(items: Any, target: Any) -> int:
+    """The target's length, or else the first tensor's. Others, such as a causal mask, may have their own."""
+    found = tensors(items)
+    if any(tensor.grad_fn for tensor in found):
+        raise BadValue(
+            "A batch was computed with gradients on, and they would stop at the model's input. "
+            "Move that computation into the model, or do it under torch.no_grad()."
+        )
+    lengths = sorted((len(tensor) for tensor in found if tensor.dim()), key=lambda length: length == 1)
+    if isinstance(target, Tensor) and target.dim() and any(len(t) != len(target) for t in found if t.dim()):
+        if not any(t is not target and t.shape[:1] == target.shape[:1] for t in found):
+            raise BadValue(
+                f"The inputs and the target of a batch have different lengths: {', '.join(map(str, lengths))}. "
+                "Each needs the rows as its first dimension."
+            )
+        lengths = [len(target)]
+    if not lengths or not lengths[0]:
+        raise BadValue("A batch has no rows. It needs tensors whose first dimension is the rows.")
+    return lengths[0]
+
+
+def _from_numpy(array: Any, dtype: torch.dtype) -> Tensor:
+    # The copy makes read-only, reversed and big-endian arrays acceptable to torch.
+    tensor = torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+    if tensor.is_floating_point():
+        return tensor.to(dtype)
+    # Layers and losses want indices as int64. Bytes and flags are more often pixels and masks.
+    return tensor.long() if array.dtype.kind in "iu" and array.dtype != np.uint8 else tensor

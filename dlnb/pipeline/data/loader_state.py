@@ -1,0 +1,103 @@
+"""The state that data carries from one epoch to the next, in a loader, its sampler or its dataset."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dlnb.core.errors import BadType
+from dlnb.pipeline.common.digests import exact_digest
+from dlnb.pipeline.common.serialization import Encoder
+from dlnb.pipeline.data.sources import parts
+
+_SAMPLED = 32  # Items of a sequence that stand for its order.
+
+
+def set_epoch(source: Any, epoch: int) -> None:
+    for part in _distinct(source).values():
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
+
+
+def state_dicts(source: Any) -> dict[str, Any]:
+    """Copies, by where each part was found. Without one that can't be stored, the batches may still repeat."""
+    found = {}
+    for path, part in _stateful(source).items():
+        state = part.state_dict()
+        try:
+            Encoder().encode(state)
+        except BadType:
+            continue
+        found[path] = copy.deepcopy(state)
+    return found
+
+
+def load_state_dicts(source: Any, states: dict[str, Any]) -> bool:
+    """Only into the parts that are in another state. Returns whether there was one."""
+    stateful, present = _stateful(source), state_dicts(source)
+    differing = [
+        path for path in states if path in present and exact_digest(states[path]) != exact_digest(present[path])
+    ]
+    for path in differing:
+        stateful[path].load_state_dict(copy.deepcopy(states[path]))
+    return bool(differing)
+
+
+def fingerprint(source: Any) -> dict[str, str]:
+    """What can't be restored and may decide the batches: the order of each sequence, and each iterable's numbers."""
+    return {path: exact_digest(value) for path, value in _unrestorable(source)}
+
+
+def _distinct(source: Any) -> dict[str, Any]:
+    """A loader reaches its sampler directly, and through its batch sampler too."""
+    first_paths = {id(part): (path, part) for path, part in reversed(parts(source).items())}
+    return dict(reversed(first_paths.values()))
+
+
+def _unrestorable(source: Any) -> Iterator[tuple[str, Any]]:
+    restored = _stateful(source)
+    for path, part in _distinct(source).items():
+        if path in restored:
+            continue
+        counts = hasattr(type(part), "__iter__") and not hasattr(part, "set_epoch")
+        named = [(f"{path}.{name}", value) for name, value in getattr(part, "__dict__", {}).items()]
+        for place, value in [(path, part), *named]:
+            if isinstance(value, list | deque | np.ndarray | Tensor):
+                if not any(item is None for item in _spread(value, _SAMPLED)):  # A cache that fills changes no batch.
+                    yield place, _sample(value, _SAMPLED)
+            elif counts and type(value) in (int, float):
+                yield place, value
+
+
+def _sample(value: Any, count: int) -> Any:
+    """A few items at each level, since the whole may be a data set on disk."""
+    if isinstance(value, Mapping):
+        value = list(islice(value.values(), count))
+    if not isinstance(value, list | tuple | deque | np.ndarray | Tensor):
+        return value
+    return [_sample(item, count // 4) for item in _spread(value, count)]
+
+
+def _spread(value: Any, count: int) -> list[Any]:
+    if isinstance(value, Tensor):
+        places = np.linspace(0, value.numel() - 1, min(_SAMPLED, value.numel()), dtype=np.int64)
+        return [] if value.is_sparse else value.take(torch.from_numpy(places).to(value.device)).tolist()
+    items, length = (value.flat, value.size) if isinstance(value, np.ndarray) else (value, len(value))
+    return [items[index] for index in np.linspace(0, length - 1, min(count, length), dtype=np.int64).tolist()]
+
+
+def _stateful(source: Any) -> dict[str, Any]:
+    return {
+        path: part
+        for path, part in _distinct(source).items()
+        if hasattr(part, "state_dict")
+        and hasattr(part, "load_state_dict")
+        and not isinstance(part, nn.Module)  # A transform's weights are no position.
+        # To give its state, torchdata's loader starts an epoch. It repeats its batches as any DataLoader does.
+        and not any(kind.__name__ == "StatefulDataLoader" for kind in type(part).__mro__)
+    }

@@ -1,0 +1,123 @@
+"""What users pass as data, as something that yields batches."""
+
+import random
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from dlnb.core.errors import BadType, BadValue
+from dlnb.pipeline.rng.generators import GENERATORS
+
+_HELD: dict[int, tuple[Any, Any]] = {}
+
+
+class Arrays:
+    """Batches cut from whole arrays. Only the rows of a batch are read, so a memory map stays on disk."""
+
+    def __init__(self, arrays: Iterable[Any], batch_size: int, generator: torch.Generator | None) -> None:
+        self.arrays = [array if isinstance(array, torch.Tensor) else np.asarray(array) for array in arrays]
+        self.batch_size = batch_size
+        self.generator = generator
+
+    def __len__(self) -> int:
+        return -(-len(self.arrays[0]) // self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        count = len(self.arrays[0])
+        if self.generator is None:
+            order = torch.arange(count, device="cpu")
+        else:
+            order = torch.randperm(count, generator=self.generator, device="cpu")
+        for start in range(0, count, self.batch_size):
+            rows = order[start : start + self.batch_size]
+            yield tuple(array[rows if isinstance(array, torch.Tensor) else rows.numpy()] for array in self.arrays)
+
+
+def batches(name: str, data: Any, batch_size: int | None, shuffle: torch.Generator | None) -> Iterable[Any]:
+    """The argument `name` as an iterable of batches. What we batch ourselves is shuffled by `shuffle`."""
+    if _is_arrays(data):
+        lengths = [len(array) for array in data]
+        if len(set(lengths)) > 1:
+            raise BadValue(f"The arrays of `{name}` have different lengths: {', '.join(map(str, lengths))}.")
+        if batch_size is None:
+            raise BadValue(f"`{name}` is a tuple of arrays, so give `batch_size`.")
+        return Arrays(data, batch_size, shuffle)
+    if isinstance(data, IterableDataset):
+        return data if batch_size is None else DataLoader(data, batch_size)
+    if isinstance(data, Dataset):
+        if batch_size is None:
+            raise BadValue(f"`{name}` is a Dataset, so give `batch_size`, or pass a DataLoader.")
+        return _loader(data, batch_size, shuffle)
+    if isinstance(data, str | Mapping) or hasattr(data, "__array__") or not _is_iterable(data):
+        raise BadType(
+            f"`{name}` is a {type(data).__name__}. Pass an iterable of batches, such as a DataLoader, "
+            "or with `batch_size` a Dataset or a tuple of arrays: (x, y)."
+        )
+    if batch_size is None or name == "val":  # Validation may come batched beside training arrays.
+        return data  # type: ignore[no-any-return]
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, list | tuple):
+        return _loader(data, batch_size, shuffle)  # A dataset that doesn't derive from torch's.
+    raise BadValue(
+        f"`batch_size` is for a Dataset or a tuple of arrays, and `{name}` is a {type(data).__name__}, "
+        "which is taken as batches. Leave `batch_size` out."
+    )
+
+
+def hold(source: Any, batch: Any) -> None:
+    """A batch can't be pushed back into an iterator, so it waits here."""
+    _HELD[id(source)] = batch, None
+    try:
+        weakref.finalize(source, _HELD.pop, id(source), None)
+    except TypeError:  # Kept alive, so that no other object gets its id.
+        _HELD[id(source)] = batch, source
+
+
+def take_back(source: Any) -> list[Any]:
+    return [_HELD.pop(id(source))[0]] if id(source) in _HELD else []
+
+
+def length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except TypeError:
+        return None
+
+
+def parts(source: Any, path: str = "data", depth: int = 5) -> dict[str, Any]:
+    """A loader, and the samplers, datasets and transforms inside it, by where they were found."""
+    found = {path: source}
+    for name, value in getattr(source, "__dict__", {}).items() if depth else ():
+        if name in ("sampler", "batch_sampler", "dataset", "transform", "collate_fn"):
+            found |= parts(value, f"{path}.{name}", depth - 1)
+        elif name in ("datasets", "transforms") and isinstance(value, list):
+            for number, item in enumerate(value):
+                found |= parts(item, f"{path}.{name}.{number}", depth - 1)
+    return found
+
+
+def own_generators(source: Any) -> dict[str, Any]:
+    """The generators that those parts keep, by where they were found."""
+    return {
+        f"{path}.{name}": value
+        for path, part in parts(source).items()
+        for name, value in getattr(part, "__dict__", {}).items()
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
+    }
+
+
+def _loader(dataset: Any, batch_size: int, shuffle: torch.Generator | None) -> Iterable[Any]:
+    if length(dataset) == 0:
+        return []
+    return DataLoader(dataset, batch_size, shuffle=shuffle is not None, generator=shuffle)
+
+
+def _is_iterable(data: Any) -> bool:
+    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
+
+
+def _is_arrays(data: Any) -> bool:
+    return isinstance(data, tuple | list) and len(data) > 1 and all(hasattr(item, "__array__") for item in data)

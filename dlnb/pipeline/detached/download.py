@@ -1,0 +1,120 @@
+"""Gets a detached run's checkpoint: from S3, or from the cluster whose job a folder awaits."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dlnb.core.errors import Busy, Denied, Error, Lost, Missing, Notice
+from dlnb.core.events import Noted
+from dlnb.pipeline.checkpoints.save_load import MANIFEST, Folder
+from dlnb.workers import listing, records, view
+from dlnb.workers.cluster import cluster_of, from_archive
+from dlnb.workers.events import Emit
+from dlnb.workers.job import Job
+from dlnb.workers.records import Record
+from dlnb.workers.statuses import ENDED
+
+Found = TypeVar("Found")
+
+
+def result(place: str | Folder) -> dict[str, Any]:
+    """The weights of the latest save."""
+    if isinstance(place, str):
+        return from_bucket(place, None, Folder.result, result_only=True)
+    with view.showing() as emit:
+        if not (job := _still_running(place, emit)):
+            return place.result()
+        saved_in = job._fetch_save(emit)
+        if saved_in is None and not place.has_checkpoint():
+            raise Missing(f"There is no checkpoint in {place.title}, since job {job._number} has yet to save.")
+        if saved_in and saved_in.resolve() != place.path.resolve():
+            emit(diverted(place.title, saved_in))
+    with job._entries[0].lock():  # A kernel that follows the run would replace the files with the next save's.
+        return place.result()
+
+
+def diverted(place: str, saved_in: Path) -> Noted:
+    return Noted(f"Something else has written to {place}, so the run's saves go to {saved_in}.", warning=True)
+
+
+def settle(folder: Folder) -> None:
+    """Before another run takes the folder."""
+    with view.showing() as emit:
+        if job := _still_running(folder, emit):
+            raise in_the_way(job._number, job.status, job._workers[0].record.name, folder.title)
+
+
+def in_the_way(job: int, status: str, cluster: str, place: str) -> Busy:
+    if status == "queued":  # `last_run` would give the one that is running.
+        doing, ending = "queued to save", f"!dlnb cancel {cluster} {job}"
+    else:
+        doing, ending = "saving", f"dlnb.last_run({cluster!r}).stop()"
+    return Busy(f"Job {job} on {cluster} is {doing} to {place}. End it with {ending}, or choose another `save`.")
+
+
+def from_bucket(url: str, record: Record | None, read: Callable[[Folder], Found], result_only: bool = False) -> Found:
+    from dlnb.workers.aws import storage
+
+    shelf = storage.Shelf(url, record)
+
+    def copy(folder: Folder) -> None:
+        if shelf.has(MANIFEST):
+            shelf.fetch(MANIFEST, folder.path)
+            for name in folder.files(result_only):
+                shelf.fetch(name, folder.path)
+
+    return _from_a_copy(url, copy, read)
+
+
+def _from_a_copy(title: str, copy: Callable[[Folder], None], read: Callable[[Folder], Found], tries: int = 3) -> Found:
+    """A run that goes on may replace the files meanwhile."""
+    with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+        try:
+            copy(folder := Folder(Path(scratch), title))
+            return read(folder)
+        except Error as error:
+            if tries == 1 or isinstance(error, Lost | Denied):
+                raise
+    return _from_a_copy(title, copy, read, tries - 1)
+
+
+def _still_running(folder: Folder, emit: Emit) -> Job | None:
+    """Otherwise the folder has what there is to fetch."""
+    if not (about := folder.awaits_job()):
+        return None
+    job = _job_of(about, emit)
+    if job:
+        status, leader = job._renewed(), job._workers[0]
+        if isinstance(job._reports[0], Error) and not leader.gone:
+            job._reports[0].add_note(f"Its job {job._number} may have a later checkpoint than {folder.title}.")
+            raise job._reports[0]
+        if status not in ENDED:
+            return job
+        if isinstance(job._reports[0], dict):
+            job._collect(emit)
+            folder.await_job(None)
+            return None
+    folder.await_job(None)
+    lost = f"{about['cluster']} has ended, and the last checkpoint of its job {about['number']} was never fetched."
+    if not folder.has_checkpoint():
+        raise Missing(f"{lost} A `save` in S3 needs no fetching.")
+    warnings.warn(f"{lost} {folder.title} has an earlier one.", Notice, stacklevel=1)
+    return None
+
+
+def _job_of(about: dict[str, Any], emit: Emit) -> Job | None:
+    """With its workers started, if they had stopped and are needed."""
+    if record := records.named(about["id"]):
+        job = cluster_of(record)._job(about["number"])
+        if record.cloud and not job._is_archived():
+            try:
+                listing.attach(record.id, emit)
+            except Lost:
+                if record.is_kept:  # Or else it has ended.
+                    raise
+        job._wake(emit)
+        return job
+    cluster = from_archive(about["id"])
+    return cluster._job(about["number"]) if cluster else None

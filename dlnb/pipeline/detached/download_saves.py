@@ -1,0 +1,50 @@
+"""Fetches each save of a detached run as it appears, in a thread of its own, so that the view goes on meanwhile."""
+
+import threading
+from pathlib import Path
+from queue import SimpleQueue
+
+from dlnb.core.errors import Error, Lost
+from dlnb.core.events import Noted, Saved
+from dlnb.pipeline.detached import download
+from dlnb.workers.events import ignore
+from dlnb.workers.job import Job
+
+
+class Mirror:
+    def __init__(self, job: Job, place: str) -> None:
+        self._job, self._place = job, place
+        self._saves = 0  # How many the run had made when the last fetch began.
+        self._thread: threading.Thread | None = None
+        self._events: SimpleQueue[Noted | Saved] = SimpleQueue()
+        self._said: set[str] = set()
+
+    def keep_up(self, saves: int, step: int) -> list[Noted | Saved]:
+        """Begins a fetch if there is a new save and none is under way. Returns what earlier fetches have to say."""
+        if saves != self._saves and not (self._thread and self._thread.is_alive()):
+            self._saves = saves
+            self._thread = threading.Thread(target=self._fetch, args=(step,), name="dlnb-saves", daemon=True)
+            self._thread.start()
+        return [self._events.get() for _ in range(self._events.qsize())]
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _fetch(self, step: int) -> None:
+        try:
+            saved_in = self._job._fetch_save(ignore)
+        except Lost:
+            self._saves = 0  # So it is tried again once the worker answers.
+        except (Error, OSError) as error:
+            self._say_once(Noted(f"A save could not be fetched. {error}", warning=True))
+        else:
+            if saved_in and saved_in.resolve() != Path(self._place).resolve():
+                self._say_once(download.diverted(self._place, saved_in))
+            if saved_in:
+                self._events.put(Saved(step, str(saved_in)))
+
+    def _say_once(self, note: Noted) -> None:
+        if note.text not in self._said:
+            self._said.add(note.text)
+            self._events.put(note)

@@ -1,0 +1,30 @@
+"""A worker's part in a detached run. Worker 0 leads it, and the others only keep ranks."""
+
+import os
+import secrets
+from pathlib import Path
+
+from dlnb.workers.agent import keeper, runner
+from dlnb.workers.agent.home import Home, JobFolder
+from dlnb.workers.crew import Crew
+
+
+def token() -> str:
+    return secrets.token_hex(16)
+
+
+def take(place: str, lines: dict[str, str], secret: str) -> None:
+    home = Home(Path.cwd().parents[1])
+    if int(os.environ["GROUP_RANK"]):
+        keeper.join(home, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), secret)
+    runner.learn({"modules": {}, "sources": lines}, home.folder)
+    # First of all, so that the others learn of this process's end, whatever ends it.
+    crew = Crew.gathered(home.folder, secret, lambda event: None)
+    try:
+        from dlnb.pipeline.detached.main_rank0 import lead
+
+        went_well = lead(home, JobFolder(home, int(os.environ["DLNB_JOB"])), crew, place)
+    finally:
+        crew.close()
+    if not went_well:
+        os._exit(1)  # An exception would put dlnb's frames in the log.

@@ -1,0 +1,88 @@
+"""The call of `fit` on worker 0, which tells a journal what it would tell a view."""
+
+import contextlib
+import dataclasses
+import signal
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.events import Ended, Event, Noted, Printed, Started
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.common import error_notes
+from dlnb.pipeline.detached import journal, pack_arguments
+from dlnb.pipeline.detached.upload import Outbox
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.run_state import carry_over
+from dlnb.pipeline.session.arguments import Request
+from dlnb.pipeline.session.backend import Venue
+from dlnb.pipeline.session.fit_call import Session
+from dlnb.pipeline.training.run import latest
+from dlnb.pipeline.view import View
+from dlnb.workers.agent import buckets
+from dlnb.workers.agent.home import Home, JobFolder, read
+from dlnb.workers.crew import Crew
+from dlnb.workers.statuses import CHECKPOINT
+
+
+def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:
+    """False if the run has failed."""
+    view = _Journalled(home, job)
+    signal.signal(signal.SIGTERM, view.on_signal)
+    if target := read(job.signed)["outputs"].get(CHECKPOINT):
+        folder: Folder = Outbox(job.work, buckets.choose(target), place, job.journal, view.emit)
+    else:
+        folder = Folder(job.work / CHECKPOINT, f"{place}, once it is fetched from worker 0")
+        folder.path.mkdir(exist_ok=True)
+        folder.await_job(None)
+    folder.place = place
+    try:
+        with tempfile.TemporaryDirectory(dir=job.folder) as spill:
+            arguments = pack_arguments.unpack(job.work)
+            generators.restore(arguments.pop("draws"))
+            carry_over.bequeath(arguments["optimizer"], arguments.pop("lineage"))
+            venue = Venue(True, crew=crew, spill=Path(spill))
+            Session(dataclasses.replace(Request.of(arguments), folder=folder, venue=venue), view).start()
+    except BaseException as error:
+        view.journal.write(journal.Raised(type(error).__name__))
+        view.ended = Ended("failed", view.ended.elapsed, error_notes.report(error, with_frames=True))
+        print(f"{type(error).__name__}: {error}", flush=True)  # The journal has its frames.
+    finally:
+        view.journal.write(view.ended)
+        if isinstance(folder, Outbox):
+            folder.send()
+        (folder.path / ".lock").unlink(missing_ok=True)
+    return view.ended.status != "failed"
+
+
+class _Journalled(View):
+    def __init__(self, home: Home, job: JobFolder) -> None:
+        super().__init__(progress=False, background=False)
+        self._home, self._job, self._told = home, job, False
+        self.journal, self.ended = journal.Writer(job.journal), Ended("failed", 0.0)
+
+    def on_signal(self, number: int, _frame: Any) -> None:
+        if not self._stop():
+            raise SystemExit(128 + number)
+
+    def _stop(self) -> bool:
+        if (run := latest()) and run._trainer:
+            run._trainer.stop_asked = True
+        return run is not None
+
+    def _diverted(self, event: Event) -> bool:
+        if isinstance(event, Printed):
+            return super()._diverted(event)
+        with contextlib.suppress(OSError):  # A full disk is the checkpoint's to report.
+            if isinstance(event, Started) and (run := latest()):
+                self.journal.write(run.plan)
+            self.journal.write(event)
+        if self._job.stop.exists():
+            self._stop()
+        return False
+
+    def close(self, ended: Ended) -> None:
+        if ended.status == "stopped" and (warned := self._home.warned()):
+            self.emit(Noted(f"The run stopped early, since {warned.reason}. `resume` goes on with it.", warning=True))
+        self.ended = ended
+        super().close(ended)

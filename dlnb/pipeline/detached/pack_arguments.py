@@ -1,0 +1,68 @@
+"""A call's arguments in two files. The tensors are written one at a time, and read back as a mapping of their file."""
+
+import mmap
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.core.errors import BadType
+from dlnb.pipeline.distributed.protocol import pickling, torch_settings
+from dlnb.workers.module_state.changes import Carrying, Tracker
+
+OBJECTS, TENSORS = "arguments.pkl", "arguments.pt"
+
+
+def pack(arguments: dict[str, Any], folder: Path) -> pickling.Packer:
+    """The packer knows the modules and the code that they need."""
+    tensors: dict[Tensor, int] = {}
+
+    def packer() -> pickling.Packer:
+        return pickling.Packer(lambda each: tensors.setdefault(each, len(tensors)) if pickling.is_plain(each) else None)
+
+    # No pickle carries a tensor's hooks, or attributes that only cloudpickle can.
+    extras = [(w, vars(w), *pickling.hooks_of(w)) for w in arguments["model"].parameters()]
+    # Nor does it carry more of an optimizer than its state and its groups.
+    own = {name: value for name, value in vars(arguments["optimizer"]).items() if name != "step"}
+    content = arguments, extras, own, torch_settings.read()
+    try:
+        body = (used := packer()).pack(Carrying(content))
+    except OSError:
+        raise
+    except Exception as error:
+        culprit = next((f"`{name}`" for name, value in arguments.items() if not _goes(packer(), value)), "A hook")
+        raise BadType(
+            f"{culprit} can't be sent to the workers: {error}. A detached job takes a copy of all its arguments. "
+            "Give a list, a Dataset or a new DataLoader as data, or leave `background` out."
+        ) from None
+    if changes := Tracker(training=True).changes(used, lambda value: packer().pack(value)):
+        body = (used := packer()).pack(Carrying(content, changes))
+    (folder / OBJECTS).write_bytes(body)
+    torch.save([(isinstance(t, torch.nn.Parameter), t.requires_grad, t.detach()) for t in tensors], folder / TENSORS)
+    return used
+
+
+def _goes(packer: pickling.Packer, value: Any) -> bool:
+    try:
+        packer.pack(value)
+    except Exception:
+        return False
+    return True
+
+
+def unpack(folder: Path) -> dict[str, Any]:
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):  # So that the system can page all of it out.
+        found = torch.load(folder / TENSORS, "cpu", weights_only=True, mmap=True)
+    tensors = [torch.nn.Parameter(t, grad) if is_weight else t.requires_grad_(grad) for is_weight, grad, t in found]
+    arguments, extras, own, settings = pickling.unpack((folder / OBJECTS).read_bytes(), dict(enumerate(tensors)))
+    torch_settings.adopt(settings)
+    vars(arguments["optimizer"]).update(own)
+    warnings.filterwarnings("ignore", "Seems like `optimizer.step")  # A scheduler misses its wrapper.
+    for weight, attributes, hooks, later_hooks in extras:
+        vars(weight).update(attributes)
+        pickling.set_hooks(weight, hooks, later_hooks)
+    for name in (OBJECTS, TENSORS):
+        (folder / name).unlink()
+    return dict(arguments)

@@ -1,0 +1,1 @@
+"""The part of the distributed engine that runs in the kernel."""

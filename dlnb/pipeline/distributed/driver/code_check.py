@@ -1,0 +1,55 @@
+"""A last check that the ranks compute what the kernel does, for differences that `module_state` can't see."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from dlnb.core.errors import Mismatch
+from dlnb.core.events import Noted
+from dlnb.pipeline.common.compare_tensors import tolerance
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.engines import gradient_check
+from dlnb.pipeline.model.deterministic import steady
+from dlnb.pipeline.model.sandbox import untouched
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng.per_chunk import Guard, Stilled
+
+_ROWS = 4
+
+
+def confirm(
+    on_ranks: Callable[[Batch], float], learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None
+) -> list[Noted]:
+    """Compares the loss on a few rows. Where rounding might explain a difference, it only warns."""
+    if Guard.EXCLUSIVE in choice.survey.guards:  # It draws from generators that can't be stilled.
+        return []
+    survey, on_cpu = choice.survey, set(choice.plan.devices) == {"cpu"}
+    part = batch if survey.unchunkable else batch.chunks(choice.plan.chunks, survey.least_rows)[0].spread(_ROWS)
+
+    def here() -> float:
+        with untouched(*learner.modules), torch.no_grad(), Stilled():
+            return float(gradient_check.plain_loss(learner, choice, part, precision))
+
+    # A GPU's fused dropout can't be stilled. Turning it off costs another trace.
+    with generators.using(generators.capture()), nullcontext() if on_cpu else steady(*learner.modules):
+        try:
+            ours = here()
+        except Exception:  # The loss may need the whole batch, or this machine lack the room.
+            return []
+        with untouched(*learner.modules):
+            theirs = on_ranks(part)
+        allowed = 10 * max(1e-6, tolerance(precision or learner.dtype, not on_cpu))
+        if not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=allowed, abs_tol=1e-6) or ours != here():
+            return []
+    text = (
+        f"The ranks compute another loss than this kernel: {theirs:.6g} against {ours:.6g}, on the same rows. They "
+        "import modules afresh, and get your changes to your own modules. So look for code that reads a file or an "
+        "environment variable, and for state inside an installed package."
+    )
+    if on_cpu and not precision:
+        raise Mismatch(f'{text} Or use `engine="threads"`.')
+    return [Noted(text, warning=True)]

@@ -1,0 +1,31 @@
+"""What user code turns during a run, and no checkpoint holds: layers' plain values, and which weights train."""
+
+from dlnb.pipeline.optim.train_state import Learner
+
+_PLAIN = frozenset([type(None), bool, int, float, str])
+
+
+class Dials:
+    """As they are now."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._optimizer, self._groups = learner.optimizer, len(learner.optimizer.param_groups)
+        self._trained = {weight: weight.requires_grad for weight in learner.weights.values()}
+        self._values = {
+            layer: {name: value for name, value in vars(layer).items() if type(value) in _PLAIN}
+            for module in learner.modules
+            for layer in module.modules()
+        }
+
+    def differ_from(self, other: "Dials") -> bool:
+        return self._values != other._values or list(self._trained.values()) != list(other._trained.values())
+
+    def restore(self) -> None:
+        del self._optimizer.param_groups[self._groups :]
+        kept = {weight for group in self._optimizer.param_groups for weight in group["params"]}
+        for weight, trained in self._trained.items():
+            weight.requires_grad_(trained)
+            if weight not in kept:
+                self._optimizer.state.pop(weight, None)
+        for layer, values in self._values.items():
+            vars(layer).update(values)

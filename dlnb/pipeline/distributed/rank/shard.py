@@ -1,0 +1,92 @@
+"""A rank's share of the model's tensors and of the optimizer's state."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.distributed.protocol import pickling
+from dlnb.pipeline.distributed.protocol.messages import Traits
+
+
+class Shard:
+    optimizer: Optimizer
+
+    def __init__(self, device: torch.device) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self.traits: dict[int, Traits] = {}
+        self._device = device
+        self._state: defaultdict[Tensor, Any] = defaultdict(dict)
+        self._known: dict[int, str] = {}  # Digests of frozen weights as they came, which need not go back.
+        self._recipe = b""
+
+    def take(self, kind: str, items: dict[int, Any]) -> None:
+        for number, item in items.items():
+            if kind == "state":
+                self._state.pop(self.tensors[number], None)
+                self._state.update({self.tensors[number]: item} if item else {})
+                continue
+            is_weight, values = item
+            if number not in self.tensors:
+                empty = torch.empty(0, device=self._device)
+                self.tensors[number] = nn.Parameter(empty, requires_grad=False) if is_weight else empty
+            self.tensors[number].grad, self.tensors[number].data = None, values.to(self._device)
+            self._known[number] = digest_of({0: self.tensors[number]}) if is_weight else ""
+
+    def give(self, kind: str, numbers: list[int]) -> dict[int, Any]:
+        if kind == "state":
+            return {number: self._state.get(self.tensors[number]) for number in numbers}
+        if kind == "gradients":
+            return {number: self.tensors[number].grad for number in numbers}
+        return {number: self.tensors[number].detach() for number in numbers if not self._is_as_it_came(number)}
+
+    def _is_as_it_came(self, number: int) -> bool:
+        if self._known[number] and self._known[number] != digest_of({0: self.tensors[number]}):
+            self._known[number] = ""
+        return bool(self._known[number])
+
+    def keep(self, traits: dict[int, Traits], recipe: bytes) -> None:
+        """Only these tensors stay."""
+        self.traits = traits
+        for number in self.tensors.keys() - traits.keys():
+            self._state.pop(self.tensors.pop(number), None)
+        for number, each in traits.items():
+            tensor = self.tensors[number].requires_grad_(each.requires_grad)
+            self._known[number] *= not each.requires_grad
+            vars(tensor).update(each.attributes)
+            pickling.set_hooks(tensor, each.hooks, each.later_hooks)
+        if recipe != self._recipe:
+            kind, attributes, groups = pickling.unpack(recipe, self.tensors)
+            self.optimizer, self._recipe = object.__new__(kind), recipe
+            vars(self.optimizer).update(attributes, state=self._state, param_groups=[{"params": g} for g in groups])
+            self.optimizer._patch_step_function()
+
+    def step(self, settings: list[dict[str, Any]]) -> None:
+        for group, changed in zip(self.optimizer.param_groups, settings, strict=True):
+            group.update(changed)
+            counts_on_device = group.get("fused") or group.get("capturable")
+            for weight in group["params"] if self._device.type != "cpu" else ():
+                entry = self._state.get(weight, {})
+                for key in [key for key in entry if key != "step" or counts_on_device]:
+                    entry[key] = map_tensors(lambda tensor: tensor.to(self._device), entry[key])
+        self.optimizer.step()
+
+    def settings(self) -> list[dict[str, Any]]:
+        return [
+            {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
+        ]
+
+    def named(self, numbers: list[int]) -> dict[str, dict[str, Any]]:
+        """As a checkpoint has them."""
+        found: dict[str, dict[str, Any]] = {"model": {}, "loss": {}, "state": {}}
+        for number in numbers:
+            tensor, traits = self.tensors[number], self.traits[number]
+            for part, key in traits.keys:
+                found[part][key] = tensor.detach()
+            if self._state.get(tensor):
+                found["state"][traits.name] = self._state[tensor]
+        return found

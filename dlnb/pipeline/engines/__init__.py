@@ -1,0 +1,1 @@
+"""An engine carries out a plan, one step at a time."""

@@ -1,0 +1,199 @@
+"""What the trainer needs from whatever runs the stages, and what both engines do alike."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from dlnb.core.events import Span, Validated
+from dlnb.pipeline.common.cross_device import anywhere
+from dlnb.pipeline.common.devices import autocast
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.loss.builtin_losses import is_stock
+from dlnb.pipeline.model.sandbox import untouched
+from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.update import LossScale, not_finite
+from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.rng.per_chunk import Draws, Guard
+
+_MISCOUNTED = (
+    "On some batches the model's loss divides by something other than its rows or labels. Those steps run again, "
+    "with the right weights or in one chunk. `loss_count` would spare that."
+)
+
+
+@dataclass(frozen=True)
+class Numerics:
+    seed: int
+    earlier_steps: int  # Of earlier calls with this optimizer, whose draws this run must not repeat.
+    precision: torch.dtype | None
+    clip: float | None
+    scale: LossScale | None
+
+
+class Outcome(NamedTuple):
+    loss: float
+    usable: bool  # False if fp16 overflowed, and there is nothing to update with.
+    spans: tuple[Span, ...]
+
+
+# Takes chunks, and their weights if the objective's were wrong. Gives the loss, and the audit's correction.
+Attempt = Callable[[list[Batch], list[float] | None], tuple[float, list[float] | None]]
+
+
+class Engine(ABC):
+    """Owns the weights and the optimizer's state from its making until `close`."""
+
+    sound = True  # Its state is that of a whole step, and can be had.
+
+    def __init__(self, learner: Learner, choice: Choice, numerics: Numerics) -> None:
+        self._learner, self._numerics = learner, numerics
+        self._modes = modes_of(learner.model)
+        self._miscounted = False
+        self._adopt(choice)
+
+    def _adopt(self, choice: Choice) -> None:
+        self._blocks, self._plan, self._objective = choice.blocks, choice.plan, choice.objective
+        self._least_rows = choice.survey.least_rows
+        # The loss draws as one more block.
+        plain = is_stock(self._learner.loss) or choice.objective.is_own
+        self._draws = Draws(self._numerics.seed, [*choice.survey.guards, Guard.NONE if plain else Guard.WATCHED])
+        self.notes = choice.blocks.notes  # Warnings for the user, which the trainer takes out.
+
+    @abstractmethod
+    def gradients(self, batch: Batch, step: int, timed: bool) -> Outcome:
+        """Compute, check and clip the batch's gradients. If this raises, the model is as it was."""
+
+    @abstractmethod
+    def update(self) -> None:
+        """Apply those gradients."""
+
+    @abstractmethod
+    def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
+        """The loss, leaving `scale` times its gradients on the weights. With `stilled`, all draws are alike."""
+
+    @abstractmethod
+    def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated: ...
+
+    @abstractmethod
+    def memory(self) -> tuple[int, ...]:
+        """The most bytes that each stage held in the first step. Call it after that step's update."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Make the running `gradients` or `evaluate` raise KeyboardInterrupt. Safe in a signal handler."""
+
+    @abstractmethod
+    def close(self, keep_gradients: bool = False) -> None:
+        """Leave the result in the user's model and optimizer."""
+
+    def outcome(self, step: int) -> str:
+        """What the user's model holds, once closed after `step`."""
+        return f"The model is as it was after step {step:,}."
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around the user's code that makes a batch."""
+        return nullcontext()
+
+    @contextmanager
+    def whole(self, evaluating: bool) -> Iterator[None]:
+        """Inside, the user's code can call the model."""
+        model = self._learner.model
+        try:
+            with anywhere(model), ExitStack() as stack:
+                if evaluating:
+                    stack.enter_context(self._evaluating())
+                    stack.enter_context(autocast(next(model.parameters()).device, self._numerics.precision))
+                yield
+        finally:
+            if model.training:  # A callback may freeze a layer's mode on purpose.
+                self._modes = {module: module.training for module in self._modes}
+            self._restore_modes()
+
+    def editing(self) -> AbstractContextManager[None]:
+        """Around the user's code that may read or change the weights, or the optimizer's state."""
+        return nullcontext()
+
+    def set_optimizer_mode(self, training: bool) -> None:
+        """A schedule-free optimizer keeps one set of weights for training, and another for validating and saving."""
+        optimizer: Any = self._learner.optimizer
+        if callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None)):
+            with self.editing():
+                optimizer.train() if training else optimizer.eval()
+
+    def loss_without_training(self, batch: Batch) -> float:
+        with untouched(*self._learner.modules):
+            return self.rehearse(batch, 1.0)
+
+    def weights_not_finite(self) -> list[str]:
+        """Those that are trained and hold NaN or inf."""
+        return not_finite({name: w.detach() for name, w in self._learner.weights.items() if w.requires_grad})
+
+    def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
+        """A copy of the model's state, but for frozen weights and the names `without`."""
+        return self._learner.snapshot(without)
+
+    def put_back(self, weights: dict[str, Any]) -> None:
+        self._learner.put_back(weights)
+
+    def state(self) -> dict[str, Any]:
+        """Weights and optimizer state by name, the same under any plan."""
+        return self._learner.state() | self._scale_state()
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._learner.load(state)
+        if self._numerics.scale and state["loss_scale"]:
+            vars(self._numerics.scale).update(state["loss_scale"])
+
+    def _scale_state(self) -> dict[str, Any]:
+        return {"loss_scale": self._numerics.scale and dataclasses.asdict(self._numerics.scale)}
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modules = self._learner.modules
+        modes = {part: training for module in modules for part, training in modes_of(module).items()}
+        try:
+            with self.editing():
+                for module in modules:
+                    module.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            with self.editing():
+                set_modes(modes)
+
+    def _keep_training(self) -> None:
+        """Another cell may call model.eval() during a background run."""
+        if not self._learner.model.training:
+            self.notes.append("Something put the model in eval mode, and the run undid that. Stop it to use the model.")
+            self._restore_modes()
+
+    def _restore_modes(self) -> None:
+        if any(module.training != training for module, training in self._modes.items()):
+            with self.editing():
+                set_modes(self._modes)
+
+    def _chunks(self, batch: Batch) -> list[Batch]:
+        chunks = batch.chunks(self._plan.chunks, self._least_rows)
+        if len(chunks) > 1 and self._objective.own_count:
+            self._objective.own_count.review(self._learner.model, batch)
+        return chunks
+
+    def _chunks_to_judge(self, batch: Batch) -> list[Batch]:
+        return [batch] if self._miscounted else self._chunks(batch)  # Without a graph, there is no audit.
+
+    def _audited(self, batch: Batch, attempt: Attempt, rewind: Callable[[], None]) -> float:
+        chunks = self._chunks(batch)
+        value, weights = attempt(chunks, None)
+        if weights is None:
+            return value
+        if not self._miscounted and _MISCOUNTED not in self.notes:  # A dry run may have left it there.
+            self.notes.append(_MISCOUNTED)
+        self._miscounted = True
+        rewind()
+        return attempt(chunks if weights else [batch], weights)[0]

@@ -1,0 +1,74 @@
+"""Corrects the chosen plan's predicted time by a dry run, which updates nothing.
+
+A layer that is timed alone has the caches and the allocator to itself, and can seem twice as quick.
+"""
+
+import dataclasses
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.pipeline.common.devices import Placement
+from dlnb.pipeline.common.trees import tensors
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.engines.base import Numerics
+from dlnb.pipeline.engines.threaded import ThreadsEngine
+from dlnb.pipeline.loss import builtin_losses
+from dlnb.pipeline.model.sandbox import untouched
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.rng import generators
+
+_TOO_SHORT = 0.005  # Seconds, to be worth correcting.
+_WARM_ENOUGH = 2.0  # Beside a pass this long, warming up doesn't count.
+
+
+def calibrated(
+    choice: Choice, learner: Learner, batch: Batch, precision: torch.dtype | None, placement: Placement
+) -> Choice:
+    plan, forecast = choice.plan, choice.plan.forecast
+    if (
+        not forecast
+        or plan.seats
+        or forecast.seconds < _TOO_SHORT
+        or choice.survey.unrepeatable
+        or choice.survey.counting
+    ):
+        return choice
+    if plan not in choice.dry_runs:
+        with suppress(Exception):  # The first step will report it.
+            choice.dry_runs[plan] = _dry_run(choice, learner, batch, precision, placement)
+    simulated = max(span.end for span in forecast.spans)
+    measured = choice.dry_runs.get(plan, simulated)
+    spans = tuple(
+        span._replace(start=span.start * measured / simulated, end=span.end * measured / simulated)
+        for span in forecast.spans
+    )
+    forecast = dataclasses.replace(forecast, seconds=forecast.seconds - simulated + measured, spans=spans)
+    return dataclasses.replace(choice, plan=dataclasses.replace(plan, forecast=forecast))
+
+
+def _dry_run(
+    choice: Choice, learner: Learner, batch: Batch, precision: torch.dtype | None, placement: Placement
+) -> float:
+    if not (
+        builtin_losses.is_stock(learner.loss) or choice.objective.is_own
+    ):  # The user's own waits for the first step.
+        choice = dataclasses.replace(choice, objective=dataclasses.replace(choice.objective, loss=_stand_in))
+    engine, times = ThreadsEngine(learner, choice, Numerics(0, 0, precision, None, None), placement), list[float]()
+    with generators.using(generators.capture()), untouched(*learner.modules):
+        try:
+            while len(times) < 2 and sum(times) < _WARM_ENOUGH:
+                start = time.perf_counter()
+                engine.rehearse(batch, 1.0, stilled=False)
+                times.append(time.perf_counter() - start)
+        finally:
+            engine.close()
+    return times[-1]
+
+
+def _stand_in(output: Any, _target: Any) -> Tensor:
+    return torch.stack([tensor.float().mean() for tensor in tensors(output) if tensor.requires_grad]).sum()

@@ -1,0 +1,141 @@
+"""The engine that runs stages in threads of this process, on the user's own model."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.core.errors import NotFinite
+from dlnb.core.events import Validated
+from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.common.devices import Placement, state_tensors, synchronize
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.engines.base import Engine, Numerics, Outcome
+from dlnb.pipeline.model import attributes, hooks
+from dlnb.pipeline.model.batchnorm import Statistics
+from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.update import Updater
+from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.plans.plan import ranges
+from dlnb.pipeline.runtime.device_copies import Links
+from dlnb.pipeline.runtime.evaluate import Judge, guarded_loss, marks
+from dlnb.pipeline.runtime.forward_backward import Aim, Forward, Route, Training
+from dlnb.pipeline.runtime.stage import Conditions, Stage
+from dlnb.pipeline.runtime.stage_threads import Lanes
+from dlnb.pipeline.runtime.tied_weights import Sharing
+from dlnb.pipeline.runtime.timeline import Timeline
+
+
+class ThreadsEngine(Engine):
+    def __init__(self, learner: Learner, choice: Choice, numerics: Numerics, placement: Placement) -> None:
+        super().__init__(learner, choice, numerics)
+        self._devices = [torch.device(name) for name in choice.plan.devices]
+        self._groups = groups = [choice.blocks.items[part] for part in ranges(choice.plan.balance)]
+        assignment = [(block.module, d) for blocks, d in zip(groups, self._devices, strict=True) for block in blocks]
+        placement.place(assignment + [(loss, self._devices[-1]) for loss in learner.modules[1:]])
+        self._sharing = Sharing(groups, self._devices)
+        self._lanes, self._links = Lanes(self._devices[: choice.plan.lanes]), Links(self._devices)
+        statistics = Statistics(learner.model)
+        self._conditions = Conditions(
+            self._draws, numerics.precision, statistics, choice.survey.writers, self._lanes.check
+        )
+        self._with_buffers = [part for module in learner.modules for part in module.modules() if part._buffers]
+        names = {weight: name for name, weight in learner.weights.items()}
+        self._updater = Updater(learner.optimizer, names, numerics.clip, numerics.scale)
+        self._peaks: list[int] = []
+        self._counts = bool(choice.survey.counting or choice.survey.stateful_loss)
+
+    def gradients(self, batch: Batch, step: int, timed: bool) -> Outcome:
+        buffers, scale = Buffers(self._with_buffers), self._numerics.scale
+        rewind_counters = attributes.keep_counters(self._learner.modules if self._counts else ())
+        try:
+            for attempt in itertools.count():
+                self._keep_training()
+                before = self._draws.fingerprint(self._devices)
+                timeline = Timeline(self._devices, timed)
+                loss = self._backpropagate(batch, step, timeline, buffers, scale.value if scale else 1.0)
+                if self._draws.fingerprint(self._devices) != before:
+                    self._draws.distrust()  # Something drew unguarded, so the step could not be repeated.
+                elif self._learner.model.training or attempt:
+                    break
+                buffers.restore()
+                rewind_counters()
+            if not math.isfinite(loss):
+                raise NotFinite(f"The loss is {loss} at step {step}.")
+            return Outcome(loss, self._updater.prepare(step), timeline.spans())
+        except BaseException:
+            buffers.restore()
+            rewind_counters()
+            raise
+
+    def update(self) -> None:
+        self._updater.apply()
+
+    def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
+        peaks, self._peaks, self._draws.stilled = self._peaks, [0], stilled  # Only a real step is weighed.
+        try:
+            loss = self._backpropagate(batch, 0, Timeline(self._devices, False), Buffers(self._with_buffers), scale)
+            synchronize(self._devices)
+            return loss
+        finally:
+            self._peaks, self._draws.stilled = peaks, False
+
+    def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
+        judge = Judge(self._objective, metrics, self._devices[-1], step)
+        with self._evaluating():
+            for number, batch in enumerate(batches):
+                chunks, key = self._chunks_to_judge(batch), ("val", number)
+                route = self._route(key, Timeline(self._devices, False), judge.when)
+                marked = marks(self._objective, batch, chunks, bool(metrics))
+                judge.add(Forward(route, self._blocks.enter(chunks)), marked, self._conditions, key)
+        return judge.result()
+
+    def memory(self) -> tuple[int, ...]:
+        found, earlier = [], set[Tensor]()
+        for blocks, peak, device in zip(self._groups, self._peaks, self._devices, strict=True):
+            held = {tensor for block in blocks for tensor in (*block.module.parameters(), *block.module.buffers())}
+            own = held - earlier
+            gradients = [tensor.grad for tensor in held if tensor.grad is not None]
+            copies = [tensor for tensor in held & earlier if tensor.device != device]
+            found.append(
+                peak + autograd_graphs.size([*own, *copies, *gradients, *state_tensors(self._learner.optimizer, own)])
+            )
+            earlier |= held
+        return tuple(found)
+
+    def abandon(self) -> None:
+        self._lanes.abandon()
+
+    def close(self, keep_gradients: bool = False) -> None:
+        self._lanes.close()
+        if not keep_gradients:
+            self._learner.drop_gradients()
+
+    def _route(self, key: object, timeline: Timeline, when: str, weigh: bool = False) -> Route:
+        parts = zip(self._sharing.lend(), self._devices, self._plan.segments, strict=True)
+        stages = [Stage(blocks, device, self._conditions, key, sizes, weigh) for blocks, device, sizes in parts]
+        return Route(self._plan, stages, self._lanes, self._links, timeline, when)
+
+    def _backpropagate(self, batch: Batch, step: int, timeline: Timeline, buffers: Buffers, scale: float) -> float:
+        key = self._numerics.earlier_steps + step
+        loss = guarded_loss(self._objective, self._conditions, self._devices[-1], key)
+
+        def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
+            self._learner.drop_gradients()
+            inputs, aim = self._blocks.enter(chunks), Aim.of(self._objective, batch, chunks, weights)
+            again = len(chunks) > 1 or self._plan.recompute == "always" or self._sharing or self._blocks.traced
+            with self._conditions.statistics.deferred() if again else nullcontext():
+                route = self._route(key, timeline, f"at step {step}" if step else "in `check`", weigh=not self._peaks)
+                training = Training(route, inputs, aim, scale)
+                value = training.run(loss, buffers.restore)
+            self._sharing.collect()
+            self._peaks = self._peaks or [stage.peak for stage in route.stages]
+            return value, aim.correction(training.terms)
+
+        with hooks.deferred(self._learner.weights.values()):
+            return self._audited(batch, attempt, buffers.restore)

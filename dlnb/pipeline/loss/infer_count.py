@@ -1,0 +1,176 @@
+"""How a model's own loss is put together from chunks: by rows, by labelled tokens, by a mask, or as a sum.
+
+Many rules fit a batch without padding. So all that fit are kept, and tried again on the model when a
+batch tells them apart, or is uneven in a way that none before it was.
+"""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dlnb.core.errors import BadValue
+from dlnb.pipeline.common.trees import copied
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.loss import builtin_losses
+from dlnb.pipeline.model.deterministic import steady
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng.per_chunk import Stilled
+from dlnb.pipeline.split.blocks import unsplit
+
+_IGNORED = -100
+_ROWS = 6
+_MOST_TIEBREAKS = 8
+_Mask = tuple[str, int]  # Where the batch's tensor of this name has another value than this.
+
+
+class Uncountable(BadValue):
+    pass
+
+
+class _Rule(NamedTuple):
+    masks: tuple[_Mask, ...] = ()  # With none, it counts rows.
+    shifted: bool = False  # A language model has no label for its first token.
+    adds: bool = False
+
+    def by_row(self, batch: Batch) -> Tensor:
+        kept: Tensor | None = None
+        for name, value in self.masks:
+            mask = batch.keywords[name].cpu() != value if name in batch.keywords else None
+            if mask is not None and (kept is None or kept.shape == mask.shape):
+                kept = mask if kept is None else kept & mask
+        if kept is None:
+            return torch.ones(batch.rows, dtype=torch.int64, device="cpu")
+        return (
+            (kept[:, 1:] if self.shifted and kept.dim() > 1 else kept).reshape(len(kept), -1).sum(1).expand(batch.rows)
+        )
+
+
+class Count:
+    def __init__(self) -> None:
+        self._rules = [_Rule()]
+        self._even: list[_Mask] = []  # Masks that no trial has seen differ between rows.
+        self._tiebreaks = 0
+
+    @property
+    def adds(self) -> bool:
+        return self._rules[0].adds
+
+    def copy(self) -> "Count":
+        return copy.copy(self)
+
+    def __call__(self, chunk: Batch) -> float:
+        return float(self._rules[0].by_row(chunk).sum())
+
+    def begin(self, model: nn.Module, batch: Batch) -> None:
+        masks = _masks(batch, getattr(getattr(model, "config", None), "pad_token_id", None))
+        labels = [mask for mask in masks if mask[1] == _IGNORED]
+        groups = [*((mask,) for mask in labels), (), *((mask,) for mask in masks if mask not in labels)]
+        groups += [(label, mask) for label in labels for mask in masks if mask not in labels]
+        rules = [_Rule(group, shifted) for group in groups for shifted in ((False, True) if group else (False,))]
+        self._rules, self._even = [*rules, _Rule(adds=True)], masks
+        try:
+            if labels and batch.rows > 1:
+                self._try(model, _with_gaps(batch.spread(_ROWS), [name for name, _ in labels]), made_up=True)
+            self._try(model, batch)
+        except Uncountable:
+            self._rules = [_Rule()]
+            raise
+
+    def review(self, model: nn.Module, batch: Batch) -> None:
+        uneven = any(len(_Rule((mask,)).by_row(batch).unique()) > 1 for mask in self._even)
+        if uneven or (self._tiebreaks < _MOST_TIEBREAKS and not self._agree(batch)):
+            self._tiebreaks += not uneven
+            self._try(model, batch)
+
+    def _agree(self, batch: Batch) -> bool:
+        counts = [rule.by_row(batch) for rule in self._rules] if len(self._rules) > 1 else []
+        return all(torch.equal(each * counts[0].sum(), counts[0] * each.sum()) for each in counts[1:])
+
+    def _try(self, model: nn.Module, batch: Batch, made_up: bool = False) -> None:
+        """Keep the rules by which the losses of a few rows' pieces add up to their loss together."""
+        telling = torch.stack([rule.by_row(batch) for rule in (*self._rules, *(_Rule((m,)) for m in self._even))])
+        sample = batch.take(_varied(telling))
+        try:
+            whole, pieces, values = losses_of(model, sample)
+        except Exception:
+            if made_up:  # The model takes no ignored labels.
+                return
+            raise
+        if len(pieces) < 2 or not math.isfinite(whole):
+            return
+        errors = []
+        for rule in self._rules:
+            counts = [float(rule.by_row(piece).sum()) for piece in pieces]
+            weights = [1.0 if rule.adds else count / (sum(counts) or 1) for count in counts]
+            total = sum(weight * value for weight, value in zip(weights, values, strict=True) if weight)
+            errors.append(abs(total - whole) / max(abs(whole), 1e-12) if math.isfinite(total) else math.inf)
+        eps = max(
+            torch.finfo(w.dtype).eps
+            for w in (torch.zeros((), dtype=torch.float32), *model.parameters())
+            if w.is_floating_point()
+        )
+        noise = 1e-3 if torch.cuda.is_initialized() else 0.0  # Its kernels round more, and by the batch's size.
+        if min(errors) > max(noise, min(0.03, 100 * eps)):
+            if made_up:
+                return
+            raise Uncountable(
+                f"The model's loss on {sample.rows} rows, {whole:.6g}, is neither a mean over rows or labelled tokens "
+                "nor a sum, so chunks would change it. Give `loss_count`, a function(chunk) for how many items it "
+                "averages, or use `chunks=1`."
+            )
+        limit = max(4 * min(errors), min(0.004, 8 * eps))
+        self._rules = [rule for rule, error in zip(self._rules, errors, strict=True) if error <= limit]
+        if not made_up:
+            self._even = [mask for mask in self._even if len(_Rule((mask,)).by_row(batch).unique()) == 1]
+
+
+def losses_of(model: nn.Module, sample: Batch) -> tuple[float, list[Batch], list[float]]:
+    """The model's own loss on `sample`, some pieces of it, and its loss on each."""
+    call, device = unsplit(model, spread=True).items[0].call, next(model.parameters()).device
+
+    def loss(part: Batch) -> float:
+        return float(builtin_losses.own(call(model, copied(part.arguments, device))["output"], None))
+
+    pieces = sample.chunks(3, 2 if sample.rows > 3 else 1)
+    with generators.using(generators.capture()), steady(model), Stilled(), torch.no_grad():
+        return loss(sample), pieces, list(map(loss, pieces))
+
+
+def _masks(batch: Batch, pad: Any) -> list[_Mask]:
+    found: list[_Mask] = []
+    for name, value in batch.keywords.items():
+        if isinstance(value, Tensor) and value.shape[:1] == (batch.rows,):
+            if value.dtype is torch.bool or "mask" in name:
+                found.append((name, 0))
+            elif not value.is_floating_point():
+                is_label = value is batch.target or any(word in name for word in ("label", "target")) or name == "y"
+                values = [*([_IGNORED, -1, 255] if is_label else []), 0, *([pad] if isinstance(pad, int) else [])]
+                found += [(name, each) for each in dict.fromkeys(values)]
+    return found
+
+
+def _varied(counts: Tensor) -> list[int]:
+    """Rows whose counts under the rules are as unlike as can be, the like ones side by side."""
+    columns = counts.T.tolist()
+    chosen = {int(row) for each in counts if each.min() != each.max() for row in (each.argmin(), each.argmax())}
+    chosen = set(sorted(chosen)[:_ROWS])
+    for row in range(len(columns)):
+        if len(chosen) < _ROWS:
+            chosen.add(row)
+    return sorted(chosen, key=columns.__getitem__)
+
+
+def _with_gaps(sample: Batch, names: list[str]) -> Batch:
+    """`sample` with most labels of its first rows ignored, as heavy padding would leave them."""
+    keywords = dict(sample.keywords)
+    for name in names:
+        labels = keywords[name] = keywords[name].clone(memory_format=torch.contiguous_format)
+        if labels.dim() == 1:
+            labels[0] = _IGNORED
+        else:
+            rows = labels.view(len(labels), -1)[: max(1, len(labels) // 3)]
+            rows[(rows != _IGNORED).cumsum(1) > 2] = _IGNORED
+    return Batch((), keywords[names[0]], sample.rows, keywords)

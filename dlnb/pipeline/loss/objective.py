@@ -1,0 +1,80 @@
+"""From the model's outputs to the loss, in a way that equals the loss of the whole batch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.core.errors import BadType, BadValue
+from dlnb.pipeline.data.batch import Batch, join
+from dlnb.pipeline.loss import builtin_losses
+from dlnb.pipeline.loss.infer_count import Count
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: builtin_losses.Loss
+    loss_count: Callable[[Any], Any] | None = None
+    splits: bool = False  # If not, the loss sees the joined outputs of all chunks.
+    own_count: Count | None = None
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        value = self.loss(builtin_losses.logits(output) if builtin_losses.is_stock(self.loss) else output, target)
+        if not isinstance(value, Tensor):
+            raise BadType(f"`loss` must return a tensor with one number; it returned a {type(value).__name__}.")
+        if value.numel() != 1:
+            raise BadValue(f"`loss` returned the shape {tuple(value.shape)}. Reduce it, with .mean() or .sum().")
+        return value.reshape(()) if value.dim() else value
+
+    @property
+    def is_own(self) -> bool:
+        return self.loss is builtin_losses.own
+
+    @property
+    def is_sum(self) -> bool:
+        if self.own_count:
+            return self.own_count.adds
+        return builtin_losses.is_stock(self.loss) and getattr(self.loss, "reduction", "") == "sum"
+
+    def count(self, chunk: Batch) -> float:
+        """How many items the loss averages in `chunk`."""
+        if self.own_count:
+            return self.own_count(chunk)
+        if self.loss_count is None:
+            return builtin_losses.count(self.loss, chunk.target) if self.splits else chunk.rows
+        given = self.loss_count(chunk.raw)
+        try:
+            count = float(given)
+        except (TypeError, ValueError, RuntimeError):
+            count = math.nan
+        if not 0 <= count < math.inf:
+            raise BadValue(f"`loss_count` must return one number, zero or more; it returned {given!r:.80}.")
+        return count
+
+    def weights(self, chunks: list[Batch]) -> list[float]:
+        """Each chunk's share. A chunk of share zero has no loss: its mean would be 0/0."""
+        if len(chunks) == 1 or self.is_sum:
+            return [1.0] * len(chunks)
+        counts = [self.count(chunk) for chunk in chunks]
+        total = sum(counts)
+        # With nothing to average, the loss decides what that means, as in the plain loop.
+        return [count / total if total else 1 / len(chunks) for count in counts]
+
+    def confirm(self, batch: Batch, outputs: list[Any]) -> None:
+        """Refuse a `loss_count` by which the chunks, with these outputs, don't add up to `batch`."""
+        chunks = batch.chunks(len(outputs))
+        with torch.no_grad():
+            whole = self(join(outputs), batch.target)
+            values = [float(self(output, chunk.target)) for chunk, output in zip(chunks, outputs, strict=True)]
+        self.compare(batch, float(whole), chunks, values, max(1e-4, 8 * torch.finfo(whole.dtype).eps))
+
+    def compare(self, batch: Batch, whole: float, chunks: list[Batch], values: list[float], tolerance: float) -> None:
+        summed = sum(weight * value for weight, value in zip(self.weights(chunks), values, strict=True) if weight)
+        if math.isfinite(whole) and not math.isclose(whole, summed, rel_tol=tolerance, abs_tol=1e-7):
+            raise BadValue(
+                f"`loss_count` doesn't describe this loss: on {batch.rows} rows the loss is {whole:.6g}, "
+                f"and its chunks add up to {summed:.6g}. Correct it, or leave it out to use the whole batch."
+            )

@@ -1,0 +1,1 @@
+"""What validation measures, and which validation was the best."""

@@ -1,0 +1,194 @@
+"""Gives a metric that is a plain function its value on the whole validation set.
+
+The average of the batches' values is not that value for F1, AUC or any other metric that is not a mean. So the outputs
+are kept and joined, and the function is called once. Where they are too large to keep, or can't be joined, the batches'
+values are averaged, but only if that gives the same as joining does, on every group of batches that can be kept.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.core.errors import BadValue
+from dlnb.core.units import format_size
+from dlnb.machine import memory
+from dlnb.pipeline.common.devices import CPU
+from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.metrics import concat_batches
+from dlnb.pipeline.metrics.concat_batches import Part
+
+Metric = Callable[[Any, Any], Any]
+
+_MOST_KEPT = 4 * 10**9  # Bytes.
+
+
+def room() -> int:
+    """Bytes of outputs to keep. Joining copies them, and the metric needs memory of its own."""
+    return min(_MOST_KEPT, memory.free_memory() // 4)
+
+
+class WholeSet:
+    """Lives for one validation."""
+
+    def __init__(self, metrics: dict[str, Metric], device: torch.device) -> None:
+        self._metrics, self._device, self._room = metrics, device, room()
+        self._kept: list[Part] = []
+        self._size = 0
+        self._means: dict[str, _Mean] = {}  # Once the outputs have proved too large.
+
+    def add(self, part: Part) -> None:
+        if len(self._kept) > 1 and self._size + _size(part) > self._room:
+            if not self._means:
+                why = f"they take more than the {format_size(self._room)} that can be kept"
+                self._means = {name: _Mean(name, metric, why) for name, metric in self._metrics.items()}
+                self._room //= 8  # Later groups only confirm what the first one has shown.
+            self._average()
+        # A copy, since a loader may fill the same tensors again.
+        self._kept.append(part.with_pair(map_tensors(lambda tensor: tensor.to(CPU, copy=True), part.pair)))
+        self._size += _size(part)
+
+    def result(self) -> dict[str, Any]:
+        if self._means:
+            self._average()
+            return {name: mean.result() for name, mean in self._means.items()}
+        parts = self._on_device()
+        return {name: _on_all(name, metric, parts) for name, metric in self._metrics.items()} if parts else {}
+
+    def _average(self) -> None:
+        parts = self._on_device()
+        for mean in self._means.values():
+            mean.add(parts)
+        # Groups overlap by a batch, or two that each have one class would both look like a mean.
+        self._kept, self._size = self._kept[-1:], _size(self._kept[-1])
+
+    def _on_device(self) -> list[Part]:
+        """Where the model left them, if there is room, since the metric may use tensors of its own there."""
+        fits = self._device.type != "cuda" or 4 * self._size < memory.free_on(self._device)
+        device = self._device if fits else CPU
+        return [part.with_pair(map_tensors(lambda tensor: tensor.to(device), part.pair)) for part in self._kept]
+
+
+def _on_all(name: str, metric: Metric, parts: list[Part]) -> Any:
+    whole = _joined_as_they_are(parts) or _joined_with_padding(metric, parts)
+    if whole:
+        return _value(metric, whole)
+    mean = _Mean(name, metric, "their shapes differ, and it doesn't ignore padding")
+    mean.add(parts)
+    return mean.result()
+
+
+class _Mean:
+    """The average of a metric over the batches, for as long as that is shown to be its value on all of them."""
+
+    def __init__(self, name: str, metric: Metric, why: str) -> None:
+        self._name, self._metric, self._why = name, metric, why
+        self._over = list(_COUNTS)  # What it may be a mean over, the likeliest first.
+        self._sums, self._counts = dict.fromkeys(_COUNTS, 0.0), dict.fromkeys(_COUNTS, 0.0)
+        self._started = False
+
+    def add(self, parts: list[Part]) -> None:
+        """The first part of a later group was the last one of the group before it."""
+        values = [self._number(part) for part in parts]
+        self._confirm(parts, values)
+        for part, value in list(zip(parts, values, strict=True))[self._started :]:
+            for over in self._over:
+                if count := _COUNTS[over](part):
+                    self._sums[over] += count * value
+                    self._counts[over] += count
+        self._started = True
+
+    def result(self) -> float:
+        over = self._over[0]
+        return self._sums[over] / self._counts[over] if self._counts[over] else math.nan
+
+    def _confirm(self, parts: list[Part], values: list[float]) -> None:
+        whole = _joined_as_they_are(parts) or _joined_with_padding(self._metric, parts)
+        try:
+            if whole is None:
+                parts = concat_batches.cropped(parts)
+                whole, values = concat_batches.joined(parts), [self._number(part) for part in parts]
+            expected = self._number(whole)
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise self._refusal(f"can't be tried on several batches at once ({error})") from error
+        floats = [tensor.dtype for tensor in tensors(whole.pair) if tensor.is_floating_point()]
+        tolerance = max([1e-5, *(2 * torch.finfo(dtype).eps for dtype in floats)])
+        averages = {over: _average(values, list(map(_COUNTS[over], parts))) for over in self._over}
+        self._over = [over for over, average in averages.items() if _close(average, expected, tolerance)]
+        if not self._over:
+            average = next(iter(averages.values()))
+            raise self._refusal(
+                f"is not a mean: it is {expected:.6g} on {len(parts)} batches, and {average:.6g} on average"
+            )
+
+    def _number(self, part: Part) -> float:
+        value = _value(self._metric, part)
+        if isinstance(value, Mapping) or math.prod(getattr(value, "shape", ())) != 1:
+            raise self._refusal("returns more than one number")
+        return float(value)
+
+    def _refusal(self, flaw: str) -> BadValue:
+        return BadValue(
+            f"The metric {self._name} can't be given the outputs of the whole validation set, since {self._why}. "
+            f"Nor can it be averaged over the batches, since it {flaw}. Make it an object with reset(), update() and "
+            "compute(), as torchmetrics does, or compute it in a `val` function."
+        )
+
+
+def _labelled(part: Part, skipped: int) -> float:
+    if isinstance(part.target, Tensor) and part.target.dim():
+        return int((part.target[..., skipped:] != part.padding).sum())
+    return part.rows
+
+
+_COUNTS: dict[str, Callable[[Part], float]] = {
+    "rows": lambda part: part.rows,
+    "labels": lambda part: _labelled(part, 0),
+    "labels after the first": lambda part: _labelled(part, 1),  # A language model predicts the next token.
+    "what the loss averages": lambda part: part.items,
+}
+
+
+def _average(values: list[float], counts: list[float]) -> float:
+    total = sum(count * value for count, value in zip(counts, values, strict=True) if count)
+    return total / sum(counts) if any(counts) else math.nan
+
+
+def _close(first: float, second: float, tolerance: float) -> bool:
+    return math.isclose(first, second, rel_tol=tolerance, abs_tol=1e-12) or (math.isnan(first) and math.isnan(second))
+
+
+def _value(metric: Metric, part: Part) -> Any:
+    value = metric(*part.pair)
+    return value.double().mean() if isinstance(value, Tensor) and value.shape == (part.rows,) else value
+
+
+def _joined_as_they_are(parts: list[Part]) -> Part | None:
+    try:
+        return concat_batches.joined(parts)
+    except ValueError:
+        return None
+
+
+def _joined_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
+    """Only if padding changes the metric's value on no batch."""
+    try:
+        longer, compared = concat_batches.padded(parts), False
+        for part, long in zip(parts, longer, strict=True):
+            if _size(long) == _size(part):
+                continue
+            try:
+                plain = _value(metric, part)
+            except ValueError:  # As AUC raises for a batch that has one class.
+                continue
+            torch.testing.assert_close(_value(metric, long), plain, rtol=1e-5, atol=1e-8, equal_nan=True)
+            compared = True
+        return concat_batches.joined(longer) if compared else None
+    except (AssertionError, ValueError, RuntimeError, IndexError, KeyError):  # It may refuse the padding's label.
+        return None
+
+
+def _size(part: Part) -> int:
+    return sum(tensor.nbytes for tensor in tensors(part.pair))

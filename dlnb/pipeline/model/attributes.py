@@ -1,0 +1,105 @@
+"""The state that a model keeps outside its weights and buffers, as values that can be compared."""
+
+import pickle
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from dlnb.pipeline.rng.generators import GENERATORS, get_state
+
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_ATOMS = frozenset([type(None), bool, int, str, bytes])
+_MOST_ITEMS = 32
+
+
+def plain(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name, value in vars(module).items() if name not in _TORCHS_OWN)
+
+
+def counters(model: nn.Module) -> dict[str, float]:
+    named = ((name, value) for module in model.modules() for name, value in plain(module))
+    return {f"{name}:{number}": value for number, (name, value) in enumerate(named) if type(value) in (int, float)}
+
+
+def keep_counters(roots: Iterable[nn.Module]) -> Callable[[], None]:
+    """Returns a function that gives the modules' plain numbers the values that they have now."""
+    kept = {m: {n: v for n, v in plain(m) if type(v) in (int, float)} for root in roots for m in root.modules()}
+
+    def restore() -> None:
+        for module, numbers in kept.items():
+            vars(module).update(numbers)
+
+    return restore
+
+
+def fingerprint(model: nn.Module) -> dict[str, Hashable]:
+    """Each module's attributes by their path, and the variables that its forward names."""
+    found: dict[str, Hashable] = {}
+    seen: dict[int, Hashable] = {}
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        for name, value in plain(module):
+            found[prefix + name] = value if type(value) in _ATOMS else _value(value, seen, 3)
+        found[prefix + "hooks"] = (*module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks)
+        forward = type(module).forward
+        if id(forward) not in seen:
+            seen[id(forward)] = None
+            found[f"the class {type(module).__name__}"] = _value(type(module), seen, 1)
+            found |= {f"the variable {name}": _value(value, seen, 1) for name, value in variables(forward)}
+    return found
+
+
+def of_callable(thing: Any) -> dict[str, Hashable]:
+    if isinstance(thing, nn.Module):
+        return fingerprint(thing)
+    named = variables(thing) if isinstance(thing, FunctionType) else getattr(thing, "__dict__", {}).items()
+    return {name: _value(value, {}, 2) for name, value in named}
+
+
+def first_change(before: dict[str, Any], after: dict[str, Any]) -> str | None:
+    return next((name for name in before | after if before.get(name, ...) != after.get(name, ...)), None)
+
+
+def _value(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
+    if type(value) in _ATOMS:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, float | np.generic):
+        return repr(value)  # NaN equals itself this way.
+    if id(value) not in seen:
+        seen[id(value)] = id(value)
+        if depth and not isinstance(value, Tensor | nn.Module):
+            seen[id(value)] = _content(value, seen, depth - 1)
+    return seen[id(value)]
+
+
+def _content(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
+    if type(value) in GENERATORS:
+        state = get_state(value)
+        return hash(state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state))
+    if isinstance(value, type):
+        return tuple(repr(item) for item in vars(value).values() if type(item) in (bool, int, float))
+    if isinstance(value, np.ndarray):
+        return id(value), value.flat[:_MOST_ITEMS].tobytes()
+    if isinstance(value, FunctionType):
+        return id(value), *(_value(item, seen, min(depth, 1)) for _, item in variables(value))
+    if isinstance(value, list | tuple | set | deque | dict):
+        items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
+        return len(value), *(_value(item, seen, depth) for item in items)
+    if hasattr(value, "__dict__") and not hasattr(value, "__spec__"):
+        return id(value), *(_value(item, seen, depth) for item in vars(value).values())
+    return id(value)
+
+
+def variables(function: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(function, FunctionType) and not (function.__module__ or "").startswith("torch."):
+        code, scope = function.__code__, function.__globals__
+        yield from ((name, scope[name]) for name in code.co_names if name in scope)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # Not assigned yet.
+                yield name, cell.cell_contents

@@ -1,0 +1,26 @@
+"""Training mode without chance and without BatchNorm's mixing, so that a batch and its chunks can be compared."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from dlnb.pipeline.model.attributes import plain
+from dlnb.pipeline.model.sandbox import untouched
+
+
+@contextmanager
+def steady(*roots: nn.Module) -> Iterator[None]:
+    """Leaves no trace. The rest of the model stays in its mode, since a loss may have terms for training alone."""
+    with untouched(*roots):
+        for root in roots:
+            for module in root.modules():
+                rates = [value for name, value in plain(module) if "drop" in name and isinstance(value, float)]
+                drops = any(rates) or any(isinstance(child, _DropoutNd) for child in module.children())
+                if isinstance(module, nn.RNNBase):
+                    module.dropout = 0.0  # cuDNN has no backward pass in eval mode.
+                elif isinstance(module, _BatchNorm | _DropoutNd) or (drops and module is not root):
+                    module.training = False
+        yield

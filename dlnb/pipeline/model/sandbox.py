@@ -1,0 +1,106 @@
+"""Undoes whatever a trial changes in a model."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from dlnb.pipeline.common.trees import tensors, written
+from dlnb.pipeline.model.attributes import plain
+from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.model.hooks import suspended
+from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
+
+
+class Vault(TorchDispatchMode):
+    """Keeps weights and tensor attributes. Copying all would double the model, so it copies before a write."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        held = [value for module in modules for _, value in (*module._parameters.items(), *plain(module))]
+        self._data = {value: value.data for value in held if isinstance(value, Tensor) and _address(value)}
+        self._by_address = {_address(data): data for data in self._data.values()}
+        self._copies: dict[int, Any] = {}
+        self.writes = 0
+
+    # The base class also saves and restores process-wide flags, which two threads would leave set.
+    def __enter__(self) -> Self:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for address in map(_address, tensors(written(func, args, kwargs))):
+            if address in self._by_address:
+                self.writes += 1
+                if address not in self._copies:
+                    self._copies[address] = self._by_address[address].untyped_storage().clone()
+        return func(*args, **(kwargs or {}))
+
+    def restore(self) -> None:
+        for address, saved in self._copies.items():
+            self._by_address[address].untyped_storage().copy_(saved)
+        for tensor, data in self._data.items():
+            if _address(tensor) != _address(data):
+                self.writes += 1
+                tensor.data = data
+
+
+@contextmanager
+def untouched(*roots: nn.Module) -> Iterator[Vault]:
+    """Put back buffers, gradients, modes and attributes, and the weights that were written inside the vault."""
+    modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+    attributes = {module: dict(vars(module)) for module in modules}
+    values = [value for module in modules for _, value in plain(module)]
+    contents = [(value, copy.copy(value)) for value in values if type(value) in (list, dict, set, deque)]
+    states = [(value, get_state(value)) for value in values if type(value) in GENERATORS]
+    buffers, vault = Buffers(modules), Vault(modules)
+    gradients = {weight: weight.grad for root in roots for weight in root.parameters()}
+    try:
+        for weight in gradients:
+            weight.grad = None
+        with suspended(gradients):
+            yield vault
+    finally:
+        for module, saved in attributes.items():
+            for name in vars(module).keys() - saved.keys():
+                del vars(module)[name]
+            vars(module).update(saved)
+        for container, content in contents:
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(content)
+        for generator, state in states:
+            set_state(generator, state)
+        buffers.restore()
+        vault.restore()
+        for weight, gradient in gradients.items():
+            weight.grad = gradient
+
+
+@contextmanager
+def awakened(model: nn.Module) -> Iterator[None]:
+    """Weights that start at zero, as gates and LoRA's do, would hide from a trial all that comes before them."""
+    asleep = [weight.detach() for weight in model.parameters() if weight.requires_grad and not weight.any()]
+    noise = torch.Generator().manual_seed(0)
+    try:
+        for weight in asleep:
+            size = 0.3 * weight[0].numel() ** -0.5 if weight.dim() > 1 and weight.numel() else 0.3
+            weight.copy_(size * torch.randn(weight.shape, generator=noise, device="cpu"))
+        yield
+    finally:
+        for weight in asleep:
+            weight.zero_()
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # Sparse, or a wrapper.
+        return 0

@@ -1,0 +1,92 @@
+"""What an optimizer will store and how long it will take, from steps on stand-ins. The real one never moves."""
+
+import copy
+import inspect
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.common.devices import synchronize
+from dlnb.pipeline.common.trees import tensors
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.update import Updater
+from dlnb.pipeline.rng import generators
+
+_MOST_ITEMS = 2**22
+
+
+class Update(NamedTuple):
+    seconds: float
+    state: float  # Bytes for each byte of trained weights.
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def stored(learner: Learner) -> dict[str, Any]:
+    """The state that a copy of the optimizer has after a step on tiny weights, or nothing if it can't take one."""
+    tiny = {
+        name: _stand_in(weight, [min(size, 2) for size in weight.shape]) for name, weight in learner.weights.items()
+    }
+    try:
+        optimizer = twin(learner, tiny)
+        with generators.using(generators.capture()):
+            optimizer.step()
+        return {"optimizer": Learner(learner.model, learner.loss, optimizer, dict(tiny)).state()["optimizer"]}
+    except Exception:
+        return {}
+
+
+def twin(learner: Learner, stand_ins: dict[str, nn.Parameter]) -> Optimizer:
+    # The user's hooks, and the `step` that a scheduler sets, would act on the real optimizer.
+    own = {key: item for key, item in vars(learner.optimizer).items() if key != "step"}
+    own |= {key: {} for key in own if key.endswith("_hooks")}
+    swaps: dict[int, Any] = {id(learner.weights[name]): weight for name, weight in stand_ins.items()}
+    made = object.__new__(type(learner.optimizer))
+    vars(made).update(copy.deepcopy(own, swaps | {id(learner.optimizer.state): defaultdict(dict)}))
+    return made
+
+
+def update(optimizer: Optimizer, device: torch.device) -> Update:
+    """Timed on a sample of the weights' shapes. An optimizer from outside torch is taken for AdamW."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    total = sum(map(torch.numel, weights))
+    sample = weights[:: max(1, min(len(weights) // 8, total // _MOST_ITEMS))]
+    shapes = [[min(size, 1024) for size in weight.shape] for weight in sample]
+    stand_ins = [_stand_in(weight, shape, device) for weight, shape in zip(sample, shapes, strict=True)]
+    try:
+        kind: Any = type(optimizer) if is_torchs(optimizer) else None
+        settings = {
+            key: value for key, value in optimizer.defaults.items() if key in inspect.signature(kind).parameters
+        }
+        return _timed(kind(stand_ins, **settings), stand_ins, total)
+    except Exception:
+        return _timed(torch.optim.AdamW(stand_ins), stand_ins, total)
+
+
+def _timed(optimizer: Optimizer, weights: Sequence[Tensor], total: int) -> Update:
+    updater, times = Updater(optimizer, {}, None, None), []
+    for _ in range(3):
+        start = time.perf_counter()
+        updater.prepare(0)
+        updater.apply()
+        synchronize([weights[0].device])
+        times.append(time.perf_counter() - start)
+    state = autograd_graphs.size(tensor for tensor in tensors(list(optimizer.state.values())) if tensor.dim())
+    return Update(
+        sorted(times)[1] * total / max(1, sum(map(torch.numel, weights))), state / max(1, autograd_graphs.size(weights))
+    )
+
+
+def _stand_in(weight: Tensor, shape: list[int], device: torch.device | None = None) -> nn.Parameter:
+    ones = torch.ones(shape, dtype=weight.dtype, device=device or weight.device)
+    stand_in = nn.Parameter(ones, weight.requires_grad)
+    stand_in.grad = ones.clone() if weight.requires_grad else None
+    return stand_in

@@ -1,0 +1,253 @@
+"""What the model's layers do that stages, chunks or recomputation could change, found by trying them."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dlnb.pipeline.common.compare_tensors import close
+from dlnb.pipeline.common.devices import is_out_of_memory
+from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.data.batch import Batch, join
+from dlnb.pipeline.loss.builtin_losses import is_stock
+from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.model import attributes
+from dlnb.pipeline.model.batchnorm import batch_norms
+from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.model.hooks import has_hooks
+from dlnb.pipeline.model.sandbox import Vault, awakened
+from dlnb.pipeline.model.train_eval_mode import modes_kept
+from dlnb.pipeline.planning.probe import Probe
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng.per_chunk import Guard, PrivateGenerators
+from dlnb.pipeline.split.blocks import Block, Values
+
+_ROWS = 6
+_MAY_DRAW = nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase, nn.RReLU
+
+
+@dataclass
+class Survey:
+    """Each text is empty, or says which layer is in the way and how."""
+
+    sample: Batch
+    guards: list[Guard] = field(default_factory=list)
+    writers: frozenset[int] = frozenset()  # Blocks that change their buffers, BatchNorm aside.
+    hookless: bool = True  # No code of the user's runs in the backward pass.
+    least_rows: int = 1  # In a chunk.
+    output: Any = None
+    pieces: list[Any] = field(default_factory=list)  # The outputs for the sample's chunks.
+    uncuttable: str = ""
+    unchunkable: str = ""
+    changed_by_chunks: str = ""
+    unrepeatable: str = ""
+    counting: str = ""  # It may count its calls, which chunks and recomputation multiply.
+    stateful_loss: str = ""
+
+    def forget_tensors(self) -> None:
+        self.sample, self.output, self.pieces = Batch((), None, 0), None, []
+
+
+class _Mark:
+    """Left on the nodes of a block's graph, and alive for as long as any of them is."""
+
+    def __init__(self, block: Block) -> None:
+        self.label = block.label
+
+
+def survey(probe: Probe, batch: Batch, objective: Objective, vault: Vault) -> Survey:
+    """Call this inside `untouched`."""
+    norms, traced = batch_norms(probe.model), probe.source.traced
+    with modes_kept(probe.model), awakened(probe.model):
+        # We know what these do, and they would hide what other layers do. A trace has left their buffers out.
+        _set_training(norms, traced)
+        found = Survey(batch.spread(_ROWS))
+        try:
+            _dissect(probe, found, objective, vault)
+        except Exception as error:
+            if batch.rows <= _ROWS or is_out_of_memory(error):
+                raise
+            found = Survey(batch, unchunkable=f"the model fails on a part of a batch ({type(error).__name__})")
+        if found.unchunkable.startswith("the model fails"):
+            _dissect(probe, found, objective, vault)
+        _set_training(norms, False)
+        if not found.uncuttable:
+            with torch.set_grad_enabled(not traced):  # Each change of mode would cost a trace.
+                _compare(probe.whole() if traced else probe, found, joins=not objective.is_own)
+    if any(getattr(module, "scale_grad_by_freq", False) for module in probe.model.modules()):
+        found.changed_by_chunks = "an embedding scales its gradients by the frequencies in each chunk"
+    if norms:
+        found.least_rows = 2  # It refuses a single row.
+        found.changed_by_chunks = "BatchNorm normalises each chunk by its own statistics"
+    return found
+
+
+def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
+    for module in modules:
+        module.training = training
+
+
+def _dissect(probe: Probe, found: Survey, objective: Objective, vault: Vault) -> None:
+    """One pass forward and backward, watching each block's draws, buffers and graph."""
+    values = probe.start(found.sample)
+    marks: list[weakref.ref[_Mark]] = []
+    owners: dict[Tensor, Block] = {}
+    for block in probe.blocks:
+        buffers = Buffers(block.module.modules())
+        counters, writes = attributes.counters(block.module), vault.writes
+        with vault:
+            values = _try_block(probe, block, values, found, marks)
+        vault.restore()
+        if vault.writes != writes:
+            found.unrepeatable = found.changed_by_chunks = f"{block.label} changes its own tensors as it runs"
+        elif name := attributes.first_change(counters, attributes.counters(block.module)):
+            found.counting = f"{block.label} changes its attribute {name.partition(':')[0]} as it runs"
+        if buffers.changed():
+            found.writers |= {block.index}
+            found.changed_by_chunks = f"{block.label} changes its buffers at every call"
+            buffers.restore()
+        for buffer in block.module.buffers():
+            if owners.setdefault(buffer, block) is not block and block.index in found.writers:
+                found.uncuttable = f"{block.label} changes a buffer that {owners[buffer].label} shares"
+    found.output = values["output"]
+    # Something still holds part of a graph, such as a hook's list or `self.aux_loss`. Does the loss use it?
+    if not is_stock(objective.loss) and not objective.is_own and any(mark() for mark in marks):
+        device = probe.stage_devices[-1]
+        with probe.seeded(block), probe.autocast(device):
+            try:
+                value = objective.loss(found.output, map_tensors(lambda t: t.to(device), found.sample.target))
+                used = next(_marks(tensors(value), None), None)
+                reason = f"the loss uses a value that {used.label} left behind" if used else ""
+            except Exception:
+                reason = "the loss may use a value that a layer left behind"
+        if reason:
+            found.uncuttable = found.unchunkable = reason
+    if not is_stock(objective.loss) and not objective.is_own:
+        found.stateful_loss = _state_of_loss(probe, found, objective)
+
+
+def _state_of_loss(probe: Probe, found: Survey, objective: Objective) -> str:
+    """The first call may fill a cache."""
+    device, states = probe.stage_devices[-1], []
+    with suppress(Exception), probe.seeded(probe.blocks[-1]), probe.autocast(device):
+        for _ in range(2):
+            objective.loss(found.output, map_tensors(lambda t: t.to(device), found.sample.target))
+            states.append(attributes.of_callable(objective.loss))
+    name = attributes.first_change(*states) if states[1:] else None
+    return f"the loss changes {name} as it runs" if name else ""
+
+
+def _try_block(probe: Probe, block: Block, values: Values, found: Survey, marks: list[weakref.ref[_Mark]]) -> Values:
+    mark = _Mark(block)
+    marks.append(weakref.ref(mark))
+    with probe.seeded(block):
+        before = generators.capture()
+        with PrivateGenerators(0) as forward:
+            outputs = probe.forward(block, probe.enter(block, values))
+        foreign = next(iter(list(_marks(tensors(outputs), mark))), None)
+        with PrivateGenerators(0) as backward:
+            if foreign:
+                found.uncuttable = f"{block.label} gets a value from {foreign.label} outside its input"
+            else:
+                roots = [tensor for tensor in tensors(outputs) if tensor.requires_grad]
+                probe.backward(block, roots, list(map(torch.ones_like, roots)))
+        parts = list(block.module.modules())
+        stock = all(type(part).__module__.startswith("torch.nn.") and not has_hooks(part) for part in parts)
+        found.hookless &= stock
+        if backward.drawn or not generators.same(before, generators.capture()):
+            guard = Guard.EXCLUSIVE
+        elif forward.drawn:
+            guard = Guard.PRIVATE
+        else:
+            # A callback may turn on a dropout that is off now.
+            dormant = any(isinstance(part, _MAY_DRAW) for part in parts)
+            guard = Guard.NONE if stock and not (dormant or probe.source.traced) else Guard.WATCHED
+    found.guards.append(guard)
+    return probe.enter(block, outputs)
+
+
+def _marks(roots: list[Tensor], own: _Mark | None) -> Iterator[_Mark]:
+    """Put `own` on the unmarked nodes behind `roots`, and yield the marks of other blocks."""
+    waiting: list[Any] = [root.grad_fn for root in roots]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or hasattr(node, "variable"):  # A weight may be anyone's.
+            continue
+        seen.add(node)
+        mark = node.metadata.setdefault("dlnb", own)
+        if mark is own or mark is None:
+            waiting += [parent for parent, _ in node.next_functions]
+        else:
+            yield mark
+
+
+def _compare(probe: Probe, found: Survey, joins: bool) -> None:
+    """Does the output stay the same when repeated, beside another chunk, among other rows, and in pieces?"""
+    sample, blocks = found.sample, probe.blocks
+    (alone,), (again,) = probe.traces(sample), probe.traces(sample)
+    if block := _first_difference(blocks, alone, again):
+        found.unrepeatable = f"{block.label} gives another result each time, whatever the seed"
+        found.changed_by_chunks = found.unrepeatable
+    if sample.rows < 2 or found.unchunkable:
+        return
+    try:
+        if not found.unrepeatable:
+            _compare_rows(probe, found, alone)
+        probe.model.eval()
+        (whole,) = probe.traces(sample)
+        found.least_rows = 1 if _takes_one_row(probe, sample, whole) else 2
+        if not joins:
+            return
+        found.pieces = [probe.traces(chunk)[0][-1]["output"] for chunk in sample.chunks(3, 2 if sample.rows > 3 else 1)]
+        joined = join(found.pieces)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        found.unchunkable = f"the model fails on a part of a batch, or its outputs can't be joined ({error})"
+        return
+    if [tensor.shape for tensor in tensors(joined)] != [tensor.shape for tensor in tensors(whole[-1])]:
+        found.unchunkable = "the first dimension of the model's output is not the rows"
+    elif not found.changed_by_chunks and not close(joined, whole[-1]) and not _draws_in_eval(probe, sample):
+        found.changed_by_chunks = "the model's output for a row depends on its place in the batch"
+
+
+def _compare_rows(probe: Probe, found: Survey, alone: list[Values]) -> None:
+    sample, blocks = found.sample, probe.blocks
+    first = sample.take([0] * sample.rows)
+    beside, copies = probe.traces(sample, first)
+    if block := _first_difference(blocks, alone, beside):
+        found.uncuttable = f"{block.label} gets a value from an earlier layer outside its input"
+        return
+
+    def first_rows(trace: list[Values]) -> list[Values]:
+        by_row = [[t for t in tensors(values) if t.dim() and len(t) % sample.rows == 0] for values in trace]
+        return [{"output": [t[: len(t) // sample.rows] for t in group]} for group in by_row]
+
+    # Inside the model the rows may be on any axis, so only the output decides.
+    if not close(first_rows(alone)[-1], first_rows(copies)[-1]):
+        block = _first_difference(blocks, first_rows(alone), first_rows(copies)) or blocks[-1]
+        found.changed_by_chunks = f"{block.label} mixes the rows of a batch"
+
+
+def _takes_one_row(probe: Probe, sample: Batch, whole: list[Values]) -> bool:
+    """A bare squeeze() would drop the dimension of the rows."""
+    try:
+        (one,) = probe.traces(sample.take(slice(1)))
+    except Exception:
+        return False
+    return [tensor.dim() for tensor in tensors(one)] == [tensor.dim() for tensor in tensors(whole)]
+
+
+def _draws_in_eval(probe: Probe, sample: Batch) -> bool:
+    with PrivateGenerators(0) as private:
+        probe.traces(sample)
+    return private.drawn > 0
+
+
+def _first_difference(blocks: list[Block], first: list[Values], second: list[Values]) -> Block | None:
+    return next((block for block, a, b in zip(blocks, first, second, strict=True) if not close(a, b)), None)

@@ -1,0 +1,107 @@
+"""A plan's memory, from its blocks' costs and the schedule that the engine will follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.optim.optimizer_cost import Update
+from dlnb.pipeline.planning.costs import Costs
+from dlnb.pipeline.plans import schedule
+from dlnb.pipeline.plans.partition import partition
+from dlnb.pipeline.plans.plan import Plan, ranges
+from dlnb.pipeline.split.blocks import Block
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The bytes of each block's weights and buffers, by tensor, since blocks may share them."""
+
+    sizes: list[dict[int, int]]
+    trained: frozenset[int]
+    update: Update
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], trained: Sequence[Tensor], update: Update) -> "Weights":
+        held = [[*block.module.parameters(), *block.module.buffers()] for block in blocks]
+        sizes = [{id(tensor): autograd_graphs.size([tensor]) for tensor in group} for group in held]
+        return cls(sizes, frozenset(id(weight) for weight in trained if weight.requires_grad), update)
+
+    def of_block(self, index: int) -> float:
+        return sum(size * self._copies(key) for key, size in self.sizes[index].items())
+
+    def of_stages(self, plan: Plan) -> list[tuple[float, float, float]]:
+        """For each stage: what it always holds, its largest trained weight, and all those together."""
+        found, owners = [], dict[int, str]()
+        for part, device in zip(ranges(plan.balance), plan.devices, strict=True):
+            sizes = {key: size for block in self.sizes[part] for key, size in block.items()}
+            # A later stage adds up a gradient of its own for a shared weight, and on another device has a copy.
+            fixed = sum(
+                size * ((key in self.trained) + (owners[key] != device))
+                if key in owners and not plan.seats
+                else size * self._copies(key)
+                for key, size in sizes.items()
+            )
+            trained = [size for key, size in sizes.items() if key in self.trained]
+            found.append((fixed, max(trained, default=0.0), float(sum(trained))))
+            owners = dict.fromkeys(sizes, device) | owners
+        return found
+
+    def _copies(self, key: int) -> float:
+        return 2 + self.update.state if key in self.trained else 1
+
+
+def segments(plan: Plan, costs: Costs) -> tuple[tuple[int, ...], ...]:
+    """For each stage, the runs of blocks whose recomputation, one run at a time, holds the least."""
+    if plan.recompute != "always" or plan.schedule == "zero-bubble":
+        return tuple((count,) for count in plan.balance)
+    held = schedule.held(schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes))
+    found = []
+    for stage, part in enumerate(ranges(plan.balance)):
+        size = plan.balance[stage]
+        counts = sorted({min(size, round(1.4**power)) for power in range(size.bit_length() * 2 + 2)})
+        options = [partition(costs.saved[part], count) for count in counts]
+        found.append(min(options, key=lambda sizes: _recomputed(costs, part.start, sizes, held[stage])))
+    return tuple(found)
+
+
+def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[list[int], list[int]]:
+    """For each stage, the most bytes that it holds, and that with the room that operations need to work in."""
+    held = schedule.held(schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes))
+    holds, needs = [], []
+    stages = zip(ranges(plan.balance), weights.of_stages(plan), strict=True)
+    for stage, (part, (fixed, largest, trained)) in enumerate(stages):
+        graph, inputs, count = _graph(costs, part), costs.inputs[part.start], held[stage]
+        # Under zero-bubble, chunks keep their graphs while they wait for the second half.
+        waiting = stage if plan.schedule == "zero-bubble" else 0
+        graphs_held = min(count, {"never": count, "except_last": waiting + 2, "always": waiting + 1}[plan.recompute])
+        if plan.recompute == "always" and plan.schedule != "zero-bubble":
+            activations = _recomputed(costs, part.start, plan.segments[stage], count)
+        else:
+            activations = graphs_held * graph + (count - graphs_held) * inputs
+        working = 2 * costs.largest[part].max() + largest
+        if stage == plan.stages - 1:
+            activations += costs.saved[-1] * (plan.chunks if whole else 1)
+            working += 2 * costs.largest[-1] + (3 * plan.chunks * costs.inputs[-1] if whole else 0)
+        if plan.schedule == "zero-bubble":
+            working += graphs_held * graph / 2  # The gradients that wait with them.
+        updating = 3 * largest if plan.devices[stage].startswith("cpu") else trained
+        holds.append(int(fixed + activations))
+        needs.append(int(fixed + max(activations + working, updating)))
+    return holds, needs
+
+
+def _graph(costs: Costs, part: slice) -> float:
+    """One chunk's activations in a run of blocks, with its inputs and outputs."""
+    return float(costs.inputs[part.start] + costs.overlap[part.start] + costs.saved[part].sum() + costs.loose[part][-1])
+
+
+def _recomputed(costs: Costs, first: int, sizes: tuple[int, ...], held: int) -> float:
+    parts = [slice(first + part.start, first + part.stop) for part in ranges(sizes)]
+    inputs = np.cumsum([costs.inputs[part.start] for part in parts])
+    own = max(
+        before - costs.inputs[part.start] + _graph(costs, part) for before, part in zip(inputs, parts, strict=True)
+    )
+    return float((held - 1) * inputs[-1] + own)

@@ -1,0 +1,259 @@
+"""Chooses what the user left on "auto", and refuses what would train something other than their model."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from dlnb.core.errors import BadValue
+from dlnb.core.events import Noted, StageSummary
+from dlnb.core.units import format_size, plural
+from dlnb.machine.memory import free_on
+from dlnb.pipeline.common import autograd_graphs, devices
+from dlnb.pipeline.common.compare_tensors import tolerance
+from dlnb.pipeline.common.devices import Placement
+from dlnb.pipeline.common.error_notes import located
+from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.loss import builtin_losses
+from dlnb.pipeline.loss.infer_count import Count, Uncountable, losses_of
+from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.model.sandbox import Vault, untouched
+from dlnb.pipeline.optim import optimizer_cost
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.planning import device_maps, planning_cache
+from dlnb.pipeline.planning.layer_behaviour import Survey, survey
+from dlnb.pipeline.planning.memory_model import Weights
+from dlnb.pipeline.planning.planning_cache import Findings
+from dlnb.pipeline.planning.probe import Probe
+from dlnb.pipeline.planning.search import Candidate, Search
+from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.plans.partition import partition
+from dlnb.pipeline.plans.plan import Plan, ranges
+from dlnb.pipeline.split.blocks import Blocks, children, is_plain_sequential, unsplit
+from dlnb.pipeline.split.export.trace import Untraceable
+from dlnb.pipeline.split.export.traced_blocks import Library, TracedBlocks
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    blocks: Blocks
+    objective: Objective
+    survey: Survey
+    plain_rows: int  # How many rows a plain step has room for.
+    dry_runs: dict[Plan, float]
+
+
+def refuse_early(model: nn.Module, layout: Layout) -> None:
+    """What needs no batch."""
+    device_maps.check_names(model, layout.starts)
+    if _by_children(model, layout):
+        device_maps.balance(children(model), layout)
+
+
+@dataclass
+class Planner:
+    learner: Learner
+    batch: Batch
+    objective: Objective
+    layout: Layout
+    placement: Placement
+
+    def choose(self) -> Choice:
+        model, layout = self.learner.model, self.layout
+        if _by_children(model, layout) and not self.batch.keywords:
+            return self._with(children(model))
+        # A trace takes seconds, and one stage needs it only to recompute a layer at a time.
+        if device_maps.wanted_stages(layout) == 1 and not layout.balance and layout.recompute != "always":
+            try:
+                choice = self._with(unsplit(model))
+                if choice.plan.chunks == 1 or layout.chunks:  # Otherwise a trace shows whether chunks are safe.
+                    return choice
+            except Exception as error:
+                if not (isinstance(error, _TooLarge) or devices.is_out_of_memory(error)):
+                    raise
+        return self._with(self._traced())
+
+    def _traced(self) -> Blocks:
+        model, layout, memory = self.learner.model, self.layout, planning_cache.memory(self.learner.model)
+        library = Library(layout.precision, device_maps.wanted_stages(layout), layout.starts)
+        key = planning_cache.model_key(model), library.precision, library.least, library.named
+        library = memory.libraries.get(key, library)
+        try:
+            with located("in a trial on the first batch before step 1"):
+                blocks = TracedBlocks(model, self.batch, library)
+        except Untraceable as error:
+            return unsplit(model, str(error))
+        memory.keep(memory.libraries, (planning_cache.model_key(model), *key[1:]), library)
+        return blocks
+
+    def _with(self, blocks: Blocks) -> Choice:
+        balance = device_maps.balance(blocks, self.layout)
+        if balance and self.layout.starts:
+            self.layout = self.layout.with_balance(balance)
+        options = device_maps.options(blocks, self.layout)
+        places = options[0].devices
+        sizes = [autograd_graphs.size([*block.module.parameters(), *block.module.buffers()]) for block in blocks.items]
+        cuts = balance or partition(sizes, len(places))
+        groups = zip(ranges(cuts), places, strict=True)
+        loss = [(module, places[-1]) for module in self.learner.modules[1:]]
+        self.placement.place([(block.module, device) for part, device in groups for block in blocks.items[part]] + loss)
+        probe = Probe(blocks, cuts, places, self.layout.precision)
+        with untouched(*self.learner.modules) as vault, torch.enable_grad():
+            found = self._findings(blocks, probe, vault)
+            if len(blocks) == 1 or not found.survey.uncuttable:
+                self._refuse(found, len(places))
+                search = self._search(found, probe, options, balance)
+                best = search.best()
+                self._refuse_size(best, found)
+                plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.layout))
+                plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.layout, found))
+                return Choice(
+                    plan, blocks, found.objective, found.survey, search.rows_for_a_plain_step(), found.dry_runs
+                )
+        return self._with(unsplit(blocks.model, found.survey.uncuttable))
+
+    def _findings(self, blocks: Blocks, probe: Probe, vault: Vault) -> Findings:
+        model, memory = blocks.model, planning_cache.memory(blocks.model)
+        cut = tuple(block.name for block in blocks.items), blocks.traced, self.layout.precision, probe.stage_devices[0]
+        key = planning_cache.model_key(model), planning_cache.call_key(self.batch, self.objective), cut
+        if key not in memory.findings:
+            found = self._settled(survey(probe, self.batch, self.objective, vault), probe)
+            found.survey.forget_tensors()
+            key = planning_cache.model_key(model), *key[1:]  # A first call may have filled in its configuration.
+            bare = dataclasses.replace(found.objective, loss=builtin_losses.own, loss_count=None)
+            memory.keep(memory.findings, key, dataclasses.replace(found, objective=bare))
+        known = memory.findings[key]
+        count = known.objective.own_count
+        objective = dataclasses.replace(self.objective, splits=known.objective.splits, own_count=count and count.copy())
+        return dataclasses.replace(known, objective=objective)
+
+    def _settled(self, found: Survey, probe: Probe) -> Findings:
+        """How the loss is put together from chunks."""
+        objective = self.objective
+        if objective.is_own:
+            objective(found.output, None)  # Refuses a model that returns none.
+            objective = dataclasses.replace(objective, splits=True, own_count=None if objective.loss_count else Count())
+            try:
+                if objective.own_count and not found.unchunkable:
+                    objective.own_count.begin(probe.model, self.batch)
+                elif not found.unchunkable:
+                    allowed = tolerance(self.learner.dtype, torch.cuda.is_initialized())
+                    objective.compare(found.sample, *losses_of(probe.model, found.sample), max(1e-4, allowed))
+            except Uncountable as error:
+                return Findings(found, objective, str(error))
+        elif objective.loss_count is None:
+            splits = builtin_losses.splits(objective.loss, builtin_losses.logits(found.output), found.sample.target)
+            objective = dataclasses.replace(objective, splits=splits)
+        else:
+            objective, device = dataclasses.replace(objective, splits=True), probe.stage_devices[-1]
+            if len(found.pieces) > 1 and not found.unchunkable:
+                with probe.seeded(probe.blocks[-1]), probe.autocast(device):
+                    objective.confirm(map_tensors(lambda tensor: tensor.to(device), found.sample), found.pieces)
+        return Findings(found, objective)
+
+    def _search(
+        self, found: Findings, probe: Probe, options: list[device_maps.Arrangement], balance: tuple[int, ...] | None
+    ) -> Search:
+        optimizer, blocks, batch = self.learner.optimizer, probe.source, self.batch
+        kind = repr((type(optimizer), {name: value for name, value in optimizer.defaults.items() if name != "lr"}))
+        if kind not in found.updates:
+            found.updates[kind] = optimizer_cost.update(optimizer, probe.stage_devices[0])
+        trained = [weight for weight in self.learner.weights.values() if weight.requires_grad]
+        # What the model and the optimizer take now is part of every plan's need.
+        present = [*trained, *blocks.model.state_dict().values(), *devices.state_tensors(optimizer)]
+        free = {
+            device: free_on(device) + autograd_graphs.size(tensor for tensor in present if tensor.device == device)
+            for device in probe.stage_devices
+        }
+
+        def measure(threads: int, rows: int) -> None:
+            chunk = batch if found.survey.unchunkable else batch.take(slice(rows))
+            found.profile.add(probe, found.objective, found.survey.guards, chunk, threads, chunk.rows < batch.rows)
+
+        weights = Weights.of(blocks.items, trained, found.updates[kind])
+        return Search(found, weights, self.layout, options, balance, batch.rows, free, measure)
+
+    def _refuse(self, found: Findings, stages: int) -> None:
+        layout, survey = self.layout, found.survey
+        chunked = (layout.chunks or 1) > 1
+        if chunked and survey.unchunkable:
+            raise BadValue(f"A batch can't be cut into chunks: {survey.unchunkable}. Use `chunks=1`.")
+        if found.uncountable and (chunked or (stages > 1 and not layout.chunks and not survey.changed_by_chunks)):
+            raise BadValue(found.uncountable)
+        if survey.unrepeatable and layout.recompute not in (None, "never"):
+            raise BadValue(f'Recomputation would give wrong gradients: {survey.unrepeatable}. Use `recompute="never"`.')
+        if survey.unrepeatable and chunked and not found.objective.splits and layout.schedule not in (None, "gpipe"):
+            raise BadValue(
+                f"This loss needs two forward passes under {layout.schedule}, but {survey.unrepeatable}. "
+                'Use `schedule="gpipe"`.'
+            )
+
+    def _refuse_size(self, best: Candidate, found: Findings) -> None:
+        if not best.fits:
+            room = (
+                f"`memory` is {format_size(best.room)}" if self.layout.memory else f"{format_size(best.room)} is free"
+            )
+            reason = found.survey.unchunkable or found.survey.unrepeatable
+            raise _TooLarge(
+                f"No plan fits: {room}, and the smallest needs {format_size(best.need, up=True)} on a device "
+                f"({best.plan}). Use more `devices`, an optimizer with less state, or a larger `memory`."
+                + (f" Chunks can't help, because {reason}." if reason else f" {found.uncountable}".rstrip())
+            )
+
+
+class _TooLarge(BadValue):
+    pass
+
+
+def _by_children(model: nn.Module, layout: Layout) -> bool:
+    """A Sequential needs no trace, unless a stage must begin inside one of its layers."""
+    if not is_plain_sequential(model):
+        return False
+    nested = any(len(list(layer.children())) > 1 for layer in model.children())
+    too_few = nested and not layout.balance and (layout.stages or 1) > len(model._modules)
+    return not too_few and all(name in model._modules for name in layout.starts)
+
+
+def _layers(plan: Plan, blocks: Blocks, layout: Layout) -> tuple[StageSummary, ...]:
+    found = []
+    for stage, (part, device) in enumerate(zip(ranges(plan.balance), plan.devices, strict=True)):
+        items = blocks.items[part]
+        size = sum(map(torch.numel, {weight for block in items for weight in block.module.parameters()}))
+        first = items[0].name if blocks.traced else ""
+        if layout.fleet:
+            names = dict.fromkeys(
+                layout.fleet.seats[rank].name for rank in plan.seats[stage % plan.lanes :: plan.lanes]
+            )
+            device = ", ".join(names) if len(names) < 4 else f"{len(names)} devices"
+        found.append(StageSummary(tuple(block.kind for block in items), device, size, stage % plan.lanes, first))
+    return tuple(found)
+
+
+def _notes(plan: Plan, blocks: Blocks, layout: Layout, found: Findings) -> tuple[Noted, ...]:
+    notes, survey = [], found.survey
+    if plan.stages == 1 and not layout.stages:
+        if blocks.why_unsplit:
+            notes.append(Noted(f"One stage, because {blocks.why_unsplit}."))
+        elif layout.fleet:
+            if len(layout.fleet.seats) > 1 and plan.replicas == 1:
+                notes.append(Noted("One process: more would not be quicker. `stages` asks for them anyway."))
+        elif plan.devices == ("cpu",):
+            notes.append(Noted("One stage: on a CPU, more stages would share the same cores and rarely gain."))
+        elif len(device_maps.given_devices(layout)) > 1:
+            notes.append(Noted("One stage: the model fits on one device, and more would not be quicker."))
+    reason = survey.unchunkable or survey.changed_by_chunks or survey.counting
+    if reason and plan.chunks > 1:
+        cause = "" if layout.chunks else " Memory needs that many."
+        text = f"With {plural(plan.chunks, 'chunk')} the result differs from the plain loop's: {reason}.{cause}"
+        notes.append(Noted(text, warning=True))
+    elif blocks.why_unsplit and plan.chunks > 1 and not layout.chunks:
+        text = f"Memory needs {plan.chunks} chunks, which may change the result: {blocks.why_unsplit}."
+        notes.append(Noted(text, warning=True))
+    elif reason and plan.stages > 1 and not layout.chunks:
+        notes.append(Noted(f"One chunk, so the stages take turns. More would change the result: {reason}."))
+    if plan.chunks > 1 and not found.objective.splits and plan.schedule != "gpipe":
+        notes.append(Noted("The loss sees the whole batch, which costs this schedule an extra forward pass."))
+    return tuple(notes)

@@ -1,0 +1,85 @@
+"""What trials found out about a model, remembered while the model, its loss and the batch's shapes stay the same."""
+
+import contextlib
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from dlnb.pipeline.common.trees import tensors
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.loss import builtin_losses
+from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.model import attributes
+from dlnb.pipeline.optim.optimizer_cost import Update
+from dlnb.pipeline.planning.costs import Profile
+from dlnb.pipeline.planning.layer_behaviour import Survey
+from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.plans.plan import Plan
+from dlnb.pipeline.split.export import trace
+from dlnb.pipeline.split.export.traced_blocks import Library
+
+_MOST_REMEMBERED = 8
+
+
+@dataclass
+class Findings:
+    survey: Survey
+    objective: Objective
+    uncountable: str = ""  # Why the model's own loss can't be put together from chunks.
+    profile: Profile = field(default_factory=Profile)
+    searched: set[Layout] = field(default_factory=set)
+    dry_runs: dict[Plan, float] = field(default_factory=dict)  # Seconds.
+    updates: dict[object, Update] = field(default_factory=dict)
+
+
+@dataclass
+class Memory:
+    """For one model. It must not refer to the model, or to a loss that may, since that would keep the model alive."""
+
+    libraries: dict[object, Library] = field(default_factory=dict)
+    findings: dict[object, Findings] = field(default_factory=dict)
+
+    def keep(self, table: dict[object, Any], key: object, value: Any) -> None:
+        table[key] = value
+        if len(table) > _MOST_REMEMBERED:
+            del table[next(iter(table))]
+
+
+_MEMORIES: weakref.WeakKeyDictionary[nn.Module, Memory] = weakref.WeakKeyDictionary()
+
+
+def memory(model: nn.Module) -> Memory:
+    return _MEMORIES.setdefault(model, Memory())
+
+
+def model_key(model: nn.Module) -> object:
+    modules = tuple((name, id(module), type(module)) for name, module in model.named_modules(remove_duplicate=False))
+    weights = tuple((id(w), w.shape, w.dtype, w.requires_grad) for w in (*model.parameters(), *model.buffers()))
+    return modules, weights, tuple(attributes.fingerprint(model).values())
+
+
+def call_key(batch: Batch, objective: Objective) -> object:
+    values = trace.hide({"inputs": (*batch.inputs, batch.target), "keywords": batch.keywords}, batch.rows, ...)
+    shapes = tuple(tensor.shape for tensor in tensors(values))
+    return (
+        trace.structure(values),
+        shapes,
+        _identity(objective.loss),
+        _identity(objective.loss_count),
+        torch.get_num_threads(),
+    )
+
+
+def _identity(function: Any) -> object:
+    if function is None:
+        return None
+    if builtin_losses.is_stock(function):
+        return type(function), *attributes.fingerprint(function).values(), str([b.tolist() for b in function.buffers()])
+    with contextlib.suppress(TypeError):
+        reference = weakref.ref(function)
+        hash(reference)
+        return reference
+    return object()

@@ -1,0 +1,89 @@
+"""Runs blocks one at a time on a few rows, before training, and leaves no trace on the model."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.pipeline.common.devices import autocast
+from dlnb.pipeline.common.error_notes import located
+from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.plans.plan import ranges
+from dlnb.pipeline.rng import generators, per_chunk
+from dlnb.pipeline.runtime.tied_weights import Sharing
+from dlnb.pipeline.split.blocks import Block, Blocks, Values, protected, unsplit
+
+
+class Probe:
+    """Each block stays on the device of its stage in `balance`, so the model needn't fit on one."""
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        balance: tuple[int, ...],
+        devices: Sequence[torch.device],
+        precision: torch.dtype | None,
+    ) -> None:
+        self.model, self.stage_devices, self._precision = blocks.model, devices, precision
+        self.source = blocks
+        self._stage = [stage for stage, count in enumerate(balance) for _ in range(count)]
+        self._sharing = Sharing([blocks.items[part] for part in ranges(balance)], devices)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for group in self._sharing.lend() for block in group]
+
+    def device(self, block: Block) -> torch.device:
+        return self.stage_devices[self._stage[block.index]]
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        return autocast(device, self._precision)
+
+    def seeded(self, block: Block) -> AbstractContextManager[None]:
+        return per_chunk.exclusive(generators.mix("probe", block.index), self.device(block))
+
+    def enter(self, block: Block, values: Values) -> Values:
+        """`values` as the leaves that a stage beginning with `block` would get."""
+        device = self.device(block)
+        return map_tensors(lambda t: t.detach().to(device).requires_grad_(t.requires_grad), values)  # type: ignore[no-any-return]
+
+    def start(self, batch: Batch) -> Values:
+        return self.source.enter([batch])[0]
+
+    def forward(self, block: Block, inputs: Values) -> Values:
+        return self.call(block, protected(inputs))
+
+    def call(self, block: Block, inputs: Values) -> Values:
+        with self._located(block), self.autocast(self.device(block)):
+            return block.call(block.module, inputs)
+
+    def backward(self, block: Block, roots: list[Tensor], gradients: list[Tensor]) -> None:
+        try:
+            with self._located(block):
+                torch.autograd.backward(roots, gradients)
+        finally:
+            for weight in block.module.parameters():
+                weight.grad = None
+
+    def whole(self) -> "Probe":
+        """For the model's own forward, with its weights where they are."""
+        return Probe(unsplit(self.model, spread=True), (1,), self.stage_devices[:1], self._precision)
+
+    def traces(self, *batches: Batch) -> list[list[Values]]:
+        """Every block's outputs for each batch. The batches take turns at each block, as chunks would."""
+        traces: list[list[Values]] = [[self.start(batch)] for batch in batches]
+        for block in self.blocks:
+            before = Buffers(block.module.modules())
+            for trace in traces:
+                with self.seeded(block):
+                    trace.append(self.enter(block, self.forward(block, self.enter(block, trace[-1]))))
+                before.restore()
+        return [trace[1:] for trace in traces]
+
+    def _located(self, block: Block) -> AbstractContextManager[None]:
+        stage = f"stage {self._stage[block.index] + 1} of {len(self.stage_devices)}"
+        return located(f"in {stage}, in {block.label}, in a trial on the first batch before step 1")

@@ -1,0 +1,134 @@
+"""A plan's time, from its blocks' costs and the schedule that the engine will follow."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from dlnb.core.events import Span, idle_share
+from dlnb.machine.cores import usable_cores
+from dlnb.pipeline.planning.costs import Costs
+from dlnb.pipeline.planning.memory_model import Weights
+from dlnb.pipeline.plans import schedule
+from dlnb.pipeline.plans.plan import Plan, ranges, recomputes
+from dlnb.pipeline.plans.schedule import Schedule, Task
+from dlnb.pipeline.plans.topology import Fleet, Link
+
+_STEP = 2e-4  # Seconds that the engine spends on a step,
+_TASK = 6e-5  # and on each task, besides the layers.
+_HALVING = 1.08  # A backward pass in two halves takes this much longer.
+_LINK = 1e10  # Bytes a second between two devices.
+_ROUND = 3e-3  # Seconds in which a step's orders reach the ranks, and their reports come back,
+_MESSAGE = 3e-4  # and in which a rank packs or unpacks what crosses a cut.
+
+
+def play(tasks: Schedule, stages: int, seconds: Callable[[Task], tuple[float, float]]) -> list[Span]:
+    """When each task runs. `seconds` gives its work before its input has to be there, and after."""
+    ends: dict[Task, float] = {}
+    clocks, turns, spans = [0.0] * len(tasks), [0] * len(tasks), []
+    while len(ends) < sum(map(len, tasks)):
+        before = len(ends)
+        for lane, queue in enumerate(tasks):
+            while turns[lane] < len(queue):
+                action, stage, chunk = task = queue[turns[lane]]
+                source = stage + {"forward": -1, "backward": 1, "weights": stages}[action]
+                ready = ends.get(Task(action, source, chunk)) if 0 <= source < stages else 0.0
+                if ready is None:
+                    break
+                early, late = seconds(task)
+                if early:
+                    spans.append(Span(stage, "recompute", chunk, clocks[lane], clocks[lane] + early))
+                start = max(clocks[lane] + early, ready)
+                ends[task] = clocks[lane] = start + late
+                spans.append(Span(stage, action, chunk, start, start + late))
+                turns[lane] += 1
+        assert len(ends) > before, "The schedule deadlocks."
+    return spans
+
+
+def wiring(fleet: Fleet, pipelines: Sequence[Sequence[int]], stages: int) -> tuple[list[float], list[Link]]:
+    """Each stage's slowness and each cut's link, in the replica that has the worst."""
+    ranks = [[pipeline[stage % len(pipeline)] for pipeline in pipelines] for stage in range(stages)]
+    links = [[fleet.among(*pair) for pair in zip(*neighbours, strict=True)] for neighbours in pairwise(ranks)]
+    slowness = [max(fleet.seats[rank].slowness for rank in each) for each in ranks]
+    return slowness, [min(each, key=lambda link: link.bandwidth) for each in links]
+
+
+def _closing(plan: Plan, weights: Weights, fleet: Fleet, slowness: list[float]) -> float:
+    """The seconds in which the slowest rank adds up gradients with others, and updates its weights."""
+    held = [dict[int, int]() for _ in range(plan.lanes)]
+    for stage, part in enumerate(ranges(plan.balance)):
+        held[stage % plan.lanes] |= {
+            k: size for b in weights.sizes[part] for k, size in b.items() if k in weights.trained
+        }
+    total, found = sum({key: size for each in held for key, size in each.items()}.values()), []
+    for lane, own in enumerate(held):
+        sizes = Counter[tuple[int, ...]]()
+        for key, size in own.items():
+            sizes[tuple(rank for n, rank in enumerate(plan.seats) if key in held[n % plan.lanes])] += size
+        adding = sum(fleet.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items())
+        found.append(adding + weights.update.seconds * slowness[lane] * sum(own.values()) / (total or 1))
+    return max(found)
+
+
+def time(
+    plan: Plan, costs: Costs, weights: Weights, whole: bool, fleet: Fleet | None = None
+) -> tuple[float, float, tuple[Span, ...]]:
+    """A step's seconds, its idle share and its timeline. `plan.chunks` are one replica's.
+
+    With `whole`, the loss needs all chunks' outputs.
+    """
+    parts, last = ranges(plan.balance), plan.stages - 1
+    forward = [float(costs.forward[part].sum()) for part in parts]
+    backward = [float(costs.backward[part].sum()) for part in parts]
+    backward[last] += costs.forward[-1] + costs.backward[-1]
+    ending = [float(costs.forward[part][-sizes[-1] :].sum()) for part, sizes in zip(parts, plan.segments, strict=True)]
+    hops = [_TASK + (len(set(plan.devices)) > 1) * costs.inputs[part.start] / _LINK for part in parts]
+    hops_back, closing = hops, weights.update.seconds
+    if fleet:
+        pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
+        slowness, links = wiring(fleet, pipelines, plan.stages)
+        forward, backward, ending = (np.multiply(each, slowness).tolist() for each in (forward, backward, ending))
+        cuts = [_MESSAGE + link.seconds(costs.inputs[part.start]) for link, part in zip(links, parts[1:], strict=True)]
+        hops, hops_back = [_TASK, *cuts], [*cuts, _TASK]
+        closing = _ROUND + _closing(plan, weights, fleet, slowness)
+
+    def seconds(task: Task) -> tuple[float, float]:
+        stage = task.stage
+        if task.action == "forward":
+            return 0.0, hops[stage] + forward[stage]
+        hop = _TASK if fleet and task.action == "weights" else hops_back[stage]
+        own = backward[stage]
+        if plan.schedule == "zero-bubble":
+            towards_inputs = _HALVING / 2 if stage else 0.0
+            own *= towards_inputs if task.action == "backward" else towards_inputs or 1.0
+        if task.action == "weights" or not recomputes(plan.recompute, task.chunk, plan.chunks):
+            return 0.0, hop + own
+        # The last stage runs its last segment once, unless the loss needs every output first.
+        again = 0.0 if stage == last and not (whole and plan.schedule == "gpipe") else ending[stage]
+        return again, hop + own + forward[stage] - ending[stage]
+
+    tasks = schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes)
+    spans = play(tasks, plan.stages, seconds)
+    if whole and plan.chunks > 1 and plan.schedule != "gpipe":
+        extra = play(schedule.forward_only(tasks), plan.stages, seconds)
+        shift = max(span.end for span in extra)
+        spans = extra + [span._replace(start=span.start + shift, end=span.end + shift) for span in spans]
+    length = max(span.end for span in spans)
+    stretch = max(1.0, _crowding(plan, costs, spans) / length) if not fleet or fleet.local else 1.0
+    timeline = tuple(span._replace(start=stretch * span.start, end=stretch * span.end) for span in spans)
+    return _STEP + stretch * length + closing, idle_share(timeline, plan.lanes), timeline
+
+
+def _crowding(plan: Plan, costs: Costs, spans: list[Span]) -> float:
+    """The least time that the work takes, where stages share a GPU or there are more than cores."""
+    busy = Counter[str]()
+    for span in spans:
+        busy[plan.devices[span.stage]] += span.end - span.start  # type: ignore[assignment]
+    on_cpu = sum(seconds for device, seconds in busy.items() if device.startswith("cpu"))
+    cores_each = costs.cpu.sum() / max(1e-9, (costs.forward + costs.backward).sum())
+    on_gpus = [seconds for device, seconds in busy.items() if not device.startswith("cpu")]
+    return float(
+        max([plan.replicas * on_cpu * cores_each / usable_cores() if plan.lanes * plan.replicas > 1 else 0.0, *on_gpus])
+    )

@@ -1,0 +1,249 @@
+"""Gives a background run its own copy of the process-wide random generators.
+
+The run's loader and the notebook's cells both call `torch.rand`, `random.random` and `np.random.seed`, in two threads
+at once. So while a background run trains, those functions look up which thread called them. The run's threads get the
+run's generators, and every other thread gets the process's.
+
+A GPU's fused dropout and attention take no generator, and read the device's default one. The run borrows that for one
+operation at a time, under a lock which the notebook's thread takes for its own draws on a GPU.
+"""
+
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlnb.pipeline.rng import random_ops
+
+_GPU_FUNCTIONS = (
+    "manual_seed",
+    "manual_seed_all",
+    "seed",
+    "seed_all",
+    "initial_seed",
+    "get_rng_state",
+    "set_rng_state",
+)
+_HERE = threading.local()
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.borrowing = threading.RLock()  # Held while a default generator of the process has a run's state.
+        self.counting = threading.Lock()
+        self.runs = 0
+
+
+_process = _Process()
+
+
+class Generators:
+    """One run's. They begin as copies of the process's."""
+
+    def __init__(self) -> None:
+        self.python, self.numpy = random.Random(), np.random.RandomState()
+        self.python.setstate(random.getstate())
+        self.numpy.set_state(np.random.get_state(False))
+        self._torch = {torch.device("cpu"): torch.Generator().set_state(torch.get_rng_state())}
+
+    def on(self, device: torch.device) -> torch.Generator:
+        shared = _shared(device)
+        if shared.device not in self._torch:
+            with _process.borrowing:
+                self._torch[shared.device] = torch.Generator(shared.device).set_state(shared.get_state())
+        return self._torch[shared.device]
+
+
+def current() -> Generators | None:
+    return getattr(_HERE, "generators", None)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """The one that this thread draws from on `device`."""
+    own = current()
+    return own.on(device) if own else _shared(device)
+
+
+@contextmanager
+def using(generators: Generators | None) -> Iterator[None]:
+    """Inside, this thread draws from `generators`. Python's and NumPy's functions do so only within `routing`."""
+    if generators is None or generators is current():
+        yield
+        return
+    outer, _HERE.generators = current(), generators
+    try:
+        with random_ops.random_operators(_draw):
+            yield
+    finally:
+        _HERE.generators = outer
+
+
+@contextmanager
+def routing(devices: Iterable[torch.device]) -> Iterator[None]:
+    """For as long as a background run lives. The notebook's thread enters this, and any thread may leave it."""
+    with _process.counting:
+        _process.runs += 1
+        if _process.runs == 1:
+            _replace_everywhere({id(each.__wrapped__): each for each in _routed_functions()})
+            vars(torch.random)["default_generator"] = _DefaultGenerator()
+            sys.modules["numpy.random.mtrand"].__class__ = _Mtrand
+    try:
+        if any(device.type == "cuda" for device in devices):
+            random_ops.until_further_notice(_draw_in_turn)
+        yield
+    finally:
+        with _process.counting:
+            _process.runs -= 1
+            if not _process.runs:
+                _replace_everywhere({id(each): each.__wrapped__ for each in _routed_functions()})
+                vars(torch.random)["default_generator"] = torch.default_generator
+                sys.modules["numpy.random.mtrand"].__class__ = ModuleType
+
+
+def call_with(generator: torch.Generator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an intercepted random operator so that it draws from `generator`, whether or not it takes one."""
+    if overload := random_ops.with_generator(operator):
+        return overload(*args, **{**kwargs, "generator": generator})
+    if generator.device.type == "cpu" and current():
+        # On a CPU such an operator draws through others, which do take a generator.
+        return random_ops.call_intercepting(operator, args, kwargs, partial(call_with, generator))
+    with standing_in(generator, _shared(generator.device)):
+        return operator(*args, **kwargs)
+
+
+@contextmanager
+def standing_in(generator: torch.Generator, default: torch.Generator) -> Iterator[None]:
+    """Inside, draws from `default` take their numbers from `generator`, and advance it."""
+    with _process.borrowing:
+        before = default.get_state()
+        try:
+            default.set_state(generator.get_state())
+            yield
+        finally:
+            generator.set_state(default.get_state())
+            default.set_state(before)
+
+
+def _shared(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        torch.cuda.init()
+        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    return torch.default_generator
+
+
+def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    own, device = current(), random_ops.device_of(args, kwargs)
+    if own is None or device.type not in ("cpu", "cuda") or random_ops.has_generator(args, kwargs):
+        return operator(*args, **kwargs)
+    return call_with(own.on(device), operator, args, kwargs)
+
+
+def _draw_in_turn(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not _process.runs:
+        random_ops.until_further_notice(None)
+    if random_ops.device_of(args, kwargs).type != "cuda":
+        return operator(*args, **kwargs)
+    with _process.borrowing:
+        return operator(*args, **kwargs)
+
+
+class _Routed:
+    """Takes the place of a function such as `random.shuffle`. It equals that function, since Numba looks it up."""
+
+    def __init__(self, module: ModuleType, name: str, call: Callable[..., Any]) -> None:
+        self.__wrapped__, self._place, self._call = getattr(module, name), (module.__name__, name), call
+        self.__doc__, self.__module__ = self.__wrapped__.__doc__, module.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.__wrapped__, self._place[1], args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self.__wrapped__ == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import pkgutil
+
+        return pkgutil.resolve_name, (":".join(self._place),)
+
+
+def _from_python(function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    own = current()
+    return (getattr(own.python, name) if own else function)(*args, **kwargs)
+
+
+def _from_numpy(function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    own = current()
+    return (getattr(own.numpy, name, own.numpy.random_sample) if own else function)(*args, **kwargs)
+
+
+def _from_gpus(function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    own = current()
+    if own and not torch.cuda.is_initialized() and name in ("manual_seed", "manual_seed_all"):
+        return None  # torch would keep the seed for whichever thread first uses a GPU.
+    with _process.borrowing, ExitStack() as stack:
+        if own and not getattr(_HERE, "on_gpus", False):  # These functions call each other.
+            stack.callback(setattr, _HERE, "on_gpus", False)
+            _HERE.on_gpus = True
+            for default in torch.cuda.default_generators:
+                stack.enter_context(standing_in(own.on(default.device), default))
+        return function(*args, **kwargs)
+
+
+@cache
+def _routed_functions() -> list[_Routed]:
+    in_python = [name for name in random.__all__ if hasattr(random.Random, name)]
+    in_numpy = [name for name in np.random.__all__ if hasattr(np.random.RandomState, name)] + ["ranf", "sample"]
+    return [
+        *(_Routed(random, name, _from_python) for name in in_python),
+        *(_Routed(np.random, name, _from_numpy) for name in in_numpy),
+        *(_Routed(torch.cuda, name, _from_gpus) for name in _GPU_FUNCTIONS),
+    ]
+
+
+def _replace_everywhere(replacements: dict[int, Any]) -> None:
+    """In every module, since `from random import shuffle` has made copies of the name."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # Without waking a lazy module.
+            for name, value in names.copy().items():
+                if id(value) in replacements:
+                    names[name] = replacements[id(value)]
+
+
+class _DefaultGenerator:
+    """What `torch.manual_seed`, `get_rng_state` and `set_rng_state` act on."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(default_generator(torch.device("cpu")), name)
+
+
+class _Mtrand(ModuleType):
+    """scikit-learn and SciPy take NumPy's generator from this module."""
+
+    @property
+    def _rand(self) -> Any:
+        own = current()
+        return own.numpy if own else vars(self)["_rand"]
+
+
+def _after_fork() -> None:
+    """A loader's worker has one thread, and seeds the process's generators."""
+    _HERE.generators, _process.borrowing, _process.counting = None, threading.RLock(), threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

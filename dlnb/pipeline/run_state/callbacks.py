@@ -1,0 +1,67 @@
+"""The user's callbacks, and the state of those that have a state_dict."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from dlnb.pipeline.data import sources
+from dlnb.pipeline.model import attributes
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.rng import generators
+
+Callback = Callable[[Any, dict[str, float]], Any]
+
+
+class Callbacks:
+    def __init__(self, functions: Sequence[Callback], seed: int, learner: Learner) -> None:
+        self.functions, self._learner = functions, learner
+        # Their own, so that adding a callback doesn't change the shuffling.
+        self.draws = generators.Stream(generators.seeded(generators.mix(seed, "callbacks")))
+        # The checkpoint has these already. As a callback's state, a frozen base model would be written at each save.
+        self._held = {id(learner.optimizer), *(id(part) for module in learner.modules for part in module.modules())}
+        self._stateful = _by_name(functions, self._held)
+        self._absent: dict[str, Any] = {}  # Saved for a callback that this call lacks. Later saves keep it.
+
+    def state(self) -> dict[str, Any]:
+        states = self._absent | {name: owner.state_dict() for name, owner in self._stateful.items()}
+        return {"states": states, "draws": self.draws.state if self.functions else None}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        states = saved["states"]
+        self._absent = {name: state for name, state in states.items() if name not in self._stateful}
+        for name in self._stateful.keys() & states.keys():
+            self._stateful[name].load_state_dict(states[name])
+        self.draws.state = saved["draws"] or self.draws.state
+
+    def differences(self, saved: dict[str, Any]) -> list[str]:
+        theirs, ours = saved["states"].keys(), self._stateful.keys()
+        return [
+            *(f"The checkpoint has no state for the callback {name}, which starts anew." for name in ours - theirs),
+            *(f"The saved run had the callback {name}. Its state is kept, and not updated." for name in theirs - ours),
+        ]
+
+    def unsaved(self, scheduler: Any, data: Any) -> list[str]:
+        """A note for each object with a state, such as an EMA, that a plain function reaches through a variable."""
+        saved = self._held | set(map(id, [scheduler, *sources.parts(data).values(), *self._stateful.values()]))
+        weights = set(self._learner.weights.values())
+        return [
+            f"A callback uses {name}, whose state is not in the checkpoint. If the callback changes it, make the "
+            "callback an object with state_dict() and load_state_dict(), so that a resume restores it."
+            for name, value in dict(pair for each in self.functions for pair in attributes.variables(each)).items()
+            if hasattr(type(value), "load_state_dict") and id(value) not in saved
+            if not (isinstance(value, nn.Module) and weights.intersection(value.parameters()))  # It wraps the model.
+        ]
+
+
+def _by_name(functions: Sequence[Callback], without: set[int]) -> dict[str, Any]:
+    """The objects with a state among the callbacks, or behind a method such as `ema.update`, by their class."""
+    owners = {id(owner): owner for owner in (getattr(function, "__self__", function) for function in functions)}
+    found, counts = {}, Counter[str]()
+    for owner in owners.values():
+        if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict") and id(owner) not in without:
+            name = type(owner).__name__
+            counts[name] += 1
+            found[name if counts[name] == 1 else f"{name} {counts[name]}"] = owner
+    return found

@@ -1,0 +1,1 @@
+"""Runs one batch through the stages."""

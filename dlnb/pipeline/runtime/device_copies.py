@@ -1,0 +1,61 @@
+"""Copies between devices. On CUDA they run on streams of their own, beside the computation."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.pipeline.common.trees import detach, map_tensors
+
+
+@dataclass
+class Parcel:
+    value: Any
+    device: torch.device
+    arrivals: list[tuple[Tensor, Any]] = field(default_factory=list)  # A copy, and the event of its end.
+
+    def open(self) -> Any:
+        """The value, as leaves that are safe to use on this thread's stream."""
+        for tensor, event in self.arrivals:
+            if self.device.type == "cuda":
+                stream = torch.cuda.current_stream(self.device)
+                stream.wait_event(event)
+                tensor.record_stream(stream)
+            else:
+                event.synchronize()
+        return self.value
+
+
+class Links:
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        # A pair of streams for each direction, so that activations and gradients don't queue for each other.
+        everywhere = {*devices, torch.device("cpu")}
+        self._streams = {
+            (source, target): [torch.cuda.Stream(end) for end in (source, target) if end.type == "cuda"]
+            for source in everywhere
+            for target in everywhere - {source}
+        }
+
+    def send(self, value: Any, device: torch.device) -> Parcel:
+        """Start copying `value` to `device`, cut off from the graph that made it."""
+        parcel = Parcel(None, device)
+        parcel.value = map_tensors(lambda tensor: self._copy(tensor, parcel), value)
+        return parcel
+
+    def _copy(self, tensor: Tensor, parcel: Parcel) -> Tensor:
+        if tensor.device == parcel.device:
+            return detach(tensor)
+        streams = self._streams.get((tensor.device, parcel.device), [])
+        if streams and tensor.device.type == "cuda":
+            streams[0].wait_stream(torch.cuda.current_stream(tensor.device))
+            tensor.record_stream(streams[0])  # Or the allocator could reuse its memory during the copy.
+        with ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(torch.cuda.stream(stream))
+            copy = tensor.detach().to(parcel.device, non_blocking=bool(streams))
+        if streams:
+            parcel.arrivals.append((copy, streams[-1].record_event()))
+        return copy.requires_grad_(tensor.requires_grad)

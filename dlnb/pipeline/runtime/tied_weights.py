@@ -1,0 +1,68 @@
+"""Weights that several stages use.
+
+The first stage owns the weight. Each later one gets a stand-in on its own device, and the gradients
+are added in stage order at the step's end, so that the sum is the same at every run.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dlnb.pipeline.common.devices import own_tensors
+from dlnb.pipeline.split.blocks import Block
+
+
+class Sharing:
+    def __init__(self, groups: Sequence[Sequence[Block]], devices: Sequence[torch.device]) -> None:
+        self._groups, self._devices = groups, devices
+        self._borrowed: list[set[Tensor]] = []
+        self._stand_ins: list[dict[Tensor, Tensor]] = []
+        earlier: set[Tensor] = set()
+        for blocks, device in zip(groups, devices, strict=True):
+            weights = {weight for block in blocks for weight in block.module.parameters()}
+            afar = {buffer for block in blocks for buffer in block.module.buffers() if buffer.device != device}
+            self._borrowed.append((weights & earlier) | afar)
+            earlier |= weights
+
+    def __bool__(self) -> bool:
+        return any(self._borrowed)
+
+    def lend(self) -> list[Sequence[Block]]:
+        """Each stage's blocks, with stand-ins of the weights as they are now."""
+        self._stand_ins = [
+            {tensor: tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in borrowed}
+            for borrowed, device in zip(self._borrowed, self._devices, strict=True)
+        ]
+        return [
+            [dataclasses.replace(block, module=twin(block.module, stand_ins)) for block in blocks]
+            if stand_ins
+            else blocks
+            for blocks, stand_ins in zip(self._groups, self._stand_ins, strict=True)
+        ]
+
+    def collect(self) -> None:
+        for stand_ins in self._stand_ins:
+            for weight, stand_in in stand_ins.items():
+                if stand_in.grad is not None:
+                    gradient = stand_in.grad.to(weight.device)
+                    if weight.grad is not None:
+                        dense, other = (gradient, weight.grad) if weight.grad.is_sparse else (weight.grad, gradient)
+                        gradient = dense + other
+                    weight.grad, stand_in.grad = gradient, None
+
+
+def twin(module: nn.Module, stand_ins: dict[Tensor, Tensor]) -> nn.Module:
+    """`module` with the stand-ins. A shallow copy, because another thread may be running the original."""
+    children = {name: child if child is None else twin(child, stand_ins) for name, child in module._modules.items()}
+    swapped = {name: stand_ins[tensor] for name, tensor in own_tensors(module) if tensor in stand_ins}
+    if not swapped and all(child is module._modules[name] for name, child in children.items()):
+        return module
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _modules=children)
+    for kind in ("_parameters", "_buffers"):
+        held = vars(module)[kind]
+        if swapped.keys() & held.keys():
+            vars(copy)[kind] = {name: swapped.get(name, tensor) for name, tensor in held.items()}
+    return copy

@@ -1,0 +1,132 @@
+"""One call's arguments, checked against each other."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from dlnb.core.checks import whole_or_none
+from dlnb.core.errors import BadType, BadValue
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.metrics import user_metrics
+from dlnb.pipeline.metrics.best import Goal
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.planning import device_maps, planner
+from dlnb.pipeline.plans import options
+from dlnb.pipeline.plans.options import Calendar, Layout
+from dlnb.pipeline.session.backend import Venue
+from dlnb.pipeline.training.validation import Judging
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Any
+    val: Any
+    batch_size: int | None
+    prepare: Callable[[Any], Any] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    learner: Learner
+    data: Data
+    judging: Judging
+    calendar: Calendar
+    layout: Layout
+    loss_count: Callable[[Any], Any] | None
+    lr_scheduler: Any
+    callbacks: tuple[Callable[[Any, dict[str, float]], Any], ...]
+    clip: float | None
+    seed: int | None
+    check: bool
+    venue: Venue
+    folder: Folder | None
+    bucket: str | None  # In place of a folder.
+    resume: bool
+    background: bool
+
+    @property
+    def detached(self) -> bool:
+        return self.background and self.venue.cluster is not None
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "Request":
+        """From all the arguments of `fit`, by name."""
+        given = SimpleNamespace(**arguments)
+        calendar = Calendar.of(given.epochs, given.steps, given.val_every, given.save_every, given.lr_every)
+        if given.save is None and not calendar.save_every.epoch:
+            raise BadValue("`save_every` needs `save`, the folder for the checkpoint.")
+        seed = whole_or_none("seed", given.seed, least=0)
+        if seed is not None and seed >= 2**64:
+            raise BadValue(f"`seed` must be below 2**64; got {seed}.")
+        learner = Learner.of(given.model, given.loss, given.optimizer, options.positive("lr", given.lr, or_zero=True))
+        layout, judging = Layout.of(given), _judging(given, calendar)
+        bucket = options.bucket(given.save) if given.background and given.on is not None else None
+        path = None if bucket else options.folder(given.save)
+        _check_precision(learner, layout, here=given.on is None)
+        planner.refuse_early(learner.model, layout)
+        return cls(
+            learner=learner,
+            data=Data(
+                given.data,
+                None if judging.function else given.val,
+                whole_or_none("batch_size", given.batch_size),
+                options.function("prepare", given.prepare, "batch"),
+            ),
+            judging=judging,
+            calendar=calendar,
+            layout=layout,
+            loss_count=options.function("loss_count", given.loss_count, "chunk"),
+            lr_scheduler=given.lr_scheduler,
+            callbacks=_callbacks(given.callbacks),
+            clip=options.positive("clip", given.clip),
+            seed=seed,
+            check=options.switch("check", given.check),
+            venue=Venue.of(given),
+            folder=Folder(path) if path else None,
+            bucket=bucket,
+            resume=options.switch("resume", given.resume),
+            background=options.switch("background", given.background),
+        )
+
+
+def _judging(given: SimpleNamespace, calendar: Calendar) -> Judging:
+    goal, measures = Goal.of(given.best, whole_or_none("patience", given.patience)), user_metrics.resolve(given.metrics)
+    if given.val is None:
+        needs = {
+            "val_every": not calendar.val_every.epoch,
+            'lr_every="val"': calendar.lr_every == "val",
+            "metrics": measures,
+            "best": given.best,
+            "patience": goal,
+        }
+        for name in filter(needs.get, needs):
+            raise BadValue(f"`{name}` needs `val`, the validation data.")
+    if callable(given.val) and not isinstance(given.val, Iterable) and not hasattr(given.val, "__getitem__"):
+        if measures:
+            raise BadValue("`metrics` needs data, and `val` is a function. Compute them in it, and return them.")
+        return Judging(given.val, {}, goal)
+    if goal and not any(goal.name.startswith(f"{name}_") for name in measures):
+        goal.among(["val_loss", "val_accuracy", *measures])
+    return Judging(None, measures, goal)
+
+
+def _callbacks(given: Any) -> tuple[Callable[[Any, dict[str, float]], Any], ...]:
+    found = tuple(given if isinstance(given, Iterable) else [] if given is None else [given])
+    if not all(map(callable, found)):
+        raise BadType("`callbacks` must be a list of function(run, logs).")
+    return found
+
+
+def _check_precision(learner: Learner, layout: Layout, here: bool) -> None:
+    if layout.precision is torch.float16:
+        for name, weight in learner.weights.items():
+            if weight.requires_grad and weight.dtype is torch.float16:
+                raise BadValue(f'`precision="fp16"` needs float32 weights, and {name} is float16. Call model.float().')
+    for device in device_maps.given_devices(layout) if here else ():
+        if layout.precision is torch.bfloat16 and device.type == "cuda":
+            with torch.cuda.device(device):
+                if not torch.cuda.is_bf16_supported():
+                    raise BadValue(f'{device} has no bfloat16. Use `precision="fp16"`.')

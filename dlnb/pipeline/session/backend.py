@@ -1,0 +1,89 @@
+"""`engine` and `on`: where a run's stages are. Nothing of the processes is imported unless they are asked for."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dlnb.core.errors import BadType, BadValue, NotInstalled, one_of
+from dlnb.core.events import Emit, Noted
+from dlnb.pipeline import distributed
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.common.devices import Placement
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.distributed.protocol import rescue_files
+from dlnb.pipeline.engines.base import Engine, Numerics
+from dlnb.pipeline.engines.threaded import ThreadsEngine
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from dlnb.pipeline.distributed.driver.backend import Processes, Replan
+    from dlnb.workers.cluster import Cluster
+    from dlnb.workers.crew import Crew
+
+
+@dataclass(frozen=True)
+class Venue:
+    processes: bool
+    cluster: "Cluster | None" = None
+    # These two are a detached job's, whose processes have gathered already, and whose memory is one worker's.
+    crew: "Crew | None" = None
+    spill: Path | None = None
+
+    @classmethod
+    def of(cls, given: SimpleNamespace) -> "Venue":
+        engine = one_of("engine", given.engine, ("auto", "threads", "distributed"))
+        if (engine == "distributed" or given.on is not None) and (lack := distributed.lack(torch.__version__)):
+            raise NotInstalled(lack)
+        if given.on is None:
+            return cls(engine == "distributed")
+        from dlnb.workers import cluster, events, listing
+
+        if engine == "threads":
+            raise BadValue("Threads run in this kernel, and `on` names a cluster. Leave `engine` out.")
+        if given.devices is not None:
+            raise BadValue("`devices` are this machine's, and `on` takes every GPU of the cluster. Leave one out.")
+        if not isinstance(given.on, str | cluster.Cluster):
+            raise BadType(
+                f"`on` must be a cluster or its name; got a {type(given.on).__name__}. "
+                "%ec2, dlnb.workers.ssh and dlnb.workers.local make one."
+            )
+        return cls(True, listing.attach(given.on, events.ignore) if isinstance(given.on, str) else given.on)
+
+    def open(self, layout: Layout, emit: Emit, cleanup: ExitStack) -> "Site | Processes":
+        if not self.processes:
+            return Site()
+        from dlnb.pipeline.distributed.driver.backend import Processes
+
+        return Processes(self.cluster, self.crew, self.spill, layout, emit, cleanup)
+
+
+class Site:
+    """Runs the stages in this process. `Processes` has the same methods."""
+
+    fragile = False  # Its stages may be lost, and the run go on.
+
+    def catch_up(self, folder: Folder, saved: dict[str, Any]) -> list[Noted]:
+        """Brings the checkpoint forward to what the ranks of an earlier run have saved by themselves."""
+        return rescue_files.catch_up(None, folder, saved)
+
+    def measured(self, layout: Layout) -> Layout:
+        return layout
+
+    def engine(
+        self, learner: Learner, choice: Choice, numerics: Numerics, placement: Placement, metrics: dict[str, Any]
+    ) -> Engine:
+        return ThreadsEngine(learner, choice, numerics, placement)
+
+    def ready(self, trainer: Trainer, batch: Batch, replan: "Replan") -> list[Noted]:
+        """The last moment for a refusal."""
+        return []
+
+    def train(self, trainer: Trainer, emit: Emit) -> str:
+        return trainer.train(emit)

@@ -1,0 +1,50 @@
+"""`dlnb.plan`: the choice that `fit` would make, with nothing changed."""
+
+import dataclasses
+import warnings
+from contextlib import ExitStack
+
+import torch
+
+from dlnb.core.errors import Notice
+from dlnb.pipeline.common import error_notes
+from dlnb.pipeline.engines import gradient_check
+from dlnb.pipeline.engines.base import Numerics
+from dlnb.pipeline.plans.plan import Plan
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.run_state import carry_over
+from dlnb.pipeline.session import prepare
+from dlnb.pipeline.session.arguments import Request
+from dlnb.pipeline.training.model_lock import reserve
+
+
+def preview(request: Request) -> Plan:
+    learner = request.learner
+    with ExitStack() as cleanup, torch.inference_mode(False):
+        reserve(learner, cleanup)
+        cleanup.enter_context(generators.using(generators.capture()))
+        site = request.venue.open(request.layout, lambda event: None, cleanup)
+        earlier = carry_over.inherit(learner.optimizer, request.seed)
+        feed = prepare.training_feed(request, earlier, earlier.stream)
+        cleanup.callback(feed.set_random_state, feed.random_state())
+        cleanup.callback(feed.give_back)
+        layout = dataclasses.replace(request.layout, earlier_chunks=earlier.chunks)
+        prepare.start_training(learner, cleanup)
+        try:
+            with error_notes.located("while loading the first batch"):
+                first = feed.peek()
+            choice, batch, placement = prepare.choose(request, site.measured(layout), first, cleanup, _homeless)
+        except Exception as error:
+            error_notes.advise(error)
+            raise
+        numerics = Numerics(earlier.seed, 0, layout.precision, None, None)
+        engine = site.engine(learner, choice, numerics, placement, request.judging.metrics)  # It may refuse the model.
+        cleanup.callback(engine.close, keep_gradients=True)
+        if not request.check:
+            return choice.plan
+        report = gradient_check.check(engine, learner, choice, batch, layout.precision)
+        return dataclasses.replace(choice.plan, notes=(*choice.plan.notes, report))
+
+
+def _homeless() -> None:
+    warnings.warn(prepare.HOMELESS, Notice, stacklevel=1)

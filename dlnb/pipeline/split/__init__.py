@@ -1,0 +1,1 @@
+"""Turns the model into an ordered list of blocks, which stages are made of."""

@@ -1,0 +1,115 @@
+"""The model as an ordered list of callables over named values."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from dlnb.pipeline import skip
+from dlnb.pipeline.common.cross_device import anywhere
+from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.model.hooks import has_hooks
+
+# All that later blocks need. The first block gets "inputs" and "keywords", and the last gives "output".
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Block:
+    index: int
+    name: str  # As in the model's state_dict; "" for the whole model.
+    kind: str
+    module: nn.Module  # Holds its weights.
+    call: Callable[[nn.Module, Values], Values]
+
+    @property
+    def label(self) -> str:
+        return f"layer {self.name} ({self.kind})" if self.name else f"the model ({self.kind})"
+
+
+@dataclass
+class Blocks:
+    model: nn.Module
+    items: tuple[Block, ...]
+    why_unsplit: str = ""
+    notes: list[str] = field(default_factory=list)  # Warnings that arise during a run.
+
+    traced = False
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def enter(self, chunks: Sequence[Batch]) -> list[Values]:
+        """The first block's values for each chunk. Call it while no block runs."""
+        return [chunk.arguments for chunk in chunks]
+
+
+def is_plain_sequential(model: nn.Module) -> bool:
+    forward = getattr(model.forward, "__func__", None)
+    return forward is nn.Sequential.forward and type(model).__call__ is nn.Module.__call__ and not has_hooks(model)
+
+
+def children(model: nn.Module) -> Blocks:
+    """A block for each child of a Sequential."""
+    skips = any(isinstance(module, skip.Skippable) for module in model.modules())
+    items = []
+    # named_children() would list a layer that is used twice only once.
+    for index, (name, layer) in enumerate(model._modules.items()):
+        assert layer is not None
+        call = _next_layer if index else _first_layer(layer)
+        items.append(Block(index, name, type(layer).__name__, layer, partial(_with_skips, call) if skips else call))
+    return Blocks(model, tuple(items))
+
+
+def unsplit(model: nn.Module, why: str = "", spread: bool = False) -> Blocks:
+    """With `spread`, the weights may be on several devices."""
+    call = _first_layer(model)
+
+    def across(module: nn.Module, values: Values) -> Values:
+        with anywhere(module):
+            return call(module, values)
+
+    return Blocks(model, (Block(0, "", type(model).__name__, model, across if spread else call),), why)
+
+
+def protected(values: Values) -> Values:
+    """Work in place is refused on a leaf, would spoil a recomputation's input, and would change the user's data."""
+    # A traced block knows which of its inputs it writes to.
+    return dict(values if "program" in values else map_tensors(torch.clone, values))
+
+
+def _next_layer(layer: nn.Module, values: Values) -> Values:
+    return {"output": layer(values["output"])}
+
+
+def _with_skips(call: Callable[[nn.Module, Values], Values], layer: nn.Module, values: Values) -> Values:
+    with skip.carrying(dict(values.get("skips", {}))) as skips:
+        return call(layer, values) | {"skips": skips}
+
+
+def _first_layer(module: nn.Module) -> Callable[[nn.Module, Values], Values]:
+    """Several inputs are the layer's arguments, or one tuple if it takes only one."""
+    try:
+        arguments = inspect.signature(module.forward).parameters
+    except ValueError:  # A scripted module has no signature.
+        arguments = {}  # type: ignore[assignment]
+    kinds = [argument.kind for argument in arguments.values()]
+    takes_one = len(kinds) == 1 and kinds[0] is not inspect.Parameter.VAR_POSITIONAL
+    # A language model's cache of keys and values is for generating. In training it only takes memory.
+    caches = getattr(getattr(module, "config", None), "use_cache", None) is True
+    extra = (
+        {"use_cache": False} if caches and ("use_cache" in arguments or inspect.Parameter.VAR_KEYWORD in kinds) else {}
+    )
+
+    def call(layer: nn.Module, values: Values) -> Values:
+        inputs = values["inputs"]
+        return {
+            "output": layer(*((inputs,) if takes_one and len(inputs) > 1 else inputs), **extra | values["keywords"])
+        }
+
+    return call

@@ -1,0 +1,1 @@
+"""Splits a model that is no Sequential, by tracing it with torch.export."""

@@ -1,0 +1,243 @@
+"""Blocks for any model. Each chunk carries the program, a trace cut into pieces, that is right for it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dlnb.pipeline.common.devices import autocast, is_out_of_memory, own_tensors
+from dlnb.pipeline.common.trees import copied, map_tensors, tensors
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.model import attributes
+from dlnb.pipeline.model.sandbox import awakened, untouched
+from dlnb.pipeline.rng import generators
+from dlnb.pipeline.split.blocks import Block, Blocks, Values, unsplit
+from dlnb.pipeline.split.cut_points import Units
+from dlnb.pipeline.split.export import cut_trace, trace, verify_trace
+from dlnb.pipeline.split.export.cut_trace import Piece
+from dlnb.pipeline.split.export.trace import Shapes, Trace, Untraceable
+
+_MOST_PROGRAMS = 16  # Each takes seconds to make.
+_ROWS = 2  # The fewest that leave the batch's size open.
+
+
+@dataclass(frozen=True)
+class Program:
+    shapes: Shapes
+    inputs: list[str]
+    pieces: list[Piece]
+    results: list[str]
+    output: Any
+
+    def entry(self, raw: Values) -> Values:
+        return {"drawn": 0, "live": dict(zip(self.inputs, tensors(raw), strict=True))}
+
+
+@dataclass
+class Library:
+    """The programs of one model. It doesn't refer to the model, so it can be remembered."""
+
+    precision: torch.dtype | None
+    least: int  # Blocks.
+    named: tuple[str, ...]  # Modules that must begin a block.
+    names: list[str] = field(default_factory=list)
+    first: list[Piece] = field(default_factory=list)
+    hiding: bool = True  # The model reads none of the batch's texts and lists.
+    fixes_rows: bool = False  # A trace holds for one number of rows only, as after len(x).
+    programs: dict[object, list[Program]] = field(default_factory=dict)
+
+
+class TracedBlocks(Blocks):
+    """Raises Untraceable if the model can't be split for `batch`. Later batches may fall back on its own forward."""
+
+    traced = True
+
+    def __init__(self, model: nn.Module, batch: Batch, library: Library) -> None:
+        super().__init__(model, ())
+        self._library = library
+        self._made, self.why_whole = 0, ""
+        self._failed: set[object] = set()
+        self._forward = unsplit(model, spread=True).items[0].call
+        if not library.programs:
+            self._settle(batch)
+        if not library.programs or not library.fixes_rows:
+            self._program(self._state(), batch, strict=True)
+        self.items = self._blocks()
+
+    def start_of(self, path: str) -> int | None:
+        """The block in which the module `path` is first called."""
+        for index, piece in enumerate(self._library.first):
+            if any(name == path or name.startswith(f"{path}.") for name in piece.holders):
+                return index
+        return None
+
+    def enter(self, chunks: Sequence[Batch]) -> list[Values]:
+        return list(map(self._values, self.programs(chunks), (chunk.arguments for chunk in chunks)))
+
+    def programs(self, chunks: Sequence[Batch]) -> list[Program | None]:
+        """None where only the model's own forward is right, and `why_whole` then says why."""
+        for block in self.items:  # A callback may have given the model another tensor of the same name.
+            for held in (block.module._parameters, block.module._buffers):
+                held.update({path: self.tensor(path) for path in held})  # type: ignore[misc]
+        state = self._state()
+        return [self._program(state, chunk) for chunk in chunks]
+
+    def _settle(self, batch: Batch) -> None:
+        """A first call may fill in the model's configuration, once, which is no change that a trace would miss."""
+        device = next(self.model.parameters()).device
+        values = copied(batch.spread(_ROWS).arguments, device)
+        with (
+            generators.using(generators.capture()),
+            untouched(self.model) as vault,
+            suppress(Exception),
+            vault,
+            torch.no_grad(),
+            autocast(device, self._library.precision),
+        ):
+            self._forward(self.model, values)
+
+    def _state(self) -> object:
+        """A trace has the model's plain attributes written into it, train or eval mode among them."""
+        return tuple(attributes.fingerprint(self.model).values())
+
+    def _values(self, program: Program | None, raw: Values) -> Values:
+        if program is None:
+            return {"program": self._run_whole, "drawn": 0, "live": raw}
+        return {"program": partial(run_piece, program, self), **program.entry(raw)}
+
+    def _program(self, state: object, chunk: Batch, strict: bool = False) -> Program | None:
+        library, raw = self._library, chunk.arguments
+        key = state, trace.structure(trace.hide(raw, chunk.rows, ...) if library.hiding else raw)
+        for program in library.programs.get(key, []):
+            if program.shapes.accept(tensors(raw)):
+                return program
+        if key in self._failed or self._made > _MOST_PROGRAMS:
+            return None
+        try:
+            self._made += 1
+            if self._made > _MOST_PROGRAMS:
+                raise Untraceable("its attributes, its shapes or a value in the batch that is no tensor keep changing")
+            made = self._make(chunk, first=strict)
+        except Untraceable as error:
+            if library.hiding and trace.structure(raw) != key[1] and self._made <= _MOST_PROGRAMS:
+                library.hiding = False
+                return self._program(state, chunk, strict)
+            if strict:
+                raise
+            if not self._failed:
+                self.notes.append(f"Some batches run the model's own forward, one stage at a time, because {error}.")
+            self._failed.add(key)
+            self.why_whole = str(error)
+            return None
+        library.programs.setdefault(key, []).extend(made)
+        return made[-1]
+
+    def _make(self, chunk: Batch, first: bool) -> list[Program]:
+        """From a few rows where that will do, since the comparison holds the whole model's activations."""
+        made = []
+        if chunk.rows > _ROWS and not self._library.fixes_rows:
+            try:
+                made.append(self._make_from(chunk.spread(_ROWS)))
+                self._library.fixes_rows = not made[0].shapes.accept(tensors(chunk.arguments))
+                if first or not self._library.fixes_rows:
+                    return made
+            except Exception as error:  # The model may need the whole batch.
+                if isinstance(error, Untraceable) or is_out_of_memory(error):
+                    raise
+        return [*made, self._make_from(chunk)]
+
+    def _make_from(self, chunk: Batch) -> Program:
+        model, library, raw = self.model, self._library, chunk.arguments
+        verify_trace.check_hooks(model)
+        device = next(model.parameters()).device
+
+        def run(function: Callable[[], Any]) -> Any:
+            with autocast(device, library.precision):
+                return function()
+
+        with generators.using(generators.capture()), awakened(model), torch.enable_grad():
+            with untouched(model) as vault:
+                real = verify_trace.watch(model, partial(run, lambda: self._forward(model, copied(raw, device))), vault)
+            try:
+                with untouched(model):
+                    program = self._cut(
+                        trace.record(model, raw, library.precision, chunk.rows if library.hiding else None)
+                    )
+                with untouched(model):
+                    traced = verify_trace.results(
+                        model, partial(run, lambda: self._chain(program, copied(raw, device)))
+                    )
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                raise Untraceable(verify_trace.explain(error)) from error
+        dtypes = [weight.dtype for weight in model.parameters() if weight.is_floating_point()]
+        verify_trace.compare(real, traced, library.precision or max(dtypes, key=lambda each: torch.finfo(each).eps))
+        return program
+
+    def _cut(self, recorded: Trace) -> Program:
+        library = self._library
+        units = Units(self.model, library.named)
+        while len(starts := cut_trace.calls(recorded, set(units.paths))) < library.least and units.refine():
+            pass
+        library.names = library.names or list(starts.values()) or [""]
+        pieces = cut_trace.cut(recorded, starts, library.names)
+        library.first = library.first or pieces
+        inputs, results = ([node.name for node in nodes] for nodes in (recorded.inputs, cut_trace.results(recorded)))
+        return Program(Shapes(recorded.inputs), inputs, pieces, results, recorded.output)
+
+    def _blocks(self) -> tuple[Block, ...]:
+        items = []
+        for index, (name, piece) in enumerate(zip(self._library.names, self._library.first, strict=True)):
+            holder = nn.Module()
+            used = [weight for weight in piece.weights if isinstance(weight, str)]
+            beside = [f"{path}.{own}" for path in piece.norms for own, _ in own_tensors(self.model.get_submodule(path))]
+            for path in used + beside:
+                tensor = self.tensor(path)
+                vars(holder)["_parameters" if isinstance(tensor, nn.Parameter) else "_buffers"][path] = tensor
+            kind = type(self.model.get_submodule(name.partition("@")[0])).__name__
+            items.append(Block(index, name, kind, holder, partial(_call, index)))
+        return tuple(items)
+
+    def _chain(self, program: Program, raw: Values) -> Any:
+        values = self._values(program, raw)
+        for block in self.items or self._blocks():
+            values = block.call(block.module, values)
+        return values["output"]
+
+    def tensor(self, path: str) -> Tensor:
+        owner, _, name = path.rpartition(".")
+        return getattr(self.model.get_submodule(owner), name)  # type: ignore[no-any-return]
+
+    def _run_whole(self, index: int, holder: nn.Module, live: Any) -> Values:
+        """The first block does all the work, and the others hand its output on."""
+        if index == 0:
+            live = self._forward(self.model, map_tensors(torch.clone, live))["output"]
+        return {"live" if index < len(self.items) - 1 else "output": live}
+
+
+def run_piece(program: Program, blocks: TracedBlocks | None, index: int, holder: nn.Module, live: Any) -> Values:
+    """Without `blocks`, the pieces hold their layers, and the weights that `holder` lacks, in place of names."""
+    piece, held = program.pieces[index], dict(own_tensors(holder))
+    device = next(iter(held.values() or tensors(live))).device
+
+    def find(weight: Any) -> Any:
+        if isinstance(weight, str):
+            weight = held[weight] if weight in held or blocks is None else blocks.tensor(weight)
+        return weight.to(device)
+
+    norms = map(blocks.model.get_submodule, piece.norms) if blocks is not None else piece.norms
+    live = piece.run(map_tensors(lambda tensor: tensor.to(device), live), [*map(find, piece.weights), *norms], device)
+    if index < len(program.pieces) - 1:
+        return {"live": live}
+    results = iter(program.results)
+    return {"output": map_tensors(lambda _: live[next(results)], program.output)}
+
+
+def _call(index: int, holder: nn.Module, values: Values) -> Values:
+    program = values["program"]
+    return {"program": program, "drawn": values["drawn"], **program(index, holder, values["live"])}

@@ -1,0 +1,33 @@
+"""Keeps two runs from updating the same weights."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from dlnb.core.errors import Busy
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.training.run import Run, latest
+
+
+@dataclass(eq=False)
+class Reservation:
+    weights: set[int]  # Their ids.
+    run: Run | None = None
+
+
+_held: set[Reservation] = set()
+
+
+def reserve(learner: Learner, cleanup: ExitStack) -> Reservation:
+    """Until `cleanup`. It waits for a run that has been asked to stop, and is still in its last step."""
+    own = Reservation({id(weight) for weight in learner.weights.values()})
+    for other in list(_held):
+        if other.weights & own.weights:
+            if other.run and other.run._stop_asked:
+                other.run._join()
+            if other in _held:
+                earlier = "press Stop in its view, or call stop() on the run that its line gave, which Out may hold"
+                how = "dlnb.last_run().stop()" if other.run is latest() else earlier
+                raise Busy(f"Another run is training this model. Wait for it, or end it: {how}.")
+    cleanup.callback(_held.discard, own)  # First, so that no interrupt can leave it held.
+    _held.add(own)
+    return own

@@ -1,0 +1,356 @@
+"""Decides when to step, validate, save and stop."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dlnb.core.broadcast import Spent, publish
+from dlnb.core.errors import BadValue, Error, NotFinite, WriteFailed
+from dlnb.core.events import Emit, Noted, Saved, Stepped, Timed, Validated, Weighed
+from dlnb.core.interrupts import Interrupts
+from dlnb.core.units import plural
+from dlnb.pipeline.checkpoints import save_checks
+from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.common.error_notes import located
+from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.data.feed import Feed
+from dlnb.pipeline.engines.base import Engine
+from dlnb.pipeline.metrics.best import Best
+from dlnb.pipeline.optim import lr_scheduling
+from dlnb.pipeline.optim.lr_scheduling import LrScheduling
+from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.plans.options import Calendar
+from dlnb.pipeline.run_state.callbacks import Callbacks
+from dlnb.pipeline.run_state.history import History
+from dlnb.pipeline.run_state.layer_state import LayerState
+from dlnb.pipeline.training import divergence
+from dlnb.pipeline.training.validation import Validation
+
+_TIMELINE_EVERY = 0.5  # Seconds. Timing a step on CUDA waits for the devices.
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a run works through."""
+
+    feed: Feed
+    val: Validation | None
+    calendar: Calendar
+    learner: Learner
+    scheduling: LrScheduling
+    callbacks: Callbacks
+    folder: Folder | None
+    layers: LayerState | None  # With a folder.
+    identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
+    cautious: bool = False  # Also save the first step and each new best, to have something to go back to.
+
+
+class _Progress(NamedTuple):
+    step: int
+    epoch: int
+    validated_step: int
+    validations: int
+    best: int
+
+
+class Trainer:
+    """Each thing that is due is marked as done when it is, so a resume picks up whatever was cut short."""
+
+    def __init__(self, engine: Engine, course: Course) -> None:
+        self.history = History()
+        self.interrupts = Interrupts(engine.abandon)
+        self.stop_asked = False
+        self.run: Any = None  # What callbacks get.
+        self.has_unsaved_steps = False  # Because a save failed.
+        self.best_restored: Validated | None = None
+        self._engine, self.course, self._feed, self._calendar = engine, course, course.feed, course.calendar
+        self._validated_step = 0  # The last validation that the calendar asked for.
+        self._saved = self._progress(self._feed.epoch)
+        self._skipped = 0
+        self._mid_update = False
+        self._not_finite: set[str] = set()  # Measures that the user has been told of.
+
+    def state(self) -> dict[str, Any]:
+        bulk = {"best_weights": self._best.weights if self._best else {}, "history": self.history}
+        return self.course.identity | self._engine.state() | bulk | self.standing()
+
+    def standing(self) -> dict[str, Any]:
+        """The state that is not the engine's, without the history and the best weights."""
+        assert self.course.layers
+        return {
+            "best": self._best and self._best.state(),
+            "result": "best" if self.better_earlier() else "weights",
+            "step": self.history.step,
+            "validated_step": self._validated_step,
+            "position": self._feed.position(),
+            "layers": self.course.layers.state(),
+            "callbacks": self.course.callbacks.state(),
+            **lr_scheduling.state_of(self.course.scheduling.scheduler),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        """All but the feed's position, which planning needs first."""
+        assert self.course.layers
+        self.course.layers.load(state["layers"])
+        self._engine.load(state)
+        if self.course.val:
+            self.course.val.load(state)
+        lr_scheduling.load_state(self.course.scheduling.scheduler, state)
+        self.course.callbacks.load(state["callbacks"])
+        self.history.become(state["history"])
+        self._validated_step, self._mid_update = state["validated_step"], False
+        self._saved = self._progress(state["position"]["epoch"])
+
+    def train(self, emit: Emit) -> str:
+        """Run to the end, and return "finished" or "stopped". However it ends, progress is saved."""
+        self._emit = emit
+        self._began = self._validated_at = self._saved_at = self._stepped_at = time.perf_counter()
+        self._loading = self._validating = 0.0  # Seconds since the last step.
+        self._timed_at = -_TIMELINE_EVERY
+        self._first_step = self.history.step + 1
+        self._optimizer_trains = False
+        self._never_finite = set(self._engine.weights_not_finite())  # As a mask that is a parameter may be.
+        try:
+            self._set_optimizer_mode(training=True)
+            finished = self._loop()
+            self._set_optimizer_mode(training=False)
+            # This validation is not the calendar's, so a resume must not count it, nor what callbacks make of it.
+            due = self.course.val and finished and self.history.step not in self.history.validations
+            metrics = self._measure(judged=False) if due else None
+            self._save() if self.course.folder else self._need_finite_weights()
+            if metrics is not None:
+                self._call_back(metrics)
+        except BaseException as error:
+            self._rescue(error)
+            raise
+        finally:
+            if self._skipped:
+                emit(Noted(f"fp16 overflowed in {plural(self._skipped, 'step')}, which changed no weights."))
+        if self.interrupts.count:
+            raise KeyboardInterrupt
+        self._restore_best()
+        return "finished" if finished else "stopped"
+
+    @property
+    def _best(self) -> Best | None:
+        return self.course.val.best if self.course.val else None
+
+    def better_earlier(self) -> Best | None:
+        """The best step, if it is not the latest one."""
+        best, latest = self._best, self.history.validations.get(self.history.step)
+        return best if best and 0 < best.step < self.history.step and not (latest and best.beaten_by(latest)) else None
+
+    def _restore_best(self) -> None:
+        if self._best and self._best.out_of_patience:
+            self._emit(Noted(f"No new best in {plural(self._best.stale, 'validation')}, so the run ended."))
+        if self._best and self.history.validations and not self._best.step and self._best.stale:
+            self._emit(Noted(f"{self._best.goal.name} was never a number, so the model has the last weights.", True))
+        if self.course.val and (best := self.better_earlier()):
+            self._engine.put_back(best.weights)
+            self.best_restored = Validated(best.step, self.history.figures(best.step), best.confusion)
+            self._emit(
+                Noted(f"The model has the weights of step {best.step:,}, where {best.goal.name} was {best.value:.4g}.")
+            )
+            if late := [name for name in self.course.val.changed_while_frozen() if name not in best.weights]:
+                why = "it is frozen, and began to change only after that step"
+                self._emit(Noted(f"{late[0]} does not have its value of step {best.step:,}: {why}.", warning=True))
+
+    def _loop(self) -> bool:
+        calendar, feed = self._calendar, self._feed
+        while True:
+            step = self.history.step
+            if calendar.val_every.due(step, time.perf_counter() - self._validated_at):
+                self._validate()
+            if calendar.save_every.due(step, time.perf_counter() - self._saved_at) or self._is_exposed():
+                self._save()
+            if calendar.epochs is not None and feed.epoch >= calendar.epochs:
+                return True
+            at_limit = calendar.steps is not None and step >= calendar.steps
+            # Reading ahead to find an epoch's end would take a batch from a generator that the user goes on with.
+            if at_limit and (feed.done != feed.length or feed.one_shot):
+                return True
+            if (self.stop_asked or (self._best and self._best.out_of_patience)) and not at_limit:
+                return False
+            asked = time.perf_counter()
+            batch = self._next(feed, f"while loading the batch for step {step + 1}")
+            self._loading += time.perf_counter() - asked
+            if batch is None:
+                self._end_epoch()
+                if feed.one_shot:
+                    if calendar.steps is not None and calendar.epochs is None:
+                        self._emit(Noted(f"The data ran out after {step} of {calendar.steps} steps.", warning=True))
+                    return True
+            elif at_limit:
+                return True
+            else:
+                self._step(batch, step + 1)
+
+    def _next(self, feed: Feed, place: str) -> Batch | None:
+        if self.interrupts.count:
+            raise KeyboardInterrupt
+        # An exception inside a generator would end it for good.
+        with self._engine.loading(), self.interrupts.allowed(at=2 if feed.one_shot else 1), located(place):
+            return feed.peek()
+
+    def _step(self, batch: Batch, step: int) -> None:
+        now = time.perf_counter() - self._began
+        # The first step pays for warming up, so the second replaces it.
+        timed = now - self._timed_at >= _TIMELINE_EVERY or step == self._first_step + 1
+        lr = float(self.course.learner.optimizer.param_groups[0].get("lr") or 0)
+        with self.interrupts.allowed(at=2):
+            outcome = self._engine.gradients(batch, step, timed)
+        passes = time.perf_counter() - self._began - now
+        self._mid_update = True
+        with located(f"in the optimizer, at step {step}. Some weights may have been updated"):
+            if outcome.usable:
+                self._engine.update()
+        self._mid_update = False
+        seconds = time.perf_counter() - self._began - now
+        self._skipped += not outcome.usable
+        self._feed.advance()
+        self.history.add(self._feed.epoch + 1, outcome.loss, lr)
+        self._emit(Stepped(step, self._feed.epoch + 1, outcome.loss, lr, batch.rows, time.perf_counter() - self._began))
+        if timed:
+            self._timed_at = now
+            self._emit(timeline := Timed(step, outcome.spans, seconds))
+            publish(timeline)
+        start, self._stepped_at = self._stepped_at, self._began + now + seconds
+        publish(Spent(start, self._stepped_at, self._loading, passes, seconds - passes, self._validating, batch.rows))
+        self._loading = self._validating = 0.0
+        self._schedule("step")
+        while self._engine.notes:
+            self._emit(Noted(self._engine.notes.pop(0), warning=True))
+        if step == self._first_step:
+            self._emit(Weighed(self._engine.memory()))
+            if self.course.folder:
+                save_checks.check_state(self.course.learner, self.state())  # An optimizer makes its state in this step.
+        self._call_back({"loss": outcome.loss, "lr": lr})
+
+    def _call_back(self, logs: dict[str, float]) -> None:
+        callbacks, step = self.course.callbacks, self.history.step
+        if callbacks.functions:
+            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), callbacks.draws:
+                for callback in callbacks.functions:
+                    with self._engine.whole(evaluating=False):
+                        callback(self.run, {"step": step, "epoch": self.history.epochs[-1], **logs})
+            if self.course.val:
+                self.course.val.note_thawed()
+
+    def _end_epoch(self) -> None:
+        if not self._feed.done:
+            raise BadValue(
+                f"`data` gave no batch in epoch {self._feed.epoch + 1}. It seems to wrap an iterator that is "
+                "used up: make that iterator anew in __iter__."
+            )
+        if self._calendar.val_every.epoch:
+            self._validate()
+        self._feed.next_epoch()
+        self._schedule("epoch")
+        if self._calendar.save_every.epoch:
+            self._save()
+
+    def _validate(self) -> None:
+        if self.course.val and self._validated_step < self.history.step:
+            with self._optimizer_in_eval_mode():  # So that callbacks see the weights that were measured.
+                metrics = self._measure(judged=True)
+                self._schedule("val")
+                self._call_back(metrics)
+
+    def _measure(self, judged: bool) -> dict[str, float]:
+        assert self.course.val
+        step, start = self.history.step, time.perf_counter()
+        with self.interrupts.allowed(at=1):
+            validated = self.course.val.measure(step, self._next)
+        self._validating += time.perf_counter() - start
+        self.history.validations[step] = validated.metrics
+        self._emit(validated)
+        if judged:
+            self._validated_step, self._validated_at = step, time.perf_counter()
+            self.course.val.judge(validated)
+        self._report_not_finite(validated)
+        return validated.metrics
+
+    def _report_not_finite(self, validated: Validated) -> None:
+        found = {name: value for name, value in validated.metrics.items() if not math.isfinite(value)}
+        if new := [name for name in found if name not in self._not_finite]:
+            self._need_finite_weights()
+            self._not_finite.update(new)
+            advice = "Check the validation data for NaN, inf, or rows without a label."
+            self._emit(Noted(f"{new[0]} is {found[new[0]]} after step {validated.step:,}. {advice}", warning=True))
+
+    def _schedule(self, moment: str) -> None:
+        if self.course.scheduling.scheduler is not None:
+            with located(f"in the learning-rate scheduler, after step {self.history.step}"):
+                self.course.scheduling.after(moment, self.history.validations.get(self.history.step))
+
+    def _set_optimizer_mode(self, training: bool) -> None:
+        if training != self._optimizer_trains:
+            self._engine.set_optimizer_mode(training)
+            self._optimizer_trains = training
+
+    @contextmanager
+    def _optimizer_in_eval_mode(self) -> Iterator[None]:
+        """After an error it stays in eval mode, in which every run ends."""
+        before = self._optimizer_trains
+        self._set_optimizer_mode(training=False)
+        yield
+        self._set_optimizer_mode(before)
+
+    def _progress(self, epoch: int) -> _Progress:
+        best = self._best.step if self._best else 0
+        return _Progress(self.history.step, epoch, self._validated_step, len(self.history.validations), best)
+
+    @property
+    def saved(self) -> _Progress:
+        return self._saved
+
+    def _is_exposed(self) -> bool:
+        return self.course.cautious and not (self._saved.step and self._saved.best == self._progress(0).best)
+
+    def _save(self) -> None:
+        folder, progress = self.course.folder, self._progress(self._feed.epoch)
+        if folder and self.history.step and progress != self._saved:
+            self._need_finite_weights()
+            self.has_unsaved_steps = True
+            with self._optimizer_in_eval_mode():
+                folder.write(self.state())
+                self._saved, self._saved_at, self.has_unsaved_steps = progress, time.perf_counter(), False
+            self._emit(Saved(self.history.step, folder.title))
+
+    def _need_finite_weights(self) -> None:
+        """A step with finite gradients can still overflow the weights."""
+        if set(self._engine.weights_not_finite()) - self._never_finite:
+            raise NotFinite(f"The weights are not finite after step {self.history.step}.")
+
+    def _rescue(self, error: BaseException) -> None:
+        """Saves the last whole step of a run that ends early, unless its weights have diverged."""
+        if self._mid_update or not self._engine.sound:
+            return
+        folder, suspect = self.course.folder, isinstance(error, NotFinite)
+        try:
+            diverged = suspect and self._explain(error)
+            self._set_optimizer_mode(training=False)
+            if folder is None or diverged or isinstance(error, WriteFailed):
+                return
+            if suspect and 0 < self._saved.step < self.history.step:  # The damage may have begun before it showed.
+                self._emit(Noted(f"The checkpoint of step {self._saved.step:,} is kept in {folder.keep_copy()}."))
+            self._save()
+        except Exception as failure:
+            if folder:
+                self._emit(Noted(f"The run could not be saved: {failure}", warning=True))
+
+    def _explain(self, error: BaseException) -> bool:
+        """Adds the cause and the fix to the error of a step that is not finite. True if the weights have diverged."""
+        folder, step, broken = self.course.folder, self.history.step, []
+        with suppress(Error):
+            names = self._engine.weights_not_finite()
+            broken = [name for name in names if name not in self._never_finite or step < self._first_step]
+        if symptom := divergence.symptom(self._engine, self._feed, self.history, broken):
+            advice = divergence.advice_on_weights(symptom, folder, self.history, self._saved.step, self._saved.best)
+        else:
+            advice = divergence.advice_on_batch(self._feed, step, folder is not None)
+        error.args = (f"{error} {advice}",)
+        return bool(symptom)
