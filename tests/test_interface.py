@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import dlnb
-from dlnb.kernels.census import distribution
+from dlnb.kernels.labels.count_labels import distribution
 from dlnb.kernels.magic import BINCOUNT
 from dlnb.pipeline.magic import GPIPE
 from dlnb.pipeline.training.run import Run

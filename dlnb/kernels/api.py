@@ -6,9 +6,10 @@ from typing import Any
 from numpy import ndarray
 
 from dlnb.core.errors import BadValue
-from dlnb.kernels import arrays, request
+from dlnb.kernels.common import arguments
+from dlnb.kernels.dispatch import numpy_inputs
 
-_DEFAULT = request.Bins()
+_DEFAULT = arguments.Bins()
 
 
 def bincount(
@@ -39,17 +40,17 @@ def bincount(
     Raises:
         ValueError: For a negative value, a fraction or NaN, with its index, or a result too large for memory.
     """
-    if weights is not None and request.is_size(weights):
+    if weights is not None and arguments.is_size(weights):
         if size is not None:
             raise BadValue("An integer as the second argument is the size, and `size` is given too. Keep one.")
         weights, size = None, weights
     if size is None and type(minlength) is int and minlength == 0 and out_of_range == "raise":
         bins = _DEFAULT
     else:
-        bins = request.bins(minlength, size, out_of_range)
+        bins = arguments.bins(minlength, size, out_of_range)
     if type(input) is ndarray or not is_tensor(input):
-        return arrays.bincount(input, weights, bins, dim, out)
-    import dlnb.kernels.tensors as tensors  # This form is the quickest once it is loaded.
+        return numpy_inputs.bincount(input, weights, bins, dim, out)
+    import dlnb.kernels.dispatch.torch_inputs as tensors  # This form is the quickest once it is loaded.
 
     return tensors.bincount(input, weights, bins, dim, out)
 
@@ -66,12 +67,12 @@ def confusion_matrix(target: Any, predicted: Any, classes: int | None = None) ->
         A tensor if either argument is one, on its device, or else an array.
     """
     if classes is not None:
-        classes = request.length("classes", classes)
+        classes = arguments.length("classes", classes)
     if is_tensor(target) or is_tensor(predicted):
-        import dlnb.kernels.tensors as tensors
+        import dlnb.kernels.dispatch.torch_inputs as tensors
 
         return tensors.confusion_matrix(target, predicted, classes)
-    return arrays.confusion_matrix(target, predicted, classes)
+    return numpy_inputs.confusion_matrix(target, predicted, classes)
 
 
 def is_tensor(given: Any) -> bool:

@@ -36,7 +36,7 @@ _FLAGS = (
 
 
 def _count(*args: Any, **keywords: Any) -> Any:
-    from dlnb.kernels.census import distribution  # Imports NumPy, which loading the extension must not.
+    from dlnb.kernels.labels.count_labels import distribution  # Imports NumPy, which loading the extension must not.
 
     return distribution(*args, **keywords)
 

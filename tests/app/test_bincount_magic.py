@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from dlnb.kernels.census import distribution
+from dlnb.kernels.labels.count_labels import distribution
 from dlnb.kernels.magic import BINCOUNT
 from tests.support import kernel as kernels
 

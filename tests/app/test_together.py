@@ -184,7 +184,7 @@ for name in "SIGKILL SIGHUP SIGSTOP SIGALRM SIGCHLD SIGPIPE pthread_sigmask".spl
     delattr(signal, name)
 import dlnb
 # A worker's own code, the Keras backends and the CUDA kernels are loaded only where they can run.
-APART = ("dlnb.workers.agent.", "dlnb.tpu.", "dlnb.kernels.blocks", "dlnb.kernels.launch")
+APART = ("dlnb.workers.agent.", "dlnb.tpu.", "dlnb.kernels.cuda.triton_kernels", "dlnb.kernels.cuda.triton_launch")
 for module in pkgutil.walk_packages(dlnb.__path__, "dlnb."):
     if not module.name.startswith(APART):
         importlib.import_module(module.name)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlnb
-from dlnb.kernels import compiler, tallies
+from dlnb.kernels.cpu import count_tables, jit
 from tests.support.counting import COUNTS, INTEGERS, expected, same
 
 
@@ -85,8 +85,8 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_path_with_and_without_a_size_and_values_to_drop(shape, length, rng, threads):
     values = SHAPES[shape](rng, length)
-    assert compiler.loop(compiler.LARGE, "lanes", values.dtype)
-    assert compiler.loop(compiler.LARGE, "rows", values.dtype, None)
+    assert jit.loop(jit.LARGE, "lanes", values.dtype)
+    assert jit.loop(jit.LARGE, "rows", values.dtype, None)
     top = int(values.max())
     for count in (1, 3):
         threads(count)
@@ -168,8 +168,8 @@ def test_counts_past_two_to_the_32(threads):
 
 
 def test_32_bit_counters_are_emptied_before_they_fill():
-    loop = compiler.loop(compiler.LARGE, "runs", np.dtype(np.uint8))
-    tally, piece = tallies.Lanes(loop, tallies.Room(1, 256, 2**64 - 1), lanes=1), np.ones(2**20, np.uint8)
+    loop = jit.loop(jit.LARGE, "runs", np.dtype(np.uint8))
+    tally, piece = count_tables.Lanes(loop, count_tables.Room(1, 256, 2**64 - 1), lanes=1), np.ones(2**20, np.uint8)
     for _ in range(2**12 + 1):
         tally.add(piece)
     result = np.zeros(tally.length(), np.int64)
@@ -219,13 +219,13 @@ def test_float_sums_have_the_same_bits_for_any_threads_and_before_the_compile(
     shape, dim, top, rng, threads, monkeypatch
 ):
     values, weights = rng.integers(0, top, shape), rng.standard_normal(shape) * 10.0 ** rng.integers(-8, 8, shape)
-    compiler.loop(compiler.LARGE, "rows", values.dtype, weights.dtype)
+    jit.loop(jit.LARGE, "rows", values.dtype, weights.dtype)
     first = dlnb.bincount(values, weights, dim=dim)
     np.testing.assert_allclose(first, expected(values, weights, dim=dim), rtol=1e-7)
     for count in (1, 2, 3, 7):
         threads(count)
         same(dlnb.bincount(values, weights, dim=dim), first)
-    monkeypatch.setattr(compiler, "loop", lambda *_: None)
+    monkeypatch.setattr(jit, "loop", lambda *_: None)
     same(dlnb.bincount(values, weights, dim=dim), first)
 
 

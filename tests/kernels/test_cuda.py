@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.kernels import cuda, trust
-from dlnb.kernels.request import Bins
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.cuda import count, self_test
 from tests.support.counting import INTEGERS, expected, expected_matrix, in_new_python, same
 
 triton = pytest.importorskip("triton")
@@ -29,17 +29,17 @@ def put(array):
 
 @pytest.fixture(params=[pytest.param("triton", marks=runs_kernels), "torch"])
 def backend(request, monkeypatch):
-    monkeypatch.setattr(trust, "_broken", {DEVICE} if request.param == "torch" else set())
+    monkeypatch.setattr(self_test, "_broken", {DEVICE} if request.param == "torch" else set())
 
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_type_as_values_weights_and_classes(dtype, backend):
     numbers = torch.randint(2 if dtype == torch.bool else 100, (2500,))
     typed, others = put(numbers.to(dtype)), torch.randint(5, (2500,))
-    same(cuda.bincount(typed, None, Bins(), None), expected(numbers))
+    same(count.bincount(typed, None, Bins(), None), expected(numbers))
     sums = expected(others, numbers.double() if dtype.is_floating_point else numbers)
-    same(cuda.bincount(put(others), typed, Bins(), None), sums)
-    same(cuda.confusion_matrix(typed, put(others), None), expected_matrix(numbers, others))
+    same(count.bincount(put(others), typed, Bins(), None), sums)
+    same(count.confusion_matrix(typed, put(others), None), expected_matrix(numbers, others))
 
 
 @given(st.data())
@@ -54,7 +54,7 @@ def test_any_shape_strides_and_options(backend, data):
     dim = data.draw(st.sampled_from([None, *range(len(shape))]))
     layouts = st.sampled_from([put, lambda a: put(np.asfortranarray(a)), lambda a: put(a.repeat(2, -1))[..., ::2]])
     laid = [None if array is None else data.draw(layouts)(array) for array in (values, weights)]
-    result = cuda.bincount(*laid, Bins(**options, drop=drop), dim)
+    result = count.bincount(*laid, Bins(**options, drop=drop), dim)
     same(result, expected(values, weights, **options, dim=dim))
     assert result.is_contiguous() and result.storage_offset() == 0
 
@@ -64,7 +64,7 @@ def test_equal_values(size, backend):
     values = np.r_[-1, np.full(20_000, 7)]
     for weights in (None, np.full(len(values), 2**40 + 1)):
         same(
-            cuda.bincount(put(values), put(weights), Bins(size=size, drop=True), None),
+            count.bincount(put(values), put(weights), Bins(size=size, drop=True), None),
             expected(values, weights, size=size),
         )
 
@@ -73,7 +73,7 @@ def test_equal_values(size, backend):
 def test_ignored_targets(classes, backend):
     target, predicted = np.random.default_rng(0).integers(0, 5, (2, 3, 1500))
     target[1], predicted[1] = -100, 10**12
-    same(cuda.confusion_matrix(put(target), put(predicted), classes), expected_matrix(target, predicted, classes))
+    same(count.confusion_matrix(put(target), put(predicted), classes), expected_matrix(target, predicted, classes))
 
 
 @pytest.mark.parametrize(
@@ -98,21 +98,21 @@ def test_it_refuses_and_drops_what_the_cpu_does(dtype, value, bins, backend):
             return re.sub("with .* free", "", str(error))
 
     on_cpu = outcome(lambda: dlnb.bincount(values, size=bins.size, out_of_range="drop" if bins.drop else "raise"))
-    assert outcome(lambda: cuda.bincount(put(values), None, bins, None)) == on_cpu
+    assert outcome(lambda: count.bincount(put(values), None, bins, None)) == on_cpu
     if not bins.drop and bins.size != 3000:
         on_cpu = outcome(lambda: dlnb.confusion_matrix(np.ones(2000), values, bins.size))
-        assert outcome(lambda: cuda.confusion_matrix(put(np.ones(2000)), put(values), bins.size)) == on_cpu
+        assert outcome(lambda: count.confusion_matrix(put(np.ones(2000)), put(values), bins.size)) == on_cpu
 
 
 def test_integer_sums_that_leave_int64(backend):
     with pytest.raises(OverflowError, match=r"result\[1\]"):
-        cuda.bincount(put([1, 1]), put([2**62, 2**62]), Bins(), None)
+        count.bincount(put([1, 1]), put([2**62, 2**62]), Bins(), None)
 
 
 @runs_kernels
 @pytest.mark.parametrize("fault", ["differs", "fails"])
 def test_kernels_that_differ_or_fail_are_replaced_with_one_warning(fault, monkeypatch):
-    from dlnb.kernels import launch
+    from dlnb.kernels.cuda import triton_launch
 
     def faulty(job, size):
         table, flag = real(job, size)
@@ -120,31 +120,31 @@ def test_kernels_that_differ_or_fail_are_replaced_with_one_warning(fault, monkey
             raise RuntimeError("ptxas failed")
         return table + (size > 1000), flag
 
-    real = launch.count
-    monkeypatch.setattr(launch, "count", faulty)
-    monkeypatch.setattr(trust, "_broken", set())
-    monkeypatch.setattr(trust, "_checked", set())
+    real = triton_launch.count
+    monkeypatch.setattr(triton_launch, "count", faulty)
+    monkeypatch.setattr(self_test, "_broken", set())
+    monkeypatch.setattr(self_test, "_checked", set())
     with pytest.warns(Notice, match="differ from torch's" if fault == "differs" else "ptxas failed") as caught:
         for _ in range(2):
-            same(cuda.bincount(put([2, 0, 2]), None, Bins(), None), np.array([1, 0, 2]))
+            same(count.bincount(put([2, 0, 2]), None, Bins(), None), np.array([1, 0, 2]))
     assert len(caught) == 1
 
 
 def test_with_a_size_and_drop_no_value_is_read_back(backend, monkeypatch):
     values, bins = put(torch.randint(-1, 9, (3000,))), Bins(size=5, drop=True)
     for weights in (None, values):
-        wanted = cuda.bincount(values, weights, bins, None)
+        wanted = count.bincount(values, weights, bins, None)
         with monkeypatch.context() as patch:
             for name in ("item", "tolist", "numpy", "__bool__", "__int__", "nonzero"):
                 patch.setattr(torch.Tensor, name, lambda *_, **__: pytest.fail("It waited for the device."))
-            result = cuda.bincount(values, weights, bins, None)
+            result = count.bincount(values, weights, bins, None)
         assert torch.equal(result, wanted)
 
 
 @on_a_card
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_cuda_graph_captures_it(warm, monkeypatch):
-    monkeypatch.setattr(trust, "_checked", set())
+    monkeypatch.setattr(self_test, "_checked", set())
     values, graph = put(torch.zeros(5000, dtype=torch.long)), torch.cuda.CUDAGraph()
     if warm:
         dlnb.bincount(values, size=9, out_of_range="drop")

@@ -12,9 +12,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import dlnb
-from dlnb.kernels.census import distribution
-from dlnb.kernels.summary import Counted, Summary
-from dlnb.kernels.view import CountBoard
+from dlnb.kernels.labels.count_labels import distribution
+from dlnb.kernels.labels.summary import Counted, Summary
+from dlnb.kernels.labels.view import CountBoard
 from dlnb.ui import static_output
 from tests.support.counting import same
 

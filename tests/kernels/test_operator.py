@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import dlnb
-import dlnb.kernels.operators
+import dlnb.kernels.dispatch.torch_ops
 from tests.support.counting import expected, in_new_python, same
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dlnb
-from dlnb.kernels import pool
+from dlnb.kernels.cpu import thread_pool
 from tests.support.counting import in_new_python, same
 
 LARGE_CALL = """
@@ -81,7 +81,7 @@ def test_it_follows_torchs_threads(count):
 
     torch.set_num_threads(count)
     try:
-        results = pool.share(work, range(50), most=99)
+        results = thread_pool.share(work, range(50), most=99)
     finally:
         torch.set_num_threads(before)
     assert len({thread for thread, _ in results}) == len(results) == count

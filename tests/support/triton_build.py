@@ -4,8 +4,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from dlnb.kernels import launch
-from dlnb.kernels.job import Job
+from dlnb.kernels.cuda import triton_launch
+from dlnb.kernels.cuda.interface import Job
 
 
 class Absent:
@@ -39,5 +39,5 @@ def build(capability):
         (Job(long.half(), weights=long.double()), 9),
         (Job(long.int(), predicted=long.float()), 10),
     ]:
-        launch.length(job)
-        launch.count(job, size)
+        triton_launch.length(job)
+        triton_launch.count(job, size)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlnb.kernels import blocks
-from dlnb.kernels.job import Job
+from dlnb.kernels.cuda import triton_kernels
+from dlnb.kernels.cuda.interface import Job
 
 _BLOCK = 1024
 _FEW = (32, 256, 1024)  # Each is a compile, so there are only three.
@@ -17,7 +17,7 @@ _SPREAD = 2**18  # Counters in all copies of a table, which the second-level cac
 def length(job: Job) -> Tensor:
     (rows, width), block = job.values.shape, 4 * _BLOCK
     found = job.values.new_zeros(2, dtype=torch.int64)
-    run = blocks.length[(_ceil(rows * width, block),)]
+    run = triton_kernels.length[(_ceil(rows * width, block),)]
     run(found=found, total=rows * width, batched=rows > 1, block=block, **_shared(job._replace(weights=None)))
     return found
 
@@ -33,10 +33,12 @@ def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
     shared = {"table": space, "flag": flag, "size": size, "keys": keys, "block": _BLOCK, **_shared(job)}
     if few:
         parts = max(min(_ceil(width, 4 * _BLOCK), _ceil(_PROGRAMS, rows)), _ceil(width, 2**30))  # Counts are 32-bit.
-        blocks.few[(rows * parts,)](parts=parts, bins=next(bins for bins in _FEW if bins >= keys), **shared)
+        triton_kernels.few[(rows * parts,)](parts=parts, bins=next(bins for bins in _FEW if bins >= keys), **shared)
     else:
         weighted = job.weights is not None
-        blocks.many[(programs,)](total=rows * width, copies=copies, weighted=weighted, batched=rows > 1, **shared)
+        triton_kernels.many[(programs,)](
+            total=rows * width, copies=copies, weighted=weighted, batched=rows > 1, **shared
+        )
     return table if copies == 1 else table.view(rows, copies, keys).sum(1).view(-1), flag
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dlnb.kernels import compiler, pool, tiles, twins
-from dlnb.kernels.faults import SURELY_FITS
-from dlnb.kernels.request import IGNORED, Bins
-from dlnb.kernels.tiles import TILE, Array, Index, Outside
+from dlnb.kernels.common import tiles
+from dlnb.kernels.common.arguments import IGNORED, Bins
+from dlnb.kernels.common.bad_values import SURELY_FITS
+from dlnb.kernels.common.tiles import TILE, Array, Index, Outside
+from dlnb.kernels.cpu import jit, numpy_loops, thread_pool
 
 
 def guess(target: Array, predicted: Array) -> int:
@@ -22,7 +23,7 @@ def guess(target: Array, predicted: Array) -> int:
 
 def count(target: Array, predicted: Array, classes: int | None, capacity: int) -> Array:
     target, predicted = tiles.flatten(target, predicted, any_order=True)
-    loop = compiler.loop(target.size, "pairs", tiles.whole_type(target), tiles.whole_type(predicted)) or twins.pairs
+    loop = jit.loop(target.size, "pairs", tiles.whole_type(target), tiles.whole_type(predicted)) or numpy_loops.pairs
 
     def work(indices: Iterator[Index]) -> tuple[Array, int]:
         table, used = np.zeros((capacity, capacity), np.int64), 0
@@ -36,7 +37,7 @@ def count(target: Array, predicted: Array, classes: int | None, capacity: int) -
 
     # A tile may be converted, so it is a small share of the input.
     indices = tiles.cut(target.shape, min(TILE, max(2**10, target.size // 64)))
-    parts = pool.share(work, indices, target.size // max(TILE, 2 * capacity * capacity))
+    parts = thread_pool.share(work, indices, target.size // max(TILE, 2 * capacity * capacity))
     total = parts[0][0]
     for table, _ in parts[1:]:
         total += table

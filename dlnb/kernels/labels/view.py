@@ -6,7 +6,7 @@ import numpy as np
 
 from dlnb.core.lines import columns
 from dlnb.core.units import plural
-from dlnb.kernels.summary import Counted, Summary
+from dlnb.kernels.labels.summary import Counted, Summary
 from dlnb.ui import markup
 from dlnb.ui.board import Chart, Gantt
 from dlnb.ui.live import Live

@@ -71,11 +71,11 @@ def _compile(name: str, *dtypes: Any) -> Loop | None:
     import numba
     from llvmlite.binding import get_host_cpu_name
 
-    from dlnb.kernels import loops
+    from dlnb.kernels.cpu import numba_loops
 
     if getattr(numba.config, "DISABLE_JIT", False):
         return None
-    source = getattr(loops, name)
+    source = getattr(numba_loops, name)
     # A name, and so a cache file, for each variant. Processes that share an index file can mix up its entries.
     function = types.FunctionType(source.__code__, source.__globals__)
     function.__qualname__ = "_".join([name, *map(str, dtypes), get_host_cpu_name().replace("-", "_")])

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dlnb.kernels import compiler, pool
-from dlnb.kernels.compiler import LARGE, SMALL
-from dlnb.kernels.faults import SURELY_FITS, may_overflow
-from dlnb.kernels.request import IGNORED, Bins
-from dlnb.kernels.tiles import KEEP_ALL, Array, sum_type
+from dlnb.kernels.common.arguments import IGNORED, Bins
+from dlnb.kernels.common.bad_values import SURELY_FITS, may_overflow
+from dlnb.kernels.common.tiles import KEEP_ALL, Array, sum_type
+from dlnb.kernels.cpu import jit, thread_pool
+from dlnb.kernels.cpu.jit import LARGE, SMALL
 
 _ALONE = 2**21  # Values. With fewer, a second thread saves less than it takes to plan and start.
 # Each type's unsigned twin, and the most that the type holds.
@@ -23,7 +23,7 @@ def count(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> 
     """In int64, or in float64 for float weights."""
     total = values.size
     if not 0 < total < LARGE or (dim is not None and dim != values.ndim - 1):
-        alone = LARGE <= total < _ALONE and weights is None and dim is None and pool.threads() <= 2
+        alone = LARGE <= total < _ALONE and weights is None and dim is None and thread_pool.threads() <= 2
         in_place = alone and values.dtype in _INTEGERS and values.flags.c_contiguous
         return _by_lanes(values.ravel(), bins.minlength, bins.size) if in_place else None
     flat = values.ravel()
@@ -64,7 +64,7 @@ def pairs(target: Array, predicted: Array, classes: int | None) -> Array | None:
     length = max(tops) + 1 if classes is None else classes
     if min(tops) < 0 or max(tops) >= length or length * length > SURELY_FITS:
         return None
-    if loop := compiler.loop(len(rows), "pairs", rows.dtype, columns.dtype):
+    if loop := jit.loop(len(rows), "pairs", rows.dtype, columns.dtype):
         table = np.zeros((length, length), _INT64)
         return table if loop(rows, columns, table, IGNORED)[0] == len(rows) else None
     if not small:  # The keys would be as large as the input.
@@ -112,7 +112,7 @@ def _by_lanes(values: Array, least: int, size: int | None) -> Array | None:
     length = max(top + 1, least) if size is None else size
     if not (0 <= top < length < count >> 2 and values.flags.aligned):
         return None
-    if not (loop := compiler.loop(count, "lanes", values.dtype)):
+    if not (loop := jit.loop(count, "lanes", values.dtype)):
         return None
     capacity = 1 << (length - 1).bit_length()
     table = np.zeros((8 if top < 16 and count > 2**14 else 1, capacity), np.uint32)
@@ -129,7 +129,7 @@ def _by_lanes(values: Array, least: int, size: int | None) -> Array | None:
 def _by_rows(values: Array, weights: Array | None, rows: int, length: int) -> Array | None:
     if not values.flags.aligned or not (weights is None or weights.flags.aligned):
         return None
-    if loop := compiler.loop(len(values), "rows", values.dtype, None if weights is None else weights.dtype):
+    if loop := jit.loop(len(values), "rows", values.dtype, None if weights is None else weights.dtype):
         result = np.zeros(rows * length, sum_type(weights))
         if loop(values, weights, result.reshape(rows, length), KEEP_ALL)[0] == len(values):
             return result

@@ -7,9 +7,9 @@ import numpy as np
 
 from dlnb.core.errors import BadValue, Overflow, TooLarge
 from dlnb.core.units import format_size
-from dlnb.kernels import tiles
-from dlnb.kernels.request import IGNORED, Bins
-from dlnb.kernels.tiles import Array
+from dlnb.kernels.common import tiles
+from dlnb.kernels.common.arguments import IGNORED, Bins
+from dlnb.kernels.common.tiles import Array
 from dlnb.machine.memory import free_memory
 
 CHANGED = "The values changed while they were counted. Count a copy, or stop what writes to them."

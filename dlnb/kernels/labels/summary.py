@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dlnb.kernels.tiles import Array
+from dlnb.kernels.common.tiles import Array
 
 
 @dataclass(frozen=True, eq=False)

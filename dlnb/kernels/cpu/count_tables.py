@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dlnb.kernels.compiler import Loop
-from dlnb.kernels.tiles import Array, Outside
+from dlnb.kernels.common.tiles import Array, Outside
+from dlnb.kernels.cpu.jit import Loop
 
 _FLUSH = 2**31  # Values. With one more tile, a 32-bit counter still can't be full.
 _SKEW = 16  # Counters between two lanes, or the same bin of each would share a cache set.

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import BadType
-from dlnb.kernels import devices, request
-from dlnb.kernels.request import Bins
+from dlnb.kernels.common import arguments
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.dispatch import by_device
 
 
 def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None) -> Tensor:
@@ -34,7 +35,7 @@ def _scattered(input: Tensor, weights: Tensor, counts: Tensor, size: int | None,
     zeros, axis = _padded(counts.clamp(max=0).double(), dim or 0), dim or 0
     amounts = weights.double().reshape(-1) if dim is None else weights.double()
     sums = zeros.scatter_add(axis, _padded_bins(input, size, dim), amounts)
-    return sums.narrow(axis, 1, counts.shape[axis]).to(devices.result_type(weights)).contiguous()
+    return sums.narrow(axis, 1, counts.shape[axis]).to(by_device.result_type(weights)).contiguous()
 
 
 def _padded(table: Tensor, axis: int) -> Tensor:
@@ -60,9 +61,9 @@ def _bincount(
     if input.is_complex() or (weights is not None and weights.is_complex()):
         raise BadType("Complex numbers can't be counted. Pass their real and imaginary parts in turn.")
     if weights is not None:
-        request.check_weights(input.shape, weights.shape)
-    dim = None if dim is None else request.axis(dim, input.shape)
-    return devices.bincount(input, weights, request.bins(minlength, size, out_of_range), dim)
+        arguments.check_weights(input.shape, weights.shape)
+    dim = None if dim is None else arguments.axis(dim, input.shape)
+    return by_device.bincount(input, weights, arguments.bins(minlength, size, out_of_range), dim)
 
 
 def _bincount_shape(
@@ -75,7 +76,7 @@ def _bincount_shape(
 ) -> Tensor:
     shape: list[Any] = [0] if dim is None else list(input.shape)
     shape[dim or 0] = torch.library.get_ctx().new_dynamic_size() if size is None else size
-    return input.new_empty(shape, dtype=devices.result_type(weights))
+    return input.new_empty(shape, dtype=by_device.result_type(weights))
 
 
 def _bincount_mapped(
@@ -113,8 +114,10 @@ def _gradient(ctx: Any, above: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None = None) -> Tensor:
-    request.check_pair(target.shape, predicted.shape)
-    return devices.confusion_matrix(target, predicted, None if classes is None else request.length("classes", classes))
+    arguments.check_pair(target.shape, predicted.shape)
+    return by_device.confusion_matrix(
+        target, predicted, None if classes is None else arguments.length("classes", classes)
+    )
 
 
 def _confusion_matrix_shape(target: Tensor, predicted: Tensor, classes: int | None = None) -> Tensor:

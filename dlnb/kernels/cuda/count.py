@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import Mismatch
-from dlnb.kernels import as_numpy, faults, trust
-from dlnb.kernels.job import DROP_NEGATIVE, DROP_OUTSIDE, RAISE, Job
-from dlnb.kernels.request import Bins
+from dlnb.kernels.common import as_numpy, bad_values
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.cuda import self_test
+from dlnb.kernels.cuda.interface import DROP_NEGATIVE, DROP_OUTSIDE, RAISE, Job
 from dlnb.machine.memory import free_on
 
 
@@ -21,7 +22,7 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None)
 
     def explain() -> str:
         array = as_numpy.array(input)
-        return faults.blame(array, faults.survey(array, bins), bins)
+        return bad_values.blame(array, bad_values.survey(array, bins), bins)
 
     table, length = _count(job, bins, explain)
     if dim is None:
@@ -29,7 +30,7 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None)
     else:
         result = table.view(*input.shape[:dim], *input.shape[dim + 1 :], length).movedim(-1, dim).contiguous()
     if weights is not None and mode != DROP_OUTSIDE and _may_overflow(weights):
-        faults.check_sums(as_numpy.array(result), as_numpy.array(bincount(input, weights.double(), bins, dim)))
+        bad_values.check_sums(as_numpy.array(result), as_numpy.array(bincount(input, weights.double(), bins, dim)))
     return result
 
 
@@ -38,7 +39,7 @@ def confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None) -> 
     table, length = _count(
         Job(values, predicted=columns),
         bins,
-        lambda: faults.survey_pairs(as_numpy.array(target), as_numpy.array(predicted), bins)[1](),
+        lambda: bad_values.survey_pairs(as_numpy.array(target), as_numpy.array(predicted), bins)[1](),
     )
     return table.view(length, length)
 
@@ -47,21 +48,21 @@ def _count(job: Job, bins: Bins, explain: Callable[[], str]) -> tuple[Tensor, in
     """`explain` raises the CPU's error for a wrong value, or else tells why the result is so long."""
     length, device = bins.length(-1), job.values.device
     if bins.size is None and job.values.numel():
-        needed, wrong = trust.run(job, lambda backend: backend.length(job)).tolist()
+        needed, wrong = self_test.run(job, lambda backend: backend.length(job)).tolist()
         if wrong:  # If it is not what `explain` raises, it is a value beyond any memory.
-            faults.check_room(2**62, explain, lambda: free_on(device))
+            bad_values.check_room(2**62, explain, lambda: free_on(device))
         length = bins.length(needed - 1)
-    if not trust.capturing(device):
-        faults.check_room(max(1, len(job.values)) * job.keys(length), explain, lambda: free_on(device))
+    if not self_test.capturing(device):
+        bad_values.check_room(max(1, len(job.values)) * job.keys(length), explain, lambda: free_on(device))
     if not job.values.numel():
         return job.values.new_zeros(len(job.values) * job.keys(length), dtype=job.sum_type), length
-    table, flag = trust.run(job, lambda backend: backend.count(job, length))
+    table, flag = self_test.run(job, lambda backend: backend.count(job, length))
     if bins.size is not None and (job.mode == RAISE or job.values.is_floating_point()):
-        if trust.capturing(device):
+        if self_test.capturing(device):
             torch._assert_async(flag == 0, "dlnb was given a value that it can't count.")
         elif flag:
             explain()
-            raise Mismatch(faults.CHANGED)
+            raise Mismatch(bad_values.CHANGED)
     return table, length
 
 
@@ -88,7 +89,7 @@ def _may_overflow(weights: Tensor) -> bool:
     if (
         weights.is_floating_point()
         or weights.numel() << 8 * weights.itemsize < 2**63
-        or trust.capturing(weights.device)
+        or self_test.capturing(weights.device)
     ):
         return False
     low, high = torch.stack(weights.long().aminmax()).tolist()

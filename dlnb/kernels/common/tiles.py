@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlnb.kernels.request import Bins
+from dlnb.kernels.common.arguments import Bins
 
 Array = np.ndarray[Any, Any]
 Index = tuple[int | slice, ...]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import Notice
-from dlnb.kernels import scatter
-from dlnb.kernels.job import DROP_OUTSIDE, Backend, Job
+from dlnb.kernels.cuda import torch_fallback
+from dlnb.kernels.cuda.interface import DROP_OUTSIDE, Backend, Job
 
 Result = TypeVar("Result")
 
@@ -24,20 +24,20 @@ def run(job: Job, work: Callable[[Backend], Result]) -> Result:
     ordered = job.sum_type.is_floating_point and torch.are_deterministic_algorithms_enabled()
     # The check waits for the device, which a graph's capture forbids.
     if device in _broken or ordered or (kinds not in _checked and capturing(device)):
-        return work(scatter)
+        return work(torch_fallback)
     try:
-        from dlnb.kernels import launch
+        from dlnb.kernels.cuda import triton_launch
 
         with _current(device):
             if kinds not in _checked:
-                _check(launch, job)
+                _check(triton_launch, job)
                 _checked.add(kinds)
-            return work(launch)
+            return work(triton_launch)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         words = f"dlnb's kernels don't work on {device}, so it counts with torch's, which are slower: {error!r:.300}"
-    result = work(scatter)  # If this fails too, the kernels were not at fault.
+    result = work(torch_fallback)  # If this fails too, the kernels were not at fault.
     _broken.add(device)
     warnings.warn(words, Notice, stacklevel=1)
     return result
@@ -53,9 +53,9 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 def _check(backend: Backend, like: Job) -> None:
     for job, size in _trials(like):
-        (table, wrong), (expected, expected_wrong) = backend.count(job, size), scatter.count(job, size)
+        (table, wrong), (expected, expected_wrong) = backend.count(job, size), torch_fallback.count(job, size)
         same = torch.equal(table, expected) and bool(wrong) == bool(expected_wrong)
-        if not (same and torch.equal(backend.length(job), scatter.length(job))):
+        if not (same and torch.equal(backend.length(job), torch_fallback.length(job))):
             raise ArithmeticError(f"their counts of {job.values.dtype} in {size} bins differ from torch's")
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dlnb.kernels.tiles import BFLOAT16, Array
+from dlnb.kernels.common.tiles import BFLOAT16, Array
 
 
 def array(tensor: Tensor) -> Array:

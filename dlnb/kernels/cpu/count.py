@@ -7,22 +7,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from dlnb.core.errors import Mismatch
-from dlnb.kernels import batched, faults, flat, paired, quick, tiles
-from dlnb.kernels.request import Bins
-from dlnb.kernels.tiles import Array, Outside
+from dlnb.kernels.common import bad_values, tiles
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.common.tiles import Array, Outside
+from dlnb.kernels.cpu import batched, flat, pairs, small_inputs
 
 
 def bincount(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> Array:
     """In int64, or in float64 for float weights."""
-    result = quick.count(values, weights, bins, dim)
+    result = small_inputs.count(values, weights, bins, dim)
     return _in_general(values, weights, bins, dim) if result is None else result
 
 
 def _in_general(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> Array:
     values, weights = np.atleast_1d(values), None if weights is None else np.atleast_1d(weights)
     result = _count(values, weights, bins, dim)
-    if weights is not None and weights.dtype.kind in "iu" and faults.may_overflow(weights):
-        faults.check_sums(result, _roughly(values, weights, result.shape, dim))
+    if weights is not None and weights.dtype.kind in "iu" and bad_values.may_overflow(weights):
+        bad_values.check_sums(result, _roughly(values, weights, result.shape, dim))
     return result
 
 
@@ -38,27 +39,27 @@ def _roughly(values: Array, weights: Array, shape: tuple[int, ...], dim: int | N
 
 
 def confusion_matrix(target: Array, predicted: Array, classes: int | None) -> Array:
-    result = quick.pairs(target, predicted, classes)
+    result = small_inputs.pairs(target, predicted, classes)
     if result is not None:
         return result
     bins, target, predicted = Bins(size=classes), np.atleast_1d(target), np.atleast_1d(predicted)
-    faults.check_room((classes or 0) ** 2, lambda: faults.blame(target, -1, bins, "target", target))
+    bad_values.check_room((classes or 0) ** 2, lambda: bad_values.blame(target, -1, bins, "target", target))
     with contextlib.suppress(Outside):
-        return paired.count(target, predicted, classes, paired.guess(target, predicted) if classes is None else classes)
-    top, cause = faults.survey_pairs(target, predicted, bins)
-    faults.check_room(bins.length(top) ** 2, cause)
+        return pairs.count(target, predicted, classes, pairs.guess(target, predicted) if classes is None else classes)
+    top, cause = bad_values.survey_pairs(target, predicted, bins)
+    bad_values.check_room(bins.length(top) ** 2, cause)
     with _surveyed():
-        return paired.count(target, predicted, classes, bins.length(top))
+        return pairs.count(target, predicted, classes, bins.length(top))
 
 
 def _count(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> Array:
     rows = 1 if dim is None else math.prod(values.shape[:dim] + values.shape[dim + 1 :])
     rows *= 1 if dim in (None, values.ndim - 1) else 2  # Such a result is made, and then transposed.
-    faults.check_room(max(1, rows) * bins.length(-1), lambda: faults.blame(values, -1, bins))
+    bad_values.check_room(max(1, rows) * bins.length(-1), lambda: bad_values.blame(values, -1, bins))
     with contextlib.suppress(Outside):
         return flat.count(values, weights, bins) if dim is None else batched.guessed(values, weights, bins, dim)
-    top = faults.survey(values, bins)
-    faults.check_room(rows * bins.length(top), lambda: faults.blame(values, top, bins))
+    top = bad_values.survey(values, bins)
+    bad_values.check_room(rows * bins.length(top), lambda: bad_values.blame(values, top, bins))
     with _surveyed():
         if dim is None:
             return flat.directly(values, weights, bins, bins.length(top))
@@ -70,4 +71,4 @@ def _surveyed() -> Iterator[None]:
     try:
         yield
     except Outside:
-        raise Mismatch(faults.CHANGED) from None
+        raise Mismatch(bad_values.CHANGED) from None

@@ -6,11 +6,12 @@ Triton makes an integer argument that is 1 into a constant, so none of them may 
 import triton
 import triton.language as tl
 
-from dlnb.kernels import job, request
+from dlnb.kernels.common import arguments
+from dlnb.kernels.cuda import interface
 
-_IGNORED = tl.constexpr(request.IGNORED)
-_DROP_NEGATIVE, _DROP_OUTSIDE = tl.constexpr(job.DROP_NEGATIVE), tl.constexpr(job.DROP_OUTSIDE)
-_UNBOUNDED = tl.constexpr(job.UNBOUNDED)
+_IGNORED = tl.constexpr(arguments.IGNORED)
+_DROP_NEGATIVE, _DROP_OUTSIDE = tl.constexpr(interface.DROP_NEGATIVE), tl.constexpr(interface.DROP_OUTSIDE)
+_UNBOUNDED = tl.constexpr(interface.UNBOUNDED)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ They add in the same order, so float sums have the same bits whichever ran.
 
 import numpy as np
 
-from dlnb.kernels.tiles import KEEP_ALL, Array
+from dlnb.kernels.common.tiles import KEEP_ALL, Array
 
 _PIECE = 2**13  # Keeps the temporaries in the cache.
 

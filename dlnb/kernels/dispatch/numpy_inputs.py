@@ -6,28 +6,29 @@ from typing import Any
 import numpy as np
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.kernels import cpu, faults, request
-from dlnb.kernels.request import Bins
-from dlnb.kernels.tiles import Array
+from dlnb.kernels.common import arguments, bad_values
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.common.tiles import Array
+from dlnb.kernels.cpu import count
 
 
 def bincount(input: Any, weights: Any, bins: Bins, dim: Any, out: Any) -> Array:
     values = numbers(input, "input")
     if weights is not None:
         weights = numbers(weights, "weights")
-        request.check_weights(values.shape, weights.shape)
+        arguments.check_weights(values.shape, weights.shape)
     if dim is not None:
-        dim = request.axis(dim, values.shape)
+        dim = arguments.axis(dim, values.shape)
     if out is None:
-        return narrowed(cpu.bincount(values, weights, bins, dim), weights)
+        return narrowed(count.bincount(values, weights, bins, dim), weights)
     if not isinstance(out, np.ndarray):
         raise BadType(f"`out` must be a NumPy array, like the result; got a {type(out).__name__}.")
     if not out.flags.writeable:
         raise BadValue("`out` is read-only. Pass a copy.")
-    request.check_out_type(out.dtype.name, weights is not None and weights.dtype.kind == "f")
-    result = cpu.bincount(values, weights, request.with_out(bins, out.shape, values.shape, dim), dim)
+    arguments.check_out_type(out.dtype.name, weights is not None and weights.dtype.kind == "f")
+    result = count.bincount(values, weights, arguments.with_out(bins, out.shape, values.shape, dim), dim)
     if weights is not None and weights.dtype.kind in "iu":
-        faults.check_sums(out + result, out + result.astype(np.float64))
+        bad_values.check_sums(out + result, out + result.astype(np.float64))
     with np.errstate(all="ignore"):
         out += result
     return out
@@ -35,8 +36,8 @@ def bincount(input: Any, weights: Any, bins: Bins, dim: Any, out: Any) -> Array:
 
 def confusion_matrix(target: Any, predicted: Any, classes: int | None) -> Array:
     target, predicted = numbers(target, "target"), numbers(predicted, "predicted")
-    request.check_pair(target.shape, predicted.shape)
-    return cpu.confusion_matrix(target, predicted, classes)
+    arguments.check_pair(target.shape, predicted.shape)
+    return count.confusion_matrix(target, predicted, classes)
 
 
 def narrowed(result: Array, weights: Array | None) -> Array:

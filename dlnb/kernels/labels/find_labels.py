@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from dlnb.core.errors import BadType, BadValue, suggest
-from dlnb.kernels import arrays, parts
 from dlnb.kernels.api import is_tensor
-from dlnb.kernels.request import IGNORED
-from dlnb.kernels.tiles import Array
+from dlnb.kernels.common.arguments import IGNORED
+from dlnb.kernels.common.tiles import Array
+from dlnb.kernels.dispatch import numpy_inputs
+from dlnb.kernels.labels import batch_parts
 
 _KEYS = ("labels", "label", "targets", "target", "y")
 Texts = Counter[str | None]  # How often each occurs. None stands for a missing value in a Categorical.
@@ -34,12 +35,12 @@ class Targets:
             self.device = torch.device("cpu")
             self.names = _class_names(source, torch.utils.data) if target is None else None
         if type(source) is tuple and target is None and source:
-            parts.refuse_tuple(source)
+            batch_parts.refuse_tuple(source)
         if torch and type(source) is torch.utils.data.TensorDataset and not callable(target):
             source = source.tensors
-        elif not callable(target) and parts.is_one_batch(source):
+        elif not callable(target) and batch_parts.is_one_batch(source):
             source = tuple(source)
-        self._loader = parts.Loader(source)
+        self._loader = batch_parts.Loader(source)
         self.is_whole = _is_whole(source)
         self.unit = "batch" if self._loader.has_batches else "item"
         self.rows_are_known = self.is_whole or is_torchs  # Another iterable may give batches, or single items.
@@ -68,7 +69,7 @@ class Targets:
                 labels = self._pick(item, where, self._loader)
             yield f"In {where}, the target", self._read(labels, f"the target of {where}")
 
-    def _pick(self, item: Any, where: str, loader: parts.Loader | None = None) -> Any:
+    def _pick(self, item: Any, where: str, loader: batch_parts.Loader | None = None) -> Any:
         if callable(self._target):
             return self._target(item)
         if hasattr(item, "_asdict") and (isinstance(self._target, str) or (self._target is None and _has_key(item))):
@@ -79,7 +80,7 @@ class Targets:
             except (LookupError, TypeError, ValueError):
                 hint = suggest(str(self._target), map(str, item.keys())) if hasattr(item, "keys") else ""
                 raise BadValue(f"`target` is {self._target!r}, but {where} has no such part.{hint}") from None
-        if parts.has_parts(item, where[0].upper() + where[1:], loader):
+        if batch_parts.has_parts(item, where[0].upper() + where[1:], loader):
             item = self._last_part(item, where)
         if isinstance(item, list | tuple) and item and all(map(_is_named, item)):  # As for object detection.
             return [self._under_key(each, where) for each in item]
@@ -87,7 +88,7 @@ class Targets:
 
     def _last_part(self, item: Any, where: str) -> Any:
         if not self._parts:
-            parts.refuse_rivals(item, where)
+            batch_parts.refuse_rivals(item, where)
         elif len(item) != self._parts:
             raise BadValue(
                 f"The first {self.unit} has {self._parts} parts and {where} has {len(item)}, so the last part may not "
@@ -111,7 +112,7 @@ class Targets:
         if _is_text(array):
             return Texts(map(str, array.flat))
         is_one_object = array.dtype.kind == "O" and not array.ndim  # The error then names its type.
-        return arrays.numbers(labels if is_one_object else array, name)
+        return numpy_inputs.numbers(labels if is_one_object else array, name)
 
     def _categorical(self, labels: Any) -> Array | Texts:
         categories, codes = np.asarray(labels.categories), np.asarray(labels.codes, np.int64)
@@ -125,9 +126,10 @@ class Targets:
 
     def _array(self, labels: Any, name: str) -> Array:
         if is_tensor(labels):
-            from dlnb.kernels import as_numpy, tensors
+            from dlnb.kernels.common import as_numpy
+            from dlnb.kernels.dispatch import torch_inputs
 
-            tensors.check(labels, name)
+            torch_inputs.check(labels, name)
             self.device = labels.device
             return as_numpy.array(labels)
         if _is_nested(labels):
@@ -138,7 +140,7 @@ class Targets:
                 return np.concatenate([piece.ravel() for piece in pieces])
             # Of a list in each item, torch's collate makes a list of tensors that each go over the batch.
             return np.stack(pieces, int(self._loader.is_default and self.unit == "batch" and pieces[0].ndim > 0))
-        array = arrays.converted(labels, name)
+        array = numpy_inputs.converted(labels, name)
         # NumPy has made texts of any numbers and NaNs among the texts.
         return np.array(labels, object) if array.dtype.kind == "U" and isinstance(labels, list | tuple) else array
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dlnb.core.errors import BadValue
-from dlnb.kernels.tiles import Array
+from dlnb.kernels.common.tiles import Array
 
 
 class OneHot:

@@ -9,8 +9,10 @@ from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_
 from torch.autograd import forward_ad
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.kernels import arrays, as_numpy, devices, faults, operators, quick, request
-from dlnb.kernels.request import Bins
+from dlnb.kernels.common import arguments, as_numpy, bad_values
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.cpu import small_inputs
+from dlnb.kernels.dispatch import by_device, numpy_inputs, torch_ops
 
 
 def bincount(input: Tensor, weights: Any, bins: Bins, dim: Any, out: Any) -> Tensor:
@@ -18,25 +20,25 @@ def bincount(input: Tensor, weights: Any, bins: Bins, dim: Any, out: Any) -> Ten
         return result
     check(input, "input")
     if out is None and _joins(input, weights):
-        return torch.from_numpy(arrays.bincount(as_numpy.array(input), weights, bins, dim, None))
+        return torch.from_numpy(numpy_inputs.bincount(as_numpy.array(input), weights, bins, dim, None))
     if weights is not None:
         weights = _beside(weights, "weights", input, "input")
-        request.check_weights(input.shape, weights.shape)
+        arguments.check_weights(input.shape, weights.shape)
     if dim is not None:
-        dim = request.axis(dim, input.shape)
+        dim = arguments.axis(dim, input.shape)
     if out is not None:
         if not isinstance(out, Tensor):
             raise BadType(f"`out` must be a tensor, like the result; got a {type(out).__name__}.")
         _beside(out, "out", input, "input")
-        request.check_out_type(
+        arguments.check_out_type(
             str(out.dtype).removeprefix("torch."), weights is not None and weights.is_floating_point()
         )
-        bins = request.with_out(bins, out.shape, input.shape, dim)
+        bins = arguments.with_out(bins, out.shape, input.shape, dim)
     result = _count(input, weights, bins, dim, wide=out is not None and out.is_floating_point())
     if out is None:
         return result
     if weights is not None and not out.is_floating_point() and out.is_cpu and _eager(out, result):
-        faults.check_sums((out + result).numpy(), (out + result.double()).numpy())
+        bad_values.check_sums((out + result).numpy(), (out + result.double()).numpy())
     return cast(Tensor, out).add_(result)
 
 
@@ -44,17 +46,17 @@ def confusion_matrix(target: Any, predicted: Any, classes: int | None) -> Tensor
     if isinstance(target, Tensor):
         check(target, "target")
         if _joins(target, predicted):
-            return torch.from_numpy(arrays.confusion_matrix(as_numpy.array(target), predicted, classes))
+            return torch.from_numpy(numpy_inputs.confusion_matrix(as_numpy.array(target), predicted, classes))
         predicted = _beside(predicted, "predicted", target, "target")
     else:
         check(predicted, "predicted")
         if _joins(predicted, target):
-            return torch.from_numpy(arrays.confusion_matrix(target, as_numpy.array(predicted), classes))
+            return torch.from_numpy(numpy_inputs.confusion_matrix(target, as_numpy.array(predicted), classes))
         target = _beside(target, "target", predicted, "predicted")
-    request.check_pair(target.shape, predicted.shape)
+    arguments.check_pair(target.shape, predicted.shape)
     if _eager(target, predicted):
-        return devices.confusion_matrix(target, predicted, classes)
-    return operators.confusion_matrix(target.detach(), predicted.detach(), classes)
+        return by_device.confusion_matrix(target, predicted, classes)
+    return torch_ops.confusion_matrix(target.detach(), predicted.detach(), classes)
 
 
 def _quickly(input: Tensor, weights: Any, bins: Bins) -> Tensor | None:
@@ -68,16 +70,16 @@ def _quickly(input: Tensor, weights: Any, bins: Bins) -> Tensor | None:
     except (TypeError, RuntimeError):
         return None
     if amounts is None:
-        counts = quick.count(values, None, bins, None)
+        counts = small_inputs.count(values, None, bins, None)
         return None if counts is None else torch.from_numpy(counts)
-    counts = quick.count(values, amounts, bins, None) if amounts.shape == values.shape else None
-    return None if counts is None else torch.from_numpy(arrays.narrowed(counts, amounts))
+    counts = small_inputs.count(values, amounts, bins, None) if amounts.shape == values.shape else None
+    return None if counts is None else torch.from_numpy(numpy_inputs.narrowed(counts, amounts))
 
 
 def _count(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None, wide: bool) -> Tensor:
     if _eager(input, input if weights is None else weights) and not (weights is not None and _is_followed(weights)):
-        return devices.bincount(input, weights, bins, dim, wide)
-    return operators.bincount(input.detach(), weights.double() if wide and weights is not None else weights, bins, dim)
+        return by_device.bincount(input, weights, bins, dim, wide)
+    return torch_ops.bincount(input.detach(), weights.double() if wide and weights is not None else weights, bins, dim)
 
 
 def _eager(first: Tensor, second: Tensor) -> bool:
@@ -102,7 +104,7 @@ def _is_followed(weights: Tensor) -> bool:
 
 def _beside(given: Any, name: str, other: Tensor, other_name: str) -> Tensor:
     if not isinstance(given, Tensor):
-        array = arrays.numbers(given, name)
+        array = numpy_inputs.numbers(given, name)
         return torch.from_numpy(array.astype(f"{array.dtype.kind}{array.itemsize}", order="C")).to(other.device)
     check(given, name)
     if not (given.is_cpu and other.is_cpu) and given.device != other.device:

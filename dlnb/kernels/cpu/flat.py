@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from dlnb.kernels import compiler, pool, tallies, tiles, twins
-from dlnb.kernels.request import Bins
-from dlnb.kernels.tallies import Room, Tally
-from dlnb.kernels.tiles import TILE, Array, Index, Outside
+from dlnb.kernels.common import tiles
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.common.tiles import TILE, Array, Index, Outside
+from dlnb.kernels.cpu import count_tables, jit, numpy_loops, thread_pool
+from dlnb.kernels.cpu.count_tables import Room, Tally
 
 _SEGMENTS = 64
 _FEW_BYTES = 10
@@ -48,9 +49,9 @@ def directly(values: Array, weights: Array | None, bins: Bins, length: int) -> A
     return result
 
 
-def rows_loop(values: Array, weights: Array | None) -> compiler.Loop:
+def rows_loop(values: Array, weights: Array | None) -> jit.Loop:
     types = tiles.whole_type(values), None if weights is None else tiles.plain_type(weights)
-    return compiler.loop(values.size, "rows", *types) or twins.rows
+    return jit.loop(values.size, "rows", *types) or numpy_loops.rows
 
 
 def _flattened(values: Array, weights: Array | None) -> tuple[Array, Array | None]:
@@ -61,25 +62,25 @@ def _flattened(values: Array, weights: Array | None) -> tuple[Array, Array | Non
 
 
 def _choose(values: Array, sample: Array, room: Room) -> Callable[[], Tally] | None:
-    def loop(name: str) -> compiler.Loop | None:
-        return compiler.loop(values.size, name, sample.dtype)
+    def loop(name: str) -> jit.Loop | None:
+        return jit.loop(values.size, name, sample.dtype)
 
     if room.top >= _CACHED:
-        return (narrow := loop("narrow")) and partial(tallies.Narrow, narrow, room)
+        return (narrow := loop("narrow")) and partial(count_tables.Narrow, narrow, room)
     near, far = _likeness(values)
     if far > 0.85:
-        return (runs := loop("runs")) and partial(tallies.Lanes, runs, room, 1)
+        return (runs := loop("runs")) and partial(count_tables.Lanes, runs, room, 1)
     alike = near > 0.25
     if sample.dtype == np.uint8:
         if len(common := np.flatnonzero(np.bincount(sample))) <= _FEW_BYTES:
-            return (sweeps := loop("sweeps")) and partial(tallies.Sweeps, sweeps, common.astype(np.uint8))
-        if values.size >= 2 * compiler.LARGE and not alike:
-            return (couples := compiler.loop(values.size, "couples", np.dtype(np.uint16))) and partial(
-                tallies.Couples, couples
+            return (sweeps := loop("sweeps")) and partial(count_tables.Sweeps, sweeps, common.astype(np.uint8))
+        if values.size >= 2 * jit.LARGE and not alike:
+            return (couples := jit.loop(values.size, "couples", np.dtype(np.uint16))) and partial(
+                count_tables.Couples, couples
             )
     # More lanes part more equal neighbours, as long as all fit in the first-level cache.
     lanes = 8 if room.top < 64 or alike else 4 if room.top < 512 else 2 if room.top < 2048 else 1
-    return (by_lanes := loop("lanes")) and partial(tallies.Lanes, by_lanes, room, lanes)
+    return (by_lanes := loop("lanes")) and partial(count_tables.Lanes, by_lanes, room, lanes)
 
 
 def _likeness(values: Array) -> tuple[float, float]:
@@ -99,15 +100,15 @@ def _counts(values: Array, bins: Bins, make: Callable[[], Tally], top: int) -> l
             tally.add(tiles.whole(values[index], bins))
         return tally
 
-    threads = max(1, min(pool.threads(), values.size // max(TILE, 2 * top)))
+    threads = max(1, min(thread_pool.threads(), values.size // max(TILE, 2 * top)))
     in_place = values.flags.c_contiguous and values.dtype == tiles.whole_type(values) and values.flags.aligned
     most = min(max(values.size // (8 * threads), TILE), 2**22 // values.itemsize) if in_place else TILE
-    return pool.share(work, tiles.cut(values.shape, most), threads)
+    return thread_pool.share(work, tiles.cut(values.shape, most), threads)
 
 
 def _segments(count: int, top: int) -> int:
     """Each has a table of its own. The number of threads has no say, so it can't change a float sum."""
-    most = count // max(compiler.LARGE // 2, 4 * top)
+    most = count // max(jit.LARGE // 2, 4 * top)
     return min(_SEGMENTS, 1 << max(0, most.bit_length() - 1))
 
 
@@ -117,9 +118,9 @@ def _sums(values: Array, weights: Array | None, bins: Bins, room: Room, segments
 
     def work(numbers: Iterator[int]) -> None:
         for number in numbers:
-            parts[number] = tally = tallies.Sums(loop, room, tiles.sum_type(weights))
+            parts[number] = tally = count_tables.Sums(loop, room, tiles.sum_type(weights))
             for index in indices[number * len(indices) // segments : (number + 1) * len(indices) // segments]:
                 tally.add(tiles.whole(values[index], bins), None if weights is None else tiles.plain(weights[index]))
 
-    pool.share(work, range(segments), segments)
+    thread_pool.share(work, range(segments), segments)
     return [parts[number] for number in range(segments)]

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dlnb.kernels import compiler, flat, pool, tiles
-from dlnb.kernels.faults import SURELY_FITS
-from dlnb.kernels.request import Bins
-from dlnb.kernels.tiles import TILE, Array, Index, Outside
+from dlnb.kernels.common import tiles
+from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.common.bad_values import SURELY_FITS
+from dlnb.kernels.common.tiles import TILE, Array, Index, Outside
+from dlnb.kernels.cpu import flat, jit, thread_pool
 
 
 def guessed(values: Array, weights: Array | None, bins: Bins, dim: int) -> Array:
@@ -24,7 +25,7 @@ def guessed(values: Array, weights: Array | None, bins: Bins, dim: int) -> Array
 def count(values: Array, weights: Array | None, bins: Bins, dim: int, length: int) -> Array:
     values, weights = np.moveaxis(values, dim, -1), None if weights is None else np.moveaxis(weights, dim, -1)
     result = np.zeros((*values.shape[:-1], length), tiles.sum_type(weights))
-    if values.shape[-1] >= compiler.LARGE:  # Each row is worth all threads.
+    if values.shape[-1] >= jit.LARGE:  # Each row is worth all threads.
         for row in np.ndindex(values.shape[:-1]):
             _long_row(values[row], None if weights is None else weights[row], bins, result[row])
     elif values.size:
@@ -53,4 +54,4 @@ def _short_rows(values: Array, weights: Array | None, bins: Bins, result: Array)
                 raise Outside
 
     indices = tiles.cut(values.shape[:-1], max(1, TILE // values.shape[-1])) if values.ndim > 1 else [()]
-    pool.share(work, indices, values.size // TILE)
+    thread_pool.share(work, indices, values.size // TILE)

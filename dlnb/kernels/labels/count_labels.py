@@ -10,12 +10,13 @@ import numpy as np
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.core.units import plural
-from dlnb.kernels import cpu, faults, request, tiles
-from dlnb.kernels.one_hot import OneHot
-from dlnb.kernels.summary import Counted, Summary
-from dlnb.kernels.targets import Targets, Texts
-from dlnb.kernels.tiles import Array
-from dlnb.kernels.view import View
+from dlnb.kernels.common import arguments, bad_values, tiles
+from dlnb.kernels.common.tiles import Array
+from dlnb.kernels.cpu import count
+from dlnb.kernels.labels.find_labels import Targets, Texts
+from dlnb.kernels.labels.one_hot import OneHot
+from dlnb.kernels.labels.summary import Counted, Summary
+from dlnb.kernels.labels.view import View
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -74,7 +75,7 @@ def distribution(
 ) -> Distribution:
     """Count labels and show how they are spread. The magic's help explains the arguments."""
     names = None if names is None else _names(names)
-    bins = request.bins(0, size, out_of_range)
+    bins = arguments.bins(0, size, out_of_range)
     size = bins.size
     if names is not None and size is not None and size < len(names):
         raise BadValue(f"`size` is {size}, but `names` has {len(names)}. Leave `size` out.")
@@ -171,7 +172,7 @@ class _Census:
         for index in tiles.cut(whole.shape, _PIECE):
             piece = tiles.plain(whole[index])
             if (place := self._add(piece)) is not None:
-                where = faults.entry(name, start + place, values.shape, piece[place])
+                where = bad_values.entry(name, start + place, values.shape, piece[place])
                 raise BadValue(f"{where}, {self._reason(piece[place])}")
             start += len(piece)
             yield
@@ -179,14 +180,14 @@ class _Census:
 
     def _add(self, piece: Array) -> int | None:
         """Where the first wrong label is, if there is one."""
-        skipped = tiles.beyond(piece, request.Bins(size=self._size)) if self._drop else piece == request.IGNORED
+        skipped = tiles.beyond(piece, arguments.Bins(size=self._size)) if self._drop else piece == arguments.IGNORED
         kept = piece[~skipped] if skipped.any() else piece
-        limit = request.Bins(size=_MOST if self._size is None else self._size)
+        limit = arguments.Bins(size=_MOST if self._size is None else self._size)
         if tiles.is_float(kept) or (len(kept) and not 0 <= int(kept.min()) <= int(kept.max()) < limit.length(0)):
             wrong = (tiles.beyond(piece, limit) | (np.floor(piece) != piece)) & ~skipped
             if wrong.any():
                 return int(wrong.argmax())
-        counts = cpu.bincount(kept, None, request.Bins(), None)
+        counts = count.bincount(kept, None, arguments.Bins(), None)
         if len(counts) > len(self._counts):
             self._counts = np.pad(self._counts, (0, len(counts) - len(self._counts)))
         self._counts[: len(counts)] += counts

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dlnb.kernels.job import DROP_NEGATIVE, DROP_OUTSIDE, UNBOUNDED, Job
-from dlnb.kernels.request import IGNORED
+from dlnb.kernels.common.arguments import IGNORED
+from dlnb.kernels.cuda.interface import DROP_NEGATIVE, DROP_OUTSIDE, UNBOUNDED, Job
 
 _PIECE = 2**21  # Values. It bounds the temporaries.
 

@@ -1,0 +1,1 @@
+"""Checks and helpers for every device."""

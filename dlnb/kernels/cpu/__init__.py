@@ -1,0 +1,1 @@
+"""Counting on the CPU, with Numba and NumPy."""

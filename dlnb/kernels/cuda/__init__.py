@@ -1,0 +1,1 @@
+"""Counting on CUDA, with Triton and torch."""

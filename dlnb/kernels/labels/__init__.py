@@ -1,0 +1,1 @@
+"""`%bincount`: finds a data set's labels, counts them, and shows the result."""
