@@ -20,9 +20,10 @@ from torch.utils.data import DataLoader
 
 import dlnb
 from benchmarks.timing import Stopwatch, in_turn, print_table, ratios, run_parts, spread
-from dlnb.profiler import journal, recording
-from dlnb.profiler.history import History
-from dlnb.profiler.records import PHASES, End, Facts, Sample, Steps
+from dlnb.profiler import recording
+from dlnb.profiler.store import file_format
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import PHASES, End, Facts, Sample, Steps
 from dlnb.profiler.view import View
 
 
@@ -191,7 +192,7 @@ def _day() -> list[str]:
             pass
     held = psutil.Process().memory_info().rss - before
     with tempfile.TemporaryDirectory() as folder:
-        journal.write(path := Path(folder, "day"), history)
+        file_format.write(path := Path(folder, "day"), history)
         size = path.stat().st_size
     rec = recording.Recording(history, view)
     drawn = rec.plot().axes[2].collections[0].get_paths()[0].vertices[:, 1].max()

@@ -13,7 +13,7 @@ from dlnb.kernels.labels.count_labels import distribution
 from dlnb.kernels.magic import BINCOUNT
 from dlnb.pipeline.magic import GPIPE
 from dlnb.pipeline.training.run import Run
-from dlnb.profiler.evidence import Finding
+from dlnb.profiler.findings.evidence import Finding
 from dlnb.profiler.magic import DPERF
 from dlnb.profiler.recording import Recording
 from dlnb.tpu import report

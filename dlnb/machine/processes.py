@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-SAMPLER = "dlnb.profiler.sampler"  # A child with this word in its command only watches, and is left out.
+SAMPLER = "dlnb.profiler.sampler.main"  # A child with this word in its command only watches, and is left out.
 _GONE = (psutil.Error, OSError, KeyError, IndexError)  # A process may end between any two reads.
 _THRIFT = 200  # A slow read waits this many times as long as it took.
 

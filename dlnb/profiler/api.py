@@ -11,13 +11,14 @@ from typing import Any
 from dlnb.core.errors import BadType, BadValue, Busy
 from dlnb.core.interrupts import deferred
 from dlnb.core.units import parse_duration
-from dlnb.profiler import archive, journal, origin, recording
+from dlnb.profiler import recording
 from dlnb.profiler.comparison import Comparison
-from dlnb.profiler.findings import diagnose
-from dlnb.profiler.history import History
+from dlnb.profiler.findings.ranking import diagnose
 from dlnb.profiler.recording import Recording
-from dlnb.profiler.records import End, Facts, Mark, Record
 from dlnb.profiler.session import Session
+from dlnb.profiler.store import file_format, origin, recordings_folder
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import End, Facts, Mark, Record
 from dlnb.profiler.view import View, notebook_and_kernel
 
 _THRIFT = 1000  # The findings are renewed after this many times as long as that took.
@@ -117,17 +118,17 @@ def profile(interval: float | str = 0.1, ops: bool = False, progress: bool | str
 
 def load(path: str | os.PathLike[str]) -> Recording:
     """A saved recording."""
-    return recording.stored(journal.read(recording.as_path(path)))
+    return recording.stored(file_format.read(recording.as_path(path)))
 
 
 def latest() -> Recording:
     """Even if its process was killed."""
-    return load(archive.last(_origin()))
+    return load(recordings_folder.last(_origin()))
 
 
 def latest_of_notebook() -> Recording:
     """Also after a restart of its kernel. Where the front end doesn't name notebooks, it may be a neighbour's."""
-    history = journal.read(archive.last_of_notebook(ours := _origin()))
+    history = file_format.read(recordings_folder.last_of_notebook(ours := _origin()))
     if not origin.is_own(history.facts, ours):
         history.fold(Facts({"unclaimed": True}))
     return recording.stored(history)

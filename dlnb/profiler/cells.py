@@ -5,7 +5,7 @@ from typing import Any
 
 from dlnb.profiler import view
 from dlnb.profiler.api import Profile
-from dlnb.profiler.findings import diagnose
+from dlnb.profiler.findings.ranking import diagnose
 
 
 class Watch:

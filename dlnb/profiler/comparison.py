@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.units import format_count, format_duration, format_size
 from dlnb.profiler import report, view
-from dlnb.profiler.evidence import Evidence
-from dlnb.profiler.findings import diagnose
-from dlnb.profiler.history import History
-from dlnb.profiler.records import PHASES
+from dlnb.profiler.findings.evidence import Evidence
+from dlnb.profiler.findings.ranking import diagnose
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import PHASES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

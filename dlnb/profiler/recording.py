@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from dlnb.core import files
 from dlnb.core.errors import BadType, WriteFailed
 from dlnb.core.units import format_duration, plural
-from dlnb.profiler import journal, origin, report, trace
-from dlnb.profiler.evidence import Finding
-from dlnb.profiler.findings import diagnose
-from dlnb.profiler.history import History
-from dlnb.profiler.records import PHASES
+from dlnb.profiler import report
+from dlnb.profiler.findings.evidence import Finding
+from dlnb.profiler.findings.ranking import diagnose
+from dlnb.profiler.store import chrome_trace, file_format, origin
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import PHASES
 from dlnb.profiler.view import View
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that dlnb.profiler.load reads."""
-        self._write(path, lambda path: journal.write(path, self._history))
+        self._write(path, lambda path: file_format.write(path, self._history))
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file that Perfetto opens."""
@@ -102,4 +103,4 @@ def as_path(given: Any) -> Path:
 
 
 def _trace(history: History) -> bytes:
-    return json.dumps({"traceEvents": list(trace.events(history)), "displayTimeUnit": "ms"}).encode()
+    return json.dumps({"traceEvents": list(chrome_trace.events(history)), "displayTimeUnit": "ms"}).encode()

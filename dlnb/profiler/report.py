@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from dlnb.core.lines import columns
 from dlnb.core.units import format_count, format_duration, format_size, plural
-from dlnb.profiler import origin
-from dlnb.profiler.evidence import Finding, cards
-from dlnb.profiler.history import History
-from dlnb.profiler.records import PHASES
+from dlnb.profiler.findings.evidence import Finding, cards
+from dlnb.profiler.store import origin
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import PHASES
 
 _UNAVAILABLE = "unavailable"
 

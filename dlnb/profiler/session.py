@@ -15,11 +15,11 @@ from dlnb.core import broadcast
 from dlnb.core.errors import in_brief
 from dlnb.machine import gpus
 from dlnb.machine.processes import own_peak
-from dlnb.profiler import cuda, hooks
-from dlnb.profiler.history import History
-from dlnb.profiler.link import Link
-from dlnb.profiler.origin import Origin
-from dlnb.profiler.records import End, Facts, Mark, Record, Sample, Steps
+from dlnb.profiler.capture import cuda_stats, install
+from dlnb.profiler.sampler.client import Link
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.origin import Origin
+from dlnb.profiler.store.records import End, Facts, Mark, Record, Sample, Steps
 
 _PACE = 0.5  # Seconds between two exchanges.
 _MOST = 50  # Records of steps in one exchange. Quicker steps are summed.
@@ -50,7 +50,7 @@ class Session:
             self._fold([Facts(self._facts)])
             meanwhile()
             self._link.wait_until_detached()
-            self._pause = stack.enter_context(hooks.listening(self))
+            self._pause = stack.enter_context(install.listening(self))
             self._pump = threading.Thread(target=self._run, name="dlnb-profiler", daemon=True)
             self._pump.start()
             self._stack = stack.pop_all()
@@ -148,12 +148,12 @@ class Session:
         values: dict[str, float] = {}
         cards = [gpus.Card(**card) for card in self.history.facts["cards"]]
         try:
-            facts["visible"] = gpus.visible(cards, os.environ, cuda.uuids())
+            facts["visible"] = gpus.visible(cards, os.environ, cuda_stats.uuids())
             version = getattr(sys.modules.get("torch"), "version", None)
             facts["cpu_build"] = bool(version and not getattr(version, "cuda", True))
-            for key, number in facts["visible"].items() if cuda.started() else ():
+            for key, number in facts["visible"].items() if cuda_stats.started() else ():
                 if number is not None:
-                    values |= {f"{key}.{name}": size for name, size in cuda.memory(number).items()}
+                    values |= {f"{key}.{name}": size for name, size in cuda_stats.memory(number).items()}
         except Exception as error:
             facts["no_torch_memory"] = in_brief(error)
         now = round(self.now(), 4)

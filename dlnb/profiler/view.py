@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.units import plural
 from dlnb.profiler import report
-from dlnb.profiler.evidence import Finding, cards
-from dlnb.profiler.history import History
-from dlnb.profiler.records import PHASES, Record, Sample, Steps
+from dlnb.profiler.findings.evidence import Finding, cards
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import PHASES, Record, Sample, Steps
 from dlnb.ui import markup, notebook
 from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Chart, Gantt, Line, TimeAxis
 from dlnb.ui.live import Live

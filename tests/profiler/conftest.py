@@ -2,12 +2,12 @@ import time
 
 import pytest
 
-from dlnb.profiler import stepper
+from dlnb.profiler.capture import step_timer
 
 
 @pytest.fixture
 def wait(monkeypatch):
     """Gives functions that take so many seconds, on a clock that otherwise stands still."""
     now = [time.perf_counter()]
-    monkeypatch.setattr(stepper, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(step_timer, "perf_counter", lambda: now[0])
     return lambda seconds: lambda *_: now.__setitem__(0, now[0] + seconds)

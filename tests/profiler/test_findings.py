@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 
 import dlnb
 from dlnb.machine.cores import usable_cores
-from dlnb.profiler import link
-from dlnb.profiler.findings import diagnose
-from dlnb.profiler.history import History
-from dlnb.profiler.records import Facts, Sample, Steps
+from dlnb.profiler.findings.ranking import diagnose
+from dlnb.profiler.sampler import client
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import Facts, Sample, Steps
 from tests.support import loops
 
 pytestmark = pytest.mark.alone
@@ -92,7 +92,7 @@ def test_near_a_containers_limit(tmp_path, monkeypatch):
     for name, text in {"max": used * 21 // 20, "current": used, "stat": "inactive_file 0"}.items():
         (group / f"memory.{name}").write_text(f"{text}\n")
     (group / "cpu.max").write_text("100000 100000\n")
-    monkeypatch.setattr(link, "ROOT", tmp_path)
+    monkeypatch.setattr(client, "ROOT", tmp_path)
     with dlnb.profile(progress=False) as rec:
         loops.train(steady(), loops.repeated(BATCH, 1.5))
     assert [each.kind for each in rec.findings] == ["near-memory-limit"] and "of 1 core," in str(rec)

@@ -11,7 +11,7 @@ import torch
 
 import dlnb
 from dlnb.machine.gpus import Card, visible
-from dlnb.profiler import cuda
+from dlnb.profiler.capture import cuda_stats
 from tests.support import loops
 
 pytestmark = pytest.mark.alone
@@ -50,7 +50,7 @@ class FakeCuda:
 
 @pytest.fixture
 def use(monkeypatch):
-    return lambda fake: monkeypatch.setattr(cuda, "started", lambda: fake) or fake
+    return lambda fake: monkeypatch.setattr(cuda_stats, "started", lambda: fake) or fake
 
 
 def run(seconds=0.0, after=loops.nothing, least=20):

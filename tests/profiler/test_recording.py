@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlnb
-from dlnb.profiler import api, history, journal, recording
-from dlnb.profiler.history import History
-from dlnb.profiler.records import End, Facts, Mark, Sample, Steps
+from dlnb.profiler import api, recording
+from dlnb.profiler.store import file_format, history
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import End, Facts, Mark, Sample, Steps
 from tests.support import loops
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "recording-v1.dperf"
@@ -52,8 +53,8 @@ def recorded(draw):
 def test_whatever_is_recorded_reads_the_same_from_its_file(tmp_path, monkeypatch, found, merges, compacted_at):
     monkeypatch.setattr(history, "_RECENT", 40 if merges else 2048)
     monkeypatch.setattr(history, "_OLDER", 12)
-    monkeypatch.setattr(journal, "_COMPACT", compacted_at)
-    rec, stream = recording.stored(History(found)), journal.Stream(tmp_path / "streamed")
+    monkeypatch.setattr(file_format, "_COMPACT", compacted_at)
+    rec, stream = recording.stored(History(found)), file_format.Stream(tmp_path / "streamed")
     rec.save(tmp_path / "saved")
     for start in range(0, len(found), 7):
         stream.add(found[start : start + 7])
@@ -135,8 +136,8 @@ def test_merging_keeps_sums_means_and_extremes(monkeypatch, readings):
 
 
 def test_a_long_stream_stays_small_and_shows_its_one_spike(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "_COMPACT", 500_000)
-    stream = journal.Stream(tmp_path / "long")
+    monkeypatch.setattr(file_format, "_COMPACT", 500_000)
+    stream = file_format.Stream(tmp_path / "long")
     for start in range(0, 40_000, 100):
         stream.add([Sample(n, n + 1, "fast", {"memory": 9e9 if n == 777 else 1e9}) for n in range(start, start + 100)])
     rec = dlnb.profiler.load(tmp_path / "long")

@@ -11,9 +11,11 @@ import pytest
 
 import dlnb
 from dlnb.machine.processes import Tree
-from dlnb.profiler import api, archive, journal, probes
-from dlnb.profiler.history import History
-from dlnb.profiler.records import End, Facts
+from dlnb.profiler import api
+from dlnb.profiler.sampler import readings
+from dlnb.profiler.store import file_format, recordings_folder
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import End, Facts
 from tests.support import loops
 from tests.support.counting import in_new_python
 
@@ -36,7 +38,7 @@ def until(condition):
 def samplers(pid=None):
     """The live ones that watch a process, by default this one."""
     commands = {each: " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])}
-    words = ("dlnb.profiler.sampler", f'"pid": {pid or os.getpid()},')
+    words = ("dlnb.profiler.sampler.main", f'"pid": {pid or os.getpid()},')
     return [each for each, command in commands.items() if all(word in command for word in words)]
 
 
@@ -120,7 +122,7 @@ def test_a_peak_between_two_samples():
 
 def test_a_probe_that_fails_is_unavailable_and_the_others_go_on(monkeypatch, tmp_path):
     monkeypatch.setattr(psutil, "net_io_counters", lambda pernic: 1 / 0)
-    reader = probes.Probes(os.getpid(), tmp_path)
+    reader = readings.Probes(os.getpid(), tmp_path)
     *_, facts = reader.read(0, everything=True)
     assert facts.values == {"unavailable": {"Network": "ZeroDivisionError: division by zero"}}
     fast, slow = reader.read(1, everything=True)
@@ -179,7 +181,7 @@ def test_old_recordings_are_pruned_but_not_an_open_one_or_other_files(home):
             (folder / f"{number}-1.dperf").write_text("")
             os.utime(folder / f"{number}-1.dperf", (0, time.time() + number + 99))
         (folder / "mine.dperf").touch()
-        archive.prune(folder)
+        recordings_folder.prune(folder)
     assert {path.name for path in folder.iterdir()} == {
         own.name,
         "mine.dperf",
@@ -191,9 +193,9 @@ def test_each_notebooks_latest_recording_is_kept(home):
     (folder := home / "recordings").mkdir()
     for number in range(40):
         facts = Facts({"pid": 0, "notebook": "quiet" if number < 2 else "busy"})
-        journal.write(path := folder / f"{number}-1.dperf", History([facts, End(1, "killed")]))
+        file_format.write(path := folder / f"{number}-1.dperf", History([facts, End(1, "killed")]))
         os.utime(path, (0, number))
-    archive.prune(folder)
+    recordings_folder.prune(folder)
     assert {path.name for path in folder.iterdir()} == {f"{number}-1.dperf" for number in (1, *range(10, 40))}
 
 

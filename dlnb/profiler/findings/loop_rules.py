@@ -5,8 +5,8 @@ from bisect import bisect
 from typing import Any
 
 from dlnb.core.units import format_duration, plural
-from dlnb.profiler.evidence import Evidence, Finding, Rated, gain
-from dlnb.profiler.records import DATA, FORWARD, PHASES, Steps
+from dlnb.profiler.findings.evidence import Evidence, Finding, Rated, gain
+from dlnb.profiler.store.records import DATA, FORWARD, PHASES, Steps
 
 _NEIGHBOURS = 15
 

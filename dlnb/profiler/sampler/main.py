@@ -13,9 +13,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dlnb.profiler import archive, journal, records
-from dlnb.profiler.probes import Probes
-from dlnb.profiler.records import End, Facts, Record
+from dlnb.profiler.sampler.readings import Probes
+from dlnb.profiler.store import file_format, recordings_folder, records
+from dlnb.profiler.store.records import End, Facts, Record
 
 _BACKLOG = 100_000  # Records that wait for a kernel that holds its GIL.
 
@@ -26,9 +26,9 @@ class _Sampler:
         self._probes = Probes(setup["facts"]["pid"], Path(setup["root"]))
         self._unsent: deque[Record] = deque(maxlen=_BACKLOG)
         self._reading, self._writing = threading.Lock(), threading.RLock()
-        self._stream: journal.Stream | None = None
+        self._stream: file_format.Stream | None = None
         try:
-            self._stream = journal.Stream(self._path)
+            self._stream = file_format.Stream(self._path)
         except OSError as error:
             self._lose_stream(error)
         self._write([Facts(setup["facts"])])
@@ -52,7 +52,7 @@ class _Sampler:
     def _prepare(self) -> None:
         self._add([self._probes.find_gpus()])
         with contextlib.suppress(OSError):
-            archive.prune(self._path.parent)
+            recordings_folder.prune(self._path.parent)
 
     def _answer(self) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -11,7 +11,7 @@ from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
 from dlnb.machine.memory import free_memory, memory_limit
 from dlnb.machine.processes import Meter, Tree
-from dlnb.profiler.records import Facts, Record, Sample
+from dlnb.profiler.store.records import Facts, Record, Sample
 
 Values = dict[str, float]
 _SLOWER = 5  # The dearer readings are taken at every fifth sample.

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 
 from dlnb.core import broadcast, events
 from dlnb.core.errors import in_brief
-from dlnb.profiler import cuda, loop_top, patches, records, stepper, turns
-from dlnb.profiler.pipelines import Pipeline
-from dlnb.profiler.ranks import Ranks
-from dlnb.profiler.records import Facts, Sample, Steps
-from dlnb.profiler.stepper import Stepper
+from dlnb.profiler.capture import cuda_stats, loop_start, patches, step_counter, step_timer
+from dlnb.profiler.capture.gpipe_events import Pipeline
+from dlnb.profiler.capture.rank_usage import Ranks
+from dlnb.profiler.capture.step_timer import Stepper
+from dlnb.profiler.store import records
+from dlnb.profiler.store.records import Facts, Sample, Steps
 
 _WINDOW = 3  # Steps that a closer look takes.
 _OPS_AFTER, _SYNCS_AFTER = 2, 8  # Steps.
@@ -39,7 +40,7 @@ class _Hooks:
         self._pipelines: dict[int, Pipeline] = {}  # By thread.
         self._ranks = Ranks()
         self._forward: Any = None
-        self._clock: cuda.Clock | None = None
+        self._clock: cuda_stats.Clock | None = None
         self._graphs = _graphs()
         self._overhead = 0.0  # Our own time within the step that is under way.
         self._operators: Any = None
@@ -76,16 +77,25 @@ class _Hooks:
 
     def _hook_torch(self) -> None:
         with self._guard("Steps"):
-            from dlnb.profiler import operators, torch_hooks
+            from dlnb.profiler.capture import operators, torch_hooks
 
-            own = [torch_hooks, stepper, turns, loop_top, records, cuda, operators, sys.modules[__name__]]
+            own = [
+                torch_hooks,
+                step_timer,
+                step_counter,
+                loop_start,
+                records,
+                cuda_stats,
+                operators,
+                sys.modules[__name__],
+            ]
             torch_hooks.never_compile(own)
             self._rivals = self._stack.enter_context(operators.users_profilers())
             self._forward = torch_hooks.install(self._stack, self.stepper, self._tell)
 
     def _hook_keras(self) -> None:
         with self._guard("Keras steps"):
-            from dlnb.profiler import keras_hooks
+            from dlnb.profiler.capture import keras_hooks
 
             keras_hooks.install(self._stack, self.stepper, self._tell)
 
@@ -134,10 +144,10 @@ class _Hooks:
             self._tell({"threads": sys.modules["torch"].get_num_threads()})
         if self._steps >= self._look_ends:
             self._end_look()
-        on_gpu = None if self.stepper.muted else cuda.started()
+        on_gpu = None if self.stepper.muted else cuda_stats.started()
         if on_gpu and not self._clock and "GPU phases" not in self._failed:
             with self._guard("GPU phases"):
-                self._clock = cuda.Clock(on_gpu)
+                self._clock = cuda_stats.Clock(on_gpu)
                 self.stepper.clock = self
         if self._look:
             return
@@ -157,7 +167,7 @@ class _Hooks:
             self._fail("GPU phases", error)
 
     def _time_operators(self) -> None:
-        from dlnb.profiler.operators import Operators
+        from dlnb.profiler.capture.operators import Operators
 
         operators, first = Operators(bool(self._rivals)), self._steps
 
@@ -178,7 +188,7 @@ class _Hooks:
                 self._tell({"syncs": [[*line, count / steps] for line, count in lines.most_common(5)]})
 
         self._look.callback(report)
-        self._look.enter_context(cuda.counting_syncs(on_gpu, lines))
+        self._look.enter_context(cuda_stats.counting_syncs(on_gpu, lines))
 
     def _end_look(self) -> None:
         if self._look:

@@ -10,7 +10,7 @@ from linecache import getline
 from types import FrameType
 from typing import Any
 
-from dlnb.profiler.records import Steps
+from dlnb.profiler.store.records import Steps
 
 _MARKS = 256  # In one step. Beyond that, it keeps the host's times.
 _PENDING = 64

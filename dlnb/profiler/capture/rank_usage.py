@@ -3,7 +3,7 @@
 from time import perf_counter
 
 from dlnb.core.events import Used
-from dlnb.profiler.records import Facts, Sample
+from dlnb.profiler.store.records import Facts, Sample
 
 GROUP = "ranks"
 _LONGEST = 1.5  # Seconds that a reading may cover. Workers send one each second or sooner.

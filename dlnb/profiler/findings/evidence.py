@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dlnb.core.units import format_duration
-from dlnb.profiler.history import History
-from dlnb.profiler.records import NO_STEPS, Steps
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import NO_STEPS, Steps
 
 _WARM_UP = 3  # Steps.
 _ENOUGH_STEPS, _ENOUGH_SECONDS = 5, 1.0

@@ -1,8 +1,8 @@
 """What holds the work back, worst first."""
 
-from dlnb.profiler import core_rules, gpu_rules, loop_rules, memory_rules
-from dlnb.profiler.evidence import Evidence, Finding
-from dlnb.profiler.history import History
+from dlnb.profiler.findings import cpu_rules, gpu_rules, loop_rules, memory_rules
+from dlnb.profiler.findings.evidence import Evidence, Finding
+from dlnb.profiler.store.history import History
 
 _RULES = (
     memory_rules.growth,
@@ -11,8 +11,8 @@ _RULES = (
     loop_rules.data_bound_in_evaluation,
     loop_rules.slow_steps,
     loop_rules.stage_imbalance,
-    core_rules.oversubscribed,
-    core_rules.cores_idle,
+    cpu_rules.oversubscribed,
+    cpu_rules.cores_idle,
     gpu_rules.unused,
     gpu_rules.host_sync,
     gpu_rules.starved,

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from dlnb.core import files
 from dlnb.core.errors import BadValue, Missing
-from dlnb.profiler import records
-from dlnb.profiler.history import History
-from dlnb.profiler.records import PHASES, End, Facts, Mark, Record, Sample, Steps
+from dlnb.profiler.store import records
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import PHASES, End, Facts, Mark, Record, Sample, Steps
 
 FORMAT, VERSION = "dlnb recording", 1
 _COMPACT = 2**23  # Bytes. A stream that has grown by this much is written anew, with its older records merged.

@@ -11,7 +11,7 @@ from torch._C._autograd import DeviceType
 from torch.nn import Module
 from torch.profiler import ProfilerActivity, record_function
 
-from dlnb.profiler.patches import replaced
+from dlnb.profiler.capture.patches import replaced
 
 _LISTED = 8
 _PREFIX = "dlnb::"

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from dlnb.profiler.records import NO_STEPS, End, Facts, Mark, Record, Sample, Steps
+from dlnb.profiler.store.records import NO_STEPS, End, Facts, Mark, Record, Sample, Steps
 
 _RECENT, _OLDER, _MARKS = 2048, 1024, 500
 Span = TypeVar("Span", Sample, Steps)

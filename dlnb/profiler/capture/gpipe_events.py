@@ -6,7 +6,7 @@ from typing import Any
 from dlnb.core.broadcast import Spent
 from dlnb.core.events import Started, Timed
 from dlnb.core.interrupts import in_main_thread
-from dlnb.profiler.records import Steps
+from dlnb.profiler.store.records import Steps
 
 
 class Pipeline:

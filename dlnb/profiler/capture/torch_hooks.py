@@ -21,9 +21,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dlnb.profiler.patches import replaced
-from dlnb.profiler.records import BACKWARD, DATA, FORWARD, OPTIMIZER
-from dlnb.profiler.stepper import Stepper
+from dlnb.profiler.capture.patches import replaced
+from dlnb.profiler.capture.step_timer import Stepper
+from dlnb.profiler.store.records import BACKWARD, DATA, FORWARD, OPTIMIZER
 
 _SLOT = "_compiled_call_impl"
 _CALL = Module._wrapped_call_impl.__code__

@@ -3,8 +3,8 @@
 import statistics
 
 from dlnb.core.units import plural
-from dlnb.profiler.evidence import Evidence, Finding, Rated, gain
-from dlnb.profiler.records import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from dlnb.profiler.findings.evidence import Evidence, Finding, Rated, gain
+from dlnb.profiler.store.records import BACKWARD, FORWARD, OPTIMIZER, OTHER
 
 _LONG = 10  # Seconds. Work with no steps is judged only from here up, since imports alone take several.
 

@@ -12,8 +12,8 @@ import psutil
 
 from dlnb.core.home import PACKAGE
 from dlnb.machine.processes import SAMPLER
-from dlnb.profiler import archive, records
-from dlnb.profiler.records import Facts, Record
+from dlnb.profiler.store import recordings_folder, records
+from dlnb.profiler.store.records import Facts, Record
 
 ROOT = Path("/")  # Of /proc and /sys, for the container's limits.
 # The kernel's child ends at once, and the sampler goes on as an orphan. Otherwise os.wait() would wait for it.
@@ -39,7 +39,7 @@ class Link:
         self._fault = ""
         try:
             setup = {"origin": origin, "interval": interval, "facts": facts, "imports": imports}
-            setup |= {"path": str(archive.new_path()), "root": str(ROOT)}
+            setup |= {"path": str(recordings_folder.new_path()), "root": str(ROOT)}
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", "-c", _START, SAMPLER, json.dumps(setup)],
                 stdin=subprocess.PIPE,

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dlnb.core.errors import Missing
 from dlnb.core.home import state_folder
-from dlnb.profiler import journal, origin
-from dlnb.profiler.origin import Origin
+from dlnb.profiler.store import file_format, origin
+from dlnb.profiler.store.origin import Origin
 
 _KEPT = 30
 
@@ -59,7 +59,7 @@ def _closed(folder: Path) -> dict[Path, Origin]:
     found = []
     for path in folder.glob("[0-9]*-[0-9]*.dperf"):
         with contextlib.suppress(OSError):  # Another kernel may be pruning.
-            facts = journal.origin(path)
-            if journal.has_ended(path) or not origin.is_alive(facts):
+            facts = file_format.origin(path)
+            if file_format.has_ended(path) or not origin.is_alive(facts):
                 found.append((path.stat().st_mtime_ns, path, facts))
     return {path: facts for _, path, facts in sorted(found, reverse=True)}

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from dlnb.core import broadcast
-from dlnb.profiler.patches import replaced
-from dlnb.profiler.stepper import Stepper
+from dlnb.profiler.capture.patches import replaced
+from dlnb.profiler.capture.step_timer import Stepper
 
 
 def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]], None]) -> None:

@@ -1,7 +1,7 @@
 """Findings about GPUs. A reading that is unavailable supports none."""
 
-from dlnb.profiler.evidence import Evidence, Finding, Rated, cards, gain
-from dlnb.profiler.records import BACKWARD, FORWARD, OPTIMIZER
+from dlnb.profiler.findings.evidence import Evidence, Finding, Rated, cards, gain
+from dlnb.profiler.store.records import BACKWARD, FORWARD, OPTIMIZER
 
 _REASONS = {
     "hot": ("it is too hot", "Improve its cooling, or move to another machine."),

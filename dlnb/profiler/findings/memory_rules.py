@@ -3,9 +3,9 @@
 import itertools
 
 from dlnb.core.units import format_duration, format_size
-from dlnb.profiler.evidence import Evidence, Finding, Rated, cards
-from dlnb.profiler.history import History
-from dlnb.profiler.records import FORWARD
+from dlnb.profiler.findings.evidence import Evidence, Finding, Rated, cards
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import FORWARD
 
 _PARTS = 5
 _LEAST = 50e6  # Bytes. Allocators and caches settle by less.

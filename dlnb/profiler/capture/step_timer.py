@@ -10,9 +10,9 @@ from threading import get_ident
 from time import perf_counter
 from typing import Protocol
 
-from dlnb.profiler.loop_top import LoopTop
-from dlnb.profiler.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, PHASES, Steps
-from dlnb.profiler.turns import Turns
+from dlnb.profiler.capture.loop_start import LoopTop
+from dlnb.profiler.capture.step_counter import Turns
+from dlnb.profiler.store.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, PHASES, Steps
 
 _TOP = -1  # In place of a phase: the loop began its next turn.
 _APART = 0.25  # Seconds. Before the first step and after the last, so long a gap is not the loop's.

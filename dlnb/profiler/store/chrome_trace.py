@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dlnb.profiler.history import History
-from dlnb.profiler.records import PHASES, Mark, Sample, Steps
+from dlnb.profiler.store.history import History
+from dlnb.profiler.store.records import PHASES, Mark, Sample, Steps
 
 
 def events(history: History) -> Iterator[dict[str, Any]]:

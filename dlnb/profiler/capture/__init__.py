@@ -1,0 +1,1 @@
+"""Hooks that time the training loop, inside the kernel."""

@@ -1,0 +1,1 @@
+"""Rules that say what holds the work back."""

@@ -1,0 +1,1 @@
+"""The child process that samples the CPU, memory and GPUs."""

@@ -1,0 +1,1 @@
+"""A recording's records, in memory and in files."""
