@@ -11,7 +11,7 @@ import numpy as np
 
 import dlnb
 from benchmarks.timing import in_turn, print_table, ratios, run_parts, spread
-from dlnb.tpu import attached
+from dlnb.tpu.compiler import local_tpu
 
 BACKENDS = ("jax", "tensorflow")
 SMALL = ("MLP", "CNN", "LSTM", "transformer")
@@ -90,5 +90,5 @@ def fit() -> None:
 
 
 if __name__ == "__main__":
-    os.environ |= attached.OFFLINE
+    os.environ |= local_tpu.OFFLINE
     run_parts([verdict, fit], "v5e-8, in batches of 1,024")

@@ -88,7 +88,9 @@ def test_the_magics_the_commands_and_a_converted_model(tmp_path):
     magics = "{name for kind in get_ipython().magics_manager.magics.values() for name in kind}"
     with kernels.start(tmp_path, env=os.environ | {"KERAS_BACKEND": "jax"}) as kernel:
         added = kernel.run(f"before = {magics}\n%load_ext dlnb\n{magics} - before").text
-        converted = kernel.run("from dlnb.tpu.converted import Converted\n{n for n in dir(Converted) if n[0] != '_'}")
+        converted = kernel.run(
+            "from dlnb.tpu.training.converted_model import Converted\n{n for n in dir(Converted) if n[0] != '_'}"
+        )
     assert ast.literal_eval(added) == LISTED["The magics"]
     assert ast.literal_eval(converted.text) == LISTED["A converted model"]
     usage = subprocess.check_output([sys.executable, "-m", "dlnb", "--help"], text=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from dlnb.tpu import compiler
+from dlnb.tpu.compiler import client
 from tests.support import kernel as kernels
 
 ROOT = Path(__file__).parents[1]
-FITS = "is not checked" if compiler.absence() else "compiles and fits"
+FITS = "is not checked" if client.absence() else "compiles and fits"
 
 
 def run(name, folder, edit=lambda source: source):

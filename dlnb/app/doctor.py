@@ -21,7 +21,8 @@ from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
 from dlnb.machine.memory import memory_limit
 from dlnb.pipeline import distributed
-from dlnb.tpu import attached, compiler, models
+from dlnb.tpu.compiler import client, local_tpu
+from dlnb.tpu.keras_step import accept_model
 from dlnb.ui import markup, surfaces
 from dlnb.workers import hosts
 
@@ -78,13 +79,13 @@ def _training() -> Iterator[Check]:
 
 def _tpu() -> Iterator[Check]:
     keras, backends = packages.version("keras"), [name for name in ("jax", "tensorflow") if find_spec(name)]
-    if not keras or not backends or Version(keras).release < models.OLDEST_KERAS:
-        oldest = ".".join(map(str, models.OLDEST_KERAS))
-        yield Check(False, "%%tpu", f"It needs Keras {oldest} or newer, and JAX. {models.INSTALL}")
+    if not keras or not backends or Version(keras).release < accept_model.OLDEST_KERAS:
+        oldest = ".".join(map(str, accept_model.OLDEST_KERAS))
+        yield Check(False, "%%tpu", f"It needs Keras {oldest} or newer, and JAX. {accept_model.INSTALL}")
         return
     choose = "" if "tensorflow" in backends else " Set KERAS_BACKEND=jax before importing Keras."
     yield Check(True, "%%tpu", f"Keras {keras}, with {' or '.join(backends)}.{choose}")
-    lack, tpu = compiler.absence(), attached.find()
+    lack, tpu = client.absence(), local_tpu.find()
     yield Check(not lack, "TPU compiler", lack or "Models can be checked with no TPU.")
     absent = "None is attached. Converted models train on local devices."
     yield Check(bool(tpu), "TPU", f"{tpu.name or 'One'} is attached." if tpu else absent)

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.checks import whole, whole_or_none
 from dlnb.core.errors import BadValue, one_of
-from dlnb.tpu import attached, models, targets
+from dlnb.tpu.compiler import local_tpu, targets
+from dlnb.tpu.keras_step import accept_model
 
 if TYPE_CHECKING:
-    from dlnb.tpu.converted import Converted
+    from dlnb.tpu.training.converted_model import Converted
 
 _MIXED = {"bf16": True, "bfloat16": True, "mixed_bfloat16": True, "float32": False, "fp32": False}
 
@@ -49,8 +50,8 @@ def check_as_converted(
     chosen = [named(name) for name in (target if several else [target])]
     if not chosen:
         raise BadValue("`target` is empty. Name one, such as v5e-8.")
-    mixed, accepted = is_mixed(precision), models.accept(model)
-    from dlnb.tpu.checking import Request, run
+    mixed, accepted = is_mixed(precision), accept_model.accept(model)
+    from dlnb.tpu.checking.run_check import Request, run
 
     reports = run(accepted, Request(batch_size, sample, mixed, bool(largest_batch)), chosen, progress)
     return reports if several else reports[0]
@@ -65,15 +66,15 @@ def convert(model: Any, *, replicas: int | None = None, precision: str | None = 
         precision: "bf16" computes in bfloat16, with float32 weights and outputs.
     """
     replicas = whole_or_none("replicas", replicas)
-    mixed, accepted = is_mixed(precision), models.accept(model)
-    from dlnb.tpu.converted import Converted
+    mixed, accepted = is_mixed(precision), accept_model.accept(model)
+    from dlnb.tpu.training.converted_model import Converted
 
     return Converted(accepted, replicas, mixed)
 
 
 def named(name: Any) -> targets.Target:
     if name == "auto":
-        tpu = attached.find()
+        tpu = local_tpu.find()
         name = (tpu and tpu.name) or targets.DEFAULT
     return targets.find(name)
 

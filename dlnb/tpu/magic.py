@@ -7,7 +7,7 @@ from typing import Any
 
 from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadValue
-from dlnb.tpu import attached
+from dlnb.tpu.compiler import local_tpu
 from dlnb.ui.line import Flag, constants, is_variable, parse
 from dlnb.ui.magic import PROGRESS, Magic
 
@@ -39,7 +39,7 @@ _USAGE = "\nUsage: %tpu MODEL [flags], or %%tpu [flags] above a cell. %tpu? list
 
 def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) -> Any:
     __tracebackhide__ = True
-    from dlnb.tpu import models
+    from dlnb.tpu.keras_step import accept_model
     from dlnb.ui.source import Source
 
     value, before = None, dict(shell.user_ns)
@@ -49,7 +49,7 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
             known = constants(line, _FLAGS, {*before, *(scope or ()), *re.findall(r"\w+", cell)})
         with TPU.errors():
             _choices(known)
-            models.require()
+            accept_model.require()
             source = Source(shell, "\n" + cell)
             if source.awaits:
                 raise BadValue("A %%tpu cell can't await. Do that in the cell before.")
@@ -63,8 +63,8 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
     with TPU.errors():
         _choices(options)
         model = given[0] if given else _find(shell.user_ns, before, shell.transform_cell(cell), value)
-        converted = _check_and_convert(shell.user_ns, models.accept(model), options)
-    return converted if cell is None else None if models.family(value) else value
+        converted = _check_and_convert(shell.user_ns, accept_model.accept(model), options)
+    return converted if cell is None else None if accept_model.family(value) else value
 
 
 def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any]) -> Any:
@@ -116,11 +116,11 @@ def _choices(options: dict[str, Any]) -> None:
 
 def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any) -> Any:
     """The cell's last value; or else, of the models that it made or named, the one that is compiled and outermost."""
-    from dlnb.tpu import models
+    from dlnb.tpu.keras_step import accept_model
 
-    if models.family(value):
+    if accept_model.family(value):
         return value
-    known = {name: each for name, each in names.items() if not name.startswith("_") and models.family(each)}
+    known = {name: each for name, each in names.items() if not name.startswith("_") and accept_model.family(each)}
     named = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
     made = {name: each for name, each in known.items() if before.get(name) is not each}
     found = {id(each): name for name, each in (made or {n: x for n, x in known.items() if n in named}).items()}
@@ -144,5 +144,5 @@ TPU = Magic("tpu", _ABOUT, "%%tpu --target v5e-8", ("MODEL",), _FLAGS)
 
 
 def register(shell: Any) -> None:
-    attached.keep_libtpu_offline()
+    local_tpu.keep_libtpu_offline()
     TPU.register_for_cells(shell, partial(_run, shell))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dlnb.tpu import attached, compiler, targets
+from dlnb.tpu.compiler import client, local_tpu, targets
 from tests.support import kernel as kernels
 from tests.support.counting import in_new_python
 
@@ -30,7 +30,7 @@ def test_the_manuals_examples_run(kernel):
     examples = re.findall(r"```ipython\n(.*?)```", (Path(__file__).parents[2] / "docs/tpu.md").read_text("utf-8"), re.S)
     cells = list(map(kernel.run, examples))
     assert [cell.status for cell in cells] == ["ok"] * 4, [cell.text for cell in cells]
-    verdict, flags = ("not checked", "(None, None, ") if compiler.absence() else ("compiles and fits", "(True, True, ")
+    verdict, flags = ("not checked", "(None, None, ") if client.absence() else ("compiles and fits", "(True, True, ")
     assert verdict in cells[0].displays[-2]["text/html"] and flags in cells[2].text
     assert "No TPU is in use" in cells[0].displays[-1]["text/plain"]
 
@@ -92,16 +92,16 @@ def test_a_missing_extra():
 
 
 def test_a_tpu_is_found_by_its_device_files_and_not_by_a_variable(tmp_path, monkeypatch):
-    monkeypatch.setattr(attached, "ROOT", tmp_path)
+    monkeypatch.setattr(local_tpu, "ROOT", tmp_path)
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v5litepod-16")
-    assert attached.find() is None
+    assert local_tpu.find() is None
     for number, kind in enumerate(["0x0042", *["0x005e"] * 4]):  # The first is Google's network card.
         (device := tmp_path / f"sys/bus/pci/devices/{number}").mkdir(parents=True)
         (device / "vendor").write_text("0x1ae0\n")
         (device / "device").write_text(f"{kind}\n")
-    assert attached.find().name == "v5e-16"
+    assert local_tpu.find().name == "v5e-16"
     monkeypatch.delenv("TPU_ACCELERATOR_TYPE")
-    assert targets.find(attached.find().name).devices == 4
+    assert targets.find(local_tpu.find().name).devices == 4
 
 
 def test_dperf_around_a_converted_fit_counts_its_steps(kernel):

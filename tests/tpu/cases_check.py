@@ -15,10 +15,11 @@ import tensorflow as tf
 from keras import layers, ops
 
 import dlnb
-from dlnb.tpu import api, compiler
+from dlnb.tpu import api
+from dlnb.tpu.compiler import client
 from tests.support.keras_models import ON_JAX, X, Y, assert_close, classifier, mlp, state, text_model
 
-needs_libtpu = pytest.mark.skipif(bool(compiler.absence()), reason="needs libtpu")
+needs_libtpu = pytest.mark.skipif(bool(client.absence()), reason="needs libtpu")
 
 
 def check(model, target="v5e-8", batch_size=256, **options):
@@ -65,7 +66,7 @@ def test_figures_that_can_be_worked_out_on_every_generation():
 @needs_libtpu
 def test_a_repeat_is_cached_and_a_change_is_not(monkeypatch):
     asked = []
-    monkeypatch.setattr(compiler.Compiler, "_compile", lambda *args: asked.append(1) or {"memory": 1, "flops": 1})
+    monkeypatch.setattr(client.Compiler, "_compile", lambda *args: asked.append(1) or {"memory": 1, "flops": 1})
     scale = [2.0]
     model, own = mlp(layers.Dropout(0.1)), mlp(Faulty(lambda x: x * scale[0]))
 
@@ -143,7 +144,7 @@ def test_waste_and_float64():
 @needs_libtpu
 def test_it_works_while_another_process_holds_libtpu():
     code = "import jax.experimental.topologies as t; t.get_topology_desc('v5e:2x2', 'tpu'); print(); input()"
-    env = os.environ | compiler._ENVIRONMENT | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "0"}
+    env = os.environ | client._ENVIRONMENT | {"ALLOW_MULTIPLE_LIBTPU_LOAD": "0"}
     with subprocess.Popen(
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
     ) as holder:
@@ -185,7 +186,7 @@ def test_a_subclassed_model_and_an_old_file(tmp_path):
 
 
 def test_a_small_uneven_batch_is_told_what_evens_it_and_what_fills_it(monkeypatch):
-    monkeypatch.setattr(compiler, "absence", lambda: "No compiler.")
+    monkeypatch.setattr(client, "absence", lambda: "No compiler.")
     report = check(mlp(layers.Dense(128)), batch_size=7)
     fixes = {each.kind: each.advice for each in report.findings if not each.layer}
     assert fixes == {"uneven-batch": "Use a batch size of 8.", "padding": "A batch size of 64 would fill them."}

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import dlnb
-from dlnb.tpu import attached
+from dlnb.tpu.compiler import local_tpu
 from tests.support.counting import in_new_python
 from tests.support.keras_models import (
     ON_JAX,
@@ -72,7 +72,7 @@ def test_epochs_of_a_fixed_length_go_on_through_the_data():
 
 
 def test_quick_steps_are_joined_with_the_same_result(monkeypatch):
-    monkeypatch.setattr("dlnb.tpu.pace.Pace.steps", lambda *_: 5)
+    monkeypatch.setattr("dlnb.tpu.training.steps_per_call.Pace.steps", lambda *_: 5)
     converted, _ = assert_as_one_device(mlp, replicas=1, batch_size=16)
     assert any(program.loops for program in converted._runner._programs.values())
 
@@ -137,7 +137,7 @@ def test_a_tpu_that_the_backend_cannot_use_is_an_error(tmp_path, monkeypatch):
     (device := tmp_path / "sys/bus/pci/devices/0000:00:04.0").mkdir(parents=True)
     (device / "vendor").write_text("0x1ae0\n")
     (device / "device").write_text("0x006f\n")
-    monkeypatch.setattr(attached, "ROOT", tmp_path)
+    monkeypatch.setattr(local_tpu, "ROOT", tmp_path)
     with pytest.raises(RuntimeError, match="JAX_PLATFORMS is cpu" if ON_JAX else "tensorflow-tpu"):
         dlnb.tpu.convert(mlp())
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from dlnb.tpu import compiler
+from dlnb.tpu.compiler import client
 
 HERE = Path(__file__).parent
 
 
 def test_libtpu_is_there_to_be_tested():
     """The cases' own skips would go unseen, in their processes."""
-    if lack := compiler.absence():
+    if lack := client.absence():
         pytest.skip(f"NO TPU VERDICT IS TESTED. {lack}")
     assert importlib.metadata.version("libtpu")
 

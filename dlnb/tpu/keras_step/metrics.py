@@ -10,20 +10,20 @@ from keras.src.backend.common.masking import get_keras_mask
 from keras.src.metrics.iou_metrics import _IoUBase
 from keras.src.trainers.compile_utils import CompileMetrics, MetricsList
 
-from dlnb.tpu import losses, models, twin
-from dlnb.tpu.patches import Patches
-from dlnb.tpu.rows import Rows, current, seeing
+from dlnb.tpu.keras_step import accept_model, losses, state_copy
+from dlnb.tpu.keras_step.padding import Rows, current, seeing
+from dlnb.tpu.keras_step.patches import Patches
 
 
 def install(patches: Patches, model: Any) -> None:
     trackers = {id(each) for each in [model._loss_tracker, *getattr(model._compile_loss, "metrics", ())]}
-    for metric in twin.parts(model, keras.Metric):
+    for metric in state_copy.parts(model, keras.Metric):
         if not isinstance(metric, CompileMetrics | MetricsList):
             update = _track if id(metric) in trackers or type(metric) is keras.metrics.Mean else _update
             patches.put(metric, "update_state", functools.partial(_either, update, metric, metric.update_state))
-    if models.overrides(model, "compute_metrics"):
+    if accept_model.overrides(model, "compute_metrics"):
         patches.put(model, "compute_metrics", functools.partial(_on_the_whole_batch, model.compute_metrics))
-    for layer in models.layers(model)[1:]:
+    for layer in accept_model.layers(model)[1:]:
         if layer._metrics and not isinstance(layer, keras.Model):
             patches.put(layer, "call", functools.partial(_with_own_metrics, layer, layer.call))
 
@@ -48,7 +48,7 @@ def _track(metric: Any, plain: Any, rows: Rows, values: Any, sample_weight: Any 
 
 def _update(metric: Any, plain: Any, rows: Rows, *args: Any, **keywords: Any) -> Any:
     given = inspect.signature(plain).bind(*args, **keywords).arguments
-    weight = _weight(metric, rows, given) if models.is_keras(metric) and "y_pred" in given else None
+    weight = _weight(metric, rows, given) if accept_model.is_keras(metric) and "y_pred" in given else None
     if weight is None:
         rows.refuse_padding(f"the metric {metric.name}")
         args, keywords = rows.gathered((args, keywords))[1]

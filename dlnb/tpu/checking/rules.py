@@ -8,12 +8,12 @@ from typing import Any
 import keras
 
 from dlnb.core.units import format_size, plural
-from dlnb.tpu import hosted, models
-from dlnb.tpu.backend import Operation
-from dlnb.tpu.compiler import Answer
+from dlnb.tpu.backends.interface import Operation
+from dlnb.tpu.checking.layer_calls import Call, Survey
+from dlnb.tpu.compiler.client import Answer
+from dlnb.tpu.compiler.targets import Target
+from dlnb.tpu.keras_step import accept_model, host_layers
 from dlnb.tpu.report import Finding
-from dlnb.tpu.survey import Call, Survey
-from dlnb.tpu.targets import Target
 
 _LANES = 128
 _ADVICE = {
@@ -45,14 +45,14 @@ def in_graph(operations: Iterable[Operation], survey: Survey, model: Any) -> Ite
 
 
 def in_settings(model: Any, moved: list[Any]) -> Iterator[Finding]:
-    inside = {id(each) for layer in moved if isinstance(layer, keras.Layer) for each in models.layers(layer)}
+    inside = {id(each) for layer in moved if isinstance(layer, keras.Layer) for each in accept_model.layers(layer)}
     for layer in moved:
         advice = "Nothing to change: the converted model runs it in the input pipeline."
         yield finding("host-op", layer, "can't run on a TPU, and was left out of the step", advice)
-    for layer in models.layers(model)[1:]:
+    for layer in accept_model.layers(model)[1:]:
         if layer.compute_dtype == "float64" and not layer._layers:
             yield finding("float64", layer, "has the dtype float64")
-        if isinstance(layer, hosted.TABLES) and id(layer) not in inside:
+        if isinstance(layer, host_layers.TABLES) and id(layer) not in inside:
             advice = "Put it before every layer that has weights, in the outermost model, or into the dataset's map."
             yield finding("host-op", layer, "works on strings or tables in the middle of the model", advice)
         if isinstance(layer, keras.layers.TextVectorization):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import keras
 
-from dlnb.tpu.attached import Attached
-from dlnb.tpu.rows import Limits
-from dlnb.tpu.step import Step
+from dlnb.tpu.compiler.local_tpu import Attached
+from dlnb.tpu.keras_step.padding import Limits
+from dlnb.tpu.keras_step.step import Step
 
 
 @dataclass

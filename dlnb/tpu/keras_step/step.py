@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import tree
 
-from dlnb.tpu import hosted, losses, metrics, models, precision
-from dlnb.tpu.patches import Patches
-from dlnb.tpu.rows import Limits
+from dlnb.tpu.keras_step import accept_model, host_layers, losses, metrics, precision
+from dlnb.tpu.keras_step.padding import Limits
+from dlnb.tpu.keras_step.patches import Patches
 
 
 class Step:
@@ -18,8 +18,8 @@ class Step:
 
     def __init__(self, model: Any, mixed: bool) -> None:
         self.model, self._mixed = model, mixed
-        self.host = hosted.split(model)
-        self.is_stateful = any(getattr(layer, "stateful", False) for layer in models.layers(model))
+        self.host = host_layers.split(model)
+        self.is_stateful = any(getattr(layer, "stateful", False) for layer in accept_model.layers(model))
         vars(model)["built"] = True  # One with a train_step and no call never says so.
 
     def prepare(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -42,7 +42,7 @@ class Step:
     def traced(self, kind: str) -> Iterator[tuple[Patches, Limits]]:
         """`kind` is train, test or predict."""
         limits = Limits()
-        if kind != "predict" and models.overrides(self.model, f"{kind}_step"):
+        if kind != "predict" and accept_model.overrides(self.model, f"{kind}_step"):
             limits.no_padding = limits.assumed_mean = f"the model's own {kind}_step"
         with self.rewired() as patches:
             if kind != "predict":
@@ -55,11 +55,11 @@ class Step:
         model = self.model
         judges = [each.loss for each in getattr(model._compile_loss, "_flat_losses", None) or ()]
         judges += model._compile_metrics.metrics if model._compile_metrics else []
-        graphs = filter(None, map(hosted.graph, models.layers(model)))
-        steps = [node.operation for graph in graphs for node in hosted.nodes(graph)]
+        graphs = filter(None, map(host_layers.graph, accept_model.layers(model)))
+        steps = [node.operation for graph in graphs for node in host_layers.nodes(graph)]
         return not all(map(losses.is_rowwise, judges)) or not all(
-            models.is_keras(each) and isinstance(each, keras.Layer) and not isinstance(each, keras.layers.Lambda)
-            for each in [*models.layers(model), *steps]
+            accept_model.is_keras(each) and isinstance(each, keras.Layer) and not isinstance(each, keras.layers.Lambda)
+            for each in [*accept_model.layers(model), *steps]
         )
 
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlnb.tpu import targets
+from dlnb.tpu.compiler import targets
 
 ROOT = Path("/")
 # With these, libtpu doesn't ask the cloud's metadata address.

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dlnb.tpu.backend import Operation, Traced, slots
-from dlnb.tpu.rows import Rows, seeing
-from dlnb.tpu.step import Step, leaves, packed
-from dlnb.tpu.strategy import devices, filled, specs
+from dlnb.tpu.backends.interface import Operation, Traced, slots
+from dlnb.tpu.backends.tf_replicas import devices, filled, specs
+from dlnb.tpu.keras_step.padding import Rows, seeing
+from dlnb.tpu.keras_step.step import Step, leaves, packed
 
 __all__ = ["devices", "scope", "trace", "trace_layer"]
 _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")

@@ -12,9 +12,9 @@ from keras.src.utils.python_utils import is_default, pythonify_logs
 
 from dlnb.core import broadcast, events
 from dlnb.core.errors import BadValue
-from dlnb.tpu.feed import Feed
-from dlnb.tpu.runner import Runner
-from dlnb.tpu.step import mapped
+from dlnb.tpu.keras_step.batches import Feed
+from dlnb.tpu.keras_step.step import mapped
+from dlnb.tpu.training.runner import Runner
 
 _EVERY = 0.05  # Seconds between two readings of the loss, each of which waits for the device.
 

@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
-from dlnb.tpu import attached
-from dlnb.tpu.install import INSTALL
+from dlnb.tpu.compiler import local_tpu
+from dlnb.tpu.compiler.install import INSTALL
 
 OLDEST_KERAS = (3, 16)
 
@@ -21,7 +21,7 @@ def require() -> None:
 
 def keras() -> ModuleType:
     require()
-    attached.keep_libtpu_offline()
+    local_tpu.keep_libtpu_offline()
     try:
         module = importlib.import_module("keras")
     except ModuleNotFoundError as error:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
-from dlnb.tpu import models
-from dlnb.tpu.patches import Patches
-from dlnb.tpu.select import current_backend
+from dlnb.tpu.backends.select import current_backend
+from dlnb.tpu.keras_step import accept_model
+from dlnb.tpu.keras_step.patches import Patches
 
 
 class Call(NamedTuple):
@@ -36,8 +36,8 @@ class Survey:
         plain, names = keras.Layer.__call__, list[str]()
 
         def call(layer: Any, *args: Any, **keywords: Any) -> Any:
-            outer = names[-1] if names and models.is_keras(layer) else ""
-            is_whole = models.is_keras(layer) and not isinstance(layer, keras.Model)
+            outer = names[-1] if names and accept_model.is_keras(layer) else ""
+            is_whole = accept_model.is_keras(layer) and not isinstance(layer, keras.Model)
             names.append(outer or (layer.name if is_whole else ""))
             try:
                 outputs = self._within(layer, lambda: plain(layer, *args, **keywords))

@@ -13,10 +13,10 @@ from keras import ops
 
 from dlnb.core.errors import BadValue, Unusable
 from dlnb.core.interrupts import deferred
-from dlnb.tpu.attached import Attached
-from dlnb.tpu.backend import Compiled, Operation, Traced, slots
-from dlnb.tpu.rows import Limits, Rows, seeing
-from dlnb.tpu.step import Step, leaves, length, mapped, packed
+from dlnb.tpu.backends.interface import Compiled, Operation, Traced, slots
+from dlnb.tpu.compiler.local_tpu import Attached
+from dlnb.tpu.keras_step.padding import Limits, Rows, seeing
+from dlnb.tpu.keras_step.step import Step, leaves, length, mapped, packed
 
 scope = jax.named_scope
 

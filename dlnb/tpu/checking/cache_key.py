@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from dlnb.tpu import models
+from dlnb.tpu.keras_step import accept_model
 
 # State, caches, and records of other models that share a layer.
 _SKIPPED = {"_value", "_tracker", "history", "_inbound_nodes", "_outbound_nodes", "_compile_config", "_jax_state"}
@@ -55,7 +55,7 @@ def _inside(thing: Any) -> list[Any]:
         return [part for pair in thing.items() for part in pair]
     if isinstance(thing, list | tuple | set | frozenset):
         return list(thing)
-    if isinstance(thing, types.FunctionType | type) and models.is_keras(thing):
+    if isinstance(thing, types.FunctionType | type) and accept_model.is_keras(thing):
         cells = getattr(thing, "__closure__", None) or ()
         return [thing.__module__, thing.__qualname__, *(cell.cell_contents for cell in cells)]
     if isinstance(thing, types.ModuleType) and thing.__name__.startswith("keras."):
@@ -64,7 +64,7 @@ def _inside(thing: Any) -> list[Any]:
         return [thing.__func__, thing.__self__]
     if isinstance(thing, inspect.Signature | enum.Enum | types.EllipsisType | np.dtype):
         return [str(thing)]
-    if models.is_keras(type(thing)) and hasattr(thing, "__dict__"):
+    if accept_model.is_keras(type(thing)) and hasattr(thing, "__dict__"):
         pairs = vars(thing).items()
         return [part for pair in pairs if pair[0] not in _SKIPPED and not pair[0].startswith("_self_") for part in pair]
     if isinstance(thing, np.ndarray | np.generic) or ops.is_tensor(thing):

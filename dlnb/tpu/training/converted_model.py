@@ -14,26 +14,28 @@ from dlnb.core import events, files
 from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadValue, Busy, WriteFailed
 from dlnb.core.units import plural
-from dlnb.tpu import attached, feed, twin, view
-from dlnb.tpu.feed import Feed
-from dlnb.tpu.loops import Epochs, Loops
-from dlnb.tpu.runner import Runner
-from dlnb.tpu.select import current_backend
-from dlnb.tpu.step import Step
+from dlnb.tpu import view
+from dlnb.tpu.backends.select import current_backend
+from dlnb.tpu.compiler import local_tpu
+from dlnb.tpu.keras_step import batches, state_copy
+from dlnb.tpu.keras_step.batches import Feed
+from dlnb.tpu.keras_step.step import Step
+from dlnb.tpu.training.loops import Epochs, Loops
+from dlnb.tpu.training.runner import Runner
 
 
 class Converted:
     """A Keras model with weights and optimizer state of its own, replicated over `replicas` devices of `platform`."""
 
     def __init__(self, model: Any, replicas: int | None, mixed: bool) -> None:
-        self._devices = current_backend().devices(replicas, attached.find())
-        self._model, self._twin, self._mixed = model, twin.Twin(model), mixed
+        self._devices = current_backend().devices(replicas, local_tpu.find())
+        self._model, self._twin, self._mixed = model, state_copy.Twin(model), mixed
         self._notes = view.Notes()
         with self._twin.in_place():
             step = Step(model, mixed)
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
-            self._devices.place(twin.parts(model, keras.Variable))
+            self._devices.place(state_copy.parts(model, keras.Variable))
         self._runner: Runner | None = Runner(step, self._devices, self._notes.add)
 
     @property
@@ -70,7 +72,7 @@ class Converted:
         validation_batch_size = whole_or_none("validation_batch_size", validation_batch_size)
         data = (x, y, sample_weight)
         if validation_split and validation_data is None:
-            data, validation_data = feed.parted(data, validation_split)
+            data, validation_data = batches.parted(data, validation_split)
         training = Feed(data, batch_size, steps_per_epoch, shuffle=shuffle, class_weight=class_weight)
         validation = None
         if validation_data is not None:
@@ -141,7 +143,7 @@ class Converted:
             weights = [(each, ops.convert_to_numpy(each)) for each in model.variables]
             states = [
                 (each, list(each._trainable_variables), list(map(ops.convert_to_numpy, each.variables)))
-                for each in twin.parts(model, keras.Optimizer)
+                for each in state_copy.parts(model, keras.Optimizer)
                 if each.built
             ]
         for optimizer, trained, values in states:
@@ -156,7 +158,7 @@ class Converted:
         """Free the devices. The trained state moves to the host, where save and sync_to_cpu still find it."""
         if self._runner:
             with self._working():
-                self._devices.release(twin.parts(self._model, keras.Variable))
+                self._devices.release(state_copy.parts(self._model, keras.Variable))
             self._runner = None
 
     def __repr__(self) -> str:

@@ -18,13 +18,13 @@ from dlnb.core import files
 from dlnb.core.errors import Error
 from dlnb.core.home import state_folder
 from dlnb.machine import packages
-from dlnb.tpu import attached, install
-from dlnb.tpu.targets import Target
+from dlnb.tpu.compiler import install, local_tpu
+from dlnb.tpu.compiler.targets import Target
 
-_CHILD = Path(__file__).with_name("child.py")
+_CHILD = Path(__file__).with_name("server.py")
 _FORMAT, _KEPT = "dlnb compiler answer", 500
 _ENVIRONMENT = {
-    **attached.OFFLINE,
+    **local_tpu.OFFLINE,
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # It takes no device, so it needs no lock.
     "TPU_LOG_DIR": "disabled",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",

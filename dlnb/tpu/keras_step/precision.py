@@ -6,19 +6,19 @@ import keras
 from keras import ops, tree
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from dlnb.tpu import hosted, models
-from dlnb.tpu.patches import Patches
+from dlnb.tpu.keras_step import accept_model, host_layers
+from dlnb.tpu.keras_step.patches import Patches
 
 _PROBABILITIES = (keras.activations.softmax, keras.activations.sigmoid)
 
 
 def install(patches: Patches, model: Any) -> None:
     policy, kept, call = keras.DTypePolicy("mixed_bfloat16"), set(map(id, _kept(model))), model.call
-    for layer in models.layers(model):
-        if embeds := any(isinstance(each, keras.layers.Embedding) for each in models.layers(layer)[1:]):
+    for layer in accept_model.layers(model):
+        if embeds := any(isinstance(each, keras.layers.Embedding) for each in accept_model.layers(layer)[1:]):
             patches.put(layer, "_convert_input_args", False)  # bfloat16 would round ids that come as floats.
         is_exempt = id(layer) in kept or ".preprocessing." in layer.__module__
-        is_exempt = is_exempt or (isinstance(layer, keras.Model) and bool(embeds or hosted.graph(layer)))
+        is_exempt = is_exempt or (isinstance(layer, keras.Model) and bool(embeds or host_layers.graph(layer)))
         if layer.dtype_policy.name == "float32" and not is_exempt:
             patches.put(layer, "_dtype_policy", policy)
     patches.put(model, "call", lambda *args, **keywords: tree.map_structure(_wide, call(*args, **keywords)))
@@ -26,19 +26,19 @@ def install(patches: Patches, model: Any) -> None:
 
 def _kept(model: Any) -> list[Any]:
     """The last layers, and those before the first weights, where a float may be an index."""
-    graph = hosted.graph(model)
+    graph = host_layers.graph(model)
     if graph is None:
         return [layer for layer in model.layers if getattr(layer, "activation", None) in _PROBABILITIES]
     kept, raw, outputs = [], set(map(id, graph.inputs)), set(map(id, graph.outputs))
-    for node in hosted.nodes(graph):
+    for node in host_layers.nodes(graph):
         layer = node.operation
         is_first = all(id(each) in raw for each in node.input_tensors)
         if is_first and not getattr(layer, "weights", ()):
             raw.update(map(id, node.outputs))
-            kept += models.layers(layer) if isinstance(layer, keras.Layer) else []
-        elif is_first and hosted.graph(layer):
+            kept += accept_model.layers(layer) if isinstance(layer, keras.Layer) else []
+        elif is_first and host_layers.graph(layer):
             kept += _kept(layer)
-        elif is_first and not models.is_keras(layer) and not getattr(layer, "_layers", ()):
+        elif is_first and not accept_model.is_keras(layer) and not getattr(layer, "_layers", ()):
             kept.append(layer)
         elif any(id(each) in outputs for each in node.outputs):
             kept += _kept(layer) if isinstance(layer, keras.Model) else [layer]

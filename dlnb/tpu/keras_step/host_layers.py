@@ -9,8 +9,8 @@ import numpy as np
 from keras import ops, tree
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
 
-from dlnb.tpu import models
-from dlnb.tpu.patches import Patches
+from dlnb.tpu.keras_step import accept_model
+from dlnb.tpu.keras_step.patches import Patches
 
 _L = keras.layers
 TABLES = (_L.TextVectorization, IndexLookup, _L.Hashing, _L.HashedCrossing, keras.utils.FeatureSpace)
@@ -18,10 +18,12 @@ TABLES = (_L.TextVectorization, IndexLookup, _L.Hashing, _L.HashedCrossing, kera
 
 def graph(model: Any) -> Any:
     """The model as a Functional, or None if its own code calls its layers."""
-    found = models.functional(model)
+    found = accept_model.functional(model)
     return (
         found
-        if isinstance(model, keras.Model) and hasattr(found, "_nodes_by_depth") and not models.overrides(model, "call")
+        if isinstance(model, keras.Model)
+        and hasattr(found, "_nodes_by_depth")
+        and not accept_model.overrides(model, "call")
         else None
     )
 
@@ -146,7 +148,7 @@ class OfCode:
             return watch
 
         with Patches() as patches, contextlib.suppress(Exception):
-            for layer in models.layers(self._model):
+            for layer in accept_model.layers(self._model):
                 if isinstance(layer, TABLES):
                     patches.put(layer, "call", spy(layer, layer.call))
             self._model.call(tree.pack_sequence_as(x, flat))
@@ -154,14 +156,14 @@ class OfCode:
 
 
 def _needs_host(node: Any) -> bool:
-    inside = models.layers(node.operation) if isinstance(node.operation, keras.Layer) else []
+    inside = accept_model.layers(node.operation) if isinstance(node.operation, keras.Layer) else []
     on_text = any(each.dtype == "string" for each in [*node.input_tensors, *node.outputs])
     return on_text or any(isinstance(layer, TABLES) for layer in inside)
 
 
 def _is_fixed(operation: Any) -> bool:
     """It learns nothing, and does the same in training as afterwards."""
-    inside = models.layers(operation) if isinstance(operation, keras.Layer) else []
+    inside = accept_model.layers(operation) if isinstance(operation, keras.Layer) else []
     return not any(each._trainable_variables or each._seed_generators for each in inside)
 
 

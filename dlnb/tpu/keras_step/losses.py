@@ -11,9 +11,9 @@ from keras import ops, tree
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.losses import loss as reductions
 
-from dlnb.tpu import models
-from dlnb.tpu.patches import Patches
-from dlnb.tpu.rows import Rows, current, seeing
+from dlnb.tpu.keras_step import accept_model
+from dlnb.tpu.keras_step.padding import Rows, current, seeing
+from dlnb.tpu.keras_step.patches import Patches
 
 
 def install(patches: Patches, model: Any) -> None:
@@ -24,7 +24,7 @@ def install(patches: Patches, model: Any) -> None:
         with seeing(None):
             if rows and loss.reduction not in (None, "none"):
                 return _loss(loss, rows, y_true, y_pred, sample_weight)
-            if rows and not models.overrides(model, "train_step", "compute_loss"):
+            if rows and not accept_model.overrides(model, "train_step", "compute_loss"):
                 rows.limits.no_slices = f"the loss {loss.name}, which has no reduction,"
                 rows.refuse_padding(rows.limits.no_slices)
             return plain(loss, y_true, y_pred, sample_weight)
@@ -32,9 +32,9 @@ def install(patches: Patches, model: Any) -> None:
     patches.put(keras.Loss, "__call__", call)
     for name in ("scale_loss_for_distribution", "unscale_loss_for_distribution"):
         patches.put(reductions, name, lambda value: value)
-    if models.overrides(model, "compute_loss"):
+    if accept_model.overrides(model, "compute_loss"):
         patches.put(model, "compute_loss", functools.partial(_on_the_whole_batch, model.compute_loss))
-    for layer in models.layers(model):
+    for layer in accept_model.layers(model):
         patches.put(layer, "add_loss", functools.partial(_add_loss, layer, layer.add_loss))
         if isinstance(layer, keras.layers.BatchNormalization):
             patches.put(layer, "_moments", functools.partial(_moments, layer, layer._moments))
@@ -45,7 +45,7 @@ def is_rowwise(part: Any) -> bool:
     function = getattr(part, "fn", None) or getattr(part, "_fn", part)
     if isinstance(function, keras.Loss) or "circle" in str(getattr(function, "__name__", "")):
         return False
-    return models.is_keras(part) and models.is_keras(function)
+    return accept_model.is_keras(part) and accept_model.is_keras(function)
 
 
 def _loss(loss: Any, rows: Rows, y_true: Any, y_pred: Any, weight: Any, whole: bool = False) -> Any:

@@ -10,8 +10,8 @@ from keras import tree
 from keras.src.trainers import data_adapters
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.tpu import hosted
-from dlnb.tpu.step import leaves, length, mapped
+from dlnb.tpu.keras_step import host_layers
+from dlnb.tpu.keras_step.step import leaves, length, mapped
 
 
 class Feed:
@@ -22,7 +22,7 @@ class Feed:
         if _is_arrays(x):
             # The adapter takes no strings, so it gets their rows' numbers.
             flat = tree.flatten(x)
-            self._texts = {n: each for n, each in enumerate(flat) if each is not None and hosted.is_text(each)}
+            self._texts = {n: each for n, each in enumerate(flat) if each is not None and host_layers.is_text(each)}
             x = tree.pack_sequence_as(x, [np.arange(len(a)) if n in self._texts else a for n, a in enumerate(flat)])
         elif not hasattr(x, "__iter__") and not hasattr(x, "__getitem__"):
             raise BadType(f"`x` must be arrays, a dict of them or a tf.data.Dataset; got a {type(x).__name__}.")
@@ -79,7 +79,7 @@ def arrays(part: Any) -> Any:
     if not hasattr(part, "__array__"):
         return part
     array = np.asarray(part)
-    return array.astype("float32") if array.dtype == object and array.size and not hosted.is_text(array) else array
+    return array.astype("float32") if array.dtype == object and array.size and not host_layers.is_text(array) else array
 
 
 def parted(data: tuple[Any, Any, Any], share: float) -> tuple[Any, Any]:

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlnb.core.errors import Error
-from dlnb.tpu import compiler, fingerprint, hosted, models, rules, samples, search, twin, view
-from dlnb.tpu.compiler import Answer, Compiler
-from dlnb.tpu.patches import Patches
+from dlnb.tpu import view
+from dlnb.tpu.backends.select import current_backend
+from dlnb.tpu.checking import cache_key, input_shapes, rules
+from dlnb.tpu.checking.layer_calls import Survey
+from dlnb.tpu.compiler import batch_search, client
+from dlnb.tpu.compiler.client import Answer, Compiler
+from dlnb.tpu.compiler.targets import Target
+from dlnb.tpu.keras_step import accept_model, host_layers, state_copy
+from dlnb.tpu.keras_step.patches import Patches
+from dlnb.tpu.keras_step.step import Step
 from dlnb.tpu.report import Finding, Report, Reports
-from dlnb.tpu.select import current_backend
-from dlnb.tpu.step import Step
-from dlnb.tpu.survey import Survey
-from dlnb.tpu.targets import Target
 
 _SUSPECTS = 40  # Layers that are compiled alone, to find the one that the compiler refuses.
 _BLOCKING = ("host-op", "dynamic-shape")
@@ -44,10 +47,10 @@ class Attempt:
 def run(model: Any, request: Request, targets: list[Target], progress: Any) -> Reports:
     reports = Reports()
     with view.checking(model.name, progress) as shown, contextlib.closing(Compiler()) as asked:
-        check, mark = _Check(model, request, asked, shown.doing), fingerprint.of(model)
-        shapes = None if request.sample is None else samples.signature(model, request.sample)
+        check, mark = _Check(model, request, asked, shown.doing), cache_key.of(model)
+        shapes = None if request.sample is None else input_shapes.signature(model, request.sample)
         for target in targets:
-            key = (mark, shapes, target, request.rows, request.mixed, request.largest, compiler.absence())
+            key = (mark, shapes, target, request.rows, request.mixed, request.largest, client.absence())
             known = _recent.setdefault(model, {})
             report = known.get(key) or check.report(target)
             if mark and report.compiles is not None:
@@ -60,11 +63,11 @@ def run(model: Any, request: Request, targets: list[Target], progress: Any) -> R
 class _Check:
     def __init__(self, model: Any, request: Request, asked: Compiler, doing: Callable[[str], None]) -> None:
         self._model, self._request, self._compiler, self._doing = model, request, asked, doing
-        self._twin: twin.Twin | None = None
+        self._twin: state_copy.Twin | None = None
         self._attempts: dict[int, Attempt] = {}
 
     def report(self, target: Target) -> Report:
-        is_first, self._twin = self._twin is None, self._twin or twin.Twin(self._model)
+        is_first, self._twin = self._twin is None, self._twin or state_copy.Twin(self._model)
         with self._twin.in_place():
             if is_first:  # The attempts are shared, and so is what they found out about the host's layers.
                 self._step = Step(self._model, self._request.mixed)
@@ -78,11 +81,11 @@ class _Check:
         found = [*attempt.findings, *rules.in_settings(model, self._step.host.layers), *self._unsized()]
         advice = [*rules.uneven(rows, target), *rules.padding(attempt.survey.calls, target, rows)]
         facts: dict[str, Any]
-        if isinstance(attempt.error, samples.Unsized):
+        if isinstance(attempt.error, input_shapes.Unsized):
             facts = {"reason": "The input has no fixed size to compile for."}
         elif attempt.error:
             facts = {"compiles": False}
-        elif reason := compiler.absence():
+        elif reason := client.absence():
             facts = {"reason": reason}
         else:
             answer = self._ask(size, target)
@@ -94,7 +97,7 @@ class _Check:
                 culprit = attempt.survey.maker(answer.error) or self._culprit(attempt.survey, target)
                 found.insert(0, rules.finding("unsupported", culprit, what))
             if self._request.largest and facts.get("fits") is not None:
-                facts["largest_batch"] = search.largest(lambda size: self._need(size, target), size, target)
+                facts["largest_batch"] = batch_search.largest(lambda size: self._need(size, target), size, target)
         unique: dict[Any, Finding] = {}
         for each in [*found, *advice]:
             unique.setdefault((each.kind, each.layer), each)
@@ -108,12 +111,12 @@ class _Check:
         try:
             with Patches() as patches:
                 attempt.survey.install(patches, self._model)
-                batch = samples.shaped(samples.batch(self._step, self._request.sample), size)
+                batch = input_shapes.shaped(input_shapes.batch(self._step, self._request.sample), size)
                 self._step.build(batch)
                 attempt.survey.calls.clear()
                 attempt.survey.raised = None
                 traced = current_backend().trace(self._step, batch)
-        except samples.Unsized as error:
+        except input_shapes.Unsized as error:
             attempt.error = error
             return attempt
         except Error:
@@ -135,20 +138,20 @@ class _Check:
     def _untraceable(self, survey: Survey, error: Exception) -> list[Finding]:
         """A batch that doesn't suit the model, or a fault of ours, says nothing about TPUs."""
         model, part = self._model, survey.raised
-        if isinstance(part, hosted.TABLES):
+        if isinstance(part, host_layers.TABLES):
             return []
-        in_model = part or models.overrides(model, "call", "train_step", "compute_loss", "compute_metrics")
+        in_model = part or accept_model.overrides(model, "call", "train_step", "compute_loss", "compute_metrics")
         if not in_model and (self._request.sample is None or not isinstance(error, ValueError)):
             raise error
         found = rules.raised(error, part or model)
-        own_targets = models.overrides(model, "train_step", "compute_loss")
-        is_guessed = self._request.sample is None and (own_targets or not hosted.graph(model))
+        own_targets = accept_model.overrides(model, "train_step", "compute_loss")
+        is_guessed = self._request.sample is None and (own_targets or not host_layers.graph(model))
         if found.kind == "unsupported" and (isinstance(part, str) or is_guessed or not _code(part or model)):
-            raise samples.unsuited(model, self._request.sample is not None, found.evidence) from None
+            raise input_shapes.unsuited(model, self._request.sample is not None, found.evidence) from None
         return [found]
 
     def _unsized(self) -> list[Finding]:
-        return [rules.unsized(*each) for each in samples.unsized(self._model)]
+        return [rules.unsized(*each) for each in input_shapes.unsized(self._model)]
 
     def _ask(self, size: int, target: Target) -> Answer:
         attempt = self._attempt(size)
@@ -185,7 +188,7 @@ class _Check:
 
 def _code(layer: Any) -> int:
     """0 for Keras's own."""
-    return id(layer) if not models.is_keras(layer) or hasattr(layer, "_function") else 0
+    return id(layer) if not accept_model.is_keras(layer) or hasattr(layer, "_function") else 0
 
 
 def _facts(answer: Answer, target: Target) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import numpy as np
 from keras import ops, tree
 
 from dlnb.core.errors import BadValue
-from dlnb.tpu import hosted, models, twin
-from dlnb.tpu.backend import Compiled, Devices
-from dlnb.tpu.feed import Feed
-from dlnb.tpu.pace import Pace
-from dlnb.tpu.step import Step, leaves, length, mapped, padded
+from dlnb.tpu.backends.interface import Compiled, Devices
+from dlnb.tpu.keras_step import accept_model, host_layers, state_copy
+from dlnb.tpu.keras_step.batches import Feed
+from dlnb.tpu.keras_step.step import Step, leaves, length, mapped, padded
+from dlnb.tpu.training.steps_per_call import Pace
 
 
 class Job(NamedTuple):
@@ -96,7 +96,7 @@ class Runner:
         shapes = tuple(None if each is None else (each.shape, each.dtype) for each in tree.flatten(batch))
         key = (kind, split, len(batch), tuple(batch[0]) if isinstance(batch[0], dict) else (), shapes)
         if key not in self._programs:
-            if any(map(hosted.is_text, leaves(batch))):
+            if any(map(host_layers.is_text, leaves(batch))):
                 raise BadValue(
                     "Strings would reach the device. Give them straight to a TextVectorization or a StringLookup at "
                     "the start of the model, or turn them into numbers in the dataset."
@@ -141,8 +141,8 @@ class Runner:
     def _rehearse(self, program: Program, batch: Any, real: Any) -> tuple[list[Any], bool]:
         """A step that is undone: its outputs, and whether it changed the state of a layer of the user's."""
         model = self._step.model
-        variables = twin.parts(model, keras.Variable)
-        theirs = [layer for layer in models.layers(model) if not models.is_keras(layer)]
+        variables = state_copy.parts(model, keras.Variable)
+        theirs = [layer for layer in accept_model.layers(model) if not accept_model.is_keras(layer)]
         state = [each for layer in theirs for each in layer._non_trainable_variables]
         saved, before = (list(map(ops.convert_to_numpy, each)) for each in (variables, state))
         try:

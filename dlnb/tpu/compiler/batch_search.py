@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dlnb.tpu.targets import Target
+from dlnb.tpu.compiler.targets import Target
 
 _TRIES = 9
 _CLOSE = 1.07

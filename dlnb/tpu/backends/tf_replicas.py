@@ -16,12 +16,12 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from tensorflow.python.eager import context
 
 from dlnb.core.errors import BadValue, Unusable
-from dlnb.tpu import models, twin
-from dlnb.tpu.attached import Attached
-from dlnb.tpu.backend import Compiled
-from dlnb.tpu.patches import Patches
-from dlnb.tpu.rows import Rows, seeing
-from dlnb.tpu.step import Step, leaves, length, mapped, packed
+from dlnb.tpu.backends.interface import Compiled
+from dlnb.tpu.compiler.local_tpu import Attached
+from dlnb.tpu.keras_step import accept_model, state_copy
+from dlnb.tpu.keras_step.padding import Rows, seeing
+from dlnb.tpu.keras_step.patches import Patches
+from dlnb.tpu.keras_step.step import Step, leaves, length, mapped, packed
 
 # Keras's own versions of these add the replicas' gradients up, and only after clipping each.
 _ON_ONE_DEVICE = ("_backend_update_step", "_apply_weight_decay", "_backend_increment_gradient_accumulators")
@@ -70,7 +70,7 @@ class Replicas:
     @_quietly()
     def compile(self, step: Step, kind: str, batch: Any, split: bool) -> Compiled:
         model, strategy = step.model, self._strategy
-        self.place(twin.parts(model, keras.Variable))
+        self.place(state_copy.parts(model, keras.Variable))
         count = self.count if split else 1
 
         def replica(inputs: Any) -> Any:
@@ -104,11 +104,13 @@ class Replicas:
 
         signature = [tf.TensorSpec([length(batch)]), *specs(batch)]
         with step.traced(kind) as (patches, limits):
-            for optimizer in twin.parts(model, keras.Optimizer):
+            for optimizer in state_copy.parts(model, keras.Optimizer):
                 self._adapt(patches, optimizer, model)
             # TPUStrategy compiles by itself. MirroredStrategy's sums can't be inside a compiled function.
             alone = (
-                self.platform != "tpu" and self.count == 1 and all(each.supports_jit for each in models.layers(model))
+                self.platform != "tpu"
+                and self.count == 1
+                and all(each.supports_jit for each in accept_model.layers(model))
             )
             function = tf.function(everywhere, autograph=False, jit_compile=alone)
             one = function.get_concrete_function(*signature)
@@ -132,7 +134,7 @@ class Replicas:
         patches.put(optimizer, "_var_key", lambda variable: self._keys.get(id(variable)) or own_key(variable))
         vars(optimizer)["_distribution_strategy"] = self._strategy  # Also between steps, as for its moving averages.
         for name in _ON_ONE_DEVICE:
-            if models.is_keras(getattr(optimizer, name)):
+            if accept_model.is_keras(getattr(optimizer, name)):
                 patches.put(optimizer, name, getattr(BaseOptimizer, name).__get__(optimizer))
 
         def averaged(gradients: Iterable[Any], trainable_variables: Any = None) -> Any:
@@ -150,7 +152,7 @@ class Replicas:
 
 class _Peers:
     def __init__(self, model: Any, count: int) -> None:
-        self.count, self._layers = count, models.layers(model)
+        self.count, self._layers = count, accept_model.layers(model)
 
     def sum(self, tensor: Any) -> Any:
         return self._meet(lambda replica: replica.all_reduce("SUM", tensor))

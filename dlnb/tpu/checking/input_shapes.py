@@ -8,8 +8,8 @@ from keras import tree
 from keras.src.backend import compute_output_spec
 
 from dlnb.core.errors import BadValue
-from dlnb.tpu import feed, hosted, models
-from dlnb.tpu.step import Step, mapped
+from dlnb.tpu.keras_step import accept_model, batches, host_layers
+from dlnb.tpu.keras_step.step import Step, mapped
 
 _PASS = "Pass `sample` with a few rows, as (x, y)."
 
@@ -31,7 +31,7 @@ def batch(step: Step, sample: Any) -> tuple[Any, ...]:
 
 def shaped(given: Any, rows: int) -> Any:
     def spec(array: Any) -> Any:
-        return keras.KerasTensor((rows, *array.shape[1:]), "string" if hosted.is_text(array) else array.dtype.name)
+        return keras.KerasTensor((rows, *array.shape[1:]), "string" if host_layers.is_text(array) else array.dtype.name)
 
     return mapped(spec, given)
 
@@ -42,7 +42,7 @@ def _first(model: Any, sample: Any) -> tuple[Any, ...]:
         raise BadValue(
             f"`sample` is x, (x, y) or a dataset; got a tuple of {len(parts)}. Put several inputs in a list."
         )
-    for first in feed.Feed(keras.utils.unpack_x_y_sample_weight(parts), None, None).epoch():
+    for first in batches.Feed(keras.utils.unpack_x_y_sample_weight(parts), None, None).epoch():
         return first
     raise BadValue("`sample` has no rows.")
 
@@ -53,14 +53,14 @@ def _inputs(model: Any) -> Any:
             raise Unsized
         return np.full((2, *shape[1:]), "a" if dtype == "string" else 0, object if dtype == "string" else dtype)
 
-    functional = models.functional(model)
+    functional = accept_model.functional(model)
     if hasattr(functional, "_inputs_struct"):
         return tree.map_structure(lambda x: make(x.shape, x.dtype), functional._inputs_struct)
     shapes = list((model._build_shapes_dict or {}).values())
     if (
         len(shapes) != 1
         or shapes[0] is None
-        or any(isinstance(each, hosted.TABLES) for each in model._flatten_layers())
+        or any(isinstance(each, host_layers.TABLES) for each in model._flatten_layers())
     ):
         raise unsuited(model, False)
 
@@ -96,11 +96,13 @@ def _targets(model: Any, outputs: Any) -> Any:
 def signature(model: Any, sample: Any) -> str:
     """All of a sample that a check depends on. Texts decide how long their tokens are."""
     first = _first(model, sample)
-    return str(mapped(lambda each: str(each.tolist() if hosted.is_text(each) else (each.shape[1:], each.dtype)), first))
+    return str(
+        mapped(lambda each: str(each.tolist() if host_layers.is_text(each) else (each.shape[1:], each.dtype)), first)
+    )
 
 
 def unsized(model: Any) -> list[tuple[str, tuple[Any, ...]]]:
-    functional = models.functional(model)
+    functional = accept_model.functional(model)
     inputs = tree.flatten(functional._inputs_struct) if hasattr(functional, "_inputs_struct") else []
     return [(each._keras_history[0].name, each.shape) for each in inputs if None in each.shape[1:]]
 

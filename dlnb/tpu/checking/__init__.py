@@ -1,0 +1,1 @@
+"""`check`: whether a model compiles for a TPU, and fits."""

@@ -1,0 +1,1 @@
+"""Keras's own training step, with the static shapes that a TPU needs."""

@@ -1,0 +1,1 @@
+"""`convert`: a model that trains on TPU devices."""
