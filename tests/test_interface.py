@@ -19,7 +19,7 @@ from dlnb.profiler.recording import Recording
 from dlnb.tpu import report
 from dlnb.tpu.magic import TPU
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.job import Job
+from dlnb.workers.jobs.job import Job
 from dlnb.workers.magic import EC2, REMOTE
 from tests.support import kernel as kernels
 from tests.support.plain import batches, fit, mlp

@@ -17,7 +17,7 @@ from dlnb.workers.magic import EC2
 
 if TYPE_CHECKING:
     from dlnb.workers.cluster import Cluster
-    from dlnb.workers.job import Job
+    from dlnb.workers.jobs.job import Job
 
 Options = argparse.Namespace
 _FLAGS = {flag.keyword: flag for flag in EC2.flags if flag.keyword not in ("env", "out", "fetch")}
@@ -93,17 +93,18 @@ def _variable(text: str) -> tuple[str, str]:
 
 def _attach(name: str) -> "Cluster":
     """Unlike dlnb.workers.attach, this starts no stopped worker. A fetch does that when it needs one."""
-    from dlnb.workers import listing, view
+    from dlnb.workers import view
+    from dlnb.workers.launch import find_clusters
 
     with view.showing() as emit:
-        return listing.attach(name, emit)
+        return find_clusters.attach(name, emit)
 
 
 def _list(options: Options) -> None:
     if not options.cluster:
-        from dlnb.workers import listing
+        from dlnb.workers.launch import find_clusters
 
-        print(listing.shown(options.profile, options.region))
+        print(find_clusters.shown(options.profile, options.region))
         return
     cluster = _attach(options.cluster)
     if cluster._ended:
@@ -137,11 +138,11 @@ def _places(texts: list[str] | None) -> list[Any]:
 
 
 def _job(options: Options) -> "Job":
-    from dlnb.workers import records
     from dlnb.workers.cluster import cluster_of, from_archive
+    from dlnb.workers.state import cluster_record
 
     # A job whose results are on this machine answers without AWS being asked.
-    record = records.named(options.cluster)
+    record = cluster_record.named(options.cluster)
     cluster = cluster_of(record) if record else from_archive(options.cluster) or _attach(options.cluster)
     jobs = cluster.jobs()
     found = [job for job in jobs if options.job in (None, job._number)]
@@ -164,18 +165,19 @@ def _cancel(options: Options) -> None:
 
 
 def _terminate(options: Options) -> None:
-    from dlnb.workers import listing, view
+    from dlnb.workers import view
+    from dlnb.workers.launch import find_clusters
 
     with view.showing() as emit:
-        cluster = listing.named(options.cluster, emit, options.profile, options.region)
+        cluster = find_clusters.named(options.cluster, emit, options.profile, options.region)
     cluster.terminate(fetch=not options.no_fetch)
     print(f"{cluster.name} is terminated.")
 
 
 def _worker(options: Options) -> None:
-    from dlnb.workers import hosts
+    from dlnb.workers.transport import ssh_command
 
-    hosts.require()
+    ssh_command.require()
     from dlnb.workers.agent import daemon
 
     daemon.serve_in_front(options.folder)

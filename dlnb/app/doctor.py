@@ -24,7 +24,7 @@ from dlnb.pipeline import distributed
 from dlnb.tpu.compiler import client, local_tpu
 from dlnb.tpu.keras_step import accept_model
 from dlnb.ui import markup, surfaces
-from dlnb.workers import hosts
+from dlnb.workers.transport import ssh_command
 
 _REBUILD = "This install was made without Node. Install Node 20.19 or newer, and install dlnb again."
 
@@ -93,9 +93,9 @@ def _tpu() -> Iterator[Check]:
 
 def _workers() -> Iterator[Check]:
     try:
-        hosts.require()
+        ssh_command.require()
         yield Check(True, "%%remote", "dlnb.workers.local(2) gives two workers on this machine.")
-        hosts.require("ssh", "ssh-keygen")
+        ssh_command.require("ssh", "ssh-keygen")
     except Error as error:
         yield Check(False, "%ec2, %%remote" if sys.platform == "win32" else "%ec2", str(error))
         return

@@ -7,12 +7,14 @@ from typing import Any
 
 from dlnb.core.checks import whole
 from dlnb.core.errors import BadValue
-from dlnb.workers import hosts as addresses
-from dlnb.workers import launching, listing, records, view
+from dlnb.workers import view
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.setup import Wishes
+from dlnb.workers.install.worker_setup import Wishes
+from dlnb.workers.launch import any_cluster, find_clusters
+from dlnb.workers.state import cluster_record
+from dlnb.workers.transport import ssh_command as addresses
 
-_IDLE, _MAX_TIME = records.Unsaid("30m"), records.Unsaid("8h")
+_IDLE, _MAX_TIME = cluster_record.Unsaid("30m"), cluster_record.Unsaid("8h")
 
 
 def local(
@@ -23,8 +25,8 @@ def local(
     with view.showing() as emit:
         addresses.require()
         count = whole("count", count)
-        name = records.check_name(f"local-{count}" if name is None else name)
-        return launching.on_hosts(name, "local", [""] * count, Wishes.of(requirements, env), emit)
+        name = cluster_record.check_name(f"local-{count}" if name is None else name)
+        return any_cluster.on_hosts(name, "local", [""] * count, Wishes.of(requirements, env), emit)
 
 
 def ssh(
@@ -44,7 +46,7 @@ def ssh(
         if name is None:
             first = re.sub(r"[^A-Za-z0-9.]+", "-", listed[0].rpartition("@")[2]).strip("-.")[:40]
             name = f"ssh-{first}-{hashlib.sha256(repr(listed).encode()).hexdigest()[:4]}"
-        return launching.on_hosts(records.check_name(name), "ssh", listed, Wishes.of(requirements, env), emit)
+        return any_cluster.on_hosts(cluster_record.check_name(name), "ssh", listed, Wishes.of(requirements, env), emit)
 
 
 def ec2(
@@ -75,10 +77,11 @@ def ec2(
     """
     given = dict(locals())
     __tracebackhide__ = True
-    from dlnb.workers.aws import launch, request
+    from dlnb.workers.aws import request
+    from dlnb.workers.launch import ec2_launch
 
     with view.showing() as emit:
-        return launch.launch(request.of(given), Wishes.of(requirements, env), emit)
+        return ec2_launch.launch(request.of(given), Wishes.of(requirements, env), emit)
 
 
 def attach(name: str) -> Cluster:
@@ -89,7 +92,7 @@ def attach(name: str) -> Cluster:
     """
     __tracebackhide__ = True
     with view.showing() as emit:
-        return listing.attach(name, emit, start=True)
+        return find_clusters.attach(name, emit, start=True)
 
 
 def clusters() -> list[Cluster]:
@@ -98,4 +101,4 @@ def clusters() -> list[Cluster]:
     A stopped worker that is known to hold no results is terminated.
     """
     __tracebackhide__ = True
-    return listing.shown()
+    return find_clusters.shown()

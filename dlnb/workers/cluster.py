@@ -12,18 +12,24 @@ from typing import Any, Self
 
 from dlnb.core.errors import BadType, BadValue, Busy, Error, Missing, Unusable
 from dlnb.core.events import Noted
-from dlnb.workers import archive, fetching, layout, parcel, queueing, setup, transfers, view
-from dlnb.workers.calls import Call
-from dlnb.workers.condition import Condition, condition_of
-from dlnb.workers.crew import Crew
-from dlnb.workers.events import Emit, Stage, ignore
-from dlnb.workers.job import Job
-from dlnb.workers.module_state.changes import Tracker
+from dlnb.workers import view
+from dlnb.workers.calls import payload, rank_layout
+from dlnb.workers.calls.module_state.changes import Tracker
+from dlnb.workers.calls.rank_processes import Crew
+from dlnb.workers.calls.run_call import Call
+from dlnb.workers.cluster_status import Condition, condition_of
+from dlnb.workers.install import worker_setup
+from dlnb.workers.jobs import enqueue
+from dlnb.workers.jobs.job import Job
+from dlnb.workers.protocol.events import Emit, Stage, ignore
+from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.provider import Provider
-from dlnb.workers.records import Record
-from dlnb.workers.rounds import Round
-from dlnb.workers.statuses import ENDED
-from dlnb.workers.worker import Worker
+from dlnb.workers.results import fetch_results
+from dlnb.workers.state import job_archive
+from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.transport import transfers
+from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.worker import Worker
 
 _open: weakref.WeakValueDictionary[Path, "Cluster"] = weakref.WeakValueDictionary()
 
@@ -42,7 +48,7 @@ def cluster_of(record: Record) -> "Cluster":
 
 def from_archive(name: str) -> "Cluster | None":
     """The latest cluster of this name that has ended, if any of its jobs is kept on this machine."""
-    record = archive.named(name)
+    record = job_archive.named(name)
     if record is None or record.is_kept:
         return None
     cluster = Cluster(record)
@@ -61,7 +67,7 @@ class Cluster:
         self._record, self._provider = record, provider_of(record)
         self._known: list[Worker] = []
         self._jobs: dict[int, Job] = {}
-        self._layouts: dict[tuple[int, ...], layout.Layout] = {}
+        self._layouts: dict[tuple[int, ...], rank_layout.Layout] = {}
         self._modules = Tracker(training=False)  # What the warm processes have been given.
         self._calling = threading.Lock()
         self._launching = self._ended = False
@@ -109,12 +115,12 @@ class Cluster:
             raise Busy(f"Another thread's call is running on {self.name}. Wait for it, or use submit, which queues.")
         try:
             emit(Stage(f"Running on {self.name}", prints=True))
-            sizes = tuple(layout.counts(workers, per_gpu))
+            sizes = tuple(rank_layout.counts(workers, per_gpu))
             if sizes not in self._layouts:
                 ports = Round(workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 1))
-                self._layouts[sizes] = layout.arrange(workers, sizes, ports)
+                self._layouts[sizes] = rank_layout.arrange(workers, sizes, ports)
             with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-                packed = parcel.pack(function, args, Path(scratch), imports, self._modules)
+                packed = payload.pack(function, args, Path(scratch), imports, self._modules)
                 with self._provider.expect_results(workers, emit):
                     return Call(workers, self._layouts[sizes], packed, Path(scratch, "results"), emit).run()
         except (Error, KeyboardInterrupt):
@@ -139,14 +145,14 @@ class Cluster:
         job's working folder. `requirements` is a list or a file. A failed job starts again up to `retries` times.
         """
         __tracebackhide__ = True
-        request = queueing.Request(function_or_script, args, requirements, inputs, outputs, retries, per_gpu)
+        request = enqueue.Request(function_or_script, args, requirements, inputs, outputs, retries, per_gpu)
         with view.showing() as emit:
             workers = self._ready(emit, callable(function_or_script))
-            return self._job(queueing.submit(workers, self._provider, request, emit))
+            return self._job(enqueue.submit(workers, self._provider, request, emit))
 
     def jobs(self) -> list[Job]:
         """All that were submitted, from any kernel, oldest first."""
-        kept = archive.numbers(self._record)
+        kept = job_archive.numbers(self._record)
         if kept and (self._ended or not self._record.is_kept):
             return list(map(self._job, kept))
         with view.showing() as emit:
@@ -161,9 +167,11 @@ class Cluster:
 
     def _reports_of_leader(self, emit: Emit) -> list[dict[str, Any]]:
         """Worker 0's account of each job. It is started only if it is stopped with something to fetch."""
-        kept = [archive.Entry(self._record, number, 0).read()["report"] for number in archive.numbers(self._record)]
+        kept = [
+            job_archive.Entry(self._record, number, 0).read()["report"] for number in job_archive.numbers(self._record)
+        ]
         leader = self._workers[0]
-        if self._record.is_kept and fetching.may_have_results(leader):
+        if self._record.is_kept and fetch_results.may_have_results(leader):
             self._wake(emit)
         try:
             return list(self._ready(emit)[0].ask("list_jobs"))
@@ -192,18 +200,18 @@ class Cluster:
             paths = _paths(src, dst)
             self._wake(emit)
             fetched = transfers.get(self._ready(emit), *paths, emit)
-            fetching.review_marks(self._workers)
+            fetch_results.review_marks(self._workers)
             self._provider.results_fetched(self._workers)
             return fetched
 
     def _wake(self, emit: Emit) -> None:
         if self._record.ready:
-            fetching.wake(self._workers, self._provider, emit)
+            fetch_results.wake(self._workers, self._provider, emit)
 
     def _crew(self, emit: Callable[[Any], None]) -> Crew:
         def begin(worker: Worker) -> None:
-            worker.ask("begin_work", origin=fetching.origin())
-            fetching.mark_files(worker)
+            worker.ask("begin_work", origin=fetch_results.origin())
+            fetch_results.mark_files(worker)
 
         def note(event: Any) -> None:
             if isinstance(event, Noted):  # It is no warning here, since the run's saves go to this machine.
@@ -217,7 +225,7 @@ class Cluster:
                     raise outcome
             crew = Crew.on(workers, emit)
             # A worker that the run has lost is not asked, since it would only keep the notebook waiting.
-            work.callback(lambda: fetching.review_files([n.worker for n in crew.lines if n.worker and not n.lost]))
+            work.callback(lambda: fetch_results.review_files([n.worker for n in crew.lines if n.worker and not n.lost]))
             crew.on_close = work.pop_all().close
         return crew
 
@@ -282,7 +290,7 @@ class Cluster:
     def _rescue(self, emit: Emit) -> None:
         """Cancels what still runs, which uploads its outputs, and fetches all that only the workers have."""
         try:
-            if any(map(fetching.may_have_results, self._workers)):
+            if any(map(fetch_results.may_have_results, self._workers)):
                 self._wake(emit)
             answers = Round(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
             self._require_answers(answers)
@@ -298,14 +306,16 @@ class Cluster:
                     self._require_answers(job._reports)
                     job._collect(emit, parting=True)
             for worker in queues:
-                fetching.rescue(worker, emit)
+                fetch_results.rescue(worker, emit)
         except Error as error:
             error.add_note(
                 "Nothing is terminated. With `fetch=False` it is, and results that weren't fetched are lost."
             )
             raise
         if any(not each.get("fetched") for each in reports):
-            words = f"The logs and returned values of {self.name}'s jobs are kept in {archive.folder_of(self._record)}."
+            words = (
+                f"The logs and returned values of {self.name}'s jobs are kept in {job_archive.folder_of(self._record)}."
+            )
             emit(Noted(f"{words} job.wait(), job.logs(), `dlnb wait` and `dlnb logs` still give them."))
 
     def _require_answers(self, answers: Sequence[Any]) -> None:
@@ -313,7 +323,7 @@ class Cluster:
         has_no_key = self._record.cloud and not (self._record.folder / "key").exists()
         for worker, answer in zip(self._workers, answers, strict=True):
             is_silent = isinstance(answer, Error) and not (worker.gone or isinstance(answer, Missing))
-            if is_silent and (has_no_key or fetching.may_have_results(worker)):
+            if is_silent and (has_no_key or fetch_results.may_have_results(worker)):
                 raise answer
 
     @property
@@ -330,9 +340,11 @@ class Cluster:
             raise Unusable(f"{self.name} has no keys here: it was terminated, or launched from another machine.")
         if not record.ready:
             raise Unusable(f"{self.name} is half launched. {again} to finish it, or terminate it.")
-        if pickling and record.minor != setup.MINOR:
-            raise Unusable(f"{self.name} has Python {record.minor}, and this is {setup.MINOR}. {again} to change it.")
-        setup.renew(self._workers, emit)
+        if pickling and record.minor != worker_setup.MINOR:
+            raise Unusable(
+                f"{self.name} has Python {record.minor}, and this is {worker_setup.MINOR}. {again} to change it."
+            )
+        worker_setup.renew(self._workers, emit)
         return self._workers
 
     def _condition(self, ask: bool = True) -> Condition:

@@ -115,11 +115,12 @@ def _is_cluster(thing: Any) -> TypeGuard["Cluster"]:
 
 
 def _carry_out(command: str, options: dict[str, Any], out: str, names: dict[str, Any]) -> Any:
-    from dlnb.workers import api, listing, view
-    from dlnb.workers.view import cell
+    from dlnb.workers import api, view
+    from dlnb.workers.launch import find_clusters
+    from dlnb.workers.widgets import cell
 
     if command == "list":
-        return listing.shown(**options)
+        return find_clusters.shown(**options)
     if command == "":
         return cell.form(options, out, names)
     if command in ("launch", "attach"):
@@ -127,7 +128,7 @@ def _carry_out(command: str, options: dict[str, Any], out: str, names: dict[str,
         cell.panel(names[out], out)
         return names[out]
     with view.showing() as emit:
-        cluster = listing.named(options["name"], emit, options.get("profile"), options.get("region"))
+        cluster = find_clusters.named(options["name"], emit, options.get("profile"), options.get("region"))
         if command == "extend":
             return cluster._extend(options["time"], emit)
         cluster._terminate(emit, options.get("fetch", True))
@@ -165,24 +166,28 @@ def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | Non
 
 def _with_name_quoted(line: str, names: dict[str, Any]) -> str:
     """A cluster's own name serves where no variable has it."""
-    from dlnb.workers import records
+    from dlnb.workers.state import cluster_record
 
     first = "".join(line.split()[:1])
-    return line.replace(first, repr(first), 1) if first and first not in names and records.named(first) else line
+    return line.replace(first, repr(first), 1) if first and first not in names and cluster_record.named(first) else line
 
 
 def _run_cell(
     cluster: "Cluster | str", title: str, code: str, names: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
-    from dlnb.workers import listing, sources, view
+    from dlnb.workers import view
     from dlnb.workers.agent.cells import run_cell
-    from dlnb.workers.events import Printed
+    from dlnb.workers.calls import local_modules
+    from dlnb.workers.launch import find_clusters
+    from dlnb.workers.protocol.events import Printed
 
     given, wanted = {name: names[name] for name in options.get("in", ())}, options.get("out", [])
     args = (title, code, given, _definitions(code, names), wanted)
     with view.showing() as emit:
-        cluster = listing.attach(cluster, emit) if isinstance(cluster, str) else cluster
-        results = cluster._call(run_cell, args, options.get("per_gpu", False), emit, sources.imported_by_text(code))
+        cluster = find_clusters.attach(cluster, emit) if isinstance(cluster, str) else cluster
+        results = cluster._call(
+            run_cell, args, options.get("per_gpu", False), emit, local_modules.imported_by_text(code)
+        )
         results = [each or (None, {}) for each in results]
         for rank, (shown, _) in enumerate(results):
             if shown is not None:

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 
 from dlnb.core.errors import Error, Missing
 from dlnb.core.events import Noted
-from dlnb.workers.events import Emit
-from dlnb.workers.instances import Instance
-from dlnb.workers.records import Record
-from dlnb.workers.rounds import Round
-from dlnb.workers.worker import Worker
+from dlnb.workers.protocol.events import Emit
+from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.instance_list import Instance
+from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.worker import Worker
 
 
 class Provider:

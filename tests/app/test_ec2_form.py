@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dlnb.workers import records
+from dlnb.workers.state import cluster_record
 from tests.support import kernel as kernels
 from tests.support.waiting import until
 
@@ -30,7 +30,7 @@ def trouble(kernel):
 
 
 def is_undone(cloud):
-    return not (cloud.instances() or cloud.groups() or records.every())
+    return not (cloud.instances() or cloud.groups() or cluster_record.every())
 
 
 def test_an_interrupt_or_a_restart_undoes_it(cloud, kernel):
@@ -61,12 +61,12 @@ def test_the_form_the_panel_the_magic_and_the_command_say_what_may_be_billing(cl
     kernel.manager.interrupt_kernel()
     assert "so it may be billing" in trouble(kernel)
 
-    (record,) = records.every()
+    (record,) = cluster_record.every()
     words = f"{record.name} may still be billing"
     assert words in kernel.run(f"%ec2 terminate {record.name}").text
     done = subprocess.run([sys.executable, "-m", "dlnb", "terminate", record.name], capture_output=True, text=True)
     assert words in done.stderr
-    kernel.run(f"%ec2 attach {record.name}\nfrom dlnb.workers.view.panel import _panels")
+    kernel.run(f"%ec2 attach {record.name}\nfrom dlnb.workers.widgets.panel import _panels")
     kernel.run(f"panel = _panels[{record.name!r}]\npanel._sure.click()")
     until(lambda: words in kernel.run("panel._status.value").text)
 

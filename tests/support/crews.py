@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from dlnb.core.errors import Lost
-from dlnb.workers.crew import Crew
-from dlnb.workers.line import Line
+from dlnb.workers.calls.rank_connection import Line
+from dlnb.workers.calls.rank_processes import Crew
 from tests.support.plain import assert_same, batches, mlp, plain_loop, sgd
 
 DATA = batches(9, 9, 7)

@@ -78,7 +78,7 @@ def test_a_launch_is_locked_down_is_used_again_and_leaves_nothing(cloud, capsys)
 
 def test_the_user_data_fits_cloud_inits_schema_and_its_guard_needs_no_agent(cloud, tmp_path):
     from dlnb.workers.aws import user_data
-    from dlnb.workers.records import Cloud, Order
+    from dlnb.workers.state.cluster_record import Cloud, Order
     from tests.support import cloud as fake
     from tests.support import sshd
 

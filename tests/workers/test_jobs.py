@@ -211,11 +211,11 @@ def test_what_is_refused_queues_nothing(pair, here, what, options, words):
 
 
 def test_a_folder_outside_a_repository_obeys_its_gitignore(tmp_path):
-    from dlnb.workers import submission
+    from dlnb.workers.jobs import job_spec
 
     for name, text in {".gitignore": ".env\n", ".env": "KEY=1", "main.py": ""}.items():
         (tmp_path / name).write_text(text)
-    assert {entry.name for entry in submission.work_of(tmp_path, (), tmp_path).files} == {".", ".gitignore", "main.py"}
+    assert {entry.name for entry in job_spec.work_of(tmp_path, (), tmp_path).files} == {".", ".gitignore", "main.py"}
 
 
 def test_a_job_of_the_first_format_is_fetched_and_an_agent_in_front_runs_the_next(here):

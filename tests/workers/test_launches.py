@@ -16,9 +16,12 @@ from botocore.client import BaseClient
 from botocore.exceptions import ClientError, ReadTimeoutError
 
 import dlnb
-from dlnb.workers import instances, launching, records, setup, view
-from dlnb.workers.aws import advice, arrival, bills, request, tags
+from dlnb.workers import view
+from dlnb.workers.aws import bills, request, tags
 from dlnb.workers.cluster import Cluster
+from dlnb.workers.install import worker_setup
+from dlnb.workers.launch import any_cluster, ec2_advice, ec2_wait
+from dlnb.workers.state import cluster_record, instance_list
 from tests.support.cloud import ACCOUNT
 
 ROOT = Path(__file__).parents[2]
@@ -27,8 +30,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(autouse=True)
 def without_ssh(cloud, monkeypatch):
     cloud.boots = False
-    monkeypatch.setattr(arrival, "_meet", lambda *args: None)
-    monkeypatch.setattr(setup, "set_up", lambda *args: None)
+    monkeypatch.setattr(ec2_wait, "_meet", lambda *args: None)
+    monkeypatch.setattr(worker_setup, "set_up", lambda *args: None)
     monkeypatch.setattr(Cluster, "_rescue", lambda *args: None)
 
 
@@ -68,7 +71,7 @@ def with_fault(action, at, fault):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(BaseClient, "_make_api_call", faulty)
         if make is Killed:
-            patch.setattr(launching, "_undo", lambda *args: None)
+            patch.setattr(any_cluster, "_undo", lambda *args: None)
         try:
             action()
         except (dlnb.Error, KeyboardInterrupt, Killed):
@@ -98,15 +101,15 @@ def test_a_fault_at_any_call_of_a_launch_leaves_nothing_unlisted_and_a_retry_dou
         return form["NetworkInterface.1.SubnetId"] == first_zone["SubnetId"] and "InsufficientInstanceCapacity"
 
     while with_fault(launch, at := at + 1, fault):
-        if cloud.instances() or cloud.groups() or records.every():
+        if cloud.instances() or cloud.groups() or cluster_record.every():
             # Only a kill leaves something, unless the call was one that a launch can do without.
-            assert fault.startswith("kill") or records.every()[0].ready
+            assert fault.startswith("kill") or cluster_record.every()[0].ready
             assert {each._record.id for each in dlnb.workers.clusters()} >= owners(cloud)
             cluster = launch()
             assert (len(cloud.instances()), len(cloud.groups()), owners(cloud)) == (2, 1, {cluster._record.id})
             assert len(cloud.instances(living=False)) == 2
             cluster.terminate()
-        assert not (cloud.instances() or cloud.groups() or records.every())
+        assert not (cloud.instances() or cloud.groups() or cluster_record.every())
         cloud.reset()
         cloud.boots, cloud.refuse = False, refuse
     assert at > 15
@@ -115,9 +118,9 @@ def test_a_fault_at_any_call_of_a_launch_leaves_nothing_unlisted_and_a_retry_dou
 def test_a_fault_at_any_call_of_terminate_keeps_the_record_for_the_next_try(cloud):
     at = 0
     while with_fault(launch().terminate, at := at + 1, "lost reply"):
-        assert records.every()
-        dlnb.workers.listing.named("g5-xlarge-x2", dlnb.workers.events.ignore).terminate()
-        assert not (cloud.instances() or cloud.groups() or records.every())
+        assert cluster_record.every()
+        dlnb.workers.launch.find_clusters.named("g5-xlarge-x2", dlnb.workers.protocol.events.ignore).terminate()
+        assert not (cloud.instances() or cloud.groups() or cluster_record.every())
     assert at > 5
 
 
@@ -154,7 +157,7 @@ def test_without_its_keys_a_cluster_is_found_by_its_tags_and_terminated_only_wit
     with pytest.raises(FileExistsError, match=f"is up in eu-west-1.*terminate {found._record.id} with `fetch=False`"):
         launch()
     asked = request.of({"type": "g5.xlarge", "count": 2, "region": "eu-west-1", "idle": "5m", "max_time": "1h"})
-    assert [name for passed, name, _ in advice.review(asked).checks if passed is False] == ["Name"]
+    assert [name for passed, name, _ in ec2_advice.review(asked).checks if passed is False] == ["Name"]
 
     for instance in cloud.instances():
         cloud.stop(instance)
@@ -194,7 +197,7 @@ def test_the_hourly_price_counts_only_the_workers_that_run(cloud, has_keys):
 
 def test_a_stopped_cluster_is_kept_unless_it_is_known_to_hold_nothing(cloud):
     kept, empty = launch(name="kept"), launch(name="empty")
-    with instances.changing(kept._record) as known:
+    with instance_list.changing(kept._record) as known:
         for each in known.values():
             each.empty, each.on_shutdown = False, "stop"
     kept._record.cloud.deadline = time.time() - 1
@@ -259,7 +262,7 @@ def test_a_refusal_gets_its_cause_and_fix(cloud, code, words):
     cloud.refuse = lambda action, form: "UserData" in form and code
     with pytest.raises(dlnb.Error, match=words):
         launch()
-    assert not (cloud.groups() or records.every())
+    assert not (cloud.groups() or cluster_record.every())
 
 
 @pytest.mark.parametrize(
@@ -281,7 +284,7 @@ def test_a_refusal_gets_its_cause_and_fix(cloud, code, words):
 def test_bad_arguments_make_nothing(cloud, options, words):
     with pytest.raises(dlnb.Error, match=words):
         launch(**options)
-    assert "CreateSecurityGroup" not in cloud.calls and not records.every()
+    assert "CreateSecurityGroup" not in cloud.calls and not cluster_record.every()
 
 
 def test_no_such_type_no_default_vpc_no_price_and_no_credentials(cloud, monkeypatch, capsys):
@@ -318,17 +321,19 @@ def test_the_policy_in_the_manual_allows_just_the_calls_that_are_made():
 
 
 def test_the_first_formats_open_and_a_newer_or_damaged_record_stops_a_launch(cloud):
-    shutil.copytree(ROOT / "tests/samples/clusters-v1", records.root())
-    (record,) = records.every()
+    shutil.copytree(ROOT / "tests/samples/clusters-v1", cluster_record.root())
+    (record,) = cluster_record.every()
     path = record.folder / "cluster.json"
     before = json.loads(path.read_text())
     assert (record.name, record.cloud.order.type, len(record.places)) == ("g5-xlarge-x2", "g5.xlarge", 2)
     record.save()
     assert json.loads(path.read_text()) == before
     assert dlnb.workers.aws.regions.used() == [(None, "us-east-1")]
-    assert instances.read(record)[record.places[0].instance] == instances.Instance(can_stop=False, empty=False)
+    assert instance_list.read(record)[record.places[0].instance] == instance_list.Instance(can_stop=False, empty=False)
     shutil.copy(ROOT / "tests/samples/instances-v1/instances.json", record.folder)
-    assert [(each.state, each.on_shutdown, each.empty, each.monthly) for each in instances.read(record).values()] == [
+    assert [
+        (each.state, each.on_shutdown, each.empty, each.monthly) for each in instance_list.read(record).values()
+    ] == [
         ("stopped", "stop", False, 8.0),
         ("running", "terminate", True, 8.0),
     ]

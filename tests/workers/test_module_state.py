@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 
 import dlnb
-from dlnb.workers import parcel, pickles
-from dlnb.workers.module_state import fresh
-from dlnb.workers.module_state.changes import Tracker
-from dlnb.workers.module_state.fingerprints import fingerprint
+from dlnb.workers.calls import payload
+from dlnb.workers.calls.module_state import fresh
+from dlnb.workers.calls.module_state.changes import Tracker
+from dlnb.workers.calls.module_state.fingerprints import fingerprint
+from dlnb.workers.protocol import pickling
 from tests.support import kernel as kernels
 from tests.support.modules import written
 
@@ -238,7 +239,7 @@ def test_a_plain_module_is_not_imported_again_and_what_is_not_read_stays_here(tm
     with written(tmp_path, plainly=text) as (plainly,):
         plainly.A, plainly.KEY = "is read", "is private"
         (folder := tmp_path / "parcel").mkdir()
-        parcel.pack(plainly.B().d, (), folder)
+        payload.pack(plainly.B().d, (), folder)
     sent = (folder / "work.pkl").read_bytes()
     assert b"is read" in sent and b"is private" not in sent
 
@@ -261,7 +262,7 @@ def use(config=Config()):
 """
     with written(tmp_path, usual=text) as (usual,):
         usual.use()
-        pickler = pickles.dump(usual.use, tmp_path / "pickle")
+        pickler = pickling.dump(usual.use, tmp_path / "pickle")
         assert Tracker(training=True).changes(pickler, cloudpickle.dumps) == []
 
 
@@ -269,7 +270,7 @@ def test_a_patch_of_a_librarys_helper_is_found(tmp_path, monkeypatch):
     from transformers.models.llama import modeling_llama
 
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x)
-    pickler = pickles.dump(modeling_llama.LlamaAttention, tmp_path / "pickle")
+    pickler = pickling.dump(modeling_llama.LlamaAttention, tmp_path / "pickle")
     assert [each.path for each in Tracker(training=True).changes(pickler, cloudpickle.dumps)] == [("rotate_half",)]
 
 

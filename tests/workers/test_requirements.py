@@ -3,7 +3,7 @@ from importlib.metadata import version
 import pytest
 
 import dlnb
-from dlnb.workers import requirements
+from dlnb.workers.install import requirements
 
 TEXT = """# for training
 timm==1.0.3   # images

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 import dlnb
-from dlnb.workers import archive
 from dlnb.workers.agent import processes, sharing
 from dlnb.workers.agent.home import Home, JobFolder
 from dlnb.workers.agent.results import Results
+from dlnb.workers.state import job_archive
 from tests.support.waiting import until
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -288,10 +288,10 @@ def test_the_archive_and_a_workers_lists_of_version_1_are_read(cluster, here, mo
 
     with monkeypatch.context() as patch:
         patch.setenv("DLNB_HOME", str(here / "state"))
-        shutil.copytree(SAMPLES / "archive-v1", archive.root())
+        shutil.copytree(SAMPLES / "archive-v1", job_archive.root())
         (job,) = dlnb.workers.attach("sample").jobs()
         assert (job.status, job.wait(), job.logs()) == ("finished", [{"loss": 0.5}], "epoch 1\n")
-        assert archive.rescued() == [[Path("/home/user/project/sample-files")]]
+        assert job_archive.rescued() == [[Path("/home/user/project/sample-files")]]
 
 
 @pytest.mark.parametrize("role", [False, True])

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import dlnb
-from dlnb.workers import connection, job
+from dlnb.workers.jobs import job
+from dlnb.workers.transport import connection
 from tests.support import sshd
 from tests.support.waiting import until
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import dlnb
-from dlnb.workers import instances
 from dlnb.workers.aws import bills, restart, shutdown, tags, user_data
-from dlnb.workers.events import ignore
+from dlnb.workers.protocol.events import ignore
+from dlnb.workers.state import instance_list
 from tests.support.cloud import ticks
 from tests.support.waiting import until
 
@@ -185,7 +185,7 @@ def test_calls_ask_aws_once_and_only_a_worker_that_is_known_to_be_empty_is_termi
     cluster = dlnb.workers.ec2("m5.large", 2, name="pair")
 
     def empty():
-        return [instances.read(cluster._record)[place.instance].empty for place in cluster._record.places]
+        return [instance_list.read(cluster._record)[place.instance].empty for place in cluster._record.places]
 
     monkeypatch.setattr(shutdown, "LINGER", 600)
     cluster.run(int)
@@ -217,7 +217,7 @@ def test_calls_ask_aws_once_and_only_a_worker_that_is_known_to_be_empty_is_termi
     assert re.search(r"pair +stopped .* \$8.00 a month", repr(dlnb.workers.clusters()))
     assert cloud.states() == ["terminated", "stopped"]
     with pytest.raises(dlnb.Error, match="It runs no more work"):
-        dlnb.workers.listing.attach("pair", ignore)._provider.expect_results(cluster._workers, ignore)
+        dlnb.workers.launch.find_clusters.attach("pair", ignore)._provider.expect_results(cluster._workers, ignore)
     assert cloud.states() == ["terminated", "stopped"], "Work is no reason to start it."
     assert [path.read_text() for path in cluster.get("notes")] == ["mine"]
 

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlnb
-from dlnb.workers import events, shipping, transfers
+from dlnb.workers.protocol import events, file_stream
+from dlnb.workers.transport import transfers
 from tests.support.waiting import until
 
 NAMES = st.text("aB -'\"$*é\n\\", min_size=1, max_size=4)
@@ -96,13 +97,15 @@ class Loop(list):
 def test_a_file_that_changes_while_it_is_read_is_sent_again(here):
     (here / "file").write_text("before")
     loop, changes = Loop(), ["and after"]
-    shipping.send(loop, shipping.survey(here / "file"), lambda _: changes and (here / "file").write_text(changes.pop()))
-    shipping.receive(loop, here / "copy")
+    file_stream.send(
+        loop, file_stream.survey(here / "file"), lambda _: changes and (here / "file").write_text(changes.pop())
+    )
+    file_stream.receive(loop, here / "copy")
     assert (here / "copy").read_text() == "and after"
 
 
 @pytest.mark.parametrize("name", ["../escaped", "/escaped"])
 def test_a_name_cant_leave_its_folder(here, name):
     with pytest.raises(dlnb.Error, match="outside"):
-        shipping.receive(Loop([({"folder": "."}, b""), ({"file": name}, b"")]), here / "copy")
+        file_stream.receive(Loop([({"folder": "."}, b""), ({"file": name}, b"")]), here / "copy")
     assert read(here) == {}

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from dlnb.workers import records
+from dlnb.workers.state import cluster_record
 
 if TYPE_CHECKING:
     from dlnb.workers.aws.bills import Bill
@@ -23,7 +23,7 @@ class Bills:
         self._asked = 0.0
 
     def current(self, age: float) -> "list[Bill]":
-        if not (records.root() / "regions.json").exists():  # Nothing was ever launched, so AWS is left alone.
+        if not (cluster_record.root() / "regions.json").exists():  # Nothing was ever launched, so AWS is left alone.
             return []
         from dlnb.workers.aws import bills
 
@@ -40,7 +40,7 @@ class Bills:
 
 def _stamps() -> list[tuple[str, int]]:
     try:
-        return sorted((str(path), path.stat().st_mtime_ns) for path in records.root().glob("*/cluster.json"))
+        return sorted((str(path), path.stat().st_mtime_ns) for path in cluster_record.root().glob("*/cluster.json"))
     except FileNotFoundError:
         return _stamps()
 

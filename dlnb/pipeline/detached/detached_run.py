@@ -19,12 +19,12 @@ from dlnb.pipeline.detached.replay import Replay
 from dlnb.pipeline.plans import options
 from dlnb.pipeline.training.run import Run
 from dlnb.pipeline.view import View
-from dlnb.workers import listing
 from dlnb.workers import view as workers_view
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.job import RECONNECTING, Job
-from dlnb.workers.records import Record
-from dlnb.workers.statuses import ENDED, UNSENT
+from dlnb.workers.jobs.job import RECONNECTING, Job
+from dlnb.workers.launch import find_clusters
+from dlnb.workers.protocol.job_status import ENDED, UNSENT
+from dlnb.workers.state.cluster_record import Record
 
 TITLE = "%gpipe"
 _PIECE, _RECENT = 1 << 22, 8000  # Bytes: of one request, and of the output from before the following began.
@@ -37,7 +37,7 @@ def find(place: Any) -> Run:
     if not isinstance(place, str | Cluster):
         raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
     with workers_view.showing() as emit:
-        cluster = listing.attach(place, emit) if isinstance(place, str) else place
+        cluster = find_clusters.attach(place, emit) if isinstance(place, str) else place
         found = [job for job in cluster._reports_of_leader(emit) if job.get("led")]
     if not found:
         raise Missing(f"{cluster.name} has had no detached run. `%gpipe … --on cluster --background` starts one.")
@@ -157,10 +157,10 @@ class DetachedRun(Run):
         self.plan = self._replay.plan  # type: ignore[assignment]
 
     def _read_bucket(self, record: Record | None) -> None:
-        from dlnb.workers.aws import storage
+        from dlnb.workers.jobs import s3
 
         with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-            path = storage.Shelf(self._place, record).fetch(journal.NAME, Path(scratch))
+            path = s3.Shelf(self._place, record).fetch(journal.NAME, Path(scratch))
             self._absorb(path.read_bytes()[self._replay.reader.offset :])
 
     def _follow(self, job: Job) -> None:

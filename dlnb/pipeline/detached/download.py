@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 from dlnb.core.errors import Busy, Denied, Error, Lost, Missing, Notice
 from dlnb.core.events import Noted
 from dlnb.pipeline.checkpoints.save_load import MANIFEST, Folder
-from dlnb.workers import listing, records, view
+from dlnb.workers import view
 from dlnb.workers.cluster import cluster_of, from_archive
-from dlnb.workers.events import Emit
-from dlnb.workers.job import Job
-from dlnb.workers.records import Record
-from dlnb.workers.statuses import ENDED
+from dlnb.workers.jobs.job import Job
+from dlnb.workers.launch import find_clusters
+from dlnb.workers.protocol.events import Emit
+from dlnb.workers.protocol.job_status import ENDED
+from dlnb.workers.state import cluster_record
+from dlnb.workers.state.cluster_record import Record
 
 Found = TypeVar("Found")
 
@@ -55,9 +57,9 @@ def in_the_way(job: int, status: str, cluster: str, place: str) -> Busy:
 
 
 def from_bucket(url: str, record: Record | None, read: Callable[[Folder], Found], result_only: bool = False) -> Found:
-    from dlnb.workers.aws import storage
+    from dlnb.workers.jobs import s3
 
-    shelf = storage.Shelf(url, record)
+    shelf = s3.Shelf(url, record)
 
     def copy(folder: Folder) -> None:
         if shelf.has(MANIFEST):
@@ -106,11 +108,11 @@ def _still_running(folder: Folder, emit: Emit) -> Job | None:
 
 def _job_of(about: dict[str, Any], emit: Emit) -> Job | None:
     """With its workers started, if they had stopped and are needed."""
-    if record := records.named(about["id"]):
+    if record := cluster_record.named(about["id"]):
         job = cluster_of(record)._job(about["number"])
         if record.cloud and not job._is_archived():
             try:
-                listing.attach(record.id, emit)
+                find_clusters.attach(record.id, emit)
             except Lost:
                 if record.is_kept:  # Or else it has ended.
                     raise

@@ -7,8 +7,8 @@ from queue import SimpleQueue
 from dlnb.core.errors import Error, Lost
 from dlnb.core.events import Noted, Saved
 from dlnb.pipeline.detached import download
-from dlnb.workers.events import ignore
-from dlnb.workers.job import Job
+from dlnb.workers.jobs.job import Job
+from dlnb.workers.protocol.events import ignore
 
 
 class Mirror:

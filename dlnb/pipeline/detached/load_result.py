@@ -10,7 +10,7 @@ from dlnb.pipeline.detached import download
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session.arguments import Request
-from dlnb.workers.records import Record
+from dlnb.workers.state.cluster_record import Record
 
 
 class Homecoming:

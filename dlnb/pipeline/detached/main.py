@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dlnb.workers.agent import keeper, runner
 from dlnb.workers.agent.home import Home, JobFolder
-from dlnb.workers.crew import Crew
+from dlnb.workers.calls.rank_processes import Crew
 
 
 def token() -> str:

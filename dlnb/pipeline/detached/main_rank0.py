@@ -21,8 +21,8 @@ from dlnb.pipeline.training.run import latest
 from dlnb.pipeline.view import View
 from dlnb.workers.agent import buckets
 from dlnb.workers.agent.home import Home, JobFolder, read
-from dlnb.workers.crew import Crew
-from dlnb.workers.statuses import CHECKPOINT
+from dlnb.workers.calls.rank_processes import Crew
+from dlnb.workers.protocol.job_status import CHECKPOINT
 
 
 def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:

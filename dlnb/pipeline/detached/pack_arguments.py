@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlnb.core.errors import BadType
 from dlnb.pipeline.distributed.protocol import pickling, torch_settings
-from dlnb.workers.module_state.changes import Carrying, Tracker
+from dlnb.workers.calls.module_state.changes import Carrying, Tracker
 
 OBJECTS, TENSORS = "arguments.pkl", "arguments.pt"
 

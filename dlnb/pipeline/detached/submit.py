@@ -20,11 +20,13 @@ from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session.arguments import Request
 from dlnb.pipeline.training.model_lock import reserve
 from dlnb.pipeline.view import View
-from dlnb.workers import parcel, queueing, shipping
 from dlnb.workers import view as workers_view
+from dlnb.workers.calls import payload
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.events import Emit, Stage
-from dlnb.workers.statuses import CHECKPOINT, ENDED, UNSENT
+from dlnb.workers.jobs import enqueue
+from dlnb.workers.protocol import file_stream
+from dlnb.workers.protocol.events import Emit, Stage
+from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, UNSENT
 
 _SENT_PART = re.compile(r"\w+-\d{12}\.safetensors")  # As the outbox names them.
 
@@ -62,12 +64,12 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
 
 
 def _is_in_bucket(cluster: Cluster, url: str) -> bool:
-    from dlnb.workers.aws import storage
+    from dlnb.workers.jobs import s3
 
     for job in cluster._workers[0].ask("list_jobs"):
         if job["status"] not in ENDED and url in job["outputs"].values():
             raise download.in_the_way(job["number"], job["status"], cluster.name, url)
-    names = storage.Shelf(url, cluster._record).names()
+    names = s3.Shelf(url, cluster._record).names()
     if MANIFEST not in names and (tensors := [name for name in names if _SENT_PART.fullmatch(name)]):
         raise BadValue(
             f"{url} has a checkpoint's tensors, such as {tensors[-1]}, but not its {MANIFEST}, and a save would "
@@ -91,11 +93,11 @@ def _submit(
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         emit(Stage("Packing the model and the data"))
         packer = pack_arguments.pack(sent, Path(scratch))
-        names, lines = parcel.needs(packer.modules, packer.codes)
-        led = queueing.Led(TITLE, shipping.survey(Path(scratch))[1:], names)
+        names, lines = payload.needs(packer.modules, packer.codes)
+        led = enqueue.Led(TITLE, file_stream.survey(Path(scratch))[1:], names)
         places = {CHECKPOINT: place}
         inputs = {UNSENT: place} if resumes else None
         if resumes and (folder := request.folder):  # The user's other files in it stay here.
             inputs = {f"{CHECKPOINT}/{name}": f"{place}/{name}" for name in (MANIFEST, *folder.files(False))}
-        job = queueing.Request(main.take, (place, lines, main.token()), inputs=inputs, outputs=places, led=led)
-        return queueing.submit(workers, cluster._provider, job, emit)
+        job = enqueue.Request(main.take, (place, lines, main.token()), inputs=inputs, outputs=places, led=led)
+        return enqueue.submit(workers, cluster._provider, job, emit)

@@ -12,7 +12,7 @@ from dlnb.core.events import Emit, Noted
 from dlnb.pipeline.checkpoints.save_load import MANIFEST, Folder
 from dlnb.pipeline.detached import journal
 from dlnb.workers.agent.buckets import Place
-from dlnb.workers.statuses import CHECKPOINT, UNSENT
+from dlnb.workers.protocol.job_status import CHECKPOINT, UNSENT
 
 
 class Outbox(Folder):

@@ -24,8 +24,8 @@ from dlnb.pipeline.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from dlnb.pipeline.distributed.driver.backend import Processes, Replan
+    from dlnb.workers.calls.rank_processes import Crew
     from dlnb.workers.cluster import Cluster
-    from dlnb.workers.crew import Crew
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Venue:
             raise NotInstalled(lack)
         if given.on is None:
             return cls(engine == "distributed")
-        from dlnb.workers import cluster, events, listing
+        from dlnb.workers import cluster
+        from dlnb.workers.launch import find_clusters
+        from dlnb.workers.protocol import events
 
         if engine == "threads":
             raise BadValue("Threads run in this kernel, and `on` names a cluster. Leave `engine` out.")
@@ -54,7 +56,7 @@ class Venue:
                 f"`on` must be a cluster or its name; got a {type(given.on).__name__}. "
                 "%ec2, dlnb.workers.ssh and dlnb.workers.local make one."
             )
-        return cls(True, listing.attach(given.on, events.ignore) if isinstance(given.on, str) else given.on)
+        return cls(True, find_clusters.attach(given.on, events.ignore) if isinstance(given.on, str) else given.on)
 
     def open(self, layout: Layout, emit: Emit, cleanup: ExitStack) -> "Site | Processes":
         if not self.processes:

@@ -15,7 +15,7 @@ from typing import Any
 
 from dlnb.workers.agent.environments import Environments, NotBuilt
 from dlnb.workers.agent.limits import Limits
-from dlnb.workers.wire import Wire, every_second, over_standard_streams
+from dlnb.workers.protocol.wire import Wire, every_second, over_standard_streams
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-from dlnb.workers import shipping
+from dlnb.workers.protocol import file_stream
 
 LARGEST_POST = 5 * 1024**3
 
@@ -45,7 +45,7 @@ class Place(ABC):
     def upload(self, path: Path) -> None:
         """Every file that can be, and then the first error."""
         errors = []
-        for entry in shipping.survey(path, skip=shipping.is_broken):
+        for entry in file_stream.survey(path, skip=file_stream.is_broken):
             try:
                 if entry.size is not None:
                     self._put(entry.path, self._key if entry.name == "." else f"{self._key}/{entry.name}")

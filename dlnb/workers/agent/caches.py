@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from dlnb.workers import shipping
+from dlnb.workers.protocol import file_stream
 
 _NAMES = {
     *("__pycache__", ".cache", ".ipynb_checkpoints", ".pytest_cache", ".mypy_cache", ".ruff_cache", "node_modules"),
     *(".triton", ".nv", ".locks", "http-v2", "selfcheck"),  # Triton's, CUDA's, Hugging Face's, and two of pip's.
 }
-_PREFIXES = (shipping.PARTIAL, "torchinductor_")
+_PREFIXES = (file_stream.PARTIAL, "torchinductor_")
 _HUB = ("models--", "datasets--", "spaces--")  # A repository in a Hugging Face cache, wherever that is.
 _MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg", "conda-meta")
 _VARIABLES = (

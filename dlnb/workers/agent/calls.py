@@ -12,8 +12,8 @@ from typing import Any
 from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import Home
 from dlnb.workers.agent.use import Gauge
-from dlnb.workers.masks import Mask
-from dlnb.workers.wire import Wire
+from dlnb.workers.protocol.hide_secrets import Mask
+from dlnb.workers.protocol.wire import Wire
 
 _GRACE = 3.0  # Seconds that an interrupted call may take to stop, before its process is killed.
 

@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from dlnb.workers import pickles
+from dlnb.workers.protocol import pickling
 
 
 def run_cell(
@@ -15,7 +15,7 @@ def run_cell(
     """Returns the last expression as text, and the `wanted` variables that exist."""
     names = vars(sys.modules["__main__"])
     for key, each in {"get_ipython": _shell, **definitions}.items():
-        pickles.lend(key, each)
+        pickling.lend(key, each)
     names.update(given)
     linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
     tree = ast.parse(code, name)

@@ -19,7 +19,7 @@ from dlnb.core.errors import Busy, Error, Missing
 from dlnb.workers.agent import processes
 from dlnb.workers.agent.home import Home, JobFolder, claimed
 from dlnb.workers.agent.results import Results
-from dlnb.workers.statuses import ENDED
+from dlnb.workers.protocol.job_status import ENDED
 
 _LINGER = 60.0  # Seconds.
 _FROZEN = 60.0

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Busy
-from dlnb.workers import placing, shipping
 from dlnb.workers.agent.home import Home, JobFolder
 from dlnb.workers.agent.queue import Queue
 from dlnb.workers.agent.results import Results
-from dlnb.workers.placing import Stamp
-from dlnb.workers.statuses import CHECKPOINT, MANIFEST
-from dlnb.workers.wire import Wire
+from dlnb.workers.protocol import file_stream, no_overwrite
+from dlnb.workers.protocol.job_status import CHECKPOINT, MANIFEST
+from dlnb.workers.protocol.no_overwrite import Stamp
+from dlnb.workers.protocol.wire import Wire
 
 _SAME_MOMENT = 1000  # Nanoseconds. A file's time travels as a float, which is not exact.
 
@@ -28,13 +28,13 @@ class Files:
         target, root = self._home.place(path), self._home.files.resolve()
         target = (target / into if into and target.is_dir() else target).resolve()
         if target.parent == root.parent / "modules":
-            shipping.receive(self._wire, target)
+            file_stream.receive(self._wire, target)
             return None
         inside = root in target.parents
-        with shipping.draft_for(target) as draft:
-            shipping.unpack(self._wire, draft)
-            names = list(placing.files_in(draft))
-            aside = placing.displace(draft, target, self._results.has_copy, with_neighbours=inside)
+        with file_stream.draft_for(target) as draft:
+            file_stream.unpack(self._wire, draft)
+            names = list(no_overwrite.files_in(draft))
+            aside = no_overwrite.displace(draft, target, self._results.has_copy, with_neighbours=inside)
         self._results.record("sent", self._results.stamps(target / name for name in names))
         return str(aside.relative_to(root) if inside else aside) if aside else None
 
@@ -45,11 +45,11 @@ class Files:
         return {
             "folder": place.is_dir(),
             "name": place.resolve().name,
-            "size": shipping.size_of(shipping.survey(place, skip=shipping.is_broken)),
+            "size": file_stream.size_of(file_stream.survey(place, skip=file_stream.is_broken)),
         }
 
     def get(self, path: str) -> None:
-        self._send(shipping.survey(self._home.place(path), skip=shipping.is_broken))
+        self._send(file_stream.survey(self._home.place(path), skip=file_stream.is_broken))
 
     def got(self) -> None:
         """What was sent last has found its place on the notebook's machine."""
@@ -59,7 +59,7 @@ class Files:
 
     def forget(self, path: str) -> None:
         """The notebook's machine has what this folder held, in another form."""
-        self._results.record("fetched", self._results.stamps(placing.files_in(self._home.place(path)).values()))
+        self._results.record("fetched", self._results.stamps(no_overwrite.files_in(self._home.place(path)).values()))
 
     def list_unfetched(self) -> dict[str, Any]:
         """The jobs that have files to rescue, and the size of those that calls wrote, if there are any."""
@@ -67,31 +67,31 @@ class Files:
         origin, jobs = self._results.origin(), []
         for report in self._queue.list_jobs():
             if entries := self._results.to_rescue(JobFolder(self._home, report["number"])):
-                jobs.append({"origin": origin} | report | {"unfetched": shipping.size_of(entries)})
+                jobs.append({"origin": origin} | report | {"unfetched": file_stream.size_of(entries)})
         entries = self._results.to_rescue(None)
-        return {"jobs": jobs, "size": shipping.size_of(entries) if entries else None, "origin": origin}
+        return {"jobs": jobs, "size": file_stream.size_of(entries) if entries else None, "origin": origin}
 
     def get_unfetched(self, number: int | None) -> None:
         entries = self._results.to_rescue(None if number is None else JobFolder(self._home, number))
-        self._send([shipping.Entry(".", self._home.files, None), *entries])
+        self._send([file_stream.Entry(".", self._home.files, None), *entries])
 
     def get_save(self, number: int, have: dict[str, Stamp]) -> dict[str, list[str]]:
         """A detached run's latest save, without the files that the notebook's machine has already."""
         job = JobFolder(self._home, number)
-        with shipping.draft_for(job.folder) as snapshot:
+        with file_stream.draft_for(job.folder) as snapshot:
             _snapshot(job.work / CHECKPOINT, snapshot)
             skipped = {
                 name
-                for name, file in placing.files_in(snapshot).items()
-                if name != MANIFEST and name in have and _is_alike(placing.stamp_of(file), have[name])
+                for name, file in no_overwrite.files_in(snapshot).items()
+                if name != MANIFEST and name in have and _is_alike(no_overwrite.stamp_of(file), have[name])
             }
-            shipping.send(self._wire, [entry for entry in shipping.survey(snapshot) if entry.name not in skipped])
+            file_stream.send(self._wire, [entry for entry in file_stream.survey(snapshot) if entry.name not in skipped])
         self._last = {}
         return {"skipped": sorted(skipped)}
 
-    def _send(self, entries: list[shipping.Entry]) -> None:
+    def _send(self, entries: list[file_stream.Entry]) -> None:
         self._last = self._results.stamps(entry.path for entry in entries if entry.size is not None)
-        shipping.send(self._wire, entries)
+        file_stream.send(self._wire, entries)
 
 
 def _is_alike(one: Stamp, other: Stamp) -> bool:
@@ -107,7 +107,7 @@ def _snapshot(checkpoint: Path, snapshot: Path) -> None:
             return
         with contextlib.suppress(FileNotFoundError):
             manifest = (checkpoint / MANIFEST).read_bytes()
-            for entry in shipping.survey(
+            for entry in file_stream.survey(
                 checkpoint, skip=lambda path: path.name[0] == "." or path.suffix == ".partial"
             ):
                 if entry.size is None:

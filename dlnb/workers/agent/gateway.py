@@ -16,15 +16,15 @@ from typing import Any
 
 from dlnb.core import files
 from dlnb.core.errors import Error, Missing
-from dlnb.workers import shipping
 from dlnb.workers.agent import daemon, gang, processes
 from dlnb.workers.agent.calls import Calls
 from dlnb.workers.agent.files import Files
 from dlnb.workers.agent.home import Home, write
 from dlnb.workers.agent.queue import Queue
 from dlnb.workers.agent.results import Results
-from dlnb.workers.statuses import FILES
-from dlnb.workers.wire import every_second, over_standard_streams
+from dlnb.workers.protocol import file_stream
+from dlnb.workers.protocol.job_status import FILES
+from dlnb.workers.protocol.wire import every_second, over_standard_streams
 
 # While these last, the machine is not idle.
 _WORK = ("configure", "wake", "put", "get", "get_save", "list_unfetched", "get_unfetched", "call", "stage", "fetch")
@@ -166,12 +166,12 @@ class Gateway:
         self.begin_work(origin)
         with tempfile.TemporaryDirectory(prefix="call-", dir=self._home.folder, ignore_cleanup_errors=True) as name:
             parcel, results = Path(name, "parcel"), Path(name, "results")
-            shipping.receive(self._wire, parcel)
+            file_stream.receive(self._wire, parcel)
             results.mkdir()
             with self._results.working():
                 outcome = self._calls.run(envs, parcel, results)
             self._wire.send({"results": True})
-            shipping.send(self._wire, shipping.survey(results, skip=lambda path: path.suffix != ".pkl"))
+            file_stream.send(self._wire, file_stream.survey(results, skip=lambda path: path.suffix != ".pkl"))
         self._results.review(_AFTER_CALL, jobs=False)
         return outcome | {"has_files": FILES in self._home.limits.holds()}
 

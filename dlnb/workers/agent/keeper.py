@@ -17,8 +17,8 @@ from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import Home
 from dlnb.workers.agent.results import Results
 from dlnb.workers.agent.use import Meter
-from dlnb.workers.masks import Mask
-from dlnb.workers.wire import Wire, over_standard_streams
+from dlnb.workers.protocol.hide_secrets import Mask
+from dlnb.workers.protocol.wire import Wire, over_standard_streams
 
 _FROZEN = 7.0  # Seconds in which a process has neither spoken nor used a core.
 _ON_DISK = 120.0  # The same, for one that waits for its disk, as the first import on a new instance does.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from dlnb.workers.agent import processes
-from dlnb.workers.wire import Wire, every_second, parts
+from dlnb.workers.protocol.wire import Wire, every_second, parts
 
 
 class Member:

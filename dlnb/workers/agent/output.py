@@ -6,7 +6,7 @@ import re
 import time
 from typing import IO
 
-from dlnb.workers.masks import Mask
+from dlnb.workers.protocol.hide_secrets import Mask
 
 _PATIENCE = 2.0  # Seconds that an unfinished line waits for its end.
 _LINES = re.compile(r"([^\r\n]*)(\r\n|\r|\n)")

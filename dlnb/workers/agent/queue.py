@@ -5,11 +5,11 @@ import time
 from typing import Any
 
 from dlnb.core.errors import Missing
-from dlnb.workers import placing, shipping
 from dlnb.workers.agent.home import Home, JobFolder, claimed, write
 from dlnb.workers.agent.results import Results
-from dlnb.workers.statuses import ENDED
-from dlnb.workers.wire import Wire
+from dlnb.workers.protocol import file_stream, no_overwrite
+from dlnb.workers.protocol.job_status import ENDED
+from dlnb.workers.protocol.wire import Wire
 
 
 class Queue:
@@ -22,11 +22,11 @@ class Queue:
         self._results.set_origin(spec["about"]["origin"])  # A detached run's ranks work in the folder of calls.
         job = JobFolder(self._home, number)
         if job.work.exists() and not job.folder.exists():  # A call or `put` has used the name.
-            job.work.rename(placing.unused(placing.tagged(job.work, "replaced")))
+            job.work.rename(no_overwrite.unused(no_overwrite.tagged(job.work, "replaced")))
         for folder in (job.folder, job.work):
             shutil.rmtree(folder, ignore_errors=True)
-        shipping.receive(self._wire, job.folder / "parcel")
-        shipping.receive(self._wire, job.work)
+        file_stream.receive(self._wire, job.folder / "parcel")
+        file_stream.receive(self._wire, job.work)
         write(job.folder / "job.json", spec)
         write(job.signed, private)
         job.log.touch()
@@ -70,8 +70,8 @@ class Queue:
         """Its returned values, its log and its journal."""
         job = self._existing(number)
         found = [path for path in (*job.folder.glob("results/*.pkl"), job.log, job.journal) if path.exists()]
-        entries = [shipping.Entry(path.name, path, path.stat().st_size) for path in found]
-        shipping.send(self._wire, [shipping.Entry(".", job.folder, None), *entries])
+        entries = [file_stream.Entry(path.name, path, path.stat().st_size) for path in found]
+        file_stream.send(self._wire, [file_stream.Entry(".", job.folder, None), *entries])
 
     def release(self, number: int) -> None:
         """The notebook's machine has what `fetch` sends, and the job's local outputs."""

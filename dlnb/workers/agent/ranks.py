@@ -15,7 +15,7 @@ from dlnb.machine.cores import usable_cores
 from dlnb.workers.agent import processes
 from dlnb.workers.agent.home import Home
 from dlnb.workers.agent.output import Output
-from dlnb.workers.masks import Mask
+from dlnb.workers.protocol.hide_secrets import Mask
 
 
 def interfaces(address: str) -> dict[str, str]:

@@ -18,11 +18,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dlnb.core.errors import Missing
-from dlnb.workers import shipping
 from dlnb.workers.agent.caches import Caches
 from dlnb.workers.agent.home import Home, JobFolder, read, write
-from dlnb.workers.placing import Stamp, stamp_of
-from dlnb.workers.statuses import CHECKPOINT, ENDED, FILES, UNSENT
+from dlnb.workers.protocol import file_stream
+from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES, UNSENT
+from dlnb.workers.protocol.no_overwrite import Stamp, stamp_of
 
 _QUICK_TO_READ = 1 << 18  # Bytes of JSON.
 
@@ -131,7 +131,9 @@ class Results:
         """The unfetched files in its working folder that `wait` does not fetch."""
         unsent = [name for name in job.spec["outputs"] if name in state.get("stranded", ())]
         for name in unsent:
-            entries = shipping.survey(job.work / name, name, shipping.is_broken) if (job.work / name).exists() else []
+            entries = (
+                file_stream.survey(job.work / name, name, file_stream.is_broken) if (job.work / name).exists() else []
+            )
             for entry in entries:
                 if entry.size is not None and (also_fetched or not self._is_fetched(entry.path)):
                     yield entry.name
@@ -149,7 +151,7 @@ class Results:
         paths = map(PurePosixPath, self.of_job(job, state))
         return sorted({next(filter(path.is_relative_to, outputs), path.parts[0]) for path in paths})
 
-    def to_rescue(self, job: JobFolder | None) -> list[shipping.Entry]:
+    def to_rescue(self, job: JobFolder | None) -> list[file_stream.Entry]:
         """The unfetched files. Those that were fetched come again if they share a folder with one, to keep it whole."""
 
         def names(also_fetched: bool) -> Iterator[str]:
@@ -158,7 +160,7 @@ class Results:
         root, chosen = job.work if job else self._home.files, set(names(False))
         if folders := {PurePosixPath(name).parent for name in chosen} - {PurePosixPath()}:
             chosen.update(name for name in names(True) if PurePosixPath(name).parent in folders)
-        return [shipping.Entry(name, root / name, (root / name).stat().st_size) for name in sorted(chosen)]
+        return [file_stream.Entry(name, root / name, (root / name).stat().st_size) for name in sorted(chosen)]
 
     def is_jobs(self, name: str) -> bool:
         """Whether this name in the folder of calls is a job's working folder."""

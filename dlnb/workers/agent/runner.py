@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dlnb.core.errors import BadType
-from dlnb.workers import pickles
+from dlnb.workers.protocol import pickling
 
 _modules: dict[str, str] = {}  # Each local module's folder.
 
@@ -28,7 +28,7 @@ def execute(parcel: Path, cache: Path, results: Path) -> bool:
     try:
         about = json.loads((parcel / "about.json").read_bytes())
         learn(about, cache)
-        function, args = pickles.load(parcel / "work.pkl", on_worker=True)
+        function, args = pickling.load(parcel / "work.pkl", on_worker=True)
         _keep(function(*args), stem)
     except BaseException as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -53,7 +53,7 @@ def _keep(result: Any, stem: Path) -> None:
     if result is None:
         return
     try:
-        pickles.dump(result, stem.with_suffix(".partial"))
+        pickling.dump(result, stem.with_suffix(".partial"))
         stem.with_suffix(".partial").replace(stem.with_suffix(".pkl"))
     except OSError:
         raise

@@ -15,11 +15,11 @@ import stat
 from pathlib import Path, PurePosixPath
 
 from dlnb.core.units import format_size
-from dlnb.workers import shipping
 from dlnb.workers.agent.home import Home, JobFolder, read, write
 from dlnb.workers.agent.results import Results
-from dlnb.workers.events import some
-from dlnb.workers.placing import stamp_of
+from dlnb.workers.protocol import file_stream
+from dlnb.workers.protocol.events import some
+from dlnb.workers.protocol.no_overwrite import stamp_of
 
 _SHARE_OF_ROOM = 0.5  # Of the free disk, what the copies may take. The rest is for the job's own files.
 _SLOW = 1 << 30  # Bytes whose copying takes long enough to be mentioned.
@@ -74,7 +74,7 @@ def take_back(home: Home, job: JobFolder) -> list[str]:
                 own.unlink()
             own.symlink_to(shared)
         elif given["version"] is None and _state(own) == given["state"]:  # An output must not change with a later job.
-            with shipping.draft_for(own) as draft:
+            with file_stream.draft_for(own) as draft:
                 Path(shutil.copy2(own, draft)).replace(own)
     return damaged
 
@@ -85,7 +85,7 @@ def _lay_out(home: Home, job: JobFolder, results: Results, paths: list[Path]) ->
     while paths:
         path = paths.pop()
         name = str(path.relative_to(home.files))
-        if path.name == "__pycache__" or path.name.startswith((shipping.PARTIAL, ".rescue-")):
+        if path.name == "__pycache__" or path.name.startswith((file_stream.PARTIAL, ".rescue-")):
             continue
         with contextlib.suppress(FileNotFoundError):  # A call may have removed it meanwhile.
             about = path.lstat()

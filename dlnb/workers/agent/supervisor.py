@@ -14,7 +14,7 @@ from typing import Any
 from dlnb.workers.agent import daemon, processes, ranks
 from dlnb.workers.agent.gang import Gang
 from dlnb.workers.agent.home import Home, JobFolder
-from dlnb.workers.masks import Mask
+from dlnb.workers.protocol.hide_secrets import Mask
 
 Outcome = dict[str, Any]  # A status, and with any but the best, a reason and when it arose.
 _WORST_FIRST = ("cancelled", "stopped", "lost", "failed", "halted", "finished")  # Halted: for another worker's sake.

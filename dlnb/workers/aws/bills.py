@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dlnb.core.errors import Error
-from dlnb.workers import instances, records
 from dlnb.workers.aws import inventory, regions, tags
-from dlnb.workers.instances import Instance
-from dlnb.workers.records import Record
+from dlnb.workers.state import cluster_record, instance_list
+from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.instance_list import Instance
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Bill:
 
 def current() -> list[Bill]:
     """Where AWS can't be asked, a record is believed."""
-    known = {record.id: record for record in records.every() if record.cloud}
+    known = {record.id: record for record in cluster_record.every() if record.cloud}
     places = [(record.cloud.profile, record.cloud.region) for record in known.values() if record.cloud]
     with contextlib.suppress(Error):
         places += regions.used()
@@ -51,7 +51,7 @@ def current() -> list[Bill]:
 
 def _remembered(record: Record) -> defaultdict[str, Instance]:
     with contextlib.suppress(Error):  # One damaged file must not hide what is billing.
-        return instances.read(record)
+        return instance_list.read(record)
     return defaultdict(Instance)
 
 
@@ -87,7 +87,7 @@ def _bill(record: Record, own: list[Instance], doubt: str) -> Bill:
         workers=len(running),
         hourly=cloud.hourly_for(len(running)),
         stopped=len(stopped),
-        monthly=instances.monthly(stopped),
+        monthly=instance_list.monthly(stopped),
         deadline=max((each.fetch_until or cloud.deadline for each in running), default=0),
         has_keys=record.is_kept,
         doubt=doubt,

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
-from dlnb.workers import archive, instances
 from dlnb.workers.aws import regions, states, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.provider import Ec2
-from dlnb.workers.events import Emit, Stage, ignore
-from dlnb.workers.instances import Instance
-from dlnb.workers.records import Cloud, Order, Place, Record
+from dlnb.workers.protocol.events import Emit, Stage, ignore
+from dlnb.workers.state import instance_list
+from dlnb.workers.state.cluster_record import Cloud, Order, Place, Record
+from dlnb.workers.state.instance_list import Instance
 
 Where = tuple[str | None, str]  # A profile and a region.
 
@@ -101,7 +101,7 @@ def _sight(record: Record, seen: list[Seen], emit: Emit) -> Sighting | None:
     """None if nothing of it is left."""
     there, own = _region_of(record, seen), instances_of(record, seen)
     if there is None or own is None:
-        return Sighting(record, "unknown", instances.read(record))
+        return Sighting(record, "unknown", instance_list.read(record))
     if not record.is_kept:
         remark = "from elsewhere" if any(map(tags.lives, own)) else "only a group is left"
         return Sighting(record, remark, states.observe(record, own))

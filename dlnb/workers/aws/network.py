@@ -11,7 +11,7 @@ from typing import Any
 from dlnb.core.errors import BadValue, Error, Lost, Missing, Unusable
 from dlnb.workers.aws import tags
 from dlnb.workers.aws.account import Account, code_of
-from dlnb.workers.records import Order, Record
+from dlnb.workers.state.cluster_record import Order, Record
 
 
 def subnets(account: Account, order: Order) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from dlnb.core.errors import AlreadyExists, BadValue, Error, Unusable
 from dlnb.workers.aws import catalog, network, prices, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.catalog import Image, Kind
-from dlnb.workers.records import Order
+from dlnb.workers.state.cluster_record import Order
 
 # By the letters that a type begins with: the quota's name, and its codes on demand and for spot.
 _QUOTAS = {

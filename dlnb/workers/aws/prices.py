@@ -8,7 +8,7 @@ from typing import Any
 from dlnb.core.errors import Error
 from dlnb.core.units import format_dollars
 from dlnb.workers.aws.account import Account
-from dlnb.workers.records import Order
+from dlnb.workers.state.cluster_record import Order
 
 _ADDRESS = 0.005  # An hour of a public IPv4 address.
 _HOURS_IN_A_MONTH = 730

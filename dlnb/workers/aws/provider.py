@@ -11,17 +11,17 @@ from typing import Any
 from dlnb.core.errors import Denied, Error, TimedOut, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.units import format_moment, plural
-from dlnb.workers import instances
 from dlnb.workers.aws import network, request, restart, states, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.shutdown import Shutdown
-from dlnb.workers.events import Emit, Stage, ignore
-from dlnb.workers.instances import Instance
+from dlnb.workers.protocol.events import Emit, Stage, ignore
+from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.provider import Provider
-from dlnb.workers.records import Cloud, Record
-from dlnb.workers.rounds import Round, pauses
-from dlnb.workers.statuses import ENDED
-from dlnb.workers.worker import Worker
+from dlnb.workers.state import instance_list
+from dlnb.workers.state.cluster_record import Cloud, Record
+from dlnb.workers.state.instance_list import Instance
+from dlnb.workers.transport.parallel import Round, pauses
+from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 1200.0  # Seconds for instances to end.
 _PASSING = ("DependencyViolation", "InvalidInstanceID.NotFound", "InvalidGroup.NotFound")
@@ -119,13 +119,13 @@ class Ec2(Provider):
         workers = [worker for worker in workers if not worker.gone]
         with ExitStack() as work:
             work.callback(self._shutdown.check_later, workers)
-            work.enter_context(instances.at_work(self.record))
+            work.enter_context(instance_list.at_work(self.record))
             self._require_working(workers)
             self._shutdown.set_to_stop(workers, emit, job)
             return work.pop_all()
 
     def _require_working(self, workers: Sequence[Worker]) -> None:
-        known, name = instances.read(self.record), self.record.name
+        known, name = instance_list.read(self.record), self.record.name
         for worker in workers:
             instance = known[worker.place.instance]
             if instance.state == "stopped" or (instance.state == "running" and instance.fetch_until):
@@ -145,7 +145,7 @@ class Ec2(Provider):
             account = account_of(self.record)
             found = self._describe(account)
         except Error as error:
-            known = instances.read(self.record)
+            known = instance_list.read(self.record)
             if not any(known[worker.place.instance].state == "stopped" for worker in silent):
                 return  # SSH needs no AWS login, and may work as it is.
             error.add_note(f"{self.record.name} is stopped, and only AWS can start it. It keeps its disks.")
@@ -156,7 +156,7 @@ class Ec2(Provider):
             try:
                 restart.start(self.record, account, needed, partial(self._look, emit), emit)
             finally:
-                self.tell(workers, instances.read(self.record))
+                self.tell(workers, instance_list.read(self.record))
             self._shutdown.check_later(needed)
             found = self._describe(account)
         if self.terminate_empty(account, found, emit):
@@ -181,7 +181,7 @@ class Ec2(Provider):
 
     def move_end(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
         """The guards first: they are what counts. A second try sets the same end, so none is extended twice."""
-        known = instances.read(self.record)
+        known = instance_list.read(self.record)
         own = {worker: known[worker.place.instance] for worker in workers}
         if not (workers := [w for w, each in own.items() if each.state != "stopped" and not each.fetch_until]):
             self._require_working(list(own))

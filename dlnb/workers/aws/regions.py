@@ -3,19 +3,19 @@
 import filelock
 
 from dlnb.core import files
-from dlnb.workers import records
 from dlnb.workers.aws.account import Account
+from dlnb.workers.state import cluster_record
 
 _KIND, _VERSION = "dlnb region list", 1
 
 
 def used() -> list[tuple[str | None, str]]:
-    path = records.root() / "regions.json"
+    path = cluster_record.root() / "regions.json"
     return [tuple(each) for each in files.read_document(path, _KIND, _VERSION)["used"]] if path.exists() else []
 
 
 def remember(account: Account) -> None:
-    with filelock.FileLock(records.root() / ".regions.lock"):
+    with filelock.FileLock(cluster_record.root() / ".regions.lock"):
         if (account.profile, account.region) not in (before := used()):
             content = files.document(_KIND, _VERSION, {"used": [*before, (account.profile, account.region)]})
-            files.write_private(records.root() / "regions.json", content)
+            files.write_private(cluster_record.root() / "regions.json", content)

@@ -11,8 +11,9 @@ from typing import Any
 from dlnb.core.checks import whole
 from dlnb.core.errors import BadType, BadValue
 from dlnb.core.units import parse_duration, parse_size
-from dlnb.workers import hosts, records
-from dlnb.workers.records import Order
+from dlnb.workers.state import cluster_record
+from dlnb.workers.state.cluster_record import Order
+from dlnb.workers.transport import ssh_command
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Request:
 
 def of(given: Mapping[str, Any]) -> Request:
     """From the arguments of `ec2`."""
-    hosts.require("ssh", "ssh-keygen")
+    ssh_command.require("ssh", "ssh-keygen")
     order, name, region = _order(given), given.get("name"), given.get("region")
     if name is None:  # The same arguments give the same name, so a cell that runs again finds its cluster.
         name = order.type.replace(".", "-") + f"-x{order.count}" * (order.count > 1) + "-spot" * order.spot
@@ -37,8 +38,8 @@ def of(given: Mapping[str, Any]) -> Request:
         raise BadValue(f"`region` is written like us-east-1; got {region!r}.")
     limits = seconds("idle", given["idle"], least=1), seconds("max_time", given["max_time"], least=5)
     allowed = None if given.get("allow_from") is None else network_of(given["allow_from"])
-    unsaid = tuple(limit for limit in ("idle", "max_time") if isinstance(given[limit], records.Unsaid))
-    return Request(order, records.check_name(name), *limits, given.get("profile"), region, allowed, unsaid)
+    unsaid = tuple(limit for limit in ("idle", "max_time") if isinstance(given[limit], cluster_record.Unsaid))
+    return Request(order, cluster_record.check_name(name), *limits, given.get("profile"), region, allowed, unsaid)
 
 
 def _order(given: Mapping[str, Any]) -> Order:

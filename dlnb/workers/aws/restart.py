@@ -11,14 +11,14 @@ from typing import Any
 from dlnb.core.errors import Error, Lost, TimedOut, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.units import format_moment, format_span, plural
-from dlnb.workers import instances
 from dlnb.workers.agent.limits import GUARD_FOLDER
 from dlnb.workers.aws import states, tags
 from dlnb.workers.aws.account import Account, code_of
-from dlnb.workers.events import Emit, Moved, Stage
-from dlnb.workers.records import Record
-from dlnb.workers.rounds import Round, pauses
-from dlnb.workers.worker import Worker
+from dlnb.workers.protocol.events import Emit, Moved, Stage
+from dlnb.workers.state import instance_list
+from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.transport.parallel import Round, pauses
+from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 900.0  # Seconds for an instance to stop, to start, or to answer.
 _LAG = 30.0  # Seconds for which AWS may still list an instance as stopped after it was started.
@@ -33,7 +33,7 @@ def start(record: Record, account: Account, workers: Sequence[Worker], admit: Ca
     """Returns when all of `workers` answer. Some may be running already. `admit` opens SSH to this machine."""
     names = [worker.place.instance for worker in workers]
     _check_guards(record, workers)
-    with instances.at_work(record):
+    with instance_list.at_work(record):
         found = _await(record, account, names, lambda each: each["State"]["Name"] != "stopping", emit)
         if stopped := [each for each in found if tags.state(each) == "stopped"]:
             emit(Stage(f"Starting {plural(len(stopped), 'stopped worker')} to fetch results"))
@@ -44,7 +44,7 @@ def start(record: Record, account: Account, workers: Sequence[Worker], admit: Ca
         emit(Stage("Waiting for SSH"))
         turn, waiting = Round(workers, emit), set(workers)
         turn.all(lambda worker: _meet(worker, account, turn, waiting))
-        with instances.changing(record) as known:
+        with instance_list.changing(record) as known:
             for name in names:
                 known[name].fetch_until = round(time.time() + states.FETCH_TIME)
     if stopped:
@@ -55,7 +55,7 @@ def start(record: Record, account: Account, workers: Sequence[Worker], admit: Ca
 
 def _check_guards(record: Record, workers: Sequence[Worker]) -> None:
     assert record.cloud
-    known, deadline = instances.read(record), record.cloud.deadline
+    known, deadline = instance_list.read(record), record.cloud.deadline
     for worker in workers:
         if worker.stopped and not known[worker.place.instance].can_stop and deadline < time.time() + _BOOT:
             raise Unusable(
@@ -83,16 +83,16 @@ def _await(
 def _start(record: Record, account: Account, described: dict[str, Any]) -> None:
     name = described["InstanceId"]
     # One that was stopped from outside dlnb may be set to terminate, and its guard would then delete the results.
-    with instances.changing(record) as known:
+    with instance_list.changing(record) as known:
         known[name].on_shutdown = "unknown"
     states.set_shutdown(account, name, "stop")
-    with instances.changing(record) as known:
+    with instance_list.changing(record) as known:
         known[name].on_shutdown = "stop"
     try:
         account.call("ec2", "StartInstances", InstanceIds=[name])
     except Error as error:
         raise (_no_capacity(record, described) if "Insufficient" in code_of(error) else error) from None
-    with instances.changing(record) as known:
+    with instance_list.changing(record) as known:
         states.note_start(known[name])
 
 

@@ -15,15 +15,16 @@ from collections.abc import Sequence
 from dlnb.core.errors import Denied, Error, Lost
 from dlnb.core.events import Noted
 from dlnb.core.units import format_dollars, format_moment
-from dlnb.workers import instances, setup
 from dlnb.workers.aws import states
 from dlnb.workers.aws.account import Account
-from dlnb.workers.events import Emit
-from dlnb.workers.instances import Instance
-from dlnb.workers.records import Record
-from dlnb.workers.rounds import Round
-from dlnb.workers.statuses import ENDED
-from dlnb.workers.worker import Worker
+from dlnb.workers.install import worker_setup
+from dlnb.workers.protocol.events import Emit
+from dlnb.workers.protocol.job_status import ENDED
+from dlnb.workers.state import instance_list
+from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.instance_list import Instance
+from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.worker import Worker
 
 QUIET = 1.0  # Seconds after work, when a worker is asked whether it holds anything.
 LINGER = 120.0  # Seconds after work, when AWS is told. Cells that follow each other sooner don't wait for AWS.
@@ -44,14 +45,14 @@ class Shutdown:
 
     def set_to_stop(self, workers: Sequence[Worker], emit: Emit, job: bool) -> None:
         """The caller holds `instances.at_work`."""
-        known = instances.read(self._record)
+        known = instance_list.read(self._record)
         own = {worker: known[worker.place.instance] for worker in workers}
         obstacle = self._obstacle(list(own.values()))
         if not obstacle and not job and time.monotonic() - self._refused_at < _RETRY:
             obstacle = self._refusal
         unset = [] if obstacle else [worker for worker, each in own.items() if each.on_shutdown != "stop"]
         if unset or any(each.empty for each in own.values()):
-            with instances.changing(self._record) as known:
+            with instance_list.changing(self._record) as known:
                 for worker in workers:
                     known[worker.place.instance].empty = False
                 for worker in unset:
@@ -69,15 +70,15 @@ class Shutdown:
 
     def try_again(self, workers: Sequence[Worker], emit: Emit) -> None:
         """For workers that were given work while AWS refused the change. The login or the policy may be mended now."""
-        with instances.at_work(self._record):
-            known = instances.read(self._record)
+        with instance_list.at_work(self._record):
+            known = instance_list.read(self._record)
             own = {worker: known[worker.place.instance] for worker in workers}
             exposed = [
                 w for w, it in own.items() if it.state == "running" and not it.empty and it.on_shutdown != "stop"
             ]
             if not exposed or self._obstacle(list(own.values())):
                 return
-            with instances.changing(self._record) as known:
+            with instance_list.changing(self._record) as known:
                 for worker in exposed:
                     known[worker.place.instance].on_shutdown = "unknown"
             if not self._ask_to_stop(exposed, own):
@@ -120,27 +121,27 @@ class Shutdown:
         self._note(worker, "stop")
 
     def _note(self, worker: Worker, behavior: str) -> None:
-        with instances.changing(self._record) as known:
+        with instance_list.changing(self._record) as known:
             known[worker.place.instance].on_shutdown = behavior
 
     def check(self, workers: Sequence[Worker], tell_aws: bool = True) -> None:
         """Notes which workers hold nothing, and with `tell_aws` sets those to terminate. A failure loses nothing."""
         for worker in workers:
-            with contextlib.suppress(Error, OSError), instances.between_work(self._record) as is_free:
+            with contextlib.suppress(Error, OSError), instance_list.between_work(self._record) as is_free:
                 if not is_free:  # Whoever is at work checks afterwards.
                     return
                 self._check(worker, tell_aws)
 
     def _check(self, worker: Worker, tell_aws: bool) -> None:
         name = worker.place.instance
-        instance = instances.read(self._record)[name]
+        instance = instance_list.read(self._record)[name]
         resets = tell_aws and instance.on_shutdown != "terminate"
         # The agent of another version may not count the same things as results.
-        if instance.state != "running" or (instance.empty and not resets) or not setup.is_current(worker):
+        if instance.state != "running" or (instance.empty and not resets) or not worker_setup.is_current(worker):
             return
         status = worker.ask("status")
         empty = not (status["holds"] or status.get("working")) and all(job["status"] in ENDED for job in status["jobs"])
-        with instances.changing(self._record) as known:
+        with instance_list.changing(self._record) as known:
             known[name].empty = empty
             if empty and resets:
                 known[name].on_shutdown = "unknown"
@@ -154,7 +155,7 @@ class Shutdown:
             if instance.on_shutdown == "stop":
                 self._tell_guard(worker)
             raise
-        with instances.changing(self._record) as known:
+        with instance_list.changing(self._record) as known:
             known[name].on_shutdown, known[name].fetch_until = "terminate", end
 
     def check_later(self, workers: Sequence[Worker]) -> None:

@@ -7,11 +7,11 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
-from dlnb.workers import instances
 from dlnb.workers.aws import tags
 from dlnb.workers.aws.account import Account
-from dlnb.workers.instances import Instance
-from dlnb.workers.records import Record
+from dlnb.workers.state import instance_list
+from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.instance_list import Instance
 
 FETCH_TIME = 600  # Seconds for which a stopped instance runs when it is started again.
 
@@ -19,7 +19,7 @@ FETCH_TIME = 600  # Seconds for which a stopped instance runs when it is started
 def observe(record: Record, found: list[dict[str, Any]]) -> defaultdict[str, Instance]:
     """`found` is AWS's description of the cluster's instances."""
     described = {each["InstanceId"]: each for each in found}
-    with instances.changing(record) as known:
+    with instance_list.changing(record) as known:
         for name in dict.fromkeys([*(place.instance for place in record.places), *described]):
             if name not in known and record.is_kept and not record.ready:
                 known[name].empty = True  # No work can be sent to a cluster before it is ready.
@@ -76,7 +76,7 @@ def terminate_empty(record: Record, account: Account, found: list[dict[str, Any]
     stopped = [each["InstanceId"] for each in found if tags.state(each) == "stopped"]
     if not stopped:
         return []
-    with instances.changing(record) as known:
+    with instance_list.changing(record) as known:
         if empty := [name for name in stopped if known[name].empty]:
             account.call("ec2", "TerminateInstances", InstanceIds=empty)
     return empty

@@ -11,7 +11,7 @@ from dlnb.core import files
 from dlnb.core.errors import BadValue, Failed
 from dlnb.workers.agent.limits import GUARD_FOLDER
 from dlnb.workers.aws.states import FETCH_TIME
-from dlnb.workers.records import Cloud
+from dlnb.workers.state.cluster_record import Cloud
 
 _UNIT = """[Unit]
 Description=Ends this instance when it is idle or out of time

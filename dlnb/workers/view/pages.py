@@ -10,7 +10,7 @@ from dlnb.core.units import format_dollars, format_moment, format_size, format_s
 from dlnb.ui import markup
 
 if TYPE_CHECKING:
-    from dlnb.workers.condition import Condition, WorkerCondition
+    from dlnb.workers.cluster_status import Condition, WorkerCondition
 
 _COLUMNS = ("name", "state", "workers", "per hour", "spent", "ends by")
 _DISKS = "stopped disks"

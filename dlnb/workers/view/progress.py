@@ -13,7 +13,7 @@ from dlnb.core.lines import Eraser
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import markup, surfaces
 from dlnb.ui.stopping import Control
-from dlnb.workers.events import Emit, Event, Logged, Moved, Printed, Stage
+from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Printed, Stage
 
 _QUICK = 0.5  # Seconds. What is over by then is never shown.
 _LONG = 2.0  # The same for a stage that prints, whose output would be parted.

@@ -24,8 +24,8 @@ from dlnb.pipeline.optim.train_state import Learner
 from dlnb.pipeline.planning.planner import Choice
 from dlnb.pipeline.plans.options import Layout
 from dlnb.pipeline.training.trainer import Trainer
+from dlnb.workers.calls.rank_processes import Crew, Gone
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.crew import Crew, Gone
 
 Replan = Callable[[Layout, Batch], Choice]
 

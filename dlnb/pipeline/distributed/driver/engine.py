@@ -28,7 +28,7 @@ from dlnb.pipeline.rng.per_chunk import Guard
 from dlnb.pipeline.runtime.evaluate import marks, validating
 from dlnb.pipeline.runtime.forward_backward import Aim
 from dlnb.pipeline.split.export.traced_blocks import Program, TracedBlocks
-from dlnb.workers.crew import Gone
+from dlnb.workers.calls.rank_processes import Gone
 
 
 class Leaving(Gone):

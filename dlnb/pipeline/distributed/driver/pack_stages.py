@@ -22,7 +22,7 @@ from dlnb.pipeline.planning.planner import Choice
 from dlnb.pipeline.plans.plan import ranges
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.split.export.traced_blocks import Program, TracedBlocks
-from dlnb.workers.module_state.changes import Carrying, Change, Tracker
+from dlnb.workers.calls.module_state.changes import Carrying, Change, Tracker
 
 _INSTEAD = 'Use `engine="threads"`.'
 

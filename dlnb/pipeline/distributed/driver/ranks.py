@@ -16,9 +16,9 @@ from dlnb.pipeline.distributed.protocol.messages import Trouble
 from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.plans.options import Layout
 from dlnb.pipeline.plans.topology import Fleet, Seat
-from dlnb.workers import parcel
-from dlnb.workers.crew import Crew, Gone
-from dlnb.workers.line import SILENCE, Line
+from dlnb.workers.calls import payload
+from dlnb.workers.calls.rank_connection import SILENCE, Line
+from dlnb.workers.calls.rank_processes import Crew, Gone
 
 Calls = Mapping[int, tuple[Any, ...]]  # For each rank, the arguments.
 
@@ -95,7 +95,7 @@ class Team:
         """Sends ahead the local modules and the lines of source that `thing` needs."""
         packer = pickling.Packer(refer)
         body = packer.pack(thing)
-        names, lines = parcel.needs(packer.modules, [code for code in packer.codes if code not in self._known])
+        names, lines = payload.needs(packer.modules, [code for code in packer.codes if code not in self._known])
         if (names := {name.partition(".")[0] for name in names} - self._known) or lines:
             self._known |= {*names, *packer.codes}
             about = {"modules": self._crew.provide(names), "sources": lines}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dlnb.workers import pickles
+from dlnb.workers.protocol import pickling
 
 
 class Shape(NamedTuple):
@@ -55,7 +55,7 @@ def set_hooks(tensor: Tensor, hooks: list[Any], later_hooks: list[Any]) -> None:
         tensor.register_post_accumulate_grad_hook(hook)
 
 
-class Packer(pickles.Pickler):
+class Packer(pickling.Pickler):
     def __init__(self, refer: Callable[[Tensor], Any] | None = None) -> None:
         """`refer` gives what stands for a tensor, or None for one that is to go along."""
         self._file, self._with_code = io.BytesIO(), refer is not None
@@ -88,7 +88,7 @@ def pack(thing: Any) -> bytes:
 
 
 def unpack(body: bytes | bytearray, referred: Mapping[Any, Tensor] | None = None, on_rank: bool = True) -> Any:
-    reader = pickles.Unpickler(io.BytesIO(body), on_rank)
+    reader = pickling.Unpickler(io.BytesIO(body), on_rank)
     if referred is not None:
         reader.persistent_load = referred.__getitem__  # type: ignore[method-assign]
     return reader.load()

@@ -23,7 +23,7 @@ from dlnb.pipeline.checkpoints import migration
 from dlnb.pipeline.checkpoints.save_load import MANIFEST, Folder
 from dlnb.pipeline.common.serialization import Encoder, decode
 from dlnb.pipeline.distributed.protocol import pickling
-from dlnb.workers import archive
+from dlnb.workers.state import job_archive
 
 if TYPE_CHECKING:
     from dlnb.pipeline.training.trainer import Trainer
@@ -115,7 +115,7 @@ def take_up(cluster: Any, save: Path, saved: dict[str, Any]) -> bool:
         with suppress(Error):
             if cluster:
                 cluster._get_quietly(folder_for(save), str(Path(scratch, "found")))
-        sources = [[each / folder_for(save) for each in folders] for folders in archive.rescued()]
+        sources = [[each / folder_for(save) for each in folders] for folders in job_archive.rescued()]
         sources.append(list(Path(scratch).iterdir()))
         steps = [_whole_step(folders, save) for folders in sources]
         found = max(steps, key=_step_of)

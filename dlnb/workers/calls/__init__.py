@@ -1,0 +1,1 @@
+"""Runs functions and cells on the workers, in processes that stay alive."""

@@ -1,0 +1,99 @@
+"""Finds the local modules that some code imports: those that are not installed, and so are not on the workers."""
+
+import ast
+import dis
+import hashlib
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from importlib import machinery, util
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+from dlnb.workers.protocol import file_stream
+
+_LARGEST_DATA = 1 << 20  # A package's other files go along up to this size: settings do, and weights don't.
+
+
+class Module(NamedTuple):
+    name: str
+    digest: str
+    entries: list[file_stream.Entry]
+
+
+def imported_by_code(code: CodeType) -> set[str]:
+    """Within its body, where pickling doesn't see it."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
+    return names.union(*(imported_by_code(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def imported_by_text(text: str | bytes) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):
+        return set()
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return names | {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+
+
+def local_modules(names: Iterable[str], beside: Path | None = None) -> list[Module]:
+    """With those that they import in turn. A script's are looked for `beside` it first."""
+    waiting, seen, found = list(names), {"", "__main__", "dlnb"}, []
+    while waiting:
+        name = waiting.pop().partition(".")[0]
+        if name not in seen and name not in sys.stdlib_module_names:
+            seen.add(name)
+            if entries := list(_entries(name, beside)):
+                stamps = [_read(entry.path, entry.size, entry.path.stat().st_mtime_ns) for entry in entries]
+                waiting += [each for _, imports in stamps for each in imports]
+                whole = repr([(entry.name, digest) for entry, (digest, _) in zip(entries, stamps, strict=True)])
+                found.append(Module(name, hashlib.sha256(whole.encode()).hexdigest()[:20], entries))
+    return found
+
+
+def _entries(name: str, beside: Path | None) -> Iterator[file_stream.Entry]:
+    try:
+        spec = beside and machinery.PathFinder.find_spec(name, [str(beside)])
+        spec = spec if spec and spec.origin else _regular_first(spec or None, util.find_spec(name))
+    except (ImportError, ValueError):  # Made at run time, with no file.
+        return
+    if spec and spec.submodule_search_locations is not None:
+        for folder in map(Path, spec.submodule_search_locations):
+            if folder.is_dir() and not is_installed(folder):
+                code_only = not spec.origin  # A folder without __init__.py may well be the data.
+                yield from _files(folder, name, code_only)
+    elif spec and spec.origin and spec.origin.endswith(".py") and not is_installed(Path(spec.origin)):
+        yield from file_stream.survey(Path(spec.origin), f"{name}.py")
+
+
+def _regular_first(*specs: machinery.ModuleSpec | None) -> machinery.ModuleSpec | None:
+    return min(filter(None, specs), key=lambda spec: not spec.origin, default=None)
+
+
+def _files(folder: Path, name: str, code_only: bool) -> list[file_stream.Entry]:
+    def skip(path: Path) -> bool:
+        if path.name.startswith(".") or not path.exists():
+            return True
+        if path.is_dir():
+            return path.name == "__pycache__" or (path / "pyvenv.cfg").exists()
+        return path.suffix != ".py" and (code_only or path.stat().st_size > _LARGEST_DATA)
+
+    return [entry for entry in file_stream.survey(folder, name, skip) if entry.size is not None]
+
+
+@lru_cache(maxsize=8192)
+def _read(path: Path, size: int, time: int) -> tuple[str, set[str]]:
+    content = path.read_bytes()
+    return hashlib.sha256(content).hexdigest(), imported_by_text(content) if path.suffix == ".py" else set()
+
+
+def is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, _libraries()))
+
+
+@cache
+def _libraries() -> list[str]:
+    return [sysconfig.get_path("stdlib"), *site.getsitepackages()]

@@ -1,0 +1,130 @@
+"""Tells whether two values are equal, also if they are in different processes."""
+
+import contextlib
+import hashlib
+import marshal
+import pickle
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from dlnb.workers.calls.module_state.places import Kind, home_of, kind_of, members, unwrapped
+
+_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
+_MANY = 1000  # Items, from which on a collection is too long to go through at every step.
+_ROW = 100  # Items, from which on a part of a table is read only once, however many rows share it.
+
+
+def fingerprint(value: Any, meet: Callable[[Any], None] = lambda thing: None) -> str:
+    """`meet` is called with each function, class and module inside. What can't be pickled counts by its type."""
+    return _Reader(meet).read(value)
+
+
+class _Reader:
+    def __init__(self, meet: Callable[[Any], None]) -> None:
+        self._meet = meet
+        self._seen: dict[int, tuple[Any, str]] = {}  # It holds each object, so that no other gets its id.
+
+    def read(self, value: Any) -> str:
+        if type(value) in _ATOMS:
+            return hashlib.sha256(marshal.dumps(value, 2)).hexdigest()
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, "cycle"
+            digest = hashlib.sha256(type(value).__qualname__.encode())
+            with contextlib.suppress(Exception):
+                for part in self._parts(value):
+                    digest.update(part if isinstance(part, memoryview) else self.read(part).encode())
+            self._seen[id(value)] = value, digest.hexdigest()
+        return self._seen[id(value)][1]
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
+        if issubclass(kind, FunctionType | type | ModuleType):
+            self._meet(value)
+            yield from _parts_of_code(value)
+        elif kind in (list, tuple, dict) and len(value) > _MANY and (digest := self._of_table(value)):
+            yield digest
+        elif kind in (list, tuple, dict):
+            items = [each for pair in value.items() for each in pair] if kind is dict else value
+            yield from [marshal.dumps(items, 2)] if _ATOMS.issuperset(map(type, items)) else items
+        elif kind in (set, frozenset):
+            yield from sorted(map(self.read, value))
+        elif kind is CodeType:
+            yield from (value.co_code, value.co_names, value.co_consts)
+        elif torch and issubclass(kind, torch.Tensor):
+            dense = value.detach().to_dense().resolve_conj().cpu().contiguous()
+            yield from (str(value.dtype), tuple(value.shape), value.requires_grad)
+            yield dense.flatten().view(torch.uint8).numpy().data
+        elif numpy and kind in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
+            yield from (str(value.dtype), value.shape)
+            if getattr(value, "mode", None) in ("r", "r+", "w+"):  # It shows a file, which may not fit in memory.
+                start = value.ctypes.data - numpy.frombuffer(value._mmap, "u1").ctypes.data
+                yield from (str(value.filename), value.offset, start, value.strides)
+            else:
+                yield value.ravel().view("u1").data
+        elif kind in (staticmethod, classmethod, property):
+            yield unwrapped(value)
+        else:
+            self._meet(kind)
+            recipe = value.__reduce_ex__(4)
+            if isinstance(recipe, str):  # It goes by its name, as a cached function does.
+                yield from (recipe, getattr(value, "__wrapped__", None))
+            else:
+                yield from (*recipe[:3], *(list(items or ()) for items in recipe[3:5]))
+
+    def _of_table(self, table: Any) -> str:
+        """The pickler goes through many small rows ten times as fast as `read`. It gives up if they form a cycle."""
+
+        read, digest = self.read, hashlib.sha256()
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, part: Any) -> str | None:
+                is_plain = type(part) in _ATOMS or (type(part) in (list, tuple, dict) and len(part) < _ROW)
+                return None if is_plain or part is table else read(part)
+
+        pickler = Pickler(SimpleNamespace(write=digest.update))
+        pickler.fast = True  # Or equal tables would differ by which of their items are one object.
+        with contextlib.suppress(ValueError, RecursionError):
+            pickler.dump(table)
+            return digest.hexdigest()
+        return ""
+
+
+def _parts_of_code(thing: Any) -> Iterator[Any]:
+    """Code in a file counts by its name. That of a cell may be defined again under the same name."""
+    if isinstance(thing, ModuleType):
+        yield thing.__name__
+        return
+    kind = kind_of(home := home_of(thing))
+    if isinstance(thing, type):
+        yield from (home, thing.__qualname__)
+        yield from (vars(thing)[name] for name in members(thing) if kind is Kind.NOTEBOOK)
+        return
+    code = thing.__code__
+    yield from (home, code.co_qualname, vars(thing).get("__wrapped__"))
+    if kind is Kind.NOTEBOOK:
+        yield from (thing.__globals__.get(name) for name in code.co_names)
+    if kind is Kind.NOTEBOOK or (kind is Kind.LOCAL and "<" in code.co_qualname):
+        yield from (code, thing.__defaults__, thing.__kwdefaults__)
+        yield from (cell.cell_contents for cell in thing.__closure__ or ())
+
+
+def glance(value: Any, depth: int = 4) -> Hashable:
+    """A mark that is cheap enough for every step. It changes with the value, unless deep inside a large one."""
+    kind: type = type(value)
+    torch = sys.modules.get("torch")
+    if kind in _ATOMS:
+        return kind, value if value == value else "nan"
+    if torch and issubclass(kind, torch.Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    if kind.__name__ == "ndarray":
+        return id(value), value.flat[:_MANY].tobytes()
+    if not depth or issubclass(kind, FunctionType | type | ModuleType):
+        return id(value)
+    if issubclass(kind, list | tuple | set | deque | dict):
+        items = () if len(value) > _MANY else list(dict.values(value) if issubclass(kind, dict) else value)
+        return id(value), len(value), *(glance(each, depth - 1) for each in items)
+    attributes = getattr(value, "__dict__", None)
+    return id(value), glance(attributes, depth) if type(attributes) is dict else None

@@ -1,0 +1,234 @@
+"""Decides whether a place still holds what an import puts there.
+
+The source settles that for most. For the rest the module is imported once in a new process on this machine. A
+worker's own import would not do, since there a device or a path rightly has another value.
+"""
+
+import contextlib
+import importlib.util
+import marshal
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property, lru_cache
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+from uuid import UUID
+
+import psutil
+
+from dlnb.workers.calls.module_state import definitions, fresh
+from dlnb.workers.calls.module_state.definitions import Defined, Imported, Literal
+from dlnb.workers.calls.module_state.fingerprints import fingerprint
+from dlnb.workers.calls.module_state.places import Kind, Place, absolute, home_of, is_users_code, kind_of, unwrapped
+
+_SCALARS = (bool, int, float, str)
+_GENERATORS = ("numpy.random.", "torch._C.Generator", "random.Random")  # How their classes' full names begin.
+_EMPTY = frozenset(map(fingerprint, (None, {}, [], set())))
+
+
+@dataclass
+class _Version:
+    """One version of a module's file."""
+
+    file: str
+    source: bytes = b""
+    bytecode: CodeType | None = None  # Of a version whose source is gone.
+    imported: fresh.Fingerprints | None = None  # Empty if the import failed.
+    imported_again: fresh.Fingerprints | None = None
+
+    @cached_property
+    def definitions(self) -> definitions.Definitions:
+        return definitions.read(self.source)
+
+    @cached_property
+    def code(self) -> CodeType | None:
+        with contextlib.suppress(SyntaxError, ValueError):
+            return self.bytecode or compile(self.source, self.file, "exec", dont_inherit=True)
+        return None
+
+    @cached_property
+    def functions(self) -> set[tuple[str, str]]:
+        return set(map(_signature, _nested(self.code))) if self.code else set()
+
+
+_first_seen: dict[str, tuple[Any, _Version]] = {}  # With the module's spec, which a reload replaces.
+
+
+class Originals:
+    def __init__(self, as_on_disk: bool) -> None:
+        """Compares with the files as they are now, or else as this process imported them."""
+        self._as_on_disk = as_on_disk
+        self._versions: dict[str, _Version] = {}
+        self._local_files: tuple[Any, ...] | None = None
+
+    def changed(self, found: dict[Place, str]) -> list[Place]:
+        """Among these places in local modules, which are given with their fingerprints."""
+        verdicts = {place: self._by_source(place) for place in found}
+        doubtful = {place.module for place, verdict in verdicts.items() if verdict is None}
+        if unknown := sorted(name for name in doubtful if self._version(name).imported is None):
+            versions = {place.module: self._version(place.module) for place in found}
+            answer = fresh.fingerprints(unknown, {name: each.code for name, each in versions.items() if each.code})
+            for name in unknown:
+                versions[name].imported = answer.get(name, {})
+        return [
+            place
+            for place, verdict in verdicts.items()
+            if (self._imported(place) != found[place] if verdict is None else verdict)
+        ]
+
+    def is_each_process_own(self, place: Place) -> bool:
+        """Whether it differs from an import's without having been set, as a random generator, a seed or an id does.
+
+        With the kernel's in its place, all ranks and all jobs would draw the same numbers, or use the same name.
+        """
+        value, version = place.read(), self._version(place.module)
+        is_generator = f"{type(value).__module__}.{type(value).__name__}".startswith(_GENERATORS)
+        may_be_drawn = is_generator or isinstance(value, (*_SCALARS, Path, UUID, datetime))
+        if not may_be_drawn or not self._imported(place) or self._by_source(place) or _may_be_set(place.path[-1]):
+            return False
+        if not is_generator and version.imported_again is None:
+            codes = {place.module: version.code} if version.code else {}
+            version.imported_again = fresh.fingerprints([place.module], codes).get(place.module, version.imported)
+        return is_generator or (version.imported_again or {}).get(place.path) != self._imported(place)
+
+    def is_patched(self, place: Place) -> bool:
+        """For an installed package, most of whose changes are its own caches: the user's code, or a new constant."""
+        value = place.read()
+        if type(value) not in _SCALARS:
+            return is_users_code(value)
+        if place.path[-1].startswith("_") or place.module.partition(".")[0] in ("torch", "numpy"):
+            return False
+        said = self._version(place.module).definitions.get(place.path)
+        return isinstance(said, Literal) and fingerprint(said.value) != fingerprint(value)
+
+    def was_empty(self, place: Place) -> bool:
+        """As a cache is after the import. So is a name of which nothing is known."""
+        said = self._version(place.module).definitions.get(place.path)
+        original = fingerprint(said.value) if isinstance(said, Literal) else self._imported(place)
+        return original is None or original in _EMPTY
+
+    def is_known(self, place: Place) -> bool:
+        return self._version(place.module).imported != {}
+
+    def edited(self, places: Iterable[Place]) -> Iterator[Place]:
+        """Those with a function that its file no longer has in this form."""
+        for place in places:
+            value = unwrapped(place.read())
+            while issubclass(type(value), FunctionType):
+                module = sys.modules.get(home := home_of(value))
+                # Another loader, such as pytest's, may have rewritten the code. What a decorator made has no file.
+                is_plain = type(getattr(module, "__loader__", None)) is SourceFileLoader and kind_of(home) is Kind.LOCAL
+                is_from_file = is_plain and value.__code__.co_filename == (version := self._version(home)).file
+                if is_from_file and _signature(value.__code__) not in version.functions:
+                    yield place
+                value = vars(value).get("__wrapped__")
+
+    def _imported(self, place: Place) -> str | None:
+        return (self._version(place.module).imported or {}).get(place.path)
+
+    def _by_source(self, place: Place) -> bool | None:
+        """Whether it has changed, or None if only an import can tell."""
+        value, said = place.read(), self._version(place.module).definitions.get(place.path)
+        if value is sys.modules.get(str(place), ...):  # A package's submodule.
+            return False
+        if isinstance(said, Literal):
+            differs = fingerprint(said.value) != fingerprint(value)
+            # The import itself may have filled a collection, and a class may have made something else of its fields.
+            return None if differs and not {type(value), type(said.value)} <= set(_SCALARS) else differs
+        if isinstance(said, Defined):
+            inner = unwrapped(value)
+            name = inner.__code__.co_qualname if type(inner) is FunctionType else getattr(inner, "__qualname__", "")
+            if (home_of(inner), name) == (place.module, ".".join(place.path)) and not hasattr(value, "keywords"):
+                return False
+        if isinstance(said, Imported):
+            name = absolute(said.module, vars(sys.modules[place.module]))
+            if said.name is None:
+                return False if value is sys.modules.get(name) else None
+            source = Place(name, (said.name,))
+            is_the_same = value is source.read() or (callable(value) and (value == source.read()) is True)
+            if is_the_same and kind_of(name) is not Kind.LOCAL:
+                return is_users_code(value)
+            if is_the_same and source != place:
+                return self._by_source(source)
+        return True if is_users_code(value) and home_of(unwrapped(value)) == "__main__" else None
+
+    def _version(self, name: str) -> _Version:
+        module = sys.modules[name]
+        if not self._as_on_disk:
+            if name not in _first_seen or _first_seen[name][0] is not module.__spec__:
+                _first_seen[name] = module.__spec__, _before_an_edit(module) or _read(_file(module))
+            return _first_seen[name][1]
+        if name not in self._versions:
+            self._local_files = self._local_files or _local_files()
+            stamps = self._local_files if kind_of(name) is Kind.LOCAL else ()
+            self._versions[name] = _on_disk(_file(module), name, stamps)
+        return self._versions[name]
+
+
+def _file(module: ModuleType) -> str:
+    return vars(module).get("__file__") or ""
+
+
+def _read(file: str) -> _Version:
+    with contextlib.suppress(OSError):
+        return _Version(file, Path(file).read_bytes() if file.endswith(".py") else b"")
+    return _Version(file)
+
+
+@lru_cache(maxsize=512)
+def _on_disk(file: str, _module: str, _stamps: tuple[Any, ...]) -> _Version:
+    """An edit of any local file may change what the import of another gives."""
+    return _read(file)
+
+
+def _local_files() -> tuple[Any, ...]:
+    found = []
+    for name, module in list(sys.modules.items()):
+        with contextlib.suppress(OSError):
+            if kind_of(name) is Kind.LOCAL and (file := _file(module)):
+                found.append((file, Path(file).stat().st_mtime_ns))
+    return tuple(found)
+
+
+def _may_be_set(name: str) -> bool:
+    """Whether any cell or local file assigns to a module's `name`, or seeds it."""
+    main = sys.modules["__main__"]
+    files = [_file(main), *(file for file, _ in _local_files())]
+    texts = [*vars(main).get("_ih", ()), *(_read(file).source.decode(errors="replace") for file in files)]
+    forms = [
+        rf"(^|[;:])[\w., ]*(?<!\bself)\.{name}\b[\w., ]*[-+*/]?=(?!=)",
+        rf"\bglobal [\w, ]*\b{name}\b",
+        rf"['\"]{name}['\"]",  # As for setattr.
+        rf"\b{name}\.(\w*seed|set_?state)\(",
+    ]
+    return any(re.search("|".join(forms), text, re.MULTILINE) for text in texts if name in text)
+
+
+def _before_an_edit(module: ModuleType) -> _Version | None:
+    """If the file was edited after this process imported it, Python's cached bytecode is the earlier version."""
+    if sys.dont_write_bytecode or type(vars(module).get("__loader__")) is not SourceFileLoader:
+        return None
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError, EOFError):
+        status, cached = Path(_file(module)).stat(), Path(vars(module)["__cached__"]).read_bytes()
+        current = b"".join((int(each) % 2**32).to_bytes(4, "little") for each in (status.st_mtime, status.st_size))
+        is_newer = status.st_mtime > psutil.Process().create_time() - 1
+        if is_newer and cached[:8] == importlib.util.MAGIC_NUMBER + bytes(4) and cached[8:16] != current:
+            return _Version(_file(module), bytecode=marshal.loads(cached[16:]))
+    return None
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _nested(each)
+
+
+def _signature(code: CodeType) -> tuple[str, str]:
+    """The same after an edit that only moves the function's lines."""
+    return code.co_qualname, fingerprint(code)

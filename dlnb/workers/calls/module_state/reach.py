@@ -1,0 +1,181 @@
+"""Finds the places in modules that some code can read, by following the names in it."""
+
+import contextlib
+import dis
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from dlnb.workers.calls.module_state.fingerprints import fingerprint
+from dlnb.workers.calls.module_state.places import (
+    ABSENT,
+    Kind,
+    Place,
+    absolute,
+    home_of,
+    is_users_code,
+    kind_of,
+    members,
+    unwrapped,
+)
+
+# These read names that the code doesn't spell out.
+_BY_TEXT = frozenset(["getattr", "vars", "__dict__", "attrgetter", "globals", "eval", "*"])
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class _Names(NamedTuple):
+    read: frozenset[str]  # Globals.
+    assigned: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]  # Relative ones begin with dots.
+
+
+@lru_cache(maxsize=16384)
+def _names(code: CodeType) -> _Names:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+    def named(*operations: str) -> frozenset[str]:
+        return frozenset(step.argval for step in steps if step.opname in operations)
+
+    imports = ("." * steps[n - 2].argval + step.argval for n, step in enumerate(steps) if step.opname == "IMPORT_NAME")
+    own = _Names(
+        named("LOAD_GLOBAL", "LOAD_NAME"),
+        named("STORE_GLOBAL"),
+        named("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") | ({"*"} if ("*",) in code.co_consts else set()),
+        frozenset(imports),
+    )
+    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))
+
+
+class Reach:
+    """It follows all of the user's code. In installed packages it follows calls only within one file."""
+
+    def __init__(self, by_name: Iterable[Any], by_value: Iterable[Any], earlier: "Reach | None" = None) -> None:
+        """From the functions, classes and modules in a pickle. What an `earlier` one left behind may still be used."""
+        self.local: dict[Place, str] = {}  # With the fingerprint of each value.
+        self.installed: set[Place] = set()
+        self.assigned: set[Place] = set()  # By the code itself.
+        self.copied: dict[tuple[int, str], Any] = {}  # What a pickle holds a copy of: its namespace, by id and name.
+        self._by_value = {id(each): each for each in by_value}
+        self._by_name: dict[int, Any] = (earlier._by_name if earlier else {}) | {id(each): each for each in by_name}
+        self._waiting: list[Any] = [*self._by_name.values(), *self._by_value.values()]
+        self._seen: dict[int, Any] = {}
+        self._libraries: set[str] = set()  # Installed modules whose globals have all been added.
+        # The user's code may pass a module around, so any attribute that it reads may be that of any module it holds.
+        self._modules: set[str] = set(earlier._modules if earlier else ())
+        self._attributes: set[str] = set(earlier._attributes if earlier else ())
+        self._whole: set[str] = set(earlier._whole if earlier else ())  # Modules of which any name may be read.
+        while True:
+            while self._waiting:
+                self._visit(self._waiting.pop())
+            for name in self._modules & sys.modules.keys():
+                self._read_attributes(name, vars(sys.modules[name]))
+            if not self._waiting:
+                break
+
+    def _visit(self, thing: Any) -> None:
+        if id(thing) not in self._seen:
+            self._seen[id(thing)] = thing
+            if isinstance(thing, ModuleType):
+                self._modules.add(thing.__name__)
+            elif isinstance(thing, type):
+                self._visit_class(thing)
+            elif isinstance(thing, FunctionType):
+                self._visit_function(thing)
+
+    def _read_attributes(self, module: str, values: dict[str, Any]) -> None:
+        names = self._attributes & values.keys()
+        if kind_of(module) is Kind.LOCAL and not _BY_TEXT.isdisjoint(self._attributes):
+            plain = (name for name, value in list(values.items()) if type(value) in _PLAIN)
+            names.update(values if module in self._whole else plain)
+        for name in names:
+            if name.isidentifier() and not name.startswith("__"):
+                self._add(Place(module, (name,)))
+
+    def _visit_class(self, cls: type) -> None:
+        self._waiting += cls.__bases__
+        if kind_of(cls.__module__) is Kind.OTHER:
+            return
+        place = None if id(cls) in self._by_value or cls.__module__ == "__main__" else Place.of(cls)
+        if kind_of(home := cls.__module__) is Kind.INSTALLED and home not in self._libraries:
+            self._libraries.add(home)  # Its layers may call their helpers through wrappers that can't be followed.
+            for name in members(sys.modules[home]):
+                self._add_installed(Place(home, (name,)), follow=False)
+        for name in members(cls):
+            if place:
+                self._add(place.below(name))
+            elif is_users_code(cls):
+                self._add_copy(cls, name)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        kind, home, names = kind_of(home_of(function)), home_of(function), _names(function.__code__)
+        self._waiting += [vars(function).get("__wrapped__")]
+        if kind is Kind.INSTALLED:
+            self._visit_installed(function, names)
+        if kind not in (Kind.LOCAL, Kind.NOTEBOOK):
+            return
+        is_copied = id(function) in self._by_value or kind is Kind.NOTEBOOK  # With the globals that it reads.
+        self._attributes |= names.attributes | (names.read & _BY_TEXT)
+        self.assigned |= {Place(home, (name,)) for name in names.assigned}
+        for name in names.read & function.__globals__.keys():
+            if is_copied:
+                self._add_copy(function, name)
+            elif not name.startswith("__"):
+                self._add(Place(home, (name,)))
+        imported = [absolute(name, function.__globals__) for name in names.imports]
+        held = [sys.modules.get(each) for name in imported for each in (name, name.partition(".")[0])]
+        if not is_copied and (names.read & {"globals", "eval"} or {"sys", "__name__"} <= names.read):
+            held.append(sys.modules[home])
+        self._waiting += held
+        if not _BY_TEXT.isdisjoint(names.attributes | names.read):
+            held += map(function.__globals__.get, names.read)
+            self._whole |= {each.__name__ for each in held if isinstance(each, ModuleType)}
+        if not is_copied and function.__module__ == home and (place := Place.of(function)):
+            for name in members(function):
+                self._add(place.below(name))
+        if not is_copied:  # The functions that a decorator has wrapped are in its closure.
+            fingerprint(function, self._waiting.append)
+
+    def _visit_installed(self, function: FunctionType, names: _Names) -> None:
+        home = home_of(function)
+        places = [Place(home, (name,)) for name in names.read & function.__globals__.keys()]
+        opened = set[str]()
+        for cell in function.__closure__ or ():  # A decorator keeps the function that it wraps there.
+            with contextlib.suppress(ValueError):
+                self._waiting += [cell.cell_contents] * (type(cell.cell_contents) is FunctionType)
+        while places:
+            self._add_installed(place := places.pop(), follow=False)
+            value = place.read()
+            if isinstance(value, ModuleType) and kind_of(value.__name__) is Kind.INSTALLED:
+                if value.__name__ not in opened:
+                    opened.add(value.__name__)
+                    places += [Place(value.__name__, (name,)) for name in names.attributes & vars(value).keys()]
+            elif type(value) in (FunctionType, type) and value.__module__ == home:
+                self._waiting.append(value)
+
+    def _add(self, place: Place) -> None:
+        kind = kind_of(place.module)
+        if kind is Kind.INSTALLED:
+            self._add_installed(place, follow=True)
+        elif kind is Kind.LOCAL and place not in self.local and (value := place.read()) is not ABSENT:
+            self.local[place] = fingerprint(value, self._waiting.append)
+
+    def _add_installed(self, place: Place, follow: bool) -> None:
+        value = place.read()
+        if place not in self.installed and is_users_code(value):
+            fingerprint(value, self._waiting.append)
+        self.installed.add(place)
+        inner = unwrapped(value)
+        if follow and issubclass(type(inner), FunctionType | type | ModuleType) and id(inner) not in self._seen:
+            self._waiting.append(inner)
+
+    def _add_copy(self, owner: Any, name: str) -> None:
+        namespace = owner.__globals__ if isinstance(owner, FunctionType) else vars(owner)
+        self.copied[id(namespace), name] = namespace
+        inner = unwrapped(namespace[name])
+        if issubclass(type(inner), FunctionType | type | ModuleType):  # The pickle has met those that lie deeper.
+            self._waiting.append(inner)

@@ -1,0 +1,72 @@
+"""A crew's connection to one machine's keeper."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+
+from dlnb.core.errors import Lost
+from dlnb.workers.agent import processes
+from dlnb.workers.protocol.wire import Wire
+from dlnb.workers.transport.connection import Connection
+from dlnb.workers.transport.worker import Worker
+
+SILENCE = 11.0  # Seconds. A keeper beats every second, and is quicker than this to name a frozen process.
+
+
+class Line:
+    def __init__(self, end: socket.socket, title: str, close: Callable[[], Any], worker: Worker | None = None) -> None:
+        self.title, self.worker = title, worker
+        self.lost = self.warned = ""
+        self.link: Connection | None = None  # Which closes when nothing refers to it.
+        self.beat: dict[str, Any] = {"beat": {}, "cards": []}
+        self._socket, self._close = end, close
+        self.wire = Wire(end.recv_into, self._write)
+        self.outbox: SimpleQueue[tuple[dict[str, Any], bytes] | None] = SimpleQueue()
+        try:
+            about = self.wire.receive()[0]
+        except (OSError, EOFError) as error:
+            close()
+            raise Lost(f"{title or 'A process'} did not start: {str(error) or 'the connection closed'}.") from None
+        self.gpus, self.address = int(about["gpus"]), str(about["address"])
+        end.settimeout(SILENCE)
+
+    @classmethod
+    def here(cls, title: str = "", *home: Path) -> "Line":
+        command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("keeper", *home)]
+        link = Connection(command, title or "This machine")
+
+        def close() -> None:
+            with contextlib.suppress(psutil.Error):  # A keeper that is frozen can't.
+                for child in psutil.Process(link.pid).children(recursive=True) if link.is_open else ():
+                    child.kill()
+            link.close()
+
+        link.greet()
+        line = cls(link.socket, title, close)
+        line.link = link
+        return line
+
+    @classmethod
+    def to(cls, worker: Worker) -> "Line":
+        link = worker.run_agent("keeper")
+        line = cls(link.socket, worker.title, link.close, worker)
+        line.link = link
+        return line
+
+    def _write(self, content: memoryview) -> int:
+        while True:  # Only the silence of the other direction tells that it is lost.
+            with contextlib.suppress(TimeoutError):
+                return self._socket.send(content)
+
+    def sever(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.sever()
+        self._close()

@@ -1,0 +1,107 @@
+"""One call on every worker, with its output as it is printed."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.broadcast import publish
+from dlnb.core.errors import Error, Lost
+from dlnb.core.events import Noted, Use, Used
+from dlnb.workers.calls import remote_errors
+from dlnb.workers.calls.payload import Parcel
+from dlnb.workers.calls.rank_layout import Layout
+from dlnb.workers.protocol import file_stream, pickling
+from dlnb.workers.protocol.events import Emit, Printed
+from dlnb.workers.results import fetch_results
+from dlnb.workers.transport.connection import Connection
+from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.worker import Worker
+
+
+class Call:
+    def __init__(self, workers: Sequence[Worker], layout: Layout, parcel: Parcel, results: Path, emit: Emit) -> None:
+        self._layout, self._parcel, self._results = layout, parcel, results
+        self._round = Round(workers, emit, awake=True)
+        self._lock = threading.Lock()
+        self._running: set[Connection] = set()
+        self._stopped = False
+        self._use: dict[int, Use] = {}
+        self._first: int | None = None  # The worker whose trouble came first. The others' may follow from it.
+
+    def run(self) -> list[Any]:
+        self._results.mkdir()
+        outcomes = self._round.each(self._on, self._stop)
+        if self._use:
+            publish(Used(tuple(self._use.values())))
+        if self._first is not None:
+            outcome = outcomes[self._first]
+            if isinstance(outcome, Lost):
+                outcome.add_note("A call ends with its connection. cluster.submit runs work that outlives it.")
+            raise outcome if isinstance(outcome, Error) else remote_errors.raised(outcome["failure"])
+        return load_results(self._results, sum(map(len, self._layout)))
+
+    def _on(self, worker: Worker) -> dict[str, Any]:
+        try:
+            with worker.talk("calls") as link:
+                return self._converse(worker, link)
+        except BaseException:
+            self._stop(worker.index)
+            raise
+
+    def _converse(self, worker: Worker, link: Connection) -> dict[str, Any]:
+        late = 0
+
+        def sent(count: int) -> None:
+            nonlocal late
+            late += count * self._stopped
+            if late > 1 << 22:  # A small parcel is sent to its end, which keeps the worker's variables.
+                link.sever()
+
+        if self._stopped:
+            return {}
+        self._parcel.send_modules(worker, link)
+        fetch_results.mark_files(worker)
+        link.send({"do": "call", "envs": self._layout[worker.index], "origin": fetch_results.origin()})
+        file_stream.send(link, self._parcel.entries, sent)
+        with self._lock:
+            self._running.add(link)
+        if self._stopped:
+            self._stop()
+        while "results" not in (received := link.receive())[0]:
+            if "failing" in received[0]:
+                self._stop(worker.index)
+            elif "use" in received[0]:
+                self._tell_use(worker, received[0]["use"])
+            else:
+                self._round.emit(Printed(received[0]["stream"], received[1].decode()))
+        with self._lock:
+            self._running.discard(link)
+        file_stream.receive(link, self._results)
+        outcome: dict[str, Any] = link.answer()
+        fetch_results.mark_files(worker, outcome["has_files"])
+        for rank in outcome["gone"]:
+            self._round.emit(Noted(f"Rank {rank}'s process has ended, so its variables are gone."))
+        return outcome
+
+    def _tell_use(self, worker: Worker, rows: list[list[Any]]) -> None:
+        """For a profiler. Each worker speaks for itself, and a reading of all goes out at the pace of one."""
+        with self._lock:
+            if any(rank in self._use for rank, *_ in rows):
+                publish(Used(tuple(self._use.values())))
+                self._use = {}
+            self._use |= {rank: Use(rank, worker.title.lower(), *values) for rank, *values in rows}
+
+    def _stop(self, cause: int | None = None) -> None:
+        with self._lock:
+            if not self._stopped:
+                self._stopped, self._first = True, cause
+            while self._running:
+                with contextlib.suppress(OSError):
+                    self._running.pop().wire.send({"do": "stop"})
+
+
+def load_results(folder: Path, size: int) -> list[Any]:
+    paths = (folder / f"{rank}.pkl" for rank in range(size))
+    return [pickling.load(path) if path.exists() else None for path in paths]

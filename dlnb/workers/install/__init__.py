@@ -1,0 +1,1 @@
+"""Puts dlnb and the user's requirements on a worker."""

@@ -1,0 +1,1 @@
+"""Queued work, which outlives the kernel."""

@@ -1,0 +1,1 @@
+"""Makes a cluster, or finds one that exists."""

@@ -1,0 +1,86 @@
+"""Launches a cluster of any kind, or takes up the one that has its name."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import filelock
+
+from dlnb.core.errors import AlreadyExists, Error, Unusable
+from dlnb.core.events import Noted
+from dlnb.core.units import plural
+from dlnb.workers.cluster import Cluster, cluster_of
+from dlnb.workers.install import worker_setup
+from dlnb.workers.install.worker_setup import Wishes
+from dlnb.workers.protocol.events import Emit, Moved, Stage
+from dlnb.workers.state import cluster_record
+from dlnb.workers.state.cluster_record import Place, Record
+from dlnb.workers.transport.parallel import Round
+
+
+def on_hosts(name: str, provider: str, hosts: list[str], wishes: Wishes, emit: Emit) -> Cluster:
+    with alone_with(name, emit):
+        record = cluster_record.named(name) or Record(name, provider, [Place(host) for host in hosts])
+        if (record.provider, [place.host for place in record.places]) != (provider, hosts):
+            raise taken(record, "other workers")
+        record.save()
+        return complete(cluster_of(record), wishes, emit)
+
+
+@contextlib.contextmanager
+def alone_with(name: str, emit: Emit) -> Iterator[None]:
+    """Two kernels that launch the same name at once get one cluster."""
+    cluster_record.root().mkdir(mode=0o700, parents=True, exist_ok=True)
+    emit(Stage(f"Looking for {name}"))
+    lock = filelock.FileLock(cluster_record.root() / f"{name}.lock")
+    while not _acquired(lock):
+        emit(Moved(0))  # A chance for the listener to call it off.
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _acquired(lock: filelock.BaseFileLock) -> bool:
+    with contextlib.suppress(filelock.Timeout):
+        return bool(lock.acquire(timeout=0.5))
+    return False
+
+
+def taken(record: Record, difference: str) -> AlreadyExists:
+    return AlreadyExists(f"A cluster named {record.name} is up, with {difference}. Terminate it, or give a `name`.")
+
+
+def complete(cluster: Cluster, wishes: Wishes, emit: Emit, start: Callable[[], None] = lambda: None) -> Cluster:
+    """`start` gets the machines. If a new cluster can't be completed, nothing of it is left."""
+    record = cluster._record
+    reused, cluster._launching = record.ready, True
+    try:
+        start()
+        emit(Stage(f"Setting up {plural(len(cluster), 'worker')}"))
+        turn = Round(cluster._workers, emit, awake=True)
+        turn.all(lambda worker: worker_setup.set_up(worker, wishes, turn.emit))
+        if cluster._ended or not record.is_kept:
+            raise Unusable(f"{record.name} was terminated while it was being launched.")
+        record.ready, record.minor, record.pins, cluster._seen = True, worker_setup.MINOR, wishes.pins, ""
+        record.save()
+    except BaseException as error:
+        if not reused:
+            _undo(cluster, error, emit)
+        raise
+    finally:
+        cluster._launching = False
+    if reused:
+        emit(Noted(f"{record.name} was up already, and is used again."))
+    return cluster
+
+
+def _undo(cluster: Cluster, cause: BaseException, emit: Emit) -> None:
+    cluster._ended = False  # Another thread may have ended it before all was made.
+    try:
+        cluster._terminate(emit, fetch=False)
+    except (Error, KeyboardInterrupt) as error:
+        words = f"What was launched could not be removed ({str(error) or 'interrupted'})"
+        cause.add_note(f"{words}, so it may be billing. `%ec2 terminate {cluster.name}` tries again.")
+    else:
+        if cluster._record.cloud:
+            cause.add_note("Nothing is left running.")

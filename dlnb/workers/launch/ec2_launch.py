@@ -1,0 +1,191 @@
+"""Launches a cluster on EC2. Each step is recorded before it is taken, so a launch can be cut anywhere and taken up."""
+
+import contextlib
+import secrets
+import time
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from dlnb.core import files
+from dlnb.core.errors import AlreadyExists, Error, Unusable
+from dlnb.core.events import Noted
+from dlnb.core.units import format_dollars, format_moment, format_span
+from dlnb.workers.aws import network, preflight, regions, states, tags, user_data
+from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.aws.preflight import Outlook
+from dlnb.workers.aws.prices import Quote
+from dlnb.workers.aws.provider import Ec2, account_of
+from dlnb.workers.aws.request import Request
+from dlnb.workers.cluster import Cluster, cluster_of
+from dlnb.workers.install.worker_setup import Wishes
+from dlnb.workers.launch import any_cluster, ec2_wait
+from dlnb.workers.protocol.events import Emit, Stage
+from dlnb.workers.state import cluster_record, instance_list
+from dlnb.workers.state.cluster_record import Cloud, Record
+
+_ELSEWHERE = ("InsufficientInstanceCapacity", "Unsupported", "InsufficientFreeAddressesInSubnet", "SpotMaxPriceTooLow")
+_IN_DOUBT = 300.0  # Seconds for which an instance that was launched may not show in a listing.
+
+
+def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
+    account = Account(request.profile, request.region)
+    preflight.need_region(account)
+    with any_cluster.alone_with(request.name, emit):
+        record = cluster_record.named(request.name, strict=True)
+        if record and (cluster := _take_up(record, request, account, emit)):
+            if record.ready:
+                return any_cluster.complete(cluster, wishes, emit, partial(_renew, cluster, request, emit))
+            return any_cluster.complete(cluster, wishes, emit, partial(_arrive, cluster, account, request, emit))
+        emit(Stage("Checking credentials, permission and quota"))
+        cloud = Cloud(account.profile, account.region, account.number, request.order, request.idle, request.max_time, 0)
+        preflight.check_name(account, request.name)
+        outlook = preflight.look_ahead(account, request.order)
+        preflight.check_permission(account, outlook)
+        preflight.check_quota(account, outlook)
+        quote = preflight.quote(account, outlook, request.max_time)
+        cloud.allow_from, cloud.hourly, cloud.user = request.allow_from, quote.hourly, user_data.login()
+        inside = outlook.subnets[0]["CidrBlock"].partition("/")[0] if request.order.private else None
+        address = request.allow_from or network.own_address(inside)
+        for other in cluster_record.every():
+            if other.cloud and (other.cloud.deadline > time.time() or _may_be_stopped(other)):
+                emit(Noted(f"{other.name} may be up as well, and billing. `%ec2 list` shows all.", warning=True))
+        emit(Noted(_cost(quote, request)))
+        regions.remember(account)
+        cluster = cluster_of(Record(request.name, "ec2", cloud=cloud))
+
+        def start() -> None:
+            _run(cluster._record, cloud, account, outlook, quote, address, emit)
+            ec2_wait.await_all(cluster, account, emit)
+
+        return any_cluster.complete(cluster, wishes, emit, start)
+
+
+def _may_be_stopped(record: Record) -> bool:
+    with contextlib.suppress(Error):
+        return any(
+            each.state != "ended" and each.on_shutdown != "terminate" for each in instance_list.read(record).values()
+        )
+    return True
+
+
+def _cost(quote: Quote, request: Request) -> str:
+    disk = "" if request.order.spot else f" {quote.while_stopped()}"
+    if not (quote.hourly or quote.ceiling):
+        return f"The cost is unknown: AWS gave no price.{disk}"
+    most = f"at most {format_dollars(quote.ceiling)} in {format_span(request.max_time)}"
+    return f"Cost: {format_dollars(quote.hourly)} an hour, and {most}, without {quote.without}.{disk}"
+
+
+def _take_up(record: Record, request: Request, account: Account, emit: Emit) -> Cluster | None:
+    """The cluster that has this name, or None once what was left of it is removed."""
+    cloud = record.cloud
+    if cloud is None:
+        raise any_cluster.taken(record, f"{record.provider} workers")
+    theirs, cluster = account_of(record), cluster_of(record)
+    found = tags.instances(theirs, record.id)
+    in_doubt = not found and not record.ready and cloud.attempt and time.time() - record.created < _IN_DOUBT
+    Ec2(record).terminate_empty(theirs, found, emit)
+    living = [each for each in states.observe(record, found).values() if each.state != "ended"]
+    retired = [each for each in living if each.state == "stopped" or each.fetch_until]  # They run no more work.
+    if not in_doubt and len(retired) == len(living) and all(each.empty for each in retired):
+        if record.ready:
+            fate = "had stopped, and holds no results" if retired else tags.fate(found[0] if found else None)
+            emit(Noted(f"The last {record.name} {fate}. This is a new one."))
+        cluster._terminate(emit, fetch=False)
+        return None
+    if retired:
+        raise AlreadyExists(
+            f"A cluster named {record.name} has stopped, and may hold results that are nowhere else."
+            f" `%ec2 terminate {record.name}` fetches them and ends it. Do that first, or give another `name`."
+        )
+    before = asdict(cloud.order) | {"region": cloud.region, "account": cloud.account}
+    now = asdict(request.order) | {"region": account.region, "account": account.number}
+    if different := [f"{name} {value}" for name, value in before.items() if now[name] != value]:
+        raise any_cluster.taken(record, " and ".join(different))
+    if found and (running := sum(map(tags.runs, found))) < cloud.order.count and (record.ready or running < len(found)):
+        fate = tags.fate(next((each for each in found if not tags.runs(each)), None))
+        fix = f"dlnb.workers.attach({record.name!r}) reaches what is left. Terminate it, and launch again."
+        raise Unusable(f"{record.name} has {running} of its {cloud.order.count} instances: one {fate}. {fix}")
+    if in_doubt:
+        with contextlib.suppress(_NoRoom):
+            _send(record, cloud, account)  # With the same token, AWS launches nothing twice.
+        if not cloud.attempt:
+            cluster._terminate(emit, fetch=False)
+            return None
+    return cluster
+
+
+def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
+    """New limits count. The same ones don't move the end, or running a cell again would keep a cluster for ever."""
+    record, cloud = cluster._record, cluster._record.cloud
+    assert cloud
+    request = replace(request, **{name: getattr(cloud, name) for name in request.unsaid})
+    cluster._provider.reopen(cluster._workers, request.allow_from, emit)
+    if request.max_time != cloud.max_time:
+        if record.created + request.max_time < time.time() + 600:
+            ran = format_span(time.time() - record.created)
+            raise Unusable(
+                f"{record.name} has run for {ran}, so this `max_time` would end it now. Terminate it instead."
+            )
+        before, end = cloud.deadline, record.created + request.max_time
+        if request.max_time > cloud.max_time:  # It may have been extended further.
+            end = max(end, before)
+        cluster._provider.move_end(cluster._workers, end, emit)
+        moved = f" It was to end at {format_moment(before)}." * (cloud.deadline != before)
+        emit(Noted(f"{record.name} now ends at {format_moment(end)} at the latest.{moved}", warning=end < before))
+    cloud.idle, cloud.max_time = request.idle, request.max_time
+
+
+def _arrive(cluster: Cluster, account: Account, request: Request, emit: Emit) -> None:
+    emit(Noted(f"{cluster.name} was half launched, and is taken up."))
+    cluster._provider.reopen([], request.allow_from, emit)
+    ec2_wait.await_all(cluster, account, emit)
+    _renew(cluster, request, emit)
+
+
+class _NoRoom(Exception):
+    pass
+
+
+def _run(
+    record: Record, cloud: Cloud, account: Account, outlook: Outlook, quote: Quote, address: str, emit: Emit
+) -> None:
+    record.created = time.time()
+    cloud.deadline = round(record.created + cloud.max_time)
+    record.save()
+    keys = user_data.key_pair(record.folder / "key")[1], user_data.key_pair(record.folder / "first-host-key")
+    files.write_private(record.folder / "user-data", user_data.compose(cloud, *keys).encode())
+    group = network.group_for(account, record, outlook.subnets[0]["VpcId"])
+    network.admit(account, group, address, each_other=cloud.order.count > 1)
+    marks = {"Name": f"dlnb {record.name}", tags.CLUSTER: record.id, tags.NAME: record.name}
+    marks |= {tags.DEADLINE: f"{cloud.deadline:.0f}", tags.HOURLY: f"{cloud.hourly:.6f}" if cloud.hourly else "unknown"}
+    marks |= {tags.COUNT: str(cloud.order.count), tags.RESTARTS: "yes"}
+    marks[tags.MONTHLY] = f"{quote.monthly:.6f}" if quote.monthly else "unknown"
+    for subnet in outlook.subnets:
+        emit(Stage(f"Launching {cloud.order.count} {cloud.order.type} in {subnet['AvailabilityZone']}"))
+        token = {"ClientToken": f"dlnb-{record.id}-{secrets.token_hex(8)}"}
+        cloud.attempt = outlook.parameters(subnet["SubnetId"], group["GroupId"], marks) | token
+        record.save()
+        with contextlib.suppress(_NoRoom):
+            return _send(record, cloud, account)
+    zones = ", ".join(subnet["AvailabilityZone"] for subnet in outlook.subnets)
+    fix = f"Try later, or {'without `spot`, or ' * cloud.order.spot}another type or region."
+    raise Unusable(f"AWS has no room for {cloud.order.count} {cloud.order.type} in {zones}. {fix}")
+
+
+def _send(record: Record, cloud: Cloud, account: Account) -> None:
+    parameters: dict[str, Any] = (cloud.attempt or {}) | {"UserData": (record.folder / "user-data").read_text("utf-8")}
+    for pause in (1, 2, 4, 8, 0):
+        try:
+            account.call("ec2", "RunInstances", **parameters)
+            return
+        except Error as error:
+            if code_of(error) in _ELSEWHERE:
+                if tags.instances(account, record.id):  # botocore's first try worked, and its reply was lost.
+                    return
+                cloud.attempt = None
+                raise _NoRoom from None
+            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # A new group takes a moment to be known.
+                raise
+            time.sleep(pause)

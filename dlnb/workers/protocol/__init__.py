@@ -1,0 +1,1 @@
+"""Code that runs both in the notebook and on a worker."""

@@ -1,0 +1,1 @@
+"""Brings results from the workers to this machine."""

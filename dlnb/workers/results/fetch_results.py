@@ -1,0 +1,204 @@
+"""Brings results from the workers to this machine, and says where they went. `placing` decides where that is."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.errors import Error, Lost
+from dlnb.core.events import Noted
+from dlnb.workers.install import worker_setup
+from dlnb.workers.protocol import file_stream, no_overwrite
+from dlnb.workers.protocol.events import Emit, Stage, some
+from dlnb.workers.protocol.file_stream import is_s3
+from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES
+from dlnb.workers.provider import Provider
+from dlnb.workers.results import fetch_checkpoints
+from dlnb.workers.state import job_archive
+from dlnb.workers.transport import transfers
+from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.worker import Worker
+
+
+def wake(workers: Sequence[Worker], provider: Provider, emit: Emit) -> None:
+    """Before a fetch. A stopped worker is started, and one that has another version of dlnb gets this one."""
+    if provider.record.is_kept:
+        provider.start_stopped(workers, emit)
+        worker_setup.renew(workers, emit)
+
+
+def origin() -> str:
+    """The folder to which the results of work that starts now belong."""
+    try:
+        return str(Path.cwd())
+    except FileNotFoundError:  # It was deleted under this kernel.
+        return ""
+
+
+def mark_files(worker: Worker, may_have: bool = True) -> None:
+    """Remembers whether the worker may have files that calls wrote, for a time when it can't be asked."""
+    mark = worker.record.unfetched(f"{FILES}-{worker.index}")
+    with contextlib.suppress(FileNotFoundError):  # Another kernel may have terminated the cluster.
+        mark.touch(0o600) if may_have else mark.unlink()
+
+
+def may_have_results(worker: Worker) -> bool:
+    marks = [path.stem for path in worker.record.folder.glob(worker.record.unfetched("*").name)]
+    return any(mark.isdigit() or mark == f"{FILES}-{worker.index}" for mark in marks)
+
+
+def review_files(workers: Sequence[Worker]) -> list[dict[str, Any] | Error]:
+    """Renews the marks of `mark_files`, and returns each worker's status."""
+    answers: list[dict[str, Any] | Error] = Round(workers).each(lambda worker: worker.ask("status"))
+    for worker, answer in zip(workers, answers, strict=True):
+        if isinstance(answer, dict):
+            mark_files(worker, FILES in answer["holds"])
+    return answers
+
+
+def review_marks(workers: Sequence[Worker]) -> None:
+    """Removes the marks of what no worker holds any longer."""
+    living = [worker for worker in workers if not worker.gone]
+    answers = review_files(living)
+    record = workers[0].record
+    for number in record.marked_jobs():
+        kept = all(job_archive.Entry(record, number, worker.index).read()["ended"] for worker in living)
+        if kept and all(isinstance(answer, dict) and number not in answer["holds"] for answer in answers):
+            record.unfetched(number).unlink(missing_ok=True)
+
+
+def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, turn: Round, again: bool) -> None:
+    """Of a job that has ended on this worker: its local outputs, its returned values and its log.
+
+    With `again`, an output that was fetched before and has been deleted here is fetched once more.
+    """
+    entry = job_archive.Entry(worker.record, number, worker.index)
+    if isinstance(report, Error) and not worker.gone:
+        return
+    with entry.lock():
+        is_new = not entry.read()["ended"]
+        if not isinstance(report, dict):
+            if is_new:
+                entry.update(ended=True, gone=worker.gone if report else "")
+            return
+        for name, wanted in local_outputs(report, worker).items():
+            known = entry.read()["outputs"].get(name)
+            if is_new and not report.get("fetched") and (not known or report.get("led")):
+                _output(worker, report, name, wanted, turn)
+            elif again and worker.record.is_kept and not Path(known or wanted).exists():
+                with contextlib.suppress(*([] if is_new else [Error])):  # The worker need no longer have it.
+                    _output(worker, report, name, wanted, turn)
+        if is_new:
+            with transfers.download(worker, {"do": "fetch", "number": number}, entry.folder, turn) as new:
+                no_overwrite.update(new, entry.folder, {})
+            entry.update(ended=True, report=report)
+            if report.get("led"):
+                fetch_checkpoints.close(worker, report)
+            with contextlib.suppress(Lost):
+                worker.ask("release", number=number)
+
+
+def local_outputs(report: dict[str, Any], worker: Worker) -> dict[str, Path]:
+    """Of the outputs that the job wrote on this worker, the places that were asked for on this machine."""
+    written = {name: place for name, place in report["outputs"].items() if name in report.get("present", ())}
+    return {
+        name: Path(file_stream.for_worker(place, worker.index)) for name, place in written.items() if not is_s3(place)
+    }
+
+
+def _output(worker: Worker, report: dict[str, Any], name: str, wanted: Path, turn: Round) -> None:
+    number = report["number"]
+    entry = job_archive.Entry(worker.record, number, worker.index)
+    if report.get("led") and name == CHECKPOINT:
+        place = fetch_checkpoints.fetch(worker, report, turn)
+    else:
+        own = partial(transfers.own_folder, worker, report)
+        with transfers.download(worker, {"do": "get", "path": f"job-{number}/{name}"}, wanted, turn) as new:
+            earlier = entry.read()["earlier"].get(name, {})
+            if _follows_on(new, wanted, earlier):
+                backup = no_overwrite.unused(no_overwrite.tagged(own() / name, "before"))
+                for each in earlier:
+                    (backup / each).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(wanted / each, backup / each)
+                no_overwrite.update(new, place := wanted, earlier)
+                turn.emit(Noted(f"{wanted} was also job {number}'s input. What it had then is now in {backup}."))
+            else:
+
+                def places() -> Iterator[Path]:
+                    yield wanted
+                    yield from no_overwrite.numbered(own() / name)
+
+                place = no_overwrite.place(new, places())
+    if place:
+        entry.update(outputs=entry.read()["outputs"] | {name: str(place)})
+
+
+def _follows_on(new: Path, place: Path, earlier: no_overwrite.Stamps) -> bool:
+    """Whether the job started from what is in `place`, so that the next job of such a chain expects `new` there."""
+    unchanged = bool(earlier) and all(no_overwrite.is_unchanged(place, name, earlier) for name in earlier)
+    return unchanged and not no_overwrite.fits(new, place) and no_overwrite.can_update(new, place, earlier)
+
+
+def whereabouts(worker: Worker, report: dict[str, Any]) -> Iterator[Noted]:
+    """Where the job's outputs and rescued files are."""
+    number = report["number"]
+    kept = job_archive.Entry(worker.record, number, worker.index).read()
+    for name, wanted in local_outputs(report, worker).items():
+        if (place := kept["outputs"].get(name)) == str(wanted):
+            yield Noted(f"Job {number}'s {name} is in {place}.")
+        elif place:
+            yield Noted(f"{wanted} holds something else, so job {number}'s {name} is in {place}.", warning=True)
+    for name, url in report.get("moved", {}).items():
+        yield Noted(f"{report['outputs'][name]} was taken, so job {number}'s {name} is in {url}.", warning=True)
+    if kept["rescued"]:
+        yield _rescued(number, kept["rescued"], kept["folder"])
+
+
+def _rescued(number: int, names: list[str], folder: str) -> Noted:
+    return Noted(f"Job {number} also wrote {some(names)}, which only its worker had. That is now in {folder}.")
+
+
+def rescue(worker: Worker, emit: Emit) -> None:
+    """Before the worker ends: the files that work wrote in its working folders, and that nobody has fetched."""
+    found = worker.ask("list_unfetched")
+    for report in found["jobs"]:
+        if report["status"] in ENDED:
+            emit(Stage(f"Fetching job {report['number']}'s other files", report["unfetched"]))
+            turn = Round([worker], emit, awake=True)
+            turn.all(partial(_rescue_job, report=report, turn=turn))
+    if found["size"] is not None:
+        emit(Stage(f"Fetching the files that calls wrote on {worker.title.lower()}", found["size"]))
+        turn = Round([worker], emit, awake=True)
+        turn.all(partial(_rescue_calls, origin=found["origin"], turn=turn))
+
+
+def _rescue_job(worker: Worker, report: dict[str, Any], turn: Round) -> None:
+    number = report["number"]
+    entry = job_archive.Entry(worker.record, number, worker.index)
+    with entry.lock():
+        folder = transfers.own_folder(worker, report)
+        with transfers.download(worker, {"do": "get_unfetched", "number": number}, folder, turn) as new:
+            names = [
+                no_overwrite.place(each, no_overwrite.numbered(folder / each.name)).name
+                for each in sorted(new.iterdir())
+            ]
+            entry.update(rescued=sorted({*entry.read()["rescued"], *names}))
+    if names:
+        turn.emit(_rescued(number, names, str(folder)))
+
+
+def _rescue_calls(worker: Worker, origin: str | None, turn: Round) -> None:
+    wanted = transfers.beside_notebook(worker, origin, "files")
+    with transfers.download(worker, {"do": "get_unfetched", "number": None}, wanted, turn) as new:
+        if not (names := sorted(os.listdir(new))):  # noqa: PTH208
+            return
+        folder = no_overwrite.place(new, no_overwrite.numbered(wanted))
+        job_archive.add_rescued(worker.record, folder)
+    if own := [name for name in names if not name.startswith(".rescue-")]:
+        turn.emit(Noted(f"Calls wrote {some(own)}, which only {worker.title.lower()} had. That is now in {folder}."))
+    if own != names:
+        words = f"A run's ranks had saved a step by themselves. Their files are now in {folder}"
+        turn.emit(Noted(f"{words}, and `resume` takes them up from there."))

@@ -1,0 +1,1 @@
+"""What this machine remembers of its clusters and their jobs."""

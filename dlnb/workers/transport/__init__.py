@@ -1,0 +1,1 @@
+"""Reaches a worker, and moves requests and files."""

@@ -1,0 +1,102 @@
+"""Does something with several workers at once, while the caller's thread shows progress and takes interrupts."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from dlnb.core.errors import Error
+from dlnb.core.interrupts import Interrupts
+from dlnb.workers.protocol.events import Emit, Event, Moved, ignore
+from dlnb.workers.transport import connection
+from dlnb.workers.transport.worker import Worker
+
+T = TypeVar("T")
+
+
+def pauses(limit: float) -> Iterator[float]:
+    """Growing ones, until `limit` seconds have passed."""
+    end, pause = time.monotonic() + limit, 0.1
+    while time.monotonic() < end:
+        yield (pause := min(4.0, pause * 1.5))
+
+
+class Round:
+    def __init__(self, workers: Sequence[Worker], emit: Emit = ignore, awake: bool = False) -> None:
+        """If `awake`, an instance that has finished its part doesn't count as idle while the others work."""
+        self._workers, self._show, self._awake = workers, emit, awake
+        self._events: queue.Queue[Event | None] = queue.Queue(256)
+        self._finished = threading.Event()
+        self.stopping = threading.Event()
+
+    def emit(self, event: Event) -> None:
+        """From the workers' threads."""
+        self._events.put(event)
+
+    def all(self, action: Callable[[Worker], T]) -> list[T]:
+        """Raises the first error, once every worker has finished."""
+        outcomes = self.each(action)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return [outcome for outcome in outcomes if not isinstance(outcome, Exception)]
+
+    def each(self, action: Callable[[Worker], T], stop: Callable[[], None] | None = None) -> list[T | Error]:
+        """A result or one of our errors for each. At an interrupt connections are cut; with `stop`, at the second."""
+        outcomes: dict[int, Any] = {}
+        threads = [
+            threading.Thread(target=self._work, args=(action, worker, outcomes), name="dlnb-worker", daemon=True)
+            for worker in self._workers
+        ]
+        interrupts, fault = Interrupts(lambda: None), None
+        with interrupts.caught():
+            for thread in threads:
+                thread.start()
+            waiting = len(threads)
+            while waiting:
+                if interrupts.count or fault:
+                    self._interrupt(threads, None if interrupts.count > 1 else stop)
+                try:
+                    if (event := self._next()) is None:
+                        waiting -= 1
+                    elif not fault:
+                        self._show(event)
+                except BaseException as error:  # Such as a closed pipe for what is printed.
+                    fault = error
+            self._finished.set()
+            for thread in threads:
+                thread.join()
+        if fault or interrupts.count:
+            raise fault or KeyboardInterrupt
+        found = [outcomes[worker.index] for worker in self._workers]
+        for outcome in found:
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Error):
+                raise outcome
+        return found
+
+    def _next(self) -> Event | None:
+        try:
+            return self._events.get(timeout=0.05)
+        except queue.Empty:
+            return Moved(0)  # A chance for the listener to call it off.
+
+    def _interrupt(self, threads: Sequence[threading.Thread], stop: Callable[[], None] | None) -> None:
+        self.stopping.set()
+        if stop:
+            stop()
+        else:
+            for thread in threads:
+                connection.sever(thread)
+
+    def _work(self, action: Callable[[Worker], Any], worker: Worker, outcomes: dict[int, Any]) -> None:
+        try:
+            outcomes[worker.index] = action(worker)
+        except BaseException as error:
+            outcomes[worker.index] = error
+        connection.let_go()
+        self._events.put(None)
+        while self._awake and worker.record.cloud and worker.place.code and not self._finished.wait(10):
+            with contextlib.suppress(Error):
+                worker.ask("wake")

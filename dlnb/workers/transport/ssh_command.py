@@ -1,0 +1,102 @@
+"""The command that starts a program on a worker."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dlnb.core.errors import BadValue, NotInstalled, Unusable
+from dlnb.workers.state.cluster_record import Record
+
+_HOST = re.compile(r"(?:(?P<user>\w[\w.@+-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<six>[\w:.%]+)\])(?::(?P<port>\d{1,5}))?")
+_ALWAYS = {
+    "BatchMode": "yes",  # Nobody could answer a prompt.
+    "ConnectTimeout": "15",
+    "ServerAliveInterval": "15",
+    "ServerAliveCountMax": "8",
+    "ClearAllForwardings": "yes",
+    "ForwardX11": "no",
+    "RemoteCommand": "none",
+    "LogLevel": "ERROR",
+}
+
+
+def require(*programs: str) -> None:
+    if sys.platform == "win32":
+        raise Unusable("Workers need a POSIX system on this side too. On Windows, run the notebook in WSL.")
+    for program in programs:
+        if not shutil.which(program):
+            raise NotInstalled(f"Workers need OpenSSH's {program}. On Debian: apt-get install openssh-client")
+
+
+def check(host: object) -> str:
+    if not isinstance(host, str) or not _HOST.fullmatch(host):
+        raise BadValue(f"{host!r} is not a host. Write it like user@host or host:2222, and options in ~/.ssh/config.")
+    return host
+
+
+def command(record: Record, index: int, words: Sequence[str]) -> list[str]:
+    place = record.places[index]
+    if record.provider == "local":
+        return list(words)
+    options = dict(_ALWAYS)
+    if record.cloud:
+        host, options = place.host, options | _pinned(record, place.instance) | {"User": record.cloud.user}
+    else:
+        parts: Any = _HOST.fullmatch(check(place.host))
+        host = parts["name"] or parts["six"]
+        options |= {name: parts[name.lower()] for name in ("User", "Port") if parts[name.lower()]}
+    config = ["-F", os.environ["DLNB_SSH_CONFIG"]] if os.environ.get("DLNB_SSH_CONFIG") else []
+    return [
+        "ssh",
+        "-T",
+        *config,
+        *(f"-o{name}={value}" for name, value in options.items()),
+        "--",
+        host,
+        shlex.join(words),
+    ]
+
+
+def _pinned(record: Record, instance: str) -> dict[str, str]:
+    """Only the key that we know for this instance is trusted, whoever has its address now."""
+    return {
+        "IdentityFile": _quoted(record.folder / "key"),
+        "IdentitiesOnly": "yes",
+        "UserKnownHostsFile": _quoted(record.folder / f"{instance}.host"),
+        "GlobalKnownHostsFile": os.devnull,
+        "HostKeyAlias": instance,
+        "HostKeyAlgorithms": "ssh-ed25519" if not is_settled(record, instance) else "ecdsa-sha2-nistp256",
+        "StrictHostKeyChecking": "yes",
+        "CheckHostIP": "no",
+        "UpdateHostKeys": "no",
+        "ControlPath": "none",
+        "ForwardAgent": "no",
+    }
+
+
+def is_settled(record: Record, instance: str) -> bool:
+    """Its own host key has replaced the one that user data gave it."""
+    path = record.folder / f"{instance}.host"
+    return path.exists() and " ecdsa-" in path.read_text()
+
+
+def _quoted(path: Path) -> str:
+    return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+
+
+def advice(complaint: str, host: str) -> str:
+    """What to do about what ssh said."""
+    if "HOST IDENTIFICATION HAS CHANGED" in complaint:
+        return "Its host key has changed. Find out why before you trust it."
+    if "Host key verification failed" in complaint:
+        return f"Connect to {host} once from a terminal, to check its host key and keep it."
+    if "Permission denied" in complaint:
+        return f"dlnb can't type a password. Install your key there with ssh-copy-id {host}, or load it with ssh-add."
+    if re.search(r"python3: (command )?not found|command not found: python3", complaint):
+        return "Install python3 there, 3.8 or newer."
+    return ""

@@ -1,0 +1,142 @@
+"""`put` and `get`, and the download that every fetch begins with."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dlnb.core.errors import BadType, BadValue, Error, Missing, WriteFailed
+from dlnb.core.events import Noted
+from dlnb.workers.protocol import file_stream, no_overwrite
+from dlnb.workers.protocol.events import Emit, Moved, Stage
+from dlnb.workers.state import job_archive
+from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.worker import Worker
+
+
+def text_of(path: Any, name: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise BadType(f"`{name}` is a path; got {path!r}.")
+    if not os.fspath(path):
+        raise BadValue(f"`{name}` is empty. Write . for the working folder.")
+    return str(os.fspath(path))
+
+
+def put(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) -> None:
+    _refuse_s3(source, target)
+    path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 - A link keeps its own name.
+    entries = file_stream.survey(path)
+    if target is None or target.endswith("/") or target in (".", "~"):
+        target = f"{target or '.'}/{path.name}"
+    emit(Stage(f"Sending {path.name}", file_stream.size_of(entries) * len(workers)))
+    turn = Round(workers, emit, awake=True)
+
+    def send(worker: Worker) -> None:
+        with worker.talk() as link:
+            link.send({"do": "put", "path": target, "into": None if path.is_dir() else path.name})
+            file_stream.send(link, entries, lambda count: turn.emit(Moved(count)))
+            if aside := link.answer():
+                words = f"{worker.title} had other content in {os.path.normpath(target)}, and no copy of it was fetched"
+                turn.emit(Noted(f"{words}. That is now in {aside} there.", warning=True))
+
+    turn.all(send)
+
+
+def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, keep: bool = True) -> list[Path]:
+    """From those that have it. A worker that is lost doesn't keep the others' files from coming.
+
+    Without `keep` the copy is temporary, so the workers still count theirs as the only one.
+    """
+    _refuse_s3(source, target)
+    found = Round(workers).each(lambda worker: worker.ask("look", path=source))
+    having = {worker: about for worker, about in zip(workers, found, strict=True) if isinstance(about, dict)}
+    # A worker that has ended with nothing on it is not missed, as long as another answers.
+    failed = {worker: each for worker, each in zip(workers, found, strict=True) if isinstance(each, Error)}
+    errors = [each for w, each in failed.items() if len(failed) == len(workers) or not _ended_empty(w)]
+    if not having:
+        raise errors[0] if errors else Missing(f"No worker has {source}. Paths begin in the folder where calls run.")
+    first, place = next(iter(having.values())), Path(target or ".").expanduser()
+    if target is None or target.endswith("/") or target in (".", "~") or (place.is_dir() and not first["folder"]):
+        place /= Path(source).name or first["name"]
+    alone = len(having) == 1 and not errors
+    places = {each: Path(file_stream.for_worker(str(place), 0 if alone else each.index)) for each in having}
+    emit(Stage(f"Fetching {source}", sum(about["size"] for about in having.values())))
+    turn = Round(workers, emit, awake=True)
+
+    def fetch(worker: Worker) -> None:
+        wanted = places[worker]
+        with download(worker, {"do": "get", "path": source}, wanted, turn, keep=keep) as new:
+            places[worker] = no_overwrite.place(new, no_overwrite.numbered(wanted), may_grow=True)
+        if places[worker] != wanted:
+            words = f"{wanted} holds something else, so {worker.title.lower()}'s {source}"
+            turn.emit(Noted(f"{words} is in {places[worker].absolute()}.", warning=True))
+
+    turn.all(lambda worker: fetch(worker) if worker in places else None)
+    if errors:
+        errors[0].add_note(f"What the other workers had is fetched: {', '.join(map(str, places.values()))}")
+        raise errors[0]
+    return list(places.values())
+
+
+@contextlib.contextmanager
+def download(
+    worker: Worker,
+    request: dict[str, Any],
+    near: Path,
+    turn: Round,
+    on_answer: Callable[[Any], None] = lambda answer: None,
+    keep: bool = True,
+) -> Iterator[Path]:
+    """Yields what the worker sends, under a temporary name. The block gives it to `placing`.
+
+    Only when the block has ended well does the worker learn that its copy is no longer the only one.
+    """
+    with worker.talk() as link:
+        link.send(request)
+        try:
+            with file_stream.draft_for(near) as draft:
+                file_stream.unpack(link, draft, lambda count: turn.emit(Moved(count)), durable=True)
+                on_answer(link.answer())
+                job_archive.root().mkdir(mode=0o700, parents=True, exist_ok=True)
+                with filelock.FileLock(job_archive.root() / ".lock"):  # Or two fetches could find the same place free.
+                    yield draft
+        except OSError as error:
+            if isinstance(error, Error):
+                raise
+            raise WriteFailed(f"{near} can't be written: {error}. The worker still has it.") from None
+        if keep:
+            link.ask("got")
+
+
+def beside_notebook(worker: Worker, origin: str | None, what: str) -> Path:
+    """CLUSTER-`what` in the folder of the notebook that started the work, or if that is gone, in the working folder."""
+    usable = origin and Path(origin).is_dir() and os.access(origin, os.W_OK)
+    name = f"{worker.record.name}-{what}" + (f".worker{worker.index}" if worker.index else "")
+    return (Path(origin) if origin and usable else Path.cwd()) / name
+
+
+def own_folder(worker: Worker, report: dict[str, Any]) -> Path:
+    """For a job's files that have no other place. No other job has it, not even one of a cluster with the same name."""
+    entry = job_archive.Entry(worker.record, report["number"], worker.index)
+    if (known := entry.read()["folder"]) and Path(known).is_dir():
+        return Path(known)
+    first = beside_notebook(worker, report.get("origin"), f"job-{report['number']}")
+    for folder in itertools.chain([first], (first.with_name(f"{first.name}.{n}") for n in itertools.count(2))):
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    entry.update(folder=str(folder))
+    return folder
+
+
+def _ended_empty(worker: Worker) -> bool:
+    return bool(worker.gone and worker.instance and worker.instance.empty)
+
+
+def _refuse_s3(*paths: str | None) -> None:
+    if any(path and path.startswith("s3://") for path in paths):
+        raise BadValue("put and get move files between here and the workers. For S3, use a job's inputs and outputs.")

@@ -1,0 +1,128 @@
+"""One worker, as the notebook sees it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dlnb.core.errors import Lost
+from dlnb.workers.state.cluster_record import Place, Record
+from dlnb.workers.state.instance_list import Instance
+from dlnb.workers.transport import connection, ssh_command
+from dlnb.workers.transport.connection import Connection
+
+_STALE = 20.0  # Seconds of rest, after which a connection is tried before it is trusted.
+
+
+class Worker:
+    def __init__(self, record: Record, index: int, diagnose: Callable[["Worker"], bool] = lambda worker: False) -> None:
+        """`diagnose` is called when it can't be reached. It returns whether to try again, and may set `gone`.
+
+        It is also called before each use of a stopped worker, which another kernel may have started.
+        """
+        self.record, self.index, self._diagnose = record, index, diagnose
+        self.lost = ""  # Why it did not answer last time.
+        self.gone = ""  # Why it never will.
+        self.stopped = ""  # Why it is switched off. It still has its disk, so it is not gone.
+        self.instance: Instance | None = None  # On EC2, once AWS has been asked.
+        self.use: dict[str, Any] | None = None
+        self.modules: set[str] = set()  # The digests of those that it has.
+        self._resting: dict[str, list[Connection]] = {}
+        self._lock = threading.Lock()
+        self._answered = 0.0  # By the wall clock, which goes on while a laptop sleeps.
+
+    @property
+    def place(self) -> Place:
+        return self.record.places[self.index]
+
+    @property
+    def title(self) -> str:
+        where = self.place.instance or self.place.host
+        return f"Worker {self.index}" + (f" ({where})" if where else "")
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether it answered a moment ago, over a connection that is still open. This asks nothing."""
+        with self._lock:
+            is_open = any(link.is_open for links in self._resting.values() for link in links)
+        return is_open and not (self.lost or self.stopped) and time.time() - self._answered < _STALE
+
+    def _require_running(self) -> None:
+        if self.stopped and not self.gone:
+            self._diagnose(self)
+        if self.gone or self.stopped:
+            raise Lost(self.gone or self.stopped)
+
+    def start(self, words: list[str], program: bytes = b"") -> Connection:
+        started = Connection(ssh_command.command(self.record, self.index, words), self.title, self._hear)
+        try:
+            started.greet(program)
+        except BaseException as error:
+            started.close()
+            if isinstance(error, Lost) and not self.record.cloud:
+                raise Lost(f"{error} {ssh_command.advice(str(error), self.place.host)}".strip()) from None
+            raise
+        return started
+
+    @contextlib.contextmanager
+    def talk(self, line: str = "requests") -> Iterator[Connection]:
+        """A connection for this thread alone. It is kept for the next time, unless it ends in an error."""
+        self._require_running()
+        link = None
+        try:
+            link = self._reuse(line) or self.run_agent("gateway")
+            yield link
+        except BaseException as error:
+            if link:
+                link.close()
+            if isinstance(error, Lost):
+                if link:
+                    self._diagnose(self)
+                self.lost = self.gone or self.stopped or str(error)
+                raise Lost(self.lost) from None
+            raise
+        connection.let_go()
+        self.lost, self._answered = "", time.time()
+        with self._lock:
+            self._resting.setdefault(line, []).append(link)
+
+    def ask(self, do: str, **arguments: Any) -> Any:
+        with self.talk() as link:
+            return link.ask(do, **arguments)
+
+    def _reuse(self, line: str) -> Connection | None:
+        with self._lock:
+            link = self._resting[line].pop() if self._resting.get(line) else None
+        if link is None:
+            return None
+        with contextlib.suppress(Lost):
+            if link.is_open and (time.monotonic() - link.used < _STALE or link.ask("ping") is None):
+                return link
+        link.close()
+        return self._reuse(line)
+
+    def run_agent(self, module: str) -> Connection:
+        self._require_running()
+        place = self.place
+        words = ["env", f"PYTHONPATH={place.code}", place.python, "-Pm", f"dlnb.workers.agent.{module}", place.folder]
+        try:
+            return self.start(words)
+        except Lost:
+            if not self._diagnose(self):
+                if self.stopped:
+                    raise Lost(self.stopped) from None
+                raise
+        return self.start(words)
+
+    def _hear(self, use: dict[str, Any] | None) -> None:
+        self.use = use or self.use
+
+    def hang_up(self) -> None:
+        with self._lock:
+            resting, self._resting = self._resting, {}
+        links = [link for each in resting.values() for link in each]
+        for link in links:
+            link.sever()
+        for link in links:
+            link.close()

@@ -1,0 +1,203 @@
+"""A cluster's live panel: each worker's state, use and log, the spend, Extend and Terminate."""
+
+import contextlib
+import re
+import threading
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+import ipywidgets as w
+
+from dlnb.core.errors import Error
+from dlnb.core.events import Noted
+from dlnb.core.lines import settled
+from dlnb.ui import markup
+from dlnb.ui.slot import Slot
+from dlnb.workers.cluster import Cluster, being_launched
+from dlnb.workers.cluster_status import Condition
+from dlnb.workers.protocol.events import Emit, Event, Logged
+from dlnb.workers.view import pages
+from dlnb.workers.view.progress import Waiting
+from dlnb.workers.widgets.controls import close, hide, row, words_of
+
+_COPY_EVERY = 30.0  # Seconds.
+_panels: weakref.WeakValueDictionary[str, "Panel"] = weakref.WeakValueDictionary()
+
+
+class Panel:
+    _superseded: bool
+    _changed: threading.Event
+
+    def __init__(
+        self, name: str, slot: Slot, replace: Callable[[dict[str, str]], None], cluster: Cluster | None = None
+    ) -> None:
+        """`slot` shows the panel, or a widget that holds it.
+
+        `replace` gets the static output that takes its place, when the cluster has ended or has a newer panel.
+        """
+        if earlier := _panels.get(name):  # One that watches is enough.
+            earlier._superseded = True
+            earlier._changed.set()
+        self._name, self._replace, self._cluster = name, replace, cluster
+        self._slot, self._copied, self._next_copy = slot, "", 0.0
+        self._waiting, self._notes = Waiting(), deque[Noted]()
+        self._logs: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=200))
+        self._superseded, self._changed = False, threading.Event()
+        _panels[name] = self
+        self._busy, self._calling_off = "", False
+        self._page, self._status, self._log = w.HTML(), w.HTML(), w.HTML()
+        self._worker = w.Dropdown(
+            description="Log of", layout={"width": "170px"}, style={"description_width": "initial"}
+        )
+        self._by = w.Text("1h", description="by", layout={"width": "90px"}, style={"description_width": "initial"})
+        self._extend, self._terminate = w.Button(description="Extend"), w.Button(description="Terminate")
+        self._sure = w.Button(description="Yes, terminate", button_style="danger")
+        self._keep = w.Button(description="Keep it")
+        self._controls = row(self._extend, self._by, self._terminate)
+        self._question = row(w.HTML("Running work is cancelled. Results are fetched first."), self._sure, self._keep)
+        cover = w.HTML(slot.cover, layout={"display": "none"})
+        parts = [cover, self._page, self._status, self._controls, self._question, self._worker, self._log]
+        self.widget = w.VBox(parts, layout={"max_width": "780px"}).add_class("dlnb-panel")
+        self._ask(False)
+        self._extend.on_click(lambda _: self._do("extending", lambda emit: self._live._extend(self._by.value, emit)))
+        self._terminate.on_click(lambda _: self._ask(True))
+        self._keep.on_click(lambda _: self._ask(False))
+        self._sure.on_click(lambda _: self._end())
+        self._worker.observe(lambda _: self._changed.set(), "value")
+        self._draw(cluster._condition(ask=False) if cluster else None)
+
+    @property
+    def _live(self) -> Cluster:
+        assert self._cluster
+        return self._cluster
+
+    def watch(self) -> None:
+        threading.Thread(target=self._watch, name="dlnb-panel", daemon=True).start()
+
+    def launch(self, start: Callable[[Emit], Cluster], done: Callable[[Cluster | None, str], None]) -> None:
+        """In the background. `done` gets the cluster, or else why there is none."""
+
+        def work(emit: Emit) -> None:
+            try:
+                self._cluster = start(emit)
+            except BaseException as error:
+                done(None, words_of(error).replace("KeyboardInterrupt()", "The launch was called off."))
+            else:
+                if self._calling_off:  # Too late for the launch to hear it.
+                    self._calling_off = False
+                    self._cluster._terminate(emit)
+                done(self._cluster, "")
+
+        self._do("launching", work)
+        self.watch()
+
+    def _ask(self, asking: bool) -> None:
+        hide(self._question, not asking)
+        hide(self._controls, asking)
+
+    def _end(self) -> None:
+        self._ask(False)
+        if self._busy == "launching":
+            self._calling_off = True
+        else:
+            self._do("terminating", self._live._terminate)
+
+    def _do(self, doing: str, action: Callable[[Emit], None]) -> None:
+        def work() -> None:
+            try:
+                action(self._emit)
+            except Exception as error:
+                self._notes.append(Noted(words_of(error), warning=True))
+            finally:
+                self._busy = ""
+                self._changed.set()
+
+        if not self._busy:
+            self._busy, self._waiting = doing, Waiting()
+            self._notes.clear()
+            self._changed.set()
+            threading.Thread(target=work, name="dlnb-panel-work", daemon=True).start()
+
+    def _emit(self, event: Event) -> None:
+        if self._calling_off:
+            self._calling_off = False
+            raise KeyboardInterrupt  # The launch undoes itself, as at an interrupt.
+        if isinstance(event, Noted):
+            self._notes.append(event)
+        elif isinstance(event, Logged):
+            self._logs[event.worker].append(event.text + "\n")
+        else:
+            self._waiting.fold(event)
+
+    def _watch(self) -> None:
+        try:
+            if last := self._draw_until_the_end():
+                self._replace(last)
+        finally:
+            close(self.widget)
+
+    def _draw_until_the_end(self) -> dict[str, str] | None:
+        """Returns what is left to show. After a failed launch that is nothing, since the form comes back."""
+        while True:
+            self._changed.clear()
+            busy = self._busy
+            if not (busy or self._cluster):
+                return None
+            if self._superseded and not busy:
+                text = f"This view has stopped. A newer one shows {self._name}."
+                return {"text/plain": text, "text/html": markup.result(markup.small(text) + self._noted())}
+            cluster = self._cluster or being_launched(self._name)
+            condition = cluster._condition(ask=not busy) if cluster else None
+            self._draw(condition)
+            if condition and condition.is_over and not (busy or self._busy):
+                html = pages.page(condition) + markup.result(self._noted()) + self._log.value
+                return {"text/plain": pages.summary(condition), "text/html": html}
+            self._changed.wait(0.5 if busy else 2)
+
+    def _noted(self) -> str:
+        return "".join(markup.note(each.text.replace("`", ""), each.warning) for each in self._notes.copy())
+
+    def _draw(self, condition: Condition | None) -> None:
+        busy, over = self._busy, bool(condition and condition.is_over)
+        starting = markup.result(markup.heading(self._name, "launching", ""))
+        self._page.value = (
+            pages.page(condition, None if busy == "extending" else busy or None) if condition else starting
+        )
+        waiting = self._waiting.html() if busy and self._waiting.stage.text else ""
+        self._status.value = markup.result(self._noted() + waiting)
+        self._extend.disabled, self._terminate.disabled = bool(busy), busy not in ("", "launching")
+        for widget in (self._extend, self._by):
+            hide(widget, not (condition and condition.record.cloud))
+        options = tuple((f"worker {index}", index) for index in range(len(condition.workers) if condition else 0))
+        if options != tuple(self._worker.options):
+            self._worker.options = options
+            self._worker.value = 0 if options else None
+        if not over and (text := self._log_of(self._worker.value or 0, condition)):
+            self._log.value = markup.code(text, height=160)
+        hide(self._worker, not self._log.value)
+        self._keep_copy(condition)
+
+    def _keep_copy(self, condition: Condition | None) -> None:
+        """What a notebook that is saved now shows. It changes seldom, since each change leaves the notebook unsaved."""
+        jobs = [status for *_, status in condition.jobs] if condition else []
+        news = f"{self._busy} {condition and condition.state} {jobs} {self._noted()}"
+        if news != self._copied or time.monotonic() >= self._next_copy:
+            self._copied, self._next_copy = news, time.monotonic() + _COPY_EVERY
+            line = f"%load_ext dlnb\n%ec2 attach {self._name}"
+            onward = markup.onward([("This takes up the cluster again, if it is still there:", line)])
+            html = self._page.value + markup.result(self._noted() + onward)
+            self.copy = {"text/plain": pages.summary(condition) if condition else self._name, "text/html": html}
+            self._slot.refresh(self.copy)
+
+    def _log_of(self, index: int, condition: Condition | None) -> str:
+        """Its latest job's, or before any, its set-up's."""
+        text = "".join(self._logs[index].copy())
+        begun = [number for number, _, status in condition.jobs if status != "queued"] if condition else []
+        if begun and condition and condition.workers[index].state not in ("lost", "ended", "stopped"):
+            with contextlib.suppress(Error):
+                text = f"job {begun[-1]}\n" + self._live._job(begun[-1])._tail(index)
+        elif self._log.value and self._busy not in ("", "launching"):
+            return ""
+        return settled(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text).rstrip())  # Without colour codes.
