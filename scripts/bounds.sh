@@ -9,15 +9,13 @@ end=${1:?lowest or highest} python=${2:?a version of Python}
 shift 2
 env=.venv/bounds/$end
 tools=(pytest pytest-xdist hypothesis ipykernel jupyter-server nbconvert papermill pandas scikit-learn torchmetrics torchgpipe tensorboard
-  bitsandbytes schedulefree torchdata 'moto[server]')
+  transformers peft bitsandbytes schedulefree torchdata 'moto[server]')
 
 make --silent front # An editable install does not build the widget.
 uv venv --quiet --clear --python "$python" "$env"
 if [ "$end" = lowest ]; then
   uv pip compile --quiet --python "$env" --resolution lowest-direct --no-deps pyproject.toml >"$env/bounds.txt"
-  tools+=(--constraint "$env/bounds.txt" 'transformers<4.53' 'peft<0.16')
-else
-  tools+=(transformers peft)
+  tools+=(--constraint "$env/bounds.txt")
 fi
 uv pip install --quiet --python "$env" --editable . "${tools[@]}"
 [ $# -gt 0 ] || set -- tests/{app,core,ui,machine,kernels,profiler,pipeline,workers} --ignore tests/app/test_tpu_magic.py

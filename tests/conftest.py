@@ -108,15 +108,7 @@ def release(tmp_path_factory, worker_id):
 
 
 @pytest.fixture(scope="session")
-def needs_pipelining():
-    from dlnb.pipeline import distributed
-
-    if lack := distributed.lack(torch.__version__):
-        pytest.skip(lack)
-
-
-@pytest.fixture(scope="session")
-def warm_crew(needs_pipelining):
+def warm_crew():
     from tests.support.crews import WarmCrew
 
     lender = WarmCrew()

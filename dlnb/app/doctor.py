@@ -20,8 +20,8 @@ from dlnb.machine import packages
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
 from dlnb.machine.memory import memory_limit
-from dlnb.pipeline import distributed
 from dlnb.tpu.compiler import client, local_tpu
+from dlnb.tpu.compiler.install import INSTALL
 from dlnb.tpu.keras_step import accept_model
 from dlnb.ui import markup, surfaces
 from dlnb.workers.transport import ssh_command
@@ -57,8 +57,6 @@ def _training() -> Iterator[Check]:
         yield Check(False, "%gpipe", "PyTorch is not installed. Run: pip install torch")
         return
     yield Check(True, "%gpipe", f"PyTorch {torch}.")
-    lack = distributed.lack(torch)
-    yield Check(not lack, "%gpipe in processes", lack or "With --engine distributed, or --on a cluster.")
     gpus = Gpus()
     names = ", ".join(card.name + (f" ({format_size(card.memory)})" if card.memory else "") for card in gpus.cards)
     if not gpus.cards:
@@ -81,7 +79,7 @@ def _tpu() -> Iterator[Check]:
     keras, backends = packages.version("keras"), [name for name in ("jax", "tensorflow") if find_spec(name)]
     if not keras or not backends or Version(keras).release < accept_model.OLDEST_KERAS:
         oldest = ".".join(map(str, accept_model.OLDEST_KERAS))
-        yield Check(False, "%%tpu", f"It needs Keras {oldest} or newer, and JAX. {accept_model.INSTALL}")
+        yield Check(False, "%%tpu", f"It needs Keras {oldest} or newer, and JAX. {INSTALL}")
         return
     choose = "" if "tensorflow" in backends else " Set KERAS_BACKEND=jax before importing Keras."
     yield Check(True, "%%tpu", f"Keras {keras}, with {' or '.join(backends)}.{choose}")

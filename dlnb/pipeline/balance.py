@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common import autograd_graphs, devices
+from dlnb.pipeline.common.torch_internals import SAVED_TENSORS
 from dlnb.pipeline.common.trees import detach, map_tensors, tensors
 from dlnb.pipeline.plans.partition import partition
 from dlnb.pipeline.rng import generators
@@ -43,6 +44,7 @@ def balance_by_size(
     2 with plain SGD, 4 with Adam.
     """
     _check(partitions, module)
+    SAVED_TENSORS.require()
     rows = len(tensors(input)[0])
     sample = map_tensors(lambda tensor: tensor[:2], input)
     share = rows / chunks / min(rows, 2)

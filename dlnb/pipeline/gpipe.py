@@ -20,7 +20,7 @@ from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.plans.plan import RECOMPUTE, ranges, recomputes
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import Draws, Guard
+from dlnb.pipeline.rng.per_chunk import Draws, Guard, is_random
 from dlnb.pipeline.runtime.stage import Conditions, Stage
 from dlnb.pipeline.runtime.stage_threads import Lanes
 from dlnb.pipeline.runtime.tied_weights import twin
@@ -165,12 +165,8 @@ class GPipe(nn.Module):
 
 
 def _never_draws(layer: nn.Module) -> bool:
-    def drops(module: nn.Module) -> bool:
-        rate = getattr(module, "p", None) or getattr(module, "dropout", None)
-        return module.training and (isinstance(module, nn.RReLU) or (isinstance(rate, float) and rate > 0))
-
     stock = all(type(part).__module__.startswith("torch.nn.") for part in layer.modules())
-    return stock and not any(drops(part) or "Fractional" in type(part).__name__ for part in layer.modules())
+    return stock and not any(map(is_random, layer.modules()))
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 import os
 import signal
 
-import pytest
-
 from tests.support import kernel as kernels
 from tests.support.crews import ranks
 from tests.support.waiting import is_gone, until
@@ -51,7 +49,6 @@ for x, y in data:
 """
 
 
-@pytest.mark.usefixtures("needs_pipelining")
 def test_a_cells_classes_train_in_two_runs_at_once_and_a_dead_kernel_leaves_no_process(tmp_path):
     with kernels.start(tmp_path) as kernel:
         assert kernel.run(_CELL).status == "ok"

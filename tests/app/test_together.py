@@ -9,11 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 
 import dlnb
 from dlnb.app import doctor
-from dlnb.pipeline import distributed
 from tests.support import kernel as kernels
 
 MAGICS = ["gpipe", "dperf", "bincount", "tpu", "ec2", "remote"]
@@ -37,11 +35,11 @@ def test_the_list_has_each_magic_and_the_doctor_each_feature(kernel):
 
 
 def test_the_doctor_says_how_to_get_what_is_missing(monkeypatch, tmp_path):
-    versions = {"torch": "2.6.0", "keras": "3.10.0"}
+    versions = {"torch": "2.8.0", "keras": "3.10.0"}
     monkeypatch.setattr(doctor.packages, "version", lambda name: versions.get(name, ""))
     monkeypatch.setenv("PATH", str(tmp_path))
     missing = {check.name: check.text for check in doctor.Report().checks if check.passed is False}
-    assert "pip install -U torch" in missing["%gpipe in processes"] and "pip install numba" in missing["%bincount"]
+    assert "pip install numba" in missing["%bincount"]
     assert "'keras>=3.16'" in missing["%%tpu"] and "openssh-client" in missing["%ec2"]
     assert "pip install -U jupyterlab" in missing["Lab extension"]
 
@@ -205,4 +203,4 @@ for start in (dlnb.workers.local, lambda: dlnb.fit(torch.nn.Linear(2, 2), [], lo
 
 def test_it_imports_and_trains_without_what_only_posix_has():
     printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE], text=True, env=os.environ)
-    assert printed.splitlines()[0] == "[0, 2]" and printed.count("WSL") == 2 - bool(distributed.lack(torch.__version__))
+    assert printed.splitlines()[0] == "[0, 2]" and printed.count("WSL") == 2

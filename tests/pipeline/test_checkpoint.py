@@ -246,7 +246,6 @@ def test_a_damaged_checkpoint_is_named(tmp_path, damage, words):
         fit(mlp(), batches(), epochs=2, save=tmp_path, resume=True)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="draws other dropout masks than the samples' torch")
 @pytest.mark.parametrize("sample", sorted(make.FOLDER.glob("checkpoint-v*")), ids=lambda path: path.name)
 def test_the_sample_of_every_format_resumes_as_the_unbroken_run(tmp_path, sample):
     unbroken, expected = make.train(12)

@@ -40,7 +40,6 @@ os.kill(os.getpid(), 9)
 """
 
 
-@pytest.mark.usefixtures("needs_pipelining")
 def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_path, capsys):
     save, model = tmp_path / "saved", mlp(seed=7)
     with dlnb.workers.local(2, name="away") as cluster:
@@ -71,7 +70,6 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
     assert_unbroken(run, dlnb.load(save, mlp(seed=3)), 6)
 
 
-@pytest.mark.usefixtures("needs_pipelining")
 def test_each_save_is_fetched_as_it_appears_and_never_over_another_checkpoint(tmp_path, monkeypatch):
     def pause(run, logs):
         while logs["step"] in (5, 7) and not (tmp_path / f"go-{logs['step']}").exists():
@@ -106,7 +104,6 @@ def test_each_save_is_fetched_as_it_appears_and_never_over_another_checkpoint(tm
     assert (save / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.usefixtures("needs_pipelining")
 def test_terminating_from_elsewhere_brings_the_running_jobs_checkpoint_to_the_kernel_that_follows_it(tmp_path):
     def dawdle(run, logs):
         time.sleep(0.2)
@@ -122,7 +119,6 @@ def test_terminating_from_elsewhere_brings_the_running_jobs_checkpoint_to_the_ke
     assert dlnb.last_run("cut").losses == run.losses
 
 
-@pytest.mark.usefixtures("needs_pipelining")
 def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_ended(cloud):
     def dawdle(run, logs):
         time.sleep(0.2 * ("DLNB_JOB" in os.environ))
@@ -142,7 +138,6 @@ def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_e
     assert dlnb.last_run("s3://runs/mlp").history == run.history
 
 
-@pytest.mark.usefixtures("needs_pipelining")
 @pytest.mark.parametrize("save", ["saved", "s3://runs/nan"])
 def test_the_checkpoint_that_is_kept_after_a_nan_batch_arrives_too(cloud, save):
     cloud.client("s3").create_bucket(Bucket="runs")

@@ -12,8 +12,6 @@ import dlnb
 from tests.support.crews import Trap, ranks
 from tests.support.plain import assert_same, batches, fit, mlp
 
-pytestmark = pytest.mark.usefixtures("needs_pipelining")
-
 
 def train(layer, callbacks=(), **options):
     def adjust(run, logs):

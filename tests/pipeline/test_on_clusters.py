@@ -17,7 +17,6 @@ from tests.support.crews import DATA, LINE, assert_unbroken, ranks
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.usefixtures("needs_pipelining")
 ROOT = Path(__file__).parents[2]
 _DYING = """
 import os, sys, dlnb

@@ -144,7 +144,6 @@ def test_after_max_time_it_runs_no_jobs_and_stops_again_if_its_client_dies(cloud
     assert cloud.states() == ["terminated"] and not cloud.groups()
 
 
-@pytest.mark.usefixtures("needs_pipelining")
 def test_a_detached_runs_checkpoint_outlasts_max_time(cloud, tmp_path):
     from tests.support.crews import assert_unbroken
     from tests.support.plain import mlp

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge, disable_saved_tensors_hooks
+from torch.autograd.graph import GradientEdge
+
+from dlnb.pipeline.common.torch_internals import NODE_INPUTS, inputs_of, saved_by
 
 Gradients = Sequence[Tensor | None]
-_SHOWS_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 def nodes(starts: Iterable[Any]) -> list[Any]:
@@ -36,14 +36,12 @@ def is_custom(node: Any) -> bool:
 def saved(roots: Iterable[Tensor]) -> Iterator[Tensor]:
     """What the graph behind `roots` keeps for the backward pass."""
     for node in nodes(root.grad_fn for root in roots):
-        for name in _saved_names(node.__class__):
-            found = _packed(node, name) if _SHOWS_PACKED else _unpacked(node, name)
-            yield from (each for each in found if isinstance(each, Tensor))
+        yield from saved_by(node)
 
 
 def storage(tensor: Tensor) -> int:
     """Equal for tensors that share memory."""
-    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+    return id(tensor.untyped_storage() if tensor.layout is torch.strided else tensor)
 
 
 def size(found: Iterable[Tensor], without: Iterable[Tensor] = ()) -> int:
@@ -78,13 +76,14 @@ def backward_inputs(
     # A weight behind two forks would get the first one's gradient twice. A custom function may do anything.
     sides = [node for _, side in forks for node in side]
     if (
-        len(set(sides)) < len(sides)
+        NODE_INPUTS.problem
+        or len(set(sides)) < len(sides)
         or any(is_custom(fork) for fork, _ in forks)
         or any("Checkpoint" in node.name() for node in towards_inputs)
         or any(root.grad_fn not in towards_inputs for root in roots)
     ):
         return None
-    edges = [[GradientEdge(fork, slot) for slot in range(len(fork._input_metadata))] for fork, _ in forks]
+    edges = [[GradientEdge(fork, slot) for slot in range(inputs_of(fork))] for fork, _ in forks]
     targets: list[Any] = [*inputs, *(edge for group in edges for edge in group)]
     found = torch.autograd.grad(roots, targets, gradients, retain_graph=True, allow_unused=True)
     arrived = iter(found[len(inputs) :])
@@ -101,25 +100,3 @@ def backward_inputs(
 
 def _children(node: Any) -> Iterator[Any]:
     return (child for child, _ in node.next_functions if child is not None)
-
-
-def _packed(node: Any, name: str) -> list[Any]:
-    return [slot.data for slot in _listed(getattr(node, name)) if slot is not None]
-
-
-def _unpacked(node: Any, name: str) -> Sequence[Any]:
-    """For older torch. A layer that checkpoints itself needs hooks to run again, so it fails here and counts as 0."""
-    try:
-        with disable_saved_tensors_hooks("dlnb is measuring memory"):
-            return _listed(node.saved_tensors if is_custom(node) else getattr(node, name.removeprefix("_raw")))
-    except RuntimeError:  # Or the tensor was overwritten, which the backward pass will report.
-        return []
-
-
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else [value]
-
-
-@cache
-def _saved_names(kind: Any) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

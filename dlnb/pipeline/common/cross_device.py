@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dlnb.pipeline.common.trees import map_tensors, tensors
 
 _CROSSING = {"to", "copy_", "type_as", "backward", "grad", "_has_compatible_shallow_copy_type", "__set__"}
 _WRITING = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"}
@@ -23,7 +24,7 @@ class _Follow(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        found = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        found = tensors((args, kwargs))
         if len({tensor.device for tensor in found}) > 1 and name not in _CROSSING:
             if name not in _WRITING and not (name.endswith("_") and not name.endswith("__")):
                 found.sort(key=lambda tensor: (not isinstance(tensor, nn.Parameter), tensor.device == _CPU))
@@ -32,5 +33,5 @@ class _Follow(TorchFunctionMode):
             def move(tensor: Tensor) -> Tensor:
                 return tensor if lengths and not tensor.is_floating_point() else tensor.to(found[0].device)
 
-            args, kwargs = tree_map_only(Tensor, move, (args, kwargs))
+            args, kwargs = map_tensors(move, (args, kwargs))
         return func(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Which devices there are, and moving a model onto them and back."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -112,16 +112,17 @@ class Placement:
                     state[key] = map_tensors(lambda item: item.to(device), state[key])  # noqa: B023
         for part in self._modules if moving else ():
             if isinstance(part, nn.RNNBase):
-                part._init_flat_weights()
+                part.flatten_parameters()
 
 
 def _relocate(tensor: Tensor, device: torch.device) -> None:
     moved = tensor.detach().to(device)
-    if type(moved) is type(tensor.data) and torch._has_compatible_shallow_copy_type(tensor, moved):
-        tensor.data = moved
-    else:
-        is_weight = isinstance(tensor, nn.Parameter)
-        torch.utils.swap_tensors(tensor, nn.Parameter(moved, tensor.requires_grad) if is_weight else moved)
+    if type(moved) is type(tensor.data):
+        with suppress(RuntimeError):  # torch refuses this between some kinds of device.
+            tensor.data = moved
+            return
+    is_weight = isinstance(tensor, nn.Parameter)
+    torch.utils.swap_tensors(tensor, nn.Parameter(moved, tensor.requires_grad) if is_weight else moved)
 
 
 def autocast(device: torch.device, precision: torch.dtype | None) -> AbstractContextManager[Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from dlnb.pipeline.common import torch_internals
+
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 
@@ -47,7 +49,7 @@ def copied(value: Any, device: Any) -> Any:
 
 def written(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> list[Any]:
     """The arguments that one of torch's operators changes in place."""
-    schema = getattr(function, "_schema", None)
+    schema = torch_internals.schema(function)
     if schema is None or not schema.is_mutable:
         return []
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | dict(kwargs or {})

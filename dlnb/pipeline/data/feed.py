@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from dlnb.core.errors import BadValue
 from dlnb.pipeline.common.digests import bytes_of
+from dlnb.pipeline.common.torch_internals import STOP_WORKERS
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data import loader_state, sources
 from dlnb.pipeline.data.batch import Batch
@@ -98,8 +99,8 @@ class Feed:
 
     def close(self) -> None:
         # A traceback can keep the iterator alive, and with it the loader's processes.
-        if hasattr(self._iterator, "_shutdown_workers") and not _is_persistent(self.source):
-            self._iterator._shutdown_workers()  # type: ignore[union-attr]
+        if (stop := getattr(self._iterator, STOP_WORKERS, None)) and not _is_persistent(self.source):
+            stop()
         self._iterator = self._waiting = self._last = None
 
     def random_state(self) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def check(engine: Engine, learner: Learner, choice: Choice, batch: Batch, precis
     )
     if not (errors[worst] <= allowed and math.isclose(loss, plain.item(), rel_tol=allowed, abs_tol=allowed / 100)):
         fix = "Use `chunks=1`" if choice.plan.chunks > 1 else "Use `stages=1`"
-        cause = choice.survey.changed_by_chunks.replace("BatchNorm normalises each chunk by its own statistics", "")
+        cause = "" if choice.survey.batch_norm else choice.survey.changed_by_chunks  # The check freezes BatchNorm.
         raise Mismatch(f"The check failed: {report} Nothing was trained. {fix}{cause and f', since {cause}'}.")
     return Noted(f"Check passed: {report}")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.core.errors import BadValue
+from dlnb.pipeline.common.torch_internals import LOSS_NODES
 from dlnb.pipeline.common.trees import copied
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
@@ -65,6 +66,8 @@ class Count:
         return float(self._rules[0].by_row(chunk).sum())
 
     def begin(self, model: nn.Module, batch: Batch) -> None:
+        if LOSS_NODES.problem:
+            raise Uncountable(f"{LOSS_NODES.problem}. Give `loss_count`, or use `chunks=1`.")
         masks = _masks(batch, getattr(getattr(model, "config", None), "pad_token_id", None))
         labels = [mask for mask in masks if mask[1] == _IGNORED]
         groups = [*((mask,) for mask in labels), (), *((mask,) for mask in masks if mask not in labels)]

@@ -1,9 +1,11 @@
 """The user's own measures of a validation."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common.trees import map_tensors
@@ -60,10 +62,8 @@ class Tally:
 
     def add(self, part: Part) -> None:
         for metric in self._objects.values():
-            device = getattr(metric, "device", "cpu")
-            metric.update(
-                *map_tensors(lambda tensor: tensor.to(device), (builtin_losses.logits(part.output), part.target))
-            )  # noqa: B023
+            move = partial(Tensor.to, device=getattr(metric, "device", "cpu"))
+            metric.update(*map_tensors(move, (builtin_losses.logits(part.output), part.target)))
         if self._functions:
             self._functions.add(part)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from dlnb.pipeline.common.torch_internals import module_hooks
 from dlnb.pipeline.rng.generators import GENERATORS, get_state
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
@@ -46,7 +47,7 @@ def fingerprint(model: nn.Module) -> dict[str, Hashable]:
         prefix = f"{path}." if path else ""
         for name, value in plain(module):
             found[prefix + name] = value if type(value) in _ATOMS else _value(value, seen, 3)
-        found[prefix + "hooks"] = (*module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks)
+        found[prefix + "hooks"] = tuple(key for table in module_hooks(module) for key in table)
         forward = type(module).forward
         if id(forward) not in seen:
             seen[id(forward)] = None

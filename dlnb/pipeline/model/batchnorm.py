@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from dlnb.pipeline.common.torch_internals import BatchNorm
 
 _Moments = tuple[int, Tensor, Tensor]  # A chunk's count, mean and variance.
-Seen = dict[tuple[int, int], tuple[_BatchNorm, dict[int, _Moments]]]
+Seen = dict[tuple[int, int], tuple[BatchNorm, dict[int, _Moments]]]
 _HERE = threading.local()
 
 
-def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+def batch_norms(model: nn.Module) -> list[BatchNorm]:
     """The layers that normalise by the statistics of the rows they are given."""
-    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
     return [norm for norm in norms if norm.training or norm.running_mean is None]
 
 
 class Statistics:
     def __init__(self, model: nn.Module) -> None:
-        self.norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        self.norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
         # By block and call within it, because one layer may be called several times in a forward pass.
         self._seen: Seen | None = None
 
@@ -53,7 +54,7 @@ class Statistics:
             _update(norm, [by_chunk[chunk] for chunk in sorted(by_chunk)])
 
 
-def observe(norm: _BatchNorm, values: Tensor) -> None:
+def observe(norm: BatchNorm, values: Tensor) -> None:
     """Note a chunk's moments. A traced model calls this where the real one has a hook."""
     if place := getattr(_HERE, "place", None):
         seen, block, chunk, call = place
@@ -65,7 +66,7 @@ def observe(norm: _BatchNorm, values: Tensor) -> None:
             by_chunk[chunk] = values.numel() // values.size(1), mean, variance
 
 
-def _hook(norm: _BatchNorm, _called: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+def _hook(norm: BatchNorm, _called: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     observe(norm, (*args, *kwargs.values())[0])
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
+from dlnb.pipeline.common.torch_internals import BatchNorm, Dropout
 from dlnb.pipeline.model.attributes import plain
 from dlnb.pipeline.model.sandbox import untouched
 
@@ -18,9 +17,9 @@ def steady(*roots: nn.Module) -> Iterator[None]:
         for root in roots:
             for module in root.modules():
                 rates = [value for name, value in plain(module) if "drop" in name and isinstance(value, float)]
-                drops = any(rates) or any(isinstance(child, _DropoutNd) for child in module.children())
+                drops = any(rates) or any(isinstance(child, Dropout) for child in module.children())
                 if isinstance(module, nn.RNNBase):
                     module.dropout = 0.0  # cuDNN has no backward pass in eval mode.
-                elif isinstance(module, _BatchNorm | _DropoutNd) or (drops and module is not root):
+                elif isinstance(module, BatchNorm | Dropout) or (drops and module is not root):
                     module.training = False
         yield

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from dlnb.pipeline.common.torch_internals import MODULE_HOOKS, module_hooks, weight_hooks
+
 
 @contextmanager
 def suspended(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Yields the weights that have hooks."""
-    hooked = [weight for weight in weights if weight._backward_hooks or weight._post_accumulate_grad_hooks]
-    tables = [table for w in hooked for table in (w._backward_hooks, w._post_accumulate_grad_hooks) if table]
+    hooked = [weight for weight in weights if any(weight_hooks(weight))]
+    tables = [table for weight in hooked for table in weight_hooks(weight)]
     saved = [dict(table) for table in tables]
     try:
         for table in tables:
@@ -32,4 +34,4 @@ def deferred(weights: Iterable[Tensor]) -> Iterator[None]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+    return bool(MODULE_HOOKS.problem) or any(module_hooks(module))

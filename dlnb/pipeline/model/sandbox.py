@@ -8,16 +8,18 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from dlnb.pipeline.common.torch_internals import DISPATCH_MODE
 from dlnb.pipeline.common.trees import tensors, written
 from dlnb.pipeline.model.attributes import plain
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import suspended
 from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 
+_Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 
-class Vault(TorchDispatchMode):
+
+class Vault(_Mode):  # type: ignore[misc]
     """Keeps weights and tensor attributes. Copying all would double the model, so it copies before a write."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -30,11 +32,17 @@ class Vault(TorchDispatchMode):
 
     # The base class also saves and restores process-wide flags, which two threads would leave set.
     def __enter__(self) -> Self:
-        _push_mode(self)
+        if DISPATCH_MODE.problem:
+            self._copies = {at: data.untyped_storage().clone() for at, data in self._by_address.items()} | self._copies
+        else:
+            DISPATCH_MODE.push(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _pop_mode()
+        if DISPATCH_MODE.problem:
+            self.writes += any(not _is_same(self._by_address[at], saved) for at, saved in self._copies.items())
+        else:
+            DISPATCH_MODE.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for address in map(_address, tensors(written(func, args, kwargs))):
@@ -104,3 +112,8 @@ def _address(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):  # Sparse, or a wrapper.
         return 0
+
+
+def _is_same(tensor: Tensor, saved: Any) -> bool:
+    now, before = (tensor.new_empty(0, dtype=torch.uint8).set_(each) for each in (tensor.untyped_storage(), saved))
+    return torch.equal(now, before)

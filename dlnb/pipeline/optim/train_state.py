@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dlnb.core.errors import BadType, BadValue, one_of
+from dlnb.pipeline.common.torch_internals import LAYER_VERSIONS
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model import quantized
@@ -197,7 +198,7 @@ def apart(snapshot: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
     own = model.state_dict()
     weights: Any = OrderedDict(quantized.without_scales(model, saved))
-    weights._metadata = getattr(own, "_metadata", None)  # The layers' versions.
+    setattr(weights, LAYER_VERSIONS, getattr(own, LAYER_VERSIONS, None))
     model.load_state_dict(weights)
     quantized.load_scales(model, saved, own)
 

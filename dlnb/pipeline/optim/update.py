@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dlnb.core.errors import NotFinite
+from dlnb.pipeline.common.torch_internals import FOREACH, mark_stepped
 
 # An overflow that a scale this small doesn't cure is not the scale's fault.
 _SMALLEST_SCALE = 2.0**-8
@@ -44,11 +45,12 @@ def gradients_of(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Te
 
 def multiply(gradients: Iterable[Tensor], factor: float) -> None:
     for group in _alike(gradients) if factor != 1 else ():
-        torch._foreach_mul_(group, factor)
+        [each.mul_(factor) for each in group] if FOREACH.problem else FOREACH.multiply(group, factor)
 
 
 def measure(named: dict[str, Tensor]) -> Size:
-    norms = [torch.stack(torch._foreach_norm(group)) for group in _alike(named.values())]
+    norms_of = (lambda group: [each.norm() for each in group]) if FOREACH.problem else FOREACH.norms
+    norms = [torch.stack(norms_of(group)) for group in _alike(named.values())]
     norm = math.hypot(*(value for part in norms for value in part.tolist()))
     if math.isfinite(norm):
         return Size(norm, None)
@@ -86,7 +88,7 @@ class Updater:
         if not self.scale or self.scale.value <= _SMALLEST_SCALE:
             raise NotFinite(f"The gradient of {size.broken} is not finite at step {step}.")
         self.scale.overflowed()
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or the scheduler warns.
+        mark_stepped(self.optimizer)
         return None
 
     def apply(self) -> None:

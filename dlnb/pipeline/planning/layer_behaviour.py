@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dlnb.pipeline.common.compare_tensors import close
 from dlnb.pipeline.common.devices import is_out_of_memory
+from dlnb.pipeline.common.torch_internals import WEIGHT_HOOKS
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss.builtin_losses import is_stock
@@ -23,11 +24,10 @@ from dlnb.pipeline.model.sandbox import Vault, awakened
 from dlnb.pipeline.model.train_eval_mode import modes_kept
 from dlnb.pipeline.planning.probe import Probe
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import Guard, PrivateGenerators
+from dlnb.pipeline.rng.per_chunk import Guard, PrivateGenerators, is_random
 from dlnb.pipeline.split.blocks import Block, Values
 
 _ROWS = 6
-_MAY_DRAW = nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase, nn.RReLU
 
 
 @dataclass
@@ -44,6 +44,7 @@ class Survey:
     uncuttable: str = ""
     unchunkable: str = ""
     changed_by_chunks: str = ""
+    batch_norm: bool = False  # If so, it is the reason in `changed_by_chunks`.
     unrepeatable: str = ""
     counting: str = ""  # It may count its calls, which chunks and recomputation multiply.
     stateful_loss: str = ""
@@ -65,14 +66,15 @@ def survey(probe: Probe, batch: Batch, objective: Objective, vault: Vault) -> Su
     with modes_kept(probe.model), awakened(probe.model):
         # We know what these do, and they would hide what other layers do. A trace has left their buffers out.
         _set_training(norms, traced)
-        found = Survey(batch.spread(_ROWS))
+        found, failed = Survey(batch.spread(_ROWS)), False
         try:
             _dissect(probe, found, objective, vault)
         except Exception as error:
             if batch.rows <= _ROWS or is_out_of_memory(error):
                 raise
+            failed = True
             found = Survey(batch, unchunkable=f"the model fails on a part of a batch ({type(error).__name__})")
-        if found.unchunkable.startswith("the model fails"):
+        if failed:  # Not inside `except`, whose traceback holds activations.
             _dissect(probe, found, objective, vault)
         _set_training(norms, False)
         if not found.uncuttable:
@@ -83,6 +85,8 @@ def survey(probe: Probe, batch: Batch, objective: Objective, vault: Vault) -> Su
     if norms:
         found.least_rows = 2  # It refuses a single row.
         found.changed_by_chunks = "BatchNorm normalises each chunk by its own statistics"
+    found.batch_norm = bool(norms)
+    found.unchunkable = found.unchunkable or WEIGHT_HOOKS.problem
     return found
 
 
@@ -164,7 +168,7 @@ def _try_block(probe: Probe, block: Block, values: Values, found: Survey, marks:
             guard = Guard.PRIVATE
         else:
             # A callback may turn on a dropout that is off now.
-            dormant = any(isinstance(part, _MAY_DRAW) for part in parts)
+            dormant = any(is_random(part, at_any_rate=True) for part in parts)
             guard = Guard.NONE if stock and not (dormant or probe.source.traced) else Guard.WATCHED
     found.guards.append(guard)
     return probe.enter(block, outputs)

@@ -9,7 +9,9 @@ from enum import Enum
 from typing import Any, Self
 
 import torch
+from torch import nn
 
+from dlnb.pipeline.common.torch_internals import RANDOM_OPS, Dropout
 from dlnb.pipeline.rng import generators, per_thread, random_ops
 from dlnb.pipeline.rng.per_thread import default_generator
 
@@ -26,10 +28,18 @@ class Guard(Enum):
     EXCLUSIVE = "uses the process-wide generators, so it runs alone with them seeded"
 
 
+def is_random(layer: nn.Module, at_any_rate: bool = False) -> bool:
+    """Whether this is one of torch's own layers, and draws random numbers. `at_any_rate` counts dropout that is off."""
+    if not isinstance(layer, Dropout | nn.MultiheadAttention | nn.RNNBase | nn.RReLU):
+        return isinstance(layer, nn.FractionalMaxPool2d | nn.FractionalMaxPool3d)
+    return at_any_rate or (layer.training and bool(getattr(layer, "p", getattr(layer, "dropout", 1))))
+
+
 class Draws:
     def __init__(self, seed: int, guards: Iterable[Guard]) -> None:
         self.seed = seed
-        self.guards = list(guards)  # The loss's is last.
+        # The loss's guard is last.
+        self.guards = [Guard.EXCLUSIVE if RANDOM_OPS.problem and kind is not Guard.NONE else kind for kind in guards]
         self.stilled = False
         self._upsets = 0
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from dlnb.pipeline.common.torch_internals import FREE_KEY, RANDOM_OPS, schema
+
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Gets the operator and its arguments.
 
-# The one key that torch keeps free for a mode. Under a backend's key, generic kernels would replace the fast ones.
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
+_KEY: Any = None if RANDOM_OPS.problem else RANDOM_OPS.parse_key(FREE_KEY)
 _HERE = threading.local()
 _INSTALLING = threading.Lock()
 
@@ -24,11 +24,14 @@ _INSTALLING = threading.Lock()
 @contextmanager
 def random_operators(handler: Handler | None) -> Iterator[None]:
     """With None, the operators run as they are."""
+    if RANDOM_OPS.problem:
+        yield
+        return
     with _INSTALLING:
         _install()
     outer, _HERE.handler = getattr(_HERE, "handler", None), handler
     try:
-        with torch._C._IncludeDispatchKeyGuard(_KEY):
+        with RANDOM_OPS.including(_KEY):
             yield
     finally:
         _HERE.handler = outer
@@ -39,12 +42,12 @@ def until_further_notice(handler: Handler | None) -> None:
     with _INSTALLING:
         _install()
     _HERE.handler = handler
-    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, handler is not None)
+    RANDOM_OPS.set_included(_KEY, handler is not None)
 
 
 def call_intercepting(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], handler: Handler) -> Any:
     """For a handler: runs the operator that it was given, and sends those that this one calls to `handler`."""
-    with torch._C._SetExcludeDispatchKeyGuard(_KEY, False), random_operators(handler):
+    with RANDOM_OPS.set_excluding(_KEY, False), random_operators(handler):
         return operator.redispatch(_HERE.keys.remove(_KEY), *args, **kwargs)
 
 
@@ -61,7 +64,7 @@ def with_generator(operator: Any) -> Any:
     """The overload of `operator` that takes a generator, if it has one."""
 
     def signature(overload: Any) -> set[tuple[str, str]]:
-        return {(argument.name, str(argument.type)) for argument in overload._schema.arguments}
+        return {(argument.name, str(argument.type)) for argument in schema(overload).arguments}
 
     wanted = signature(operator) | {("generator", "Optional[Generator]")}
     packet = operator.overloadpacket
@@ -72,20 +75,18 @@ def with_generator(operator: Any) -> Any:
 @cache
 def _install() -> list[torch.library.Library]:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    for name in torch._C._dispatch_get_all_op_names():
+    everything.fallback(torch.library.fallthrough_kernel, FREE_KEY)
+    for name in RANDOM_OPS.operator_names():
         packet, _, overload = name.removeprefix("aten::").partition(".")
-        if name.startswith("aten::") and not torch._C._dispatch_has_kernel_for_dispatch_key(
-            name, "CompositeImplicitAutograd"
-        ):
-            found = torch._C._get_operation_overload(f"aten::{packet}", overload)
+        if name.startswith("aten::") and not RANDOM_OPS.has_kernel(name, "CompositeImplicitAutograd"):
+            found = RANDOM_OPS.overload(f"aten::{packet}", overload)
             if found and torch.Tag.nondeterministic_seeded in found[2]:
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                aten.impl(operator, partial(_kernel, operator), _KEY_NAME, with_keyset=True)
+                aten.impl(operator, partial(_kernel, operator), FREE_KEY, with_keyset=True)
     return [everything, aten]  # The kernels last as long as these do.
 
 
 def _kernel(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     handler, _HERE.keys = getattr(_HERE, "handler", None), keys
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
+    with RANDOM_OPS.excluding(RANDOM_OPS.key_set(_KEY)):
         return handler(operator, args, kwargs) if handler else operator(*args, **kwargs)

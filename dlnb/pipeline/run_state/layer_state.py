@@ -18,6 +18,7 @@ from dlnb.core.errors import BadType
 from dlnb.pipeline.common import devices
 from dlnb.pipeline.common.digests import digest_of, exact_digest
 from dlnb.pipeline.common.serialization import Encoder
+from dlnb.pipeline.common.torch_internals import module_hooks, non_persistent_buffers
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model import attributes
@@ -127,7 +128,7 @@ def _values(owner: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(owner, nn.Module):
         yield from attributes.plain(owner)
         # A stock loss's class weights are not saved with the weights, and a callback may set them.
-        unsaved = owner._buffers if builtin_losses.is_stock(owner) else owner._non_persistent_buffers_set
+        unsaved = owner._buffers if builtin_losses.is_stock(owner) else non_persistent_buffers(owner)
         yield from ((name, owner._buffers.get(name)) for name in unsaved)
     else:  # A library's object may hold large caches, as that of an 8-bit layer does.
         yield from ((name, value) for name, value in vars(owner).items() if type(value) in (int, float, *GENERATORS))
@@ -138,7 +139,7 @@ def _is_plain_object(value: Any) -> bool:
 
 
 def _hooks(module: nn.Module) -> int:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return sum(map(len, module_hooks(module)[:2]))
 
 
 def _address(tensor: Tensor) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dlnb.pipeline.common.autograd_graphs import Gradients
 from dlnb.pipeline.common.error_notes import locate, located
+from dlnb.pipeline.common.torch_internals import Term
 from dlnb.pipeline.common.trees import detach, map_tensors, tensors
 from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss import builtin_losses, verify_count
@@ -49,7 +50,7 @@ class Aim:
         audited = len(chunks) > 1 and objective.own_count is not None and not objective.is_sum
         return cls(targets, [1.0] if whole else weights or objective.weights(chunks), objective.is_own, whole, audited)
 
-    def correction(self, terms: list[list[verify_count.Term]]) -> list[float] | None:
+    def correction(self, terms: list[list[Term]]) -> list[float] | None:
         return verify_count.correction(self.weights, terms) if self.audited else None
 
 
@@ -124,7 +125,7 @@ class Training(Forward):
         super().__init__(route, inputs)
         self._scale, self._own, self._whole, self._weights = scale, aim.own, aim.whole, aim.weights
         self._audited = aim.audited
-        self.terms: list[list[verify_count.Term]] = []
+        self.terms: list[list[Term]] = []
         self._targets = [route.links.send(target, route.stages[-1].device) for target in aim.targets]
         self._losses: dict[int, Tensor] = {}
         self._outputs: list[Any] = []  # For a whole-batch loss: each chunk's, cut off from its graph.

@@ -10,6 +10,7 @@ import torch
 from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.common.torch_internals import RANDOM_OPS, SAVED_TENSORS
 from dlnb.pipeline.metrics import user_metrics
 from dlnb.pipeline.metrics.best import Goal
 from dlnb.pipeline.optim.train_state import Learner
@@ -66,6 +67,10 @@ class Request:
         bucket = options.bucket(given.save) if given.background and given.on is not None else None
         path = None if bucket else options.folder(given.save)
         _check_precision(learner, layout, here=given.on is None)
+        if given.check or given.background:
+            RANDOM_OPS.require()
+        if layout.memory:
+            SAVED_TENSORS.require()
         planner.refuse_early(learner.model, layout)
         return cls(
             learner=learner,

@@ -6,13 +6,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from dlnb.core.errors import BadType, BadValue, NotInstalled, one_of
+from dlnb.core.errors import BadType, BadValue, one_of
 from dlnb.core.events import Emit, Noted
-from dlnb.pipeline import distributed
 from dlnb.pipeline.checkpoints.save_load import Folder
 from dlnb.pipeline.common.devices import Placement
+from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS, PIPELINING
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.distributed.protocol import rescue_files
 from dlnb.pipeline.engines.base import Engine, Numerics
@@ -39,8 +37,9 @@ class Venue:
     @classmethod
     def of(cls, given: SimpleNamespace) -> "Venue":
         engine = one_of("engine", given.engine, ("auto", "threads", "distributed"))
-        if (engine == "distributed" or given.on is not None) and (lack := distributed.lack(torch.__version__)):
-            raise NotInstalled(lack)
+        if engine == "distributed" or given.on is not None:
+            PIPELINING.require()
+            OPTIMIZER_HOOKS.require()
         if given.on is None:
             return cls(engine == "distributed")
         from dlnb.workers import cluster

@@ -11,6 +11,7 @@ import torch
 
 from dlnb.core.errors import NotFinite, Unusable
 from dlnb.core.events import Validated
+from dlnb.pipeline.common.torch_internals import mark_stepped
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.distributed.driver import lazy_fetch
 from dlnb.pipeline.distributed.driver.layer_settings import Dials
@@ -108,7 +109,7 @@ class DistributedEngine(Engine):
         return Outcome(loss, self._verdict[0] is not None, tuple(span for each in reports for span in each.spans))
 
     def update(self) -> None:
-        self._learner.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or the scheduler warns.
+        mark_stepped(self._learner.optimizer)
         if self._numerics.scale:
             self._numerics.scale.succeeded()
         self._commit()

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.torch_internals import module_hooks
+from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.distributed.driver.weight_sync import Mirror
 
 _WITHOUT_VALUES = {"requires_grad", "requires_grad_", "shape", "dtype", "device", "numel", "size", "dim", "ndim"}
@@ -54,7 +55,7 @@ def lent(mirror: Mirror, optimizer: Optimizer, pull: Callable[[str], None]) -> I
 @contextmanager
 def on_call(modules: Iterable[nn.Module], fetch: Callable[[], None]) -> Iterator[None]:
     """Sees only calls of layers, since watching every operation would slow a loader down."""
-    tables, hook = [layer._forward_pre_hooks for module in modules for layer in module.modules()], _Called(fetch)
+    tables, hook = [module_hooks(layer)[0] for module in modules for layer in module.modules()], _Called(fetch)
     for table in tables:
         table[id(hook)] = hook
     try:
@@ -95,10 +96,9 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
-        if not self._paused and name not in _WITHOUT_VALUES:
-            found = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
-            if not self._addresses.isdisjoint(map(_address, found)):
-                self._fetch("gradients" if name in ("grad", "_grad") else "values")
+        reads_values = not self._paused and name not in _WITHOUT_VALUES
+        if reads_values and not self._addresses.isdisjoint(map(_address, tensors((args, kwargs)))):
+            self._fetch("gradients" if name in ("grad", "_grad") else "values")
         return func(*args, **(kwargs or {}))
 
 

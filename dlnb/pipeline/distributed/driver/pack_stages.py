@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import Optimizer
 
 from dlnb.core.errors import BadType, BadValue, Error
+from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS, SCHEDULERS_WRAPPER, STEPPED, RunningStatsNorm
 from dlnb.pipeline.distributed.driver.ranks import Team
 from dlnb.pipeline.distributed.driver.weight_sync import Mirror
 from dlnb.pipeline.distributed.protocol import pickling, programs, torch_settings
@@ -89,7 +90,7 @@ class Dealer:
         return Part(stages, ported, dataclasses.replace(choice.objective, loss_count=None), self._metrics)
 
     def _optimizers_attributes(self) -> dict[str, Any]:
-        sent_apart = ("state", "param_groups", "step", "_opt_called")
+        sent_apart = ("state", "param_groups", "step", STEPPED)
         return {key: value for key, value in vars(self._learner.optimizer).items() if key not in sent_apart}
 
     def _recipe(self, numbers: set[int]) -> bytes:
@@ -138,7 +139,7 @@ class Dealer:
         if reason := survey.unrepeatable or survey.counting or survey.stateful_loss:
             raise BadValue(f"Processes can't train this model: {reason}, and that would be lost. {_INSTEAD}")
         for block in (self._choice.blocks.items[index] for index in survey.writers):
-            layers = [each for each in block.module.modules() if not isinstance(each, nn.modules.batchnorm._NormBase)]
+            layers = [each for each in block.module.modules() if not isinstance(each, RunningStatsNorm)]
             if any(buffer is None for layer in layers for buffer in layer._buffers.values()):
                 raise BadValue(f"Processes can't train this model: {block.label} has a buffer that is None. {_INSTEAD}")
         for number, each in self._mirror.traits().items():
@@ -163,9 +164,9 @@ class Dealer:
 def refuse_additions(optimizer: Optimizer) -> None:
     """A scheduler's wrapper only notes the call, and dlnb's and torch's own hooks only watch."""
     own = vars(optimizer).get("step")
-    if own and not (hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is type(optimizer).step):
+    if own and not (hasattr(own, SCHEDULERS_WRAPPER) and getattr(own, "__wrapped__", None) is type(optimizer).step):
         raise BadValue(f"Processes would skip the optimizer's replaced `step`. Put it in a subclass. {_INSTEAD}")
-    for hook in (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()):
+    for hook in (*OPTIMIZER_HOOKS.before_step.values(), *OPTIMIZER_HOOKS.after_step.values()):
         if not getattr(hook, "__module__", "").startswith(("dlnb.", "torch.")):
             raise BadValue(f"Processes would skip a global optimizer hook. Register it on the optimizer. {_INSTEAD}")
 

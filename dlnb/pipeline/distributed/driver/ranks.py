@@ -10,7 +10,6 @@ from dlnb.core.broadcast import publish
 from dlnb.core.errors import Failed
 from dlnb.core.events import Emit, Use, Used
 from dlnb.pipeline.common.devices import CPU
-from dlnb.pipeline.distributed import NEWEST_TRIED
 from dlnb.pipeline.distributed.protocol import pickling, process_group
 from dlnb.pipeline.distributed.protocol.messages import Trouble
 from dlnb.pipeline.planning import device_maps
@@ -168,7 +167,7 @@ def _raised(troubles: Sequence[tuple[int, int, Trouble]]) -> BaseException:
     if trouble.kind != "error" and trouble.text.startswith(("AttributeError", "TypeError", "AssertionError")):
         return Failed(
             f"dlnb's use of torch.distributed.pipelining doesn't fit torch {torch.__version__}: {trouble.text}\n"
-            f"Install a newer dlnb, or torch {NEWEST_TRIED}."
+            "Install a newer dlnb, or an older torch."
         )
     if trouble.kind != "error":
         return Failed(

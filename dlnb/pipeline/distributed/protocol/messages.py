@@ -9,7 +9,7 @@ import torch
 
 from dlnb.core.events import Span
 from dlnb.pipeline.loss.objective import Objective
-from dlnb.pipeline.loss.verify_count import Term
+from dlnb.pipeline.common.torch_internals import Term
 from dlnb.pipeline.optim.update import Size
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.rng.per_chunk import Guard

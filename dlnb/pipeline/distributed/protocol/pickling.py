@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dlnb.pipeline.common.torch_internals import weight_hooks
 from dlnb.workers.protocol import pickling
 
 
@@ -43,11 +44,12 @@ def is_plain(tensor: Any) -> bool:
 
 def hooks_of(tensor: Tensor) -> tuple[list[Any], list[Any]]:
     """Those on its gradient, and those after its accumulation. No pickle carries them."""
-    return list((tensor._backward_hooks or {}).values()), list((tensor._post_accumulate_grad_hooks or {}).values())
+    on_gradient, after_accumulation = weight_hooks(tensor)
+    return list(on_gradient.values()), list(after_accumulation.values())
 
 
 def set_hooks(tensor: Tensor, hooks: list[Any], later_hooks: list[Any]) -> None:
-    for table in filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)):
+    for table in weight_hooks(tensor):
         table.clear()
     for hook in hooks if tensor.requires_grad else ():
         tensor.register_hook(hook)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from dlnb.pipeline.common.devices import CPU, synchronize
 from dlnb.pipeline.plans.topology import Link

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import schedules as torchs
 
 from dlnb.pipeline.common.devices import CPU
+from dlnb.pipeline.common.torch_internals import PIPELINING
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.process_group import Group, together
 from dlnb.pipeline.distributed.rank.p2p_order import RECEIVES, Kind, lowered
@@ -37,7 +37,7 @@ class Voided(Exception):
     """Another rank has failed, and says why."""
 
 
-class _Runtime(torchs._PipelineScheduleRuntime):
+class _Runtime(PIPELINING.runtime):  # type: ignore[misc,name-defined]
     def _initialize_stages(self, *_: Any, **__: Any) -> None:
         """It would run the layers on uninitialised memory, to find their shapes."""
 
@@ -108,7 +108,7 @@ class Relay:
             adapters: Any = [_Stage(self, stage, stages) for stage in own]
             runtime = _Runtime(adapters, 1 + max(task.chunk for task in tasks[0]))
             runtime.pipeline_order_with_comms = actions
-            runtime._step_microbatches()
+            PIPELINING.run_actions(runtime)
             for _, work in self._sending:
                 work.wait()
 
@@ -166,7 +166,7 @@ class Relay:
     def receives(self, task: Task) -> list[dist.P2POp]:
         self._ask_ahead(task._replace(chunk=task.chunk + 1))
         kind = Kind.RECV_F if task.action == "forward" else Kind.RECV_B
-        following = self._next[torchs._Action(task.stage, kind, task.chunk)]
+        following = self._next[PIPELINING.action(task.stage, kind, task.chunk)]
         if task.action == "backward" and (following.stage_index, following.microbatch_index) == task[1:]:
             self.perform(task._replace(action="recompute"))  # Before the wait, which hides it.
         expected, (buffers, asked) = self._expected(task), self._ahead.pop(task, ([], []))

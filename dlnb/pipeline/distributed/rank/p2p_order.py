@@ -3,11 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
-from torch.distributed.pipelining import schedules as torchs
-
+from dlnb.pipeline.common.torch_internals import PIPELINING
 from dlnb.pipeline.plans.schedule import Schedule
 
-Kind = torchs._ComputationType
+Kind = PIPELINING.kind
 RECEIVES = {Kind.RECV_F: "forward", Kind.RECV_B: "backward"}
 
 
@@ -20,9 +19,9 @@ def lowered(tasks: Schedule, in_step: bool) -> dict[int, list[Any]]:
         "backward": Kind.BACKWARD_INPUT if halved else Kind.FULL_BACKWARD,
         "weights": Kind.BACKWARD_WEIGHT,
     }
-    actions = {n: [torchs._Action(t.stage, kinds[t.action], t.chunk) for t in lane] for n, lane in enumerate(tasks)}
+    actions = {n: [PIPELINING.action(t.stage, kinds[t.action], t.chunk) for t in lane] for n, lane in enumerate(tasks)}
     stages = 1 + max(task.stage for lane in tasks for task in lane)
-    added = torchs._add_send_recv(actions, lambda stage: stage % len(tasks), stages)
+    added = PIPELINING.add_send_recv(actions, lambda stage: stage % len(tasks), stages)
     return {lane: _with_waits(_receiving_late(each, len(tasks), in_step)) for lane, each in added.items()}
 
 
@@ -31,7 +30,9 @@ def _with_waits(actions: list[Any]) -> list[Any]:
     if not hasattr(Kind, "WAIT_SEND_F"):
         return actions
     waits = {kind: getattr(Kind, f"WAIT_{kind.name}") for kind in (Kind.SEND_F, Kind.SEND_B)}
-    return actions + [torchs._Action(stage, waits[kind], chunk) for stage, kind, chunk, *_ in actions if kind in waits]
+    return actions + [
+        PIPELINING.action(stage, waits[kind], chunk) for stage, kind, chunk, *_ in actions if kind in waits
+    ]
 
 
 def _receiving_late(actions: list[Any], lanes: int, in_step: bool) -> list[Any]:
@@ -44,7 +45,7 @@ def _receiving_late(actions: list[Any], lanes: int, in_step: bool) -> list[Any]:
         if kind in RECEIVES:
             queue.append(action)
             continue
-        needed = torchs._Action(stage, Kind.RECV_F if kind is Kind.FORWARD else Kind.RECV_B, chunk)
+        needed = PIPELINING.action(stage, Kind.RECV_F if kind is Kind.FORWARD else Kind.RECV_B, chunk)
         due = queue.index(needed) + 1 if needed in queue else 0
         if kind in (Kind.SEND_F, Kind.SEND_B):
             due = len(queue) * in_step

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.messages import Traits
@@ -63,7 +64,7 @@ class Shard:
             kind, attributes, groups = pickling.unpack(recipe, self.tensors)
             self.optimizer, self._recipe = object.__new__(kind), recipe
             vars(self.optimizer).update(attributes, state=self._state, param_groups=[{"params": g} for g in groups])
-            self.optimizer._patch_step_function()
+            OPTIMIZER_HOOKS.install(self.optimizer)
 
     def step(self, settings: list[dict[str, Any]]) -> None:
         for group, changed in zip(self.optimizer.param_groups, settings, strict=True):

@@ -18,7 +18,7 @@ from dlnb.pipeline.distributed.protocol.process_group import Group, Severed, tog
 from dlnb.pipeline.distributed.rank import all_reduce
 from dlnb.pipeline.distributed.rank.p2p import Habits, Relay, Voided
 from dlnb.pipeline.distributed.rank.shard import Shard
-from dlnb.pipeline.loss.verify_count import Term
+from dlnb.pipeline.common.torch_internals import Term
 from dlnb.pipeline.model import hooks
 from dlnb.pipeline.model.batchnorm import Seen, Statistics
 from dlnb.pipeline.model.buffers import Buffers
@@ -58,9 +58,6 @@ class Lane:
         roots: list[Any] = [block.module for blocks in part.stages.values() for block in blocks]
         roots += [*(norm for piece in pieces for norm in piece.norms), part.objective and part.objective.loss]
         layers = nn.ModuleList(root for root in roots if isinstance(root, nn.Module))
-        for layer in layers.modules():
-            if isinstance(layer, nn.RNNBase):
-                layer._init_flat_weights()
         self._buffers = [(layer, dict(layer._buffers)) for layer in layers.modules() if layer._buffers]
         self._draws, self._links = Draws(seating.seed, ()), Links([group.device])
         self._conditions = Conditions(self._draws, seating.precision, Statistics(layers), seating.writers, check)

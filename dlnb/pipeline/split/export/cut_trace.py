@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.common.torch_internals import TRACING
 from dlnb.pipeline.common.trees import tensors, written
 from dlnb.pipeline.model import batchnorm
 from dlnb.pipeline.split.export.trace import PREFIX, Trace, Untraceable
@@ -91,7 +92,7 @@ def results(trace: Trace) -> list[fx.Node]:
 
 
 def _operations(trace: Trace) -> list[fx.Node]:
-    checks = _aten._assert_tensor_metadata.default  # They would hold the trace to its device.
+    checks = TRACING.metadata_check  # They would hold the trace to its device.
     return [node for node in trace.root.graph.nodes if node.op == "call_function" and node.target is not checks]
 
 
@@ -156,7 +157,7 @@ def _make_portable(module: fx.GraphModule, traced: torch.device) -> None:
     """Replace the device of the trace with that of whichever stage runs the code."""
     graph = module.graph
     for node in list(graph.nodes):
-        if node.target is _aten._assert_tensor_metadata.default:
+        if node.target is TRACING.metadata_check:
             graph.erase_node(node)
             continue
         if node.target is _aten.view.default:  # Another device's kernels may give other strides.

@@ -15,6 +15,7 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 
 from dlnb.pipeline.common.devices import CPU, autocast, own_tensors
+from dlnb.pipeline.common.torch_internals import expression
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.model.batchnorm import batch_norms
 from dlnb.pipeline.rng import random_ops
@@ -42,7 +43,7 @@ class Shapes:
 
     def __init__(self, inputs: list[fx.Node]) -> None:
         sizes = [size for node in inputs for size in node.meta["val"].shape]
-        self._sizes = [size.node._expr if isinstance(size, torch.SymInt) else size for size in sizes]
+        self._sizes = list(map(expression, sizes))
         self._conditions: list[Any] = []
         self._ranges: dict[Any, Any] = {}
         self._known: dict[tuple[int, ...], bool] = {}

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from dlnb.core.home import PACKAGE
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.compare_tensors import close
+from dlnb.pipeline.common.torch_internals import MODULE_HOOKS, RANDOM_OPS, TRACING, has_global_hooks
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.model import attributes
 from dlnb.pipeline.model.batchnorm import batch_norms
@@ -26,8 +27,9 @@ _OURS = (*torch.__path__, str(PACKAGE))
 
 
 def check_hooks(model: nn.Module) -> None:
-    everywhere = nn.modules.module
-    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks or everywhere._global_backward_hooks:
+    if problem := TRACING.problem or MODULE_HOOKS.problem or RANDOM_OPS.problem:
+        raise Untraceable(problem)
+    if has_global_hooks():
         raise Untraceable("there are global module hooks, which a split would skip")
     if any(
         on is True and name.endswith("_checkpointing") for part in model.modules() for name, on in vars(part).items()
