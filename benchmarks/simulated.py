@@ -11,13 +11,13 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.optim.optimizer_cost import Update
 from dlnb.pipeline.planning import device_maps
-from dlnb.pipeline.planning.layer_behaviour import Survey
+from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.planning.planning_cache import Findings
 from dlnb.pipeline.planning.search import Search
-from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.plan import Plan
-from dlnb.pipeline.plans.topology import Fleet, Link, Seat
+from dlnb.pipeline.plans.topology import Link, RankInfo, Topology
 from dlnb.pipeline.split.blocks import children
 
 _LAYERS, _WIDTH, _INNER, _WORDS, _TOKENS, _ROWS = 32, 4096, 11008, 32000, 2048, 512
@@ -43,15 +43,17 @@ def _costs(rows: int) -> np.ndarray:
 
 
 def _plan(gpus: int, between: Link) -> Plan:
-    seats = tuple(Seat("", f"cuda:{rank % 8}", str(rank), _ROOM) for rank in range(gpus))
-    fleet = Fleet(seats, tuple(_INSIDE if rank % 8 else between for rank in range(1, gpus)), local=False)
-    layout = Layout(None, None, (), None, None, None, None, None, torch.bfloat16, fleet=fleet)
-    options = device_maps.options(children(nn.Sequential(*(nn.Identity() for _ in _COUNTS))), layout)
-    findings = Findings(Survey(Batch((), None, 0)), Objective(nn.CrossEntropyLoss(), splits=True))
+    seats = tuple(RankInfo("", f"cuda:{rank % 8}", str(rank), _ROOM) for rank in range(gpus))
+    topology = Topology(seats, tuple(_INSIDE if rank % 8 else between for rank in range(1, gpus)), local=False)
+    plan_options = PlanOptions(None, None, (), None, None, None, None, None, torch.bfloat16, topology=topology)
+    options = device_maps.options(children(nn.Sequential(*(nn.Identity() for _ in _COUNTS))), plan_options)
+    findings = Findings(LayerBehaviour(Batch((), None, 0)), Objective(nn.CrossEntropyLoss(), splits=True))
     findings.profile.points = {each.threads: {rows: _costs(rows) for rows in (1, 2, 4)} for each in options}
     update = Update(state=2, seconds=28 * sum(_COUNTS) / _MEMORY_SPEED)
     weights = Weights([{n: 4 * count} for n, count in enumerate(_COUNTS)], frozenset(range(len(_COUNTS))), update)
-    return Search(findings, weights, layout, options, None, _ROWS, {torch.device("cpu"): 1 << 50}, print).best().plan
+    return (
+        Search(findings, weights, plan_options, options, None, _ROWS, {torch.device("cpu"): 1 << 50}, print).best().plan
+    )
 
 
 def simulated() -> None:
@@ -60,12 +62,12 @@ def simulated() -> None:
             plan = _plan(gpus, Link(50e-6, gigabits * 1e9 / 8))
             assert plan.forecast
             seconds, ideal = plan.forecast.seconds, _costs(_ROWS)[:2].sum() / gpus
-            layout = str(plan).replace(" ·", ",")
+            plan_options = str(plan).replace(" ·", ",")
             link = f"{gigabits} Gbit/s" if gpus > 8 else ""
             yield [
                 gpus,
                 link,
-                layout,
+                plan_options,
                 f"{seconds:.1f} s",
                 f"{_ROWS * _TOKENS / seconds:,.0f}",
                 f"{ideal / seconds:.0%}",

@@ -121,7 +121,7 @@ def processes(warm_crew, monkeypatch):
     """`fit` of tests.support.plain uses the distributed engine, with ranks that have imported torch already."""
     from tests.support import plain
 
-    monkeypatch.setattr("dlnb.workers.calls.rank_processes.Crew.here", warm_crew.lend)
+    monkeypatch.setattr("dlnb.workers.calls.rank_processes.RankProcesses.here", warm_crew.lend)
     monkeypatch.setitem(plain.DEFAULTS, "engine", "distributed")
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from dlnb.core.errors import BadType, BadValue, suggest
 from dlnb.pipeline.checkpoints import unsaved_training
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.optim import train_state
 from dlnb.pipeline.plans import options
 from dlnb.pipeline.plans.plan import Plan
@@ -156,7 +156,7 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
         path._load_best(model)
         return model
     where = Path(path).expanduser()
-    folder = Folder(where.parent if where.name == "checkpoint.json" else where)
+    folder = CheckpointFolder(where.parent if where.name == "checkpoint.json" else where)
     if (bucket := options.bucket(path)) or folder.awaits_job():
         from dlnb.pipeline.detached import download
 

@@ -20,9 +20,9 @@ from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.plans.plan import RECOMPUTE, ranges, recomputes
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import Draws, Guard, is_random
-from dlnb.pipeline.runtime.stage import Conditions, Stage
-from dlnb.pipeline.runtime.stage_threads import Lanes
+from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, is_random
+from dlnb.pipeline.runtime.stage import Stage, StageContext
+from dlnb.pipeline.runtime.stage_threads import StageThreads
 from dlnb.pipeline.runtime.tied_weights import twin
 from dlnb.pipeline.split.blocks import Values, children
 
@@ -117,14 +117,14 @@ class GPipe(nn.Module):
             return input
         pieces = zip(*(part.chunk(self.chunks) for part in parts), strict=True)
         inputs = [{"inputs": (piece[0] if isinstance(input, Tensor) else piece,), "keywords": {}} for piece in pieces]
-        lanes, statistics = Lanes(self.devices), Statistics(self)
+        lanes, statistics = StageThreads(self.devices), Statistics(self)
         try:
             with statistics.deferred() if self._deferred else nullcontext():
                 return join(self._run(self._stages(statistics, lanes), lanes, inputs))
         finally:
             lanes.close()
 
-    def _stages(self, statistics: Statistics, lanes: Lanes) -> list[Stage]:
+    def _stages(self, statistics: Statistics, lanes: StageThreads) -> list[Stage]:
         layers: list[Any] = []
         for partition, device in zip(self.partitions, self.devices, strict=True):
             # A weight that an earlier stage shares comes over as a copy, through which its gradient goes back.
@@ -133,15 +133,15 @@ class GPipe(nn.Module):
                 twin(layer, afar) if afar and layer is not None else layer for layer in partition._modules.values()
             ]
         blocks = children(nn.Sequential(*layers)).items
-        guards = [Guard.NONE if _never_draws(block.module) else Guard.PRIVATE for block in blocks]
-        seed = generators.mix(int(torch.randint(2**62, (), device="cpu"))) if Guard.PRIVATE in guards else 0
+        guards = [RngMode.NONE if _never_draws(block.module) else RngMode.PRIVATE for block in blocks]
+        seed = generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in guards else 0
         kind = self.devices[0].type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        conditions = Conditions(Draws(seed, guards), precision, statistics, frozenset(), lanes.check)
+        conditions = StageContext(ChunkRng(seed, guards), precision, statistics, frozenset(), lanes.check)
         groups = zip(ranges(tuple(self.balance)), self.devices, strict=True)
         return [Stage(blocks[part], device, conditions, 0) for part, device in groups]
 
-    def _run(self, stages: Sequence[Stage], lanes: Lanes, inputs: list[Values]) -> list[Any]:
+    def _run(self, stages: Sequence[Stage], lanes: StageThreads, inputs: list[Values]) -> list[Any]:
         outputs: list[Any] = []
         grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 

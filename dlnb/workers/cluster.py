@@ -15,7 +15,7 @@ from dlnb.core.events import Noted
 from dlnb.workers import view
 from dlnb.workers.calls import payload, rank_layout
 from dlnb.workers.calls.module_state.changes import Tracker
-from dlnb.workers.calls.rank_processes import Crew
+from dlnb.workers.calls.rank_processes import RankProcesses
 from dlnb.workers.calls.run_call import Call
 from dlnb.workers.cluster_status import Condition, condition_of
 from dlnb.workers.install import worker_setup
@@ -26,7 +26,7 @@ from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.provider import Provider
 from dlnb.workers.results import fetch_results
 from dlnb.workers.state import job_archive
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.transport import transfers
 from dlnb.workers.transport.parallel import Round
 from dlnb.workers.transport.worker import Worker
@@ -34,7 +34,7 @@ from dlnb.workers.transport.worker import Worker
 _open: weakref.WeakValueDictionary[Path, "Cluster"] = weakref.WeakValueDictionary()
 
 
-def cluster_of(record: Record) -> "Cluster":
+def cluster_of(record: ClusterRecord) -> "Cluster":
     """The same object as before, so that running a cell again keeps the workers' variables."""
     cluster = _open.get(record.folder)
     if cluster is None or cluster._ended:
@@ -63,7 +63,7 @@ def being_launched(name: str) -> "Cluster | None":
 class Cluster:
     """Made by dlnb.workers.ec2, ssh, local and attach. As a context manager it terminates at the end."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ClusterRecord) -> None:
         self._record, self._provider = record, provider_of(record)
         self._known: list[Worker] = []
         self._jobs: dict[int, Job] = {}
@@ -208,7 +208,7 @@ class Cluster:
         if self._record.ready:
             fetch_results.wake(self._workers, self._provider, emit)
 
-    def _crew(self, emit: Callable[[Any], None]) -> Crew:
+    def _rank_processes(self, emit: Callable[[Any], None]) -> RankProcesses:
         def begin(worker: Worker) -> None:
             worker.ask("begin_work", origin=fetch_results.origin())
             fetch_results.mark_files(worker)
@@ -223,7 +223,7 @@ class Cluster:
             for worker, outcome in zip(workers, Round(workers).each(begin), strict=True):
                 if outcome and not worker.gone:
                     raise outcome
-            crew = Crew.on(workers, emit)
+            crew = RankProcesses.on(workers, emit)
             # A worker that the run has lost is not asked, since it would only keep the notebook waiting.
             work.callback(lambda: fetch_results.review_files([n.worker for n in crew.lines if n.worker and not n.lost]))
             crew.on_close = work.pop_all().close
@@ -267,7 +267,7 @@ class Cluster:
             if self._record.cloud:
                 error.add_note(f"{self.name} may still be billing. `%ec2 terminate {self.name}` tries again.")
             raise
-        archive.close(self._record)
+        job_archive.close(self._record)
         self._end()
 
     def _end(self) -> None:
@@ -358,7 +358,7 @@ def _paths(src: Any, dst: Any) -> tuple[str, str | None]:
     return transfers.text_of(src, "src"), None if dst is None else transfers.text_of(dst, "dst")
 
 
-def provider_of(record: Record) -> Provider:
+def provider_of(record: ClusterRecord) -> Provider:
     if record.cloud is None:
         return Provider(record)
     from dlnb.workers.aws.provider import Ec2

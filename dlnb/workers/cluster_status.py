@@ -6,7 +6,7 @@ from typing import Any
 
 from dlnb.workers.protocol.job_status import ENDED, status_of
 from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import Place, Record
+from dlnb.workers.state.cluster_record import ClusterRecord, Place
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport.worker import Worker
 
@@ -24,7 +24,7 @@ class WorkerCondition:
 
 @dataclass(frozen=True)
 class Condition:
-    record: Record
+    record: ClusterRecord
     # "up", "up to fetch", "half launched", "degraded", "lost", "stopped", "ended", "terminated", or a listing's remark.
     state: str
     workers: list[WorkerCondition]
@@ -75,7 +75,9 @@ class Condition:
         return price * sum(each.seconds(record) for each in own) / 3600
 
 
-def condition_of(record: Record, workers: Sequence[Worker], answers: Sequence[Any] | None, seen: str) -> Condition:
+def condition_of(
+    record: ClusterRecord, workers: Sequence[Worker], answers: Sequence[Any] | None, seen: str
+) -> Condition:
     """`answers` are the workers' to a request for their status, if they were asked."""
     heard = [each for each in answers or () if isinstance(each, dict)]
     rows = [_worker(worker, answers[worker.index] if answers else None, seen) for worker in workers]
@@ -110,7 +112,7 @@ def _worker(worker: Worker, answer: Any, seen: str) -> WorkerCondition:
     return WorkerCondition(place, "up to fetch" if instance.fetch_until else state, "", use, instance)
 
 
-def _state(record: Record, rows: Sequence[WorkerCondition], seen: str) -> str:
+def _state(record: ClusterRecord, rows: Sequence[WorkerCondition], seen: str) -> str:
     states = {row.state for row in rows}
     if seen == "from elsewhere":
         return f"{'stopped' if states <= {*_OFF} else 'up'}, {seen}"

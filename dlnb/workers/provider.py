@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from dlnb.core.errors import Error, Missing
 from dlnb.core.events import Noted
 from dlnb.workers.protocol.events import Emit
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport.parallel import Round
 from dlnb.workers.transport.worker import Worker
 
 
 class Provider:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ClusterRecord) -> None:
         self.record = record
 
     def diagnose(self, worker: Worker) -> bool:

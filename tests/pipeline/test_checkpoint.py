@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.samples import make
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp
 
@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def saved_step(folder):
-    return Folder(folder).read()["step"]
+    return CheckpointFolder(folder).read()["step"]
 
 
 def tensor_files(folder):
@@ -37,7 +37,7 @@ def test_the_weights_are_a_safetensors_file_with_the_models_own_keys(tmp_path):
     assert len({file.stat().st_mode for file in tmp_path.glob("[csw]*")}) == 1
     assert_same(load_file(tmp_path / manifest["weights"]["file"]), dict(model.state_dict()), 0)
     by_name = {name: run.optimizer.state[weight] for name, weight in model.named_parameters()}
-    assert_same(Folder(tmp_path).read()["optimizer"]["state"], by_name, 0)
+    assert_same(CheckpointFolder(tmp_path).read()["optimizer"]["state"], by_name, 0)
 
 
 def test_frozen_weights_are_written_once_unless_they_change(tmp_path):
@@ -71,7 +71,9 @@ def test_load_names_what_is_wrong(tmp_path):
 @pytest.mark.parametrize(("every", "step"), [("epoch", 6), (4, 4), ("7", 7), ("0.001ms", 7), ("1h", None)])
 def test_when_it_saves(tmp_path, every, step):
     seen = []
-    look = Tripwire(7, lambda _: seen.append(saved_step(tmp_path) if Folder(tmp_path).has_checkpoint() else None))
+    look = Tripwire(
+        7, lambda _: seen.append(saved_step(tmp_path) if CheckpointFolder(tmp_path).has_checkpoint() else None)
+    )
     fit(mlp(look), batches(), steps=8, save=tmp_path, save_every=every)
     assert (seen, saved_step(tmp_path)) == ([step], 8)
 

@@ -13,7 +13,7 @@ import pytest
 import torch.nn.functional as F
 
 import dlnb
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.detached import download
 from dlnb.pipeline.distributed.protocol import rescue_files
 from tests.support.crews import DATA, LINE, assert_unbroken
@@ -49,7 +49,7 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
         queued = dlnb.fit(mlp(), DATA, on=cluster, background=True, save=tmp_path / "queued", **LINE)
         run = dlnb.last_run(dlnb.workers.attach("away"))
         with pytest.raises(dlnb.Error, match="Job 2 on away is queued.*dlnb cancel away 2"):
-            download.settle(Folder(tmp_path / "queued"))
+            download.settle(CheckpointFolder(tmp_path / "queued"))
         assert run is not queued and queued.stop().losses == []
         until(lambda: run.losses)
         assert run.status == "running"
@@ -91,7 +91,9 @@ def test_each_save_is_fetched_as_it_appears_and_never_over_another_checkpoint(tm
         plain_loop(reference, (DATA * 2)[:4], F.cross_entropy, sgd(reference))
         assert_same(dlnb.load(save, mlp(seed=2)), reference)
         kept = {path.name for path in save.glob("[!.]*")}
-        assert kept == {"checkpoint.json", "notes.txt", *Folder(save).files(False)}, "Earlier saves are removed."
+        assert kept == {"checkpoint.json", "notes.txt", *CheckpointFolder(save).files(False)}, (
+            "Earlier saves are removed."
+        )
 
         shutil.copytree("other", save, dirs_exist_ok=True)
         with pytest.warns(match="holds something else|Something else has written to"):
@@ -182,7 +184,10 @@ def test_the_files_of_version_1_are_read(cloud, tmp_path):
 
     with pytest.warns(match="left has ended, and the last checkpoint of its job 1 was never fetched"):
         dlnb.load(sample / "saved", model)
-    folder, workers = Folder(sample / "saved"), Mock(_get_quietly=lambda _, to: shutil.copytree(sample / "rescue", to))
+    folder, workers = (
+        CheckpointFolder(sample / "saved"),
+        Mock(_get_quietly=lambda _, to: shutil.copytree(sample / "rescue", to)),
+    )
     saved = folder.read()
     assert rescue_files.take_up(workers, folder.path, saved) and saved["step"] == 6
     folder.write(saved)

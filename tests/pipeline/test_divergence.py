@@ -10,7 +10,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 
 DATA = batches(*[5] * 8)
@@ -64,7 +64,7 @@ def test_diverged_weights_are_named_and_the_advice_works(tmp_path):
     surge = lambda run, logs: run.optimizer.param_groups[0].update(lr=0.01 if logs["step"] < 8 else 1e4)  # noqa: E731
     with pytest.raises(FloatingPointError, match="weights have diverged.*checkpoint of step 8 was kept") as caught:
         fit(model, ROWS, lr=0.01, epochs=3, callbacks=[surge], save=tmp_path / "run", **options)
-    assert Folder(tmp_path / "run").read()["step"] == 8
+    assert CheckpointFolder(tmp_path / "run").read()["step"] == 8
     eval(re.search(r"dlnb\.load\(.*?model\)", str(caught.value))[0])
     assert fit(model, ROWS, lr=0.01, save=tmp_path / "again", **options).losses[-1] < 10
 
@@ -72,7 +72,7 @@ def test_diverged_weights_are_named_and_the_advice_works(tmp_path):
 def test_a_checkpoint_that_has_diverged_too_is_not_recommended(tmp_path):
     with pytest.raises(FloatingPointError, match="Build the model.*the checkpoint has diverged too"):
         fit(regression(), ROWS, loss="mse", optimizer="sgd", lr=30, epochs=3, save=tmp_path, save_every=2)
-    history, saved = dlnb.last_run().losses, Folder(tmp_path).read()["step"]
+    history, saved = dlnb.last_run().losses, CheckpointFolder(tmp_path).read()["step"]
     assert history[saved] > 1e4 * history[0]
 
 

@@ -144,7 +144,7 @@ def test_where_torch_takes_no_generator_for_them_the_like_draws_are_the_same(dra
     like = torch.zeros(9, 7).T
     with PrivateGenerators(3):
         found = draw(like, **options)
-    torch.manual_seed(generators.mix(3, 0))
+    torch.manual_seed(generators.derive_seed(3, 0))
     torch.testing.assert_close(found, draw(like, **options), rtol=0, atol=0, check_stride=True)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import dlnb
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.split.blocks import has_hooks
 from tests.support.plain import (
     Apply,
@@ -89,7 +89,7 @@ def test_an_error_in_a_stage_has_the_users_frames_the_stage_and_the_step(tmp_pat
     assert caught.value.__notes__ == [f"dlnb: raised in stage {stage} of 3, in layer 2 (Tripwire), at step 3."]
     assert frames(caught)[-2:] == ["forward", "explode"]
     assert_left_after_two_steps(model, nn.Identity())
-    assert Folder(tmp_path).read()["step"] == 2
+    assert CheckpointFolder(tmp_path).read()["step"] == 2
 
 
 def test_an_error_in_a_backward_pass():
@@ -169,4 +169,4 @@ def test_a_failed_update_is_not_saved(tmp_path):
     optimizer.register_step_post_hook(lambda *_: explode(0) if len(dlnb.last_run().losses) == 4 else None)
     with pytest.raises(ZeroDivisionError, match="in the optimizer, at step 5"):
         fit(model, batches(), optimizer=optimizer, epochs=2, save=tmp_path)
-    assert Folder(tmp_path).read()["step"] == 3
+    assert CheckpointFolder(tmp_path).read()["step"] == 3

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.support.plain import Tripwire, assert_same, batches, every_layout, fit, mlp, plain_loop, sgd
 
 DATA = batches(*[9] * 6)
@@ -48,7 +48,7 @@ def assert_interrupted_after(steps, model, data=DATA, optimizer=None, **options)
 def test_an_interrupt_leaves_a_whole_step_and_saves_it(tmp_path, layout, times, steps):
     assert_interrupted_after(steps, mlp(Tripwire(2, interrupt(times))), save=tmp_path, **layout)
     resumed, unbroken = mlp(nn.Identity(), seed=4), mlp(nn.Identity())
-    assert Folder(tmp_path).read()["step"] == steps
+    assert CheckpointFolder(tmp_path).read()["step"] == steps
     fit(resumed, DATA, optimizer=sgd(resumed), save=tmp_path, resume=True)
     plain_loop(unbroken, DATA, F.cross_entropy, sgd(unbroken))
     assert_same(resumed, unbroken)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from dlnb.pipeline.runtime.device_copies import Links
+from dlnb.pipeline.runtime.device_copies import DeviceCopier
 
 CPU, FIRST, SECOND = map(torch.device, ["cpu", "cuda:0", "cuda:1"])
 
@@ -94,7 +94,7 @@ def cuda(monkeypatch):
 )
 def test_computation_waits_for_a_copy_only_when_it_needs_the_value(cuda, source, target, sending, opening):
     make, log = cuda
-    parcel = Links([FIRST, SECOND]).send({"output": make(source)}, target)
+    parcel = DeviceCopier([FIRST, SECOND]).send({"output": make(source)}, target)
     assert log == sending
     assert parcel.open()["output"].device == target
     assert log == sending + opening

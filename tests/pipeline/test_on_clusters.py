@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.support import sshd
 from tests.support.crews import DATA, LINE, assert_unbroken, ranks
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
@@ -58,7 +58,9 @@ def test_on_ec2_a_spot_notice_saves_first_and_the_other_instance_finishes(cloud)
         if logs["step"] == 5:
             (Path(cluster._record.places[0].folder) / "spot-notice").touch()
             until(run._trainer._engine._team.leaving)
-        seen.append((logs["step"], run.plan.stages, Folder(Path("saved")).read()["step"] if logs["step"] > 5 else 0))
+        seen.append(
+            (logs["step"], run.plan.stages, CheckpointFolder(Path("saved")).read()["step"] if logs["step"] > 5 else 0)
+        )
 
     model, seen, options = mlp(), [], {"stages": 2, "steps": 7, "save": "saved", "save_every": 100} | LINE
     with dlnb.workers.ec2("m5.large", 2, spot=True) as cluster, pytest.warns(match="Worker 0.*about to end.*spot"):
@@ -78,7 +80,7 @@ def test_when_the_kernel_dies_the_ranks_save_and_stop_and_a_resume_takes_that_up
     with dlnb.workers.local(2, name="left") as cluster:
         dying = subprocess.run([sys.executable, "-c", _DYING, save], env=os.environ | {"PYTHONPATH": str(ROOT)})
         until(lambda: not ranks(within=cluster))
-        assert dying.returncode == -9 and Folder(save).read()["step"] == 1 and holds() == [["files"]] * 2
+        assert dying.returncode == -9 and CheckpointFolder(save).read()["step"] == 1 and holds() == [["files"]] * 2
         if terminated:
             cluster.terminate()
         run = dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), on=None if terminated else cluster, **options)

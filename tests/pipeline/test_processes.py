@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.distributed.driver import weight_sync as mirrors
 from dlnb.pipeline.distributed.driver.ranks import Team
 from dlnb.pipeline.planning.costs import Profile
@@ -56,17 +56,17 @@ def test_draws_and_batch_norm_are_those_of_threads_with_any_replicas():
 
 def test_the_planner_cuts_where_a_slow_link_carries_least_and_replicates_only_over_a_quick_one(monkeypatch):
     def plan(bandwidth, **options):
-        def fleet(team, precision):
+        def topology(team, precision):
             return dataclasses.replace(measure(team, precision), links=(Link(1e-5, bandwidth),), local=False)
 
-        monkeypatch.setattr(Team, "fleet", fleet)
+        monkeypatch.setattr(Team, "topology", topology)
         return dlnb.plan(model, data, loss="mse", engine="distributed", devices="cpu", chunks=2, **options)
 
     def even(profile, threads, rows):
         return at(profile, threads, rows)._replace(forward=np.full(9, 0.01), backward=np.full(9, 0.02))
 
     model = nn.Sequential(nn.Linear(64, 2), nn.Linear(2, 64), *(nn.Linear(64, 64) for _ in range(6)))
-    measure, at, data = Team.fleet, Profile.at, [(torch.randn(16, 64),) * 2]
+    measure, at, data = Team.topology, Profile.at, [(torch.randn(16, 64),) * 2]
     monkeypatch.setattr(Profile, "at", even)
     assert plan(1e4, stages=2).balance == (1, 7)
     assert plan(1e12, stages=2).balance[0] >= 4
@@ -191,7 +191,7 @@ def test_after_an_interrupt_the_model_and_the_optimizer_hold_a_whole_step(tmp_pa
         time.sleep(600 * (times - 1))
 
     error = ends_after(steps, KeyboardInterrupt, Trap(tmp_path, interrupt), save=tmp_path / "saved")
-    assert f"after step {steps}" in str(error) and Folder(tmp_path / "saved").read()["step"] == steps
+    assert f"after step {steps}" in str(error) and CheckpointFolder(tmp_path / "saved").read()["step"] == steps
 
 
 def test_a_ranks_error_is_raised_as_itself_with_its_place_and_the_last_whole_step(tmp_path):

@@ -12,7 +12,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.waiting import interrupt_within
 
@@ -69,7 +69,7 @@ def test_stop_ends_at_a_steps_boundary_and_saves(tmp_path):
     assert begun.wait(30)
     steps = len(run.stop().losses)
     plain_loop(reference, (batches() * steps)[:steps], F.cross_entropy, sgd(reference))
-    assert (run.status, Folder(tmp_path).read()["step"]) == ("stopped", steps)
+    assert (run.status, CheckpointFolder(tmp_path).read()["step"]) == ("stopped", steps)
     assert_same(model, reference)
 
 

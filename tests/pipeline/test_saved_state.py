@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.run_state.history import History
 from tests.pipeline.test_resume import Augmented
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp, sgd
@@ -326,7 +326,7 @@ def test_best_covers_frozen_weights_that_change(tmp_path):
         assert scores[-1] > min(scores)
         assert_same(F.cross_entropy(model.teacher(x), y).item(), min(scores))
         assert_same(dlnb.load(tmp_path, MeanTeacher()), model, 0)
-    saved = Folder(tmp_path).read()
+    saved = CheckpointFolder(tmp_path).read()
     assert "unused.weight" not in saved["best_weights"] and not saved["callbacks"]["states"]
 
 
@@ -362,7 +362,7 @@ def test_a_quantized_model_and_an_8_bit_optimizer_resume_and_load(tmp_path, bits
     assert torch.uint8 in [state["state1"].dtype for state in run.optimizer.state.values()]
     (other := quantized(bits, 3))(data[0][0])
     assert_same(dlnb.load(tmp_path, other)(data[0][0]), unbroken(data[0][0]), 0)
-    assert not [key for key in Folder(tmp_path).read()["best_weights"] if key.startswith("1.")]
+    assert not [key for key in CheckpointFolder(tmp_path).read()["best_weights"] if key.startswith("1.")]
 
 
 class WritesMore(nn.Identity):
@@ -439,7 +439,7 @@ def test_run_all_works_in_a_new_kernel_and_training_that_is_saved_elsewhere_is_n
 
 def test_a_save_does_not_write_the_earlier_history_again(tmp_path):
     fit(mlp(), batches(), save=tmp_path)
-    folder = Folder(tmp_path)
+    folder = CheckpointFolder(tmp_path)
     state, sizes, written = folder.read(), {}, []
     history = state["history"]
     while history.step < 5000:
@@ -451,7 +451,7 @@ def test_a_save_does_not_write_the_earlier_history_again(tmp_path):
         sizes[history.step] = (tmp_path / "checkpoint.json").stat().st_size
         written.append(sum(sizes.values()))
     assert written[-1] < 12 * written[9]  # For ten times the steps. Writing it all each time takes over 30 times.
-    assert Folder(tmp_path).read()["history"] == history
+    assert CheckpointFolder(tmp_path).read()["history"] == history
 
 
 @settings(max_examples=20)
@@ -459,15 +459,15 @@ def test_a_save_does_not_write_the_earlier_history_again(tmp_path):
 def test_any_history_reads_the_same_after_each_save(tmp_path_factory, saves):
     path = tmp_path_factory.mktemp("run")
     fit(mlp(), batches(1), save=path, stages=1)
-    state, history = Folder(path).read(), History()
+    state, history = CheckpointFolder(path).read(), History()
     for steps, measure in saves:
         if measure and history.step:  # The step that was saved last may be validated after that.
             history.validations[history.step] = {measure: history.step / 7}
         for _ in range(steps):
             history.add(history.step // 9, history.step / 3, 1 / (1 + history.step))
-        (folder := Folder(path)).read()
+        (folder := CheckpointFolder(path)).read()
         folder.write(state | {"step": history.step, "history": history})
-        assert Folder(path).read()["history"] == history
+        assert CheckpointFolder(path).read()["history"] == history
         named = [
             entry["file"]
             for entry in json.loads((path / "checkpoint.json").read_text()).values()

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from dlnb.core.errors import Lost
-from dlnb.workers.calls.rank_connection import Line
-from dlnb.workers.calls.rank_processes import Crew
+from dlnb.workers.calls.rank_connection import RankConnection
+from dlnb.workers.calls.rank_processes import RankProcesses
 from tests.support.plain import assert_same, batches, mlp, plain_loop, sgd
 
 DATA = batches(9, 9, 7)
@@ -34,7 +34,7 @@ def ranks(below=None, within=None):
     return found
 
 
-class _Kept(Crew):
+class _Kept(RankProcesses):
     def start(self, module, posts):
         if len(posts) > len(self.posts) or self._lost:
             super().start(module, [posts[0]] * max(4, len(posts)))
@@ -55,7 +55,7 @@ class WarmCrew:
         except Lost:
             self.end()
         if self._crew is None:
-            self._crew = _Kept([Line.here()], emit)
+            self._crew = _Kept([RankConnection.here()], emit)
             for thread in self._crew._threads:
                 thread.name = "kept"  # They outlive a test on purpose.
         self._crew.emit = emit
@@ -63,7 +63,7 @@ class WarmCrew:
 
     def end(self):
         if self._crew:
-            Crew.close(self._crew)
+            RankProcesses.close(self._crew)
         self._crew = None
 
 

@@ -168,7 +168,7 @@ def test_looking_for_changes_deletes_nothing_that_an_import_would(tmp_path, clea
         (tmp_path / "runs").mkdir()
         (tmp_path / "runs/model").write_text("weights")
         tidy.N = 3
-        changes = Tracker(training=False).changes(pickles.dump(tidy.n, tmp_path / "pickle"), cloudpickle.dumps)
+        changes = Tracker(training=False).changes(pickling.dump(tidy.n, tmp_path / "pickle"), cloudpickle.dumps)
     assert (tmp_path / "runs/model").read_text() == "weights" and [each.value for each in changes] == [3]
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import dlnb
 from dlnb.workers.agent import processes, sharing
-from dlnb.workers.agent.home import Home, JobFolder
+from dlnb.workers.agent.home import JobFolder, WorkerFolder
 from dlnb.workers.agent.results import Results
 from dlnb.workers.state import job_archive
 from tests.support.waiting import until
@@ -47,7 +47,7 @@ def holds(cluster):
 
 
 def home_of(cluster):
-    return Home(Path(cluster._record.places[0].folder))
+    return WorkerFolder(Path(cluster._record.places[0].folder))
 
 
 def command(*words, cwd):

@@ -6,15 +6,17 @@ from typing import Any
 
 from dlnb.core.errors import AlreadyExists, BadValue
 from dlnb.core.events import Noted
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
 from dlnb.pipeline.optim import lr_scheduling
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.run_state.callbacks import Callbacks
 from dlnb.pipeline.run_state.layer_state import LayerState
 
 
-def read(folder: Folder | None, resume: bool, learner: Learner, seed: int | None) -> dict[str, Any] | None:
+def read(
+    folder: CheckpointFolder | None, resume: bool, train_state: TrainState, seed: int | None
+) -> dict[str, Any] | None:
     """The state to resume from, or None to start afresh."""
     if folder is None:
         if resume:
@@ -28,38 +30,40 @@ def read(folder: Folder | None, resume: bool, learner: Learner, seed: int | None
             "or choose another folder for `save`."
         )
     saved = folder.read()
-    learner.check(saved)
+    train_state.check(saved)
     if seed not in (None, saved["seed"]):
         raise BadValue(f"The checkpoint's seed is {saved['seed']}, and `seed` is {seed}. Leave `seed` out to resume.")
     return saved
 
 
-def set_up_as_saved(learner: Learner, layers: LayerState, saved: dict[str, Any], on_refusal: ExitStack) -> list[str]:
+def set_up_as_saved(
+    train_state: TrainState, layers: LayerState, saved: dict[str, Any], on_refusal: ExitStack
+) -> list[str]:
     """Before planning, which depends on the layers' attributes and on which weights are trained. Returns warnings."""
-    groups = [(group, group["params"]) for group in learner.optimizer.param_groups]
+    groups = [(group, group["params"]) for group in train_state.optimizer.param_groups]
 
     def ungroup() -> None:
-        learner.optimizer.param_groups[:] = [group for group, _ in groups]
+        train_state.optimizer.param_groups[:] = [group for group, _ in groups]
         for group, weights in groups:
             group["params"] = weights
 
     on_refusal.callback(ungroup)
     on_refusal.callback(layers.load, layers.before_loading(saved["layers"]))
-    learner.regroup(saved)
+    train_state.regroup(saved)
     return layers.load(saved["layers"])
 
 
-def take_result(saved: dict[str, Any], learner: Learner, scheduler: Any, callbacks: Sequence[Any]) -> None:
+def take_result(saved: dict[str, Any], train_state: TrainState, scheduler: Any, callbacks: Sequence[Any]) -> None:
     """Leaves the user's objects as the run that saved this state would have, had it run in this process."""
-    learner.load(saved)
-    modes = modes_of(learner.model)
-    LayerState(learner).load(saved["layers"])
+    train_state.load(saved)
+    modes = modes_of(train_state.model)
+    LayerState(train_state).load(saved["layers"])
     set_modes(modes)
-    Callbacks(callbacks, saved["seed"], learner).load(saved["callbacks"])
+    Callbacks(callbacks, saved["seed"], train_state).load(saved["callbacks"])
     if not lr_scheduling.is_scheduler_maker(scheduler):
         lr_scheduling.load_state(scheduler, saved)
     if saved["result"] == "best":
-        learner.put_back(saved["best_weights"])
+        train_state.put_back(saved["best_weights"])
 
 
 def settings(groups: list[dict[str, Any]], scheduler: dict[str, Any] | None) -> dict[str, Any]:

@@ -8,44 +8,44 @@ from dlnb.pipeline.common.digests import digest_of
 from dlnb.pipeline.common.serialization import Encoder, decode
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.optim import lr_scheduling, optimizer_cost
-from dlnb.pipeline.optim.train_state import Learner, load_weights
+from dlnb.pipeline.optim.train_state import TrainState, load_weights
 from dlnb.pipeline.run_state.callbacks import Callbacks
 
 
-def check(learner: Learner, scheduler: Any, callbacks: Callbacks) -> None:
+def check(train_state: TrainState, scheduler: Any, callbacks: Callbacks) -> None:
     """Before the first step."""
     if scheduler is not None and not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
         raise BadType("`save` can't store `lr_scheduler`. Give it state_dict() and load_state_dict().")
-    state = learner.state() | lr_scheduling.state_of(scheduler) | {"callbacks": callbacks.state()["states"]}
-    check_state(learner, state)
+    state = train_state.state() | lr_scheduling.state_of(scheduler) | {"callbacks": callbacks.state()["states"]}
+    check_state(train_state, state)
     # An optimizer makes its state in its first step, after which the trainer checks again.
-    if not learner.optimizer.state and not optimizer_cost.is_torchs(learner.optimizer):
-        Encoder().encode(optimizer_cost.stored(learner))
+    if not train_state.optimizer.state and not optimizer_cost.is_torchs(train_state.optimizer):
+        Encoder().encode(optimizer_cost.stored(train_state))
 
 
-def check_state(learner: Learner, state: dict[str, Any]) -> None:
+def check_state(train_state: TrainState, state: dict[str, Any]) -> None:
     """Encodes and decodes `state`, and loads it. Its tensors are the model's own, so nothing is changed or copied."""
     encoder = Encoder()
     saved = decode(encoder.encode({name: part for name, part in state.items() if name != "history"}), encoder.met)
-    for what, module in zip(("model", "loss"), learner.modules, strict=False):
+    for what, module in zip(("model", "loss"), train_state.modules, strict=False):
         try:
             if saved[what]:
                 load_weights(module, saved[what])
         except Exception as error:
             raise _unreadable(f"the {what}", error) from error
-    if saved["optimizer"]["state"] and not optimizer_cost.is_torchs(learner.optimizer):
-        _check_optimizer(learner, saved)
+    if saved["optimizer"]["state"] and not optimizer_cost.is_torchs(train_state.optimizer):
+        _check_optimizer(train_state, saved)
 
 
-def _check_optimizer(learner: Learner, saved: dict[str, Any]) -> None:
+def _check_optimizer(train_state: TrainState, saved: dict[str, Any]) -> None:
     """In a copy of the optimizer, with the smallest weight for each kind of state: all might not fit twice."""
     entries, sample = saved["optimizer"]["state"], dict[Any, str]()
-    for name in sorted(entries, key=lambda name: learner.weights[name].numel()):
+    for name in sorted(entries, key=lambda name: train_state.weights[name].numel()):
         sample.setdefault(tuple(tensor.dtype for tensor in tensors(entries[name])), name)
     kept = {name: entries[name] for name in sample.values()}
-    weights: dict[str, Any] = learner.weights
+    weights: dict[str, Any] = train_state.weights
     try:
-        twin = dataclasses.replace(learner, optimizer=optimizer_cost.twin(learner, weights))
+        twin = dataclasses.replace(train_state, optimizer=optimizer_cost.twin(train_state, weights))
     except Exception:  # It holds something that can't be copied, and trying the real one could harm it.
         return
     try:
@@ -55,7 +55,7 @@ def _check_optimizer(learner: Learner, saved: dict[str, Any]) -> None:
             if _digests(entry) != _digests(loaded.get(name)):
                 raise ValueError(f"the state of {name} comes back changed")
     except Exception as error:
-        raise _unreadable(type(learner.optimizer).__name__, error) from error
+        raise _unreadable(type(train_state.optimizer).__name__, error) from error
 
 
 def _digests(entry: Any) -> set[str]:

@@ -35,7 +35,7 @@ _TENSOR_FILE = re.compile(r"(weights|frozen|best|state|history\d+)-[0-9a-f]{12}\
 _BLOCK = 64  # Steps. The history's files hold whole blocks, and the state has the steps after the last one.
 
 
-class Folder:
+class CheckpointFolder:
     def __init__(self, path: Path, title: str = "") -> None:
         """`title` is the place as the user knows it, where `path` is only a copy."""
         self.path, self.title = path, title or str(path)

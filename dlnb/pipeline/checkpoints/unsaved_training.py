@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import nn
 
 from dlnb.core.errors import BadValue
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.digests import digest_of
 
 # For each model and each checkpoint's place, the digests of the weights that the model had when it was in step with it.
@@ -48,7 +48,7 @@ def _key(place: str | Path) -> str:
 
 
 def _exists(key: str) -> bool:
-    return key.startswith("s3://") or Folder(Path(key)).has_checkpoint()
+    return key.startswith("s3://") or CheckpointFolder(Path(key)).has_checkpoint()
 
 
 def _digest(model: nn.Module) -> str:

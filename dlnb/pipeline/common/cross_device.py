@@ -15,7 +15,7 @@ _WITH_LENGTHS = ("pack", "lstm", "gru", "rnn")  # These want their lengths on th
 _CPU = torch.device("cpu")
 
 
-def anywhere(model: nn.Module) -> AbstractContextManager[Any]:
+def across_devices(model: nn.Module) -> AbstractContextManager[Any]:
     return _Follow() if any(weight.device != _CPU for weight in model.parameters()) else nullcontext()
 
 

@@ -24,7 +24,7 @@ from dlnb.workers.cluster import Cluster
 from dlnb.workers.jobs.job import RECONNECTING, Job
 from dlnb.workers.launch import find_clusters
 from dlnb.workers.protocol.job_status import ENDED, UNSENT
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 
 TITLE = "%gpipe"
 _PIECE, _RECENT = 1 << 22, 8000  # Bytes: of one request, and of the output from before the following began.
@@ -156,11 +156,11 @@ class DetachedRun(Run):
         self._replay.absorb(content)
         self.plan = self._replay.plan  # type: ignore[assignment]
 
-    def _read_bucket(self, record: Record | None) -> None:
+    def _read_bucket(self, record: ClusterRecord | None) -> None:
         from dlnb.workers.jobs import s3
 
         with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-            path = s3.Shelf(self._place, record).fetch(journal.NAME, Path(scratch))
+            path = s3.S3Folder(self._place, record).fetch(journal.NAME, Path(scratch))
             self._absorb(path.read_bytes()[self._replay.reader.offset :])
 
     def _follow(self, job: Job) -> None:

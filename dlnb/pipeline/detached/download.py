@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from dlnb.core.errors import Busy, Denied, Error, Lost, Missing, Notice
 from dlnb.core.events import Noted
-from dlnb.pipeline.checkpoints.save_load import MANIFEST, Folder
+from dlnb.pipeline.checkpoints.save_load import MANIFEST, CheckpointFolder
 from dlnb.workers import view
 from dlnb.workers.cluster import cluster_of, from_archive
 from dlnb.workers.jobs.job import Job
@@ -16,15 +16,15 @@ from dlnb.workers.launch import find_clusters
 from dlnb.workers.protocol.events import Emit
 from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.state import cluster_record
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 
 Found = TypeVar("Found")
 
 
-def result(place: str | Folder) -> dict[str, Any]:
+def result(place: str | CheckpointFolder) -> dict[str, Any]:
     """The weights of the latest save."""
     if isinstance(place, str):
-        return from_bucket(place, None, Folder.result, result_only=True)
+        return from_bucket(place, None, CheckpointFolder.result, result_only=True)
     with view.showing() as emit:
         if not (job := _still_running(place, emit)):
             return place.result()
@@ -41,7 +41,7 @@ def diverted(place: str, saved_in: Path) -> Noted:
     return Noted(f"Something else has written to {place}, so the run's saves go to {saved_in}.", warning=True)
 
 
-def settle(folder: Folder) -> None:
+def settle(folder: CheckpointFolder) -> None:
     """Before another run takes the folder."""
     with view.showing() as emit:
         if job := _still_running(folder, emit):
@@ -56,12 +56,14 @@ def in_the_way(job: int, status: str, cluster: str, place: str) -> Busy:
     return Busy(f"Job {job} on {cluster} is {doing} to {place}. End it with {ending}, or choose another `save`.")
 
 
-def from_bucket(url: str, record: Record | None, read: Callable[[Folder], Found], result_only: bool = False) -> Found:
+def from_bucket(
+    url: str, record: ClusterRecord | None, read: Callable[[CheckpointFolder], Found], result_only: bool = False
+) -> Found:
     from dlnb.workers.jobs import s3
 
-    shelf = s3.Shelf(url, record)
+    shelf = s3.S3Folder(url, record)
 
-    def copy(folder: Folder) -> None:
+    def copy(folder: CheckpointFolder) -> None:
         if shelf.has(MANIFEST):
             shelf.fetch(MANIFEST, folder.path)
             for name in folder.files(result_only):
@@ -70,11 +72,13 @@ def from_bucket(url: str, record: Record | None, read: Callable[[Folder], Found]
     return _from_a_copy(url, copy, read)
 
 
-def _from_a_copy(title: str, copy: Callable[[Folder], None], read: Callable[[Folder], Found], tries: int = 3) -> Found:
+def _from_a_copy(
+    title: str, copy: Callable[[CheckpointFolder], None], read: Callable[[CheckpointFolder], Found], tries: int = 3
+) -> Found:
     """A run that goes on may replace the files meanwhile."""
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         try:
-            copy(folder := Folder(Path(scratch), title))
+            copy(folder := CheckpointFolder(Path(scratch), title))
             return read(folder)
         except Error as error:
             if tries == 1 or isinstance(error, Lost | Denied):
@@ -82,7 +86,7 @@ def _from_a_copy(title: str, copy: Callable[[Folder], None], read: Callable[[Fol
     return _from_a_copy(title, copy, read, tries - 1)
 
 
-def _still_running(folder: Folder, emit: Emit) -> Job | None:
+def _still_running(folder: CheckpointFolder, emit: Emit) -> Job | None:
     """Otherwise the folder has what there is to fetch."""
     if not (about := folder.awaits_job()):
         return None

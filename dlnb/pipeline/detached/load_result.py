@@ -5,30 +5,34 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from dlnb.pipeline.checkpoints import resume_checks, unsaved_training
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.detached import download
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session.arguments import Request
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 
 
 class Homecoming:
     def __init__(self, request: Request, held: ExitStack) -> None:
         """`held` keeps other runs from the model and the folder."""
-        self._request, self.held, self.optimizer = request, held, request.learner.optimizer
+        self._request, self.held, self.optimizer = request, held, request.train_state.optimizer
 
-    def load(self, record: Record, saved_in: Path | None) -> int:
+    def load(self, record: ClusterRecord, saved_in: Path | None) -> int:
         """From the folder that the saves were fetched to, or else from S3. Returns the step that the model now has."""
-        request, learner = self._request, self._request.learner
-        saved = Folder(saved_in).read() if saved_in else download.from_bucket(str(request.bucket), record, Folder.read)
-        resume_checks.take_result(saved, learner, request.lr_scheduler, request.callbacks)
-        unsaved_training.note(learner.model, saved_in or str(request.bucket))
+        request, train_state = self._request, self._request.train_state
+        saved = (
+            CheckpointFolder(saved_in).read()
+            if saved_in
+            else download.from_bucket(str(request.bucket), record, CheckpointFolder.read)
+        )
+        resume_checks.take_result(saved, train_state, request.lr_scheduler, request.callbacks)
+        unsaved_training.note(train_state.model, saved_in or str(request.bucket))
         steps = saved["earlier_steps"] + saved["step"]
         # The job's own shuffling stayed there, and a later call must not repeat it.
-        onward = carry_over.begin(generators.mix(saved["seed"], steps))
+        onward = carry_over.begin(generators.derive_seed(saved["seed"], steps))
         stream = onward.stream if request.seed is not None else None
         changes = {"seed": saved["seed"], "stream": stream, "steps": steps, "chunks": saved["chunks"]}
         changes["epochs"] = saved["earlier_epochs"] + saved["history"].epochs[-1]
-        carry_over.bequeath(self.optimizer, dataclasses.replace(onward, **changes))
+        carry_over.remember(self.optimizer, dataclasses.replace(onward, **changes))
         return int(saved["step"])

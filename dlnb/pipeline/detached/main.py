@@ -5,8 +5,8 @@ import secrets
 from pathlib import Path
 
 from dlnb.workers.agent import keeper, runner
-from dlnb.workers.agent.home import Home, JobFolder
-from dlnb.workers.calls.rank_processes import Crew
+from dlnb.workers.agent.home import JobFolder, WorkerFolder
+from dlnb.workers.calls.rank_processes import RankProcesses
 
 
 def token() -> str:
@@ -14,17 +14,17 @@ def token() -> str:
 
 
 def take(place: str, lines: dict[str, str], secret: str) -> None:
-    home = Home(Path.cwd().parents[1])
+    home = WorkerFolder(Path.cwd().parents[1])
     if int(os.environ["GROUP_RANK"]):
         keeper.join(home, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), secret)
     runner.learn({"modules": {}, "sources": lines}, home.folder)
     # First of all, so that the others learn of this process's end, whatever ends it.
-    crew = Crew.gathered(home.folder, secret, lambda event: None)
+    rank_processes = RankProcesses.gathered(home.folder, secret, lambda event: None)
     try:
         from dlnb.pipeline.detached.main_rank0 import lead
 
-        went_well = lead(home, JobFolder(home, int(os.environ["DLNB_JOB"])), crew, place)
+        went_well = lead(home, JobFolder(home, int(os.environ["DLNB_JOB"])), rank_processes, place)
     finally:
-        crew.close()
+        rank_processes.close()
     if not went_well:
         os._exit(1)  # An exception would put dlnb's frames in the log.

@@ -8,31 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.events import Ended, Event, Noted, Printed, Started
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.detached import journal, pack_arguments
 from dlnb.pipeline.detached.upload import Outbox
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session.arguments import Request
-from dlnb.pipeline.session.backend import Venue
+from dlnb.pipeline.session.backend import BackendOptions
 from dlnb.pipeline.session.fit_call import Session
 from dlnb.pipeline.training.run import latest
 from dlnb.pipeline.view import View
 from dlnb.workers.agent import buckets
-from dlnb.workers.agent.home import Home, JobFolder, read
-from dlnb.workers.calls.rank_processes import Crew
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, read
+from dlnb.workers.calls.rank_processes import RankProcesses
 from dlnb.workers.protocol.job_status import CHECKPOINT
 
 
-def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:
+def lead(home: WorkerFolder, job: JobFolder, rank_processes: RankProcesses, place: str) -> bool:
     """False if the run has failed."""
     view = _Journalled(home, job)
     signal.signal(signal.SIGTERM, view.on_signal)
     if target := read(job.signed)["outputs"].get(CHECKPOINT):
-        folder: Folder = Outbox(job.work, buckets.choose(target), place, job.journal, view.emit)
+        folder: CheckpointFolder = Outbox(job.work, buckets.choose(target), place, job.journal, view.emit)
     else:
-        folder = Folder(job.work / CHECKPOINT, f"{place}, once it is fetched from worker 0")
+        folder = CheckpointFolder(job.work / CHECKPOINT, f"{place}, once it is fetched from worker 0")
         folder.path.mkdir(exist_ok=True)
         folder.await_job(None)
     folder.place = place
@@ -40,9 +40,11 @@ def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:
         with tempfile.TemporaryDirectory(dir=job.folder) as spill:
             arguments = pack_arguments.unpack(job.work)
             generators.restore(arguments.pop("draws"))
-            carry_over.bequeath(arguments["optimizer"], arguments.pop("lineage"))
-            venue = Venue(True, crew=crew, spill=Path(spill))
-            Session(dataclasses.replace(Request.of(arguments), folder=folder, venue=venue), view).start()
+            carry_over.remember(arguments["optimizer"], arguments.pop("carried"))
+            backend_options = BackendOptions(True, rank_processes=rank_processes, spill=Path(spill))
+            Session(
+                dataclasses.replace(Request.of(arguments), folder=folder, backend_options=backend_options), view
+            ).start()
     except BaseException as error:
         view.journal.write(journal.Raised(type(error).__name__))
         view.ended = Ended("failed", view.ended.elapsed, error_notes.report(error, with_frames=True))
@@ -56,7 +58,7 @@ def lead(home: Home, job: JobFolder, crew: Crew, place: str) -> bool:
 
 
 class _Journalled(View):
-    def __init__(self, home: Home, job: JobFolder) -> None:
+    def __init__(self, home: WorkerFolder, job: JobFolder) -> None:
         super().__init__(progress=False, background=False)
         self._home, self._job, self._told = home, job, False
         self.journal, self.ended = journal.Writer(job.journal), Ended("failed", 0.0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlnb.core.errors import BadType
 from dlnb.pipeline.distributed.protocol import pickling, torch_settings
-from dlnb.workers.calls.module_state.changes import Carrying, Tracker
+from dlnb.workers.calls.module_state.changes import Tracker, WithModuleChanges
 
 OBJECTS, TENSORS = "arguments.pkl", "arguments.pt"
 
@@ -28,7 +28,7 @@ def pack(arguments: dict[str, Any], folder: Path) -> pickling.Packer:
     own = {name: value for name, value in vars(arguments["optimizer"]).items() if name != "step"}
     content = arguments, extras, own, torch_settings.read()
     try:
-        body = (used := packer()).pack(Carrying(content))
+        body = (used := packer()).pack(WithModuleChanges(content))
     except OSError:
         raise
     except Exception as error:
@@ -38,7 +38,7 @@ def pack(arguments: dict[str, Any], folder: Path) -> pickling.Packer:
             "Give a list, a Dataset or a new DataLoader as data, or leave `background` out."
         ) from None
     if changes := Tracker(training=True).changes(used, lambda value: packer().pack(value)):
-        body = (used := packer()).pack(Carrying(content, changes))
+        body = (used := packer()).pack(WithModuleChanges(content, changes))
     (folder / OBJECTS).write_bytes(body)
     torch.save([(isinstance(t, torch.nn.Parameter), t.requires_grad, t.detach()) for t in tensors], folder / TENSORS)
     return used

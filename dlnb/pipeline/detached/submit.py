@@ -32,16 +32,16 @@ _SENT_PART = re.compile(r"\w+-\d{12}\.safetensors")  # As the outbox names them.
 
 
 def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedRun:
-    cluster, folder = request.venue.cluster, request.folder
+    cluster, folder = request.backend_options.cluster, request.folder
     assert cluster is not None
     if not (place := request.bucket or (folder and folder.title)):
         raise BadValue(
             "With `on` and `background` the run is a job that outlives this kernel, so it needs `save`: "
             "a folder here, or s3://bucket/folder."
         )
-    refuse_additions(request.learner.optimizer)
+    refuse_additions(request.train_state.optimizer)
     with ExitStack() as held:
-        reservation = reserve(request.learner, held)
+        reservation = reserve(request.train_state, held)
         if folder:
             held.callback(folder.release)
             folder.claim()
@@ -51,8 +51,10 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
                 f"{place} already holds a checkpoint. Go on from it with `resume=True`, "
                 "or choose another folder for `save`."
             )
-        replaced = unsaved_training.check(request.learner.model, folder.path if folder else place) if resumes else []
-        with workers_view.showing() as emit, generators.moved_on():
+        replaced = (
+            unsaved_training.check(request.train_state.model, folder.path if folder else place) if resumes else []
+        )
+        with workers_view.showing() as emit, generators.advancing():
             number = _submit(cluster, request, arguments, place, resumes, emit)
             for warning in replaced:
                 emit(Noted(warning, warning=True))
@@ -69,7 +71,7 @@ def _is_in_bucket(cluster: Cluster, url: str) -> bool:
     for job in cluster._workers[0].ask("list_jobs"):
         if job["status"] not in ENDED and url in job["outputs"].values():
             raise download.in_the_way(job["number"], job["status"], cluster.name, url)
-    names = s3.Shelf(url, cluster._record).names()
+    names = s3.S3Folder(url, cluster._record).names()
     if MANIFEST not in names and (tensors := [name for name in names if _SENT_PART.fullmatch(name)]):
         raise BadValue(
             f"{url} has a checkpoint's tensors, such as {tensors[-1]}, but not its {MANIFEST}, and a save would "
@@ -82,19 +84,19 @@ def _submit(
     cluster: Cluster, request: Request, arguments: dict[str, Any], place: str, resumes: bool, emit: Emit
 ) -> int:
     workers = cluster._ready(emit, pickling=True)
-    earlier = carry_over.inherit(request.learner.optimizer, request.seed)
+    earlier = carry_over.inherit(request.train_state.optimizer, request.seed)
     sent = arguments | {
         "on": None,
         "background": False,
         "save": CHECKPOINT,
-        "optimizer": request.learner.optimizer,
+        "optimizer": request.train_state.optimizer,
     }
-    sent |= {"lr": None, "lineage": dataclasses.replace(earlier), "draws": generators.capture()}
+    sent |= {"lr": None, "carried": dataclasses.replace(earlier), "draws": generators.capture()}
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         emit(Stage("Packing the model and the data"))
         packer = pack_arguments.pack(sent, Path(scratch))
         names, lines = payload.needs(packer.modules, packer.codes)
-        led = enqueue.Led(TITLE, file_stream.survey(Path(scratch))[1:], names)
+        led = enqueue.DetachedSpec(TITLE, file_stream.survey(Path(scratch))[1:], names)
         places = {CHECKPOINT: place}
         inputs = {UNSENT: place} if resumes else None
         if resumes and (folder := request.folder):  # The user's other files in it stay here.

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.events import Emit, Noted
-from dlnb.pipeline.checkpoints.save_load import MANIFEST, Folder
+from dlnb.pipeline.checkpoints.save_load import MANIFEST, CheckpointFolder
 from dlnb.pipeline.detached import journal
 from dlnb.workers.agent.buckets import Place
 from dlnb.workers.protocol.job_status import CHECKPOINT, UNSENT
 
 
-class Outbox(Folder):
+class Outbox(CheckpointFolder):
     def __init__(self, work: Path, place: Place, title: str, events: Path, emit: Emit) -> None:
         super().__init__(work / UNSENT, title)
         self._place, self._events, self._emit = place, events, emit
@@ -53,7 +53,7 @@ class Outbox(Folder):
     def _send_checkpoint(self) -> None:
         while self._copies:
             copy = self._copies[0]
-            for name in (*Folder(copy).files(result_only=False), MANIFEST):
+            for name in (*CheckpointFolder(copy).files(result_only=False), MANIFEST):
                 self._place.upload_beside(copy / name, f"/{copy.name}/{name}")
             self._copies.pop(0)
         document, sent = self._document(), dict(self._sent)

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from dlnb.core.events import Span, Validated
-from dlnb.pipeline.common.cross_device import anywhere
+from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss.builtin_losses import is_stock
-from dlnb.pipeline.model.sandbox import untouched
+from dlnb.pipeline.model.sandbox import sandboxed
 from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import LossScale, not_finite
-from dlnb.pipeline.planning.planner import Choice
-from dlnb.pipeline.rng.per_chunk import Draws, Guard
+from dlnb.pipeline.planning.planner import ChosenPlan
+from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode
 
 _MISCOUNTED = (
     "On some batches the model's loss divides by something other than its rows or labels. Those steps run again, "
@@ -36,7 +36,7 @@ class Numerics:
     scale: LossScale | None
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     loss: float
     usable: bool  # False if fp16 overflowed, and there is nothing to update with.
     spans: tuple[Span, ...]
@@ -51,22 +51,24 @@ class Engine(ABC):
 
     sound = True  # Its state is that of a whole step, and can be had.
 
-    def __init__(self, learner: Learner, choice: Choice, numerics: Numerics) -> None:
-        self._learner, self._numerics = learner, numerics
-        self._modes = modes_of(learner.model)
+    def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> None:
+        self._train_state, self._numerics = train_state, numerics
+        self._modes = modes_of(train_state.model)
         self._miscounted = False
         self._adopt(choice)
 
-    def _adopt(self, choice: Choice) -> None:
+    def _adopt(self, choice: ChosenPlan) -> None:
         self._blocks, self._plan, self._objective = choice.blocks, choice.plan, choice.objective
-        self._least_rows = choice.survey.least_rows
+        self._least_rows = choice.behaviour.least_rows
         # The loss draws as one more block.
-        plain = is_stock(self._learner.loss) or choice.objective.is_own
-        self._draws = Draws(self._numerics.seed, [*choice.survey.guards, Guard.NONE if plain else Guard.WATCHED])
+        plain = is_stock(self._train_state.loss) or choice.objective.is_own
+        self._draws = ChunkRng(
+            self._numerics.seed, [*choice.behaviour.guards, RngMode.NONE if plain else RngMode.WATCHED]
+        )
         self.notes = choice.blocks.notes  # Warnings for the user, which the trainer takes out.
 
     @abstractmethod
-    def gradients(self, batch: Batch, step: int, timed: bool) -> Outcome:
+    def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         """Compute, check and clip the batch's gradients. If this raises, the model is as it was."""
 
     @abstractmethod
@@ -103,9 +105,9 @@ class Engine(ABC):
     @contextmanager
     def whole(self, evaluating: bool) -> Iterator[None]:
         """Inside, the user's code can call the model."""
-        model = self._learner.model
+        model = self._train_state.model
         try:
-            with anywhere(model), ExitStack() as stack:
+            with across_devices(model), ExitStack() as stack:
                 if evaluating:
                     stack.enter_context(self._evaluating())
                     stack.enter_context(autocast(next(model.parameters()).device, self._numerics.precision))
@@ -121,32 +123,32 @@ class Engine(ABC):
 
     def set_optimizer_mode(self, training: bool) -> None:
         """A schedule-free optimizer keeps one set of weights for training, and another for validating and saving."""
-        optimizer: Any = self._learner.optimizer
+        optimizer: Any = self._train_state.optimizer
         if callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None)):
             with self.editing():
                 optimizer.train() if training else optimizer.eval()
 
     def loss_without_training(self, batch: Batch) -> float:
-        with untouched(*self._learner.modules):
+        with sandboxed(*self._train_state.modules):
             return self.rehearse(batch, 1.0)
 
     def weights_not_finite(self) -> list[str]:
         """Those that are trained and hold NaN or inf."""
-        return not_finite({name: w.detach() for name, w in self._learner.weights.items() if w.requires_grad})
+        return not_finite({name: w.detach() for name, w in self._train_state.weights.items() if w.requires_grad})
 
     def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
         """A copy of the model's state, but for frozen weights and the names `without`."""
-        return self._learner.snapshot(without)
+        return self._train_state.snapshot(without)
 
     def put_back(self, weights: dict[str, Any]) -> None:
-        self._learner.put_back(weights)
+        self._train_state.put_back(weights)
 
     def state(self) -> dict[str, Any]:
         """Weights and optimizer state by name, the same under any plan."""
-        return self._learner.state() | self._scale_state()
+        return self._train_state.state() | self._scale_state()
 
     def load(self, state: dict[str, Any]) -> None:
-        self._learner.load(state)
+        self._train_state.load(state)
         if self._numerics.scale and state["loss_scale"]:
             vars(self._numerics.scale).update(state["loss_scale"])
 
@@ -155,7 +157,7 @@ class Engine(ABC):
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        modules = self._learner.modules
+        modules = self._train_state.modules
         modes = {part: training for module in modules for part, training in modes_of(module).items()}
         try:
             with self.editing():
@@ -169,7 +171,7 @@ class Engine(ABC):
 
     def _keep_training(self) -> None:
         """Another cell may call model.eval() during a background run."""
-        if not self._learner.model.training:
+        if not self._train_state.model.training:
             self.notes.append("Something put the model in eval mode, and the run undid that. Stop it to use the model.")
             self._restore_modes()
 
@@ -181,7 +183,7 @@ class Engine(ABC):
     def _chunks(self, batch: Batch) -> list[Batch]:
         chunks = batch.chunks(self._plan.chunks, self._least_rows)
         if len(chunks) > 1 and self._objective.own_count:
-            self._objective.own_count.review(self._learner.model, batch)
+            self._objective.own_count.review(self._train_state.model, batch)
         return chunks
 
     def _chunks_to_judge(self, batch: Batch) -> list[Batch]:

@@ -17,9 +17,9 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Numerics
 from dlnb.pipeline.engines.threaded import ThreadsEngine
 from dlnb.pipeline.loss import builtin_losses
-from dlnb.pipeline.model.sandbox import untouched
-from dlnb.pipeline.optim.train_state import Learner
-from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.model.sandbox import sandboxed
+from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng import generators
 
 _TOO_SHORT = 0.005  # Seconds, to be worth correcting.
@@ -27,20 +27,20 @@ _WARM_ENOUGH = 2.0  # Beside a pass this long, warming up doesn't count.
 
 
 def calibrated(
-    choice: Choice, learner: Learner, batch: Batch, precision: torch.dtype | None, placement: Placement
-) -> Choice:
+    choice: ChosenPlan, train_state: TrainState, batch: Batch, precision: torch.dtype | None, placement: Placement
+) -> ChosenPlan:
     plan, forecast = choice.plan, choice.plan.forecast
     if (
         not forecast
         or plan.seats
         or forecast.seconds < _TOO_SHORT
-        or choice.survey.unrepeatable
-        or choice.survey.counting
+        or choice.behaviour.unrepeatable
+        or choice.behaviour.counting
     ):
         return choice
     if plan not in choice.dry_runs:
         with suppress(Exception):  # The first step will report it.
-            choice.dry_runs[plan] = _dry_run(choice, learner, batch, precision, placement)
+            choice.dry_runs[plan] = _dry_run(choice, train_state, batch, precision, placement)
     simulated = max(span.end for span in forecast.spans)
     measured = choice.dry_runs.get(plan, simulated)
     spans = tuple(
@@ -52,14 +52,14 @@ def calibrated(
 
 
 def _dry_run(
-    choice: Choice, learner: Learner, batch: Batch, precision: torch.dtype | None, placement: Placement
+    choice: ChosenPlan, train_state: TrainState, batch: Batch, precision: torch.dtype | None, placement: Placement
 ) -> float:
     if not (
-        builtin_losses.is_stock(learner.loss) or choice.objective.is_own
+        builtin_losses.is_stock(train_state.loss) or choice.objective.is_own
     ):  # The user's own waits for the first step.
         choice = dataclasses.replace(choice, objective=dataclasses.replace(choice.objective, loss=_stand_in))
-    engine, times = ThreadsEngine(learner, choice, Numerics(0, 0, precision, None, None), placement), list[float]()
-    with generators.using(generators.capture()), untouched(*learner.modules):
+    engine, times = ThreadsEngine(train_state, choice, Numerics(0, 0, precision, None, None), placement), list[float]()
+    with generators.using(generators.capture()), sandboxed(*train_state.modules):
         try:
             while len(times) < 2 and sum(times) < _WARM_ENOUGH:
                 start = time.perf_counter()

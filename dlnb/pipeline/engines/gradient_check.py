@@ -8,37 +8,39 @@ from torch import Tensor
 from dlnb.core.errors import Mismatch
 from dlnb.core.events import Noted
 from dlnb.pipeline.common.compare_tensors import tolerance
-from dlnb.pipeline.common.cross_device import anywhere
+from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.common.trees import copied
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine
-from dlnb.pipeline.model.deterministic import steady
-from dlnb.pipeline.optim.train_state import Learner
-from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.model.deterministic import without_dropout
+from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import Stilled
+from dlnb.pipeline.rng.per_chunk import ConstantRandom
 from dlnb.pipeline.split.blocks import unsplit
 
 _CONDITIONS = "Both ran with dropout off and BatchNorm on its running statistics."
 
 
-def check(engine: Engine, learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None) -> Noted:
-    part = batch if choice.survey.unchunkable else batch.spread(choice.plain_rows)
+def check(
+    engine: Engine, train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None
+) -> Noted:
+    part = batch if choice.behaviour.unchunkable else batch.spread(choice.plain_rows)
     scale = 256.0 if precision is torch.float16 else 1.0
     with generators.using(generators.capture()), torch.enable_grad():
-        with steady(*learner.modules):
+        with without_dropout(*train_state.modules):
             loss = engine.rehearse(part, scale)
-            ours = {name: weight.grad.cpu() for name, weight in learner.weights.items() if weight.grad is not None}
-        with steady(*learner.modules), located("in the plain step of `check`"):
-            plain = _plain_step(learner, choice, part, precision, scale)
-            theirs = {name: weight.grad for name, weight in learner.weights.items() if weight.grad is not None}
+            ours = {name: weight.grad.cpu() for name, weight in train_state.weights.items() if weight.grad is not None}
+        with without_dropout(*train_state.modules), located("in the plain step of `check`"):
+            plain = _plain_step(train_state, choice, part, precision, scale)
+            theirs = {name: weight.grad for name, weight in train_state.weights.items() if weight.grad is not None}
     # A gradient that is zero but for rounding is judged on the scale of the others.
     floor = max(map(_size, theirs.values()), default=0) / 1000
     errors = {name: _difference(ours.get(name), theirs.get(name), floor) for name in theirs | ours}
     worst = max(errors, key=errors.__getitem__)
-    types = [precision or learner.dtype, plain.dtype]
+    types = [precision or train_state.dtype, plain.dtype]
     allowed = 2 * max(tolerance(dtype, torch.cuda.is_initialized()) for dtype in types)
     if allowed < 1e-6 and errors[worst] > allowed and choice.blocks.traced:
         allowed = 1e-5  # Many float64 models compute their norms or their softmax in float32.
@@ -49,23 +51,27 @@ def check(engine: Engine, learner: Learner, choice: Choice, batch: Batch, precis
     )
     if not (errors[worst] <= allowed and math.isclose(loss, plain.item(), rel_tol=allowed, abs_tol=allowed / 100)):
         fix = "Use `chunks=1`" if choice.plan.chunks > 1 else "Use `stages=1`"
-        cause = "" if choice.survey.batch_norm else choice.survey.changed_by_chunks  # The check freezes BatchNorm.
+        cause = (
+            "" if choice.behaviour.batch_norm else choice.behaviour.changed_by_chunks
+        )  # The check freezes BatchNorm.
         raise Mismatch(f"The check failed: {report} Nothing was trained. {fix}{cause and f', since {cause}'}.")
     return Noted(f"Check passed: {report}")
 
 
-def _plain_step(learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None, scale: float) -> Tensor:
-    with Stilled():
-        loss = plain_loss(learner, choice, batch, precision)
+def _plain_step(
+    train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None, scale: float
+) -> Tensor:
+    with ConstantRandom():
+        loss = plain_loss(train_state, choice, batch, precision)
         (loss * scale).backward()
     return loss.detach()
 
 
-def plain_loss(learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None) -> Tensor:
-    device = next(learner.model.parameters()).device
+def plain_loss(train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None) -> Tensor:
+    device = next(train_state.model.parameters()).device
     values, target = copied((batch.arguments, batch.target), device)
-    with anywhere(learner.model), autocast(device, precision):
-        return choice.objective(unsplit(learner.model).items[0].call(learner.model, values)["output"], target)
+    with across_devices(train_state.model), autocast(device, precision):
+        return choice.objective(unsplit(train_state.model).items[0].call(train_state.model, values)["output"], target)
 
 
 def _size(gradient: Tensor) -> float:

@@ -14,45 +14,45 @@ from dlnb.core.events import Validated
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.devices import Placement, state_tensors, synchronize
 from dlnb.pipeline.data.batch import Batch
-from dlnb.pipeline.engines.base import Engine, Numerics, Outcome
+from dlnb.pipeline.engines.base import Engine, Numerics, StepResult
 from dlnb.pipeline.model import attributes, hooks
 from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
-from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.plans.plan import ranges
-from dlnb.pipeline.runtime.device_copies import Links
-from dlnb.pipeline.runtime.evaluate import Judge, guarded_loss, marks
-from dlnb.pipeline.runtime.forward_backward import Aim, Forward, Route, Training
-from dlnb.pipeline.runtime.stage import Conditions, Stage
-from dlnb.pipeline.runtime.stage_threads import Lanes
-from dlnb.pipeline.runtime.tied_weights import Sharing
+from dlnb.pipeline.runtime.device_copies import DeviceCopier
+from dlnb.pipeline.runtime.evaluate import Evaluator, guarded_loss, marks
+from dlnb.pipeline.runtime.forward_backward import Forward, LossTargets, StepContext, Training
+from dlnb.pipeline.runtime.stage import Stage, StageContext
+from dlnb.pipeline.runtime.stage_threads import StageThreads
+from dlnb.pipeline.runtime.tied_weights import TiedWeights
 from dlnb.pipeline.runtime.timeline import Timeline
 
 
 class ThreadsEngine(Engine):
-    def __init__(self, learner: Learner, choice: Choice, numerics: Numerics, placement: Placement) -> None:
-        super().__init__(learner, choice, numerics)
+    def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> None:
+        super().__init__(train_state, choice, numerics)
         self._devices = [torch.device(name) for name in choice.plan.devices]
         self._groups = groups = [choice.blocks.items[part] for part in ranges(choice.plan.balance)]
         assignment = [(block.module, d) for blocks, d in zip(groups, self._devices, strict=True) for block in blocks]
-        placement.place(assignment + [(loss, self._devices[-1]) for loss in learner.modules[1:]])
-        self._sharing = Sharing(groups, self._devices)
-        self._lanes, self._links = Lanes(self._devices[: choice.plan.lanes]), Links(self._devices)
-        statistics = Statistics(learner.model)
-        self._conditions = Conditions(
-            self._draws, numerics.precision, statistics, choice.survey.writers, self._lanes.check
+        placement.place(assignment + [(loss, self._devices[-1]) for loss in train_state.modules[1:]])
+        self._sharing = TiedWeights(groups, self._devices)
+        self._lanes, self._links = StageThreads(self._devices[: choice.plan.lanes]), DeviceCopier(self._devices)
+        statistics = Statistics(train_state.model)
+        self._conditions = StageContext(
+            self._draws, numerics.precision, statistics, choice.behaviour.writers, self._lanes.check
         )
-        self._with_buffers = [part for module in learner.modules for part in module.modules() if part._buffers]
-        names = {weight: name for name, weight in learner.weights.items()}
-        self._updater = Updater(learner.optimizer, names, numerics.clip, numerics.scale)
+        self._with_buffers = [part for module in train_state.modules for part in module.modules() if part._buffers]
+        names = {weight: name for name, weight in train_state.weights.items()}
+        self._updater = Updater(train_state.optimizer, names, numerics.clip, numerics.scale)
         self._peaks: list[int] = []
-        self._counts = bool(choice.survey.counting or choice.survey.stateful_loss)
+        self._counts = bool(choice.behaviour.counting or choice.behaviour.stateful_loss)
 
-    def gradients(self, batch: Batch, step: int, timed: bool) -> Outcome:
+    def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         buffers, scale = Buffers(self._with_buffers), self._numerics.scale
-        rewind_counters = attributes.keep_counters(self._learner.modules if self._counts else ())
+        rewind_counters = attributes.keep_counters(self._train_state.modules if self._counts else ())
         try:
             for attempt in itertools.count():
                 self._keep_training()
@@ -61,13 +61,13 @@ class ThreadsEngine(Engine):
                 loss = self._backpropagate(batch, step, timeline, buffers, scale.value if scale else 1.0)
                 if self._draws.fingerprint(self._devices) != before:
                     self._draws.distrust()  # Something drew unguarded, so the step could not be repeated.
-                elif self._learner.model.training or attempt:
+                elif self._train_state.model.training or attempt:
                     break
                 buffers.restore()
                 rewind_counters()
             if not math.isfinite(loss):
                 raise NotFinite(f"The loss is {loss} at step {step}.")
-            return Outcome(loss, self._updater.prepare(step), timeline.spans())
+            return StepResult(loss, self._updater.prepare(step), timeline.spans())
         except BaseException:
             buffers.restore()
             rewind_counters()
@@ -86,7 +86,7 @@ class ThreadsEngine(Engine):
             self._peaks, self._draws.stilled = peaks, False
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
-        judge = Judge(self._objective, metrics, self._devices[-1], step)
+        judge = Evaluator(self._objective, metrics, self._devices[-1], step)
         with self._evaluating():
             for number, batch in enumerate(batches):
                 chunks, key = self._chunks_to_judge(batch), ("val", number)
@@ -103,7 +103,8 @@ class ThreadsEngine(Engine):
             gradients = [tensor.grad for tensor in held if tensor.grad is not None]
             copies = [tensor for tensor in held & earlier if tensor.device != device]
             found.append(
-                peak + autograd_graphs.size([*own, *copies, *gradients, *state_tensors(self._learner.optimizer, own)])
+                peak
+                + autograd_graphs.size([*own, *copies, *gradients, *state_tensors(self._train_state.optimizer, own)])
             )
             earlier |= held
         return tuple(found)
@@ -114,20 +115,20 @@ class ThreadsEngine(Engine):
     def close(self, keep_gradients: bool = False) -> None:
         self._lanes.close()
         if not keep_gradients:
-            self._learner.drop_gradients()
+            self._train_state.drop_gradients()
 
-    def _route(self, key: object, timeline: Timeline, when: str, weigh: bool = False) -> Route:
+    def _route(self, key: object, timeline: Timeline, when: str, weigh: bool = False) -> StepContext:
         parts = zip(self._sharing.lend(), self._devices, self._plan.segments, strict=True)
         stages = [Stage(blocks, device, self._conditions, key, sizes, weigh) for blocks, device, sizes in parts]
-        return Route(self._plan, stages, self._lanes, self._links, timeline, when)
+        return StepContext(self._plan, stages, self._lanes, self._links, timeline, when)
 
     def _backpropagate(self, batch: Batch, step: int, timeline: Timeline, buffers: Buffers, scale: float) -> float:
         key = self._numerics.earlier_steps + step
         loss = guarded_loss(self._objective, self._conditions, self._devices[-1], key)
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
-            self._learner.drop_gradients()
-            inputs, aim = self._blocks.enter(chunks), Aim.of(self._objective, batch, chunks, weights)
+            self._train_state.drop_gradients()
+            inputs, aim = self._blocks.enter(chunks), LossTargets.of(self._objective, batch, chunks, weights)
             again = len(chunks) > 1 or self._plan.recompute == "always" or self._sharing or self._blocks.traced
             with self._conditions.statistics.deferred() if again else nullcontext():
                 route = self._route(key, timeline, f"at step {step}" if step else "in `check`", weigh=not self._peaks)
@@ -137,5 +138,5 @@ class ThreadsEngine(Engine):
             self._peaks = self._peaks or [stage.peak for stage in route.stages]
             return value, aim.correction(training.terms)
 
-        with hooks.deferred(self._learner.weights.values()):
+        with hooks.deferred(self._train_state.weights.values()):
             return self._audited(batch, attempt, buffers.restore)

@@ -16,9 +16,9 @@ from dlnb.pipeline.common.torch_internals import LOSS_NODES
 from dlnb.pipeline.common.trees import copied
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
-from dlnb.pipeline.model.deterministic import steady
+from dlnb.pipeline.model.deterministic import without_dropout
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import Stilled
+from dlnb.pipeline.rng.per_chunk import ConstantRandom
 from dlnb.pipeline.split.blocks import unsplit
 
 _IGNORED = -100
@@ -138,7 +138,7 @@ def losses_of(model: nn.Module, sample: Batch) -> tuple[float, list[Batch], list
         return float(builtin_losses.own(call(model, copied(part.arguments, device))["output"], None))
 
     pieces = sample.chunks(3, 2 if sample.rows > 3 else 1)
-    with generators.using(generators.capture()), steady(model), Stilled(), torch.no_grad():
+    with generators.using(generators.capture()), without_dropout(model), ConstantRandom(), torch.no_grad():
         return loss(sample), pieces, list(map(loss, pieces))
 
 

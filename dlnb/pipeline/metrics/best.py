@@ -10,13 +10,13 @@ from dlnb.core.events import Confusion
 
 
 @dataclass(frozen=True)
-class Goal:
+class BestMetric:
     mode: str  # "min" or "max"
     name: str
     patience: int | None
 
     @classmethod
-    def of(cls, best: Any, patience: int | None) -> "Goal | None":
+    def of(cls, best: Any, patience: int | None) -> "BestMetric | None":
         if best is None:
             return None if patience is None else cls("min", "val_loss", patience)
         mode, _, name = str(best).partition(":")
@@ -37,7 +37,7 @@ class Goal:
 
 @dataclass
 class Best:
-    goal: Goal
+    goal: BestMetric
     step: int = 0
     value: float = math.nan
     stale: int = 0  # Validations since.

@@ -49,7 +49,7 @@ def numbers(results: Any, source: str) -> dict[str, float]:
     return found
 
 
-class Tally:
+class MetricAccumulator:
     """Lives for one validation."""
 
     def __init__(self, metrics: dict[str, Any], device: torch.device) -> None:

@@ -7,13 +7,13 @@ from torch import nn
 
 from dlnb.pipeline.common.torch_internals import BatchNorm, Dropout
 from dlnb.pipeline.model.attributes import plain
-from dlnb.pipeline.model.sandbox import untouched
+from dlnb.pipeline.model.sandbox import sandboxed
 
 
 @contextmanager
-def steady(*roots: nn.Module) -> Iterator[None]:
+def without_dropout(*roots: nn.Module) -> Iterator[None]:
     """Leaves no trace. The rest of the model stays in its mode, since a loss may have terms for training alone."""
-    with untouched(*roots):
+    with sandboxed(*roots):
         for root in roots:
             for module in root.modules():
                 rates = [value for name, value in plain(module) if "drop" in name and isinstance(value, float)]

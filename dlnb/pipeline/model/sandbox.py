@@ -19,7 +19,7 @@ from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 _Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 
 
-class Vault(_Mode):  # type: ignore[misc]
+class WriteGuard(_Mode):  # type: ignore[misc]
     """Keeps weights and tensor attributes. Copying all would double the model, so it copies before a write."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -62,20 +62,20 @@ class Vault(_Mode):  # type: ignore[misc]
 
 
 @contextmanager
-def untouched(*roots: nn.Module) -> Iterator[Vault]:
+def sandboxed(*roots: nn.Module) -> Iterator[WriteGuard]:
     """Put back buffers, gradients, modes and attributes, and the weights that were written inside the vault."""
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
     attributes = {module: dict(vars(module)) for module in modules}
     values = [value for module in modules for _, value in plain(module)]
     contents = [(value, copy.copy(value)) for value in values if type(value) in (list, dict, set, deque)]
     states = [(value, get_state(value)) for value in values if type(value) in GENERATORS]
-    buffers, vault = Buffers(modules), Vault(modules)
+    buffers, write_guard = Buffers(modules), WriteGuard(modules)
     gradients = {weight: weight.grad for root in roots for weight in root.parameters()}
     try:
         for weight in gradients:
             weight.grad = None
         with suspended(gradients):
-            yield vault
+            yield write_guard
     finally:
         for module, saved in attributes.items():
             for name in vars(module).keys() - saved.keys():
@@ -87,13 +87,13 @@ def untouched(*roots: nn.Module) -> Iterator[Vault]:
         for generator, state in states:
             set_state(generator, state)
         buffers.restore()
-        vault.restore()
+        write_guard.restore()
         for weight, gradient in gradients.items():
             weight.grad = gradient
 
 
 @contextmanager
-def awakened(model: nn.Module) -> Iterator[None]:
+def zeros_randomised(model: nn.Module) -> Iterator[None]:
     """Weights that start at zero, as gates and LoRA's do, would hide from a trial all that comes before them."""
     asleep = [weight.detach() for weight in model.parameters() if weight.requires_grad and not weight.any()]
     noise = torch.Generator().manual_seed(0)

@@ -8,14 +8,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline.metrics.best import Goal
+from dlnb.pipeline.metrics.best import BestMetric
 
 # timm's schedulers leave the counting to their caller, and a later call with the same one must count on.
 _COUNTS: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
 
 
 class LrScheduling:
-    def __init__(self, given: Any, optimizer: Optimizer, lr_every: str, goal: Goal | None, validates: bool) -> None:
+    def __init__(
+        self, given: Any, optimizer: Optimizer, lr_every: str, goal: BestMetric | None, validates: bool
+    ) -> None:
         scheduler = self.scheduler = given(optimizer) if is_scheduler_maker(given) else given
         self._every, self._goal = lr_every, goal
         if scheduler is None:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.devices import synchronize
 from dlnb.pipeline.common.trees import tensors
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
 from dlnb.pipeline.rng import generators
 
@@ -30,27 +30,29 @@ def is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
-def stored(learner: Learner) -> dict[str, Any]:
+def stored(train_state: TrainState) -> dict[str, Any]:
     """The state that a copy of the optimizer has after a step on tiny weights, or nothing if it can't take one."""
     tiny = {
-        name: _stand_in(weight, [min(size, 2) for size in weight.shape]) for name, weight in learner.weights.items()
+        name: _stand_in(weight, [min(size, 2) for size in weight.shape]) for name, weight in train_state.weights.items()
     }
     try:
-        optimizer = twin(learner, tiny)
+        optimizer = twin(train_state, tiny)
         with generators.using(generators.capture()):
             optimizer.step()
-        return {"optimizer": Learner(learner.model, learner.loss, optimizer, dict(tiny)).state()["optimizer"]}
+        return {
+            "optimizer": TrainState(train_state.model, train_state.loss, optimizer, dict(tiny)).state()["optimizer"]
+        }
     except Exception:
         return {}
 
 
-def twin(learner: Learner, stand_ins: dict[str, nn.Parameter]) -> Optimizer:
+def twin(train_state: TrainState, stand_ins: dict[str, nn.Parameter]) -> Optimizer:
     # The user's hooks, and the `step` that a scheduler sets, would act on the real optimizer.
-    own = {key: item for key, item in vars(learner.optimizer).items() if key != "step"}
+    own = {key: item for key, item in vars(train_state.optimizer).items() if key != "step"}
     own |= {key: {} for key in own if key.endswith("_hooks")}
-    swaps: dict[int, Any] = {id(learner.weights[name]): weight for name, weight in stand_ins.items()}
-    made = object.__new__(type(learner.optimizer))
-    vars(made).update(copy.deepcopy(own, swaps | {id(learner.optimizer.state): defaultdict(dict)}))
+    swaps: dict[int, Any] = {id(train_state.weights[name]): weight for name, weight in stand_ins.items()}
+    made = object.__new__(type(train_state.optimizer))
+    vars(made).update(copy.deepcopy(own, swaps | {id(train_state.optimizer.state): defaultdict(dict)}))
     return made
 
 

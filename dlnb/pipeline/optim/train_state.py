@@ -26,14 +26,14 @@ _OPTIMIZERS = {
 
 
 @dataclass(frozen=True)
-class Learner:
+class TrainState:
     model: nn.Module
     loss: builtin_losses.Loss
     optimizer: Optimizer
     weights: dict[str, Tensor]  # The model's and the loss's, each once.
 
     @classmethod
-    def of(cls, model: Any, loss: Any, optimizer: Any, lr: float | None) -> "Learner":
+    def of(cls, model: Any, loss: Any, optimizer: Any, lr: float | None) -> "TrainState":
         if not isinstance(model, nn.Module):
             raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}.")
         loss = builtin_losses.resolve(loss)

@@ -33,7 +33,7 @@ class LossScale:
             self.value, self.good_steps = self.value * 2, 0
 
 
-class Size(NamedTuple):
+class GradientNorm(NamedTuple):
     norm: float
     broken: str | None  # A weight whose gradient is not finite.
 
@@ -48,16 +48,16 @@ def multiply(gradients: Iterable[Tensor], factor: float) -> None:
         [each.mul_(factor) for each in group] if FOREACH.problem else FOREACH.multiply(group, factor)
 
 
-def measure(named: dict[str, Tensor]) -> Size:
+def measure(named: dict[str, Tensor]) -> GradientNorm:
     norms_of = (lambda group: [each.norm() for each in group]) if FOREACH.problem else FOREACH.norms
     norms = [torch.stack(norms_of(group)) for group in _alike(named.values())]
     norm = math.hypot(*(value for part in norms for value in part.tolist()))
     if math.isfinite(norm):
-        return Size(norm, None)
+        return GradientNorm(norm, None)
     if broken := next((name for name, gradient in named.items() if not gradient.isfinite().all()), None):
-        return Size(norm, broken)
+        return GradientNorm(norm, broken)
     # Only the squares overflowed.
-    return Size(math.hypot(*(float(gradient.double().norm()) for gradient in named.values())), None)
+    return GradientNorm(math.hypot(*(float(gradient.double().norm()) for gradient in named.values())), None)
 
 
 def not_finite(named: dict[str, Tensor]) -> list[str]:
@@ -80,7 +80,7 @@ class Updater:
         multiply(named.values(), factor or 1)
         return factor is not None
 
-    def judge(self, size: Size, step: int) -> float | None:
+    def judge(self, size: GradientNorm, step: int) -> float | None:
         """What clips gradients of this size, or None if the step is to be skipped."""
         if size.broken is None:
             # As clip_grad_norm_ does.

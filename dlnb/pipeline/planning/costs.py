@@ -17,7 +17,7 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.planning.probe import Probe
-from dlnb.pipeline.rng.per_chunk import Guard, PrivateGenerators
+from dlnb.pipeline.rng.per_chunk import PrivateGenerators, RngMode
 from dlnb.pipeline.runtime.stage_threads import compute_threads
 from dlnb.pipeline.split.blocks import Block, Values, protected
 
@@ -57,7 +57,7 @@ class Profile:
         return Costs(*np.maximum(0, points[high] + slope * (rows - high)))
 
     def add(
-        self, probe: Probe, objective: Objective, guards: Sequence[Guard], chunk: Batch, threads: int, adds: bool
+        self, probe: Probe, objective: Objective, guards: Sequence[RngMode], chunk: Batch, threads: int, adds: bool
     ) -> None:
         """With `adds`, gradients are added to those of earlier chunks. The first pass warms up."""
         with compute_threads(threads):
@@ -70,7 +70,7 @@ class Profile:
         self.points.setdefault(threads, {})[chunk.rows] = typical
 
 
-def _measure(probe: Probe, objective: Objective, guards: Sequence[Guard], chunk: Batch, adds: bool) -> np.ndarray:
+def _measure(probe: Probe, objective: Objective, guards: Sequence[RngMode], chunk: Batch, adds: bool) -> np.ndarray:
     values, counted, rows = probe.start(chunk), list[bool](), []
     for block in probe.blocks:
         with probe.seeded(block):
@@ -87,14 +87,14 @@ def _measure(probe: Probe, objective: Objective, guards: Sequence[Guard], chunk:
 
     loss = Block(block.index, "", "loss", torch.nn.Module(), score)
     try:
-        rows.append(_block(probe, loss, Guard.NONE, {"output": output}, [], False)[0])
+        rows.append(_block(probe, loss, RngMode.NONE, {"output": output}, [], False)[0])
     except Exception:  # The first step will report it, with its place.
         rows.append((0, 0, 0, size, size, 0, 0, size))
     return np.array(rows, dtype=float).T
 
 
 def _block(
-    probe: Probe, block: Block, guard: Guard, values: Values, counted: list[bool], adds: bool
+    probe: Probe, block: Block, guard: RngMode, values: Values, counted: list[bool], adds: bool
 ) -> tuple[tuple[float, ...], Values, list[bool]]:
     """`counted` says which of the inputs an earlier block has saved."""
     device, weights = probe.device(block), list(block.module.parameters())
@@ -108,7 +108,7 @@ def _block(
         return np.array([time.perf_counter(), time.thread_time()])
 
     start = clock()
-    with PrivateGenerators(0) if guard is Guard.PRIVATE else nullcontext():
+    with PrivateGenerators(0) if guard is RngMode.PRIVATE else nullcontext():
         outputs = probe.call(block, inputs)
     forward = clock() - start
     made: list[Tensor] = tensors(outputs)

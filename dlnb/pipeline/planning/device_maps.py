@@ -7,8 +7,8 @@ import torch
 from dlnb.core.errors import BadValue, suggest
 from dlnb.core.units import plural
 from dlnb.pipeline.common import devices
-from dlnb.pipeline.plans.options import Layout
-from dlnb.pipeline.plans.topology import Fleet
+from dlnb.pipeline.plans.options import PlanOptions
+from dlnb.pipeline.plans.topology import Topology
 from dlnb.pipeline.runtime.stage_threads import threads_each
 from dlnb.pipeline.split.blocks import Blocks
 from dlnb.pipeline.split.export.traced_blocks import TracedBlocks
@@ -30,81 +30,81 @@ class Arrangement:
         return cls(slots, chosen, lanes, threads_each(chosen[:lanes]))
 
     @classmethod
-    def among(cls, fleet: Fleet, stages: int, side_by_side: bool) -> "Arrangement":
+    def among(cls, topology: Topology, stages: int, side_by_side: bool) -> "Arrangement":
         """Neighbouring ranks have the best links. They go to a pipeline's stages, or to a stage's replicas."""
-        lanes = min(stages, len(fleet.seats))
-        count = len(fleet.seats) // lanes
+        lanes = min(stages, len(topology.seats))
+        count = len(topology.seats) // lanes
         pipelines = tuple(
             tuple(lane * count + replica if side_by_side else replica * lanes + lane for lane in range(lanes))
             for replica in range(count)
         )
         slots = tuple(pipelines[0][stage % lanes] for stage in range(stages))
-        own = [torch.device(seat.device if fleet.local else "cpu") for seat in fleet.seats]
-        threads = threads_each(own[: lanes * count] if fleet.local else [])
+        own = [torch.device(seat.device if topology.local else "cpu") for seat in topology.seats]
+        threads = threads_each(own[: lanes * count] if topology.local else [])
         return cls(slots, tuple(own[slot] for slot in slots), lanes, threads, pipelines)
 
 
-def given_devices(layout: Layout) -> tuple[torch.device, ...]:
-    return layout.devices or devices.available()
+def given_devices(plan_options: PlanOptions) -> tuple[torch.device, ...]:
+    return plan_options.devices or devices.available()
 
 
-def wanted_stages(layout: Layout) -> int:
+def wanted_stages(plan_options: PlanOptions) -> int:
     """The most that the call asks for, or that its devices invite."""
-    count = len(layout.fleet.seats if layout.fleet else given_devices(layout))
-    if layout.fleet and count == 1:
+    count = len(plan_options.topology.seats if plan_options.topology else given_devices(plan_options))
+    if plan_options.topology and count == 1:
         return 1
-    if layout.starts:
-        return len(layout.starts) + 1
-    return layout.stages or (2 * max(2, count) if layout.schedule == "interleaved" else count)
+    if plan_options.starts:
+        return len(plan_options.starts) + 1
+    return plan_options.stages or (2 * max(2, count) if plan_options.schedule == "interleaved" else count)
 
 
-def processes(layout: Layout, count: int, on_cpu: bool) -> int:
+def processes(plan_options: PlanOptions, count: int, on_cpu: bool) -> int:
     """How many to start for `count` devices. Some share a device if there are more stages."""
-    stages = len(layout.starts) + 1 if layout.starts else layout.stages
+    stages = len(plan_options.starts) + 1 if plan_options.starts else plan_options.stages
     if stages is None:
         return max(count, 1 + on_cpu)
-    interleaved = layout.schedule == "interleaved" or (not layout.schedule and stages > count > 1)
+    interleaved = plan_options.schedule == "interleaved" or (not plan_options.schedule and stages > count > 1)
     return max(count, Arrangement.of((devices.CPU,) * count, stages, interleaved).lanes)
 
 
-def options(blocks: Blocks, layout: Layout) -> list[Arrangement]:
+def options(blocks: Blocks, plan_options: PlanOptions) -> list[Arrangement]:
     """The one with the most devices comes first."""
-    given, most = given_devices(layout), min(wanted_stages(layout), len(blocks))
+    given, most = given_devices(plan_options), min(wanted_stages(plan_options), len(blocks))
     counts = [most]
-    if layout.fleet:
-        if not layout.stages and layout.schedule != "interleaved":
-            counts += [count for count in range(most - 1, 0, -1) if len(layout.fleet.seats) % count == 0]
-        ways = (Arrangement.among(layout.fleet, count, way) for count in counts for way in (False, True))
+    if plan_options.topology:
+        if not plan_options.stages and plan_options.schedule != "interleaved":
+            counts += [count for count in range(most - 1, 0, -1) if len(plan_options.topology.seats) % count == 0]
+        ways = (Arrangement.among(plan_options.topology, count, way) for count in counts for way in (False, True))
         return list(dict.fromkeys(ways))
-    if not layout.stages and layout.schedule != "interleaved":
-        if layout.devices is None and len(given) > 1:
+    if not plan_options.stages and plan_options.schedule != "interleaved":
+        if plan_options.devices is None and len(given) > 1:
             counts += [2**power for power in range(most.bit_length()) if 2**power < most]
         elif given == (devices.CPU,) and len(blocks) > 1 and torch.get_num_threads() > 1:
             counts.append(2)
-    found = [Arrangement.of(given, count, layout.schedule == "interleaved") for count in counts]
-    if not layout.schedule and most > len(given) > 1:
+    found = [Arrangement.of(given, count, plan_options.schedule == "interleaved") for count in counts]
+    if not plan_options.schedule and most > len(given) > 1:
         found.append(Arrangement.of(given, most, True))
     return found
 
 
-def balance(blocks: Blocks, layout: Layout) -> tuple[int, ...] | None:
+def balance(blocks: Blocks, plan_options: PlanOptions) -> tuple[int, ...] | None:
     """The given balance as numbers of blocks. Refuses stages that these blocks can't make."""
     layers = plural(len(blocks), "layer")
     if blocks.why_unsplit:
-        if (layout.stages or 1) > 1 or layout.starts:
+        if (plan_options.stages or 1) > 1 or plan_options.starts:
             raise BadValue(f"This model can't be cut into stages: {blocks.why_unsplit}. Use `stages=1`.")
         return None
-    if layout.starts:
-        return _by_names(blocks, layout.starts)
-    if layout.balance and sum(layout.balance) != len(blocks):
+    if plan_options.starts:
+        return _by_names(blocks, plan_options.starts)
+    if plan_options.balance and sum(plan_options.balance) != len(blocks):
         listed = f": {_listed(blocks)}" if blocks.traced else ""
         raise BadValue(
-            f"`balance` adds up to {sum(layout.balance)}, and the model has {layers}{listed}. Give the number of "
+            f"`balance` adds up to {sum(plan_options.balance)}, and the model has {layers}{listed}. Give the number of "
             "layers in each stage, or the names of those that begin stages, or leave it out to balance by time."
         )
-    if (layout.stages or 1) > len(blocks):
-        raise BadValue(f"`stages` is {layout.stages}, and the model has only {layers}. Use fewer.")
-    return layout.balance
+    if (plan_options.stages or 1) > len(blocks):
+        raise BadValue(f"`stages` is {plan_options.stages}, and the model has only {layers}. Use fewer.")
+    return plan_options.balance
 
 
 def check_names(model: torch.nn.Module, names: tuple[str, ...]) -> None:

@@ -20,22 +20,22 @@ from dlnb.pipeline.model import attributes
 from dlnb.pipeline.model.batchnorm import batch_norms
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import has_hooks
-from dlnb.pipeline.model.sandbox import Vault, awakened
+from dlnb.pipeline.model.sandbox import WriteGuard, zeros_randomised
 from dlnb.pipeline.model.train_eval_mode import modes_kept
 from dlnb.pipeline.planning.probe import Probe
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import Guard, PrivateGenerators, is_random
+from dlnb.pipeline.rng.per_chunk import PrivateGenerators, RngMode, is_random
 from dlnb.pipeline.split.blocks import Block, Values
 
 _ROWS = 6
 
 
 @dataclass
-class Survey:
+class LayerBehaviour:
     """Each text is empty, or says which layer is in the way and how."""
 
     sample: Batch
-    guards: list[Guard] = field(default_factory=list)
+    guards: list[RngMode] = field(default_factory=list)
     writers: frozenset[int] = frozenset()  # Blocks that change their buffers, BatchNorm aside.
     hookless: bool = True  # No code of the user's runs in the backward pass.
     least_rows: int = 1  # In a chunk.
@@ -60,22 +60,22 @@ class _Mark:
         self.label = block.label
 
 
-def survey(probe: Probe, batch: Batch, objective: Objective, vault: Vault) -> Survey:
+def observe_layers(probe: Probe, batch: Batch, objective: Objective, write_guard: WriteGuard) -> LayerBehaviour:
     """Call this inside `untouched`."""
     norms, traced = batch_norms(probe.model), probe.source.traced
-    with modes_kept(probe.model), awakened(probe.model):
+    with modes_kept(probe.model), zeros_randomised(probe.model):
         # We know what these do, and they would hide what other layers do. A trace has left their buffers out.
         _set_training(norms, traced)
-        found, failed = Survey(batch.spread(_ROWS)), False
+        found, failed = LayerBehaviour(batch.spread(_ROWS)), False
         try:
-            _dissect(probe, found, objective, vault)
+            _dissect(probe, found, objective, write_guard)
         except Exception as error:
             if batch.rows <= _ROWS or is_out_of_memory(error):
                 raise
             failed = True
-            found = Survey(batch, unchunkable=f"the model fails on a part of a batch ({type(error).__name__})")
+            found = LayerBehaviour(batch, unchunkable=f"the model fails on a part of a batch ({type(error).__name__})")
         if failed:  # Not inside `except`, whose traceback holds activations.
-            _dissect(probe, found, objective, vault)
+            _dissect(probe, found, objective, write_guard)
         _set_training(norms, False)
         if not found.uncuttable:
             with torch.set_grad_enabled(not traced):  # Each change of mode would cost a trace.
@@ -95,18 +95,18 @@ def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
         module.training = training
 
 
-def _dissect(probe: Probe, found: Survey, objective: Objective, vault: Vault) -> None:
+def _dissect(probe: Probe, found: LayerBehaviour, objective: Objective, write_guard: WriteGuard) -> None:
     """One pass forward and backward, watching each block's draws, buffers and graph."""
     values = probe.start(found.sample)
     marks: list[weakref.ref[_Mark]] = []
     owners: dict[Tensor, Block] = {}
     for block in probe.blocks:
         buffers = Buffers(block.module.modules())
-        counters, writes = attributes.counters(block.module), vault.writes
-        with vault:
+        counters, writes = attributes.counters(block.module), write_guard.writes
+        with write_guard:
             values = _try_block(probe, block, values, found, marks)
-        vault.restore()
-        if vault.writes != writes:
+        write_guard.restore()
+        if write_guard.writes != writes:
             found.unrepeatable = found.changed_by_chunks = f"{block.label} changes its own tensors as it runs"
         elif name := attributes.first_change(counters, attributes.counters(block.module)):
             found.counting = f"{block.label} changes its attribute {name.partition(':')[0]} as it runs"
@@ -134,7 +134,7 @@ def _dissect(probe: Probe, found: Survey, objective: Objective, vault: Vault) ->
         found.stateful_loss = _state_of_loss(probe, found, objective)
 
 
-def _state_of_loss(probe: Probe, found: Survey, objective: Objective) -> str:
+def _state_of_loss(probe: Probe, found: LayerBehaviour, objective: Objective) -> str:
     """The first call may fill a cache."""
     device, states = probe.stage_devices[-1], []
     with suppress(Exception), probe.seeded(probe.blocks[-1]), probe.autocast(device):
@@ -145,7 +145,9 @@ def _state_of_loss(probe: Probe, found: Survey, objective: Objective) -> str:
     return f"the loss changes {name} as it runs" if name else ""
 
 
-def _try_block(probe: Probe, block: Block, values: Values, found: Survey, marks: list[weakref.ref[_Mark]]) -> Values:
+def _try_block(
+    probe: Probe, block: Block, values: Values, found: LayerBehaviour, marks: list[weakref.ref[_Mark]]
+) -> Values:
     mark = _Mark(block)
     marks.append(weakref.ref(mark))
     with probe.seeded(block):
@@ -163,13 +165,13 @@ def _try_block(probe: Probe, block: Block, values: Values, found: Survey, marks:
         stock = all(type(part).__module__.startswith("torch.nn.") and not has_hooks(part) for part in parts)
         found.hookless &= stock
         if backward.drawn or not generators.same(before, generators.capture()):
-            guard = Guard.EXCLUSIVE
+            guard = RngMode.EXCLUSIVE
         elif forward.drawn:
-            guard = Guard.PRIVATE
+            guard = RngMode.PRIVATE
         else:
             # A callback may turn on a dropout that is off now.
             dormant = any(is_random(part, at_any_rate=True) for part in parts)
-            guard = Guard.NONE if stock and not (dormant or probe.source.traced) else Guard.WATCHED
+            guard = RngMode.NONE if stock and not (dormant or probe.source.traced) else RngMode.WATCHED
     found.guards.append(guard)
     return probe.enter(block, outputs)
 
@@ -190,7 +192,7 @@ def _marks(roots: list[Tensor], own: _Mark | None) -> Iterator[_Mark]:
             yield mark
 
 
-def _compare(probe: Probe, found: Survey, joins: bool) -> None:
+def _compare(probe: Probe, found: LayerBehaviour, joins: bool) -> None:
     """Does the output stay the same when repeated, beside another chunk, among other rows, and in pieces?"""
     sample, blocks = found.sample, probe.blocks
     (alone,), (again,) = probe.traces(sample), probe.traces(sample)
@@ -220,7 +222,7 @@ def _compare(probe: Probe, found: Survey, joins: bool) -> None:
         found.changed_by_chunks = "the model's output for a row depends on its place in the batch"
 
 
-def _compare_rows(probe: Probe, found: Survey, alone: list[Values]) -> None:
+def _compare_rows(probe: Probe, found: LayerBehaviour, alone: list[Values]) -> None:
     sample, blocks = found.sample, probe.blocks
     first = sample.take([0] * sample.rows)
     beside, copies = probe.traces(sample, first)

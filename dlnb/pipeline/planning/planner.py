@@ -19,57 +19,61 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.infer_count import Count, Uncountable, losses_of
 from dlnb.pipeline.loss.objective import Objective
-from dlnb.pipeline.model.sandbox import Vault, untouched
+from dlnb.pipeline.model.sandbox import WriteGuard, sandboxed
 from dlnb.pipeline.optim import optimizer_cost
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps, planning_cache
-from dlnb.pipeline.planning.layer_behaviour import Survey, survey
+from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, observe_layers
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.planning.planning_cache import Findings
 from dlnb.pipeline.planning.probe import Probe
 from dlnb.pipeline.planning.search import Candidate, Search
-from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.partition import partition
 from dlnb.pipeline.plans.plan import Plan, ranges
 from dlnb.pipeline.split.blocks import Blocks, children, is_plain_sequential, unsplit
 from dlnb.pipeline.split.export.trace import Untraceable
-from dlnb.pipeline.split.export.traced_blocks import Library, TracedBlocks
+from dlnb.pipeline.split.export.traced_blocks import TraceCache, TracedBlocks
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenPlan:
     plan: Plan
     blocks: Blocks
     objective: Objective
-    survey: Survey
+    behaviour: LayerBehaviour
     plain_rows: int  # How many rows a plain step has room for.
     dry_runs: dict[Plan, float]
 
 
-def refuse_early(model: nn.Module, layout: Layout) -> None:
+def refuse_early(model: nn.Module, plan_options: PlanOptions) -> None:
     """What needs no batch."""
-    device_maps.check_names(model, layout.starts)
-    if _by_children(model, layout):
-        device_maps.balance(children(model), layout)
+    device_maps.check_names(model, plan_options.starts)
+    if _by_children(model, plan_options):
+        device_maps.balance(children(model), plan_options)
 
 
 @dataclass
 class Planner:
-    learner: Learner
+    train_state: TrainState
     batch: Batch
     objective: Objective
-    layout: Layout
+    plan_options: PlanOptions
     placement: Placement
 
-    def choose(self) -> Choice:
-        model, layout = self.learner.model, self.layout
-        if _by_children(model, layout) and not self.batch.keywords:
+    def choose(self) -> ChosenPlan:
+        model, plan_options = self.train_state.model, self.plan_options
+        if _by_children(model, plan_options) and not self.batch.keywords:
             return self._with(children(model))
         # A trace takes seconds, and one stage needs it only to recompute a layer at a time.
-        if device_maps.wanted_stages(layout) == 1 and not layout.balance and layout.recompute != "always":
+        if (
+            device_maps.wanted_stages(plan_options) == 1
+            and not plan_options.balance
+            and plan_options.recompute != "always"
+        ):
             try:
                 choice = self._with(unsplit(model))
-                if choice.plan.chunks == 1 or layout.chunks:  # Otherwise a trace shows whether chunks are safe.
+                if choice.plan.chunks == 1 or plan_options.chunks:  # Otherwise a trace shows whether chunks are safe.
                     return choice
             except Exception as error:
                 if not (isinstance(error, _TooLarge) or devices.is_out_of_memory(error)):
@@ -77,8 +81,12 @@ class Planner:
         return self._with(self._traced())
 
     def _traced(self) -> Blocks:
-        model, layout, memory = self.learner.model, self.layout, planning_cache.memory(self.learner.model)
-        library = Library(layout.precision, device_maps.wanted_stages(layout), layout.starts)
+        model, plan_options, memory = (
+            self.train_state.model,
+            self.plan_options,
+            planning_cache.memory(self.train_state.model),
+        )
+        library = TraceCache(plan_options.precision, device_maps.wanted_stages(plan_options), plan_options.starts)
         key = planning_cache.model_key(model), library.precision, library.least, library.named
         library = memory.libraries.get(key, library)
         try:
@@ -89,39 +97,44 @@ class Planner:
         memory.keep(memory.libraries, (planning_cache.model_key(model), *key[1:]), library)
         return blocks
 
-    def _with(self, blocks: Blocks) -> Choice:
-        balance = device_maps.balance(blocks, self.layout)
-        if balance and self.layout.starts:
-            self.layout = self.layout.with_balance(balance)
-        options = device_maps.options(blocks, self.layout)
+    def _with(self, blocks: Blocks) -> ChosenPlan:
+        balance = device_maps.balance(blocks, self.plan_options)
+        if balance and self.plan_options.starts:
+            self.plan_options = self.plan_options.with_balance(balance)
+        options = device_maps.options(blocks, self.plan_options)
         places = options[0].devices
         sizes = [autograd_graphs.size([*block.module.parameters(), *block.module.buffers()]) for block in blocks.items]
         cuts = balance or partition(sizes, len(places))
         groups = zip(ranges(cuts), places, strict=True)
-        loss = [(module, places[-1]) for module in self.learner.modules[1:]]
+        loss = [(module, places[-1]) for module in self.train_state.modules[1:]]
         self.placement.place([(block.module, device) for part, device in groups for block in blocks.items[part]] + loss)
-        probe = Probe(blocks, cuts, places, self.layout.precision)
-        with untouched(*self.learner.modules) as vault, torch.enable_grad():
-            found = self._findings(blocks, probe, vault)
-            if len(blocks) == 1 or not found.survey.uncuttable:
+        probe = Probe(blocks, cuts, places, self.plan_options.precision)
+        with sandboxed(*self.train_state.modules) as write_guard, torch.enable_grad():
+            found = self._findings(blocks, probe, write_guard)
+            if len(blocks) == 1 or not found.behaviour.uncuttable:
                 self._refuse(found, len(places))
                 search = self._search(found, probe, options, balance)
                 best = search.best()
                 self._refuse_size(best, found)
-                plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.layout))
-                plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.layout, found))
-                return Choice(
-                    plan, blocks, found.objective, found.survey, search.rows_for_a_plain_step(), found.dry_runs
+                plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.plan_options))
+                plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.plan_options, found))
+                return ChosenPlan(
+                    plan, blocks, found.objective, found.behaviour, search.rows_for_a_plain_step(), found.dry_runs
                 )
-        return self._with(unsplit(blocks.model, found.survey.uncuttable))
+        return self._with(unsplit(blocks.model, found.behaviour.uncuttable))
 
-    def _findings(self, blocks: Blocks, probe: Probe, vault: Vault) -> Findings:
+    def _findings(self, blocks: Blocks, probe: Probe, write_guard: WriteGuard) -> Findings:
         model, memory = blocks.model, planning_cache.memory(blocks.model)
-        cut = tuple(block.name for block in blocks.items), blocks.traced, self.layout.precision, probe.stage_devices[0]
+        cut = (
+            tuple(block.name for block in blocks.items),
+            blocks.traced,
+            self.plan_options.precision,
+            probe.stage_devices[0],
+        )
         key = planning_cache.model_key(model), planning_cache.call_key(self.batch, self.objective), cut
         if key not in memory.findings:
-            found = self._settled(survey(probe, self.batch, self.objective, vault), probe)
-            found.survey.forget_tensors()
+            found = self._settled(observe_layers(probe, self.batch, self.objective, write_guard), probe)
+            found.behaviour.forget_tensors()
             key = planning_cache.model_key(model), *key[1:]  # A first call may have filled in its configuration.
             bare = dataclasses.replace(found.objective, loss=builtin_losses.own, loss_count=None)
             memory.keep(memory.findings, key, dataclasses.replace(found, objective=bare))
@@ -130,7 +143,7 @@ class Planner:
         objective = dataclasses.replace(self.objective, splits=known.objective.splits, own_count=count and count.copy())
         return dataclasses.replace(known, objective=objective)
 
-    def _settled(self, found: Survey, probe: Probe) -> Findings:
+    def _settled(self, found: LayerBehaviour, probe: Probe) -> Findings:
         """How the loss is put together from chunks."""
         objective = self.objective
         if objective.is_own:
@@ -140,7 +153,7 @@ class Planner:
                 if objective.own_count and not found.unchunkable:
                     objective.own_count.begin(probe.model, self.batch)
                 elif not found.unchunkable:
-                    allowed = tolerance(self.learner.dtype, torch.cuda.is_initialized())
+                    allowed = tolerance(self.train_state.dtype, torch.cuda.is_initialized())
                     objective.compare(found.sample, *losses_of(probe.model, found.sample), max(1e-4, allowed))
             except Uncountable as error:
                 return Findings(found, objective, str(error))
@@ -157,11 +170,11 @@ class Planner:
     def _search(
         self, found: Findings, probe: Probe, options: list[device_maps.Arrangement], balance: tuple[int, ...] | None
     ) -> Search:
-        optimizer, blocks, batch = self.learner.optimizer, probe.source, self.batch
+        optimizer, blocks, batch = self.train_state.optimizer, probe.source, self.batch
         kind = repr((type(optimizer), {name: value for name, value in optimizer.defaults.items() if name != "lr"}))
         if kind not in found.updates:
             found.updates[kind] = optimizer_cost.update(optimizer, probe.stage_devices[0])
-        trained = [weight for weight in self.learner.weights.values() if weight.requires_grad]
+        trained = [weight for weight in self.train_state.weights.values() if weight.requires_grad]
         # What the model and the optimizer take now is part of every plan's need.
         present = [*trained, *blocks.model.state_dict().values(), *devices.state_tensors(optimizer)]
         free = {
@@ -170,33 +183,44 @@ class Planner:
         }
 
         def measure(threads: int, rows: int) -> None:
-            chunk = batch if found.survey.unchunkable else batch.take(slice(rows))
-            found.profile.add(probe, found.objective, found.survey.guards, chunk, threads, chunk.rows < batch.rows)
+            chunk = batch if found.behaviour.unchunkable else batch.take(slice(rows))
+            found.profile.add(probe, found.objective, found.behaviour.guards, chunk, threads, chunk.rows < batch.rows)
 
         weights = Weights.of(blocks.items, trained, found.updates[kind])
-        return Search(found, weights, self.layout, options, balance, batch.rows, free, measure)
+        return Search(found, weights, self.plan_options, options, balance, batch.rows, free, measure)
 
     def _refuse(self, found: Findings, stages: int) -> None:
-        layout, survey = self.layout, found.survey
-        chunked = (layout.chunks or 1) > 1
-        if chunked and survey.unchunkable:
-            raise BadValue(f"A batch can't be cut into chunks: {survey.unchunkable}. Use `chunks=1`.")
-        if found.uncountable and (chunked or (stages > 1 and not layout.chunks and not survey.changed_by_chunks)):
+        plan_options, behaviour = self.plan_options, found.behaviour
+        chunked = (plan_options.chunks or 1) > 1
+        if chunked and behaviour.unchunkable:
+            raise BadValue(f"A batch can't be cut into chunks: {behaviour.unchunkable}. Use `chunks=1`.")
+        if found.uncountable and (
+            chunked or (stages > 1 and not plan_options.chunks and not behaviour.changed_by_chunks)
+        ):
             raise BadValue(found.uncountable)
-        if survey.unrepeatable and layout.recompute not in (None, "never"):
-            raise BadValue(f'Recomputation would give wrong gradients: {survey.unrepeatable}. Use `recompute="never"`.')
-        if survey.unrepeatable and chunked and not found.objective.splits and layout.schedule not in (None, "gpipe"):
+        if behaviour.unrepeatable and plan_options.recompute not in (None, "never"):
             raise BadValue(
-                f"This loss needs two forward passes under {layout.schedule}, but {survey.unrepeatable}. "
+                f'Recomputation would give wrong gradients: {behaviour.unrepeatable}. Use `recompute="never"`.'
+            )
+        if (
+            behaviour.unrepeatable
+            and chunked
+            and not found.objective.splits
+            and plan_options.schedule not in (None, "gpipe")
+        ):
+            raise BadValue(
+                f"This loss needs two forward passes under {plan_options.schedule}, but {behaviour.unrepeatable}. "
                 'Use `schedule="gpipe"`.'
             )
 
     def _refuse_size(self, best: Candidate, found: Findings) -> None:
         if not best.fits:
             room = (
-                f"`memory` is {format_size(best.room)}" if self.layout.memory else f"{format_size(best.room)} is free"
+                f"`memory` is {format_size(best.room)}"
+                if self.plan_options.memory
+                else f"{format_size(best.room)} is free"
             )
-            reason = found.survey.unchunkable or found.survey.unrepeatable
+            reason = found.behaviour.unchunkable or found.behaviour.unrepeatable
             raise _TooLarge(
                 f"No plan fits: {room}, and the smallest needs {format_size(best.need, up=True)} on a device "
                 f"({best.plan}). Use more `devices`, an optimizer with less state, or a larger `memory`."
@@ -208,51 +232,51 @@ class _TooLarge(BadValue):
     pass
 
 
-def _by_children(model: nn.Module, layout: Layout) -> bool:
+def _by_children(model: nn.Module, plan_options: PlanOptions) -> bool:
     """A Sequential needs no trace, unless a stage must begin inside one of its layers."""
     if not is_plain_sequential(model):
         return False
     nested = any(len(list(layer.children())) > 1 for layer in model.children())
-    too_few = nested and not layout.balance and (layout.stages or 1) > len(model._modules)
-    return not too_few and all(name in model._modules for name in layout.starts)
+    too_few = nested and not plan_options.balance and (plan_options.stages or 1) > len(model._modules)
+    return not too_few and all(name in model._modules for name in plan_options.starts)
 
 
-def _layers(plan: Plan, blocks: Blocks, layout: Layout) -> tuple[StageSummary, ...]:
+def _layers(plan: Plan, blocks: Blocks, plan_options: PlanOptions) -> tuple[StageSummary, ...]:
     found = []
     for stage, (part, device) in enumerate(zip(ranges(plan.balance), plan.devices, strict=True)):
         items = blocks.items[part]
         size = sum(map(torch.numel, {weight for block in items for weight in block.module.parameters()}))
         first = items[0].name if blocks.traced else ""
-        if layout.fleet:
+        if plan_options.topology:
             names = dict.fromkeys(
-                layout.fleet.seats[rank].name for rank in plan.seats[stage % plan.lanes :: plan.lanes]
+                plan_options.topology.seats[rank].name for rank in plan.seats[stage % plan.lanes :: plan.lanes]
             )
             device = ", ".join(names) if len(names) < 4 else f"{len(names)} devices"
         found.append(StageSummary(tuple(block.kind for block in items), device, size, stage % plan.lanes, first))
     return tuple(found)
 
 
-def _notes(plan: Plan, blocks: Blocks, layout: Layout, found: Findings) -> tuple[Noted, ...]:
-    notes, survey = [], found.survey
-    if plan.stages == 1 and not layout.stages:
+def _notes(plan: Plan, blocks: Blocks, plan_options: PlanOptions, found: Findings) -> tuple[Noted, ...]:
+    notes, behaviour = [], found.behaviour
+    if plan.stages == 1 and not plan_options.stages:
         if blocks.why_unsplit:
             notes.append(Noted(f"One stage, because {blocks.why_unsplit}."))
-        elif layout.fleet:
-            if len(layout.fleet.seats) > 1 and plan.replicas == 1:
+        elif plan_options.topology:
+            if len(plan_options.topology.seats) > 1 and plan.replicas == 1:
                 notes.append(Noted("One process: more would not be quicker. `stages` asks for them anyway."))
         elif plan.devices == ("cpu",):
             notes.append(Noted("One stage: on a CPU, more stages would share the same cores and rarely gain."))
-        elif len(device_maps.given_devices(layout)) > 1:
+        elif len(device_maps.given_devices(plan_options)) > 1:
             notes.append(Noted("One stage: the model fits on one device, and more would not be quicker."))
-    reason = survey.unchunkable or survey.changed_by_chunks or survey.counting
+    reason = behaviour.unchunkable or behaviour.changed_by_chunks or behaviour.counting
     if reason and plan.chunks > 1:
-        cause = "" if layout.chunks else " Memory needs that many."
+        cause = "" if plan_options.chunks else " Memory needs that many."
         text = f"With {plural(plan.chunks, 'chunk')} the result differs from the plain loop's: {reason}.{cause}"
         notes.append(Noted(text, warning=True))
-    elif blocks.why_unsplit and plan.chunks > 1 and not layout.chunks:
+    elif blocks.why_unsplit and plan.chunks > 1 and not plan_options.chunks:
         text = f"Memory needs {plan.chunks} chunks, which may change the result: {blocks.why_unsplit}."
         notes.append(Noted(text, warning=True))
-    elif reason and plan.stages > 1 and not layout.chunks:
+    elif reason and plan.stages > 1 and not plan_options.chunks:
         notes.append(Noted(f"One chunk, so the stages take turns. More would change the result: {reason}."))
     if plan.chunks > 1 and not found.objective.splits and plan.schedule != "gpipe":
         notes.append(Noted("The loss sees the whole batch, which costs this schedule an extra forward pass."))

@@ -15,31 +15,31 @@ from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.model import attributes
 from dlnb.pipeline.optim.optimizer_cost import Update
 from dlnb.pipeline.planning.costs import Profile
-from dlnb.pipeline.planning.layer_behaviour import Survey
-from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
+from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.split.export import trace
-from dlnb.pipeline.split.export.traced_blocks import Library
+from dlnb.pipeline.split.export.traced_blocks import TraceCache
 
 _MOST_REMEMBERED = 8
 
 
 @dataclass
 class Findings:
-    survey: Survey
+    behaviour: LayerBehaviour
     objective: Objective
     uncountable: str = ""  # Why the model's own loss can't be put together from chunks.
     profile: Profile = field(default_factory=Profile)
-    searched: set[Layout] = field(default_factory=set)
+    searched: set[PlanOptions] = field(default_factory=set)
     dry_runs: dict[Plan, float] = field(default_factory=dict)  # Seconds.
     updates: dict[object, Update] = field(default_factory=dict)
 
 
 @dataclass
-class Memory:
+class PlanningCache:
     """For one model. It must not refer to the model, or to a loss that may, since that would keep the model alive."""
 
-    libraries: dict[object, Library] = field(default_factory=dict)
+    libraries: dict[object, TraceCache] = field(default_factory=dict)
     findings: dict[object, Findings] = field(default_factory=dict)
 
     def keep(self, table: dict[object, Any], key: object, value: Any) -> None:
@@ -48,11 +48,11 @@ class Memory:
             del table[next(iter(table))]
 
 
-_MEMORIES: weakref.WeakKeyDictionary[nn.Module, Memory] = weakref.WeakKeyDictionary()
+_MEMORIES: weakref.WeakKeyDictionary[nn.Module, PlanningCache] = weakref.WeakKeyDictionary()
 
 
-def memory(model: nn.Module) -> Memory:
-    return _MEMORIES.setdefault(model, Memory())
+def memory(model: nn.Module) -> PlanningCache:
+    return _MEMORIES.setdefault(model, PlanningCache())
 
 
 def model_key(model: nn.Module) -> object:

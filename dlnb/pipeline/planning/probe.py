@@ -14,7 +14,7 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.plans.plan import ranges
 from dlnb.pipeline.rng import generators, per_chunk
-from dlnb.pipeline.runtime.tied_weights import Sharing
+from dlnb.pipeline.runtime.tied_weights import TiedWeights
 from dlnb.pipeline.split.blocks import Block, Blocks, Values, protected, unsplit
 
 
@@ -31,7 +31,7 @@ class Probe:
         self.model, self.stage_devices, self._precision = blocks.model, devices, precision
         self.source = blocks
         self._stage = [stage for stage, count in enumerate(balance) for _ in range(count)]
-        self._sharing = Sharing([blocks.items[part] for part in ranges(balance)], devices)
+        self._sharing = TiedWeights([blocks.items[part] for part in ranges(balance)], devices)
 
     @property
     def blocks(self) -> list[Block]:
@@ -44,7 +44,7 @@ class Probe:
         return autocast(device, self._precision)
 
     def seeded(self, block: Block) -> AbstractContextManager[None]:
-        return per_chunk.exclusive(generators.mix("probe", block.index), self.device(block))
+        return per_chunk.exclusive(generators.derive_seed("probe", block.index), self.device(block))
 
     def enter(self, block: Block, values: Values) -> Values:
         """`values` as the leaves that a stage beginning with `block` would get."""

@@ -15,7 +15,7 @@ from dlnb.pipeline.planning.costs import Costs
 from dlnb.pipeline.planning.device_maps import Arrangement
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.planning.planning_cache import Findings
-from dlnb.pipeline.plans.options import Layout
+from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.partition import partition, with_tolls
 from dlnb.pipeline.plans.plan import RECOMPUTE, Plan
 
@@ -42,7 +42,7 @@ class Candidate:
 class Search:
     findings: Findings
     weights: Weights
-    layout: Layout
+    plan_options: PlanOptions
     arrangements: list[Arrangement]
     balance: tuple[int, ...] | None
     rows: int
@@ -52,12 +52,12 @@ class Search:
     def best(self) -> Candidate:
         """Measures few sizes at first, and then that of the best plan, until that is one which was measured."""
         counts = self._chunk_counts()
-        if self.layout in self.findings.searched:
+        if self.plan_options in self.findings.searched:
             return self._pick(measured=True)
-        fleet = self.layout.fleet
+        topology = self.plan_options.topology
         for threads in dict.fromkeys(each.threads for each in self.arrangements):
             self._measure(threads, min(-(-self.rows // counts[0]), 2))
-            if fleet and not fleet.local:
+            if topology and not topology.local:
                 self._measure_while_quick(threads, -(-self.rows // counts[0]))
                 return self._pick()
             if len(counts) > 1:
@@ -67,7 +67,7 @@ class Search:
             if not best.fits or self.findings.profile.has(best.threads, best.rows):
                 break
             self._measure(best.threads, best.rows)
-        self.findings.searched.add(self.layout)
+        self.findings.searched.add(self.plan_options)
         return self._pick(measured=True) if best.fits else best
 
     def rows_for_a_plain_step(self) -> int:
@@ -89,7 +89,7 @@ class Search:
                 return
 
     def _affordable(self, threads: int, rows: int) -> int:
-        room = min(self.layout.memory or math.inf, *self.free.values())
+        room = min(self.plan_options.memory or math.inf, *self.free.values())
         while rows > 2:
             costs = self.findings.profile.at(threads, rows)
             if (costs.inputs + costs.saved + costs.overlap + 3 * costs.largest).max() < room / 2:
@@ -107,31 +107,31 @@ class Search:
         return min(fitting, key=lambda candidate: candidate.score)
 
     def _chunk_counts(self) -> list[int]:
-        layout, survey = self.layout, self.findings.survey
-        if layout.chunks or survey.unchunkable or survey.unrepeatable or self.findings.uncountable:
-            return [layout.chunks or 1]
-        first, most = layout.earlier_chunks or 1, max(1, self.rows // survey.least_rows)
+        plan_options, behaviour = self.plan_options, self.findings.behaviour
+        if plan_options.chunks or behaviour.unchunkable or behaviour.unrepeatable or self.findings.uncountable:
+            return [plan_options.chunks or 1]
+        first, most = plan_options.earlier_chunks or 1, max(1, self.rows // behaviour.least_rows)
         return [first, *(count for count in sorted({*(2**n for n in range(most.bit_length())), most}) if count > first)]
 
     def _candidates(self, arrangement: Arrangement) -> Iterator[Candidate]:
-        survey, threads, fleet = self.findings.survey, arrangement.threads, self.layout.fleet
+        behaviour, threads, topology = self.findings.behaviour, arrangement.threads, self.plan_options.topology
         # Replicas would each see a part of the loss's batch, or change their own buffers.
-        pipelines = arrangement.pipelines[: 1 if survey.writers or not self.findings.objective.splits else None]
+        pipelines = arrangement.pipelines[: 1 if behaviour.writers or not self.findings.objective.splits else None]
         names = (
-            tuple(fleet.seats[slot].device for slot in arrangement.slots)
-            if fleet
+            tuple(topology.seats[slot].device for slot in arrangement.slots)
+            if topology
             else tuple(map(str, arrangement.devices))
         )
         # Chunks that change the result, or an earlier call's draws, are taken for memory's sake alone.
-        reluctant = bool(survey.changed_by_chunks or survey.counting or self.layout.earlier_chunks)
+        reluctant = bool(behaviour.changed_by_chunks or behaviour.counting or self.plan_options.earlier_chunks)
         # In one stage they gain little, and the user's own code may do with them what no trial saw.
-        reluctant |= arrangement.lanes * (len(pipelines) or 1) == 1 and not survey.hookless
+        reluctant |= arrangement.lanes * (len(pipelines) or 1) == 1 and not behaviour.hookless
         fitted = False
-        easy = not fleet  # A cluster's batch is large, and yet more chunks may spare it the recomputation.
+        easy = not topology  # A cluster's batch is large, and yet more chunks may spare it the recomputation.
         for turn, chunks in enumerate(self._chunk_counts()):
             if fitted and (reluctant or (easy and chunks > 8 * len(arrangement.devices) * (len(pipelines) or 1))):
                 return
-            rows = -(-self.rows // max(1, min(chunks, self.rows // survey.least_rows)))
+            rows = -(-self.rows // max(1, min(chunks, self.rows // behaviour.least_rows)))
             costs, seats = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
             for schedule in self._schedules(arrangement, chunks):
                 for balance in self._balances(arrangement, costs):
@@ -144,13 +144,13 @@ class Search:
                             break
 
     def _schedules(self, arrangement: Arrangement, chunks: int) -> list[str]:
-        survey = self.findings.survey
-        if self.layout.schedule or arrangement.lanes < len(arrangement.devices):
-            return [self.layout.schedule or "interleaved"]
+        behaviour = self.findings.behaviour
+        if self.plan_options.schedule or arrangement.lanes < len(arrangement.devices):
+            return [self.plan_options.schedule or "interleaved"]
         if not self.findings.objective.splits:
-            return ["gpipe"] if survey.unrepeatable or survey.counting else ["gpipe", "1f1b"]
+            return ["gpipe"] if behaviour.unrepeatable or behaviour.counting else ["gpipe", "1f1b"]
         # A hook on an activation would be called in both halves of a backward pass.
-        return ["1f1b", "zero-bubble"] if arrangement.lanes > 1 and chunks > 1 and survey.hookless else ["1f1b"]
+        return ["1f1b", "zero-bubble"] if arrangement.lanes > 1 and chunks > 1 and behaviour.hookless else ["1f1b"]
 
     def _balances(self, arrangement: Arrangement, costs: Costs) -> list[tuple[int, ...]]:
         """By time, by memory, and between the two. Among processes also by time with their links and speeds."""
@@ -165,16 +165,18 @@ class Search:
         time = shares(costs.forward + costs.backward)
         size = shares(costs.saved + np.array([*map(self.weights.of_block, range(len(time))), 0]))
         found = [partition(time * (1 - mix) + size * mix, len(arrangement.devices)) for mix in (0, 0.5, 1)]
-        if self.layout.fleet:
-            slowness, links = time_model.wiring(self.layout.fleet, arrangement.pipelines, len(arrangement.devices))
+        if self.plan_options.topology:
+            slowness, links = time_model.wiring(
+                self.plan_options.topology, arrangement.pipelines, len(arrangement.devices)
+            )
             tolls = [np.array(list(map(link.seconds, costs.inputs))) for link in links]
             found.append(with_tolls(time * (costs.forward + costs.backward).sum(), slowness, tolls))
         return list(dict.fromkeys(found))
 
     def _recomputations(self) -> list[str]:
-        survey = self.findings.survey
-        if self.layout.recompute or survey.unrepeatable or survey.counting:
-            return [self.layout.recompute or "never"]
+        behaviour = self.findings.behaviour
+        if self.plan_options.recompute or behaviour.unrepeatable or behaviour.counting:
+            return [self.plan_options.recompute or "never"]
         return list(RECOMPUTE[::-1])
 
     def _judge(self, plan: Plan, arrangement: Arrangement, costs: Costs, threads: int, rows: int) -> Candidate:
@@ -190,13 +192,13 @@ class Search:
         need, room = max(((need, key[1]) for key, need in budgets.items()), key=lambda pair: pair[0] - pair[1])
         if need > room:
             return Candidate(plan, threads, rows, need, room)
-        seconds, idle, spans = time_model.time(real, costs, self.weights, whole, self.layout.fleet)
+        seconds, idle, spans = time_model.time(real, costs, self.weights, whole, self.plan_options.topology)
         plan = dataclasses.replace(plan, segments=real.segments, forecast=Forecast(seconds, idle, tuple(holds), spans))
         # Among plans that are as quick but for noise, the simplest wins.
         score = seconds * 1.01 ** math.log2(plan.chunks * plan.stages) * (1.03 if plan.schedule == "zero-bubble" else 1)
         if (
             len(set(arrangement.slots)) == 1
-            and not (self.layout.stages or plan.seats)
+            and not (self.plan_options.stages or plan.seats)
             and plan.stages * plan.chunks > 1
         ):
             score = max(_SHORT, score * _GAIN) + seconds / 100
@@ -204,11 +206,11 @@ class Search:
 
     def _budget(self, slot: int, device: torch.device) -> tuple[object, int]:
         """Which room a stage takes from, and its size."""
-        if self.layout.memory:
-            return slot, self.layout.memory
-        if not (fleet := self.layout.fleet):
+        if self.plan_options.memory:
+            return slot, self.plan_options.memory
+        if not (topology := self.plan_options.topology):
             return device, self.free[device]
-        seat = fleet.seats[slot]
+        seat = topology.seats[slot]
         # The model leaves a GPU of this machine before the ranks take it.
-        own = self.free.get(torch.device(seat.device)) if fleet.local and seat.device != "cpu" else None
-        return seat.pool, own or min(each.free for each in fleet.seats if each.pool == seat.pool)
+        own = self.free.get(torch.device(seat.device)) if topology.local and seat.device != "cpu" else None
+        return seat.pool, own or min(each.free for each in topology.seats if each.pool == seat.pool)

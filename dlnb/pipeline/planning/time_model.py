@@ -13,7 +13,7 @@ from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.plan import Plan, ranges, recomputes
 from dlnb.pipeline.plans.schedule import Schedule, Task
-from dlnb.pipeline.plans.topology import Fleet, Link
+from dlnb.pipeline.plans.topology import Link, Topology
 
 _STEP = 2e-4  # Seconds that the engine spends on a step,
 _TASK = 6e-5  # and on each task, besides the layers.
@@ -47,15 +47,15 @@ def play(tasks: Schedule, stages: int, seconds: Callable[[Task], tuple[float, fl
     return spans
 
 
-def wiring(fleet: Fleet, pipelines: Sequence[Sequence[int]], stages: int) -> tuple[list[float], list[Link]]:
+def wiring(topology: Topology, pipelines: Sequence[Sequence[int]], stages: int) -> tuple[list[float], list[Link]]:
     """Each stage's slowness and each cut's link, in the replica that has the worst."""
     ranks = [[pipeline[stage % len(pipeline)] for pipeline in pipelines] for stage in range(stages)]
-    links = [[fleet.among(*pair) for pair in zip(*neighbours, strict=True)] for neighbours in pairwise(ranks)]
-    slowness = [max(fleet.seats[rank].slowness for rank in each) for each in ranks]
+    links = [[topology.among(*pair) for pair in zip(*neighbours, strict=True)] for neighbours in pairwise(ranks)]
+    slowness = [max(topology.seats[rank].slowness for rank in each) for each in ranks]
     return slowness, [min(each, key=lambda link: link.bandwidth) for each in links]
 
 
-def _closing(plan: Plan, weights: Weights, fleet: Fleet, slowness: list[float]) -> float:
+def _closing(plan: Plan, weights: Weights, topology: Topology, slowness: list[float]) -> float:
     """The seconds in which the slowest rank adds up gradients with others, and updates its weights."""
     held = [dict[int, int]() for _ in range(plan.lanes)]
     for stage, part in enumerate(ranges(plan.balance)):
@@ -67,13 +67,13 @@ def _closing(plan: Plan, weights: Weights, fleet: Fleet, slowness: list[float]) 
         sizes = Counter[tuple[int, ...]]()
         for key, size in own.items():
             sizes[tuple(rank for n, rank in enumerate(plan.seats) if key in held[n % plan.lanes])] += size
-        adding = sum(fleet.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items())
+        adding = sum(topology.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items())
         found.append(adding + weights.update.seconds * slowness[lane] * sum(own.values()) / (total or 1))
     return max(found)
 
 
 def time(
-    plan: Plan, costs: Costs, weights: Weights, whole: bool, fleet: Fleet | None = None
+    plan: Plan, costs: Costs, weights: Weights, whole: bool, topology: Topology | None = None
 ) -> tuple[float, float, tuple[Span, ...]]:
     """A step's seconds, its idle share and its timeline. `plan.chunks` are one replica's.
 
@@ -86,19 +86,19 @@ def time(
     ending = [float(costs.forward[part][-sizes[-1] :].sum()) for part, sizes in zip(parts, plan.segments, strict=True)]
     hops = [_TASK + (len(set(plan.devices)) > 1) * costs.inputs[part.start] / _LINK for part in parts]
     hops_back, closing = hops, weights.update.seconds
-    if fleet:
+    if topology:
         pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
-        slowness, links = wiring(fleet, pipelines, plan.stages)
+        slowness, links = wiring(topology, pipelines, plan.stages)
         forward, backward, ending = (np.multiply(each, slowness).tolist() for each in (forward, backward, ending))
         cuts = [_MESSAGE + link.seconds(costs.inputs[part.start]) for link, part in zip(links, parts[1:], strict=True)]
         hops, hops_back = [_TASK, *cuts], [*cuts, _TASK]
-        closing = _ROUND + _closing(plan, weights, fleet, slowness)
+        closing = _ROUND + _closing(plan, weights, topology, slowness)
 
     def seconds(task: Task) -> tuple[float, float]:
         stage = task.stage
         if task.action == "forward":
             return 0.0, hops[stage] + forward[stage]
-        hop = _TASK if fleet and task.action == "weights" else hops_back[stage]
+        hop = _TASK if topology and task.action == "weights" else hops_back[stage]
         own = backward[stage]
         if plan.schedule == "zero-bubble":
             towards_inputs = _HALVING / 2 if stage else 0.0
@@ -116,7 +116,7 @@ def time(
         shift = max(span.end for span in extra)
         spans = extra + [span._replace(start=span.start + shift, end=span.end + shift) for span in spans]
     length = max(span.end for span in spans)
-    stretch = max(1.0, _crowding(plan, costs, spans) / length) if not fleet or fleet.local else 1.0
+    stretch = max(1.0, _crowding(plan, costs, spans) / length) if not topology or topology.local else 1.0
     timeline = tuple(span._replace(start=stretch * span.start, end=stretch * span.end) for span in spans)
     return _STEP + stretch * length + closing, idle_share(timeline, plan.lanes), timeline
 

@@ -17,7 +17,7 @@ from dlnb.core.units import parse_duration, parse_size
 from dlnb.pipeline.common import devices as known_devices
 from dlnb.pipeline.plans import plan
 from dlnb.pipeline.plans import schedule as schedules
-from dlnb.pipeline.plans.topology import Fleet
+from dlnb.pipeline.plans.topology import Topology
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -68,7 +68,7 @@ def _is_auto(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PlanOptions:
     """What the user fixed of the plan. None is left to the planner."""
 
     stages: int | None
@@ -81,16 +81,16 @@ class Layout:
     memory: int | None
     precision: torch.dtype | None
     earlier_chunks: int | None = None  # Of the call that this one continues.
-    fleet: Fleet | None = None  # The processes of a distributed run.
+    topology: Topology | None = None  # The processes of a distributed run.
 
     @classmethod
-    def of(cls, given: SimpleNamespace) -> "Layout":
+    def of(cls, given: SimpleNamespace) -> "PlanOptions":
         precision = given.precision
         if precision is not None and precision not in (torch.bfloat16, torch.float16):
             precision = None if precision is torch.float32 else _PRECISIONS[one_of("precision", precision, _PRECISIONS)]
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise BadValue("An autocast around the call would not reach every stage. Give `precision` instead.")
-        layout = cls(
+        plan_options = cls(
             None if _is_auto(given.stages) else whole_or_none("stages", given.stages),
             None,
             (),
@@ -102,7 +102,7 @@ class Layout:
             precision,
         )
         if _is_auto(given.balance):
-            return layout
+            return plan_options
         balance = (
             [name.strip() for name in given.balance.split(",")] if isinstance(given.balance, str) else given.balance
         )
@@ -110,10 +110,10 @@ class Layout:
             raise BadType(f"`balance` lists the number of layers in each stage, like [3, 2]; got {balance!r}.")
         balance = list(balance)
         if balance and all(isinstance(name, str) for name in balance):
-            return replace(layout, starts=tuple(balance))
-        return layout.with_balance(tuple(whole("balance", count) for count in balance))
+            return replace(plan_options, starts=tuple(balance))
+        return plan_options.with_balance(tuple(whole("balance", count) for count in balance))
 
-    def with_balance(self, balance: tuple[int, ...]) -> "Layout":
+    def with_balance(self, balance: tuple[int, ...]) -> "PlanOptions":
         if not balance or self.stages not in (None, len(balance)):
             wanted = f"`stages` is {self.stages}" if self.stages else "needs one or more"
             raise BadValue(f"`balance` has {len(balance)} stages, and {wanted}. Give one entry for each stage.")
@@ -163,7 +163,7 @@ class Every:
 
 
 @dataclass(frozen=True)
-class Calendar:
+class Intervals:
     """When the run ends, and when it does what."""
 
     epochs: int | None
@@ -173,7 +173,7 @@ class Calendar:
     lr_every: str
 
     @classmethod
-    def of(cls, epochs: Any, steps: Any, val_every: Any, save_every: Any, lr_every: Any) -> "Calendar":
+    def of(cls, epochs: Any, steps: Any, val_every: Any, save_every: Any, lr_every: Any) -> "Intervals":
         return cls(
             1 if epochs is None and steps is None else whole_or_none("epochs", epochs),
             whole_or_none("steps", steps),

@@ -12,7 +12,7 @@ class Link(NamedTuple):
         return 2 * self.latency + size / self.bandwidth  # The shapes go first.
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     name: str
     device: str
     pool: str  # The same for seats that share their memory.
@@ -21,8 +21,8 @@ class Seat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fleet:
-    seats: tuple[Seat, ...]  # By rank.
+class Topology:
+    seats: tuple[RankInfo, ...]  # By rank.
     links: tuple[Link, ...]  # From each seat to the next.
     local: bool  # The seats are this machine's devices, so trials run on them.
 

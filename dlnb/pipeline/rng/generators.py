@@ -13,7 +13,7 @@ State = dict[str, Any]
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def mix(*key: object) -> int:
+def derive_seed(*key: object) -> int:
     """A seed that depends on every part of `key`, the same on every machine."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
 
@@ -63,7 +63,7 @@ def using(state: State) -> Iterator[None]:
 
 
 @contextmanager
-def moved_on() -> Iterator[None]:
+def advancing() -> Iterator[None]:
     """See that torch's generator ends in another state, so that the next run gets another seed from it."""
     before = torch.get_rng_state()
     try:

@@ -19,7 +19,7 @@ _NO_GUARD = nullcontext()
 _FILLS = {"aten::randn_like": "normal_", "aten::rand_like": "uniform_"}  # In older torch they take no generator.
 
 
-class Guard(Enum):
+class RngMode(Enum):
     """What a block needs for its draws to be repeatable, cheapest first."""
 
     NONE = "built of torch's own layers, and draws nothing"
@@ -35,11 +35,13 @@ def is_random(layer: nn.Module, at_any_rate: bool = False) -> bool:
     return at_any_rate or (layer.training and bool(getattr(layer, "p", getattr(layer, "dropout", 1))))
 
 
-class Draws:
-    def __init__(self, seed: int, guards: Iterable[Guard]) -> None:
+class ChunkRng:
+    def __init__(self, seed: int, guards: Iterable[RngMode]) -> None:
         self.seed = seed
         # The loss's guard is last.
-        self.guards = [Guard.EXCLUSIVE if RANDOM_OPS.problem and kind is not Guard.NONE else kind for kind in guards]
+        self.guards = [
+            RngMode.EXCLUSIVE if RANDOM_OPS.problem and kind is not RngMode.NONE else kind for kind in guards
+        ]
         self.stilled = False
         self._upsets = 0
 
@@ -49,32 +51,32 @@ class Draws:
         """A traced model's blocks count their draws on from `drawn`, so that they equal the whole model's."""
         kind = self.guards[block]
         if self.stilled:
-            return Stilled()
-        if kind is Guard.PRIVATE:
-            return PrivateGenerators(generators.mix(self.seed, block if drawn is None else 0, *key), drawn or 0)
-        if kind is Guard.EXCLUSIVE:
-            return exclusive(generators.mix(self.seed, block, *key), device)
+            return ConstantRandom()
+        if kind is RngMode.PRIVATE:
+            return PrivateGenerators(generators.derive_seed(self.seed, block if drawn is None else 0, *key), drawn or 0)
+        if kind is RngMode.EXCLUSIVE:
+            return exclusive(generators.derive_seed(self.seed, block, *key), device)
         return _NO_GUARD
 
     @contextmanager
     def guard_loss(self, key: tuple[object, ...], device: torch.device) -> Iterator[None]:
         """No trial calls the user's loss, so its draws from NumPy or `random` show only here."""
-        watched = self.guards[-1] in (Guard.WATCHED, Guard.PRIVATE)
+        watched = self.guards[-1] in (RngMode.WATCHED, RngMode.PRIVATE)
         before = generators.outside_torch() if watched else None
         with self.guard(-1, key, device):
             yield
         if watched and generators.outside_torch() != before:
-            self.guards[-1] = Guard.EXCLUSIVE
+            self.guards[-1] = RngMode.EXCLUSIVE
             self._upsets += 1
 
     def fingerprint(self, devices: Iterable[torch.device]) -> tuple[int, list[bytes]]:
         """Changes when a watched block draws after all."""
         defaults = [default_generator(device) for device in (torch.device("cpu"), *devices)]
-        watched = dict.fromkeys(defaults if Guard.WATCHED in self.guards else [])
+        watched = dict.fromkeys(defaults if RngMode.WATCHED in self.guards else [])
         return self._upsets, [generator.get_state().numpy().tobytes() for generator in watched]
 
     def distrust(self) -> None:
-        self.guards = [Guard.PRIVATE if kind is Guard.WATCHED else kind for kind in self.guards]
+        self.guards = [RngMode.PRIVATE if kind is RngMode.WATCHED else kind for kind in self.guards]
 
 
 @contextmanager
@@ -102,7 +104,7 @@ class PrivateGenerators:
     def _draw(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if random_ops.has_generator(args, kwargs):
             return func(*args, **kwargs)
-        generator = _generator(generators.mix(self._seed, self.drawn), random_ops.device_of(args, kwargs))
+        generator = _generator(generators.derive_seed(self._seed, self.drawn), random_ops.device_of(args, kwargs))
         before = generator.get_state()
         if not random_ops.with_generator(func) and (fill := _FILLS.get(func.name())):
             result = getattr(torch.ops.aten.empty_like(*args, **kwargs), fill)(generator=generator)
@@ -112,7 +114,7 @@ class PrivateGenerators:
         return result
 
 
-class Stilled(PrivateGenerators):
+class ConstantRandom(PrivateGenerators):
     """Every draw gives the same number, so that a row's result doesn't depend on the rows before it."""
 
     def __init__(self) -> None:

@@ -8,19 +8,22 @@ from torch import nn
 
 from dlnb.pipeline.data import sources
 from dlnb.pipeline.model import attributes
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.rng import generators
 
 Callback = Callable[[Any, dict[str, float]], Any]
 
 
 class Callbacks:
-    def __init__(self, functions: Sequence[Callback], seed: int, learner: Learner) -> None:
-        self.functions, self._learner = functions, learner
+    def __init__(self, functions: Sequence[Callback], seed: int, train_state: TrainState) -> None:
+        self.functions, self._train_state = functions, train_state
         # Their own, so that adding a callback doesn't change the shuffling.
-        self.draws = generators.Stream(generators.seeded(generators.mix(seed, "callbacks")))
+        self.draws = generators.Stream(generators.seeded(generators.derive_seed(seed, "callbacks")))
         # The checkpoint has these already. As a callback's state, a frozen base model would be written at each save.
-        self._held = {id(learner.optimizer), *(id(part) for module in learner.modules for part in module.modules())}
+        self._held = {
+            id(train_state.optimizer),
+            *(id(part) for module in train_state.modules for part in module.modules()),
+        }
         self._stateful = _by_name(functions, self._held)
         self._absent: dict[str, Any] = {}  # Saved for a callback that this call lacks. Later saves keep it.
 
@@ -45,7 +48,7 @@ class Callbacks:
     def unsaved(self, scheduler: Any, data: Any) -> list[str]:
         """A note for each object with a state, such as an EMA, that a plain function reaches through a variable."""
         saved = self._held | set(map(id, [scheduler, *sources.parts(data).values(), *self._stateful.values()]))
-        weights = set(self._learner.weights.values())
+        weights = set(self._train_state.weights.values())
         return [
             f"A callback uses {name}, whose state is not in the checkpoint. If the callback changes it, make the "
             "callback an object with state_dict() and load_state_dict(), so that a resume restores it."

@@ -11,7 +11,7 @@ from dlnb.pipeline.rng import generators
 
 
 @dataclass
-class Lineage:
+class CarryOver:
     seed: int
     shuffle: torch.Generator  # For the batches that we cut ourselves.
     stream: generators.Stream | None  # For the user's loader, if a seed was given.
@@ -21,21 +21,21 @@ class Lineage:
     scale: LossScale = field(default_factory=LossScale)
 
 
-_KNOWN: weakref.WeakKeyDictionary[Optimizer, Lineage] = weakref.WeakKeyDictionary()
+_KNOWN: weakref.WeakKeyDictionary[Optimizer, CarryOver] = weakref.WeakKeyDictionary()
 
 
-def begin(seed: int | None) -> Lineage:
+def begin(seed: int | None) -> CarryOver:
     """Without a seed, the run follows torch's generator, so torch.manual_seed repeats it."""
     stream = None if seed is None else generators.Stream(generators.seeded(seed))
     if seed is None:
-        seed = generators.mix(torch.get_rng_state().numpy().tobytes()) % 2**32
-    return Lineage(seed, torch.Generator().manual_seed(seed), stream)
+        seed = generators.derive_seed(torch.get_rng_state().numpy().tobytes()) % 2**32
+    return CarryOver(seed, torch.Generator().manual_seed(seed), stream)
 
 
-def inherit(optimizer: Optimizer, seed: int | None) -> Lineage:
+def inherit(optimizer: Optimizer, seed: int | None) -> CarryOver:
     known = _KNOWN.get(optimizer)
     return known if known and seed in (None, known.seed) else begin(seed)
 
 
-def bequeath(optimizer: Optimizer, lineage: Lineage) -> None:
-    _KNOWN[optimizer] = lineage
+def remember(optimizer: Optimizer, carried: CarryOver) -> None:
+    _KNOWN[optimizer] = carried

@@ -22,7 +22,7 @@ from dlnb.pipeline.common.torch_internals import module_hooks, non_persistent_bu
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model import attributes
-from dlnb.pipeline.optim.train_state import LOSS, Learner
+from dlnb.pipeline.optim.train_state import LOSS, TrainState
 from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 
 _CONTAINERS = (list, dict, set, deque)
@@ -30,10 +30,10 @@ _MOST_ITEMS = 256  # Of a container that are compared. A vocabulary has many mor
 
 
 class LayerState:
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+    def __init__(self, train_state: TrainState) -> None:
+        self._train_state = train_state
         self._start = self._stamps()
-        self._hooks = {module: _hooks(module) for root in learner.modules for module in root.modules()}
+        self._hooks = {module: _hooks(module) for root in train_state.modules for module in root.modules()}
         self._trained = self._how_trained()
         self._restored: dict[str, set[str]] = {}  # What earlier parts of the run changed, by owner.
         self._restored_weights: set[str] = set()
@@ -45,7 +45,7 @@ class LayerState:
             values = dict(_values(owner))
             names = {name for name in own if own[name] != start.get(name)} | self._restored.get(path, set())
             changed = {name: values[name] for name in sorted(names) if name in values}
-            if not self._learner.model.training:  # Another cell has called eval(), which the next step undoes.
+            if not self._train_state.model.training:  # Another cell has called eval(), which the next step undoes.
                 changed.pop("training", None)
             if isinstance(owner, nn.Module) and changed and self._has_new_hooks(owner):
                 # A flag may say that the hooks are installed, and a new model won't have them.
@@ -75,7 +75,7 @@ class LayerState:
                     _restore(owners[path], name, entry)
         self._restored_weights = set(saved["changed_weights"])
         warnings, differing = [], []
-        for name, weight in self._learner.weights.items():
+        for name, weight in self._train_state.weights.items():
             if name in self._restored_weights:
                 weight.requires_grad_(name not in frozen)
             elif weight.requires_grad == (name in frozen):
@@ -96,19 +96,19 @@ class LayerState:
         for path, layer in saved["attributes"].items():
             values = dict(_values(owners[path])) if path in owners else {}
             found[path] = layer | {"values": {name: _entry(values[name]) for name in layer["values"] if name in values}}
-        frozen = [name for name, weight in self._learner.weights.items() if not weight.requires_grad]
+        frozen = [name for name, weight in self._train_state.weights.items() if not weight.requires_grad]
         return saved | {"attributes": found, "frozen": frozen}
 
     def _how_trained(self) -> dict[str, tuple[bool, bool]]:
-        optimized = {name for group in self._learner.groups() for name in group}
-        return {name: (weight.requires_grad, name in optimized) for name, weight in self._learner.weights.items()}
+        optimized = {name for group in self._train_state.groups() for name in group}
+        return {name: (weight.requires_grad, name in optimized) for name, weight in self._train_state.weights.items()}
 
     def _has_new_hooks(self, module: nn.Module) -> bool:
         return any(_hooks(part) != self._hooks.get(part) for part in module.modules())
 
     def _owners(self) -> Iterator[tuple[str, Any]]:
         """Each module by its path, and each plain object that one holds, such as a schedule or a configuration."""
-        model, loss = self._learner.model, self._learner.loss
+        model, loss = self._train_state.model, self._train_state.loss
         seen: set[Any] = set()
         modules = [*model.named_modules(seen, "model")]
         modules += loss.named_modules(seen, LOSS) if isinstance(loss, nn.Module) else []
@@ -118,7 +118,7 @@ class LayerState:
         yield from objects.values()
 
     def _stamps(self) -> dict[str, dict[str, Hashable]]:
-        weights = {_address(weight) for module in self._learner.modules for weight in module.parameters()}
+        weights = {_address(weight) for module in self._train_state.modules for weight in module.parameters()}
         return {
             path: {name: _stamp(value, weights, 3) for name, value in _values(owner)} for path, owner in self._owners()
         }

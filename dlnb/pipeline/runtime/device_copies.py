@@ -12,7 +12,7 @@ from dlnb.pipeline.common.trees import detach, map_tensors
 
 
 @dataclass
-class Parcel:
+class PendingCopy:
     value: Any
     device: torch.device
     arrivals: list[tuple[Tensor, Any]] = field(default_factory=list)  # A copy, and the event of its end.
@@ -29,7 +29,7 @@ class Parcel:
         return self.value
 
 
-class Links:
+class DeviceCopier:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         # A pair of streams for each direction, so that activations and gradients don't queue for each other.
         everywhere = {*devices, torch.device("cpu")}
@@ -39,13 +39,13 @@ class Links:
             for target in everywhere - {source}
         }
 
-    def send(self, value: Any, device: torch.device) -> Parcel:
+    def send(self, value: Any, device: torch.device) -> PendingCopy:
         """Start copying `value` to `device`, cut off from the graph that made it."""
-        parcel = Parcel(None, device)
+        parcel = PendingCopy(None, device)
         parcel.value = map_tensors(lambda tensor: self._copy(tensor, parcel), value)
         return parcel
 
-    def _copy(self, tensor: Tensor, parcel: Parcel) -> Tensor:
+    def _copy(self, tensor: Tensor, parcel: PendingCopy) -> Tensor:
         if tensor.device == parcel.device:
             return detach(tensor)
         streams = self._streams.get((tensor.device, parcel.device), [])

@@ -15,13 +15,13 @@ from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.metrics.concat_batches import Part
 from dlnb.pipeline.metrics.loss_and_accuracy import Score
-from dlnb.pipeline.metrics.user_metrics import Tally
+from dlnb.pipeline.metrics.user_metrics import MetricAccumulator
 from dlnb.pipeline.runtime.forward_backward import Forward
-from dlnb.pipeline.runtime.stage import Conditions
+from dlnb.pipeline.runtime.stage import StageContext
 
 
 def guarded_loss(
-    objective: Objective, conditions: Conditions, device: torch.device, key: object, first: int = 0
+    objective: Objective, conditions: StageContext, device: torch.device, key: object, first: int = 0
 ) -> Callable[[int, Any, Any], Tensor]:
     def loss(part: int, output: Any, target: Any) -> Tensor:
         conditions.statistics.at(len(conditions.draws.guards) - 1, first + part)  # It may call the model.
@@ -33,7 +33,7 @@ def guarded_loss(
     return loss
 
 
-class Marked(NamedTuple):
+class EvalTarget(NamedTuple):
     """What some outputs are judged by."""
 
     target: Any
@@ -41,23 +41,28 @@ class Marked(NamedTuple):
     items: float  # That the loss averages.
 
 
-def marks(objective: Objective, batch: Batch, chunks: list[Batch], measured: bool) -> list[Marked]:
+def marks(objective: Objective, batch: Batch, chunks: list[Batch], measured: bool) -> list[EvalTarget]:
     """A metric sees whole batches, so that it doesn't depend on the chunks, unless the outputs can't be joined."""
     parts = chunks if objective.is_own or (objective.splits and not measured) else [batch]
-    return [Marked(part.target, part.rows, objective.count(part)) for part in parts]
+    return [EvalTarget(part.target, part.rows, objective.count(part)) for part in parts]
 
 
-class Judge:
+class Evaluator:
     """Lives for one validation."""
 
     def __init__(self, objective: Objective, metrics: dict[str, Any], device: torch.device, step: int) -> None:
-        self._score, self._tally, self._device, self._step = Score(objective), Tally(metrics, device), device, step
+        self._score, self._tally, self._device, self._step = (
+            Score(objective),
+            MetricAccumulator(metrics, device),
+            device,
+            step,
+        )
         self.when = validating(step)
 
-    def add(self, forward: Forward, marked: list[Marked], conditions: Conditions, key: object) -> None:
+    def add(self, forward: Forward, marked: list[EvalTarget], conditions: StageContext, key: object) -> None:
         device, parts = self._device, itertools.count()
 
-        def add(part: Marked, output: Any) -> None:
+        def add(part: EvalTarget, output: Any) -> None:
             target = map_tensors(lambda tensor: tensor.detach().to(device), part.target)
             guard = conditions.draws.guard_loss((key, next(parts)), device)
             with located(f"in the loss, {self.when}"), autocast(device, conditions.precision), guard:

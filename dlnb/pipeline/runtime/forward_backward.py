@@ -17,13 +17,13 @@ from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.plan import Plan, recomputes
 from dlnb.pipeline.plans.schedule import Schedule, Task
-from dlnb.pipeline.runtime.device_copies import Links
+from dlnb.pipeline.runtime.device_copies import DeviceCopier
 from dlnb.pipeline.runtime.stage import Stage
 from dlnb.pipeline.runtime.timeline import Timeline
 from dlnb.pipeline.split.blocks import Values
 
 
-class Carrier(Protocol):
+class Transport(Protocol):
     """Runs the lanes of this process, and brings each task what another made for it."""
 
     def follow(self, tasks: Schedule, perform: Callable[[Task], None]) -> None: ...
@@ -34,7 +34,7 @@ class Carrier(Protocol):
 
 
 @dataclass(frozen=True)
-class Aim:
+class LossTargets:
     """How the chunks' outputs become the loss."""
 
     targets: list[Any]  # One for all chunks, if `whole`.
@@ -44,7 +44,7 @@ class Aim:
     audited: bool
 
     @classmethod
-    def of(cls, objective: Objective, batch: Batch, chunks: list[Batch], weights: list[float] | None) -> "Aim":
+    def of(cls, objective: Objective, batch: Batch, chunks: list[Batch], weights: list[float] | None) -> "LossTargets":
         whole = len(chunks) > 1 and not objective.splits
         targets = [None if objective.is_own else part.target for part in ([batch] if whole else chunks)]
         audited = len(chunks) > 1 and objective.own_count is not None and not objective.is_sum
@@ -55,11 +55,11 @@ class Aim:
 
 
 @dataclass(frozen=True)
-class Route:
+class StepContext:
     plan: Plan
     stages: Sequence[Stage]
-    lanes: Carrier
-    links: Links
+    lanes: Transport
+    links: DeviceCopier
     timeline: Timeline
     when: str  # For errors: "at step 7".
 
@@ -67,7 +67,7 @@ class Route:
 class Forward:
     """Runs every chunk forward and keeps nothing but what `finish(chunk, output)` makes of it."""
 
-    def __init__(self, route: Route, inputs: list[Values]) -> None:
+    def __init__(self, route: StepContext, inputs: list[Values]) -> None:
         plan = route.plan
         self._route, self._last = route, plan.stages - 1
         self._inputs = [route.links.send(values, route.stages[0].device) for values in inputs]
@@ -121,7 +121,7 @@ class Forward:
 class Training(Forward):
     """Adds the gradients of `scale` times the batch's loss to the weights."""
 
-    def __init__(self, route: Route, inputs: list[Values], aim: Aim, scale: float) -> None:
+    def __init__(self, route: StepContext, inputs: list[Values], aim: LossTargets, scale: float) -> None:
         super().__init__(route, inputs)
         self._scale, self._own, self._whole, self._weights = scale, aim.own, aim.whole, aim.weights
         self._audited = aim.audited

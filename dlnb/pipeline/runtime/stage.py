@@ -15,15 +15,15 @@ from dlnb.pipeline.common.trees import detach, map_tensors, tensors
 from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.plans.plan import ranges
-from dlnb.pipeline.rng.per_chunk import Draws, Guard, PrivateGenerators
+from dlnb.pipeline.rng.per_chunk import ChunkRng, PrivateGenerators, RngMode
 from dlnb.pipeline.split.blocks import Block, Values, protected
 
 
 @dataclass(frozen=True)
-class Conditions:
+class StageContext:
     """What all stages of a run have in common."""
 
-    draws: Draws
+    draws: ChunkRng
     precision: torch.dtype | None
     statistics: Statistics
     writers: frozenset[int]  # Blocks that change their buffers, BatchNorm aside.
@@ -58,7 +58,7 @@ class Stage:
         self,
         blocks: Sequence[Block],
         device: torch.device,
-        conditions: Conditions,
+        conditions: StageContext,
         step: object,
         segments: tuple[int, ...] = (),
         weigh: bool = False,
@@ -171,7 +171,7 @@ class Stage:
             return [None] * len(inputs)
         outputs, given = map(list, zip(*pairs, strict=True))
         # A layer that checkpoints itself rewinds the process-wide generator in its backward pass.
-        alone = [block.index for block in segment.blocks if draws.guards[block.index] is Guard.EXCLUSIVE]
+        alone = [block.index for block in segment.blocks if draws.guards[block.index] is RngMode.EXCLUSIVE]
         if halved and not alone:
             wanted = [tensor for tensor in inputs if tensor.requires_grad]
             if not wanted:

@@ -33,7 +33,7 @@ def threads_each(devices: Sequence[torch.device]) -> int:
     return max(1, torch.get_num_threads() // max(1, sum(device.type == "cpu" for device in devices)))
 
 
-class Lanes:
+class StageThreads:
     """One lane for each device given. The first is the calling thread, so one stage needs no thread at all."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:

@@ -14,7 +14,7 @@ from dlnb.pipeline.common.devices import own_tensors
 from dlnb.pipeline.split.blocks import Block
 
 
-class Sharing:
+class TiedWeights:
     def __init__(self, groups: Sequence[Sequence[Block]], devices: Sequence[torch.device]) -> None:
         self._groups, self._devices = groups, devices
         self._borrowed: list[set[Tensor]] = []

@@ -9,16 +9,16 @@ import torch
 
 from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.torch_internals import RANDOM_OPS, SAVED_TENSORS
 from dlnb.pipeline.metrics import user_metrics
-from dlnb.pipeline.metrics.best import Goal
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.metrics.best import BestMetric
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps, planner
 from dlnb.pipeline.plans import options
-from dlnb.pipeline.plans.options import Calendar, Layout
-from dlnb.pipeline.session.backend import Venue
-from dlnb.pipeline.training.validation import Judging
+from dlnb.pipeline.plans.options import Intervals, PlanOptions
+from dlnb.pipeline.session.backend import BackendOptions
+from dlnb.pipeline.training.validation import ValidationOptions
 
 
 @dataclass(frozen=True)
@@ -31,78 +31,83 @@ class Data:
 
 @dataclass(frozen=True)
 class Request:
-    learner: Learner
+    train_state: TrainState
     data: Data
-    judging: Judging
-    calendar: Calendar
-    layout: Layout
+    val_options: ValidationOptions
+    intervals: Intervals
+    plan_options: PlanOptions
     loss_count: Callable[[Any], Any] | None
     lr_scheduler: Any
     callbacks: tuple[Callable[[Any, dict[str, float]], Any], ...]
     clip: float | None
     seed: int | None
     check: bool
-    venue: Venue
-    folder: Folder | None
+    backend_options: BackendOptions
+    folder: CheckpointFolder | None
     bucket: str | None  # In place of a folder.
     resume: bool
     background: bool
 
     @property
     def detached(self) -> bool:
-        return self.background and self.venue.cluster is not None
+        return self.background and self.backend_options.cluster is not None
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "Request":
         """From all the arguments of `fit`, by name."""
         given = SimpleNamespace(**arguments)
-        calendar = Calendar.of(given.epochs, given.steps, given.val_every, given.save_every, given.lr_every)
-        if given.save is None and not calendar.save_every.epoch:
+        intervals = Intervals.of(given.epochs, given.steps, given.val_every, given.save_every, given.lr_every)
+        if given.save is None and not intervals.save_every.epoch:
             raise BadValue("`save_every` needs `save`, the folder for the checkpoint.")
         seed = whole_or_none("seed", given.seed, least=0)
         if seed is not None and seed >= 2**64:
             raise BadValue(f"`seed` must be below 2**64; got {seed}.")
-        learner = Learner.of(given.model, given.loss, given.optimizer, options.positive("lr", given.lr, or_zero=True))
-        layout, judging = Layout.of(given), _judging(given, calendar)
+        train_state = TrainState.of(
+            given.model, given.loss, given.optimizer, options.positive("lr", given.lr, or_zero=True)
+        )
+        plan_options, val_options = PlanOptions.of(given), _val_options(given, intervals)
         bucket = options.bucket(given.save) if given.background and given.on is not None else None
         path = None if bucket else options.folder(given.save)
-        _check_precision(learner, layout, here=given.on is None)
+        _check_precision(train_state, plan_options, here=given.on is None)
         if given.check or given.background:
             RANDOM_OPS.require()
-        if layout.memory:
+        if plan_options.memory:
             SAVED_TENSORS.require()
-        planner.refuse_early(learner.model, layout)
+        planner.refuse_early(train_state.model, plan_options)
         return cls(
-            learner=learner,
+            train_state=train_state,
             data=Data(
                 given.data,
-                None if judging.function else given.val,
+                None if val_options.function else given.val,
                 whole_or_none("batch_size", given.batch_size),
                 options.function("prepare", given.prepare, "batch"),
             ),
-            judging=judging,
-            calendar=calendar,
-            layout=layout,
+            val_options=val_options,
+            intervals=intervals,
+            plan_options=plan_options,
             loss_count=options.function("loss_count", given.loss_count, "chunk"),
             lr_scheduler=given.lr_scheduler,
             callbacks=_callbacks(given.callbacks),
             clip=options.positive("clip", given.clip),
             seed=seed,
             check=options.switch("check", given.check),
-            venue=Venue.of(given),
-            folder=Folder(path) if path else None,
+            backend_options=BackendOptions.of(given),
+            folder=CheckpointFolder(path) if path else None,
             bucket=bucket,
             resume=options.switch("resume", given.resume),
             background=options.switch("background", given.background),
         )
 
 
-def _judging(given: SimpleNamespace, calendar: Calendar) -> Judging:
-    goal, measures = Goal.of(given.best, whole_or_none("patience", given.patience)), user_metrics.resolve(given.metrics)
+def _val_options(given: SimpleNamespace, intervals: Intervals) -> ValidationOptions:
+    goal, measures = (
+        BestMetric.of(given.best, whole_or_none("patience", given.patience)),
+        user_metrics.resolve(given.metrics),
+    )
     if given.val is None:
         needs = {
-            "val_every": not calendar.val_every.epoch,
-            'lr_every="val"': calendar.lr_every == "val",
+            "val_every": not intervals.val_every.epoch,
+            'lr_every="val"': intervals.lr_every == "val",
             "metrics": measures,
             "best": given.best,
             "patience": goal,
@@ -112,10 +117,10 @@ def _judging(given: SimpleNamespace, calendar: Calendar) -> Judging:
     if callable(given.val) and not isinstance(given.val, Iterable) and not hasattr(given.val, "__getitem__"):
         if measures:
             raise BadValue("`metrics` needs data, and `val` is a function. Compute them in it, and return them.")
-        return Judging(given.val, {}, goal)
+        return ValidationOptions(given.val, {}, goal)
     if goal and not any(goal.name.startswith(f"{name}_") for name in measures):
         goal.among(["val_loss", "val_accuracy", *measures])
-    return Judging(None, measures, goal)
+    return ValidationOptions(None, measures, goal)
 
 
 def _callbacks(given: Any) -> tuple[Callable[[Any, dict[str, float]], Any], ...]:
@@ -125,13 +130,13 @@ def _callbacks(given: Any) -> tuple[Callable[[Any, dict[str, float]], Any], ...]
     return found
 
 
-def _check_precision(learner: Learner, layout: Layout, here: bool) -> None:
-    if layout.precision is torch.float16:
-        for name, weight in learner.weights.items():
+def _check_precision(train_state: TrainState, plan_options: PlanOptions, here: bool) -> None:
+    if plan_options.precision is torch.float16:
+        for name, weight in train_state.weights.items():
             if weight.requires_grad and weight.dtype is torch.float16:
                 raise BadValue(f'`precision="fp16"` needs float32 weights, and {name} is float16. Call model.float().')
-    for device in device_maps.given_devices(layout) if here else ():
-        if layout.precision is torch.bfloat16 and device.type == "cuda":
+    for device in device_maps.given_devices(plan_options) if here else ():
+        if plan_options.precision is torch.bfloat16 and device.type == "cuda":
             with torch.cuda.device(device):
                 if not torch.cuda.is_bf16_supported():
                     raise BadValue(f'{device} has no bfloat16. Use `precision="fp16"`.')

@@ -19,30 +19,34 @@ from dlnb.pipeline.training.model_lock import reserve
 
 
 def preview(request: Request) -> Plan:
-    learner = request.learner
+    train_state = request.train_state
     with ExitStack() as cleanup, torch.inference_mode(False):
-        reserve(learner, cleanup)
+        reserve(train_state, cleanup)
         cleanup.enter_context(generators.using(generators.capture()))
-        site = request.venue.open(request.layout, lambda event: None, cleanup)
-        earlier = carry_over.inherit(learner.optimizer, request.seed)
+        backend = request.backend_options.open(request.plan_options, lambda event: None, cleanup)
+        earlier = carry_over.inherit(train_state.optimizer, request.seed)
         feed = prepare.training_feed(request, earlier, earlier.stream)
         cleanup.callback(feed.set_random_state, feed.random_state())
         cleanup.callback(feed.give_back)
-        layout = dataclasses.replace(request.layout, earlier_chunks=earlier.chunks)
-        prepare.start_training(learner, cleanup)
+        plan_options = dataclasses.replace(request.plan_options, earlier_chunks=earlier.chunks)
+        prepare.start_training(train_state, cleanup)
         try:
             with error_notes.located("while loading the first batch"):
                 first = feed.peek()
-            choice, batch, placement = prepare.choose(request, site.measured(layout), first, cleanup, _homeless)
+            choice, batch, placement = prepare.choose(
+                request, backend.measured(plan_options), first, cleanup, _homeless
+            )
         except Exception as error:
             error_notes.advise(error)
             raise
-        numerics = Numerics(earlier.seed, 0, layout.precision, None, None)
-        engine = site.engine(learner, choice, numerics, placement, request.judging.metrics)  # It may refuse the model.
+        numerics = Numerics(earlier.seed, 0, plan_options.precision, None, None)
+        engine = backend.engine(
+            train_state, choice, numerics, placement, request.val_options.metrics
+        )  # It may refuse the model.
         cleanup.callback(engine.close, keep_gradients=True)
         if not request.check:
             return choice.plan
-        report = gradient_check.check(engine, learner, choice, batch, layout.precision)
+        report = gradient_check.check(engine, train_state, choice, batch, plan_options.precision)
         return dataclasses.replace(choice.plan, notes=(*choice.plan.notes, report))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dlnb.pipeline import skip
-from dlnb.pipeline.common.cross_device import anywhere
+from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.hooks import has_hooks
@@ -71,7 +71,7 @@ def unsplit(model: nn.Module, why: str = "", spread: bool = False) -> Blocks:
     call = _first_layer(model)
 
     def across(module: nn.Module, values: Values) -> Values:
-        with anywhere(module):
+        with across_devices(module):
             return call(module, values)
 
     return Blocks(model, (Block(0, "", type(model).__name__, model, across if spread else call),), why)

@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.engines.base import Engine
 from dlnb.pipeline.run_state.history import History
@@ -23,7 +23,9 @@ def symptom(engine: Engine, feed: Feed, history: History, broken: list[str]) -> 
     return ""
 
 
-def advice_on_weights(symptom: str, folder: Folder | None, history: History, saved_step: int, best_step: int) -> str:
+def advice_on_weights(
+    symptom: str, folder: CheckpointFolder | None, history: History, saved_step: int, best_step: int
+) -> str:
     """A resume would take the checkpoint's learning rate, and diverge again."""
     cause, gently = f"The weights have diverged: {symptom}.", "a lower `lr` or `clip`"
     loaded = best_step or saved_step  # Whose weights dlnb.load gives. The step after it has shown their loss.

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from dlnb.core.errors import Busy
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.training.run import Run, latest
 
 
@@ -17,9 +17,9 @@ class Reservation:
 _held: set[Reservation] = set()
 
 
-def reserve(learner: Learner, cleanup: ExitStack) -> Reservation:
+def reserve(train_state: TrainState, cleanup: ExitStack) -> Reservation:
     """Until `cleanup`. It waits for a run that has been asked to stop, and is still in its last step."""
-    own = Reservation({id(weight) for weight in learner.weights.values()})
+    own = Reservation({id(weight) for weight in train_state.weights.values()})
     for other in list(_held):
         if other.weights & own.weights:
             if other.run and other.run._stop_asked:

@@ -13,7 +13,7 @@ from dlnb.core.events import Emit, Noted, Saved, Stepped, Timed, Validated, Weig
 from dlnb.core.interrupts import Interrupts
 from dlnb.core.units import plural
 from dlnb.pipeline.checkpoints import save_checks
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
@@ -21,8 +21,8 @@ from dlnb.pipeline.engines.base import Engine
 from dlnb.pipeline.metrics.best import Best
 from dlnb.pipeline.optim import lr_scheduling
 from dlnb.pipeline.optim.lr_scheduling import LrScheduling
-from dlnb.pipeline.optim.train_state import Learner
-from dlnb.pipeline.plans.options import Calendar
+from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.plans.options import Intervals
 from dlnb.pipeline.run_state.callbacks import Callbacks
 from dlnb.pipeline.run_state.history import History
 from dlnb.pipeline.run_state.layer_state import LayerState
@@ -33,16 +33,16 @@ _TIMELINE_EVERY = 0.5  # Seconds. Timing a step on CUDA waits for the devices.
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainerConfig:
     """What a run works through."""
 
     feed: Feed
     val: Validation | None
-    calendar: Calendar
-    learner: Learner
+    intervals: Intervals
+    train_state: TrainState
     scheduling: LrScheduling
     callbacks: Callbacks
-    folder: Folder | None
+    folder: CheckpointFolder | None
     layers: LayerState | None  # With a folder.
     identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
     cautious: bool = False  # Also save the first step and each new best, to have something to go back to.
@@ -59,14 +59,14 @@ class _Progress(NamedTuple):
 class Trainer:
     """Each thing that is due is marked as done when it is, so a resume picks up whatever was cut short."""
 
-    def __init__(self, engine: Engine, course: Course) -> None:
+    def __init__(self, engine: Engine, config: TrainerConfig) -> None:
         self.history = History()
         self.interrupts = Interrupts(engine.abandon)
         self.stop_asked = False
         self.run: Any = None  # What callbacks get.
         self.has_unsaved_steps = False  # Because a save failed.
         self.best_restored: Validated | None = None
-        self._engine, self.course, self._feed, self._calendar = engine, course, course.feed, course.calendar
+        self._engine, self.config, self._feed, self._intervals = engine, config, config.feed, config.intervals
         self._validated_step = 0  # The last validation that the calendar asked for.
         self._saved = self._progress(self._feed.epoch)
         self._skipped = 0
@@ -75,31 +75,31 @@ class Trainer:
 
     def state(self) -> dict[str, Any]:
         bulk = {"best_weights": self._best.weights if self._best else {}, "history": self.history}
-        return self.course.identity | self._engine.state() | bulk | self.standing()
+        return self.config.identity | self._engine.state() | bulk | self.standing()
 
     def standing(self) -> dict[str, Any]:
         """The state that is not the engine's, without the history and the best weights."""
-        assert self.course.layers
+        assert self.config.layers
         return {
             "best": self._best and self._best.state(),
             "result": "best" if self.better_earlier() else "weights",
             "step": self.history.step,
             "validated_step": self._validated_step,
             "position": self._feed.position(),
-            "layers": self.course.layers.state(),
-            "callbacks": self.course.callbacks.state(),
-            **lr_scheduling.state_of(self.course.scheduling.scheduler),
+            "layers": self.config.layers.state(),
+            "callbacks": self.config.callbacks.state(),
+            **lr_scheduling.state_of(self.config.scheduling.scheduler),
         }
 
     def load(self, state: dict[str, Any]) -> None:
         """All but the feed's position, which planning needs first."""
-        assert self.course.layers
-        self.course.layers.load(state["layers"])
+        assert self.config.layers
+        self.config.layers.load(state["layers"])
         self._engine.load(state)
-        if self.course.val:
-            self.course.val.load(state)
-        lr_scheduling.load_state(self.course.scheduling.scheduler, state)
-        self.course.callbacks.load(state["callbacks"])
+        if self.config.val:
+            self.config.val.load(state)
+        lr_scheduling.load_state(self.config.scheduling.scheduler, state)
+        self.config.callbacks.load(state["callbacks"])
         self.history.become(state["history"])
         self._validated_step, self._mid_update = state["validated_step"], False
         self._saved = self._progress(state["position"]["epoch"])
@@ -118,9 +118,9 @@ class Trainer:
             finished = self._loop()
             self._set_optimizer_mode(training=False)
             # This validation is not the calendar's, so a resume must not count it, nor what callbacks make of it.
-            due = self.course.val and finished and self.history.step not in self.history.validations
+            due = self.config.val and finished and self.history.step not in self.history.validations
             metrics = self._measure(judged=False) if due else None
-            self._save() if self.course.folder else self._need_finite_weights()
+            self._save() if self.config.folder else self._need_finite_weights()
             if metrics is not None:
                 self._call_back(metrics)
         except BaseException as error:
@@ -136,7 +136,7 @@ class Trainer:
 
     @property
     def _best(self) -> Best | None:
-        return self.course.val.best if self.course.val else None
+        return self.config.val.best if self.config.val else None
 
     def better_earlier(self) -> Best | None:
         """The best step, if it is not the latest one."""
@@ -148,27 +148,27 @@ class Trainer:
             self._emit(Noted(f"No new best in {plural(self._best.stale, 'validation')}, so the run ended."))
         if self._best and self.history.validations and not self._best.step and self._best.stale:
             self._emit(Noted(f"{self._best.goal.name} was never a number, so the model has the last weights.", True))
-        if self.course.val and (best := self.better_earlier()):
+        if self.config.val and (best := self.better_earlier()):
             self._engine.put_back(best.weights)
             self.best_restored = Validated(best.step, self.history.figures(best.step), best.confusion)
             self._emit(
                 Noted(f"The model has the weights of step {best.step:,}, where {best.goal.name} was {best.value:.4g}.")
             )
-            if late := [name for name in self.course.val.changed_while_frozen() if name not in best.weights]:
+            if late := [name for name in self.config.val.changed_while_frozen() if name not in best.weights]:
                 why = "it is frozen, and began to change only after that step"
                 self._emit(Noted(f"{late[0]} does not have its value of step {best.step:,}: {why}.", warning=True))
 
     def _loop(self) -> bool:
-        calendar, feed = self._calendar, self._feed
+        intervals, feed = self._intervals, self._feed
         while True:
             step = self.history.step
-            if calendar.val_every.due(step, time.perf_counter() - self._validated_at):
+            if intervals.val_every.due(step, time.perf_counter() - self._validated_at):
                 self._validate()
-            if calendar.save_every.due(step, time.perf_counter() - self._saved_at) or self._is_exposed():
+            if intervals.save_every.due(step, time.perf_counter() - self._saved_at) or self._is_exposed():
                 self._save()
-            if calendar.epochs is not None and feed.epoch >= calendar.epochs:
+            if intervals.epochs is not None and feed.epoch >= intervals.epochs:
                 return True
-            at_limit = calendar.steps is not None and step >= calendar.steps
+            at_limit = intervals.steps is not None and step >= intervals.steps
             # Reading ahead to find an epoch's end would take a batch from a generator that the user goes on with.
             if at_limit and (feed.done != feed.length or feed.one_shot):
                 return True
@@ -180,8 +180,8 @@ class Trainer:
             if batch is None:
                 self._end_epoch()
                 if feed.one_shot:
-                    if calendar.steps is not None and calendar.epochs is None:
-                        self._emit(Noted(f"The data ran out after {step} of {calendar.steps} steps.", warning=True))
+                    if intervals.steps is not None and intervals.epochs is None:
+                        self._emit(Noted(f"The data ran out after {step} of {intervals.steps} steps.", warning=True))
                     return True
             elif at_limit:
                 return True
@@ -199,7 +199,7 @@ class Trainer:
         now = time.perf_counter() - self._began
         # The first step pays for warming up, so the second replaces it.
         timed = now - self._timed_at >= _TIMELINE_EVERY or step == self._first_step + 1
-        lr = float(self.course.learner.optimizer.param_groups[0].get("lr") or 0)
+        lr = float(self.config.train_state.optimizer.param_groups[0].get("lr") or 0)
         with self.interrupts.allowed(at=2):
             outcome = self._engine.gradients(batch, step, timed)
         passes = time.perf_counter() - self._began - now
@@ -225,19 +225,21 @@ class Trainer:
             self._emit(Noted(self._engine.notes.pop(0), warning=True))
         if step == self._first_step:
             self._emit(Weighed(self._engine.memory()))
-            if self.course.folder:
-                save_checks.check_state(self.course.learner, self.state())  # An optimizer makes its state in this step.
+            if self.config.folder:
+                save_checks.check_state(
+                    self.config.train_state, self.state()
+                )  # An optimizer makes its state in this step.
         self._call_back({"loss": outcome.loss, "lr": lr})
 
     def _call_back(self, logs: dict[str, float]) -> None:
-        callbacks, step = self.course.callbacks, self.history.step
+        callbacks, step = self.config.callbacks, self.history.step
         if callbacks.functions:
             with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), callbacks.draws:
                 for callback in callbacks.functions:
                     with self._engine.whole(evaluating=False):
                         callback(self.run, {"step": step, "epoch": self.history.epochs[-1], **logs})
-            if self.course.val:
-                self.course.val.note_thawed()
+            if self.config.val:
+                self.config.val.note_thawed()
 
     def _end_epoch(self) -> None:
         if not self._feed.done:
@@ -245,31 +247,31 @@ class Trainer:
                 f"`data` gave no batch in epoch {self._feed.epoch + 1}. It seems to wrap an iterator that is "
                 "used up: make that iterator anew in __iter__."
             )
-        if self._calendar.val_every.epoch:
+        if self._intervals.val_every.epoch:
             self._validate()
         self._feed.next_epoch()
         self._schedule("epoch")
-        if self._calendar.save_every.epoch:
+        if self._intervals.save_every.epoch:
             self._save()
 
     def _validate(self) -> None:
-        if self.course.val and self._validated_step < self.history.step:
+        if self.config.val and self._validated_step < self.history.step:
             with self._optimizer_in_eval_mode():  # So that callbacks see the weights that were measured.
                 metrics = self._measure(judged=True)
                 self._schedule("val")
                 self._call_back(metrics)
 
     def _measure(self, judged: bool) -> dict[str, float]:
-        assert self.course.val
+        assert self.config.val
         step, start = self.history.step, time.perf_counter()
         with self.interrupts.allowed(at=1):
-            validated = self.course.val.measure(step, self._next)
+            validated = self.config.val.measure(step, self._next)
         self._validating += time.perf_counter() - start
         self.history.validations[step] = validated.metrics
         self._emit(validated)
         if judged:
             self._validated_step, self._validated_at = step, time.perf_counter()
-            self.course.val.judge(validated)
+            self.config.val.judge(validated)
         self._report_not_finite(validated)
         return validated.metrics
 
@@ -282,9 +284,9 @@ class Trainer:
             self._emit(Noted(f"{new[0]} is {found[new[0]]} after step {validated.step:,}. {advice}", warning=True))
 
     def _schedule(self, moment: str) -> None:
-        if self.course.scheduling.scheduler is not None:
+        if self.config.scheduling.scheduler is not None:
             with located(f"in the learning-rate scheduler, after step {self.history.step}"):
-                self.course.scheduling.after(moment, self.history.validations.get(self.history.step))
+                self.config.scheduling.after(moment, self.history.validations.get(self.history.step))
 
     def _set_optimizer_mode(self, training: bool) -> None:
         if training != self._optimizer_trains:
@@ -308,10 +310,10 @@ class Trainer:
         return self._saved
 
     def _is_exposed(self) -> bool:
-        return self.course.cautious and not (self._saved.step and self._saved.best == self._progress(0).best)
+        return self.config.cautious and not (self._saved.step and self._saved.best == self._progress(0).best)
 
     def _save(self) -> None:
-        folder, progress = self.course.folder, self._progress(self._feed.epoch)
+        folder, progress = self.config.folder, self._progress(self._feed.epoch)
         if folder and self.history.step and progress != self._saved:
             self._need_finite_weights()
             self.has_unsaved_steps = True
@@ -329,7 +331,7 @@ class Trainer:
         """Saves the last whole step of a run that ends early, unless its weights have diverged."""
         if self._mid_update or not self._engine.sound:
             return
-        folder, suspect = self.course.folder, isinstance(error, NotFinite)
+        folder, suspect = self.config.folder, isinstance(error, NotFinite)
         try:
             diverged = suspect and self._explain(error)
             self._set_optimizer_mode(training=False)
@@ -344,7 +346,7 @@ class Trainer:
 
     def _explain(self, error: BaseException) -> bool:
         """Adds the cause and the fix to the error of a step that is not finite. True if the weights have diverged."""
-        folder, step, broken = self.course.folder, self.history.step, []
+        folder, step, broken = self.config.folder, self.history.step, []
         with suppress(Error):
             names = self._engine.weights_not_finite()
             broken = [name for name in names if name not in self._never_finite or step < self._first_step]

@@ -12,32 +12,43 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.engines.base import Engine
 from dlnb.pipeline.metrics import user_metrics
-from dlnb.pipeline.metrics.best import Best, Goal
-from dlnb.pipeline.optim.train_state import Learner, on_cpu
+from dlnb.pipeline.metrics.best import Best, BestMetric
+from dlnb.pipeline.optim.train_state import TrainState, on_cpu
 from dlnb.pipeline.rng import generators
 
 
 @dataclass(frozen=True)
-class Judging:
+class ValidationOptions:
     function: Callable[[Any], Any] | None  # `val`, where it is not data.
     metrics: dict[str, Any]
-    goal: Goal | None
+    goal: BestMetric | None
 
 
 class Validation:
     def __init__(
-        self, engine: Engine, learner: Learner, feeds: Callable[[], Feed] | None, judging: Judging, seed: int
+        self,
+        engine: Engine,
+        train_state: TrainState,
+        feeds: Callable[[], Feed] | None,
+        val_options: ValidationOptions,
+        seed: int,
     ) -> None:
-        self._engine, self._learner, self._feeds, self._judging, self._seed = engine, learner, feeds, judging, seed
-        self.best = Best(judging.goal) if judging.goal else None
+        self._engine, self._train_state, self._feeds, self._val_options, self._seed = (
+            engine,
+            train_state,
+            feeds,
+            val_options,
+            seed,
+        )
+        self.best = Best(val_options.goal) if val_options.goal else None
         self._frozen_at_start = self._frozen_digests()
 
     def measure(self, step: int, fetch: Callable[[Feed, str], Batch | None]) -> Validated:
-        if self._judging.function:
+        if self._val_options.function:
             # Its own draws, so that sampling from the model doesn't change the training.
             with located(f"in `val`, after step {step}"), generators.Stream(generators.seeded(self._seed)):
                 with self._engine.whole(evaluating=True):
-                    results = self._judging.function(self._learner.model)
+                    results = self._val_options.function(self._train_state.model)
                 return Validated(step, user_metrics.numbers(results, "`val`"))
         assert self._feeds
         feed = self._feeds()
@@ -48,7 +59,7 @@ class Validation:
                 feed.advance()
 
         try:
-            results = self._engine.evaluate(batches(), step, self._judging.metrics)
+            results = self._engine.evaluate(batches(), step, self._val_options.metrics)
             if not feed.done:
                 raise BadValue("`val` gave no batch. Pass validation data that can be read more than once.")
         finally:
@@ -61,14 +72,16 @@ class Validation:
             self.best.weights, self.best.confusion = {}, validated.confusion  # So that two copies are never held.
             self.best.weights = self._engine.weights()
             kept = earlier.union(self.changed_while_frozen())
-            self.best.weights |= on_cpu({name: w for name, w in self._learner.frozen_weights().items() if name in kept})
+            self.best.weights |= on_cpu(
+                {name: w for name, w in self._train_state.frozen_weights().items() if name in kept}
+            )
 
     def changed_while_frozen(self) -> list[str]:
         """Weights that move without an optimizer, as a mean teacher's do. `best` copies no other frozen ones."""
         return [name for name, digest in self._frozen_digests().items() if digest != self._frozen_at_start.get(name)]
 
     def _frozen_digests(self) -> dict[str, str]:
-        return {name: digest_of({0: w}) for name, w in self._learner.frozen_weights().items()} if self.best else {}
+        return {name: digest_of({0: w}) for name, w in self._train_state.frozen_weights().items()} if self.best else {}
 
     def note_thawed(self) -> None:
         """A weight that was frozen at the best step still has that step's value, until the next update."""

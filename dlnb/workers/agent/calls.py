@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.workers.agent import processes, ranks
-from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.home import WorkerFolder
 from dlnb.workers.agent.use import Gauge
 from dlnb.workers.protocol.hide_secrets import Mask
 from dlnb.workers.protocol.wire import Wire
@@ -19,7 +19,7 @@ _GRACE = 3.0  # Seconds that an interrupted call may take to stop, before its pr
 
 
 class _Runner(ranks.Rank):
-    def __init__(self, home: Home, rank: dict[str, str], mark: str) -> None:
+    def __init__(self, home: WorkerFolder, rank: dict[str, str], mark: str) -> None:
         self.mark = f"{mark}{secrets.token_hex(4)}/"
         self.control, theirs = socket.socketpair()
         with theirs:
@@ -38,7 +38,7 @@ class _Runner(ranks.Rank):
 
 
 class Calls:
-    def __init__(self, home: Home, wire: Wire, source: int) -> None:
+    def __init__(self, home: WorkerFolder, wire: Wire, source: int) -> None:
         self._home, self._wire, self._source = home, wire, source
         self._mark = home.mark(f"calls-{secrets.token_hex(4)}")
         self._runners: dict[int, _Runner] = {}

@@ -17,7 +17,7 @@ import psutil
 from dlnb.core import files
 from dlnb.core.errors import Busy, Error, Missing
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.home import Home, JobFolder, claimed
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, claimed
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol.job_status import ENDED
 
@@ -26,7 +26,7 @@ _FROZEN = 60.0
 _children: list[subprocess.Popen[bytes]] = []
 
 
-def revive(home: Home, replace: bool = False) -> None:
+def revive(home: WorkerFolder, replace: bool = False) -> None:
     """Starts an agent unless one is at work."""
     (home.folder / "wanted").touch()
     _children[:] = [child for child in _children if child.poll() is None]
@@ -44,7 +44,7 @@ def revive(home: Home, replace: bool = False) -> None:
 
 
 class _Agent:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: WorkerFolder) -> None:
         from dlnb.workers.agent.use import Meter
 
         self._home, self._ended = home, set[int]()
@@ -125,7 +125,7 @@ def serve_in_front(folder: Path) -> None:
     """For `dlnb worker`. It stays until it is ended."""
     if not (folder / "worker.json").exists():
         raise Missing(f"{folder} is no worker's folder. A launch makes one in workers/ of dlnb's state folder.")
-    home = Home(folder.resolve())
+    home = WorkerFolder(folder.resolve())
     (home.folder / "wanted").touch()
     with claimed(home.folder / "agent.lock") as lock:
         if not lock:
@@ -134,4 +134,4 @@ def serve_in_front(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _Agent(Home(Path(sys.argv[1]))).serve(_LINGER)  # The lock came with the process.
+    _Agent(WorkerFolder(Path(sys.argv[1]))).serve(_LINGER)  # The lock came with the process.

@@ -8,11 +8,11 @@ from typing import Any
 from dlnb.core import files
 from dlnb.workers.agent import buckets, sharing
 from dlnb.workers.agent.environments import Environments, NotBuilt
-from dlnb.workers.agent.home import Home, JobFolder, read
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, read
 from dlnb.workers.agent.results import Results, awaits_wait
 
 
-def prepare(home: Home, job: JobFolder) -> None:
+def prepare(home: WorkerFolder, job: JobFolder) -> None:
     spec, private, settings = job.spec, read(job.signed), home.settings
     python = settings["python"]
     if private["requirements"] or private["pins"]:
@@ -27,7 +27,7 @@ def prepare(home: Home, job: JobFolder) -> None:
     files.replace(job.before, json.dumps(dict(Results(home).walk(job.work))).encode(), durable=False)
 
 
-def upload(home: Home, job: JobFolder) -> None:
+def upload(home: WorkerFolder, job: JobFolder) -> None:
     """Sends outputs to S3, and notes what exists on this disk alone."""
     outputs, private = job.spec["outputs"], read(job.signed)
     present = [name for name in outputs if (job.work / name).exists()]
@@ -76,7 +76,7 @@ def _must_go_beside(job: JobFolder, name: str, place: buckets.Place, private: di
 
 
 def main(errand: str, folder: str, number: str) -> None:
-    home = Home(Path(folder))
+    home = WorkerFolder(Path(folder))
     try:
         {"prepare": prepare, "upload": upload}[errand](home, JobFolder(home, int(number)))
     except NotBuilt:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Busy
-from dlnb.workers.agent.home import Home, JobFolder
+from dlnb.workers.agent.home import JobFolder, WorkerFolder
 from dlnb.workers.agent.queue import Queue
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream, no_overwrite
@@ -19,7 +19,7 @@ _SAME_MOMENT = 1000  # Nanoseconds. A file's time travels as a float, which is n
 
 
 class Files:
-    def __init__(self, home: Home, wire: Wire, results: Results, queue: Queue) -> None:
+    def __init__(self, home: WorkerFolder, wire: Wire, results: Results, queue: Queue) -> None:
         self._home, self._wire, self._results, self._queue = home, wire, results, queue
         self._last: dict[str, Stamp] = {}  # The files that were sent last, as they were then.
 

@@ -19,7 +19,7 @@ from dlnb.core.errors import Error, Missing
 from dlnb.workers.agent import daemon, gang, processes
 from dlnb.workers.agent.calls import Calls
 from dlnb.workers.agent.files import Files
-from dlnb.workers.agent.home import Home, write
+from dlnb.workers.agent.home import WorkerFolder, write
 from dlnb.workers.agent.queue import Queue
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream
@@ -33,7 +33,7 @@ _AFTER_CALL, _AT_STATUS = 0.005, 0.05  # Seconds that may go into looking for re
 
 class Gateway:
     def __init__(self, folder: Path) -> None:
-        self._home = Home(folder)
+        self._home = WorkerFolder(folder)
         self._wire, source = over_standard_streams()
         self._calls, self._results = Calls(self._home, self._wire, source), Results(self._home)
         self._queue = Queue(self._home, self._wire, self._results)

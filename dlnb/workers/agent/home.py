@@ -55,7 +55,7 @@ def claimed(path: Path) -> Iterator[IO[bytes] | None]:
 
 
 class JobFolder:
-    def __init__(self, home: "Home", number: int) -> None:
+    def __init__(self, home: "WorkerFolder", number: int) -> None:
         self.number, self.folder = number, home.folder / "jobs" / str(number)
         self.work = home.files / f"job-{number}"
         self.log, self.lock, self.cancel = (self.folder / name for name in ("log", "lock", "cancel"))
@@ -79,7 +79,7 @@ class JobFolder:
         self.update(status=status, reason=reason, ended=time.time(), **more)
 
 
-class Home:
+class WorkerFolder:
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, folder / "files"
         self.heartbeat, self.spot_notice = folder / "heartbeat.json", folder / "spot-notice"

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from dlnb.workers.agent import processes, ranks
-from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.home import WorkerFolder
 from dlnb.workers.agent.results import Results
 from dlnb.workers.agent.use import Meter
 from dlnb.workers.protocol.hide_secrets import Mask
@@ -52,7 +52,7 @@ class _Kept(ranks.Rank):
 
 
 class Keeper:
-    def __init__(self, wire: Wire, home: Home | None) -> None:
+    def __init__(self, wire: Wire, home: WorkerFolder | None) -> None:
         """Without a `home`, it serves a notebook on this machine."""
         self._wire, self._home = wire, home
         self._mark = os.environ.get(processes.MARK) or (home.mark("crew") if home else "")
@@ -182,7 +182,7 @@ class Keeper:
                 kept.socket.close()
 
 
-def join(home: Home, address: str, port: int, token: str) -> None:
+def join(home: WorkerFolder, address: str, port: int, token: str) -> None:
     """In a job: serves the process that leads it, on worker 0."""
     limit = time.monotonic() + _PARTING
     while True:
@@ -200,4 +200,4 @@ def join(home: Home, address: str, port: int, token: str) -> None:
 
 
 if __name__ == "__main__":
-    Keeper(over_standard_streams()[0], Home(Path(sys.argv[1])) if sys.argv[1:] else None).serve()
+    Keeper(over_standard_streams()[0], WorkerFolder(Path(sys.argv[1])) if sys.argv[1:] else None).serve()

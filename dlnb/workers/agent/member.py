@@ -14,7 +14,7 @@ from dlnb.workers.agent import processes
 from dlnb.workers.protocol.wire import Wire, every_second, parts
 
 
-class Member:
+class RankChannel:
     def __init__(self, line: socket.socket) -> None:
         self.on_abandon: Callable[[int], None] = lambda ticket: None  # Called in another thread.
         self._wire = Wire(line.recv_into, line.send)
@@ -50,7 +50,7 @@ class Member:
 def main(module: str, descriptor: str) -> None:
     processes.keep_freed_memory()
     os.set_inheritable(int(descriptor), False)
-    member = Member(socket.socket(fileno=int(descriptor)))
+    member = RankChannel(socket.socket(fileno=int(descriptor)))
     vars(sys)["dlnb_member"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     sys.argv[:] = [""]
     importlib.import_module(module).serve(member)

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from dlnb.core.errors import Missing
-from dlnb.workers.agent.home import Home, JobFolder, claimed, write
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, claimed, write
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.job_status import ENDED
@@ -13,7 +13,7 @@ from dlnb.workers.protocol.wire import Wire
 
 
 class Queue:
-    def __init__(self, home: Home, wire: Wire, results: Results) -> None:
+    def __init__(self, home: WorkerFolder, wire: Wire, results: Results) -> None:
         self._home, self._wire, self._results = home, wire, results
 
     def stage(self, number: int, spec: dict[str, Any], private: dict[str, Any]) -> None:

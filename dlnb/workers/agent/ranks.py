@@ -13,7 +13,7 @@ import psutil
 
 from dlnb.machine.cores import usable_cores
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.home import WorkerFolder
 from dlnb.workers.agent.output import Output
 from dlnb.workers.protocol.hide_secrets import Mask
 
@@ -27,7 +27,7 @@ def interfaces(address: str) -> dict[str, str]:
     return {}
 
 
-def environment(home: Home, rank: dict[str, str], python: str, modules: Sequence[str] = ()) -> dict[str, str]:
+def environment(home: WorkerFolder, rank: dict[str, str], python: str, modules: Sequence[str] = ()) -> dict[str, str]:
     settings = home.settings
     sharing = settings["sharing"] * int(rank.get("LOCAL_WORLD_SIZE", 1))
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // sharing))} if sharing > 1 else {}

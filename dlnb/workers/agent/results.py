@@ -19,7 +19,7 @@ from typing import Any
 
 from dlnb.core.errors import Missing
 from dlnb.workers.agent.caches import Caches
-from dlnb.workers.agent.home import Home, JobFolder, read, write
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, read, write
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES, UNSENT
 from dlnb.workers.protocol.no_overwrite import Stamp, stamp_of
@@ -32,7 +32,7 @@ class _OutOfTime(Exception):
 
 
 class Results:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: WorkerFolder) -> None:
         self._home = home
         # While work runs it has a shared lock on this file. It leaves a token in it, which a review removes.
         self._working = home.folder / "working.lock"
@@ -234,7 +234,7 @@ class Results:
             os.close(lock)
 
 
-def awaits_wait(home: Home, job: JobFolder, state: dict[str, Any]) -> bool:
+def awaits_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bool:
     """Whether it has a returned value, a local output or a log that is not fetched."""
     places = job.spec["about"]["outputs"]
     has_local = any(not _is_s3(places[name]) for name in state.get("present", ()))
@@ -242,7 +242,7 @@ def awaits_wait(home: Home, job: JobFolder, state: dict[str, Any]) -> bool:
     return has_results and not state.get("fetched")
 
 
-def _keeps_log(home: Home, job: JobFolder) -> bool:
+def _keeps_log(home: WorkerFolder, job: JobFolder) -> bool:
     """What a job printed, or why it failed, is worth one stopped disk, but not a worker that goes on running."""
     is_first = job.spec["ranks"][0]["RANK"] == "0"
     if not is_first or home.limits.get("stops") != 1 or any(map(_is_s3, job.spec["about"]["outputs"].values())):

@@ -15,7 +15,7 @@ import stat
 from pathlib import Path, PurePosixPath
 
 from dlnb.core.units import format_size
-from dlnb.workers.agent.home import Home, JobFolder, read, write
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, read, write
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.events import some
@@ -25,7 +25,7 @@ _SHARE_OF_ROOM = 0.5  # Of the free disk, what the copies may take. The rest is 
 _SLOW = 1 << 30  # Bytes whose copying takes long enough to be mentioned.
 
 
-def provide(home: Home, job: JobFolder) -> None:
+def provide(home: WorkerFolder, job: JobFolder) -> None:
     _refuse_after_damage(home)
     results, spares = Results(home), home.folder / "spares"
     spares.mkdir(exist_ok=True)
@@ -57,7 +57,7 @@ def provide(home: Home, job: JobFolder) -> None:
     write(job.folder / "shared.json", {"files": given})
 
 
-def take_back(home: Home, job: JobFolder) -> list[str]:
+def take_back(home: WorkerFolder, job: JobFolder) -> list[str]:
     """After the job, links take the place of the unchanged copies. Returns the shared files that the job wrote into."""
     if not (job.folder / "shared.json").exists():
         return []
@@ -79,7 +79,7 @@ def take_back(home: Home, job: JobFolder) -> list[str]:
     return damaged
 
 
-def _lay_out(home: Home, job: JobFolder, results: Results, paths: list[Path]) -> dict[str, os.stat_result]:
+def _lay_out(home: WorkerFolder, job: JobFolder, results: Results, paths: list[Path]) -> dict[str, os.stat_result]:
     """Makes the folders and the links, and returns the files that need copies. All work shares the caches."""
     caches, root, found = results.caches(home.files), home.files.resolve(), {}
     while paths:
@@ -103,7 +103,7 @@ def _lay_out(home: Home, job: JobFolder, results: Results, paths: list[Path]) ->
     return found
 
 
-def _without_room(home: Home, results: Results, sizes: dict[str, int]) -> set[str]:
+def _without_room(home: WorkerFolder, results: Results, sizes: dict[str, int]) -> set[str]:
     """The largest files, as far as needed. The only copy of a file is never among them."""
     excess, linked = sum(sizes.values()) - shutil.disk_usage(home.files).free * _SHARE_OF_ROOM, set()
     for name in sorted(sizes, key=lambda name: -sizes[name]):
@@ -137,7 +137,7 @@ def _hand_over(shared: Path, own: Path) -> None:
         shared.rename(own)
 
 
-def _refuse_after_damage(home: Home) -> None:
+def _refuse_after_damage(home: WorkerFolder) -> None:
     for earlier in home.jobs():
         if missing := [name for name in earlier.state().get("damaged", ()) if not (home.files / name).exists()]:
             raise OSError(

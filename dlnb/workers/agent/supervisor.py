@@ -13,7 +13,7 @@ from typing import Any
 
 from dlnb.workers.agent import daemon, processes, ranks
 from dlnb.workers.agent.gang import Gang
-from dlnb.workers.agent.home import Home, JobFolder
+from dlnb.workers.agent.home import JobFolder, WorkerFolder
 from dlnb.workers.protocol.hide_secrets import Mask
 
 Outcome = dict[str, Any]  # A status, and with any but the best, a reason and when it arose.
@@ -26,7 +26,7 @@ def _outcome(status: str, reason: str = "", **more: Any) -> Outcome:
 
 
 class Supervisor:
-    def __init__(self, home: Home, job: JobFolder) -> None:
+    def __init__(self, home: WorkerFolder, job: JobFolder) -> None:
         self._home, self._job, self._spec = home, job, job.spec
         self._gang, self._turns = Gang(None), itertools.count()
         self._results = job.folder / "results"
@@ -196,7 +196,7 @@ def _worst(heard: dict[int, Outcome]) -> Outcome:
 
 
 def main(folder: str, number: str, start: str) -> None:
-    home = Home(Path(folder))
+    home = WorkerFolder(Path(folder))
     processes.adopt_orphans()
     Supervisor(home, JobFolder(home, int(number))).run(orphaned=start != "1")
     daemon.revive(home)

@@ -13,7 +13,7 @@ import psutil
 from dlnb.machine import gpus, processes
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.memory import free_memory, memory_limit
-from dlnb.workers.agent.home import Home
+from dlnb.workers.agent.home import WorkerFolder
 from dlnb.workers.agent.ranks import Rank
 
 _FIRST, _PACE = 0.1, 0.5  # Seconds.
@@ -43,7 +43,7 @@ class Meter:
 class Gauge:
     """What the ranks of one call use, each with its children. A quick call pays for no reading."""
 
-    def __init__(self, home: Home, team: Sequence[Rank]) -> None:
+    def __init__(self, home: WorkerFolder, team: Sequence[Rank]) -> None:
         self._home, self._team = home, team
         self._due = time.monotonic() + _FIRST
         self._trees: dict[int, tuple[processes.Tree, processes.Meter]] = {}

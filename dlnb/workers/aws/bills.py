@@ -9,7 +9,7 @@ from typing import Any
 from dlnb.core.errors import Error
 from dlnb.workers.aws import inventory, regions, tags
 from dlnb.workers.state import cluster_record, instance_list
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
 
 
@@ -49,13 +49,13 @@ def current() -> list[Bill]:
     return [bill for bill in found if bill.workers or bill.stopped]
 
 
-def _remembered(record: Record) -> defaultdict[str, Instance]:
+def _remembered(record: ClusterRecord) -> defaultdict[str, Instance]:
     with contextlib.suppress(Error):  # One damaged file must not hide what is billing.
         return instance_list.read(record)
     return defaultdict(Instance)
 
 
-def _confirmed(record: Record, own: list[dict[str, Any]]) -> list[Instance]:
+def _confirmed(record: ClusterRecord, own: list[dict[str, Any]]) -> list[Instance]:
     known = _remembered(record)
     return [
         replace(known[each["InstanceId"]], state=tags.state(each), monthly=tags.number(tags.of(each).get(tags.MONTHLY)))
@@ -63,7 +63,7 @@ def _confirmed(record: Record, own: list[dict[str, Any]]) -> list[Instance]:
     ]
 
 
-def _believed(record: Record) -> list[Instance]:
+def _believed(record: ClusterRecord) -> list[Instance]:
     """Each instance runs until its deadline. Then it has ended, unless it was set to stop."""
     assert record.cloud
     known = _remembered(record)
@@ -74,7 +74,7 @@ def _believed(record: Record) -> list[Instance]:
     return every
 
 
-def _bill(record: Record, own: list[Instance], doubt: str) -> Bill:
+def _bill(record: ClusterRecord, own: list[Instance], doubt: str) -> Bill:
     cloud = record.cloud
     assert cloud
     running, stopped = ([each for each in own if each.state == state] for state in ("running", "stopped"))

@@ -12,8 +12,8 @@ from dlnb.workers.aws import regions, states, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.provider import Ec2
 from dlnb.workers.protocol.events import Emit, Stage, ignore
-from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import Cloud, Order, Place, Record
+from dlnb.workers.state import instance_list, job_archive
+from dlnb.workers.state.cluster_record import Cloud, ClusterRecord, Order, Place
 from dlnb.workers.state.instance_list import Instance
 
 Where = tuple[str | None, str]  # A profile and a region.
@@ -26,12 +26,12 @@ class Seen(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    record: Record
+    record: ClusterRecord
     remark: str  # "unknown", "from elsewhere", "only a group is left", or empty where its instances say it all.
     instances: dict[str, Instance]
 
 
-def survey(known: list[Record], profile: str | None, region: str | None, emit: Emit) -> list[Sighting]:
+def survey(known: list[ClusterRecord], profile: str | None, region: str | None, emit: Emit) -> list[Sighting]:
     """A cluster in a region that can't be asked is "unknown", and never left out.
 
     Of the clusters that have keys here, it terminates the stopped instances that are known to hold nothing, and
@@ -85,19 +85,19 @@ def _look(where: Where) -> Seen | Error:
         return error
 
 
-def _region_of(record: Record, seen: list[Seen]) -> Seen | None:
+def _region_of(record: ClusterRecord, seen: list[Seen]) -> Seen | None:
     cloud = record.cloud
     assert cloud
     return next((s for s in seen if (s.account.number, s.account.region) == (cloud.account, cloud.region)), None)
 
 
-def instances_of(record: Record, seen: list[Seen]) -> list[dict[str, Any]] | None:
+def instances_of(record: ClusterRecord, seen: list[Seen]) -> list[dict[str, Any]] | None:
     """None if its account and region were not seen."""
     there = _region_of(record, seen)
     return None if there is None else [each for each in there.instances if tags.of(each)[tags.CLUSTER] == record.id]
 
 
-def _sight(record: Record, seen: list[Seen], emit: Emit) -> Sighting | None:
+def _sight(record: ClusterRecord, seen: list[Seen], emit: Emit) -> Sighting | None:
     """None if nothing of it is left."""
     there, own = _region_of(record, seen), instances_of(record, seen)
     if there is None or own is None:
@@ -114,13 +114,13 @@ def _sight(record: Record, seen: list[Seen], emit: Emit) -> Sighting | None:
     if record.ready and over:
         with contextlib.suppress(Error):
             provider.terminate([], ignore)
-            archive.close(record)
+            job_archive.close(record)
             emit(Noted(f"{record.name} {tags.fate(own[0] if own else None)}. Its group and keys are removed."))
             return None
     return Sighting(record, "", states.observe(record, own))
 
 
-def from_tags(seen: Seen) -> list[Record]:
+def from_tags(seen: Seen) -> list[ClusterRecord]:
     """For clusters that have no record here. Tags can be edited, so none is trusted to be well formed."""
     members: dict[str, list[dict[str, Any]]] = {}
     for thing in [*filter(tags.lives, seen.instances), *seen.groups]:
@@ -137,7 +137,7 @@ def from_tags(seen: Seen) -> list[Record]:
         )
         places = [Place(each.get("PublicIpAddress", ""), each["InstanceId"]) for each in living]
         created = min((each["LaunchTime"].timestamp() for each in living), default=time.time())
-        found.append(Record(marks.get(tags.NAME, cluster), "ec2", places, cloud, cluster, created))
+        found.append(ClusterRecord(marks.get(tags.NAME, cluster), "ec2", places, cloud, cluster, created))
     return found
 
 

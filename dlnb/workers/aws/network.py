@@ -11,7 +11,7 @@ from typing import Any
 from dlnb.core.errors import BadValue, Error, Lost, Missing, Unusable
 from dlnb.workers.aws import tags
 from dlnb.workers.aws.account import Account, code_of
-from dlnb.workers.state.cluster_record import Order, Record
+from dlnb.workers.state.cluster_record import ClusterRecord, Order
 
 
 def subnets(account: Account, order: Order) -> list[dict[str, Any]]:
@@ -60,7 +60,7 @@ def own_address(toward: str | None = None) -> str:
         ) from None
 
 
-def group_for(account: Account, record: Record, vpc: str) -> dict[str, Any]:
+def group_for(account: Account, record: ClusterRecord, vpc: str) -> dict[str, Any]:
     if found := tags.groups(account, record.id):
         return found[0]
     marks = tags.listed({tags.CLUSTER: record.id, tags.NAME: record.name})

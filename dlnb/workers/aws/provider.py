@@ -18,7 +18,7 @@ from dlnb.workers.protocol.events import Emit, Stage, ignore
 from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.provider import Provider
 from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import Cloud, Record
+from dlnb.workers.state.cluster_record import Cloud, ClusterRecord
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport.parallel import Round, pauses
 from dlnb.workers.transport.worker import Worker
@@ -27,7 +27,7 @@ PATIENCE = 1200.0  # Seconds for instances to end.
 _PASSING = ("DependencyViolation", "InvalidInstanceID.NotFound", "InvalidGroup.NotFound")
 
 
-def account_of(record: Record) -> Account:
+def account_of(record: ClusterRecord) -> Account:
     """In another account the cluster would seem to be gone, while it bills."""
     assert record.cloud
     account = Account(record.cloud.profile, record.cloud.region)
@@ -42,7 +42,7 @@ def _is_off(worker: Worker) -> bool:
 
 
 class Ec2(Provider):
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ClusterRecord) -> None:
         super().__init__(record)
         self._asking = threading.Lock()
         self._asked, self._mended = -60.0, False

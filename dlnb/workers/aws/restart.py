@@ -16,7 +16,7 @@ from dlnb.workers.aws import states, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.protocol.events import Emit, Moved, Stage
 from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.transport.parallel import Round, pauses
 from dlnb.workers.transport.worker import Worker
 
@@ -29,7 +29,9 @@ echo $((now + {states.FETCH_TIME})) > .fetch-until && mv -f .fetch-until fetch-u
 """
 
 
-def start(record: Record, account: Account, workers: Sequence[Worker], admit: Callable[[], Any], emit: Emit) -> None:
+def start(
+    record: ClusterRecord, account: Account, workers: Sequence[Worker], admit: Callable[[], Any], emit: Emit
+) -> None:
     """Returns when all of `workers` answer. Some may be running already. `admit` opens SSH to this machine."""
     names = [worker.place.instance for worker in workers]
     _check_guards(record, workers)
@@ -53,7 +55,7 @@ def start(record: Record, account: Account, workers: Sequence[Worker], admit: Ca
         emit(Noted(f"{started}. Such a worker runs no work, and stops again if anything is left on it."))
 
 
-def _check_guards(record: Record, workers: Sequence[Worker]) -> None:
+def _check_guards(record: ClusterRecord, workers: Sequence[Worker]) -> None:
     assert record.cloud
     known, deadline = instance_list.read(record), record.cloud.deadline
     for worker in workers:
@@ -66,7 +68,7 @@ def _check_guards(record: Record, workers: Sequence[Worker]) -> None:
 
 
 def _await(
-    record: Record, account: Account, names: list[str], is_there: Callable[[dict[str, Any]], bool], emit: Emit
+    record: ClusterRecord, account: Account, names: list[str], is_there: Callable[[dict[str, Any]], bool], emit: Emit
 ) -> list[dict[str, Any]]:
     """The descriptions of those that have not ended, once each `is_there`."""
     for pause in pauses(PATIENCE):
@@ -80,7 +82,7 @@ def _await(
     raise TimedOut(f"After {PATIENCE / 60:g} minutes, AWS is still stopping or starting {record.name}. Try again.")
 
 
-def _start(record: Record, account: Account, described: dict[str, Any]) -> None:
+def _start(record: ClusterRecord, account: Account, described: dict[str, Any]) -> None:
     name = described["InstanceId"]
     # One that was stopped from outside dlnb may be set to terminate, and its guard would then delete the results.
     with instance_list.changing(record) as known:
@@ -96,7 +98,7 @@ def _start(record: Record, account: Account, described: dict[str, Any]) -> None:
         states.note_start(known[name])
 
 
-def _await_addresses(record: Record, account: Account, names: list[str], emit: Emit) -> None:
+def _await_addresses(record: ClusterRecord, account: Account, names: list[str], emit: Emit) -> None:
     assert record.cloud
     private, began = record.cloud.order.private, time.monotonic()
 
@@ -111,7 +113,7 @@ def _await_addresses(record: Record, account: Account, names: list[str], emit: E
     _await(record, account, names, has_started, emit)
 
 
-def _no_capacity(record: Record, described: dict[str, Any]) -> Unusable:
+def _no_capacity(record: ClusterRecord, described: dict[str, Any]) -> Unusable:
     assert record.cloud
     name, zone = described["InstanceId"], described["Placement"]["AvailabilityZone"]
     small = "m6g.large" if described.get("Architecture") == "arm64" else "m5.large"

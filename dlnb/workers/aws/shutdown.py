@@ -21,7 +21,7 @@ from dlnb.workers.install import worker_setup
 from dlnb.workers.protocol.events import Emit
 from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport.parallel import Round
 from dlnb.workers.transport.worker import Worker
@@ -34,7 +34,7 @@ _waiting: weakref.WeakSet["Shutdown"] = weakref.WeakSet()
 
 
 class Shutdown:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ClusterRecord) -> None:
         assert record.cloud
         self._record, self._cloud = record, record.cloud
         self._refusal, self._refused_at, self._said = "", -math.inf, ""

@@ -10,13 +10,13 @@ from typing import Any
 from dlnb.workers.aws import tags
 from dlnb.workers.aws.account import Account
 from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
 
 FETCH_TIME = 600  # Seconds for which a stopped instance runs when it is started again.
 
 
-def observe(record: Record, found: list[dict[str, Any]]) -> defaultdict[str, Instance]:
+def observe(record: ClusterRecord, found: list[dict[str, Any]]) -> defaultdict[str, Instance]:
     """`found` is AWS's description of the cluster's instances."""
     described = {each["InstanceId"]: each for each in found}
     with instance_list.changing(record) as known:
@@ -28,7 +28,7 @@ def observe(record: Record, found: list[dict[str, Any]]) -> defaultdict[str, Ins
     return known
 
 
-def _update(instance: Instance, described: dict[str, Any] | None, record: Record) -> None:
+def _update(instance: Instance, described: dict[str, Any] | None, record: ClusterRecord) -> None:
     state = tags.state(described)
     if described:
         marks = tags.of(described)
@@ -53,7 +53,7 @@ def _end_of(described: dict[str, Any] | None) -> float | None:
     return None
 
 
-def _follow_addresses(record: Record, described: dict[str, dict[str, Any]]) -> None:
+def _follow_addresses(record: ClusterRecord, described: dict[str, dict[str, Any]]) -> None:
     """An instance gets a new public address each time that it starts."""
     assert record.cloud
     private = record.cloud.order.private
@@ -71,7 +71,7 @@ def set_shutdown(account: Account, instance: str, behavior: str) -> None:
     account.call("ec2", "ModifyInstanceAttribute", InstanceId=instance, Attribute=attribute, Value=behavior)
 
 
-def terminate_empty(record: Record, account: Account, found: list[dict[str, Any]]) -> list[str]:
+def terminate_empty(record: ClusterRecord, account: Account, found: list[dict[str, Any]]) -> list[str]:
     """Terminates the instances of `found` that are stopped and known to hold nothing, and returns their ids."""
     stopped = [each["InstanceId"] for each in found if tags.state(each) == "stopped"]
     if not stopped:

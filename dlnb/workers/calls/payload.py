@@ -13,14 +13,14 @@ from typing import Any
 from dlnb.core.errors import BadType
 from dlnb.workers.agent.cells import run_cell
 from dlnb.workers.calls import local_modules
-from dlnb.workers.calls.module_state.changes import Carrying, Tracker
+from dlnb.workers.calls.module_state.changes import Tracker, WithModuleChanges
 from dlnb.workers.protocol import file_stream, pickling
 from dlnb.workers.transport.connection import Connection
 from dlnb.workers.transport.worker import Worker
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     entries: list[file_stream.Entry]
     modules: list[local_modules.Module] = field(default_factory=list)
 
@@ -39,23 +39,23 @@ def pack(
     folder: Path,
     imports: Iterable[str] = (),
     tracker: Tracker | None = None,
-) -> Parcel:
+) -> Payload:
     """With a `tracker`, it is for processes that stay, and keep what earlier parcels gave them."""
     work = folder / "work.pkl"
     try:
-        pickler = pickling.dump(Carrying((function, args)), work)
+        pickler = pickling.dump(WithModuleChanges((function, args)), work)
     except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
         culprit = _culprit(function, args, work)
         raise BadType(f"{culprit} can't be sent to the workers: {error}. Make it there instead.") from None
     cell = compile(args[1], args[0], "exec") if function is run_cell else None  # A remote cell goes as text.
     tracker = tracker or Tracker(training=False)
     if changes := tracker.changes(pickler, lambda value: pickling.dump(value, Path(os.devnull)), cell):
-        pickler = pickling.dump(Carrying((function, args), changes), work)
+        pickler = pickling.dump(WithModuleChanges((function, args), changes), work)
     names, lines = needs(pickler.modules.union(imports), pickler.codes)
     modules = local_modules.local_modules(names)
     about = {"modules": {module.name: module.digest for module in modules}, "sources": lines}
     (folder / "about.json").write_text(json.dumps(about))
-    return Parcel(file_stream.survey(folder), modules)
+    return Payload(file_stream.survey(folder), modules)
 
 
 def needs(modules: set[str], codes: Sequence[CodeType]) -> tuple[set[str], dict[str, str]]:

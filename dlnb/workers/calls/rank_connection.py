@@ -18,7 +18,7 @@ from dlnb.workers.transport.worker import Worker
 SILENCE = 11.0  # Seconds. A keeper beats every second, and is quicker than this to name a frozen process.
 
 
-class Line:
+class RankConnection:
     def __init__(self, end: socket.socket, title: str, close: Callable[[], Any], worker: Worker | None = None) -> None:
         self.title, self.worker = title, worker
         self.lost = self.warned = ""
@@ -36,7 +36,7 @@ class Line:
         end.settimeout(SILENCE)
 
     @classmethod
-    def here(cls, title: str = "", *home: Path) -> "Line":
+    def here(cls, title: str = "", *home: Path) -> "RankConnection":
         command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("keeper", *home)]
         link = Connection(command, title or "This machine")
 
@@ -52,7 +52,7 @@ class Line:
         return line
 
     @classmethod
-    def to(cls, worker: Worker) -> "Line":
+    def to(cls, worker: Worker) -> "RankConnection":
         link = worker.run_agent("keeper")
         line = cls(link.socket, worker.title, link.close, worker)
         line.link = link

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from dlnb.core.errors import Lost
 from dlnb.core.events import Emit, Noted, Printed
 from dlnb.workers.calls import local_modules
-from dlnb.workers.calls.payload import Parcel
-from dlnb.workers.calls.rank_connection import SILENCE, Line
+from dlnb.workers.calls.payload import Payload
+from dlnb.workers.calls.rank_connection import SILENCE, RankConnection
 from dlnb.workers.protocol.wire import parts
 from dlnb.workers.transport import ssh_command
 from dlnb.workers.transport.parallel import Round
@@ -25,7 +25,7 @@ from dlnb.workers.transport.worker import Worker
 _GATHERING = 600.0  # Seconds that a job waits for its other workers.
 
 
-class Gone(Lost):
+class RanksLost(Lost):
     def __init__(self, text: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(text)
         self.ranks = frozenset(ranks)
@@ -37,10 +37,10 @@ class Answer(NamedTuple):
     body: bytearray
 
 
-class Crew:
-    def __init__(self, lines: Sequence[Line], emit: Emit) -> None:
+class RankProcesses:
+    def __init__(self, lines: Sequence[RankConnection], emit: Emit) -> None:
         self.lines, self.emit = list(lines), emit
-        self.posts: list[Line] = []  # By rank.
+        self.posts: list[RankConnection] = []  # By rank.
         self.on_beat: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
         self._inbox: SimpleQueue[Answer | None] = SimpleQueue()
@@ -55,16 +55,16 @@ class Crew:
             thread.start()
 
     @classmethod
-    def here(cls, emit: Emit) -> "Crew":
+    def here(cls, emit: Emit) -> "RankProcesses":
         ssh_command.require()
-        return cls([Line.here()], emit)
+        return cls([RankConnection.here()], emit)
 
     @classmethod
-    def on(cls, workers: Sequence[Worker], emit: Emit) -> "Crew":
+    def on(cls, workers: Sequence[Worker], emit: Emit) -> "RankProcesses":
         """Without those that have ended for good, as a spot instance may have."""
-        opened: list[Line] = []
+        opened: list[RankConnection] = []
         try:
-            outcomes = Round(workers).each(lambda worker: opened.append(Line.to(worker)))
+            outcomes = Round(workers).each(lambda worker: opened.append(RankConnection.to(worker)))
             for worker, outcome in zip(workers, outcomes, strict=True):
                 if outcome and not (worker.gone and opened):
                     raise outcome
@@ -77,9 +77,9 @@ class Crew:
         return cls(sorted(opened, key=lambda line: line.worker.index if line.worker else 0), emit)
 
     @classmethod
-    def gathered(cls, home: Path, token: str, emit: Emit) -> "Crew":
+    def gathered(cls, home: Path, token: str, emit: Emit) -> "RankProcesses":
         """In a job's process on worker 0, which the other workers' keepers join."""
-        lines, address = {0: Line.here("Worker 0", home)}, os.environ["MASTER_ADDR"]
+        lines, address = {0: RankConnection.here("Worker 0", home)}, os.environ["MASTER_ADDR"]
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.create_server((address, int(os.environ["MASTER_PORT"])), family=family) as server:
             server.settimeout(_GATHERING)
@@ -93,12 +93,12 @@ class Crew:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     said = b"".join(end.recv(1) for _ in range(len(token) + 4))
                     if hmac.compare_digest(said[:-4], token.encode()):
-                        lines[int(said[-4:])] = Line(end, f"Worker {int(said[-4:])} ({peer})", end.close)
+                        lines[int(said[-4:])] = RankConnection(end, f"Worker {int(said[-4:])} ({peer})", end.close)
                         continue
                 end.close()
         return cls([lines[index] for index in sorted(lines)], emit)
 
-    def start(self, module: str, posts: Sequence[Line]) -> None:
+    def start(self, module: str, posts: Sequence[RankConnection]) -> None:
         """A process on each of `posts` calls `module.serve(member)`. Those of an earlier start are ended."""
         self._turn += 1
         self.posts, self._lost = list(posts), {}
@@ -115,7 +115,7 @@ class Crew:
         modules = local_modules.local_modules(names) if workers else []
         for worker in workers if modules else ():
             with worker.talk() as link:
-                Parcel([], modules).send_modules(worker, link)
+                Payload([], modules).send_modules(worker, link)
         return {module.name: module.digest for module in modules}
 
     def send(self, rank: int, ticket: int, body: bytes) -> None:
@@ -135,7 +135,7 @@ class Crew:
     def check(self) -> None:
         lost = {rank: line.lost for rank, line in enumerate(self.posts) if line.lost} | self._lost
         if lost:
-            raise Gone(" ".join(dict.fromkeys(lost.values())), lost)
+            raise RanksLost(" ".join(dict.fromkeys(lost.values())), lost)
 
     def close(self) -> None:
         if self._closing:
@@ -153,14 +153,14 @@ class Crew:
             thread.join()
         self.on_close()
 
-    def _write(self, line: Line) -> None:
+    def _write(self, line: RankConnection) -> None:
         with contextlib.suppress(OSError):
             while item := line.outbox.get():
                 for more, part in parts(item[1]):
                     line.wire.send(item[0] | {"more": more}, part)
                 del item, part
 
-    def _read(self, line: Line) -> None:
+    def _read(self, line: RankConnection) -> None:
         turn, partial = 0, dict[int, bytearray]()
         try:
             while True:
@@ -184,7 +184,7 @@ class Crew:
             line.sever()
             self._inbox.put(None)
 
-    def _note(self, line: Line, message: dict[str, Any], current: bool) -> None:
+    def _note(self, line: RankConnection, message: dict[str, Any], current: bool) -> None:
         if "printed" in message:
             self.emit(Printed(message["printed"]))
         elif "lost" in message and current:

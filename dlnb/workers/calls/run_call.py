@@ -10,7 +10,7 @@ from dlnb.core.broadcast import publish
 from dlnb.core.errors import Error, Lost
 from dlnb.core.events import Noted, Use, Used
 from dlnb.workers.calls import remote_errors
-from dlnb.workers.calls.payload import Parcel
+from dlnb.workers.calls.payload import Payload
 from dlnb.workers.calls.rank_layout import Layout
 from dlnb.workers.protocol import file_stream, pickling
 from dlnb.workers.protocol.events import Emit, Printed
@@ -21,7 +21,7 @@ from dlnb.workers.transport.worker import Worker
 
 
 class Call:
-    def __init__(self, workers: Sequence[Worker], layout: Layout, parcel: Parcel, results: Path, emit: Emit) -> None:
+    def __init__(self, workers: Sequence[Worker], layout: Layout, parcel: Payload, results: Path, emit: Emit) -> None:
         self._layout, self._parcel, self._results = layout, parcel, results
         self._round = Round(workers, emit, awake=True)
         self._lock = threading.Lock()

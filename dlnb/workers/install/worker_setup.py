@@ -20,7 +20,7 @@ from dlnb.workers.install import requirements
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.events import Emit, Logged, Stage, ignore
 from dlnb.workers.protocol.hide_secrets import Mask, without_logins
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.transport.parallel import Round
 from dlnb.workers.transport.worker import Worker
 
@@ -125,7 +125,7 @@ def _bootstrap(worker: Worker, wishes: Wishes | None, say: Any) -> dict[str, str
         link.close()
 
 
-def _settings(record: Record, index: int, wishes: Wishes | None) -> dict[str, Any]:
+def _settings(record: ClusterRecord, index: int, wishes: Wishes | None) -> dict[str, Any]:
     cloud, local = record.cloud, record.provider == "local"
     asked = os.environ.get("DLNB_METADATA_URL", "http://169.254.169.254")
     return {

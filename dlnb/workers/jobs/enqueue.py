@@ -30,7 +30,7 @@ _UNSIGNED: dict[str, Any] = {"inputs": {}, "outputs": {}, "expires": None}
 
 
 @dataclass(frozen=True)
-class Led:
+class DetachedSpec:
     """A job that is worker 0's: it alone has the files, the inputs and the outputs, and its outcome is the job's."""
 
     title: str
@@ -47,7 +47,7 @@ class Request:
     outputs: Any = None
     retries: int = 0
     per_gpu: bool = False
-    led: Led | None = None
+    led: DetachedSpec | None = None
 
 
 def submit(workers: Sequence[Worker], provider: Provider, request: Request, emit: Emit) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.workers.calls import local_modules, payload
-from dlnb.workers.calls.payload import Parcel
+from dlnb.workers.calls.payload import Payload
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.file_stream import is_s3
 from dlnb.workers.transport.transfers import text_of
@@ -23,7 +23,7 @@ _LEFT_OUT = (".git", ".hg", ".ipynb_checkpoints", "__pycache__", "node_modules")
 @dataclass
 class Work:
     title: str
-    parcel: Parcel
+    parcel: Payload
     script: list[str] = field(default_factory=list)  # With its arguments. Empty for a function.
     files: list[file_stream.Entry] = field(default_factory=list)  # For the job's working folder.
     requirements: Path | None = None  # A project's own.
@@ -48,7 +48,7 @@ def work_of(given: Any, args: Sequence[Any], scratch: Path) -> Work:
     if path.suffix not in (".py", ".sh"):
         raise BadValue(f"A script ends in .py or .sh; got {path.name}.")
     modules = local_modules.local_modules(local_modules.imported_by_text(path.read_bytes()), path.resolve().parent)
-    return Work(path.name, Parcel(empty, modules), [path.name, *words], file_stream.survey(path, path.name))
+    return Work(path.name, Payload(empty, modules), [path.name, *words], file_stream.survey(path, path.name))
 
 
 def _project(folder: Path, words: list[str], empty: list[file_stream.Entry]) -> Work:
@@ -67,7 +67,9 @@ def _project(folder: Path, words: list[str], empty: list[file_stream.Entry]) -> 
     if str(PurePosixPath(words[0])) not in {entry.name for entry in files}:
         raise Missing(f"{folder} has no {words[0]}, or git ignores it.")
     listed = folder / "requirements.txt"
-    return Work(f"{folder.resolve().name}/{words[0]}", Parcel(empty), words, files, listed if listed.exists() else None)
+    return Work(
+        f"{folder.resolve().name}/{words[0]}", Payload(empty), words, files, listed if listed.exists() else None
+    )
 
 
 def _ignored(folder: Path) -> set[Path]:

@@ -13,12 +13,12 @@ from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.events import Emit
 from dlnb.workers.protocol.file_stream import is_s3
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 
 _LONGEST = 7 * 86400  # Seconds that S3 lets a signature last.
 
 
-def sign(record: Record, inputs: dict[str, str], outputs: dict[str, str], emit: Emit) -> list[dict[str, Any]]:
+def sign(record: ClusterRecord, inputs: dict[str, str], outputs: dict[str, str], emit: Emit) -> list[dict[str, Any]]:
     """For each worker, its inputs and outputs in S3, and when its access `expires`."""
     cloud = record.cloud
     inputs, outputs = ({name: url for name, url in each.items() if is_s3(url)} for each in (inputs, outputs))
@@ -43,10 +43,10 @@ def sign(record: Record, inputs: dict[str, str], outputs: dict[str, str], emit: 
     ]
 
 
-class Shelf:
+class S3Folder:
     """A folder in S3, by the login that launched the cluster, or else the default one."""
 
-    def __init__(self, url: str, record: Record | None) -> None:
+    def __init__(self, url: str, record: ClusterRecord | None) -> None:
         cloud = record and record.cloud
         self._account = Account(cloud.profile, cloud.region) if cloud else Account(None, None)
         self._url, (self._bucket, _, self._key) = url, url.removeprefix("s3://").partition("/")
@@ -77,7 +77,7 @@ def _for_worker(url: str, index: int) -> str:
     return file_stream.for_worker(url if "/" in url[5:] else f"{url}/{url[5:]}", index)
 
 
-def _expiry(account: Account, record: Record, emit: Emit) -> float:
+def _expiry(account: Account, record: ClusterRecord, emit: Emit) -> float:
     """A presigned address lasts no longer than the credentials that signed it."""
     credentials, expires = account.credentials(), time.time() + _LONGEST
     cause = "S3 lets a presigned address last 7 days"

@@ -13,13 +13,13 @@ from dlnb.workers.install import worker_setup
 from dlnb.workers.install.worker_setup import Wishes
 from dlnb.workers.protocol.events import Emit, Moved, Stage
 from dlnb.workers.state import cluster_record
-from dlnb.workers.state.cluster_record import Place, Record
+from dlnb.workers.state.cluster_record import ClusterRecord, Place
 from dlnb.workers.transport.parallel import Round
 
 
 def on_hosts(name: str, provider: str, hosts: list[str], wishes: Wishes, emit: Emit) -> Cluster:
     with alone_with(name, emit):
-        record = cluster_record.named(name) or Record(name, provider, [Place(host) for host in hosts])
+        record = cluster_record.named(name) or ClusterRecord(name, provider, [Place(host) for host in hosts])
         if (record.provider, [place.host for place in record.places]) != (provider, hosts):
             raise taken(record, "other workers")
         record.save()
@@ -46,7 +46,7 @@ def _acquired(lock: filelock.BaseFileLock) -> bool:
     return False
 
 
-def taken(record: Record, difference: str) -> AlreadyExists:
+def taken(record: ClusterRecord, difference: str) -> AlreadyExists:
     return AlreadyExists(f"A cluster named {record.name} is up, with {difference}. Terminate it, or give a `name`.")
 
 

@@ -22,7 +22,7 @@ from dlnb.workers.install.worker_setup import Wishes
 from dlnb.workers.launch import any_cluster, ec2_wait
 from dlnb.workers.protocol.events import Emit, Stage
 from dlnb.workers.state import cluster_record, instance_list
-from dlnb.workers.state.cluster_record import Cloud, Record
+from dlnb.workers.state.cluster_record import Cloud, ClusterRecord
 
 _ELSEWHERE = ("InsufficientInstanceCapacity", "Unsupported", "InsufficientFreeAddressesInSubnet", "SpotMaxPriceTooLow")
 _IN_DOUBT = 300.0  # Seconds for which an instance that was launched may not show in a listing.
@@ -52,7 +52,7 @@ def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
                 emit(Noted(f"{other.name} may be up as well, and billing. `%ec2 list` shows all.", warning=True))
         emit(Noted(_cost(quote, request)))
         regions.remember(account)
-        cluster = cluster_of(Record(request.name, "ec2", cloud=cloud))
+        cluster = cluster_of(ClusterRecord(request.name, "ec2", cloud=cloud))
 
         def start() -> None:
             _run(cluster._record, cloud, account, outlook, quote, address, emit)
@@ -61,7 +61,7 @@ def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
         return any_cluster.complete(cluster, wishes, emit, start)
 
 
-def _may_be_stopped(record: Record) -> bool:
+def _may_be_stopped(record: ClusterRecord) -> bool:
     with contextlib.suppress(Error):
         return any(
             each.state != "ended" and each.on_shutdown != "terminate" for each in instance_list.read(record).values()
@@ -77,7 +77,7 @@ def _cost(quote: Quote, request: Request) -> str:
     return f"Cost: {format_dollars(quote.hourly)} an hour, and {most}, without {quote.without}.{disk}"
 
 
-def _take_up(record: Record, request: Request, account: Account, emit: Emit) -> Cluster | None:
+def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Emit) -> Cluster | None:
     """The cluster that has this name, or None once what was left of it is removed."""
     cloud = record.cloud
     if cloud is None:
@@ -149,7 +149,7 @@ class _NoRoom(Exception):
 
 
 def _run(
-    record: Record, cloud: Cloud, account: Account, outlook: Outlook, quote: Quote, address: str, emit: Emit
+    record: ClusterRecord, cloud: Cloud, account: Account, outlook: Outlook, quote: Quote, address: str, emit: Emit
 ) -> None:
     record.created = time.time()
     cloud.deadline = round(record.created + cloud.max_time)
@@ -174,7 +174,7 @@ def _run(
     raise Unusable(f"AWS has no room for {cloud.order.count} {cloud.order.type} in {zones}. {fix}")
 
 
-def _send(record: Record, cloud: Cloud, account: Account) -> None:
+def _send(record: ClusterRecord, cloud: Cloud, account: Account) -> None:
     parameters: dict[str, Any] = (cloud.attempt or {}) | {"UserData": (record.folder / "user-data").read_text("utf-8")}
     for pause in (1, 2, 4, 8, 0):
         try:

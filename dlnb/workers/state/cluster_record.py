@@ -71,7 +71,7 @@ class Place:
 
 
 @dataclass
-class Record:
+class ClusterRecord:
     name: str
     provider: str  # "local", "ssh" or "ec2"
     places: list[Place] = field(default_factory=list)
@@ -125,17 +125,17 @@ def root() -> Path:
     return state_folder() / "clusters"
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> ClusterRecord:
     body = files.read_document(path, _KIND, _VERSION)
     try:
         cloud = body["cloud"] and Cloud(**body["cloud"] | {"order": Order(**body["cloud"]["order"])})
         parts = {"cloud": cloud, "places": [Place(**each) for each in body["places"]]}
-        return Record(**{name: parts.get(name, body[name]) for name in Record.__dataclass_fields__})
+        return ClusterRecord(**{name: parts.get(name, body[name]) for name in ClusterRecord.__dataclass_fields__})
     except (KeyError, TypeError) as error:
         raise BadValue(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def every(strict: bool = False) -> list[Record]:
+def every(strict: bool = False) -> list[ClusterRecord]:
     """If not `strict`, one that can't be read is warned of and left out."""
     found = []
     for path in root().glob("*/cluster.json"):
@@ -150,7 +150,7 @@ def every(strict: bool = False) -> list[Record]:
     return sorted(found, key=lambda record: record.created)
 
 
-def named(name: str, strict: bool = False) -> Record | None:
+def named(name: str, strict: bool = False) -> ClusterRecord | None:
     return next((record for record in every(strict) if name in (record.name, record.id)), None)
 
 

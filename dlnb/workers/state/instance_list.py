@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dlnb.core import files
 from dlnb.core.errors import BadValue
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 
 _KIND, _VERSION = "dlnb instance list", 1
 
@@ -29,7 +29,7 @@ class Instance:
     ran: float = 0.0  # Seconds, before `since`.
     since: float | None = None  # When it was last started again.
 
-    def seconds(self, record: Record, until: float | None = None) -> float:
+    def seconds(self, record: ClusterRecord, until: float | None = None) -> float:
         """How long it has run at most."""
         assert record.cloud
         if self.state != "running":
@@ -44,7 +44,7 @@ def monthly(stopped: Sequence[Instance]) -> float | None:
     return sum(prices) if len(prices) == len(stopped) else None
 
 
-def read(record: Record) -> defaultdict[str, Instance]:
+def read(record: ClusterRecord) -> defaultdict[str, Instance]:
     """By instance id."""
     path = record.folder / "instances.json"
     try:
@@ -57,7 +57,7 @@ def read(record: Record) -> defaultdict[str, Instance]:
 
 
 @contextlib.contextmanager
-def changing(record: Record) -> Iterator[defaultdict[str, Instance]]:
+def changing(record: ClusterRecord) -> Iterator[defaultdict[str, Instance]]:
     """Saves what the block changes. For a cluster that has no record here, nothing is saved."""
     with _locked(record.folder / "instances.lock", shared=False, wait=True) as is_kept:
         known = read(record)
@@ -71,12 +71,12 @@ def changing(record: Record) -> Iterator[defaultdict[str, Instance]]:
                 files.flush(record.folder)
 
 
-def at_work(record: Record) -> contextlib.AbstractContextManager[bool]:
+def at_work(record: ClusterRecord) -> contextlib.AbstractContextManager[bool]:
     """Held by every kernel that is giving the workers work. It ends with its process."""
     return _locked(record.folder / "work.lock", shared=True, wait=True)
 
 
-def between_work(record: Record) -> contextlib.AbstractContextManager[bool]:
+def between_work(record: ClusterRecord) -> contextlib.AbstractContextManager[bool]:
     """Yields False if a kernel is `at_work`. Otherwise none can begin until the block has ended."""
     return _locked(record.folder / "work.lock", shared=False, wait=False)
 

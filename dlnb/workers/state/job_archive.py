@@ -13,7 +13,7 @@ import filelock
 from dlnb.core import files
 from dlnb.core.errors import Error, Notice
 from dlnb.core.home import state_folder
-from dlnb.workers.state.cluster_record import Place, Record
+from dlnb.workers.state.cluster_record import ClusterRecord, Place
 
 _CLUSTER, _JOB, _VERSION = "dlnb archived cluster", "dlnb archived job", 1
 _UNFETCHED: dict[str, Any] = {
@@ -31,14 +31,14 @@ def root() -> Path:
     return state_folder() / "jobs"
 
 
-def folder_of(record: Record) -> Path:
+def folder_of(record: ClusterRecord) -> Path:
     return root() / record.id
 
 
 class Entry:
     """One job on one worker."""
 
-    def __init__(self, record: Record, number: int, worker: int) -> None:
+    def __init__(self, record: ClusterRecord, number: int, worker: int) -> None:
         self._record = record
         self.folder = folder_of(record) / str(number) / str(worker)
 
@@ -62,13 +62,13 @@ class Entry:
         self.folder.mkdir(parents=True, exist_ok=True)
 
 
-def numbers(record: Record) -> list[int]:
+def numbers(record: ClusterRecord) -> list[int]:
     """Of the jobs that were fetched after their end."""
     found = {(int(path.parts[-3]), int(path.parts[-2])) for path in folder_of(record).glob("*/*/job.json")}
     return sorted({number for number, worker in found if Entry(record, number, worker).read()["ended"]})
 
 
-def close(record: Record) -> None:
+def close(record: ClusterRecord) -> None:
     """Removes an ended cluster's record. Unfetched jobs are kept as lost, or an earlier one would pass for the last."""
     for number in record.marked_jobs() if numbers(record) else ():
         for entry in (Entry(record, number, worker) for worker in range(len(record.places))):
@@ -77,17 +77,19 @@ def close(record: Record) -> None:
     record.remove()
 
 
-def named(name: str) -> Record | None:
+def named(name: str) -> ClusterRecord | None:
     """The latest cluster with this name or id of which a job is kept. Its workers can't be reached."""
     for about in sorted(_clusters(), key=lambda about: -about["created"]):
         places = [Place() for _ in range(about["count"])]
-        record = Record(about["name"], about["provider"], places, id=about["id"], created=about["created"], ready=True)
+        record = ClusterRecord(
+            about["name"], about["provider"], places, id=about["id"], created=about["created"], ready=True
+        )
         if name in (record.name, record.id) and numbers(record):
             return record
     return None
 
 
-def add_rescued(record: Record, folder: Path) -> None:
+def add_rescued(record: ClusterRecord, folder: Path) -> None:
     path = folder_of(record) / "cluster.json"
     earlier = files.read_document(path, _CLUSTER, _VERSION)["rescued"] if path.exists() else []
     _describe(record, list(dict.fromkeys([*earlier, str(folder)])))
@@ -109,7 +111,7 @@ def _clusters() -> list[dict[str, Any]]:
     return found
 
 
-def _describe(record: Record, rescued: list[str]) -> None:
+def _describe(record: ClusterRecord, rescued: list[str]) -> None:
     root().mkdir(mode=0o700, parents=True, exist_ok=True)
     folder_of(record).mkdir(exist_ok=True)
     about = {name: getattr(record, name) for name in ("name", "id", "provider", "created")}

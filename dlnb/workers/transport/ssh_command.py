@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import BadValue, NotInstalled, Unusable
-from dlnb.workers.state.cluster_record import Record
+from dlnb.workers.state.cluster_record import ClusterRecord
 
 _HOST = re.compile(r"(?:(?P<user>\w[\w.@+-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<six>[\w:.%]+)\])(?::(?P<port>\d{1,5}))?")
 _ALWAYS = {
@@ -39,7 +39,7 @@ def check(host: object) -> str:
     return host
 
 
-def command(record: Record, index: int, words: Sequence[str]) -> list[str]:
+def command(record: ClusterRecord, index: int, words: Sequence[str]) -> list[str]:
     place = record.places[index]
     if record.provider == "local":
         return list(words)
@@ -62,7 +62,7 @@ def command(record: Record, index: int, words: Sequence[str]) -> list[str]:
     ]
 
 
-def _pinned(record: Record, instance: str) -> dict[str, str]:
+def _pinned(record: ClusterRecord, instance: str) -> dict[str, str]:
     """Only the key that we know for this instance is trusted, whoever has its address now."""
     return {
         "IdentityFile": _quoted(record.folder / "key"),
@@ -79,7 +79,7 @@ def _pinned(record: Record, instance: str) -> dict[str, str]:
     }
 
 
-def is_settled(record: Record, instance: str) -> bool:
+def is_settled(record: ClusterRecord, instance: str) -> bool:
     """Its own host key has replaced the one that user data gave it."""
     path = record.folder / f"{instance}.host"
     return path.exists() and " ecdsa-" in path.read_text()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlnb.core.errors import Lost
-from dlnb.workers.state.cluster_record import Place, Record
+from dlnb.workers.state.cluster_record import ClusterRecord, Place
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport import connection, ssh_command
 from dlnb.workers.transport.connection import Connection
@@ -16,7 +16,9 @@ _STALE = 20.0  # Seconds of rest, after which a connection is tried before it is
 
 
 class Worker:
-    def __init__(self, record: Record, index: int, diagnose: Callable[["Worker"], bool] = lambda worker: False) -> None:
+    def __init__(
+        self, record: ClusterRecord, index: int, diagnose: Callable[["Worker"], bool] = lambda worker: False
+    ) -> None:
         """`diagnose` is called when it can't be reached. It returns whether to try again, and may set `gone`.
 
         It is also called before each use of a stopped worker, which another kernel may have started.

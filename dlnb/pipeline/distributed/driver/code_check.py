@@ -11,38 +11,42 @@ from dlnb.core.events import Noted
 from dlnb.pipeline.common.compare_tensors import tolerance
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines import gradient_check
-from dlnb.pipeline.model.deterministic import steady
-from dlnb.pipeline.model.sandbox import untouched
-from dlnb.pipeline.optim.train_state import Learner
-from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.model.deterministic import without_dropout
+from dlnb.pipeline.model.sandbox import sandboxed
+from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import Guard, Stilled
+from dlnb.pipeline.rng.per_chunk import ConstantRandom, RngMode
 
 _ROWS = 4
 
 
 def confirm(
-    on_ranks: Callable[[Batch], float], learner: Learner, choice: Choice, batch: Batch, precision: torch.dtype | None
+    on_ranks: Callable[[Batch], float],
+    train_state: TrainState,
+    choice: ChosenPlan,
+    batch: Batch,
+    precision: torch.dtype | None,
 ) -> list[Noted]:
     """Compares the loss on a few rows. Where rounding might explain a difference, it only warns."""
-    if Guard.EXCLUSIVE in choice.survey.guards:  # It draws from generators that can't be stilled.
+    if RngMode.EXCLUSIVE in choice.behaviour.guards:  # It draws from generators that can't be stilled.
         return []
-    survey, on_cpu = choice.survey, set(choice.plan.devices) == {"cpu"}
-    part = batch if survey.unchunkable else batch.chunks(choice.plan.chunks, survey.least_rows)[0].spread(_ROWS)
+    behaviour, on_cpu = choice.behaviour, set(choice.plan.devices) == {"cpu"}
+    part = batch if behaviour.unchunkable else batch.chunks(choice.plan.chunks, behaviour.least_rows)[0].spread(_ROWS)
 
     def here() -> float:
-        with untouched(*learner.modules), torch.no_grad(), Stilled():
-            return float(gradient_check.plain_loss(learner, choice, part, precision))
+        with sandboxed(*train_state.modules), torch.no_grad(), ConstantRandom():
+            return float(gradient_check.plain_loss(train_state, choice, part, precision))
 
     # A GPU's fused dropout can't be stilled. Turning it off costs another trace.
-    with generators.using(generators.capture()), nullcontext() if on_cpu else steady(*learner.modules):
+    with generators.using(generators.capture()), nullcontext() if on_cpu else without_dropout(*train_state.modules):
         try:
             ours = here()
         except Exception:  # The loss may need the whole batch, or this machine lack the room.
             return []
-        with untouched(*learner.modules):
+        with sandboxed(*train_state.modules):
             theirs = on_ranks(part)
-        allowed = 10 * max(1e-6, tolerance(precision or learner.dtype, not on_cpu))
+        allowed = 10 * max(1e-6, tolerance(precision or train_state.dtype, not on_cpu))
         if not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=allowed, abs_tol=1e-6) or ours != here():
             return []
     text = (

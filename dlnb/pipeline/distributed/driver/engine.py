@@ -14,53 +14,53 @@ from dlnb.core.events import Validated
 from dlnb.pipeline.common.torch_internals import mark_stepped
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.distributed.driver import lazy_fetch
-from dlnb.pipeline.distributed.driver.layer_settings import Dials
-from dlnb.pipeline.distributed.driver.pack_stages import Dealer, Hand
+from dlnb.pipeline.distributed.driver.layer_settings import LayerSettings
+from dlnb.pipeline.distributed.driver.pack_stages import PackedStages, StagePacker
 from dlnb.pipeline.distributed.driver.ranks import Team
 from dlnb.pipeline.distributed.driver.weight_sync import KINDS, Mirror, settings_of
 from dlnb.pipeline.distributed.protocol import messages
 from dlnb.pipeline.distributed.protocol.messages import Order, Report, Seating
 from dlnb.pipeline.distributed.protocol.rescue_files import Bookmark
-from dlnb.pipeline.engines.base import Engine, Numerics, Outcome
-from dlnb.pipeline.optim.train_state import Learner
-from dlnb.pipeline.optim.update import Size, Updater
-from dlnb.pipeline.planning.planner import Choice
-from dlnb.pipeline.rng.per_chunk import Guard
+from dlnb.pipeline.engines.base import Engine, Numerics, StepResult
+from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.optim.update import GradientNorm, Updater
+from dlnb.pipeline.planning.planner import ChosenPlan
+from dlnb.pipeline.rng.per_chunk import RngMode
 from dlnb.pipeline.runtime.evaluate import marks, validating
-from dlnb.pipeline.runtime.forward_backward import Aim
+from dlnb.pipeline.runtime.forward_backward import LossTargets
 from dlnb.pipeline.split.export.traced_blocks import Program, TracedBlocks
-from dlnb.workers.calls.rank_processes import Gone
+from dlnb.workers.calls.rank_processes import RanksLost
 
 
-class Leaving(Gone):
+class Leaving(RanksLost):
     """Their machines are about to end, and the ranks can still be asked."""
 
 
 class DistributedEngine(Engine):
     def __init__(
         self,
-        learner: Learner,
-        choice: Choice,
+        train_state: TrainState,
+        choice: ChosenPlan,
         numerics: Numerics,
         team: Team,
         metrics: dict[str, Any],
         spill: Path | None = None,
     ) -> None:
-        super().__init__(learner, choice, numerics)
+        super().__init__(train_state, choice, numerics)
         self._team, self._metrics, self._spill = team, metrics, spill
-        self._updater = Updater(learner.optimizer, {}, numerics.clip, numerics.scale)
+        self._updater = Updater(train_state.optimizer, {}, numerics.clip, numerics.scale)
         self.bookmark: Callable[[dict[str, Any]], Bookmark | None] | None = None
         self.reseat(choice, 0)
 
-    def reseat(self, choice: Choice, step: int) -> None:
+    def reseat(self, choice: ChosenPlan, step: int) -> None:
         """For ranks that have nothing yet. They will get what the user's model and optimizer hold."""
         self._adopt(choice)
-        self._writers, self._team.in_use = choice.survey.writers, choice.plan.seats
-        self._mirror = Mirror(self._learner, self._team, self._spill)
-        self._dealer = Dealer(self._learner, choice, self._metrics, self._team, self._mirror)
+        self._writers, self._team.in_use = choice.behaviour.writers, choice.plan.seats
+        self._mirror = Mirror(self._train_state, self._team, self._spill)
+        self._dealer = StagePacker(self._train_state, choice, self._metrics, self._team, self._mirror)
         self._programs: list[Program] = []
-        self._hands: list[Hand] = []
-        self._dials = Dials(self._learner)  # As they were dealt.
+        self._hands: list[PackedStages] = []
+        self._layer_settings = LayerSettings(self._train_state)  # As they were dealt.
         self._doubtful = True  # The user's code may have changed what the ranks were dealt.
         self._due: tuple[float | None, int] | None = None  # An update that the ranks have yet to hear of.
         self._updated = False
@@ -76,7 +76,7 @@ class DistributedEngine(Engine):
         return not (self._mirror.torn or self._mirror.behind.intersection(KINDS))
 
     def try_to_fetch(self) -> None:
-        with suppress(Gone):
+        with suppress(RanksLost):
             self._pull()
 
     def outcome(self, step: int) -> str:
@@ -92,7 +92,7 @@ class DistributedEngine(Engine):
         self.step = self.mirrored = step
         self._enter(self._chunks(batch))
 
-    def gradients(self, batch: Batch, step: int, timed: bool) -> Outcome:
+    def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         self._send_update()
         if leaving := self._team.leaving():
             raise Leaving(" ".join(dict.fromkeys(leaving.values())), leaving)
@@ -102,14 +102,16 @@ class DistributedEngine(Engine):
         if not math.isfinite(loss):
             raise NotFinite(f"The loss is {loss} at step {step}.")
         sizes = [report.size for report in reports]
-        size = Size(math.hypot(*(each.norm for each in sizes)), next(filter(None, (s.broken for s in sizes)), None))
+        size = GradientNorm(
+            math.hypot(*(each.norm for each in sizes)), next(filter(None, (s.broken for s in sizes)), None)
+        )
         self._verdict = self._updater.judge(size, step), step
         if self._verdict[0] is None:
             self._commit()
-        return Outcome(loss, self._verdict[0] is not None, tuple(span for each in reports for span in each.spans))
+        return StepResult(loss, self._verdict[0] is not None, tuple(span for each in reports for span in each.spans))
 
     def update(self) -> None:
-        mark_stepped(self._learner.optimizer)
+        mark_stepped(self._train_state.optimizer)
         if self._numerics.scale:
             self._numerics.scale.succeeded()
         self._commit()
@@ -125,7 +127,7 @@ class DistributedEngine(Engine):
     def _send_update(self) -> None:
         if self._due:
             (factor, step), self._due = self._due, None
-            groups = list(map(settings_of, self._learner.optimizer.param_groups))
+            groups = list(map(settings_of, self._train_state.optimizer.param_groups))
             mark = self.bookmark and self._updated and self.bookmark(self._scale_state() | {"groups": groups})
             calls = {
                 rank: (
@@ -157,9 +159,13 @@ class DistributedEngine(Engine):
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        with lazy_fetch.on_call(self._learner.modules, lambda: self._pull(["values"])):
+        with lazy_fetch.on_call(self._train_state.modules, lambda: self._pull(["values"])):
             yield
-        self._doubtful = self._doubtful or Dials(self._learner).differ_from(self._dials) or self._dealer.is_outdated()
+        self._doubtful = (
+            self._doubtful
+            or LayerSettings(self._train_state).differ_from(self._layer_settings)
+            or self._dealer.is_outdated()
+        )
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
         plan = self._plan
@@ -188,7 +194,7 @@ class DistributedEngine(Engine):
     def whole(self, evaluating: bool) -> Iterator[None]:
         with super().whole(evaluating), self.editing():
             yield
-        self._learner.drop_gradients()
+        self._train_state.drop_gradients()
         self._mirror.behind.add("gradients")
 
     @contextmanager
@@ -198,7 +204,7 @@ class DistributedEngine(Engine):
             return
         self._send_update()
         self._doubtful = True
-        with lazy_fetch.lent(self._mirror, self._learner.optimizer, lambda kind: self._pull([kind])):
+        with lazy_fetch.lent(self._mirror, self._train_state.optimizer, lambda kind: self._pull([kind])):
             yield
 
     def loss_without_training(self, batch: Batch) -> float:
@@ -238,7 +244,7 @@ class DistributedEngine(Engine):
 
     def close(self, keep_gradients: bool = False) -> None:
         if not keep_gradients:
-            self._learner.drop_gradients()
+            self._train_state.drop_gradients()
         if not self._team.broken:
             self._pull()
 
@@ -289,7 +295,12 @@ class DistributedEngine(Engine):
             )
             dealt = {rank: hands[place % plan.lanes][:3] for place, rank in enumerate(plan.seats)}
             self._team.ask("arrange", {n: (seating, *dealt.get(n, (b"",) * 3)) for n in range(len(self._team))})
-        self._hands, self._programs, self._doubtful, self._dials = hands, programs, False, Dials(self._learner)
+        self._hands, self._programs, self._doubtful, self._layer_settings = (
+            hands,
+            programs,
+            False,
+            LayerSettings(self._train_state),
+        )
 
     def _backpropagate(self, batch: Batch, step: int, scale: float, **how: bool) -> tuple[float, list[Report]]:
         reports: list[Report] = []
@@ -302,9 +313,9 @@ class DistributedEngine(Engine):
 
     def _attempt(
         self, batch: Batch, chunks: list[Batch], weights: list[float] | None, step: int, scale: float, **how: bool
-    ) -> tuple[float, Aim, list[Report]]:
+    ) -> tuple[float, LossTargets, list[Report]]:
         key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in a trial before step 1"
-        aim, (inputs, programs) = Aim.of(self._objective, batch, chunks, weights), self._enter(chunks)
+        aim, (inputs, programs) = LossTargets.of(self._objective, batch, chunks, weights), self._enter(chunks)
         while True:
             order = Order(key, when, 0, 0, self._draws.guards, programs, None, b"", aim.whole, scale, **how)
             answers = self._team.ask(
@@ -313,6 +324,6 @@ class DistributedEngine(Engine):
             reports = [answers[rank] for rank in self._plan.seats]
             if not any(report.drew for report in reports):
                 return sum(report.loss for report in reports), aim, reports
-            if any(report.loss_guard is Guard.EXCLUSIVE for report in reports):
-                self._draws.guards[-1] = Guard.EXCLUSIVE
+            if any(report.loss_guard is RngMode.EXCLUSIVE for report in reports):
+                self._draws.guards[-1] = RngMode.EXCLUSIVE
             self._draws.distrust()

@@ -1,23 +1,23 @@
 """What user code turns during a run, and no checkpoint holds: layers' plain values, and which weights train."""
 
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 
 _PLAIN = frozenset([type(None), bool, int, float, str])
 
 
-class Dials:
+class LayerSettings:
     """As they are now."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._optimizer, self._groups = learner.optimizer, len(learner.optimizer.param_groups)
-        self._trained = {weight: weight.requires_grad for weight in learner.weights.values()}
+    def __init__(self, train_state: TrainState) -> None:
+        self._optimizer, self._groups = train_state.optimizer, len(train_state.optimizer.param_groups)
+        self._trained = {weight: weight.requires_grad for weight in train_state.weights.values()}
         self._values = {
             layer: {name: value for name, value in vars(layer).items() if type(value) in _PLAIN}
-            for module in learner.modules
+            for module in train_state.modules
             for layer in module.modules()
         }
 
-    def differ_from(self, other: "Dials") -> bool:
+    def differ_from(self, other: "LayerSettings") -> bool:
         return self._values != other._values or list(self._trained.values()) != list(other._trained.values())
 
     def restore(self) -> None:

@@ -18,17 +18,17 @@ from dlnb.pipeline.distributed.protocol.messages import Part, Traits
 from dlnb.pipeline.model.attributes import plain
 from dlnb.pipeline.model.batchnorm import batch_norms
 from dlnb.pipeline.optim import optimizer_cost
-from dlnb.pipeline.optim.train_state import Learner
-from dlnb.pipeline.planning.planner import Choice
+from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.plans.plan import ranges
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.split.export.traced_blocks import Program, TracedBlocks
-from dlnb.workers.calls.module_state.changes import Carrying, Change, Tracker
+from dlnb.workers.calls.module_state.changes import Change, Tracker, WithModuleChanges
 
 _INSTEAD = 'Use `engine="threads"`.'
 
 
-class Hand(NamedTuple):
+class PackedStages(NamedTuple):
     """What one lane is dealt."""
 
     part: bytes
@@ -38,29 +38,37 @@ class Hand(NamedTuple):
     settings: dict[str, Any]  # Of torch itself. A change of these too makes the ranks be dealt again.
 
 
-class Dealer:
-    def __init__(self, learner: Learner, choice: Choice, metrics: dict[str, Any], team: Team, mirror: Mirror) -> None:
-        self._learner, self._choice, self._metrics, self._team, self._mirror = learner, choice, metrics, team, mirror
+class StagePacker:
+    def __init__(
+        self, train_state: TrainState, choice: ChosenPlan, metrics: dict[str, Any], team: Team, mirror: Mirror
+    ) -> None:
+        self._train_state, self._choice, self._metrics, self._team, self._mirror = (
+            train_state,
+            choice,
+            metrics,
+            team,
+            mirror,
+        )
         self._port = programs.porter(choice.blocks) if isinstance(choice.blocks, TracedBlocks) else None
         self._modules, self._settings = Tracker(training=True), torch_settings.read()
         self._changes: list[Change] = []
-        self._dealt: list[Hand] = []
+        self._dealt: list[PackedStages] = []
         self._packer = pickling.Packer()  # It knows the functions, classes and modules in `_dealt`.
         self._refuse_model()
-        refuse_additions(learner.optimizer)
-        if not optimizer_cost.is_torchs(learner.optimizer) and (
-            reason := _optimizers_flaw(learner, choice.plan.lanes > 1)
+        refuse_additions(train_state.optimizer)
+        if not optimizer_cost.is_torchs(train_state.optimizer) and (
+            reason := _optimizers_flaw(train_state, choice.plan.lanes > 1)
         ):
-            raise BadValue(f"{type(learner.optimizer).__name__} can't run in processes: {reason}. {_INSTEAD}")
+            raise BadValue(f"{type(train_state.optimizer).__name__} can't run in processes: {reason}. {_INSTEAD}")
 
-    def hands(self, needed: list[Program]) -> list[Hand]:
+    def hands(self, needed: list[Program]) -> list[PackedStages]:
         self._mirror.look()
         self._settings, traits = torch_settings.read(), self._mirror.traits()
         parts = [self._part(lane, needed) for lane in range(self._choice.plan.lanes)]
         found, known = [self._hand(part, traits) for part in parts], self._mirror.numbers
         if found != self._dealt:
             self._packer = pickling.Packer(known.get)
-            self._packer.pack((parts, traits, type(self._learner.optimizer), self._optimizers_attributes()))
+            self._packer.pack((parts, traits, type(self._train_state.optimizer), self._optimizers_attributes()))
         before = [change[:3] for change in self._changes]
         self._changes = self._modules.changes(self._packer, lambda value: pickling.Packer(known.get).pack(value))
         if [change[:3] for change in self._changes] != before:
@@ -73,11 +81,11 @@ class Dealer:
         """Whether a global that the ranks read, or a setting of torch, has changed since they were dealt."""
         return self._modules.is_outdated() or torch_settings.read() != self._settings
 
-    def _hand(self, part: Part, traits: dict[int, Traits]) -> Hand:
+    def _hand(self, part: Part, traits: dict[int, Traits]) -> PackedStages:
         numbers = set[int]()
-        body = self._pack(Carrying(part, self._changes), numbers)
+        body = self._pack(WithModuleChanges(part, self._changes), numbers)
         own = self._pack({number: traits[number] for number in sorted(numbers)}, set(numbers), closed=True)
-        return Hand(body, own, self._recipe(numbers), frozenset(numbers), self._settings)
+        return PackedStages(body, own, self._recipe(numbers), frozenset(numbers), self._settings)
 
     def _part(self, lane: int, needed: list[Program]) -> Part:
         choice, plan = self._choice, self._choice.plan
@@ -91,17 +99,17 @@ class Dealer:
 
     def _optimizers_attributes(self) -> dict[str, Any]:
         sent_apart = ("state", "param_groups", "step", STEPPED)
-        return {key: value for key, value in vars(self._learner.optimizer).items() if key not in sent_apart}
+        return {key: value for key, value in vars(self._train_state.optimizer).items() if key not in sent_apart}
 
     def _recipe(self, numbers: set[int]) -> bytes:
-        optimizer, known, own = self._learner.optimizer, self._mirror.numbers, self._optimizers_attributes()
+        optimizer, known, own = self._train_state.optimizer, self._mirror.numbers, self._optimizers_attributes()
         groups = [[w for w in group["params"] if known.get(w) in numbers] for group in optimizer.param_groups]
         return self._pack((type(optimizer), own, groups), set(numbers), closed=True)
 
     def _pack(self, thing: Any, numbers: set[int], closed: bool = False) -> bytes:
         """Adds to `numbers` the model's tensors that `thing` refers to. If `closed`, it may refer to no others."""
         known, count = self._mirror.numbers, len(numbers)
-        trained = {w.untyped_storage().data_ptr() for w in self._learner.weights.values() if w.requires_grad} - {0}
+        trained = {w.untyped_storage().data_ptr() for w in self._train_state.weights.values() if w.requires_grad} - {0}
 
         def refer(tensor: Tensor) -> int | None:
             if tensor in known:
@@ -124,10 +132,10 @@ class Dealer:
         return body
 
     def _culprit(self, pack: Callable[[Any], Any]) -> str:
-        layers = reversed(list(self._learner.model.named_modules()))
+        layers = reversed(list(self._train_state.model.named_modules()))
         suspects = [(f"The model's {path}.{name}".replace(" .", " "), v) for path, m in layers for name, v in plain(m)]
-        suspects += [("`loss`", self._learner.loss), ("`metrics`", self._metrics)]
-        for title, thing in [*suspects, ("The model", self._learner.model)]:
+        suspects += [("`loss`", self._train_state.loss), ("`metrics`", self._metrics)]
+        for title, thing in [*suspects, ("The model", self._train_state.model)]:
             try:
                 pack(thing)
             except Exception:
@@ -135,10 +143,10 @@ class Dealer:
         return "`optimizer` or a hook"
 
     def _refuse_model(self) -> None:
-        survey, addresses = self._choice.survey, dict[int, str]()
-        if reason := survey.unrepeatable or survey.counting or survey.stateful_loss:
+        behaviour, addresses = self._choice.behaviour, dict[int, str]()
+        if reason := behaviour.unrepeatable or behaviour.counting or behaviour.stateful_loss:
             raise BadValue(f"Processes can't train this model: {reason}, and that would be lost. {_INSTEAD}")
-        for block in (self._choice.blocks.items[index] for index in survey.writers):
+        for block in (self._choice.blocks.items[index] for index in behaviour.writers):
             layers = [each for each in block.module.modules() if not isinstance(each, RunningStatsNorm)]
             if any(buffer is None for layer in layers for buffer in layer._buffers.values()):
                 raise BadValue(f"Processes can't train this model: {block.label} has a buffer that is None. {_INSTEAD}")
@@ -150,9 +158,9 @@ class Dealer:
                 fix = "Tie them by giving both layers the same Parameter."
                 raise BadValue(f"{each.name} shares its memory with {addresses[tensor.data_ptr()]}. {fix}")
 
-    def _refuse_shared_buffers(self, hands: list[Hand], names: dict[int, str]) -> None:
+    def _refuse_shared_buffers(self, hands: list[PackedStages], names: dict[int, str]) -> None:
         blocks = self._choice.blocks.items
-        changing = [*batch_norms(self._learner.model), *(blocks[n].module for n in self._choice.survey.writers)]
+        changing = [*batch_norms(self._train_state.model), *(blocks[n].module for n in self._choice.behaviour.writers)]
         for number in {self._mirror.numbers[buffer] for module in changing for buffer in module.buffers()}:
             if sum(number in hand.numbers for hand in hands) > 1:
                 raise BadValue(
@@ -171,20 +179,21 @@ def refuse_additions(optimizer: Optimizer) -> None:
             raise BadValue(f"Processes would skip a global optimizer hook. Register it on the optimizer. {_INSTEAD}")
 
 
-def _optimizers_flaw(learner: Learner, split: bool) -> str:
+def _optimizers_flaw(train_state: TrainState, split: bool) -> str:
     """From steps on tiny weights: by one optimizer, and by two that have half of them each."""
     noise, results = torch.Generator().manual_seed(0), []
-    shapes = {name: [min(size, 3) for size in weight.shape] for name, weight in learner.weights.items()}
+    shapes = {name: [min(size, 3) for size in weight.shape] for name, weight in train_state.weights.items()}
     draws = {
         name: torch.randn(5, *shape, generator=noise) * (1 + n % 3) for n, (name, shape) in enumerate(shapes.items())
     }
     try:
         for parts in (1, 2)[: 1 + split]:
             tiny = {
-                n: nn.Parameter(draws[n][0].to(w.dtype, copy=True), w.requires_grad) for n, w in learner.weights.items()
+                n: nn.Parameter(draws[n][0].to(w.dtype, copy=True), w.requires_grad)
+                for n, w in train_state.weights.items()
             }
             for part in range(parts):
-                twin, own = optimizer_cost.twin(learner, tiny), set(list(tiny.values())[part::parts])
+                twin, own = optimizer_cost.twin(train_state, tiny), set(list(tiny.values())[part::parts])
                 for group in twin.param_groups:
                     group["params"] = [weight for weight in group["params"] if weight in own]
                 before = copy.copy(vars(twin))

@@ -13,39 +13,39 @@ from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.distributed.protocol import pickling, process_group
 from dlnb.pipeline.distributed.protocol.messages import Trouble
 from dlnb.pipeline.planning import device_maps
-from dlnb.pipeline.plans.options import Layout
-from dlnb.pipeline.plans.topology import Fleet, Seat
+from dlnb.pipeline.plans.options import PlanOptions
+from dlnb.pipeline.plans.topology import RankInfo, Topology
 from dlnb.workers.calls import payload
-from dlnb.workers.calls.rank_connection import SILENCE, Line
-from dlnb.workers.calls.rank_processes import Crew, Gone
+from dlnb.workers.calls.rank_connection import SILENCE, RankConnection
+from dlnb.workers.calls.rank_processes import RankProcesses, RanksLost
 
 Calls = Mapping[int, tuple[Any, ...]]  # For each rank, the arguments.
 
 
 class Team:
-    def __init__(self, crew: Crew, layout: Layout, emit: Emit) -> None:
+    def __init__(self, rank_processes: RankProcesses, plan_options: PlanOptions, emit: Emit) -> None:
         """Starts the processes, and doesn't wait for them."""
-        self._crew, self._emit = crew, emit
+        self._rank_processes, self._emit = rank_processes, emit
         self.interrupts: Callable[[], int] = lambda: 0
         self.abandoned = False
         self.in_use: Collection[int] = ()
-        if crew.lines[0].title:
-            found = [(line, f"cuda:{n}") for line in crew.lines for n in range(line.gpus)]
-            found += [(line, "cpu") for line in crew.lines if not line.gpus]
+        if rank_processes.lines[0].title:
+            found = [(line, f"cuda:{n}") for line in rank_processes.lines for n in range(line.gpus)]
+            found += [(line, "cpu") for line in rank_processes.lines if not line.gpus]
         else:
-            found = [(crew.lines[0], str(device)) for device in device_maps.given_devices(layout)]
-        count = device_maps.processes(layout, len(found), on_cpu=found[0][1] == "cpu")
+            found = [(rank_processes.lines[0], str(device)) for device in device_maps.given_devices(plan_options)]
+        count = device_maps.processes(plan_options, len(found), on_cpu=found[0][1] == "cpu")
         self._ticket = 0
         self._start([found[rank * len(found) // count] for rank in range(count)])
-        crew.on_beat = self._report_use
+        rank_processes.on_beat = self._report_use
 
-    def _start(self, seats: list[tuple[Line, str]]) -> None:
+    def _start(self, seats: list[tuple[RankConnection, str]]) -> None:
         self._seats = seats
         self.broken = False  # The ranks can no longer be asked.
         self.spoiled = False  # Something that was not waited for has failed.
         self._awaited: set[tuple[int, int]] = set()  # Ranks and tickets.
         self._known: set[object] = set()  # Modules and code that the ranks have been told of.
-        self._crew.start("dlnb.pipeline.distributed.rank.main", [line for line, _ in seats])
+        self._rank_processes.start("dlnb.pipeline.distributed.rank.main", [line for line, _ in seats])
 
     def __len__(self) -> int:
         return len(self._seats)
@@ -69,7 +69,7 @@ class Team:
             if line.warned and rank in self.in_use
         }
 
-    def fleet(self, precision: torch.dtype | None) -> Fleet:
+    def topology(self, precision: torch.dtype | None) -> Topology:
         """Waits for the ranks, joins them and measures them."""
         address, ranks = self._seats[0][0].address, range(len(self))
         port = self.ask("host", {0: (address, len(self))})[0]
@@ -80,11 +80,11 @@ class Team:
         measured = self.ask("measure", dict.fromkeys(ranks, (precision, not local)))
         own = 0 if local else process_group.pace(CPU, precision)
         seats = tuple(
-            Seat(self._name(rank), device, f"{machine}/{line.title * (device != 'cpu')}/{device}", free, slowness)
+            RankInfo(self._name(rank), device, f"{machine}/{line.title * (device != 'cpu')}/{device}", free, slowness)
             for rank, (line, device) in enumerate(self._seats)
             for (machine, free), slowness in [(joined[rank], measured[rank][1] / own if own else 1.0)]
         )
-        return Fleet(seats, tuple(measured[rank][0] for rank in ranks[:-1]), local)
+        return Topology(seats, tuple(measured[rank][0] for rank in ranks[:-1]), local)
 
     def _name(self, rank: int) -> str:
         line, device = self._seats[rank]
@@ -97,7 +97,7 @@ class Team:
         names, lines = payload.needs(packer.modules, [code for code in packer.codes if code not in self._known])
         if (names := {name.partition(".")[0] for name in names} - self._known) or lines:
             self._known |= {*names, *packer.codes}
-            about = {"modules": self._crew.provide(names), "sources": lines}
+            about = {"modules": self._rank_processes.provide(names), "sources": lines}
             self.tell("learn", dict.fromkeys(range(len(self)), (about,)))
         return body
 
@@ -107,7 +107,7 @@ class Team:
         self._ticket += 1
         for rank, body in bodies.items():
             self._awaited.add((rank, self._ticket))
-            self._crew.send(rank, self._ticket, body)
+            self._rank_processes.send(rank, self._ticket, body)
         return self._ticket
 
     def ask(self, name: str, calls: Calls, abandonable: bool = False, patient: bool = False) -> dict[int, Any]:
@@ -119,7 +119,7 @@ class Team:
                 if (abandonable and self.abandoned) or (self.interrupts() > before + 1 and not patient):
                     self.broken |= not abandonable
                     raise KeyboardInterrupt
-                if (answer := self._crew.receive()) and answer[:2] in self._awaited:
+                if (answer := self._rank_processes.receive()) and answer[:2] in self._awaited:
                     self._awaited.remove(answer[:2])
                     value = pickling.unpack(answer.body, on_rank=False)
                     if isinstance(value, Trouble):
@@ -131,12 +131,12 @@ class Team:
             if any(trouble.kind == "severed" for *_, trouble in troubles):
                 self.broken = True
                 while time.monotonic() < limit:
-                    self._crew.receive()
+                    self._rank_processes.receive()
         except KeyboardInterrupt:
             self.broken |= not abandonable and name != "give"  # That can be asked again.
             self._give_up(ticket, calls if abandonable else ())
             raise
-        except Gone:
+        except RanksLost:
             self.broken = True
             raise
         if troubles:
@@ -147,7 +147,7 @@ class Team:
     def _give_up(self, ticket: int, ranks: Collection[int]) -> None:
         self._awaited = {each for each in self._awaited if each[1] != ticket}
         for rank in ranks:
-            self._crew.abandon(rank, ticket)
+            self._rank_processes.abandon(rank, ticket)
 
     def _report_use(self) -> None:
         found = []

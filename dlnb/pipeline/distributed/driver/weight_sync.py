@@ -13,16 +13,16 @@ from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.distributed.driver.ranks import Team
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.messages import Traits
-from dlnb.pipeline.optim.train_state import Learner
+from dlnb.pipeline.optim.train_state import TrainState
 
 KINDS = ("values", "state")
 _BATCH = 1 << 23  # Bytes of weights in one message, unless a single tensor has more.
 
 
 class Mirror:
-    def __init__(self, learner: Learner, team: Team, spill: Path | None) -> None:
+    def __init__(self, train_state: TrainState, team: Team, spill: Path | None) -> None:
         """With `spill`, the optimizer's state is kept in files there, and not in memory."""
-        self._learner, self._team, self._spill = learner, team, spill
+        self._train_state, self._team, self._spill = train_state, team, spill
         self.tensors: list[Tensor] = []
         self.numbers: dict[Tensor, int] = {}
         self.holders: dict[int, tuple[int, ...]] = {}
@@ -33,14 +33,14 @@ class Mirror:
 
     def look(self) -> None:
         """A callback may have added tensors."""
-        for module in self._learner.modules:
+        for module in self._train_state.modules:
             for tensor in (*module.parameters(), *module.buffers()):
                 if self.numbers.setdefault(tensor, len(self.tensors)) == len(self.tensors):
                     self.tensors.append(tensor)
 
     def traits(self) -> dict[int, Traits]:
-        keys, names = defaultdict(list), {weight: name for name, weight in self._learner.weights.items()}
-        for part, module in zip(("model", "loss"), self._learner.modules, strict=False):
+        keys, names = defaultdict(list), {weight: name for name, weight in self._train_state.weights.items()}
+        for part, module in zip(("model", "loss"), self._train_state.modules, strict=False):
             for key, tensor in module.state_dict(keep_vars=True).items():
                 if isinstance(tensor, Tensor):
                     keys[tensor].append((part, key))
@@ -58,7 +58,7 @@ class Mirror:
         }
 
     def changed_settings(self) -> list[dict[str, Any]]:
-        groups = self._learner.optimizer.param_groups
+        groups = self._train_state.optimizer.param_groups
         self.told += [{} for _ in groups[len(self.told) :]]
         return [_news(settings_of(group), told) for group, told in zip(groups, self.told, strict=True)]
 
@@ -66,7 +66,7 @@ class Mirror:
         def item(number: int) -> Any:
             tensor = self.tensors[number]
             if kind == "state":
-                return self._learner.optimizer.state.get(tensor)
+                return self._train_state.optimizer.state.get(tensor)
             return isinstance(tensor, nn.Parameter), tensor.detach()
 
         for turn in self._turns(numbers, lambda number: self.holders.get(number, ())):
@@ -91,7 +91,7 @@ class Mirror:
             tensor.grad = item
         elif kind == "state":
             if item:
-                self._learner.optimizer.state[tensor] = map_tensors(self._spilled, item) if self._spill else item
+                self._train_state.optimizer.state[tensor] = map_tensors(self._spilled, item) if self._spill else item
         elif (tensor.shape, tensor.dtype) == (item.shape, item.dtype) and 0 not in tensor.stride():
             tensor.data.copy_(item)
         else:
@@ -110,7 +110,7 @@ class Mirror:
             for number, before in enumerate(told):
                 news = _news(groups[number], dict(before))
                 news = {key: v for key, v in news.items() if not (isinstance(v, Tensor) and key == "lr")}
-                self._learner.optimizer.param_groups[number].update(_news(news, self.told[number]))
+                self._train_state.optimizer.param_groups[number].update(_news(news, self.told[number]))
 
     def _turns(self, numbers: Iterable[int], ranks: Callable[[int], Iterable[int]]) -> Iterator[dict[int, list[int]]]:
         batches, sizes = defaultdict[int, list[list[int]]](list), dict[int, int]()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from dlnb.core.events import Span
-from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.common.torch_internals import Term
-from dlnb.pipeline.optim.update import Size
+from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.optim.update import GradientNorm
 from dlnb.pipeline.plans.plan import Plan
-from dlnb.pipeline.rng.per_chunk import Guard
-from dlnb.pipeline.runtime.forward_backward import Aim
+from dlnb.pipeline.rng.per_chunk import RngMode
+from dlnb.pipeline.runtime.forward_backward import LossTargets
 from dlnb.pipeline.split.blocks import Block
 from dlnb.pipeline.split.export.traced_blocks import Program
 
@@ -60,7 +60,7 @@ class Order(NamedTuple):
     when: str
     chunks: int  # Of this replica.
     first: int
-    guards: list[Guard]
+    guards: list[RngMode]
     programs: list[int]
     # These two hold the user's objects. A rank unpacks them only once its failure can't strand the others.
     inputs: bytes | None
@@ -74,10 +74,10 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     loss: float
     terms: list[list[Term]]
-    size: Size  # Of the gradients that this rank answers for.
+    size: GradientNorm  # Of the gradients that this rank answers for.
     spans: tuple[Span, ...]
     drew: bool  # Something drew unguarded, so the step could not be repeated.
-    loss_guard: Guard
+    loss_guard: RngMode
 
 
 class Trouble(NamedTuple):
@@ -89,7 +89,7 @@ class Trouble(NamedTuple):
 
 
 def shared_out(
-    order: Order, inputs: list[Any], aim: Aim, plan: Plan, pack: Callable[[Any], bytes]
+    order: Order, inputs: list[Any], aim: LossTargets, plan: Plan, pack: Callable[[Any], bytes]
 ) -> dict[int, tuple[Order]]:
     """The replicas take the chunks in runs. Each rank gets only what its stages read."""
     found, edges = {}, [-(-len(inputs) * replica // plan.replicas) for replica in range(plan.replicas + 1)]

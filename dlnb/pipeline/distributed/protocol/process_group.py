@@ -21,7 +21,7 @@ _WAITING = timedelta(hours=1)  # For a rank that lives and works. One that doesn
 _SAMPLE = 1 << 22  # Bytes.
 
 
-class Severed(Exception):
+class OutOfSync(Exception):
     """The ranks no longer agree on what comes next, so none can be relied on."""
 
 
@@ -30,7 +30,7 @@ def together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Severed(f"{type(error).__name__}: {error}") from error
+        raise OutOfSync(f"{type(error).__name__}: {error}") from error
 
 
 def host(address: str, size: int) -> tuple[TCPStore, int]:

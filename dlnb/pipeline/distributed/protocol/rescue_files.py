@@ -20,7 +20,7 @@ from dlnb.core import files
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
 from dlnb.pipeline.checkpoints import migration
-from dlnb.pipeline.checkpoints.save_load import MANIFEST, Folder
+from dlnb.pipeline.checkpoints.save_load import MANIFEST, CheckpointFolder
 from dlnb.pipeline.common.serialization import Encoder, decode
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.workers.state import job_archive
@@ -98,7 +98,7 @@ class Will:
         files.write_document(folder / f"{rank}.json", _KIND, _VERSION, about)
 
 
-def catch_up(cluster: Any, folder: Folder, saved: dict[str, Any]) -> list[Noted]:
+def catch_up(cluster: Any, folder: CheckpointFolder, saved: dict[str, Any]) -> list[Noted]:
     """Brings `saved` and the checkpoint forward, if an earlier run's ranks have saved a later step."""
     step = saved["step"]
     if not take_up(cluster, folder.path, saved):

@@ -20,19 +20,19 @@ from dlnb.machine import memory
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.distributed.protocol import pickling, process_group, torch_settings
 from dlnb.pipeline.distributed.protocol.messages import Order, Report, Seating, Trouble
-from dlnb.pipeline.distributed.protocol.process_group import Group, Severed, together
+from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, together
 from dlnb.pipeline.distributed.protocol.rescue_files import Bookmark, Will
-from dlnb.pipeline.distributed.rank.p2p import Voided
+from dlnb.pipeline.distributed.rank.p2p import PeerFailed
 from dlnb.pipeline.distributed.rank.shard import Shard
 from dlnb.pipeline.distributed.rank.stages import Lane
 from dlnb.pipeline.plans.topology import Link
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.runtime.evaluate import Judge
+from dlnb.pipeline.runtime.evaluate import Evaluator
 from dlnb.workers.agent import runner
-from dlnb.workers.agent.member import Member
+from dlnb.workers.agent.member import RankChannel
 
 
-def serve(member: Member) -> None:
+def serve(member: RankChannel) -> None:
     # The user's code must run as in the notebook. Seeing a group, torchmetrics would wait for ranks that never come.
     dist.is_initialized = lambda: False
     logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # Each survivor would blame itself.
@@ -55,7 +55,7 @@ class Rank:
         self._store: Any = None
         self._lane: Lane | None = None
         self._will: Will | None = None
-        self._judge: Judge | None = None  # It outlives a lane, which a batch of a new shape replaces.
+        self._judge: Evaluator | None = None  # It outlives a lane, which a batch of a new shape replaces.
 
     def answer(self, ticket: int, body: bytearray) -> bytes:
         self._ticket, self.interrupts.count = ticket, 0
@@ -64,9 +64,9 @@ class Rank:
             if self._lane and name != "update":
                 self._lane.rewind()
             return pickling.pack(getattr(self, name)(*args))
-        except Voided:
+        except PeerFailed:
             return pickling.pack(Trouble("voided", ""))
-        except Severed as error:
+        except OutOfSync as error:
             return pickling.pack(Trouble("severed", str(error)))
         except BaseException as error:
             return pickling.pack(_described(error))
@@ -153,7 +153,9 @@ class Rank:
     def update(self, factor: float | None, settings: list[dict[str, Any]], step: int, mark: Bookmark | None) -> None:
         assert self._lane
         will, self._will = self._will, None
-        torch.default_generator.manual_seed(generators.mix(self._seed, "update", step))  # Alike in all replicas.
+        torch.default_generator.manual_seed(
+            generators.derive_seed(self._seed, "update", step)
+        )  # Alike in all replicas.
         with error_notes.located(f"in the optimizer, at step {step}. Some weights may have been updated"):
             self._lane.update(factor, settings)
         if mark:

@@ -24,7 +24,7 @@ from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.process_group import Group, together
 from dlnb.pipeline.distributed.rank.p2p_order import RECEIVES, Kind, lowered
 from dlnb.pipeline.plans.schedule import Schedule, Task
-from dlnb.pipeline.runtime.device_copies import Parcel
+from dlnb.pipeline.runtime.device_copies import PendingCopy
 
 _NOTE = 1024  # Bytes. The rest of a longer one follows.
 _NO_LAYERS = nn.Identity()
@@ -33,7 +33,7 @@ _START, _REST, _AHEAD = range(3)  # A message's tags: its note, the rest of a lo
 Habits = dict[Task, tuple[list[pickling.Shape], bool]]  # The last shapes, and whether those before were the same.
 
 
-class Voided(Exception):
+class PeerFailed(Exception):
     """Another rank has failed, and says why."""
 
 
@@ -72,15 +72,15 @@ class Relay:
         while self._passes:
             self._run(self._passes.pop(0))
 
-    def send(self, lane: int, key: Task, item: Parcel) -> None:
+    def send(self, lane: int, key: Task, item: PendingCopy) -> None:
         self._mail[key] = item.open()
 
-    def receive(self, lane: int, key: Task) -> Parcel:
+    def receive(self, lane: int, key: Task) -> PendingCopy:
         shapes, buffers, note = self._mail.pop(key)
         pairs = zip(shapes, buffers, strict=True)
         arrived = (buffer.to(self.group.device).requires_grad_(shape.requires_grad) for shape, buffer in pairs)
         value = pickling.unpack(note, dict(enumerate(arrived)))
-        return Parcel(self.carried(key.chunk, value) if key.action == "forward" else value, self.group.device)
+        return PendingCopy(self.carried(key.chunk, value) if key.action == "forward" else value, self.group.device)
 
     def perform(self, task: Task) -> None:
         if not self.failure:
@@ -174,7 +174,7 @@ class Relay:
         for work in asked:
             work.wait()
         if note is None:
-            self.failure = self.failure or Voided()
+            self.failure = self.failure or PeerFailed()
             return []
         (shapes, content), due = note, list[Tensor]()
         self._learn(task, shapes)

@@ -12,23 +12,23 @@ from torch import Tensor, nn
 
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.devices import state_tensors
+from dlnb.pipeline.common.torch_internals import Term
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.messages import Order, Part, Report, Seating
-from dlnb.pipeline.distributed.protocol.process_group import Group, Severed, together
+from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, together
 from dlnb.pipeline.distributed.rank import all_reduce
-from dlnb.pipeline.distributed.rank.p2p import Habits, Relay, Voided
+from dlnb.pipeline.distributed.rank.p2p import Habits, PeerFailed, Relay
 from dlnb.pipeline.distributed.rank.shard import Shard
-from dlnb.pipeline.common.torch_internals import Term
 from dlnb.pipeline.model import hooks
 from dlnb.pipeline.model.batchnorm import Seen, Statistics
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.optim import update
 from dlnb.pipeline.plans import schedule
-from dlnb.pipeline.rng.per_chunk import Draws
-from dlnb.pipeline.runtime.device_copies import Links
-from dlnb.pipeline.runtime.evaluate import Judge, guarded_loss
-from dlnb.pipeline.runtime.forward_backward import Forward, Route, Training
-from dlnb.pipeline.runtime.stage import Conditions, Stage
+from dlnb.pipeline.rng.per_chunk import ChunkRng
+from dlnb.pipeline.runtime.device_copies import DeviceCopier
+from dlnb.pipeline.runtime.evaluate import Evaluator, guarded_loss
+from dlnb.pipeline.runtime.forward_backward import Forward, StepContext, Training
+from dlnb.pipeline.runtime.stage import Stage, StageContext
 from dlnb.pipeline.runtime.timeline import Timeline
 from dlnb.pipeline.split.blocks import Values
 from dlnb.pipeline.split.export.traced_blocks import run_piece
@@ -59,8 +59,8 @@ class Lane:
         roots += [*(norm for piece in pieces for norm in piece.norms), part.objective and part.objective.loss]
         layers = nn.ModuleList(root for root in roots if isinstance(root, nn.Module))
         self._buffers = [(layer, dict(layer._buffers)) for layer in layers.modules() if layer._buffers]
-        self._draws, self._links = Draws(seating.seed, ()), Links([group.device])
-        self._conditions = Conditions(self._draws, seating.precision, Statistics(layers), seating.writers, check)
+        self._draws, self._links = ChunkRng(seating.seed, ()), DeviceCopier([group.device])
+        self._conditions = StageContext(self._draws, seating.precision, Statistics(layers), seating.writers, check)
         self._undo: Buffers | None = None
         self._habits: dict[schedule.Schedule, Habits] = {}
         self.peaks: dict[int, int] = {}
@@ -94,7 +94,7 @@ class Lane:
                 for ranks, weights in sorted(self._shared.items()) if not failed else ():
                     all_reduce.add_gradients(group, ranks, weights)
             if failed:
-                raise relay.failure or Voided()
+                raise relay.failure or PeerFailed()
         drew = self._draws.fingerprint([group.device]) != before
         spans = tuple(span._replace(stage=span.stage + self._replica * plan.stages) for span in timeline.spans())
         return Report(loss, terms, self._unscaled(order), spans, drew, self._draws.guards[-1])
@@ -109,9 +109,9 @@ class Lane:
             self.peaks = {index: route.stages[index].peak for index in self._part.stages}
         return value, [[Term(kind, tuple(map(float, by))) for kind, by in found] for found in training.terms]
 
-    def _unscaled(self, order: Order) -> update.Size:
+    def _unscaled(self, order: Order) -> update.GradientNorm:
         if order.stilled:
-            return update.Size(0.0, None)
+            return update.GradientNorm(0.0, None)
         gradients, owned = self._gradients(), {self._shard.traits[number].name for number in self.owned}
         update.multiply(gradients.values(), 1 / order.scale)
         return update.measure({name: gradient for name, gradient in gradients.items() if name in owned})
@@ -128,7 +128,7 @@ class Lane:
             update.multiply(self._gradients().values() if factor != 1 else (), factor)
             self._shard.step(settings)
 
-    def judge(self, order: Order, step: int, judge: Judge | None) -> Judge | None:
+    def judge(self, order: Order, step: int, judge: Evaluator | None) -> Evaluator | None:
         """With the last stage, adds the batch to `judge`, or to a new one."""
         plan, objective = self._plan, self._part.objective
         tasks = schedule.build(plan.schedule, plan.stages, order.chunks, plan.lanes)
@@ -137,7 +137,7 @@ class Lane:
             route = self._route(order, relay, Timeline([self._group.device] * plan.stages, False))
             forward = Forward(route, self._inputs(order, relay))
             if objective:
-                judge = judge or Judge(objective, self._part.metrics, self._group.device, step)
+                judge = judge or Evaluator(objective, self._part.metrics, self._group.device, step)
                 judge.add(forward, pickling.unpack(order.aim), self._conditions, order.key)
             else:
                 forward.outputs(lambda _, output: output, grad=False)
@@ -165,17 +165,17 @@ class Lane:
     def _unstranded(self, relay: Relay) -> Iterator[None]:
         try:
             yield
-        except Severed:
+        except OutOfSync:
             raise
         except BaseException as error:
             relay.give_up(error)
 
-    def _route(self, order: Order, relay: Relay, timeline: Timeline, weigh: bool = False) -> Route:
+    def _route(self, order: Order, relay: Relay, timeline: Timeline, weigh: bool = False) -> StepContext:
         device, stages = self._group.device, []
         for index, sizes in enumerate(self._plan.segments):
             blocks = self._part.stages.get(index, [])
             stages.append(Stage(blocks, device, self._conditions, order.key, sizes, weigh, order.first))
-        return Route(
+        return StepContext(
             dataclasses.replace(self._plan, chunks=order.chunks), stages, relay, self._links, timeline, order.when
         )
 

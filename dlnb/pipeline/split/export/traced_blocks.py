@@ -13,7 +13,7 @@ from dlnb.pipeline.common.devices import autocast, is_out_of_memory, own_tensors
 from dlnb.pipeline.common.trees import copied, map_tensors, tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model import attributes
-from dlnb.pipeline.model.sandbox import awakened, untouched
+from dlnb.pipeline.model.sandbox import sandboxed, zeros_randomised
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.split.blocks import Block, Blocks, Values, unsplit
 from dlnb.pipeline.split.cut_points import Units
@@ -38,7 +38,7 @@ class Program:
 
 
 @dataclass
-class Library:
+class TraceCache:
     """The programs of one model. It doesn't refer to the model, so it can be remembered."""
 
     precision: torch.dtype | None
@@ -56,7 +56,7 @@ class TracedBlocks(Blocks):
 
     traced = True
 
-    def __init__(self, model: nn.Module, batch: Batch, library: Library) -> None:
+    def __init__(self, model: nn.Module, batch: Batch, library: TraceCache) -> None:
         super().__init__(model, ())
         self._library = library
         self._made, self.why_whole = 0, ""
@@ -92,9 +92,9 @@ class TracedBlocks(Blocks):
         values = copied(batch.spread(_ROWS).arguments, device)
         with (
             generators.using(generators.capture()),
-            untouched(self.model) as vault,
+            sandboxed(self.model) as write_guard,
             suppress(Exception),
-            vault,
+            write_guard,
             torch.no_grad(),
             autocast(device, self._library.precision),
         ):
@@ -159,15 +159,17 @@ class TracedBlocks(Blocks):
             with autocast(device, library.precision):
                 return function()
 
-        with generators.using(generators.capture()), awakened(model), torch.enable_grad():
-            with untouched(model) as vault:
-                real = verify_trace.watch(model, partial(run, lambda: self._forward(model, copied(raw, device))), vault)
+        with generators.using(generators.capture()), zeros_randomised(model), torch.enable_grad():
+            with sandboxed(model) as write_guard:
+                real = verify_trace.watch(
+                    model, partial(run, lambda: self._forward(model, copied(raw, device))), write_guard
+                )
             try:
-                with untouched(model):
+                with sandboxed(model):
                     program = self._cut(
                         trace.record(model, raw, library.precision, chunk.rows if library.hiding else None)
                     )
-                with untouched(model):
+                with sandboxed(model):
                     traced = verify_trace.results(
                         model, partial(run, lambda: self._chain(program, copied(raw, device)))
                     )

@@ -18,7 +18,7 @@ from dlnb.pipeline.model import attributes
 from dlnb.pipeline.model.batchnorm import batch_norms
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import has_hooks
-from dlnb.pipeline.model.sandbox import Vault
+from dlnb.pipeline.model.sandbox import WriteGuard
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.rng.per_chunk import PrivateGenerators
 from dlnb.pipeline.split.export.trace import Untraceable
@@ -40,20 +40,20 @@ def check_hooks(model: nn.Module) -> None:
             raise Untraceable(f"{name or 'the model'} has hooks, which a split would skip")
 
 
-def watch(model: nn.Module, forward: Callable[[], Any], vault: Vault) -> dict[str, Any]:
+def watch(model: nn.Module, forward: Callable[[], Any], write_guard: WriteGuard) -> dict[str, Any]:
     """Run the real forward and backward, refuse what a trace would freeze or drop, and return the results."""
     state, hooks = attributes.fingerprint(model), _Hooks()
 
     def watched() -> Any:
-        before, writes = generators.capture(), vault.writes
-        with vault, hooks:
+        before, writes = generators.capture(), write_guard.writes
+        with write_guard, hooks:
             output = forward()
-        vault.restore()
+        write_guard.restore()
         if not generators.same(before, generators.capture()):
             raise Untraceable("the model draws from Python's or NumPy's generator, or sets torch's, which would freeze")
         if name := attributes.first_change(state, attributes.fingerprint(model)):
             raise Untraceable(f"{name} changes as the model runs, and would freeze")
-        if vault.writes != writes:
+        if write_guard.writes != writes:
             raise Untraceable("the model changes its own weights or tensor attributes as it runs")
         if hooks.where:
             raise Untraceable(f"a tensor gets a hook in {hooks.where}, which a split would skip")

@@ -24,7 +24,7 @@ class Change(NamedTuple):
     value: Any
 
 
-class Carrying:
+class WithModuleChanges:
     """Unpickles as `thing`, after the changes have been applied."""
 
     def __init__(self, thing: Any, changes: Iterable[Change] = ()) -> None:
