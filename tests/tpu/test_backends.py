@@ -1,4 +1,4 @@
-"""Keras has one backend in a process, so the cases in this folder run in a process for each."""
+"""Keras has one backend in a process, so the cases in these folders run in a process for each."""
 
 import importlib.metadata
 import os
@@ -23,7 +23,7 @@ def test_libtpu_is_there_to_be_tested():
 @pytest.mark.alone
 def test_the_cases_pass_on_both_backends(tmp_path):
     """Side by side, since most of their time is one thread's tracing. To run some: KERAS_BACKEND=jax pytest FILE."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *sorted(HERE.glob("cases_*.py"))]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *sorted(HERE.rglob("cases_*.py"))]
     runs = {}
     for backend in ("jax", "tensorflow"):
         with (tmp_path / backend).open("w") as log:

@@ -17,7 +17,7 @@ from dlnb.workers.agent.results import Results
 from dlnb.workers.state import job_archive
 from tests.support.waiting import until
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 @pytest.fixture

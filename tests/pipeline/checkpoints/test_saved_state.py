@@ -17,7 +17,7 @@ import dlnb
 from dlnb.core.errors import Notice
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.run_state.history import History
-from tests.pipeline.test_resume import Augmented
+from tests.pipeline.checkpoints.test_resume import Augmented
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp, sgd
 
 

@@ -15,7 +15,7 @@ import dlnb
 from tests.support.cloud import KEY_ID, ticks
 from tests.support.waiting import until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 pytestmark = pytest.mark.usefixtures("cloud")
 
 

@@ -17,7 +17,7 @@ from tests.support.crews import DATA, LINE, assert_unbroken, ranks
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
 from tests.support.waiting import until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 _DYING = """
 import os, sys, dlnb
 from tests.support.crews import DATA, LINE

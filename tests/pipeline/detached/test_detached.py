@@ -20,7 +20,7 @@ from tests.support.crews import DATA, LINE, assert_unbroken
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
 from tests.support.waiting import until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 _LEAVING = """
 import os, sys, time, dlnb
 from tests.support.crews import DATA, LINE

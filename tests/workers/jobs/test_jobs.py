@@ -221,7 +221,7 @@ def test_a_folder_outside_a_repository_obeys_its_gitignore(tmp_path):
 def test_a_job_of_the_first_format_is_fetched_and_an_agent_in_front_runs_the_next(here):
     with dlnb.workers.local(name="older") as cluster:
         home = Path(cluster._record.places[0].folder)
-        shutil.copytree(Path(__file__).parents[1] / "samples/job-v1", home / "jobs/1")
+        shutil.copytree(Path(__file__).parents[2] / "samples/job-v1", home / "jobs/1")
         (home / "files/job-1").mkdir()
         (home / "files/job-1/out").write_text("made")
         (job,) = cluster.jobs()

@@ -18,7 +18,7 @@ from dlnb.workers.state import instance_list
 from tests.support.cloud import ticks
 from tests.support.waiting import until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 pytestmark = pytest.mark.usefixtures("cloud")
 
 

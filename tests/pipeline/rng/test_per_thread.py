@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from dlnb.pipeline.rng import generators, per_thread
-from tests.pipeline.test_draws import LAYERS
+from tests.pipeline.rng.test_per_chunk import LAYERS
 from tests.support import zoo
 from tests.support.plain import Apply, assert_same, batches, fit, mlp
 

@@ -15,7 +15,7 @@ from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.samples import make
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def saved_step(folder):

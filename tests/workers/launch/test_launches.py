@@ -24,7 +24,7 @@ from dlnb.workers.launch import any_cluster, ec2_advice, ec2_wait
 from dlnb.workers.state import cluster_record, instance_list
 from tests.support.cloud import ACCOUNT
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)

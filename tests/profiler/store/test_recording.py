@@ -13,7 +13,7 @@ from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import End, Facts, Mark, Sample, Steps
 from tests.support import loops
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "recording-v1.dperf"
+SAMPLE = Path(__file__).parents[2] / "samples" / "recording-v1.dperf"
 
 
 def figures(rec):
