@@ -3,7 +3,7 @@
 import argparse
 
 from dlnb import __version__
-from dlnb.app import clusters, profiling
+from dlnb.app import cluster_commands, profile_command
 
 
 def main() -> None:
@@ -12,8 +12,8 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     about = "Say what this machine can do, and how to get the rest."
     commands.add_parser("doctor", help=about, description=about).set_defaults(run=_doctor)
-    profiling.add_to(commands)
-    clusters.add_to(commands)
+    profile_command.add_to(commands)
+    cluster_commands.add_to(commands)
     options = parser.parse_args()
     options.run(options)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 import dlnb
-from dlnb.core import roster
+from dlnb.core import run_registry
 from dlnb.core.errors import Error
 from dlnb.core.home import state_folder
 from dlnb.core.units import format_size, plural
@@ -110,7 +110,7 @@ def _notebook() -> Iterator[Check]:
     built = surfaces.has_widget()
     yield Check(built, "Live charts", "In a notebook with widgets." if built else _REBUILD)
     lab = packages.version("jupyterlab")
-    if surfaces.in_notebook() and roster.inherited():
+    if surfaces.in_notebook() and run_registry.inherited():
         yield Check(built, "Lab extension", "This kernel's server has loaded it." if built else _REBUILD)
     elif surfaces.in_notebook():
         fix = "Install dlnb where JupyterLab 4 or Notebook 7 is, and restart that. The magics work without it."

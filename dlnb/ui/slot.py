@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from dlnb.core.interrupts import deferred
-from dlnb.ui import areas, markup, notebook
-from dlnb.ui.areas import BLANK, WIDGET
+from dlnb.ui import clear_output, markup, notebook
+from dlnb.ui.clear_output import BLANK, WIDGET
 
 Bundle = dict[str, str]
 
@@ -37,7 +37,7 @@ class Slot:
 
     @property
     def was_cleared(self) -> bool:
-        watcher = areas.of(notebook.shell())
+        watcher = clear_output.of(notebook.shell())
         return bool(watcher and watcher.was_cleared(self._id))
 
     def show(self, bundle: Bundle, live: bool = False) -> None:
@@ -74,7 +74,7 @@ class Slot:
             self.clear()
 
     def _show(self, bundle: Bundle, live: bool, widget: Any) -> None:
-        watcher = areas.of(notebook.shell())
+        watcher = clear_output.of(notebook.shell())
         if live and not self._static.is_shown and watcher and watcher.is_captured():
             import ipywidgets
 
@@ -99,7 +99,7 @@ class Footer:
     """
 
     def __init__(self) -> None:
-        self._id, self._watcher = secrets.token_hex(16), areas.of(notebook.shell())
+        self._id, self._watcher = secrets.token_hex(16), clear_output.of(notebook.shell())
         if self._watcher:
             self._watcher.add_footer(self._id)
 

@@ -3,7 +3,7 @@
 import base64
 from html import escape
 
-from dlnb.ui import markup, sketch
+from dlnb.ui import markup, svg_charts
 from dlnb.ui.board import Board
 
 
@@ -23,7 +23,7 @@ def bundle(board: Board, png: str, stop: str = "", onward: str = "") -> dict[str
 
 def sketched(board: Board, stop: str, onward: str) -> dict[str, str]:
     """As `bundle`, with rougher charts that take no time to draw."""
-    return {"text/html": _html(board, sketch.source(board.charts()), stop, onward), "text/plain": board.text()}
+    return {"text/html": _html(board, svg_charts.source(board.charts()), stop, onward), "text/plain": board.text()}
 
 
 def _html(board: Board, source: str, stop: str, onward: str) -> str:

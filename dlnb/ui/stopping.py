@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dlnb.core import roster
+from dlnb.core import run_registry
 from dlnb.core.errors import Notice
 from dlnb.core.interrupts import in_main_thread
 from dlnb.ui import markup, notebook
@@ -29,35 +29,39 @@ class Control:
     def __init__(self, background: Background | None = None) -> None:
         self._background, self._due = background, 0.0
         self._stopping: threading.Thread | None = None
-        self._roster = roster.inherited() if notebook.in_notebook() else None
+        self._registry = run_registry.inherited() if notebook.in_notebook() else None
         how = "ask" if background else "interrupt" if in_main_thread() else ""
-        kernel, cell = (notebook.connection_file(), notebook.prompt_number()) if self._roster else ("", None)
-        self._entry = roster.Entry(kernel, how, os.getpid(), secrets.token_hex(8), cell)
+        kernel, cell = (notebook.connection_file(), notebook.prompt_number()) if self._registry else ("", None)
+        self._entry = run_registry.Entry(kernel, how, os.getpid(), secrets.token_hex(8), cell)
 
     def html(self) -> str:
         if not self._entry.stop:
             return ""
         hint = self._background.hint if self._background else "Interrupt the kernel to stop"
-        return markup.stop(self._entry.id if self._roster else "", hint)
+        return markup.stop(self._entry.id if self._registry else "", hint)
 
     def update(self, describe: Callable[[], tuple[str, int, int | None, str]]) -> None:
         """`describe` gives a title, how much is done, of how much, and a few words."""
-        if not self._roster:
+        if not self._registry:
             return
         entry = self._entry
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _PACE
             entry.title, entry.done, entry.total, entry.words = describe()
-            self._roster.post(entry)
-        if self._background and not (self._stopping and self._stopping.is_alive()) and self._roster.take_request(entry):
+            self._registry.post(entry)
+        if (
+            self._background
+            and not (self._stopping and self._stopping.is_alive())
+            and self._registry.take_request(entry)
+        ):
             # In a thread of its own, since stopping may wait for the caller's.
             self._stopping = threading.Thread(target=_stop, args=(self._background,), name="dlnb-stop", daemon=True)
             self._stopping.start()
 
     def close(self) -> None:
-        if self._roster:
-            self._roster.remove(self._entry)
-        self._roster = self._background = None
+        if self._registry:
+            self._registry.remove(self._entry)
+        self._registry = self._background = None
 
 
 def _stop(background: Background) -> None:

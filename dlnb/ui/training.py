@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from dlnb.core import events
 from dlnb.core.units import format_count, format_duration
-from dlnb.ui import markup, matrix
+from dlnb.ui import confusion_table, markup
 from dlnb.ui.board import BLUE, GREEN, ORANGE, PURPLE, Chart, Gantt, Line
-from dlnb.ui.ranks import Ranks
+from dlnb.ui.rank_table import Ranks
 from dlnb.ui.series import Series
-from dlnb.ui.stages import Stages
+from dlnb.ui.stage_table import Stages
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,7 +42,7 @@ class TrainingBoard:
                     self._marks.append((elapsed, step, self._rows))
             case events.Validated(step, metrics, confusion):
                 self._add(step, metrics)
-                self._matrix = matrix.html(confusion, step) if confusion else ""
+                self._matrix = confusion_table.html(confusion, step) if confusion else ""
             case events.Restored(losses, lrs, epochs, validations):
                 self._series.clear()
                 self._latest.clear()
@@ -68,7 +68,7 @@ class TrainingBoard:
                 self._ended = event
                 if best := event.best:  # The figures are to describe the model that the user now has.
                     self._latest = dict(best.metrics)
-                    self._matrix = matrix.html(best.confusion, best.step) if best.confusion else ""
+                    self._matrix = confusion_table.html(best.confusion, best.step) if best.confusion else ""
 
     def top(self) -> str:
         run, status = self._run, self._status

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dlnb.core import events
 from dlnb.core.errors import Notice
 from dlnb.core.events import Span
-from dlnb.ui import sketch, static_output, surfaces
+from dlnb.ui import static_output, surfaces, svg_charts
 from dlnb.ui.frames import Frames
 from dlnb.ui.series import Series
 from dlnb.ui.training import TrainingBoard
@@ -106,8 +106,8 @@ def test_a_fault_in_drawing_does_not_cost_the_run(monkeypatch):
 def test_the_sketch_is_an_svg_with_each_point_in_its_place_and_names_as_text():
     board = board_after(40)
     board.fold(events.Validated(40, {"<b>&": 0.5}))
-    svg = ElementTree.fromstring(base64.b64decode(sketch.source(board.charts()).partition(",")[2]))
-    assert "<b>&" in svg.itertext() and sketch.source(board_after(0).charts()) == ""
+    svg = ElementTree.fromstring(base64.b64decode(svg_charts.source(board.charts()).partition(",")[2]))
+    assert "<b>&" in svg.itertext() and svg_charts.source(board_after(0).charts()) == ""
     x, y = np.array([pair.split(",") for pair in svg.find(".//{*}polyline").get("points").split()], float).T
     steps = np.arange(1, 41)
     assert np.corrcoef(x, steps)[0, 1] > 0.9999 and np.corrcoef(y, np.sin(steps))[0, 1] < -0.9999
@@ -118,4 +118,4 @@ def test_any_losses_can_be_sketched(losses):
     board = board_after(0)
     for step, loss in enumerate(losses, 1):
         board.fold(events.Stepped(step, 1, loss, 0.0, 1, step))
-    assert not re.search(rb"nan|inf", base64.b64decode(sketch.source(board.charts()).partition(",")[2]))
+    assert not re.search(rb"nan|inf", base64.b64decode(svg_charts.source(board.charts()).partition(",")[2]))

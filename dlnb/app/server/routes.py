@@ -23,15 +23,15 @@ from tornado import web
 
 from dlnb.app.server import examples, workers
 from dlnb.app.server.usage import Usage
-from dlnb.core import roster
+from dlnb.core import run_registry
 
 T = TypeVar("T")
 
 
 def add_to(server: Any) -> None:
-    runs = roster.Roster(Path(tempfile.mkdtemp(prefix="dlnb-roster-", dir=server.runtime_dir)))
+    runs = run_registry.RunRegistry(Path(tempfile.mkdtemp(prefix="dlnb-roster-", dir=server.runtime_dir)))
     atexit.register(shutil.rmtree, runs.folder, ignore_errors=True)
-    os.environ[roster.FOLDER] = str(runs.folder)
+    os.environ[run_registry.FOLDER] = str(runs.folder)
     shared = {"runs": runs, "usage": Usage(), "bills": workers.Bills()}
     routes = {
         r"kernels/([\w-]+)": _Kernel,
@@ -65,7 +65,7 @@ class _Route(APIHandler):
     auth_resource = "kernels"
     _track_activity = False  # Or an open tab would keep JupyterHub from culling an idle server.
 
-    def initialize(self, runs: roster.Roster, usage: Usage, bills: workers.Bills) -> None:
+    def initialize(self, runs: run_registry.RunRegistry, usage: Usage, bills: workers.Bills) -> None:
         self.runs, self.usage, self.bills = runs, usage, bills
 
     def reply(self, **body: Any) -> None:
@@ -78,7 +78,7 @@ class _Route(APIHandler):
             raise web.HTTPError(400, f"{name} must be a {type(default).__name__}.")
         return value
 
-    def entries(self) -> list[roster.Entry]:
+    def entries(self) -> list[run_registry.Entry]:
         """A kernel that was killed has left its own behind."""
         found = self.runs.entries()
         for entry in [each for each in found if not psutil.pid_exists(each.pid)]:
@@ -86,7 +86,7 @@ class _Route(APIHandler):
             found.remove(entry)
         return found
 
-    def kernel_of(self, entry: roster.Entry) -> str | None:
+    def kernel_of(self, entry: run_registry.Entry) -> str | None:
         kernels = self.kernel_manager
         files = {Path(kernels.get_kernel(each).connection_file).name: each for each in kernels.list_kernel_ids()}
         return files.get(entry.kernel)

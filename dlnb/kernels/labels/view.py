@@ -65,9 +65,9 @@ class CountBoard:
         return None
 
     def figure(self) -> "Figure":
-        from dlnb.ui import bars
+        from dlnb.ui import bar_charts
 
-        return bars.draw(self._latest.summary.counts, self._latest.summary.names, "labels", "class")
+        return bar_charts.draw(self._latest.summary.counts, self._latest.summary.names, "labels", "class")
 
     def bottom(self) -> str:
         if not self._latest.summary.total:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlnb.core.interrupts import deferred
-from dlnb.ui.unsaved import Unsaved
+from dlnb.ui.output_backup import Unsaved
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 BLANK = {"text/plain": ""}

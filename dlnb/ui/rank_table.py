@@ -4,7 +4,7 @@ from dlnb.core import events
 from dlnb.core.lines import settled
 from dlnb.core.units import format_size
 from dlnb.ui import markup
-from dlnb.ui.stages import stages_of
+from dlnb.ui.stage_table import stages_of
 
 _MOST_TEXT = 20_000  # Characters.
 

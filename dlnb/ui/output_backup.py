@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from dlnb.core import roster
+from dlnb.core import run_registry
 from dlnb.ui import notebook
 
 _PACE = 5.0  # Seconds between two posts of a live view. A page that is open gets the updates between them.
@@ -12,33 +12,33 @@ _PACE = 5.0  # Seconds between two posts of a live view. A page that is open get
 
 class Unsaved:
     def __init__(self, shell: Any) -> None:
-        self._shell, self._roster = shell, roster.inherited()
-        self._origins: dict[str, roster.Origin] = {}  # By the output's id.
+        self._shell, self._registry = shell, run_registry.inherited()
+        self._origins: dict[str, run_registry.Origin] = {}  # By the output's id.
         self._due: dict[str, float] = {}
 
     def begin(self, name: str, request: str) -> None:
         """For an output that the request `request` is about to show."""
         running = self._shell.get_parent()
         cell = running.get("metadata", {}).get("cellId")
-        if self._roster and cell and running["header"]["msg_id"] == request:
+        if self._registry and cell and running["header"]["msg_id"] == request:
             code, number = running["content"].get("code", ""), notebook.prompt_number()
             kernel = notebook.connection_file()
-            self._origins[name] = roster.Origin(kernel, os.getpid(), request, cell, code, number, time.time())
+            self._origins[name] = run_registry.Origin(kernel, os.getpid(), request, cell, code, number, time.time())
 
     def keep(self, name: str, content: dict[str, Any]) -> None:
         """Call it before `content` is sent: a page that connects too late for the message then finds the post."""
-        if not (self._roster and (origin := self._origins.get(name))):
+        if not (self._registry and (origin := self._origins.get(name))):
             return
         about = content["metadata"]["dlnb"]
         about["request"] = origin.request  # This tells the Lab extension that the server knows the output.
         if not about["live"] or time.monotonic() >= self._due.get(name, 0):
             self._due[name] = time.monotonic() + _PACE * about["live"]
-            self._roster.post_output(name, origin, content["data"], content["metadata"])
+            self._registry.post_output(name, origin, content["data"], content["metadata"])
 
     def forget(self, name: str) -> None:
         self._due.pop(name, None)
-        if self._roster and (origin := self._origins.pop(name, None)):
-            self._roster.remove_output(name, origin)
+        if self._registry and (origin := self._origins.pop(name, None)):
+            self._registry.remove_output(name, origin)
 
     def forget_cell(self, request: dict[str, Any]) -> None:
         """A cell that runs again loses its outputs."""

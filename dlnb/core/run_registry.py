@@ -42,7 +42,7 @@ class Origin:
     began: float  # When the view appeared.
 
 
-class Roster:
+class RunRegistry:
     """Nothing here raises for a file: the server may have gone, and its folder with it."""
 
     def __init__(self, folder: Path) -> None:
@@ -105,6 +105,6 @@ class Roster:
         return self.folder / f"{entry.id}.{suffix}"
 
 
-def inherited() -> Roster | None:
+def inherited() -> RunRegistry | None:
     folder = os.environ.get(FOLDER)
-    return Roster(Path(folder)) if folder and Path(folder).is_dir() else None
+    return RunRegistry(Path(folder)) if folder and Path(folder).is_dir() else None
