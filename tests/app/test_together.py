@@ -173,7 +173,14 @@ import importlib, os, pkgutil, signal, sys
 import IPython, torch, torch.distributed.pipelining, numba, matplotlib.figure, anywidget, botocore.session, filelock
 import jupyter_server.base.handlers, torch._dynamo, pynvml, concurrent.futures.thread, multiprocessing.pool
 import psutil, subprocess, tqdm, types
-subprocess.signal = types.SimpleNamespace(**vars(signal))
+subprocess.signal = psutil.signal = types.SimpleNamespace(**vars(signal))  # On Windows, these two need no signals.
+class Popen(subprocess.Popen):  # A child Python, such as the profiler's sampler, has no fork either.
+    def __init__(self, command, *args, **keywords):
+        if command[0] == sys.executable and "-c" in command:
+            code = command.index("-c") + 1
+            command = [*command[:code], "import os; del os.fork\\n" + command[code], *command[code + 1 :]]
+        super().__init__(command, *args, **keywords)
+subprocess.Popen = Popen
 for name in ("fcntl", "resource", "pwd", "grp", "termios", "pty"):
     sys.modules[name] = None
 for name in "fork killpg setsid getuid getpgid sched_getaffinity register_at_fork".split():

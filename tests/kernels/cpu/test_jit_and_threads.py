@@ -43,8 +43,8 @@ def test_many_calls_of_middle_size_compile_in_the_background_and_a_fork_meanwhil
     if not os.fork():
         signal.alarm(60)
         os._exit(int((dlnb.bincount(large, large) != np.bincount(large, large)).any()))
-    from dlnb.kernels import compiler
-    print(os.wait()[1], [key[0] for key, loop in compiler._ready.items() if loop])
+    from dlnb.kernels.cpu import jit
+    print(os.wait()[1], [key[0] for key, loop in jit._ready.items() if loop])
     assert (dlnb.bincount(values) == np.bincount(values)).all()
     """
     assert in_new_python(code, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) == "0 ['lanes']"
@@ -106,16 +106,14 @@ def test_an_install_where_no_cache_can_be_written(tmp_path):
     blocked = tmp_path / "dlnb/kernels/__pycache__"
     blocked.touch()  # A file in the folder's place stops root too, where permissions would not.
     env = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    report = "from dlnb.kernels import compiler; print(dlnb.__file__, all(compiler._ready.values()))"
+    report = "from dlnb.kernels.cpu import jit; print(dlnb.__file__, all(jit._ready.values()))"
     assert in_new_python(LARGE_CALL + report, cwd=tmp_path, env=env) == f"{tmp_path}/dlnb/__init__.py True"
     assert list(tmp_path.rglob("*.nbi")) == []
 
 
 def test_the_cache_is_used_and_a_damaged_one_is_survived(tmp_path):
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    report = (
-        "from dlnb.kernels import compiler; print([len(loop.stats.cache_hits) for loop in compiler._ready.values()])"
-    )
+    report = "from dlnb.kernels.cpu import jit; print([len(loop.stats.cache_hits) for loop in jit._ready.values()])"
     assert [in_new_python(LARGE_CALL + report, env=env) for _ in range(2)] == ["[0]", "[1]"]
     for path in tmp_path.rglob("*.nb?"):
         path.write_bytes(path.read_bytes()[:20])
@@ -162,7 +160,7 @@ def test_no_loop_reaches_outside_its_arrays(tmp_path):
 def test_an_interrupt_while_numba_is_imported_does_no_harm():
     code = """
     import os, signal, sys, numpy as np, dlnb
-    from dlnb.kernels import compiler
+    from dlnb.kernels.cpu import jit
 
     class Interrupter:
         def find_spec(self, name, *_):
@@ -175,6 +173,6 @@ def test_an_interrupt_while_numba_is_imported_does_no_harm():
     try:
         dlnb.bincount(values)
     except KeyboardInterrupt:
-        print(dlnb.bincount(values).sum(), all(compiler._ready.values()))
+        print(dlnb.bincount(values).sum(), all(jit._ready.values()))
     """
     assert in_new_python(code) == "2097152 True"
