@@ -2,16 +2,20 @@
 
 import math
 import numbers
+import operator
 from typing import Any
 
 from dlnb.core.errors import BadType, BadValue
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
-    """As a plain int. NumPy's integers and floats such as 1e4 count too."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    """The argument `name` as a plain int. NumPy's integers, integer tensors and floats such as 1e4 are accepted."""
+    try:
+        number: Any = operator.index(value)
+    except TypeError:
+        number = value
+    if isinstance(value, bool) or not (type(number) is int or isinstance(value, numbers.Real)):
         raise BadType(f"`{name}` must be a whole number; got {value!r:.60}.")
-    number: Any = value
     if not least <= number < math.inf or number != int(number):
         raise BadValue(f"`{name}` must be a whole number, {least} or more; got {value!r}.")
     return int(number)

@@ -4,7 +4,7 @@ import pytest
 from dlnb.core.checks import whole, whole_or_none
 
 
-@pytest.mark.parametrize("value", [20, 20.0, 2e1, np.uint8(20), np.float32(20)])
+@pytest.mark.parametrize("value", [20, 20.0, 2e1, np.uint8(20), np.float32(20), np.array(20)])
 def test_a_whole_number_of_any_type_becomes_an_int(value):
     assert [(type(each), each) for each in (whole("n", value), whole_or_none("n", value))] == [(int, 20)] * 2
 

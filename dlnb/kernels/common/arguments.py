@@ -1,9 +1,9 @@
 """Checks of a call that need none of its values, and so hold for every device and under tracing."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dlnb.core.checks import whole
 from dlnb.core.errors import BadType, BadValue, one_of
 
 IGNORED = -100  # The target that torch's losses leave out.
@@ -32,15 +32,14 @@ def bins(minlength: Any, size: Any, out_of_range: Any) -> Bins:
     return Bins(minlength, size, out_of_range == "drop")
 
 
-def length(name: str, value: Any) -> int:
-    number = value if type(value) is int else _whole(name, value)
-    if number < 0:
-        raise BadValue(f"`{name}` can't be negative; got {number}.")
-    return number
+def length(name: str, value: Any) -> Any:
+    """A plain int needs no conversion. Nor may a SymInt get one, which would fix a traced size to one value."""
+    is_int = type(value) is int or type(value).__name__ == "SymInt"
+    return value if is_int and value >= 0 else whole(name, value, least=0)
 
 
 def axis(dim: Any, shape: Sequence[int]) -> int:
-    dim = dim if type(dim) is int else _whole("dim", dim)
+    dim = dim if type(dim) is int else whole("dim", dim, least=-len(shape))
     if not -len(shape) <= dim < len(shape):
         raise BadValue(f"`dim` is {dim}, but `input` has the shape {tuple(shape)}, with no such axis.")
     return int(dim % len(shape))
@@ -48,10 +47,8 @@ def axis(dim: Any, shape: Sequence[int]) -> int:
 
 def is_size(second: Any) -> bool:
     """The torch-bincount package takes the size where torch and NumPy take weights."""
-    if isinstance(second, int):
+    if isinstance(second, int) or type(second).__name__ == "SymInt":
         return not isinstance(second, bool)
-    if type(second).__name__ == "SymInt":
-        return True
     return getattr(second, "ndim", None) == 0 and "int" in str(second.dtype)
 
 
@@ -86,14 +83,3 @@ def check_out_type(name: str, floating: bool) -> None:
     if name not in (("float32", "float64") if floating else ("int64",)):
         need = "float32 or float64, for float weights" if floating else "int64, so that the counts stay exact"
         raise BadType(f"`out` is {name}. It must be {need}.")
-
-
-def _whole(name: str, value: Any) -> Any:
-    if type(value).__name__ == "SymInt":  # While torch traces. Its index would fix it to one value.
-        return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise BadType(f"`{name}` must be an integer; got {value!r:.60}.")
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise BadType(f"`{name}` must be one integer; got {value!r:.60}.") from None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import Mismatch
-from dlnb.kernels.common import as_numpy, bad_values
+from dlnb.kernels.common import as_numpy, bad_values, torch_internals
 from dlnb.kernels.common.arguments import Bins
 from dlnb.kernels.cuda import self_test
 from dlnb.kernels.cuda.interface import DROP_NEGATIVE, DROP_OUTSIDE, RAISE, Job
@@ -59,7 +59,7 @@ def _count(job: Job, bins: Bins, explain: Callable[[], str]) -> tuple[Tensor, in
     table, flag = self_test.run(job, lambda backend: backend.count(job, length))
     if bins.size is not None and (job.mode == RAISE or job.values.is_floating_point()):
         if self_test.capturing(device):
-            torch._assert_async(flag == 0, "dlnb was given a value that it can't count.")
+            torch_internals.DEVICE_ASSERT.assert_async(flag == 0, "dlnb was given a value that it can't count.")
         elif flag:
             explain()
             raise Mismatch(bad_values.CHANGED)

@@ -5,12 +5,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.kernels.common import arguments, as_numpy, bad_values
 from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.common.torch_internals import RECORDING, in_dispatch_mode, in_forward_ad, in_functorch, in_jit_trace
 from dlnb.kernels.cpu import small_inputs
 from dlnb.kernels.dispatch import by_device, numpy_inputs, torch_ops
 
@@ -30,15 +29,16 @@ def bincount(input: Tensor, weights: Any, bins: Bins, dim: Any, out: Any) -> Ten
         if not isinstance(out, Tensor):
             raise BadType(f"`out` must be a tensor, like the result; got a {type(out).__name__}.")
         _beside(out, "out", input, "input")
-        arguments.check_out_type(
-            str(out.dtype).removeprefix("torch."), weights is not None and weights.is_floating_point()
-        )
+        floating = weights is not None and weights.is_floating_point()
+        arguments.check_out_type(str(out.dtype).removeprefix("torch."), floating)
         bins = arguments.with_out(bins, out.shape, input.shape, dim)
     result = _count(input, weights, bins, dim, wide=out is not None and out.is_floating_point())
     if out is None:
         return result
-    if weights is not None and not out.is_floating_point() and out.is_cpu and _eager(out, result):
-        bad_values.check_sums((out + result).numpy(), (out + result.double()).numpy())
+    if weights is not None and not out.is_floating_point() and out.is_cpu and not torch.compiler.is_compiling():
+        RECORDING.require()
+        if _eager(out, result):
+            bad_values.check_sums((out + result).numpy(), (out + result.double()).numpy())
     return cast(Tensor, out).add_(result)
 
 
@@ -63,7 +63,7 @@ def _quickly(input: Tensor, weights: Any, bins: Bins) -> Tensor | None:
     """The commonest call skips the checks: whatever they would refuse, `numpy()` or `quick` turns down too."""
     if not (_eager(input, input if weights is None else weights) and input.is_cpu):
         return None
-    if weights is not None and forward_ad._current_level >= 0:
+    if weights is not None and in_forward_ad():
         return None
     try:
         values, amounts = input.numpy(), None if weights is None else weights.numpy()
@@ -88,8 +88,7 @@ def _eager(first: Tensor, second: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(first) is Tensor
         and type(second) is Tensor
-        and not (first.is_meta or _are_functorch_transforms_active())
-        and not (_len_torch_dispatch_stack() or _get_tracing_state())
+        and not (first.is_meta or in_functorch() or in_dispatch_mode() or in_jit_trace())
     )
 
 
@@ -99,7 +98,7 @@ def _joins(tensor: Tensor, other: Any) -> bool:
 
 
 def _is_followed(weights: Tensor) -> bool:
-    return (weights.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+    return (weights.requires_grad and torch.is_grad_enabled()) or in_forward_ad()
 
 
 def _beside(given: Any, name: str, other: Tensor, other_name: str) -> Tensor:

@@ -8,12 +8,13 @@ from torch import Tensor
 from dlnb.core.errors import BadType
 from dlnb.kernels.common import arguments
 from dlnb.kernels.common.arguments import Bins
+from dlnb.kernels.common.torch_internals import in_forward_ad, in_functorch
 from dlnb.kernels.dispatch import by_device
 
 
 def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None) -> Tensor:
     mode = "drop" if bins.drop else "raise"
-    if weights is not None and weights.is_floating_point() and _transformed():
+    if weights is not None and weights.is_floating_point() and (in_functorch() or in_forward_ad()):
         counts = torch.ops.dlnb.bincount(input, None, bins.minlength, bins.size, dim, mode)
         return _scattered(input, weights, counts, bins.size, dim)
     result: Tensor = torch.ops.dlnb.bincount(input, weights, bins.minlength, bins.size, dim, mode)
@@ -23,10 +24,6 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None)
 def confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None) -> Tensor:
     result: Tensor = torch.ops.dlnb.confusion_matrix(target, predicted, classes)
     return result
-
-
-def _transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def _scattered(input: Tensor, weights: Tensor, counts: Tensor, size: int | None, dim: int | None) -> Tensor:
@@ -115,9 +112,8 @@ def _gradient(ctx: Any, above: Tensor) -> tuple[Tensor | None, ...]:
 
 def _confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None = None) -> Tensor:
     arguments.check_pair(target.shape, predicted.shape)
-    return by_device.confusion_matrix(
-        target, predicted, None if classes is None else arguments.length("classes", classes)
-    )
+    classes = None if classes is None else arguments.length("classes", classes)
+    return by_device.confusion_matrix(target, predicted, classes)
 
 
 def _confusion_matrix_shape(target: Tensor, predicted: Tensor, classes: int | None = None) -> Tensor:

@@ -63,7 +63,7 @@ def test_bad_calls():
         dlnb.confusion_matrix([1], [-100])
     with pytest.raises(ValueError, match="`classes` is 10,000,000"):
         dlnb.confusion_matrix([1], [1], 10**7)
-    with pytest.raises(TypeError, match="`classes` must be an integer"):
+    with pytest.raises(TypeError, match="`classes` must be a whole number"):
         dlnb.confusion_matrix([1], [1], ["cat", "dog"])
 
 
