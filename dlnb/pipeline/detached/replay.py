@@ -9,6 +9,8 @@ from dlnb.pipeline.detached import journal
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.run_state.history import History
 
+_RANKS_LOST = ("RanksLost", "Leaving", "Gone")  # Earlier versions of dlnb wrote "Gone" for RanksLost.
+
 
 class Replay:
     def __init__(self, place: str) -> None:
@@ -48,5 +50,5 @@ class Replay:
         """Of its own class, if that is one of ours."""
         if not self.ending or self.ending.status != "failed":
             return None
-        kind: Any = Lost if self._raised in ("Gone", "Leaving") else getattr(errors, self._raised, None)
+        kind: Any = Lost if self._raised in _RANKS_LOST else getattr(errors, self._raised, None)
         return kind(self.ending.error) if kind else Failed(f"{title} failed.\n{self.ending.error}")
