@@ -169,14 +169,14 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from dlnb.pipeline.checkpoints.save_load import Folder
+from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.support.plain import batches, fit, mlp
 
 fit(mlp(), batches(), steps=3, stages=1, chunks=1, save=sys.argv[1] + "/old")
 fit(mlp(), batches(), steps=6, stages=1, chunks=1, save=sys.argv[1] + "/new")
-old, new = (Folder(Path(sys.argv[1], name)).read() for name in ("old", "new"))
+old, new = (CheckpointFolder(Path(sys.argv[1], name)).read() for name in ("old", "new"))
 for lines in range(1, 500):
-    folder = Folder(Path(sys.argv[1], str(lines)))
+    folder = CheckpointFolder(Path(sys.argv[1], str(lines)))
     folder.path.mkdir()
     folder.write(old)
     if not os.fork():

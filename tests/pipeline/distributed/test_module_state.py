@@ -120,7 +120,7 @@ def test_a_global_hook_and_torchs_settings():
 def test_every_setting_can_be_adopted():
     code = """
     import torch
-    from dlnb.pipeline.distributed import torch_settings as settings
+    from dlnb.pipeline.distributed.protocol import torch_settings as settings
     before = settings.read()
     torch.set_default_dtype(torch.float64)
     torch.set_float32_matmul_precision("high")
