@@ -112,10 +112,8 @@ def _list(options: Options) -> None:
         return
     condition = cluster._condition()
     rows = [("worker", "host", "state")]
-    rows += [
-        (str(n), each.place.host or "this machine", f"{each.state} {each.why}")
-        for n, each in enumerate(condition.workers)
-    ]
+    for number, worker in enumerate(condition.workers):
+        rows.append((str(number), worker.place.host or "this machine", f"{worker.state} {worker.why}"))
     jobs = [("job", "what", "status"), *([*map(str, job)] for job in condition.jobs)]
     print(*columns(rows), "", *columns(jobs), sep="\n")
 

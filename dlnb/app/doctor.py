@@ -23,7 +23,7 @@ from dlnb.machine.memory import memory_limit
 from dlnb.tpu.compiler import client, local_tpu
 from dlnb.tpu.compiler.install import INSTALL
 from dlnb.tpu.keras_step import accept_model
-from dlnb.ui import markup, surfaces
+from dlnb.ui import markup, notebook, surfaces
 from dlnb.workers.transport import ssh_command
 
 _REBUILD = "This install was made without Node. Install Node 20.19 or newer, and install dlnb again."
@@ -102,7 +102,7 @@ def _workers() -> Iterator[Check]:
     if os.environ.get("AWS_ACCESS_KEY_ID") or account.profiles():
         yield Check(True, "%ec2", "An AWS login is set up. %ec2 tries it, and shows the prices.")
     else:
-        advice = account.HOW_TO_LOG_IN.replace("`", "").partition(" To try")[0]
+        advice = "Run aws configure or aws sso login in a terminal, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         yield Check(None, "%ec2", f"No AWS profile or key is set, though a machine in AWS may have a role. {advice}")
 
 
@@ -110,9 +110,9 @@ def _notebook() -> Iterator[Check]:
     built = surfaces.has_widget()
     yield Check(built, "Live charts", "In a notebook with widgets." if built else _REBUILD)
     lab = packages.version("jupyterlab")
-    if surfaces.in_notebook() and run_registry.inherited():
+    if notebook.in_notebook() and run_registry.inherited():
         yield Check(built, "Lab extension", "This kernel's server has loaded it." if built else _REBUILD)
-    elif surfaces.in_notebook():
+    elif notebook.in_notebook():
         fix = "Install dlnb where JupyterLab 4 or Notebook 7 is, and restart that. The magics work without it."
         yield Check(False, "Lab extension", f"This kernel's server has not loaded it. {fix}")
     elif not lab or Version(lab).major < 4:
@@ -124,8 +124,5 @@ def _notebook() -> Iterator[Check]:
         yield Check(there, "Lab extension", f"For JupyterLab {lab}." if there else _REBUILD)
     wanted = {"sklearn": "scikit-learn"} | {name: name for name in ("transformers", "keras", "jax", "tensorflow")}
     missing = " ".join(name for module, name in wanted.items() if not find_spec(module))
-    yield Check(
-        not missing,
-        "Examples",
-        f"Some need more. Run: pip install {missing}" if missing else "Their packages are installed.",
-    )
+    advice = f"Some need more packages. Run: pip install {missing}" if missing else "Their packages are installed."
+    yield Check(not missing, "Examples", advice)

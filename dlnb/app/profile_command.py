@@ -70,15 +70,8 @@ def _profile(options: argparse.Namespace) -> NoReturn:
     except BaseException as error:
         ending = error
         if not isinstance(error, SystemExit):
-            _print(error)
+            # As Python would print it, without this function's frame.
+            traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
     if isinstance(ending, SystemExit):
         raise ending
     sys.exit(0 if ending is None else 130 if isinstance(ending, KeyboardInterrupt) else 1)
-
-
-def _print(error: BaseException) -> None:
-    """As Python would, without our frames."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") == __name__:
-        frames = frames.tb_next
-    traceback.print_exception(type(error), error, frames)

@@ -114,9 +114,7 @@ class Ended:
     status: str
     elapsed: float
     error: str = ""
-    best: Validated | None = (
-        None  # The figures of the step whose weights the model has, where `best` chose an earlier one.
-    )
+    best: Validated | None = None  # If `best` put back an earlier step's weights, that step's validation.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Work in progress, as kernels tell it to their Jupyter server. It goes by files, since a busy kernel hears nothing."""
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Callable
@@ -56,9 +55,7 @@ class RunRegistry:
         found = []
         for path in self.folder.glob("*.json"):
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                found.append(
-                    Entry(**files.check_version(path, json.loads(path.read_bytes()), _KIND, _VERSION)["entry"])
-                )
+                found.append(Entry(**files.read_document(path, _KIND, _VERSION)["entry"]))
         return sorted(found, key=lambda entry: (entry.cell or 0, entry.title, entry.id))
 
     def ask_to_stop(self, entry: Entry) -> None:

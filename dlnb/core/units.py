@@ -6,17 +6,14 @@ import time
 
 from dlnb.core.errors import BadValue
 
-_SECONDS = {
-    name: seconds
-    for names, seconds in [
-        ("ms", 0.001),
-        ("s sec secs second seconds", 1),
-        ("m min mins minute minutes", 60),
-        ("h hr hrs hour hours", 3600),
-        ("d day days", 86400),
-    ]
-    for name in names.split()
+_UNITS = {
+    0.001: "ms",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
 }
+_SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 _PART = r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
 
 

@@ -54,9 +54,8 @@ class Gpus:
             if not card.shared and (memory := self._ask("MemoryInfo", handle)):
                 values["memory"] = memory.used
             # In a container these are the host's ids, so a process that is not listed may still be there.
-            own = [
-                each.usedGpuMemory for each in self._ask("ComputeRunningProcesses", handle) or () if each.pid in pids
-            ]
+            processes = self._ask("ComputeRunningProcesses", handle) or ()
+            own = [each.usedGpuMemory for each in processes if each.pid in pids]
             if own and None not in own:
                 values["own"] = sum(own)
             found |= {f"{card.key}.{name}": value for name, value in values.items()}

@@ -50,27 +50,37 @@ class Gantt:
 
 
 class Board(Protocol):
-    """Bounded state, folded from events."""
+    """The state of one view, whose size is bounded however many events come. A subclass inherits the parts it lacks."""
 
-    def fold(self, event: Any) -> None: ...
+    def fold(self, event: Any) -> None:
+        """Updates the state with one event."""
 
     def top(self) -> str:
         """HTML above the charts."""
 
-    def charts(self) -> list[Chart]: ...
+    def charts(self) -> list[Chart]:
+        return []
 
-    def gantt(self) -> Gantt | None: ...
+    def gantt(self) -> Gantt | None:
+        return None
 
     def figure(self) -> "Figure":
-        """The saved picture. It has no axes while there is nothing to draw."""
+        """The picture that the notebook saves. It has no axes while there is nothing to draw."""
 
     def bottom(self) -> str:
         """HTML below the charts."""
 
     def detail(self) -> str:
-        """HTML at the end, which changes seldom and so is sent seldom."""
+        """HTML at the very end, for what changes seldom and so need not be sent with each frame."""
+        return ""
 
     def bar(self) -> tuple[str, int, int | None, str]:
-        """For a terminal: a title, the steps done, their total, and a few words."""
+        """For a terminal's progress bar and the side panel: a title, the steps done, their total, and a status."""
 
     def text(self) -> str: ...
+
+
+def rows_of(charts: list[Chart]) -> list[list[Chart]]:
+    """Each wide chart in a row of its own, and then the others in pairs."""
+    wide, small = [chart for chart in charts if chart.wide], [chart for chart in charts if not chart.wide]
+    return [[chart] for chart in wide] + [small[start : start + 2] for start in range(0, len(small), 2)]

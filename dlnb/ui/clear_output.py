@@ -35,6 +35,10 @@ class _Output:
     def is_live(self) -> bool:
         return bool(self.content["metadata"]["dlnb"]["live"])
 
+    @property
+    def shown(self) -> dict[str, Any]:
+        return {**self.content, "data": BLANK} if self.withheld else self.content
+
 
 @dataclass
 class _Area:
@@ -124,7 +128,7 @@ class Areas:
                 if request not in self._capturing.values():
                     for output in [each for each in area.outputs.values() if each.missed and not each.cleared]:
                         output.missed = False
-                        self._publish("update_display_data", self._shown(output), header)
+                        self._publish("update_display_data", output.shown, header)
 
     def _clear(self, header: dict[str, Any], wait: bool, send: Callable[[], Any]) -> Any:
         area = self._areas.get(self._key(header))
@@ -135,9 +139,8 @@ class Areas:
                 output.cleared, output.content = True, {**output.content, "data": BLANK}
                 self._unsaved.forget(name)
         if wait and area.footer and not area.waits:
-            self._publish(
-                "display_data", {"data": BLANK, "metadata": {}, "transient": {"display_id": area.footer}}, header
-            )
+            blank = {"data": BLANK, "metadata": {}, "transient": {"display_id": area.footer}}
+            self._publish("display_data", blank, header)
         with deferred():  # An interrupt between the two would lose the view.
             sent, area.waits = send(), wait
             if not wait:
@@ -178,7 +181,7 @@ class Areas:
         hurried = area.is_cell and area.cleared_at - before < _HURRIED
         for output in [each for each in area.outputs.values() if not each.cleared]:
             output.withheld = WIDGET in output.content["data"] and (hurried or output.withheld)
-            self._publish("display_data", self._shown(output), header)
+            self._publish("display_data", output.shown, header)
 
     def _show_widgets(self, area: _Area, header: dict[str, Any]) -> None:
         for output in [each for each in area.outputs.values() if each.withheld]:
@@ -195,10 +198,6 @@ class Areas:
                 area.outputs = {name: each for name, each in area.outputs.items() if each.is_live or each.missed}
                 area.footer = ""
             self._areas = {key: area for key, area in self._areas.items() if area.outputs}
-
-    @staticmethod
-    def _shown(output: _Output) -> dict[str, Any]:
-        return {**output.content, "data": BLANK} if output.withheld else output.content
 
     def _publish(self, kind: str, content: dict[str, Any], header: dict[str, Any]) -> Any:
         # Not by `display`, which would wait for the thread that sends printed text, while that waits for the lock.

@@ -13,9 +13,8 @@ def html(confusion: Confusion, step: int) -> str:
         return f'<th style="{_CELL};opacity:0.72;font-weight:normal">{text}</th>'
 
     rows = ["".join(map(label, ["true ↓", *confusion.shown, "right"]))]
-    for number, (true, counts, total) in enumerate(
-        zip(confusion.shown, confusion.counts, confusion.totals, strict=True)
-    ):
+    by_class = zip(confusion.shown, confusion.counts, confusion.totals, strict=True)
+    for number, (true, counts, total) in enumerate(by_class):
         cells = (_cell(true, *pair, total) for pair in zip(confusion.shown, counts, strict=True))
         rows.append(label(true) + "".join(cells) + label(f"{counts[number] / total:.0%}" if total else ""))
     body = "".join(f'<tr style="background-color:transparent">{row}</tr>' for row in rows)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
-from dlnb.ui.board import ACTIONS, GREY, Chart, Gantt, TimeAxis
+from dlnb.ui.board import ACTIONS, GREY, Chart, Gantt, TimeAxis, rows_of
 
 _SIZE = 10
 
@@ -25,8 +25,7 @@ def blank(height: float) -> Figure:
 
 
 def draw(charts: list[Chart], gantt: Gantt | None) -> Figure:
-    wide, small = [chart for chart in charts if chart.wide], [chart for chart in charts if not chart.wide]
-    rows = [[chart] for chart in wide] + [small[start : start + 2] for start in range(0, len(small), 2)]
+    rows = rows_of(charts)
     heights = [1.15 if row[0].axis else 2.3 if row[0].wide else 1.5 for row in rows]
     if gantt:
         heights.append(0.85 + min(3.0, 0.24 * len(gantt.rows)))
@@ -73,12 +72,7 @@ def style(axes: Axes, title: str, x: str) -> None:
 
 
 def legend(axes: Axes, handles: list[Any]) -> None:
-    place: dict[str, Any] = {
-        "loc": "lower right",
-        "bbox_to_anchor": (1, 1),
-        "borderaxespad": 0,
-        "borderpad": 0.2,
-    }
+    place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0, "borderpad": 0.2}
     axes.legend(handles=handles, ncols=6, frameon=False, labelcolor=GREY, fontsize=_SIZE - 1, handlelength=1, **place)
 
 

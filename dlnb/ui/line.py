@@ -104,16 +104,11 @@ def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[l
             # An expression with spaces, such as a lambda, runs up to the next flag.
             count = following - max(0, positionals - len(loose))
             spaced = " ".join(rest[:count])
-            if flag.kind == "literal" and re.fullmatch(r"[\d.]+ [a-zA-Z]{1,7}", spaced):
-                pass  # A size or a duration, with a space before its unit.
-            elif flag.kind == "several":
-                count = max(1, count)
-            elif (
-                count < 2
-                or flag.kind == "literal"
-                or not (_is_expression(spaced) or _DEVICES.fullmatch(spaced) or _NAMES.fullmatch(spaced))
-            ):
-                count = 1
+            if flag.kind == "literal":  # Only a size or a duration has a space, before its unit.
+                is_one_value = bool(re.fullmatch(r"[\d.]+ [a-zA-Z]{1,7}", spaced))
+            else:
+                is_one_value = _is_expression(spaced) or any(each.fullmatch(spaced) for each in (_DEVICES, _NAMES))
+            count = max(1, count) if is_one_value or flag.kind == "several" else 1
             text, rest = " ".join(rest[:count]), rest[count:]
         if not text:
             raise BadValue(f"{flag.name} needs a value: {flag.name} {flag.placeholder}")
@@ -193,7 +188,6 @@ def _evaluate(text: str, what: str, scope: dict[str, Any], choices: Sequence[str
         trace = error.__traceback__
         if not (error.name and trace and trace.tb_next and trace.tb_next.tb_next is None):
             raise
-        hint = suggest(
-            error.name, [*choices, *(name for name in scope if name[0] != "_" and name not in vars(builtins))]
-        )
+        variables = (name for name in scope if name[0] != "_" and name not in vars(builtins))
+        hint = suggest(error.name, [*choices, *variables])
         raise BadValue(f"{what}: {error.name} is not defined.{hint or ' Run the cell that defines it.'}") from None

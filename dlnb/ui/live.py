@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, Notice, suggest
 from dlnb.core.interrupts import deferred
-from dlnb.ui import markup, static_output, surfaces
+from dlnb.ui import markup, notebook, static_output, surfaces
 from dlnb.ui.board import Board
 from dlnb.ui.markup import Onward
+from dlnb.ui.slot import Slot
 from dlnb.ui.stopping import Background, Control
 
 if TYPE_CHECKING:
@@ -26,9 +27,9 @@ class Live:
         if progress not in (True, False, "plain"):
             raise BadValue(f"`progress` is True, False or plain; got {progress!r}.{suggest(str(progress), ['plain'])}")
         self._board, self._progress, self._slower = board, progress, slower
-        self.slot = surfaces.Slot()
-        self.in_cell = bool(progress) and surfaces.in_notebook()
-        self._cell = surfaces.cell_number() if self.in_cell else None
+        self.slot = Slot()
+        self.in_cell = bool(progress) and notebook.in_notebook()
+        self._cell = notebook.cell_number() if self.in_cell else None
         self._events: deque[Any] = deque()
         self._lock = threading.RLock()
         self._closing = threading.Event()
@@ -45,21 +46,18 @@ class Live:
         """
         try:
             with deferred():
-                self._open(events, background, listed, onward or _AGAIN)
+                self._events.extend(events)
+                self._control = Control(background) if listed else None
+                with self.current() as board:
+                    if self._progress:
+                        stop, plain = self._control.html() if self._control else "", self._progress == "plain"
+                        self._surface = surfaces.choose(board, plain, self.slot, stop, onward or _AGAIN)
+                self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
+                self._painter.start()
         except BaseException:
             self.close()
             self.slot.clear()  # Or it would say "running" for good.
             raise
-
-    def _open(self, events: Iterable[Any], background: Background | None, listed: bool, onward: Onward) -> None:
-        self._events.extend(events)
-        control = self._control = Control(background) if listed else None
-        with self.current() as board:
-            if self._progress:
-                stop = control.html() if control else ""
-                self._surface = surfaces.choose(board, self._progress == "plain", self.slot, stop, onward)
-        self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
-        self._painter.start()
 
     def emit(self, event: Any) -> None:
         self._events.append(event)
@@ -79,7 +77,7 @@ class Live:
 
     @property
     def is_in_this_cell(self) -> bool:
-        return surfaces.is_this_cell(self._cell) and not self.slot.was_cleared
+        return notebook.is_this_cell(self._cell) and not self.slot.was_cleared
 
     def bundle(self) -> dict[str, str]:
         """A result's rich display, but not in the cell that shows it already."""

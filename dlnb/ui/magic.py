@@ -115,15 +115,10 @@ class _Errors:
         if isinstance(error, Error):
             error.args = (self.reword(str(error)),)
         if isinstance(error, Error | KeyboardInterrupt):
-            _brief(error)
+            # IPython shows these lines in place of a traceback, whose frames would all be ours.
+            text = "".join(traceback.format_exception_only(error)).removeprefix(f"{type(error).__module__}.")
+            vars(error)["_render_traceback_"], error.__traceback__ = partial(list, text.splitlines()), None
         else:
             error.__traceback__ = user_frames(trace)
             if notes and version_info < (8, 15):  # Its tracebacks leave the notes out, and Colab has such a version.
                 print(*error.__notes__, sep="\n", file=sys.stderr)
-
-
-def _brief(error: BaseException) -> BaseException:
-    """Has IPython show the message and its notes alone, since the frames would all be ours."""
-    lines = "".join(traceback.format_exception_only(error)).removeprefix(f"{type(error).__module__}.").splitlines()
-    vars(error)["_render_traceback_"] = partial(list, lines)
-    return error.with_traceback(None)

@@ -18,9 +18,8 @@ _FAINT = "rgba(128,128,128,0.25)"
 _MUTED = "opacity:0.72"
 _NO_MATH = "mathjax_ignore tex2jax_ignore"  # Or what stands between two dollar signs is set as a formula.
 
-Onward = Sequence[
-    tuple[str, str]
-]  # Ways to go on from a view that has lost its kernel: some words, and a line of code.
+# Ways to continue from a view whose kernel is gone: each is a sentence and a line of code.
+Onward = Sequence[tuple[str, str]]
 
 
 def result(inside: str) -> str:

@@ -48,9 +48,8 @@ class Ranks:
         return settled(self._printed.partition("\n")[2] if self._cut else self._printed).rstrip("\n")
 
     def _table(self, ended: bool) -> tuple[list[str], list[tuple[str, ...]]]:
-        uses = [
-            self._whole[rank][1] if ended else self._now[rank] for rank in sorted(self._now) if rank in self._stages
-        ]
+        ranks = sorted(self._now.keys() & self._stages.keys())
+        uses = [self._whole[rank][1] if ended else self._now[rank] for rank in ranks]
         mean, peak = ("mean ", "peak ") if ended else ("", "")
         columns = {
             "rank": [str(use.rank) for use in uses],

@@ -56,22 +56,19 @@ class Stages:
         if not (self._forecast and self._recent):
             return []
         seconds, idle = map(median, zip(*self._recent, strict=True))
+        measured = f"A typical step takes {format_duration(seconds)} and is {idle:.0%} idle."
         planned = f"{format_duration(self._forecast.seconds)} and {self._forecast.idle:.0%}"
-        return [
-            f"A typical step takes {format_duration(seconds)} and is {idle:.0%} idle. The plan predicted {planned}."
-        ]
+        return [f"{measured} The plan predicted {planned}."]
 
     def table(self) -> tuple[list[str], list[tuple[str, ...]]]:
-        stages = self._stages
+        stages, predicted = self._stages, self._forecast.memory if self._forecast else ()
         columns = {
             "stage": [str(number + 1) for number in range(len(stages))],
             "device": [stage.device for stage in stages],
             "layers": list(map(_layers, stages)),
             "parameters": [format_count(stage.parameters) for stage in stages],
             "memory": list(map(format_size, self._memory)),
-            "predicted" if self._memory else "predicted memory": list(
-                map(format_size, self._forecast.memory if self._forecast else ())
-            ),
+            "predicted" if self._memory else "predicted memory": list(map(format_size, predicted)),
         }
         columns = {name: cells for name, cells in columns.items() if cells}
         return list(columns), list(zip(*columns.values(), strict=True))

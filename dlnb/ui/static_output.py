@@ -27,8 +27,6 @@ def sketched(board: Board, stop: str, onward: str) -> dict[str, str]:
 
 
 def _html(board: Board, source: str, stop: str, onward: str) -> str:
-    about = escape(
-        ", ".join(chart.title for chart in board.charts()) or ("timeline" if board.gantt() else board.bar()[0])
-    )
-    image = f'<img alt="Charts: {about}" style="width:100%;margin:6px 0 0" src="{source}">' if source else ""
+    about = ", ".join(chart.title for chart in board.charts()) or ("timeline" if board.gantt() else board.bar()[0])
+    image = f'<img alt="Charts: {escape(about)}" style="width:100%;margin:6px 0 0" src="{source}">' if source else ""
     return markup.result(stop + board.top() + image + board.bottom() + board.detail() + onward)

@@ -10,9 +10,9 @@ from dlnb.ui.board import Board
 from dlnb.ui.frames import Frames
 from dlnb.ui.markup import Onward
 from dlnb.ui.notebook import cell_number, in_notebook, is_this_cell
-from dlnb.ui.slot import Footer, Slot
+from dlnb.ui.slot import Slot
 
-__all__ = ["Footer", "Slot", "Surface", "cell_number", "choose", "has_widget", "in_notebook", "is_this_cell"]
+__all__ = ["Slot", "Surface", "cell_number", "choose", "has_widget", "in_notebook", "is_this_cell"]
 
 _COPY_EVERY = 2.0  # Seconds.
 

@@ -9,17 +9,15 @@ from collections.abc import Callable
 from html import escape
 
 from dlnb.core.units import format_count, format_duration, format_size
-from dlnb.ui.board import GREY, Chart
+from dlnb.ui.board import GREY, Chart, rows_of
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 780, 62, 14, 24, 22  # Pixels: of the picture, and around each plot.
 
 
 def source(charts: list[Chart]) -> str:
     """For an image's `src`, or '' if there is nothing to draw."""
-    charts = [chart for chart in charts if any(line.series for line in chart.lines)]
-    wide, small = [chart for chart in charts if chart.wide], [chart for chart in charts if not chart.wide]
     parts, top = [], 0
-    for row in [[chart] for chart in wide] + [small[start : start + 2] for start in range(0, len(small), 2)]:
+    for row in rows_of([chart for chart in charts if any(line.series for line in chart.lines)]):
         width, height = _WIDTH // len(row), 200 if row[0].wide and not row[0].axis else 120
         for column, chart in enumerate(row):
             parts.append(f'<g transform="translate({column * width} {top})">{_chart(chart, width, height)}</g>')

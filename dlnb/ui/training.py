@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from dlnb.core import events
 from dlnb.core.units import format_count, format_duration
 from dlnb.ui import confusion_table, markup
-from dlnb.ui.board import BLUE, GREEN, ORANGE, PURPLE, Chart, Gantt, Line
+from dlnb.ui.board import BLUE, GREEN, ORANGE, PURPLE, Board, Chart, Gantt, Line
 from dlnb.ui.rank_table import Ranks
 from dlnb.ui.series import Series
 from dlnb.ui.stage_table import Stages
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _RATE_WINDOW = 10.0  # Seconds.
 
 
-class TrainingBoard:
+class TrainingBoard(Board):
     def __init__(self) -> None:
         self._run = events.Started("", "", (), None, None)
         self._ended: events.Ended | None = None

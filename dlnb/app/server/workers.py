@@ -52,11 +52,8 @@ class Outcome(NamedTuple):
 
 def terminate(bill: "Bill", fetch: bool) -> Outcome:
     """It is done by the command, which goes on even if the server is shut down meanwhile."""
-    flags = [
-        f"--region={bill.region}",
-        *[f"--profile={bill.profile}"] * bool(bill.profile),
-        *["--no-fetch"] * (not fetch),
-    ]
+    flags = [f"--region={bill.region}", *[f"--profile={bill.profile}"] * bool(bill.profile)]
+    flags += [] if fetch else ["--no-fetch"]
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
         command = [sys.executable, "-Pu", "-m", "dlnb", "terminate", *flags, "--", bill.id]
         ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)

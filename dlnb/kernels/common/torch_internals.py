@@ -1,4 +1,4 @@
-"""The private names of torch that counting uses; it uses none of Triton. Calls on arrays must not import this module."""
+"""The private names of torch that counting uses (it uses none of Triton). Calls on arrays must not import this."""
 
 import torch
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,11 +14,8 @@ from dlnb.kernels.cpu import batched, flat, pairs, small_inputs
 
 def bincount(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> Array:
     """In int64, or in float64 for float weights."""
-    result = small_inputs.count(values, weights, bins, dim)
-    return _in_general(values, weights, bins, dim) if result is None else result
-
-
-def _in_general(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> Array:
+    if (result := small_inputs.count(values, weights, bins, dim)) is not None:
+        return result
     values, weights = np.atleast_1d(values), None if weights is None else np.atleast_1d(weights)
     result = _count(values, weights, bins, dim)
     if weights is not None and weights.dtype.kind in "iu" and bad_values.may_overflow(weights):
@@ -39,8 +35,7 @@ def _roughly(values: Array, weights: Array, shape: tuple[int, ...], dim: int | N
 
 
 def confusion_matrix(target: Array, predicted: Array, classes: int | None) -> Array:
-    result = small_inputs.pairs(target, predicted, classes)
-    if result is not None:
+    if (result := small_inputs.pairs(target, predicted, classes)) is not None:
         return result
     bins, target, predicted = Bins(size=classes), np.atleast_1d(target), np.atleast_1d(predicted)
     bad_values.check_room((classes or 0) ** 2, lambda: bad_values.blame(target, -1, bins, "target", target))
@@ -48,8 +43,9 @@ def confusion_matrix(target: Array, predicted: Array, classes: int | None) -> Ar
         return pairs.count(target, predicted, classes, pairs.guess(target, predicted) if classes is None else classes)
     top, cause = bad_values.survey_pairs(target, predicted, bins)
     bad_values.check_room(bins.length(top) ** 2, cause)
-    with _surveyed():
+    with contextlib.suppress(Outside):
         return pairs.count(target, predicted, classes, bins.length(top))
+    raise Mismatch(bad_values.CHANGED)
 
 
 def _count(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> Array:
@@ -60,15 +56,8 @@ def _count(values: Array, weights: Array | None, bins: Bins, dim: int | None) ->
         return flat.count(values, weights, bins) if dim is None else batched.guessed(values, weights, bins, dim)
     top = bad_values.survey(values, bins)
     bad_values.check_room(rows * bins.length(top), lambda: bad_values.blame(values, top, bins))
-    with _surveyed():
+    with contextlib.suppress(Outside):
         if dim is None:
             return flat.directly(values, weights, bins, bins.length(top))
         return batched.count(values, weights, bins, dim, bins.length(top))
-
-
-@contextlib.contextmanager
-def _surveyed() -> Iterator[None]:
-    try:
-        yield
-    except Outside:
-        raise Mismatch(bad_values.CHANGED) from None
+    raise Mismatch(bad_values.CHANGED)

@@ -25,16 +25,18 @@ class Room:
 
 
 class Tally:
+    _total: Array  # The count of each value, once `length` has been called.
+
     def add(self, values: Array) -> None:
         raise NotImplementedError
 
     def length(self) -> int:
-        """The largest value counted, plus one. Call it once, when all are added."""
-        raise NotImplementedError
+        """The largest value counted, plus one. Call it once, after the last `add`."""
+        return _used(self._total, 0)
 
     def add_to(self, result: Array) -> None:
         """Bins past the end of `result` are left out."""
-        raise NotImplementedError
+        _add(result, self._total)
 
 
 class Lanes(Tally):
@@ -60,9 +62,6 @@ class Lanes(Tally):
         self._flush(0)
         return _used(self._total, self._room.top)
 
-    def add_to(self, result: Array) -> None:
-        _add(result, self._total)
-
     def _flush(self, capacity: int) -> None:
         total = self._table[:, : self._capacity].sum(0, np.int64)
         _add(total, self._total)
@@ -77,16 +76,10 @@ class Lanes(Tally):
 class Sweeps(Tally):
     def __init__(self, loop: Loop, common: Array) -> None:
         self._loop, self._common = loop, common
-        self._table = np.zeros(256, np.int64)
+        self._total = np.zeros(256, np.int64)
 
     def add(self, values: Array) -> None:
-        self._loop(values, self._table, self._common)
-
-    def length(self) -> int:
-        return _used(self._table, 0)
-
-    def add_to(self, result: Array) -> None:
-        _add(result, self._table)
+        self._loop(values, self._total, self._common)
 
 
 class Couples(Tally):
@@ -104,10 +97,7 @@ class Couples(Tally):
     def length(self) -> int:
         square = self._table.reshape(256, 256)
         self._total += square.sum(0, np.uint16).astype(np.int64) + square.sum(1, np.uint16)
-        return _used(self._total, 0)
-
-    def add_to(self, result: Array) -> None:
-        _add(result, self._total)
+        return super().length()
 
 
 class Narrow(Tally):

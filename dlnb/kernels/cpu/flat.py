@@ -75,9 +75,8 @@ def _choose(values: Array, sample: Array, room: Room) -> Callable[[], Tally] | N
         if len(common := np.flatnonzero(np.bincount(sample))) <= _FEW_BYTES:
             return (sweeps := loop("sweeps")) and partial(count_tables.Sweeps, sweeps, common.astype(np.uint8))
         if values.size >= 2 * jit.LARGE and not alike:
-            return (couples := jit.loop(values.size, "couples", np.dtype(np.uint16))) and partial(
-                count_tables.Couples, couples
-            )
+            couples = jit.loop(values.size, "couples", np.dtype(np.uint16))
+            return couples and partial(count_tables.Couples, couples)
     # More lanes part more equal neighbours, as long as all fit in the first-level cache.
     lanes = 8 if room.top < 64 or alike else 4 if room.top < 512 else 2 if room.top < 2048 else 1
     return (by_lanes := loop("lanes")) and partial(count_tables.Lanes, by_lanes, room, lanes)

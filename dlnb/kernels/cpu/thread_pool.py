@@ -28,11 +28,9 @@ def share(work: Callable[[Iterator[Job]], Result], jobs: Iterable[Job], most: in
     waiting = deque(jobs)
 
     def taken() -> Iterator[Job]:
-        while True:
-            try:
+        with contextlib.suppress(IndexError):
+            while True:
                 yield waiting.popleft()
-            except IndexError:
-                return
 
     def run() -> Result:
         try:

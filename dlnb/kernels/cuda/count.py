@@ -18,17 +18,14 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None)
     """In int64, or in float64 for float weights."""
     mode = RAISE if not bins.drop else DROP_NEGATIVE if bins.size is None else DROP_OUTSIDE
     values, amounts = _rows(input, weights, dim)
-    job = Job(values, amounts, mode=mode)
 
     def explain() -> str:
         array = as_numpy.array(input)
         return bad_values.blame(array, bad_values.survey(array, bins), bins)
 
-    table, length = _count(job, bins, explain)
-    if dim is None:
-        result = table
-    else:
-        result = table.view(*input.shape[:dim], *input.shape[dim + 1 :], length).movedim(-1, dim).contiguous()
+    result, length = _count(Job(values, amounts, mode=mode), bins, explain)
+    if dim is not None:
+        result = result.view(*input.shape[:dim], *input.shape[dim + 1 :], length).movedim(-1, dim).contiguous()
     if weights is not None and mode != DROP_OUTSIDE and _may_overflow(weights):
         bad_values.check_sums(as_numpy.array(result), as_numpy.array(bincount(input, weights.double(), bins, dim)))
     return result
@@ -36,11 +33,11 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None)
 
 def confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None) -> Tensor:
     bins, (values, columns) = Bins(size=classes), _rows(target, predicted, None)
-    table, length = _count(
-        Job(values, predicted=columns),
-        bins,
-        lambda: bad_values.survey_pairs(as_numpy.array(target), as_numpy.array(predicted), bins)[1](),
-    )
+
+    def explain() -> str:
+        return bad_values.survey_pairs(as_numpy.array(target), as_numpy.array(predicted), bins)[1]()
+
+    table, length = _count(Job(values, predicted=columns), bins, explain)
     return table.view(length, length)
 
 
@@ -86,11 +83,8 @@ def _rows(first: Tensor, second: Tensor | None, dim: int | None) -> tuple[Tensor
 
 
 def _may_overflow(weights: Tensor) -> bool:
-    if (
-        weights.is_floating_point()
-        or weights.numel() << 8 * weights.itemsize < 2**63
-        or self_test.capturing(weights.device)
-    ):
+    is_bounded = weights.is_floating_point() or weights.numel() << 8 * weights.itemsize < 2**63
+    if is_bounded or self_test.capturing(weights.device):
         return False
     low, high = torch.stack(weights.long().aminmax()).tolist()
     return (low < 0 and not weights.dtype.is_signed) or bool(weights.numel() * max(high, -low) >= 2**63)

@@ -1,6 +1,5 @@
 """Runs Triton's kernels on a card only after they have matched torch there."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -28,7 +27,7 @@ def run(job: Job, work: Callable[[Backend], Result]) -> Result:
     try:
         from dlnb.kernels.cuda import triton_launch
 
-        with _current(device):
+        with torch.cuda.device_of(job.values):
             if kinds not in _checked:
                 _check(triton_launch, job)
                 _checked.add(kinds)
@@ -45,10 +44,6 @@ def run(job: Job, work: Callable[[Backend], Result]) -> Result:
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _check(backend: Backend, like: Job) -> None:

@@ -1,5 +1,7 @@
 """The backend in torch's own operators: what Triton's kernels are checked against, and what stands in for them."""
 
+from itertools import repeat
+
 import torch
 from torch import Tensor
 
@@ -33,16 +35,9 @@ def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
 
 
 def _pieces(job: Job) -> list[Job]:
-    rows, width = job.values.shape
-    step = max(1, _PIECE // rows)
-
-    def part(tensor: Tensor | None, start: int) -> Tensor | None:
-        return None if tensor is None else tensor[:, start : start + step]
-
-    return [
-        Job(job.values[:, start : start + step], part(job.weights, start), part(job.predicted, start), job.mode)
-        for start in range(0, width, step)
-    ]
+    step = max(1, _PIECE // len(job.values))
+    weights, predicted = (repeat(None) if each is None else each.split(step, 1) for each in job[1:3])
+    return list(map(Job, job.values.split(step, 1), weights, predicted, repeat(job.mode)))
 
 
 def _read(job: Job, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

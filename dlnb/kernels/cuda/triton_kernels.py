@@ -42,7 +42,7 @@ def _read(
     index, fits, wrong = _judge(loaded, size, mode)
     column = index
     if paired:
-        if loaded.dtype.is_int_signed() | loaded.dtype.is_floating():  # Triton 3.2 has no `or` and no `not` here.
+        if loaded.dtype.is_int_signed() | loaded.dtype.is_floating():
             live &= loaded != _IGNORED
         column, column_fits, column_wrong = _judge(tl.load(predicted, live, other=0), size, mode)
         fits &= column_fits
@@ -107,19 +107,15 @@ def few(
     """Each program keeps its own counts over its part of a row, and adds them to the table once."""
     program = tl.program_id(0).to(tl.int64)
     row = program // parts
-    counts, skipped = tl.zeros([bins], tl.int32), tl.zeros([block], tl.int32)
-    any_wrong = tl.zeros([block], tl.int1)
+    counts, any_wrong = tl.zeros([bins], tl.int32), tl.zeros([block], tl.int1)
     for number in range(program % parts, (width - 1) // block + 1, parts):
         place = number * block + tl.arange(0, block).to(tl.int64)
         own, others = values + row * row_step + place * step, other + row * other_row_step + place * other_step
         index, column, counted, wrong = _read(own, others, place < width, size, mode, paired)
         key = index * size + column if paired else index
-        # Before Triton 3.4 a histogram takes no mask, so the rest go to bin 0 and are taken out below.
-        counts += tl.histogram(tl.where(counted, key, 0).to(tl.int32), bins)
-        skipped += (~counted).to(tl.int32)
+        counts += tl.histogram(tl.where(counted, key, 0).to(tl.int32), bins, mask=counted)
         any_wrong |= wrong
     slots = tl.arange(0, bins)
-    counts -= tl.where(slots == 0, tl.sum(skipped, 0), 0)
     tl.atomic_add(table + row * keys + slots, counts.to(tl.int64), (slots < keys) & (counts > 0), sem="relaxed")
     _report(flag, any_wrong)
 

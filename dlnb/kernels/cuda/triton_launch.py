@@ -1,5 +1,6 @@
 """The Triton backend: chooses a kernel and its grid."""
 
+from math import ceil
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _SPREAD = 2**18  # Counters in all copies of a table, which the second-level cac
 def length(job: Job) -> Tensor:
     (rows, width), block = job.values.shape, 4 * _BLOCK
     found = job.values.new_zeros(2, dtype=torch.int64)
-    run = triton_kernels.length[(_ceil(rows * width, block),)]
+    run = triton_kernels.length[(ceil(rows * width / block),)]
     run(found=found, total=rows * width, batched=rows > 1, block=block, **_shared(job._replace(weights=None)))
     return found
 
@@ -25,20 +26,17 @@ def length(job: Job) -> Tensor:
 def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
     (rows, width), keys = job.values.shape, job.keys(size)
     few = job.weights is None and keys <= _FEW[-1] and width >= _BLOCK
-    programs = _ceil(rows * width, _BLOCK)
     copies = 1 if few else max(1, min(256, _SPREAD // max(1, rows * keys), width // (4 * max(keys, _BLOCK))))
     # One allocation, so one fill. Its last counter is the flag.
     space = job.values.new_zeros(rows * copies * keys + 1, dtype=job.sum_type)
     table, flag = space[:-1], space[-1:]
     shared = {"table": space, "flag": flag, "size": size, "keys": keys, "block": _BLOCK, **_shared(job)}
     if few:
-        parts = max(min(_ceil(width, 4 * _BLOCK), _ceil(_PROGRAMS, rows)), _ceil(width, 2**30))  # Counts are 32-bit.
+        parts = max(min(ceil(width / (4 * _BLOCK)), ceil(_PROGRAMS / rows)), ceil(width / 2**30))  # Counts are 32-bit.
         triton_kernels.few[(rows * parts,)](parts=parts, bins=next(bins for bins in _FEW if bins >= keys), **shared)
     else:
-        weighted = job.weights is not None
-        triton_kernels.many[(programs,)](
-            total=rows * width, copies=copies, weighted=weighted, batched=rows > 1, **shared
-        )
+        run = triton_kernels.many[(ceil(rows * width / _BLOCK),)]
+        run(total=rows * width, copies=copies, weighted=job.weights is not None, batched=rows > 1, **shared)
     return table if copies == 1 else table.view(rows, copies, keys).sum(1).view(-1), flag
 
 
@@ -57,7 +55,3 @@ def _shared(job: Job) -> dict[str, Any]:
         "paired": job.predicted is not None,
         "enable_fp_fusion": False,  # There is nothing to fuse, and Triton 3.9 warns unless it is told.
     }
-
-
-def _ceil(count: int, step: int) -> int:
-    return -(-count // step)

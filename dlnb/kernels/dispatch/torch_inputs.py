@@ -12,6 +12,7 @@ from dlnb.kernels.common.arguments import Bins
 from dlnb.kernels.common.torch_internals import RECORDING, in_dispatch_mode, in_forward_ad, in_functorch, in_jit_trace
 from dlnb.kernels.cpu import small_inputs
 from dlnb.kernels.dispatch import by_device, numpy_inputs, torch_ops
+from dlnb.kernels.dispatch.numpy_inputs import narrowed
 
 
 def bincount(input: Tensor, weights: Any, bins: Bins, dim: Any, out: Any) -> Tensor:
@@ -69,11 +70,10 @@ def _quickly(input: Tensor, weights: Any, bins: Bins) -> Tensor | None:
         values, amounts = input.numpy(), None if weights is None else weights.numpy()
     except (TypeError, RuntimeError):
         return None
-    if amounts is None:
-        counts = small_inputs.count(values, None, bins, None)
-        return None if counts is None else torch.from_numpy(counts)
-    counts = small_inputs.count(values, amounts, bins, None) if amounts.shape == values.shape else None
-    return None if counts is None else torch.from_numpy(numpy_inputs.narrowed(counts, amounts))
+    if amounts is not None and amounts.shape != values.shape:
+        return None
+    counts = small_inputs.count(values, amounts, bins, None)
+    return None if counts is None else torch.from_numpy(counts if amounts is None else narrowed(counts, amounts))
 
 
 def _count(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None, wide: bool) -> Tensor:

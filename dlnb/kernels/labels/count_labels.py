@@ -45,7 +45,7 @@ class Distribution:
         self.names: list[str] | None = None
         if summary.names is not None:
             self.names = [*summary.names, *[""] * (len(summary.counts) - len(summary.names))]
-        self._view = view
+        self._live = view.live
         if device is not None:
             import torch
 
@@ -54,14 +54,14 @@ class Distribution:
 
     def plot(self) -> "Figure":
         """The chart as a matplotlib Figure."""
-        return self._view.figure()
+        return self._live.figure()
 
     def __repr__(self) -> str:
         sizes = f"{plural(int(self.counts.sum()), 'label')} in {plural(len(self.counts), 'class')}"
         return f"<Distribution of {sizes}: imbalance {round(self.imbalance, 1):,.12g}, {len(self.empty):,} empty>"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return {**self._view.bundle(), "text/plain": repr(self)}
+        return {**self._live.bundle(), "text/plain": repr(self)}
 
 
 def distribution(

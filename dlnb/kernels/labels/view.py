@@ -8,7 +8,7 @@ from dlnb.core.lines import columns
 from dlnb.core.units import plural
 from dlnb.kernels.labels.summary import Counted, Summary
 from dlnb.ui import markup
-from dlnb.ui.board import Chart, Gantt
+from dlnb.ui.board import Board
 from dlnb.ui.live import Live
 
 if TYPE_CHECKING:
@@ -20,30 +20,24 @@ _ENDS = 5
 
 class View:
     def __init__(self, progress: Any) -> None:
-        self._live = Live(CountBoard(), "plain" if progress is True else progress)  # The widget draws no bars.
+        self.live = Live(CountBoard(), "plain" if progress is True else progress)  # The widget draws no bars.
         self._open = False
 
     def emit(self, event: Counted) -> None:
         if self._open:
-            self._live.emit(event)
+            self.live.emit(event)
         else:
             self._open = True
-            self._live.open([event])
+            self.live.open([event])
 
     def close(self, event: Counted) -> None:
         """An error that came before anything was shown stands alone."""
         if self._open or event.status != "failed":
             self.emit(event)
-            self._live.close()
-
-    def figure(self) -> "Figure":
-        return self._live.figure()
-
-    def bundle(self) -> dict[str, str]:
-        return self._live.bundle()
+            self.live.close()
 
 
-class CountBoard:
+class CountBoard(Board):
     def __init__(self) -> None:
         self._latest = Counted(Summary(np.zeros(0, np.int64)))
 
@@ -58,12 +52,6 @@ class CountBoard:
         parts.append(markup.figures(self._figures()))
         return "".join(parts + [markup.note(text, warning=True) for text in self._warnings()])
 
-    def charts(self) -> list[Chart]:
-        return []
-
-    def gantt(self) -> Gantt | None:
-        return None
-
     def figure(self) -> "Figure":
         from dlnb.ui import bar_charts
 
@@ -74,9 +62,6 @@ class CountBoard:
             return ""
         hint = "The weights make each class count the same in a loss. The result has them as .weights."
         return markup.table(*self._table()) + markup.small(hint)
-
-    def detail(self) -> str:
-        return ""
 
     def bar(self) -> tuple[str, int, int | None, str]:
         return "bincount", self._latest.done, self._latest.total, plural(self._latest.summary.total, "label")

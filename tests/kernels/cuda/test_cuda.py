@@ -15,11 +15,9 @@ from dlnb.kernels.common.arguments import Bins
 from dlnb.kernels.cuda import count, self_test
 from tests.support.counting import INTEGERS, expected, expected_matrix, in_new_python, same
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 on_a_card = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs cuda:0")
-OLD = triton.__version__.startswith("3.2.")
-runs_kernels = pytest.mark.skipif(OLD and DEVICE.type != "cuda", reason="Triton 3.2 can't interpret masks")
 TYPES = [getattr(torch, name) for name in (*INTEGERS, "bool", "float16", "bfloat16", "float32", "float64")]
 
 
@@ -27,7 +25,7 @@ def put(array):
     return None if array is None else torch.as_tensor(array).to(DEVICE)
 
 
-@pytest.fixture(params=[pytest.param("triton", marks=runs_kernels), "torch"])
+@pytest.fixture(params=["triton", "torch"])
 def backend(request, monkeypatch):
     monkeypatch.setattr(self_test, "_broken", {DEVICE} if request.param == "torch" else set())
 
@@ -109,7 +107,6 @@ def test_integer_sums_that_leave_int64(backend):
         count.bincount(put([1, 1]), put([2**62, 2**62]), Bins(), None)
 
 
-@runs_kernels
 @pytest.mark.parametrize("fault", ["differs", "fails"])
 def test_kernels_that_differ_or_fail_are_replaced_with_one_warning(fault, monkeypatch):
     from dlnb.kernels.cuda import triton_launch
@@ -167,7 +164,7 @@ def test_the_public_calls_on_a_card():
     same(dlnb.bincount(put(torch.ones(1, dtype=torch.uint8)).expand(2**32 + 5)), np.array([0, 2**32 + 5]))
 
 
-@pytest.mark.parametrize("capability", [80, 90] if OLD else [75, 80, 90])  # Its sm_75 has no bfloat16.
+@pytest.mark.parametrize("capability", [75, 80, 90])
 def test_the_kernels_compile(capability, tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     built = in_new_python(f"from tests.support.triton_build import build; build({capability})", env=env)
