@@ -205,7 +205,7 @@ def test_without_libtpu_the_other_checks_run(monkeypatch):
 @needs_libtpu
 def test_the_kernel_outlives_the_compiler(ending):
     def compilers():
-        return [each for each in psutil.Process().children() if "child.py" in " ".join(each.cmdline())]
+        return [each for each in psutil.Process().children() if str(client._SERVER) in each.cmdline()]
 
     def end():
         while not compilers():
