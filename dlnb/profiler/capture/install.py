@@ -11,10 +11,12 @@ from typing import Any, Protocol
 
 from dlnb.core import broadcast, events
 from dlnb.core.errors import in_brief
-from dlnb.profiler.capture import cuda_stats, loop_start, patches, step_counter, step_timer
+from dlnb.core.patches import Patches
+from dlnb.profiler.capture import cuda_stats, loop_start, step_counter, step_timer, torch_internals
 from dlnb.profiler.capture.gpipe_events import Pipeline
 from dlnb.profiler.capture.rank_usage import Ranks
 from dlnb.profiler.capture.step_timer import Stepper
+from dlnb.profiler.capture.torch_internals import compiled_graphs
 from dlnb.profiler.store import records
 from dlnb.profiler.store.records import Facts, Sample, Steps
 
@@ -33,7 +35,7 @@ class _Hooks:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.stepper = Stepper(self._step_ended)
-        self._stack = ExitStack()
+        self._patches = Patches()
         self._look: ExitStack | None = None  # A closer look that is under way.
         self._look_ends = self._steps = 0
         self._rivals: set[int] = set()
@@ -41,23 +43,23 @@ class _Hooks:
         self._ranks = Ranks()
         self._forward: Any = None
         self._clock: cuda_stats.Clock | None = None
-        self._graphs = _graphs()
+        self._graphs = compiled_graphs()
         self._overhead = 0.0  # Our own time within the step that is under way.
         self._operators: Any = None
         self._failed: dict[str, str] = {}
 
     def install(self) -> None:
-        self._stack.enter_context(broadcast.listening(self._hear))
+        self._patches.enter_context(broadcast.listening(self._hear))
         for thread, started in broadcast.claims().items():
             self._claim(thread, started)
         for thread in self.stepper.muted - broadcast.claims().keys():  # It has ended meanwhile.
             self._release(thread)
-        self._stack.enter_context(patches.once_imported("torch", self._hook_torch))
-        self._stack.enter_context(patches.once_imported("keras", self._hook_keras))
+        self._patches.when_imported("torch", self._hook_torch)
+        self._patches.when_imported("keras", self._hook_keras)
 
     def remove(self) -> None:
         self.stepper.owner, self.stepper.busy = 0, True  # Whoever still holds a hook finds it idle.
-        self._stack.close()
+        self._patches.close()
 
     def pause(self) -> None:
         """Hands out all that is known. The time until the loop goes on belongs to no step."""
@@ -79,25 +81,22 @@ class _Hooks:
         with self._guard("Steps"):
             from dlnb.profiler.capture import operators, torch_hooks
 
-            own = [
-                torch_hooks,
-                step_timer,
-                step_counter,
-                loop_start,
-                records,
-                cuda_stats,
-                operators,
-                sys.modules[__name__],
-            ]
-            torch_hooks.never_compile(own)
-            self._rivals = self._stack.enter_context(operators.users_profilers())
-            self._forward = torch_hooks.install(self._stack, self.stepper, self._tell)
+            run_in_steps = [torch_hooks, torch_internals, step_timer, step_counter, loop_start, cuda_stats, operators]
+            torch_hooks.never_compile([*run_in_steps, records, sys.modules[__name__]])
+            begun: list[Any] = []
+            self._rivals = operators.users_profilers(self._patches)
+            torch_hooks.hook_steps(self._patches, self.stepper, self._tell, begun)
+            self._forward = torch_hooks.Forward(self.stepper)
+            with self._guard("Calls of modules"):
+                self._forward.install(self._patches)
+            with self._guard("DataLoaders"):
+                torch_hooks.hook_loaders(self._patches, self.stepper, self._tell, begun)
 
     def _hook_keras(self) -> None:
         with self._guard("Keras steps"):
             from dlnb.profiler.capture import keras_hooks
 
-            keras_hooks.install(self._stack, self.stepper, self._tell)
+            keras_hooks.install(self._patches, self.stepper, self._tell)
 
     def _hear(self, event: object) -> None:
         thread = threading.get_ident()
@@ -122,7 +121,7 @@ class _Hooks:
             listener.deaf_to.discard(thread)  # Another thread may get its number.
 
     def _step_ended(self, step: Steps) -> None:
-        graphs = _graphs()
+        graphs = compiled_graphs()
         if self._look or self._overhead or graphs != self._graphs:
             aside = step.seconds if self._look else min(step.seconds, step.aside + self._overhead)
             longest = (step.seconds - aside) / max(1, step.steps)
@@ -245,12 +244,6 @@ def listening(listener: Listener) -> Iterator[Callable[[], None]]:
                 if not hooks.listeners:
                     hooks.remove()
                     _open = None
-
-
-def _graphs() -> int:
-    """How many torch.compile has made."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
-    return int(counters["stats"]["unique_graphs"]) if counters and "stats" in counters else 0
 
 
 def _in_child() -> None:

@@ -2,15 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from dlnb.core import broadcast
-from dlnb.profiler.capture.patches import replaced
+from dlnb.core.patches import Patches
 from dlnb.profiler.capture.step_timer import Stepper
 
 
-def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]], None]) -> None:
+def install(patches: Patches, stepper: Stepper, tell: Callable[[dict[str, Any]], None]) -> None:
     import keras
 
     first = 0
@@ -46,13 +45,13 @@ def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]],
                 report(callbacks, *args, **keywords)
             return result
 
-        stack.enter_context(replaced(keras.callbacks.CallbackList, name, hook))
+        patches.wrap(keras.callbacks.CallbackList, name, hook)
 
     def hear(event: object) -> None:
         if isinstance(event, broadcast.KerasBatch) and stepper.listens():
             (batch_begins if event.logs is None else batch_ends)(None, *event)
 
-    stack.enter_context(broadcast.listening(hear))
+    patches.enter_context(broadcast.listening(hear))
     after("on_train_batch_begin", batch_begins)
     after("on_train_batch_end", batch_ends)
     for name in ("on_epoch_begin", "on_epoch_end", "on_train_end"):

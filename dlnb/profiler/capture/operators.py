@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._C._autograd import DeviceType
+from torch.autograd import DeviceType
 from torch.nn import Module
 from torch.profiler import ProfilerActivity, record_function
 
-from dlnb.profiler.capture.patches import replaced
+from dlnb.core.patches import Patches
+from dlnb.profiler.capture.torch_internals import OPERATORS
 
 _LISTED = 8
 _PREFIX = "dlnb::"
@@ -20,18 +21,19 @@ _LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 class Operators:
     def __init__(self, is_taken: bool) -> None:
-        if torch._C._autograd._profiler_enabled() or is_taken:
+        if OPERATORS.is_profiling() or is_taken:
             raise RuntimeError("torch.profiler is running already")
         self._on_gpu = torch.cuda.is_initialized()
         self._names: dict[int, str] = {}
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu]
+        config = OPERATORS.config(profile_all_threads=True)  # A pipeline's stages run in threads of their own.
         with warnings.catch_warnings(action="ignore"), _quietly():
-            self._profiler = torch.profiler.profile(activities=activities, experimental_config=_all_threads())
+            self._profiler = torch.profiler.profile(activities=activities, experimental_config=config)
             self._profiler.start()
 
     def label(self, module: Module, call: Callable[..., Any]) -> Callable[..., Any]:
         """Modules are named by their path in the outermost."""
-        if torch._C._get_tracing_state():  # The label would become part of the traced graph.
+        if torch.jit.is_tracing():  # The label would become part of the traced graph.
             return call
         if id(module) not in self._names:
             for path, part in module.named_modules():
@@ -72,8 +74,7 @@ class Operators:
         return {"steps": steps, "on_gpu": self._on_gpu, "operators": _top(operators), "modules": _top(modules)}
 
 
-@contextmanager
-def users_profilers() -> Iterator[set[int]]:
+def users_profilers(patches: Patches) -> set[int]:
     """One with a schedule is off while it waits, and shows only by its steps."""
     seen: set[int] = set()
     plain = torch.profiler.profile.step
@@ -82,8 +83,8 @@ def users_profilers() -> Iterator[set[int]]:
         seen.add(id(profiler))
         plain(profiler)
 
-    with replaced(torch.profiler.profile, "step", step):
-        yield seen
+    patches.wrap(torch.profiler.profile, "step", step)
+    return seen
 
 
 @contextmanager
@@ -101,11 +102,3 @@ def _quietly() -> Iterator[None]:
 def _top(table: dict[str, list[float]]) -> list[list[Any]]:
     rows = sorted(table.items(), key=lambda row: -row[1][1])[:_LISTED]
     return [[name, calls, seconds] for name, (calls, seconds) in rows if seconds > 0]
-
-
-def _all_threads() -> Any:
-    """A pipeline's stages run in threads of their own."""
-    try:
-        return torch.profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[attr-defined]
-    except TypeError:  # An older torch.
-        return None

@@ -8,7 +8,6 @@ import multiprocessing
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,17 +15,20 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
-from torch.nn.modules.loss import _Loss
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset, Subset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dlnb.profiler.capture.patches import replaced
+from dlnb.core.patches import Patches
 from dlnb.profiler.capture.step_timer import Stepper
+from dlnb.profiler.capture.torch_internals import (
+    BATCHES_GIVEN,
+    COMPILED_CALL,
+    LOADERS,
+    MODULE_CALLS,
+    RUN_BACKWARD,
+    STEPS,
+)
 from dlnb.profiler.store.records import BACKWARD, DATA, FORWARD, OPTIMIZER
-
-_SLOT = "_compiled_call_impl"
-_CALL = Module._wrapped_call_impl.__code__
 
 
 class Forward:
@@ -39,28 +41,32 @@ class Forward:
         self.label: Callable[[Module, Any], Any] | None = None  # Wraps the calls of inner modules too.
         self._stepper, self._first = stepper, 0
 
+    def install(self, patches: Patches) -> None:
+        self._caller, self._loss = MODULE_CALLS.caller, MODULE_CALLS.loss
+        patches.put(Module, COMPILED_CALL, self)
+
     def __get__(self, module: Any, _: Any = None) -> Any:
         if module is None:
             return None
         if is_dynamo_compiling() or (self._stepper.busy and self.label is None):
-            return module.__dict__.get(_SLOT)
-        call = module.__dict__.get(_SLOT)
-        if sys._getframe(1).f_code is not _CALL:
+            return module.__dict__.get(COMPILED_CALL)
+        call = module.__dict__.get(COMPILED_CALL)
+        if sys._getframe(1).f_code is not self._caller:
             return call
         if self.label:
             call = self.label(module, call or module._call_impl)
         return partial(self._timed, module, call or module._call_impl) if self._stepper.listens() else call
 
     def __set__(self, module: Module, compiled: Any) -> None:
-        module.__dict__[_SLOT] = compiled
+        module.__dict__[COMPILED_CALL] = compiled
 
     def __delete__(self, module: Module) -> None:
-        del module.__dict__[_SLOT]
+        del module.__dict__[COMPILED_CALL]
 
     def _timed(self, module: Module, call: Any, /, *args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
         stepper, graded = self._stepper, is_grad_enabled()
-        outer = stepper.enter(FORWARD, graded, isinstance(module, _Loss))
+        outer = stepper.enter(FORWARD, graded, isinstance(module, self._loss))
         try:
             if graded and stepper.wants_rows and not stepper.loads and (not stepper.rows or id(module) == self._first):
                 stepper.rows += _rows(args or keywords)
@@ -70,11 +76,10 @@ class Forward:
             stepper.leave(outer)
 
 
-def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]], None]) -> Forward:
-    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-    begin, fetch = DataLoader.__iter__, _BaseDataLoaderIter.__next__
+def hook_steps(patches: Patches, stepper: Stepper, tell: Callable[[dict[str, Any]], None], begun: list[Any]) -> None:
+    """Hooks backward passes and optimizers. A backward pass reports the loader in `begun` as the training loader."""
+    run_backward = getattr(torch.autograd, RUN_BACKWARD)
     nests = False  # Whether an optimizer has called another.
-    begun: list[dict[str, Any]] = []  # The loader, until a backward pass shows that it is trained on.
 
     def backward(*args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
@@ -87,6 +92,30 @@ def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]],
             return run_backward(*args, **keywords)
         finally:
             stepper.leave(outer)
+
+    def before_step(*_: Any) -> None:
+        nonlocal nests
+        if is_dynamo_compiling():
+            return
+        if stepper.phase == OPTIMIZER:
+            nests = True
+        else:
+            stepper.enter_optimizer()
+
+    def after_step(optimizer: Any, *_: Any) -> None:
+        if is_dynamo_compiling():
+            stepper.unseen = optimizer  # Compiled code repeats an assignment.
+        elif not (nests and _within_a_step()):
+            stepper.leave_optimizer(optimizer)
+
+    patches.wrap(torch.autograd, RUN_BACKWARD, backward)
+    patches.callback(register_optimizer_step_pre_hook(before_step).remove)
+    patches.callback(register_optimizer_step_post_hook(after_step).remove)
+
+
+def hook_loaders(patches: Patches, stepper: Stepper, tell: Callable[[dict[str, Any]], None], begun: list[Any]) -> None:
+    """Hooks DataLoaders. While a loader is being read with gradients on, `begun` holds its settings."""
+    begin, fetch = DataLoader.__iter__, LOADERS.iterator.__next__
 
     def iterate(loader: Any) -> Any:
         __tracebackhide__ = True
@@ -107,7 +136,7 @@ def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]],
         __tracebackhide__ = True
         if is_dynamo_compiling() or not stepper.listens():
             return fetch(iterator)
-        batch, first = None, getattr(iterator, "_num_yielded", 1) == 0
+        batch, first = None, getattr(iterator, BATCHES_GIVEN, 1) == 0
         stepper.enter(DATA)
         try:
             batch = fetch(iterator)
@@ -118,42 +147,15 @@ def install(stack: ExitStack, stepper: Stepper, tell: Callable[[dict[str, Any]],
                 begun.clear()
                 stepper.end_loader()
 
-    def before_step(*_: Any) -> None:
-        nonlocal nests
-        if is_dynamo_compiling():
-            return
-        if stepper.phase == OPTIMIZER:
-            nests = True
-        else:
-            stepper.enter_optimizer()
-
-    def after_step(optimizer: Any, *_: Any) -> None:
-        if is_dynamo_compiling():
-            stepper.unseen = optimizer  # Compiled code repeats an assignment.
-        elif not (nests and _within_a_step()):
-            stepper.leave_optimizer(optimizer)
-
-    forward = Forward(stepper)
-    stack.enter_context(replaced(Module, _SLOT, forward))
-    stack.enter_context(replaced(torch.autograd, "_engine_run_backward", backward))
-    stack.enter_context(replaced(DataLoader, "__iter__", iterate))
-    stack.enter_context(replaced(_BaseDataLoaderIter, "__next__", next_batch))
-    stack.callback(register_optimizer_step_pre_hook(before_step).remove)
-    stack.callback(register_optimizer_step_post_hook(after_step).remove)
-    return forward
+    patches.wrap(DataLoader, "__iter__", iterate)
+    patches.wrap(LOADERS.iterator, "__next__", next_batch)
 
 
 def never_compile(modules: Iterable[types.ModuleType]) -> None:
     """Past a graph break, torch.compile would compile each of these modules' functions that is called."""
-    frames: Any = torch._C._dynamo.eval_frame
 
     def skip(code: types.CodeType) -> None:
-        if hasattr(frames, "set_code_exec_strategy"):
-            frames.set_code_exec_strategy(
-                code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-            )
-        else:
-            frames.skip_code(code)
+        STEPS.set_strategy(code, STEPS.strategy(STEPS.skip, STEPS.default))
         for inner in code.co_consts:
             if isinstance(inner, types.CodeType):
                 skip(inner)
@@ -183,7 +185,7 @@ def _rows(batch: Any, depth: int = 3) -> int:
         batch = batch[0]
     if type(batch) is Tensor:
         try:
-            return 0 if torch._C._get_tracing_state() else batch.shape[0]
+            return 0 if torch.jit.is_tracing() else batch.shape[0]
         except (IndexError, RuntimeError):  # A scalar, or a nested tensor.
             return 0
     if depth and isinstance(batch, tuple | list | Mapping):

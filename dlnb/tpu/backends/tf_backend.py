@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from dlnb.tpu.backends.interface import Operation, Traced, slots
 from dlnb.tpu.backends.tf_replicas import devices, filled, specs
+from dlnb.tpu.keras_step.keras_internals import TF_GRAPHS
 from dlnb.tpu.keras_step.padding import Rows, seeing
 from dlnb.tpu.keras_step.step import Step, leaves, packed
 
@@ -22,6 +23,7 @@ def scope(name: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def trace(step: Step, batch: Any) -> Traced:
+    TF_GRAPHS.require()
     with step.traced("train") as (_, limits):
 
         def train(real: Any, *flat: Any) -> Any:
@@ -71,7 +73,7 @@ def _operations(graph: Any, outer: str) -> Iterator[Operation]:
         elif name != "Placeholder" and _has([each for each in outputs if each.shape.rank], tf.float64):
             yield Operation(where, "float64", "computes in float64")
         for attribute in operation.node_def.attr.values() if "Call" in name or name.endswith(("While", "If")) else ():
-            if inner := attribute.func.name and graph._get_function(attribute.func.name):
+            if inner := attribute.func.name and TF_GRAPHS.inner_function(graph, attribute.func.name):
                 yield from _operations(inner.graph, where) if inner.graph else ()
 
 

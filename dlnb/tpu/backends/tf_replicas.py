@@ -12,19 +12,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from tensorflow.python.eager import context
 
 from dlnb.core.errors import BadValue, Unusable
+from dlnb.core.patches import Patches
 from dlnb.tpu.backends.interface import Compiled
 from dlnb.tpu.compiler.local_tpu import Attached
 from dlnb.tpu.keras_step import accept_model, state_copy
+from dlnb.tpu.keras_step.keras_internals import OPTIMIZER_METHODS, TF_CPUS, TF_TRAINING
 from dlnb.tpu.keras_step.padding import Rows, seeing
-from dlnb.tpu.keras_step.patches import Patches
 from dlnb.tpu.keras_step.step import Step, leaves, length, mapped, packed
-
-# Keras's own versions of these add the replicas' gradients up, and only after clipping each.
-_ON_ONE_DEVICE = ("_backend_update_step", "_apply_weight_decay", "_backend_increment_gradient_accumulators")
 
 
 @contextlib.contextmanager
@@ -133,9 +129,9 @@ class Replicas:
         own_key, apply = optimizer._var_key, optimizer.apply
         patches.put(optimizer, "_var_key", lambda variable: self._keys.get(id(variable)) or own_key(variable))
         vars(optimizer)["_distribution_strategy"] = self._strategy  # Also between steps, as for its moving averages.
-        for name in _ON_ONE_DEVICE:
+        for name in OPTIMIZER_METHODS:
             if accept_model.is_keras(getattr(optimizer, name)):
-                patches.put(optimizer, name, getattr(BaseOptimizer, name).__get__(optimizer))
+                patches.put(optimizer, name, getattr(TF_TRAINING.base_optimizer, name).__get__(optimizer))
 
         def averaged(gradients: Iterable[Any], trainable_variables: Any = None) -> Any:
             # Keras treats an embedding's slices otherwise than their sum, so they stay slices where they can.
@@ -175,6 +171,7 @@ _on_tpu: weakref.WeakSet[Replicas] = weakref.WeakSet()
 
 @_quietly()
 def devices(replicas: int | None, tpu: Attached | None) -> Replicas:
+    TF_TRAINING.require()
     if tpu:
         _on_tpu.add(found := Replicas(_tpu_strategy(tpu, replicas), "tpu"))
         return found
@@ -183,7 +180,7 @@ def devices(replicas: int | None, tpu: Attached | None) -> Replicas:
         return Replicas(tf.distribute.get_strategy(), "gpu" if gpus else "cpu")
     if len(gpus) < count and len(tf.config.list_logical_devices("CPU")) < count:
         try:
-            context.context().set_logical_cpu_devices(max(8, count))  # The public way works only before any operation.
+            TF_CPUS.context().set_logical_cpu_devices(max(8, count))  # The public way works only before any operation.
         except RuntimeError:
             most = len(tf.config.list_logical_devices("CPU"))
             raise Unusable(

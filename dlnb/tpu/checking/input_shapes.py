@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 from keras import tree
-from keras.src.backend import compute_output_spec
 
 from dlnb.core.errors import BadValue
 from dlnb.tpu.keras_step import accept_model, batches, host_layers
+from dlnb.tpu.keras_step.keras_internals import SHAPES
 from dlnb.tpu.keras_step.step import Step, mapped
 
 _PASS = "Pass `sample` with a few rows, as (x, y)."
@@ -24,7 +24,7 @@ def batch(step: Step, sample: Any) -> tuple[Any, ...]:
     given = step.prepare((_inputs(model),) if sample is None else _first(model, sample))
     if len(given) == 1 and model._compile_loss is not None:
         with step.rewired():
-            outputs = compute_output_spec(model, shaped(given[0], 2), training=False)
+            outputs = SHAPES.output_spec(model, shaped(given[0], 2), training=False)
         given = (given[0], _targets(model, outputs))
     return given
 
@@ -48,6 +48,8 @@ def _first(model: Any, sample: Any) -> tuple[Any, ...]:
 
 
 def _inputs(model: Any) -> Any:
+    SHAPES.require()
+
     def make(shape: Any, dtype: str = "float32") -> Any:
         if None in shape[1:]:
             raise Unsized

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops, tree
 
+from dlnb.core.patches import Patches
 from dlnb.tpu.backends.select import current_backend
 from dlnb.tpu.keras_step import accept_model
-from dlnb.tpu.keras_step.patches import Patches
 
 
 class Call(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlnb.core.errors import Error
+from dlnb.core.patches import Patches
 from dlnb.tpu import view
 from dlnb.tpu.backends.select import current_backend
 from dlnb.tpu.checking import cache_key, input_shapes, rules
@@ -16,7 +17,6 @@ from dlnb.tpu.compiler import batch_search, client
 from dlnb.tpu.compiler.client import Answer, Compiler
 from dlnb.tpu.compiler.targets import Target
 from dlnb.tpu.keras_step import accept_model, host_layers, state_copy
-from dlnb.tpu.keras_step.patches import Patches
 from dlnb.tpu.keras_step.step import Step
 from dlnb.tpu.report import Finding, Report, Reports
 

@@ -21,7 +21,7 @@ from dlnb.machine import packages
 from dlnb.tpu.compiler import install, local_tpu
 from dlnb.tpu.compiler.targets import Target
 
-_CHILD = Path(__file__).with_name("server.py")
+_SERVER = Path(__file__).with_name("server.py")
 _FORMAT, _KEPT = "dlnb compiler answer", 500
 _ENVIRONMENT = {
     **local_tpu.OFFLINE,
@@ -118,7 +118,7 @@ def _start(log: Path) -> "subprocess.Popen[str]":
     kept = {name: value for name, value in os.environ.items() if not name.startswith("TPU_") or "LIBRARY" in name}
     with log.open("w") as errors:
         return subprocess.Popen(
-            [sys.executable, "-P", str(_CHILD)],
+            [sys.executable, "-P", str(_SERVER)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -137,4 +137,4 @@ def _key(module: str, request: dict[str, Any]) -> str:
     settings = [os.environ.get(name) for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS", "TPU_LIBRARY_PATH")]
     versions = map(packages.version, ("jax", "libtpu", "libtpu-nightly"))
     about = json.dumps([request, settings, sorted(set(scopes)), *versions])
-    return hashlib.sha256(_CHILD.read_bytes() + about.encode() + bare.encode()).hexdigest()
+    return hashlib.sha256(_SERVER.read_bytes() + about.encode() + bare.encode()).hexdigest()

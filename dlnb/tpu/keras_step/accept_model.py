@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
 from dlnb.tpu.compiler import local_tpu
 from dlnb.tpu.compiler.install import INSTALL
+from dlnb.tpu.keras_step.keras_internals import STEP
 
 OLDEST_KERAS = (3, 16)
 
@@ -37,10 +39,10 @@ def keras() -> ModuleType:
 def family(model: Any) -> str:
     """keras, keras 2, torch or "", without importing any of them."""
     bases = {(base.__module__, base.__name__) for base in type(model).__mro__}
-    if ("keras.src.models.model", "Model") in bases:
-        return "keras"
     if any(module.endswith(".engine.training") and name == "Model" for module, name in bases):
         return "keras 2"
+    if issubclass(type(model), getattr(sys.modules.get("keras"), "Model", ())):
+        return "keras"
     return "torch" if ("torch.nn.modules.module", "Module") in bases else ""
 
 
@@ -60,6 +62,7 @@ def accept(given: Any) -> Any:
         raise BadType(f"`model` must be a keras.Model, or the path of a .keras or .h5 file; got {what}.")
     if (backend := keras().backend.backend()) not in ("tensorflow", "jax"):
         raise BadValue(f"Keras's {backend} backend has no TPUs. Set KERAS_BACKEND to jax or tensorflow, and restart.")
+    STEP.require()
     model = given if kind else _load(Path(given).expanduser())
     has_only_a_step = overrides(model, "train_step") and model.layers and all(each.built for each in model.layers)
     if not model.built and not has_only_a_step:
@@ -78,7 +81,7 @@ def accept(given: Any) -> Any:
 
 def is_keras(thing: Any) -> bool:
     """Whether a function, a class or an object's class is Keras's own."""
-    return str(getattr(thing, "__module__", "")).startswith("keras.src.")
+    return str(getattr(thing, "__module__", "")).startswith("keras.")
 
 
 def overrides(model: Any, *methods: str) -> list[str]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from keras import tree
-from keras.src.trainers import data_adapters
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.tpu.keras_step import host_layers
+from dlnb.tpu.keras_step.keras_internals import DATA
 from dlnb.tpu.keras_step.step import leaves, length, mapped
 
 
@@ -28,7 +28,7 @@ class Feed:
             raise BadType(f"`x` must be arrays, a dict of them or a tf.data.Dataset; got a {type(x).__name__}.")
         elif not hasattr(x, "shape"):
             options["shuffle"] = options.get("shuffle", False) and hasattr(x, "on_epoch_end")
-        self._adapter = data_adapters.get_data_adapter(x, y, weights, batch_size, steps, **options)
+        self._adapter = DATA.adapter(x, y, weights, batch_size, steps, **options)
         self._steps = steps
         self._open: Iterator[tuple[Any, ...]] = iter(())
         self.count: int | None = steps or self._adapter.num_batches

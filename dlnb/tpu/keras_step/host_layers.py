@@ -7,13 +7,20 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops, tree
-from keras.src.layers.preprocessing.index_lookup import IndexLookup
 
+from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model
-from dlnb.tpu.keras_step.patches import Patches
+from dlnb.tpu.keras_step.keras_internals import HOST_LAYERS
 
 _L = keras.layers
-TABLES = (_L.TextVectorization, IndexLookup, _L.Hashing, _L.HashedCrossing, keras.utils.FeatureSpace)
+TABLES = (
+    _L.TextVectorization,
+    _L.StringLookup,
+    _L.IntegerLookup,
+    _L.Hashing,
+    _L.HashedCrossing,
+    keras.utils.FeatureSpace,
+)
 
 
 def graph(model: Any) -> Any:
@@ -177,6 +184,7 @@ def _run(order: Iterable[Any], known: dict[int, Any], training: Any = None) -> N
 
 def _trust(patches: Patches, layer: Any) -> None:
     """Its inputs are no longer those that it was built for."""
+    HOST_LAYERS.require()
     patches.put(layer, "_assert_input_compatibility", lambda *_: None)
     patches.put(layer, "_convert_input_args", False)
 

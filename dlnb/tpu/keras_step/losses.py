@@ -8,12 +8,11 @@ from typing import Any
 
 import keras
 from keras import ops, tree
-from keras.src.backend.common.masking import get_keras_mask
-from keras.src.losses import loss as reductions
 
+from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model
+from dlnb.tpu.keras_step.keras_internals import STEP
 from dlnb.tpu.keras_step.padding import Rows, current, seeing
-from dlnb.tpu.keras_step.patches import Patches
 
 
 def install(patches: Patches, model: Any) -> None:
@@ -31,7 +30,7 @@ def install(patches: Patches, model: Any) -> None:
 
     patches.put(keras.Loss, "__call__", call)
     for name in ("scale_loss_for_distribution", "unscale_loss_for_distribution"):
-        patches.put(reductions, name, lambda value: value)
+        patches.put(STEP.reductions, name, lambda value: value)
     if accept_model.overrides(model, "compute_loss"):
         patches.put(model, "compute_loss", functools.partial(_on_the_whole_batch, model.compute_loss))
     for layer in accept_model.layers(model):
@@ -53,22 +52,22 @@ def _loss(loss: Any, rows: Rows, y_true: Any, y_pred: Any, weight: Any, whole: b
         rows, (y_true, y_pred, weight) = rows.gathered((y_true, y_pred, weight))
     tensors = tree.map_structure(lambda each: ops.convert_to_tensor(each, loss.dtype), (y_true, y_pred))
     values = loss.call(*tensors)
-    masks = [mask for mask in map(get_keras_mask, (y_pred, values)) if mask is not None]
+    masks = [mask for mask in map(STEP.get_mask, (y_pred, values)) if mask is not None]
     mask = functools.reduce(ops.logical_and, masks) if masks else None
     values = ops.convert_to_tensor(values, loss.dtype)
     if not rows.lead(values) or loss.name.startswith("circle"):
         if rows.peers:
             return _loss(loss, rows, y_true, y_pred, weight, whole=True)
         rows.refuse_padding(f"the loss {loss.name}")
-        return reductions.reduce_weighted_values(values, weight, mask, loss.reduction, loss.dtype)
+        return STEP.reductions.reduce_weighted_values(values, weight, mask, loss.reduction, loss.dtype)
 
     def total(tensor: Any) -> Any:
         return ops.sum(tensor * rows.like(tensor)) if rows.lead(tensor) else ops.sum(tensor)
 
     weight = None if weight is None else ops.convert_to_tensor(weight, loss.dtype)
-    weight = reductions.apply_mask(weight, mask, values.dtype, "sum")
+    weight = STEP.reductions.apply_mask(weight, mask, values.dtype, "sum")
     if weight is not None:
-        values, weight = reductions.squeeze_or_expand_to_same_rank(values, ops.cast(weight, values.dtype))
+        values, weight = STEP.reductions.squeeze_or_expand_to_same_rank(values, ops.cast(weight, values.dtype))
         values = values * weight
     if loss.reduction == "sum":
         return total(values) * rows.replicas

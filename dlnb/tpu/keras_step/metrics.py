@@ -6,19 +6,17 @@ from typing import Any
 
 import keras
 from keras import ops, tree
-from keras.src.backend.common.masking import get_keras_mask
-from keras.src.metrics.iou_metrics import _IoUBase
-from keras.src.trainers.compile_utils import CompileMetrics, MetricsList
 
+from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model, losses, state_copy
+from dlnb.tpu.keras_step.keras_internals import STEP
 from dlnb.tpu.keras_step.padding import Rows, current, seeing
-from dlnb.tpu.keras_step.patches import Patches
 
 
 def install(patches: Patches, model: Any) -> None:
     trackers = {id(each) for each in [model._loss_tracker, *getattr(model._compile_loss, "metrics", ())]}
     for metric in state_copy.parts(model, keras.Metric):
-        if not isinstance(metric, CompileMetrics | MetricsList):
+        if not isinstance(metric, (STEP.compile_metrics, STEP.metrics_list)):
             update = _track if id(metric) in trackers or type(metric) is keras.metrics.Mean else _update
             patches.put(metric, "update_state", functools.partial(_either, update, metric, metric.update_state))
     if accept_model.overrides(model, "compute_metrics"):
@@ -73,8 +71,8 @@ def _weight(metric: Any, rows: Rows, given: dict[str, Any]) -> Any:
     if isinstance(metric, keras.metrics.MeanMetricWrapper):
         if not rows.lead(ops.convert_to_tensor(metric._fn(y_true, y_pred, **metric._fn_kwargs))):
             return None
-        shaped = shaped if (mask := get_keras_mask(y_pred)) is None else mask
-    elif isinstance(metric, _IoUBase) and weight is None:
+        shaped = shaped if (mask := STEP.get_mask(y_pred)) is None else mask
+    elif isinstance(metric, keras.metrics.IoU) and weight is None:
         labels = y_true if metric.sparse_y_true else ops.argmax(y_true, metric.axis)
         return ops.broadcast_to(rows.like(labels, metric.dtype), ops.shape(labels))
     elif hasattr(metric, "thresholds") or hasattr(metric, "thresholds_distributed_evenly"):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from keras import ops, tree
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+from dlnb.tpu.keras_step.keras_internals import STEP
 
 
 class Peers(Protocol):
@@ -66,8 +67,8 @@ class Rows:
             if not (ops.is_tensor(tensor) and self.lead(tensor)):
                 return tensor
             whole = peers.gather(tensor)
-            if (mask := get_keras_mask(tensor)) is not None:
-                set_keras_mask(whole, ops.cast(peers.gather(ops.cast(mask, "int32")), "bool"))
+            if (mask := STEP.get_mask(tensor)) is not None:
+                STEP.set_mask(whole, ops.cast(peers.gather(ops.cast(mask, "int32")), "bool"))
             if (logits := getattr(tensor, "_keras_logits", None)) is not None:
                 whole._keras_logits = peers.gather(logits)
             return whole

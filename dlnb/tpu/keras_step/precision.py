@@ -4,15 +4,16 @@ from typing import Any
 
 import keras
 from keras import ops, tree
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
+from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model, host_layers
-from dlnb.tpu.keras_step.patches import Patches
+from dlnb.tpu.keras_step.keras_internals import MIXED_PRECISION, STEP
 
 _PROBABILITIES = (keras.activations.softmax, keras.activations.sigmoid)
 
 
 def install(patches: Patches, model: Any) -> None:
+    MIXED_PRECISION.require()
     policy, kept, call = keras.DTypePolicy("mixed_bfloat16"), set(map(id, _kept(model))), model.call
     for layer in accept_model.layers(model):
         if embeds := any(isinstance(each, keras.layers.Embedding) for each in accept_model.layers(layer)[1:]):
@@ -49,5 +50,5 @@ def _wide(output: Any) -> Any:
     if not ops.is_tensor(output) or keras.backend.standardize_dtype(output.dtype) != "bfloat16":
         return output
     wide = ops.cast(output, "float32")
-    set_keras_mask(wide, get_keras_mask(output))
+    STEP.set_mask(wide, STEP.get_mask(output))
     return wide

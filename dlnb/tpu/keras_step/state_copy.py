@@ -9,20 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
-from keras.src.utils.tracking import Tracker
 
 from dlnb.core.interrupts import deferred
+from dlnb.tpu.keras_step.keras_internals import STEP, TF_LISTS
 
 Contents = list[tuple[Any, Any]]
-_ENTERED = (
-    keras.Operation,
-    keras.Variable,
-    keras.Optimizer,
-    keras.Metric,
-    keras.Loss,
-    keras.random.SeedGenerator,
-    Tracker,
-)
+_ENTERED = (keras.Operation, keras.Variable, keras.Optimizer, keras.Metric, keras.Loss, keras.random.SeedGenerator)
 _PLAIN = {str, int, float, bool, type(None)}
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -64,9 +56,10 @@ def _reach(model: Any) -> Iterator[Any]:
         if type(each) in _PLAIN or id(each) in seen:
             continue
         seen[id(each)] = each
-        if isinstance(each, _ENTERED):
+        if isinstance(each, (*_ENTERED, STEP.tracker)):
             waiting.append(vars(each))
         elif type(each).__module__.startswith("tensorflow.") and isinstance(each, list | dict):
+            TF_LISTS.require()
             waiting.append(getattr(each, "_storage" if isinstance(each, list) else "__wrapped__"))  # Tracked.
             continue
         elif isinstance(each, dict):

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import tree
 
+from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model, host_layers, losses, metrics, precision
 from dlnb.tpu.keras_step.padding import Limits
-from dlnb.tpu.keras_step.patches import Patches
 
 
 class Step:

@@ -19,6 +19,7 @@ from dlnb.tpu.backends.select import current_backend
 from dlnb.tpu.compiler import local_tpu
 from dlnb.tpu.keras_step import batches, state_copy
 from dlnb.tpu.keras_step.batches import Feed
+from dlnb.tpu.keras_step.keras_internals import TRAINING
 from dlnb.tpu.keras_step.step import Step
 from dlnb.tpu.training.loops import Epochs, Loops
 from dlnb.tpu.training.runner import Runner
@@ -28,6 +29,7 @@ class Converted:
     """A Keras model with weights and optimizer state of its own, replicated over `replicas` devices of `platform`."""
 
     def __init__(self, model: Any, replicas: int | None, mixed: bool) -> None:
+        TRAINING.require()
         self._devices = current_backend().devices(replicas, local_tpu.find())
         self._model, self._twin, self._mixed = model, state_copy.Twin(model), mixed
         self._notes = view.Notes()

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from keras.src.utils.python_utils import is_default, pythonify_logs
 
 from dlnb.core import broadcast, events
 from dlnb.core.errors import BadValue
 from dlnb.tpu.keras_step.batches import Feed
+from dlnb.tpu.keras_step.keras_internals import TRAINING
 from dlnb.tpu.keras_step.step import mapped
 from dlnb.tpu.training.runner import Runner
 
@@ -48,7 +48,7 @@ class Loops:
                 if model.stop_training:
                     break
             curve.end_epoch(epoch, logs)
-            logs = pythonify_logs(model._get_metrics_result_or_logs(logs))
+            logs = TRAINING.plain_logs(model._get_metrics_result_or_logs(logs))
             if validation and epochs.validates(epoch):
                 found = {f"val_{name}": value for name, value in self.evaluate(validation).items()}
                 emit(events.Validated(curve.step, {name: x for name, x in found.items() if isinstance(x, float)}))
@@ -70,7 +70,7 @@ class Loops:
         for _, _, logs in self._calls("test", feed, feed.count):  # noqa: B007
             if model.stop_evaluating:
                 break
-        result: dict[str, Any] = pythonify_logs(model._get_metrics_result_or_logs(logs))
+        result: dict[str, Any] = TRAINING.plain_logs(model._get_metrics_result_or_logs(logs))
         self._callbacks.on_test_end(result)
         return result
 
@@ -87,7 +87,9 @@ class Loops:
     def _calls(self, kind: str, feed: Feed, left: int | None) -> Any:
         names = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
         hooks = names + ["on_batch_begin", "on_batch_end"] * (kind == "train")
-        heard = not all(is_default(getattr(each, name)) for each in self._callbacks.callbacks for name in hooks)
+        heard = not all(
+            TRAINING.is_default(getattr(each, name)) for each in self._callbacks.callbacks for name in hooks
+        )
         instead = _publish if kind == "train" else lambda *_: None
         begin, end = (getattr(self._callbacks, name) if heard else instead for name in names)
         done = 0

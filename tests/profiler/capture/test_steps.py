@@ -277,7 +277,6 @@ def test_torch_and_keras_that_the_block_itself_imports():
     code = """
     import os, sys, dlnb
     os.environ["KERAS_BACKEND"] = "torch"
-    finders = len(sys.meta_path)
     with dlnb.profile(progress=False) as rec:
         assert "torch" not in sys.modules
         from tests.support import loops
@@ -287,7 +286,7 @@ def test_torch_and_keras_that_the_block_itself_imports():
         model = keras.Sequential([keras.layers.Dense(1)])
         model.compile("sgd", "mse")
         model.fit(np.ones((50, 3)), np.ones(50), batch_size=8, epochs=2, validation_split=0.2, verbose=0)
-    assert not any("dlnb" in repr(each) for each in [*sys.meta_path, keras.__loader__, loops.torch.__spec__.loader])
+    assert {type(each).__name__ for each in [keras.__loader__, loops.torch.__spec__.loader]} == {"SourceFileLoader"}
     assert not hasattr(keras.callbacks.CallbackList.on_train_batch_end, "__wrapped__")
     print(rec.steps, fitted.steps, int(model.optimizer.iterations))
     """
@@ -302,7 +301,7 @@ def hooked():
         torch.autograd._engine_run_backward,
         hooks,
         sys.getprofile(),
-        [*sys.meta_path],
+        [each for each in sys.meta_path if not type(each).__module__.startswith("wrapt.")],  # wrapt's stays, idle.
     ]
 
 

@@ -1,0 +1,44 @@
+"""The private names of torch that the profiler uses. If a release removes one, the recording says what is missing."""
+
+import sys
+from functools import partial
+
+from dlnb.core.private_names import PrivateNames
+
+_names = partial(PrivateNames, "torch")
+COMPILED_CALL = "_compiled_call_impl"  # The attribute in which a module's call looks for a compiled form.
+RUN_BACKWARD = "_engine_run_backward"  # The function of torch.autograd through which every backward pass goes.
+BATCHES_GIVEN = "_num_yielded"  # An attribute of a DataLoader's iterator. Without it, workers' start isn't timed.
+
+# Without these, a torch loop has no steps. CPU, memory and GPUs are still sampled.
+STEPS = _names(
+    "time training steps",
+    run_backward=f"torch.autograd.{RUN_BACKWARD}",
+    set_strategy="torch._C._dynamo.eval_frame.set_code_exec_strategy",
+    strategy="torch._C._dynamo.eval_frame._FrameExecStrategy",
+    skip="torch._C._dynamo.eval_frame._FrameAction.SKIP",
+    default="torch._C._dynamo.eval_frame._FrameAction.DEFAULT",
+)
+
+# Without these, the forward phase is all the time from the batch to the backward pass, and `ops` lists no modules.
+MODULE_CALLS = _names(
+    "time the calls of modules",
+    lambda: COMPILED_CALL in sys.modules["torch"].nn.Module._wrapped_call_impl.__code__.co_names,
+    caller="torch.nn.Module._wrapped_call_impl.__code__",
+    call="torch.nn.Module._call_impl",
+    loss="torch.nn.modules.loss._Loss",
+)
+
+# Without this, the data phase is found as in a loop that has no DataLoader.
+LOADERS = _names("time a DataLoader", iterator="torch.utils.data.dataloader._BaseDataLoaderIter")
+
+# Without these, `ops` lists nothing.
+OPERATORS = _names(
+    "time operators", is_profiling="torch.autograd._profiler_enabled", config="torch.profiler._ExperimentalConfig"
+)
+
+
+def compiled_graphs() -> int:
+    """How many graphs torch.compile has made, or 0 if torch doesn't say. It imports nothing."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+    return int(counters["stats"]["unique_graphs"]) if counters and "stats" in counters else 0
