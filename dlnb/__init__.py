@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0.dev0"
 __all__ = ["Error", "GPipe", "bincount", "confusion_matrix", "fit", "last_run", "load", "plan", "profile"]
 
-_HOMES = {
+_LOCATIONS = {
     "GPipe": "pipeline.gpipe",
     "bincount": "kernels.api",
     "confusion_matrix": "kernels.api",
@@ -24,7 +24,7 @@ _HOMES = {
     "plan": "pipeline.api",
     "profile": "profiler.api",
 }
-__getattr__, __dir__ = public.lazily(__name__, _HOMES, ("pipeline", "profiler", "tpu", "workers"))
+__getattr__, __dir__ = public.lazily(__name__, _LOCATIONS, ("pipeline", "profiler", "tpu", "workers"))
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,1 +1,1 @@
-"""Where the features meet."""
+"""The entry points that join the features: the IPython extension, the `dlnb` command and the server extension."""

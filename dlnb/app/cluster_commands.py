@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 
 Options = argparse.Namespace
 _FLAGS = {flag.keyword: flag for flag in EC2.flags if flag.keyword not in ("env", "out", "fetch")}
-_ANYWHERE = ("name", "requirements", "env")  # The flags that local and SSH workers take too.
+_FOR_ANY_WORKER = ("name", "requirements", "env")  # The flags that local and SSH workers take too.
 
 
 def add_to(commands: Any) -> None:
     def command(name: str, about: str, run: Callable[[Options], object], *flags: str) -> Any:
         parser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        parser.set_defaults(run=partial(_guarded, run))
+        parser.set_defaults(run=partial(_run_and_report_errors, run))
         if name not in ("launch", "list", "worker"):
             parser.add_argument("cluster", help="its name")
         for flag in map(_FLAGS.__getitem__, flags):
@@ -38,7 +38,9 @@ def add_to(commands: Any) -> None:
 
     launch = command("launch", "Launch workers, and print the cluster's name.", _launch, *_FLAGS)
     launch.add_argument("what", nargs="+", metavar="TYPE", help="such as g5.xlarge; or local; or ssh and its hosts")
-    launch.add_argument("--env", action="append", metavar="NAME[=VALUE]", help="without a value, this shell's")
+    launch.add_argument(
+        "--env", action="append", metavar="NAME[=VALUE]", help="without a value, it is taken from this shell"
+    )
     listing = command("list", "List the clusters, or one's jobs.", _list, "profile", "region")
     listing.add_argument("cluster", nargs="?", help="its name")
     submit = command("submit", "Queue a script or a folder, and print the job's number.", _submit, "requirements")
@@ -56,12 +58,12 @@ def add_to(commands: Any) -> None:
         command(name, about, run).add_argument("job", type=int, nargs="?", help="its number (default: the latest)")
     terminate = command("terminate", "Fetch its results, and terminate a cluster.", _terminate, "profile", "region")
     terminate.add_argument("--no-fetch", action="store_true", help="don't fetch its results first")
-    worker = command("worker", "Run a worker's agent in front. A launch starts one by itself.", _worker)
-    worker.add_argument("folder", type=Path, help="the worker's")
+    worker = command("worker", "Run a worker's agent in the foreground. A launch starts one by itself.", _worker)
+    worker.add_argument("folder", type=Path, help="the worker's folder")
 
 
-def _guarded(run: Callable[[Options], object], options: Options) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that a launch is undone.
+def _run_and_report_errors(run: Callable[[Options], object], options: Options) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # An interrupt undoes a launch.
     try:
         run(options)
     except (Error, KeyboardInterrupt) as error:
@@ -75,7 +77,7 @@ def _launch(options: Options) -> None:
     given = {name: value for name in _FLAGS if (value := getattr(options, name)) is not None}
     given["env"] = dict(map(_variable, options.env or ()))
     kind, *hosts = options.what
-    allowed = {"local": (*_ANYWHERE, "count"), "ssh": _ANYWHERE}.get(kind, given)
+    allowed = {"local": (*_FOR_ANY_WORKER, "count"), "ssh": _FOR_ANY_WORKER}.get(kind, given)
     if wrong := [name for name in given if name not in allowed]:
         raise BadValue(f"`{wrong[0]}` is not for {kind} workers.")
     if hosts and kind != "ssh":
@@ -131,7 +133,7 @@ def _submit(options: Options) -> None:
 
 
 def _places(texts: list[str] | None) -> list[Any]:
-    """An equals sign further on is part of the path, as in s3://bucket/lr=0.1."""
+    """Parses [NAME=]PLACE. An equals sign after a slash is part of the path, as in s3://bucket/lr=0.1."""
     return [{found[1]: found[2]} if (found := re.fullmatch(r"([\w.-]+)=(.+)", text)) else text for text in texts or ()]
 
 

@@ -1,4 +1,4 @@
-"""What this machine can do, and how to get the rest. It imports no framework and asks no network."""
+"""`dlnb doctor`: reports which features work here, and how to get the rest. It uses no framework and no network."""
 
 import os
 import platform
@@ -60,7 +60,7 @@ def _training() -> Iterator[Check]:
     gpus = Gpus()
     names = ", ".join(card.name + (f" ({format_size(card.memory)})" if card.memory else "") for card in gpus.cards)
     if not gpus.cards:
-        yield Check(False, "GPU", f"None, since {gpus.absence}. All runs on the CPU, and %ec2 rents one.")
+        yield Check(False, "GPU", f"None, since {gpus.absence}. Everything runs on the CPU. %ec2 can rent a GPU.")
     elif torch.endswith("+cpu"):
         yield Check(False, "GPU", f"{names}, but this PyTorch is a CPU build. Install one for CUDA.")
     else:

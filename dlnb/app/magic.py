@@ -1,4 +1,4 @@
-"""`%dlnb`."""
+"""The `%dlnb` magic, which lists the other magics or runs the doctor."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +17,7 @@ List dlnb's magics, or say what this machine can do.
 """
 _RULES = (
     "%dlnb doctor says what this machine can do. %gpipe? lists that magic's flags, and Tab completes them. "
-    "A line gives its result, as in run = %gpipe …; above a cell, --out names the variable."
+    "A line magic returns its result, as in run = %gpipe …. For a cell magic, --out names the variable."
 )
 
 

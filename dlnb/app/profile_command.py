@@ -1,4 +1,4 @@
-"""`dlnb profile`."""
+"""The `dlnb profile` command, which runs a script under the profiler."""
 
 import argparse
 import atexit

@@ -1,4 +1,4 @@
-"""How a profiler hears the other features, which don't know of it. It also hears some of a run's events."""
+"""A process-wide channel, on which training tells a profiler about its steps without importing it."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -21,14 +21,14 @@ class Spent(NamedTuple):
 
 
 class KerasBatch(NamedTuple):
-    """A converted model begins a batch, or with `logs` has ended it, and calls none of Keras's callbacks for that."""
+    """A model converted for a TPU begins a batch or, with `logs`, ends it. It calls no Keras callback for that."""
 
     number: int
     logs: object = None
 
 
 class Claimed(NamedTuple):
-    """While this holds, the thread that says so reports its own steps, and its calls to torch are not to be counted."""
+    """While `claimed` is true, the publishing thread reports its own steps, so a profiler ignores its torch calls."""
 
     claimed: bool
     started: Started | None = None
@@ -39,12 +39,12 @@ _claims: dict[int, Started | None] = {}
 
 
 def claims() -> dict[int, Started | None]:
-    """For a listener that comes late: the threads that are claimed, each with how its run began."""
+    """The threads that report their own steps, each with its run's first event, for a listener that starts late."""
     return _claims.copy()
 
 
 def publish(event: object) -> None:
-    """For those who watch a run without its knowing them, as a profiler does. They hear it in this thread."""
+    """Calls each listener, such as a profiler, in this thread."""
     for listener in _listeners.copy():
         listener(event)
 

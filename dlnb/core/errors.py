@@ -14,7 +14,7 @@ class Error(Exception):
 
 
 class Refusal(Error):
-    """A call that can't be carried out as it was made."""
+    """A call that can't be carried out as it was made. A magic shows it as a usage error, with no traceback."""
 
 
 class BadValue(Refusal, ValueError):
@@ -42,7 +42,7 @@ class NotInstalled(Refusal, ImportError):
 
 
 class Unusable(Refusal, RuntimeError):
-    pass
+    """The call is valid, but something that it needs is in no state to be used."""
 
 
 class Denied(Refusal, PermissionError):
@@ -50,7 +50,7 @@ class Denied(Refusal, PermissionError):
 
 
 class TooLarge(Refusal, ValueError, MemoryError):
-    """NumPy raises either of these for an array that can't be had."""
+    """NumPy raises either of these for an array that is too large to allocate."""
 
 
 class Overflow(Refusal, OverflowError):
@@ -58,7 +58,7 @@ class Overflow(Refusal, OverflowError):
 
 
 class Mismatch(Error, ValueError):
-    pass
+    """Two things that must agree do not."""
 
 
 class TooFew(Refusal, IndexError):
@@ -66,7 +66,7 @@ class TooFew(Refusal, IndexError):
 
 
 class BrokenRule(Error, RuntimeError):
-    pass
+    """The user's code did something that dlnb relies on it not to do."""
 
 
 class NotFinite(Error, FloatingPointError):
@@ -90,7 +90,7 @@ class TimedOut(Error, TimeoutError):
 
 
 class Notice(UserWarning):
-    """Something that changes a result, where no notebook view can say so."""
+    """A warning about something that changes a result, for cases where no notebook view can show it."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -100,7 +100,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def one_of(name: str, value: object, choices: Iterable[str]) -> str:
-    """`value`, if it is among the choices of the argument `name`."""
+    """Returns `value` if it is one of the `choices` for the argument `name`, and raises otherwise."""
     choices = list(choices)
     if isinstance(value, str) and value in choices:
         return value
@@ -116,7 +116,7 @@ def with_notes(text: str, error: BaseException, joint: str = "\n") -> str:
 
 
 def user_frames(trace: TracebackType | None) -> TracebackType | None:
-    """`trace` without our frames and torch's call wrappers. A fault of our own keeps them all."""
+    """`trace` without dlnb's frames and torch's call wrappers. If dlnb itself raised, all frames stay."""
     entries = []
     while trace:
         entries.append((trace.tb_frame.f_globals.get("__name__", ""), trace))

@@ -1,4 +1,4 @@
-"""What a training run tells its listeners. Plain data, so that it can cross a process boundary."""
+"""The events of a training run. They are plain data, so that they can be sent to another process."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -43,13 +43,13 @@ class Started:
     steps: int | None  # The run's total, where it is known.
     epochs: int | None
     forecast: Forecast | None = None
-    # Where lanes are processes, replica after replica. A timeline numbers a replica's stages on from the last one's.
+    # In a distributed run, the ranks, replica by replica. A timeline's stage numbers continue across replicas.
     ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Restored:
-    """The steps that came before a resume or a restart. They replace any that were told before."""
+    """The history from before a resume or a restart. It replaces any history that earlier events gave."""
 
     losses: list[float]
     lrs: list[float]
@@ -68,12 +68,12 @@ class Stepped(NamedTuple):
 
 @dataclass(frozen=True)
 class Confusion:
-    """A confusion matrix, or of a large one the rows and columns of some classes."""
+    """A confusion matrix. Of a large matrix it holds only the rows and columns of the classes in `shown`."""
 
     classes: int
     shown: tuple[int, ...]
     counts: tuple[tuple[int, ...], ...]  # By true class, then by predicted.
-    totals: tuple[int, ...]  # Of each whole row.
+    totals: tuple[int, ...]  # The sum of each row, over all classes.
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class Printed:
-    """By a run's processes. Each line begins with its rank."""
+    """Output of a run's processes. Each line begins with its rank."""
 
     text: str
 
@@ -129,7 +129,7 @@ class Use(NamedTuple):
     place: str
     cores: float
     memory: int
-    gpu: float | None = None  # The share of the time.
+    gpu: float | None = None  # The share of the time that the GPU was busy.
     gpu_memory: int | None = None
 
 

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, whenever the process dies, and that carry their format's version."""
+"""Writes files atomically, so that a crash leaves no half file, and reads and writes versioned JSON documents."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def document(kind: str, version: int, body: dict[str, Any]) -> bytes:
 
 
 def replace(path: Path, content: bytes, durable: bool = True) -> None:
-    """In one step. If `durable`, it also survives a loss of power."""
+    """Writes the file atomically. If `durable`, the content also survives a loss of power."""
     draft = path.with_name(path.name + ".partial")
     try:
         draft.write_bytes(content)
@@ -46,7 +46,7 @@ def replace(path: Path, content: bytes, durable: bool = True) -> None:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """As `replace`, for a file that only its owner may read at any moment, and that several may write at once."""
+    """Like `replace`, for a file that only its owner may ever read, and that several processes may write at once."""
     descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as draft:

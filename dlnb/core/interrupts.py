@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-# An exception inside these could leave a lock held, or a mode of torch switched on for the whole kernel.
-_DELICATE = (
+# An exception inside these modules could leave a lock held, or one of torch's modes on for the whole kernel.
+_UNSAFE_MODULES = (
     "dlnb.",
     "contextlib",
     "threading",
@@ -20,12 +20,12 @@ _DELICATE = (
 
 
 def in_main_thread() -> bool:
-    """No other thread gets an interrupt."""
+    """Python raises KeyboardInterrupt only in the main thread."""
     return threading.current_thread() is threading.main_thread()
 
 
 class Interrupts:
-    """Counts interrupts. Outside `allowed`, none is raised."""
+    """Counts interrupts while in `caught`. Only inside `allowed` does one call `abandon` and raise."""
 
     def __init__(self, abandon: Callable[[], None]) -> None:
         self.count = 0
@@ -59,13 +59,13 @@ class Interrupts:
         self.count += 1
         if self._raises_at is not None and self.count >= self._raises_at:
             self._abandon()
-            if frame is None or not frame.f_globals.get("__name__", "").startswith(_DELICATE):
+            if frame is None or not frame.f_globals.get("__name__", "").startswith(_UNSAFE_MODULES):
                 raise KeyboardInterrupt
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """An interrupt is raised only when the block has ended. One that is held back already is left to its holder."""
+    """Holds back an interrupt until the block ends. If an outer block already holds them back, it stays in charge."""
     holder = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
     if isinstance(holder, Interrupts) and holder._raises_at is None:
         yield

@@ -1,16 +1,16 @@
-"""Lines of text: tables, and output with progress bars that return to the start of their line."""
+"""Formats plain text: tables, and logs with progress bars that overwrite their line."""
 
 import re
 from collections.abc import Sequence
 
 
 def settled(text: str) -> str:
-    """Of each bar only its last state."""
+    """The text as a terminal would leave it, with only the last state of each progress bar."""
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
 
 
 class Eraser:
-    """Pads a line that is written over another rank's longer bar, whose rest would read as part of it."""
+    """Pads a line that overwrites another rank's longer progress bar, so that the rest of the bar doesn't show."""
 
     def __init__(self) -> None:
         self._below = 0

@@ -21,7 +21,7 @@ class PrivateNames:
 
     @cached_property
     def problem(self) -> str:
-        """Why dlnb can't do it, as a clause. Empty if every name is there."""
+        """Why dlnb can't serve the purpose, as a clause for a message. Empty if every name is there."""
         try:
             for path in self.paths.values():
                 pkgutil.resolve_name(path)

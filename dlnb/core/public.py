@@ -1,4 +1,4 @@
-"""What completion offers. A package's names load on first use, since torch takes seconds to import."""
+"""Makes a package's public names load on first use, since torch takes seconds to import, and lists them for Tab."""
 
 import sys
 from collections.abc import Callable
@@ -7,22 +7,22 @@ from typing import Any
 
 
 def lazily(
-    package: str, homes: dict[str, str], modules: tuple[str, ...] = ()
+    package: str, locations: dict[str, str], modules: tuple[str, ...] = ()
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Its `__getattr__` and `__dir__`. `homes` has each name's module, and `modules` are public themselves."""
+    """The package's `__getattr__` and `__dir__`. `locations` maps names to modules; `modules` are public modules."""
 
     def find(name: str) -> Any:
         if name in modules:
             return import_module(f"{package}.{name}")
-        if name not in homes:
+        if name not in locations:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        found = getattr(import_module(f"{package}.{homes[name]}"), name)
-        setattr(sys.modules[package], name, found)  # This lookup takes as long as a small count.
+        found = getattr(import_module(f"{package}.{locations[name]}"), name)
+        setattr(sys.modules[package], name, found)  # Cached, since this lookup takes as long as a small bincount.
         return found
 
     return find, lambda: [*sys.modules[package].__all__, *modules]
 
 
 def without(*private: str) -> Callable[[object], list[str]]:
-    """The `__dir__` of a result that also carries fields for dlnb's own use."""
+    """A `__dir__` method that hides the fields that a result carries only for dlnb's own use."""
     return lambda self: [name for name in object.__dir__(self) if name not in private]

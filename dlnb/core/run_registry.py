@@ -1,4 +1,4 @@
-"""Work in progress, as kernels tell it to their Jupyter server. It goes by files, since a busy kernel hears nothing."""
+"""A folder in which kernels list their runs and outputs for the Jupyter server. A busy kernel answers no message."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _OUTPUT_KIND, _OUTPUT_VERSION = "dlnb roster output", 1
 @dataclass
 class Entry:
     kernel: str  # The name of its connection file.
-    stop: str  # How: "interrupt", "ask", or "" if it can't be stopped.
+    stop: str  # How to stop it: "interrupt" the kernel, "ask" through a file, or "" if it can't be stopped.
     pid: int
     id: str
     cell: int | None = None
@@ -30,19 +30,19 @@ class Entry:
 
 @dataclass(frozen=True)
 class Origin:
-    """The run of a cell that showed a view."""
+    """The execution of a cell that showed a view."""
 
     kernel: str
     pid: int
-    request: str  # The id of the message that ran it.
-    cell: str  # Its id in the notebook.
+    request: str  # The id of the execute request.
+    cell: str  # The cell's id in the notebook.
     code: str
     number: int
     began: float  # When the view appeared.
 
 
 class RunRegistry:
-    """Nothing here raises for a file: the server may have gone, and its folder with it."""
+    """No method raises a file error, since the server may have exited and removed the folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -63,7 +63,7 @@ class RunRegistry:
             self._path(entry, "stop").touch()
 
     def take_request(self, entry: Entry) -> bool:
-        """Whether it was asked to stop since the last call."""
+        """Whether the run was asked to stop since the last call."""
         try:
             self._path(entry, "stop").unlink()
         except OSError:
@@ -85,7 +85,7 @@ class RunRegistry:
             self._output_path(name, origin).unlink()
 
     def outputs(self, kernel: str, is_alive: Callable[[int], bool]) -> list[dict[str, Any]]:
-        """Of the views of one kernel, in the order in which they appeared. Removes those of any ended process."""
+        """The outputs of one kernel's views, oldest first. Also removes the outputs of processes that have ended."""
         found = []
         for path in self.folder.glob("*.output"):
             with contextlib.suppress(OSError, ValueError, KeyError):

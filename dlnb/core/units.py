@@ -34,7 +34,7 @@ def parse_size(text: str) -> int:
 
 
 def format_size(size: float, up: bool = False) -> str:
-    """Three digits. With `up`, never less than `size`, for a figure that the user will type back."""
+    """Bytes to three digits. `up` rounds up, for a figure that the user will type back as a limit."""
     if size < 1000:
         return f"{math.ceil(size)} B"
     unit = 10 ** (int(math.log10(size)) - 2)
@@ -61,7 +61,7 @@ def format_span(seconds: float) -> str:
 
 
 def format_moment(seconds: float) -> str:
-    """Since 1970, by this machine's clock. The day is given unless it is today."""
+    """A Unix time in the local time zone. The date is included unless it is today."""
     today = time.localtime(seconds)[:3] == time.localtime()[:3]
     return time.strftime("%H:%M %Z" if today else "%H:%M %Z on %d %b", time.localtime(seconds))
 

@@ -1,4 +1,4 @@
-"""`bincount` and `confusion_matrix`."""
+"""The public functions `bincount` and `confusion_matrix`, which check their options and pick NumPy or torch."""
 
 import sys
 from typing import Any
@@ -50,7 +50,7 @@ def bincount(
         bins = arguments.bins(minlength, size, out_of_range)
     if type(input) is ndarray or not is_tensor(input):
         return numpy_inputs.bincount(input, weights, bins, dim, out)
-    import dlnb.kernels.dispatch.torch_inputs as tensors  # This form is the quickest once it is loaded.
+    import dlnb.kernels.dispatch.torch_inputs as tensors  # Once it is loaded, this form of import is fastest.
 
     return tensors.bincount(input, weights, bins, dim, out)
 

@@ -1,4 +1,4 @@
-"""`%bincount`."""
+"""The `%bincount` magic: its help and its flags."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ Count labels, and show their distribution, imbalance, empty classes and balancin
     %bincount loader --target mask --size 21 --out-of-range drop
 
 LABELS is a tensor, an array, a list or a column, of any shape; or a Dataset or DataLoader,
-whose targets are counted. Labels may be texts. Labels of -100 are left out.
+whose targets are counted. Labels may be strings. Labels of -100 are left out.
 Values are Python expressions.
 
 The result has counts, names, weights, imbalance, empty and plot(). From plain Python, call
 dlnb.bincount for the counts.
 """
 _FLAGS = (
-    Flag("names", "value", "NAMES", "Of the classes: a list, {number: name} or {name: number}."),
+    Flag("names", "value", "NAMES", "The class names: a list, {number: name} or {name: number}."),
     Flag("size", "value", "N", "How many classes there are. Default: the names, or the largest label plus one."),
     Flag(
         "target",
@@ -30,7 +30,13 @@ _FLAGS = (
         "Where an item has its labels: a key, an index or a function(item). "
         "Default: its last part, or the key labels, label, targets, target or y.",
     ),
-    Flag("out_of_range", "literal", "WHAT", "raise, or drop what is no class, as 255 in a mask.", ("raise", "drop")),
+    Flag(
+        "out_of_range",
+        "literal",
+        "WHAT",
+        "raise, or drop labels that are not a class, such as 255 in a mask.",
+        ("raise", "drop"),
+    ),
     PROGRESS,
 )
 

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 
 def folders(controller: str, root: Path) -> Iterator[tuple[Path, int]]:
-    """The folder of this process's group and of each above it, with the version of cgroups. Some may not exist."""
+    """The folders of this process's cgroup and its ancestors, each with its cgroup version. Some may not exist."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -11,7 +11,7 @@ _NAMES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those that it may run on, or fewer if a container's quota pays for fewer."""
+    """The cores that this process may run on, or fewer if a container's CPU quota allows fewer."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *_quotas(root)])
 

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, through NVML. A reading that fails is left out, and never given as 0."""
+"""Lists and reads NVIDIA's GPUs through NVML. A reading that fails is left out, and never reported as 0."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -23,7 +23,7 @@ class Gpus:
     def __init__(self) -> None:
         self.cards: list[Card] = []
         self.absence = ""  # Why there are none.
-        self._handles: list[tuple[Any, Any]] = []  # A card's, and its GPU's.
+        self._handles: list[tuple[Any, Any]] = []  # Each card's handle, and that of its physical GPU.
         try:
             import pynvml
         except ImportError:
@@ -41,56 +41,56 @@ class Gpus:
             }.get(error.value, f"NVML says: {error}")
             return
         for index in range(count):
-            if (handle := self._ask("HandleByIndex", index)) is not None:
+            if (handle := self._query("HandleByIndex", index)) is not None:
                 self._add(f"gpu{index}", handle)
         self.absence = "" if self.cards else "the NVIDIA driver shows no GPU"
 
     def read(self, pids: Collection[int]) -> dict[str, float]:
         found: dict[str, float] = {}
         for card, (handle, gpu) in zip(self.cards, self._handles, strict=True):
-            values = self._condition(gpu)
-            if rates := self._ask("UtilizationRates", handle):
+            values = self._health(gpu)
+            if rates := self._query("UtilizationRates", handle):
                 values["use"] = rates.gpu / 100
-            if not card.shared and (memory := self._ask("MemoryInfo", handle)):
+            if not card.shared and (memory := self._query("MemoryInfo", handle)):
                 values["memory"] = memory.used
             # In a container these are the host's ids, so a process that is not listed may still be there.
-            processes = self._ask("ComputeRunningProcesses", handle) or ()
+            processes = self._query("ComputeRunningProcesses", handle) or ()
             own = [each.usedGpuMemory for each in processes if each.pid in pids]
             if own and None not in own:
                 values["own"] = sum(own)
             found |= {f"{card.key}.{name}": value for name, value in values.items()}
         return found
 
-    def _condition(self, gpu: Any) -> dict[str, float]:
+    def _health(self, gpu: Any) -> dict[str, float]:
         values = {}
-        if (milliwatts := self._ask("PowerUsage", gpu)) is not None:
+        if (milliwatts := self._query("PowerUsage", gpu)) is not None:
             values["power"] = milliwatts / 1000
-        if (degrees := self._ask("Temperature", gpu, self._nvml.NVML_TEMPERATURE_GPU)) is not None:
+        if (degrees := self._query("Temperature", gpu, self._nvml.NVML_TEMPERATURE_GPU)) is not None:
             values["temperature"] = degrees
-        if (reasons := self._ask("CurrentClocksThrottleReasons", gpu)) is not None:
+        if (reasons := self._query("CurrentClocksThrottleReasons", gpu)) is not None:
             values |= {name: float(bool(reasons & bits)) for name, bits in _REASONS.items()}
-        clock, most = (self._ask(name, gpu, self._nvml.NVML_CLOCK_SM) for name in ("ClockInfo", "MaxClockInfo"))
+        clock, most = (self._query(name, gpu, self._nvml.NVML_CLOCK_SM) for name in ("ClockInfo", "MaxClockInfo"))
         if clock and most:
             values["clock"] = clock / most
         return values
 
     def _add(self, key: str, gpu: Any) -> None:
         instances = []
-        if (self._ask("MigMode", gpu) or [0])[0] == self._nvml.NVML_DEVICE_MIG_ENABLE:
-            slots = range(self._ask("MaxMigDeviceCount", gpu) or 0)
-            instances = [(f"{key}-{slot}", self._ask("MigDeviceHandleByIndex", gpu, slot)) for slot in slots]
+        if (self._query("MigMode", gpu) or [0])[0] == self._nvml.NVML_DEVICE_MIG_ENABLE:
+            slots = range(self._query("MaxMigDeviceCount", gpu) or 0)
+            instances = [(f"{key}-{slot}", self._query("MigDeviceHandleByIndex", gpu, slot)) for slot in slots]
             instances = [(name, handle) for name, handle in instances if handle is not None]
         for name, handle in instances or [(key, gpu)]:
-            model = self._ask("Name", handle) or "NVIDIA GPU"
-            memory = self._ask("MemoryInfo", handle)
+            model = self._query("Name", handle) or "NVIDIA GPU"
+            memory = self._query("MemoryInfo", handle)
             shared = bool(_UNIFIED.search(model))
-            parent = self._ask("UUID", gpu) or "" if instances else ""
+            parent = self._query("UUID", gpu) or "" if instances else ""
             total = memory.total if memory and not shared else None
-            self.cards.append(Card(name, model, self._ask("UUID", handle) or "", parent, total, shared))
+            self.cards.append(Card(name, model, self._query("UUID", handle) or "", parent, total, shared))
             self._handles.append((handle, gpu))
 
-    def _ask(self, name: str, *args: Any) -> Any:
-        """MIG, WSL and unified memory each lack other readings, and raise other errors for them."""
+    def _query(self, name: str, *args: Any) -> Any:
+        """None if the reading fails. MIG, WSL and unified memory each lack some readings, with varying errors."""
         try:
             return getattr(self._nvml, f"nvmlDeviceGet{name}")(*args)
         except (self._nvml.NVMLError, UnicodeError, AttributeError):
@@ -98,9 +98,9 @@ class Gpus:
 
 
 def visible(cards: Sequence[Card], environment: Mapping[str, str], uuids: Sequence[str]) -> dict[str, int | None]:
-    """The keys of the cards that CUDA shows, each with its number there if that is known.
+    """The keys of the cards that CUDA can see, each with its CUDA index if that is known.
 
-    NVML lists all, in its own order. `uuids` are CUDA's, once it has started, and settle the matter.
+    NVML lists all cards, in its own order. `uuids` are those that CUDA reports once it has started, and are decisive.
     """
     if uuids and all(matches := [_find(cards, uuid) for uuid in uuids]):
         return {card.key: number for number, card in enumerate(matches) if card}
@@ -125,7 +125,7 @@ def visible(cards: Sequence[Card], environment: Mapping[str, str], uuids: Sequen
 
 
 def _find(cards: Sequence[Card], uuid: str) -> Card | None:
-    """A beginning is enough. An older MIG id is that of the GPU, with the instance's numbers after a slash."""
+    """Finds a card by a prefix of its UUID. An older MIG id is the GPU's, with the instance's numbers after a slash."""
 
     def bare(text: str) -> str:
         return text.removeprefix("MIG-").removeprefix("GPU-").partition("/")[0]

@@ -10,7 +10,7 @@ import psutil
 
 from dlnb.machine import cgroups
 
-# By version: the names of the limit, the use, and the cache that the kernel would give back.
+# By cgroup version: the files with the limit and the usage, and the statistic for cache that Linux can reclaim.
 _NAMES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
     2: ("memory.max", "memory.current", "inactive_file"),

@@ -1,10 +1,10 @@
-"""What is installed, found without importing it."""
+"""Finds the version of an installed package without importing it."""
 
 from importlib import metadata
 
 
 def version(name: str) -> str:
-    """'' if there is none."""
+    """Empty if the package is not installed."""
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:

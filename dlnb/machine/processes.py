@@ -1,4 +1,4 @@
-"""What a process and all that descend from it use."""
+"""Measures the CPU, memory and disk use of a process and all its descendants."""
 
 import contextlib
 import math
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-SAMPLER = "dlnb.profiler.sampler.main"  # A child with this word in its command only watches, and is left out.
+SAMPLER = "dlnb.profiler.sampler.main"  # A child with this in its command line is the profiler, and is left out.
 _GONE = (psutil.Error, OSError, KeyError, IndexError)  # A process may end between any two reads.
-_THRIFT = 200  # A slow read waits this many times as long as it took.
+_WAIT_FACTOR = 200  # After a slow reading, the next one waits this many times as long as it took.
 
 
 class Memory(NamedTuple):
@@ -28,7 +28,7 @@ class Tree:
         self._extra = Memory(0, 0)  # What the children add, as of the last reading of PSS.
         self._private: dict[int, int] = {}  # Each child's memory at that time.
         self._scan_due = self._pss_due = 0.0
-        with contextlib.suppress(*_GONE):  # Now, or all that the children have used so far would later count as new.
+        with contextlib.suppress(*_GONE):  # Scan now, or the children's past use would later count as new.
             self._scan(-math.inf)
 
     @property
@@ -44,20 +44,20 @@ class Tree:
             return False
 
     def refresh(self) -> None:
-        """Looks for children and reads PSS, as often as that is cheap."""
+        """Looks for children and reads their PSS (proportional set size), as often as that stays cheap."""
         now, start = time.perf_counter(), time.thread_time()
         if now >= self._scan_due:
             self._scan(now)
         if self._children and (now >= self._pss_due or not self._private):
-            self._share_out()
-            self._pss_due = now + min(10.0, _THRIFT * (time.thread_time() - start))
+            self._read_pss()
+            self._pss_due = now + min(10.0, _WAIT_FACTOR * (time.thread_time() - start))
 
     def cpu_seconds(self) -> float:
-        """With that of children that have ended."""
+        """The total CPU time, including that of children that have ended."""
         return sum(sum(times[:4]) for _, times in self._each(lambda process: process.cpu_times()))
 
     def disk_bytes(self) -> tuple[int, int]:
-        """Read and written."""
+        """The bytes read, and the bytes written."""
         counters = [self._root.io_counters(), *(io for _, io in self._each(lambda child: child.io_counters(), False))]
         return sum(io.read_bytes for io in counters), sum(io.write_bytes for io in counters)
 
@@ -68,13 +68,13 @@ class Tree:
         if not now:
             self._private, self._extra = {}, Memory(0, 0)
             return own
-        if self._private.keys() - now.keys():  # One has ended, and what it held with it.
+        if self._private.keys() - now.keys():  # A child has ended, and its memory is freed.
             self._pss_due = 0
         grown = sum(held - self._private.get(pid, held) for pid, held in now.items())
         return Memory(*(mine + max(0, extra + grown) for mine, extra in zip(own, self._extra, strict=True)))
 
     def runnable(self) -> int:
-        """Threads that run or wait for a core. Only Linux tells."""
+        """The number of threads that are running or waiting for a core. It works only on Linux."""
         count = 0
         for pid in self.pids:
             with contextlib.suppress(*([] if pid == self._root.pid else _GONE)):
@@ -87,7 +87,7 @@ class Tree:
         start, found = time.thread_time(), self._root.children(recursive=True)
         self._wanted = {child: self._wanted.get(child) or self._is_wanted(child) for child in found}
         self._children = {child.pid: child for child in found if self._wanted[child]}
-        self._scan_due = now + min(5.0, _THRIFT * (time.thread_time() - start))
+        self._scan_due = now + min(5.0, _WAIT_FACTOR * (time.thread_time() - start))
 
     def _is_wanted(self, child: Any) -> bool:
         try:
@@ -95,9 +95,9 @@ class Tree:
         except psutil.Error:
             return False
 
-    def _share_out(self) -> None:
+    def _read_pss(self) -> None:
         own = _memory(self._root)
-        shares = [share for _, share in self._each(_share)]
+        shares = [share for _, share in self._each(_pss)]
         if shares:
             self._extra = Memory(*(sum(parts) - mine for mine, *parts in zip(own, *shares, strict=True)))
             self._private = {pid: memory.held for pid, memory in self._each(_memory, False)}
@@ -109,13 +109,13 @@ class Tree:
 
 
 class Meter:
-    """Turns a tree's total into a rate. The total dips while a child ends, and jumps when one is first seen."""
+    """Turns a tree's running total into a rate. The total dips while a child ends, and jumps when a child is found."""
 
     def __init__(self, total: float) -> None:
         self._counted, self._dipped = total, False
 
     def rate(self, total: float, seconds: float, most: float = math.inf) -> float:
-        if total < self._counted and self._dipped:  # A child is gone without a trace.
+        if total < self._counted and self._dipped:  # A child has ended, and no parent inherited its total.
             self._counted = total
         self._dipped = total < self._counted
         self._counted = max(self._counted, total - most * (seconds + 2))
@@ -125,7 +125,7 @@ class Meter:
 
 
 def own_peak() -> int:
-    """The most that this process has ever had resident, or 0 if the system doesn't tell."""
+    """The peak resident memory of this process, or 0 if the system doesn't report it."""
     try:
         return _kilobytes("/proc/self/status", b"VmHWM:", b"VmHWM:")[0]
     except _GONE:
@@ -139,8 +139,8 @@ def _memory(process: Any) -> Memory:
     return Memory(resident, resident - files)
 
 
-def _share(process: Any) -> Memory:
-    """A shared page is divided among those who have it."""
+def _pss(process: Any) -> Memory:
+    """The process's PSS, in which a shared page is divided among the processes that map it."""
     with contextlib.suppress(*_GONE):
         share, files = _kilobytes(f"/proc/{process.pid}/smaps_rollup", b"\nPss:", b"Pss_File:")
         return Memory(share, share - files)
@@ -158,7 +158,7 @@ def _kilobytes(path: str, required: bytes, optional: bytes) -> tuple[int, int]:
 
 
 def _read(path: str) -> bytes:
-    """In a third of the time of `open`."""
+    """Takes a third of the time that `open` takes."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.read(descriptor, 8192)

@@ -1,1 +1,1 @@
-"""Live and saved output, and magic lines. Knows no feature."""
+"""Draws live and saved output, and parses the lines of magics. It imports no feature."""

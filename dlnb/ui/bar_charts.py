@@ -1,4 +1,4 @@
-"""Counts as a figure: a named bar for each of a few, and an outline and a ranking for many."""
+"""Draws counts: a labelled bar for each of a few classes, or an outline and a ranking for many."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +48,7 @@ def _named(axes: Axes, counts: Counts, names: Sequence[str], title: str) -> None
 
 
 def _label(name: str) -> str:
-    """Nothing if the font would draw boxes."""
+    """The name, shortened. Empty if the font lacks one of its characters."""
     font, name = get_font(findfont(FontProperties())), name.strip()
     if not all(font.get_char_index(ord(letter)) for letter in name):
         return ""
@@ -56,7 +56,7 @@ def _label(name: str) -> str:
 
 
 def _outline(axes: Axes, counts: Counts, title: str, x: str, log: bool) -> None:
-    """Where a column holds several bins, its largest shows too, so that no spike is averaged away."""
+    """A column of several bins shows their mean and also their maximum, so that no spike is averaged away."""
     figure.style(axes, title + (" (log scale)" if log else ""), x)
     width = -(-len(counts) // _COLUMNS)
     starts = np.arange(0, len(counts), width)

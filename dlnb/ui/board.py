@@ -1,4 +1,4 @@
-"""What a feature's view gives the widget, the terminal and the saved output to draw."""
+"""`Board`, the state of a view. The widget, the terminal and the saved output all draw from it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -38,7 +38,7 @@ class Chart:
     log: bool = False
     percent: bool = False
     wide: bool = False
-    unit: str = ""  # One that takes prefixes, such as s or B.
+    unit: str = ""  # A unit that takes SI prefixes, such as s or B.
     axis: TimeAxis | None = None
 
 

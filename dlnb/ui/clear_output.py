@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlnb.core.interrupts import deferred
-from dlnb.ui.output_backup import Unsaved
+from dlnb.ui.output_backup import OutputBackup
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 BLANK = {"text/plain": ""}
@@ -21,14 +21,14 @@ _ADDING = ("stream", "display_data", "execute_result", "error")
 _WATCHED = (*_ADDING, "update_display_data", "clear_output", "comm_msg", "execute_input", "status")
 # A widget is slow to draw, and would flicker. So after two clears within _HURRIED seconds its static copy is shown
 # alone, until there has been no clear for _CALM seconds.
-_HURRIED, _CALM = 2.0, 10.0
+_FREQUENT, _QUIET = 2.0, 10.0
 
 
 @dataclass
 class _Output:
-    content: dict[str, Any]  # Of its latest message.
+    content: dict[str, Any]  # The content of its latest message.
     cleared: bool = False
-    withheld: bool = False  # A widget, whose place is blank for now.
+    withheld: bool = False  # It is a widget, and is shown as blank for now.
     missed: bool = False  # An Output widget swallowed its latest update.
 
     @property
@@ -46,18 +46,18 @@ class _Area:
     outputs: dict[str, _Output] = field(default_factory=dict)
     waits: bool = False  # After clear_output(wait=True), until the next output.
     cleared_at: float = float("-inf")
-    footer: str = ""  # A display id.
+    footer: str = ""  # The display id of the cell's `Footer`, if it has one.
 
 
-class Areas:
-    """Takes the place of the kernel's `session.send`, which is the one way out for every thread's messages."""
+class OutputWatcher:
+    """Replaces the kernel's `session.send`, through which every thread's messages leave."""
 
     def __init__(self, shell: Any) -> None:
-        self._shell, self._unsaved = shell, Unsaved(shell)
+        self._shell, self._backup = shell, OutputBackup(shell)
         self._send: Callable[..., Any] = shell.kernel.session.send
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._areas: dict[str, _Area] = {}  # By the id of the cell's request, or of the Output widget.
-        self._capturing = _capturing_now()  # For each Output widget that is entered, the request whose output it takes.
+        self._capturing = _capturing_now()  # For each Output widget in a `with`, the request that it captures.
 
     def __call__(
         self, stream: Any, msg_or_type: Any, content: Any = None, parent: Any = None, *more: Any, **keywords: Any
@@ -79,7 +79,7 @@ class Areas:
             return sent
         with self._lock:
             if kind == "execute_input":
-                self._unsaved.forget_cell(request)
+                self._backup.forget_cell(request)
             elif kind == "status":
                 if body.get("execution_state") == "idle":
                     self._request_ended(header)
@@ -92,7 +92,7 @@ class Areas:
             return send()
 
     def is_captured(self) -> bool:
-        """Whether an Output widget takes what the running cell shows."""
+        """Whether an Output widget captures the running cell's output."""
         with self._lock:
             return self._header().get("msg_id") in self._capturing.values()
 
@@ -137,7 +137,7 @@ class Areas:
         for name, output in area.outputs.items():
             if not (output.is_live or output.cleared):  # A view that has ended is cleared, as any output is.
                 output.cleared, output.content = True, {**output.content, "data": BLANK}
-                self._unsaved.forget(name)
+                self._backup.forget(name)
         if wait and area.footer and not area.waits:
             blank = {"data": BLANK, "metadata": {}, "transient": {"display_id": area.footer}}
             self._publish("display_data", blank, header)
@@ -153,34 +153,34 @@ class Areas:
             with deferred():
                 area.waits = False
                 self._bring_back(area, header)
-        if name := _name(body):
+        if name := _slot_id(body):
             area = self._areas.setdefault(key, _Area(key == header.get("msg_id")))
             area.outputs[name] = _Output(body)
             if area.is_cell:
-                self._unsaved.begin(name, key)
-                self._unsaved.keep(name, body)
+                self._backup.begin(name, key)
+                self._backup.keep(name, body)
 
     def _update(self, header: dict[str, Any], body: dict[str, Any], send: Callable[[], Any]) -> Any:
-        name = _name(body)
+        name = _slot_id(body)
         key, area = next(((key, area) for key, area in self._areas.items() if name in area.outputs), ("", None))
         if area is None:
             return send()
         output = area.outputs[name]
-        if output.cleared and body["data"] != BLANK:  # Such as a view that follows the words "Planning …".
+        if output.cleared and body["data"] != BLANK:  # A cleared slot gets new content, as after "Planning …".
             del area.outputs[name]
             self._add(header, body)
             return self._publish("display_data", body, header)
         output.content, output.withheld, output.missed = body, False, key in self._capturing.values()
-        self._unsaved.keep(name, body)
-        if time.monotonic() - area.cleared_at > _CALM:
+        self._backup.keep(name, body)
+        if time.monotonic() - area.cleared_at > _QUIET:
             self._show_widgets(area, header)
         return send()
 
     def _bring_back(self, area: _Area, header: dict[str, Any]) -> None:
         before, area.cleared_at = area.cleared_at, time.monotonic()
-        hurried = area.is_cell and area.cleared_at - before < _HURRIED
+        is_frequent = area.is_cell and area.cleared_at - before < _FREQUENT
         for output in [each for each in area.outputs.values() if not each.cleared]:
-            output.withheld = WIDGET in output.content["data"] and (hurried or output.withheld)
+            output.withheld = WIDGET in output.content["data"] and (is_frequent or output.withheld)
             self._publish("display_data", output.shown, header)
 
     def _show_widgets(self, area: _Area, header: dict[str, Any]) -> None:
@@ -200,26 +200,26 @@ class Areas:
             self._areas = {key: area for key, area in self._areas.items() if area.outputs}
 
     def _publish(self, kind: str, content: dict[str, Any], header: dict[str, Any]) -> Any:
-        # Not by `display`, which would wait for the thread that sends printed text, while that waits for the lock.
+        # `display` would deadlock: it waits for the thread that sends printed text, which waits for our lock.
         return self._send(self._shell.kernel.iopub_socket, kind, content, header, b"display_data")
 
 
 _installing = threading.Lock()
 
 
-def of(shell: Any) -> Areas | None:
-    """Begins to watch at the first call. None for a kernel that is not built on ipykernel."""
+def watcher_of(shell: Any) -> OutputWatcher | None:
+    """The shell's watcher, installed at the first call. None for a kernel that is not built on ipykernel."""
     session = getattr(getattr(shell, "kernel", None), "session", None)
     if session is None or not hasattr(shell, "get_parent"):
         return None
     with _installing:
-        if "_dlnb_areas" not in vars(shell):
-            session.send = shell._dlnb_areas = Areas(shell)
-    areas: Areas = shell._dlnb_areas
-    return areas
+        if "_dlnb_output_watcher" not in vars(shell):
+            session.send = shell._dlnb_output_watcher = OutputWatcher(shell)
+    watcher: OutputWatcher = shell._dlnb_output_watcher
+    return watcher
 
 
-def _name(content: dict[str, Any]) -> str:
+def _slot_id(content: dict[str, Any]) -> str:
     """The id of an output that a Slot has shown, or else ''."""
     match content:
         case {"metadata": {"dlnb": {"live": bool()}}, "transient": {"display_id": str(name)}}:

@@ -39,7 +39,7 @@ def register(shell: Any, name: str, flags: Sequence[Flag], commands: Sequence[st
 
 
 def _options(before: list[str], word: str, flags: Sequence[Flag], variables: Iterable[str]) -> list[str]:
-    """With none, IPython goes on to attributes and paths."""
+    """The completions for `word`. If there are none, IPython goes on to attributes and paths."""
     if word.startswith("-"):
         return [flag.name for flag in flags if flag.name not in before]
     flag = next((flag for flag in flags if before[-1:] == [flag.name]), None)

@@ -1,4 +1,4 @@
-"""A board's charts as a matplotlib figure. Grey ink on no background reads in light and dark themes."""
+"""Draws a board's charts with matplotlib, in grey on no background, which suits light and dark themes."""
 
 import io
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _SIZE = 10
 
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
-        """Shows in a notebook that never imported pyplot."""
+        """Lets the figure display in a notebook that never imported pyplot."""
         return png(self)
 
 

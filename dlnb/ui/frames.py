@@ -1,10 +1,10 @@
-"""A board as messages for the widget. labextension/src/frame.ts reads them."""
+"""Turns a board into the messages (frames) that update the widget. labextension/src/frame.ts reads them."""
 
 from typing import Any
 
 from dlnb.ui.board import ACTIONS, Board
 
-# The server drops messages during a flood of prints, and a new view of the widget starts empty.
+# Snapshots repeat, since the server drops messages in a flood of prints, and a new view of the widget starts empty.
 _SNAPSHOT_EVERY = 10
 _LOADING = 8  # The widget's script may load too late for the first frames, so these are snapshots too.
 

@@ -45,25 +45,25 @@ def parse(
     line: str, positionals: Sequence[str], flags: Sequence[Flag], namespace: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The whole line is checked before any of it is evaluated."""
-    loose, texts = _assign(words(line), len(positionals), flags)
-    if len(loose) < len(positionals):
-        raise BadValue(f"{positionals[len(loose)]} is missing.")
-    if len(positionals) == 1 and _is_expression(" ".join(loose)):
-        loose = [" ".join(loose)]
-    if len(loose) > len(positionals):
-        extra = loose[len(positionals)]
+    positional, texts = _assign(words(line), len(positionals), flags)
+    if len(positional) < len(positionals):
+        raise BadValue(f"{positionals[len(positional)]} is missing.")
+    if len(positionals) == 1 and _is_expression(" ".join(positional)):
+        positional = [" ".join(positional)]
+    if len(positional) > len(positionals):
+        extra = positional[len(positionals)]
         hint = suggest("--" + re.split("=", extra)[0].lstrip("-"), (flag.name for flag in flags))
         raise BadValue(f"{extra} is one word too many.{hint or ' Put brackets around an expression with spaces.'}")
     scope = dict(namespace)
-    args = [_evaluate(text, name, scope) for text, name in zip(loose, positionals, strict=True)]
+    args = [_evaluate(text, name, scope) for text, name in zip(positional, positionals, strict=True)]
     return args, {flag.keyword: _read(flag, text, scope) for flag, text in texts.items()}
 
 
 def constants(line: str, flags: Sequence[Flag], variables: Container[str]) -> dict[str, Any]:
-    """Checks a line of flags, and reads those whose values need none of the `variables` that there may be."""
-    loose, texts = _assign(words(line), 0, flags)
-    if loose:
-        raise BadValue(f"{loose[0]} is one word too many. Above a cell, the line takes only flags.")
+    """Checks a line of flags, and returns the values that are constants. `variables` are names that may be defined."""
+    positional, texts = _assign(words(line), 0, flags)
+    if positional:
+        raise BadValue(f"{positional[0]} is one word too many. Above a cell, the line takes only flags.")
     plain = {flag: text for flag, text in texts.items() if text.isdigit() or flag.kind == "literal"}
     switches = ((flag, text) for flag, text in texts.items() if flag.kind == "switch" and text.isidentifier())
     plain |= {flag: text for flag, text in switches if text not in variables}
@@ -76,12 +76,12 @@ def is_variable(name: Any) -> bool:
 
 def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[list[str], dict[Flag, str]]:
     known = {flag.name: flag for flag in flags}
-    loose: list[str] = []
+    positional: list[str] = []
     texts: dict[Flag, str] = {}
     while rest:
         word = rest.pop(0)
         if not _is_flag(word):
-            loose.append(word)
+            positional.append(word)
             continue
         name, equals, text = word.partition("=")
         name = name.replace("_", "-")
@@ -98,11 +98,11 @@ def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[l
         if flag is negated:
             text = "off"
         elif flag.kind == "switch" and not equals:
-            given = following and (rest[0].lower() in (*_SWITCH, *flag.choices) or len(loose) >= positionals)
+            given = following and (rest[0].lower() in (*_SWITCH, *flag.choices) or len(positional) >= positionals)
             text = rest.pop(0) if given else "on"
         elif not equals and following:
             # An expression with spaces, such as a lambda, runs up to the next flag.
-            count = following - max(0, positionals - len(loose))
+            count = following - max(0, positionals - len(positional))
             spaced = " ".join(rest[:count])
             if flag.kind == "literal":  # Only a size or a duration has a space, before its unit.
                 is_one_value = bool(re.fullmatch(r"[\d.]+ [a-zA-Z]{1,7}", spaced))
@@ -113,7 +113,7 @@ def _assign(rest: list[str], positionals: int, flags: Sequence[Flag]) -> tuple[l
         if not text:
             raise BadValue(f"{flag.name} needs a value: {flag.name} {flag.placeholder}")
         texts[flag] = f"{texts[flag]} {text}" if flag in texts else text
-    return loose, texts
+    return positional, texts
 
 
 def _is_flag(word: str) -> bool:
@@ -133,7 +133,7 @@ def _is_dict(text: str) -> bool:
 
 
 def _gives_balance(text: str, scope: dict[str, Any]) -> bool:
-    """A variable beats a module's name, but not if it is that module, as `decoder` or `model.layers` may be."""
+    """Whether `text` is a variable that holds a balance. If it holds a module, as `decoder` may, it is a name."""
     try:
         value = eval(text, scope)
     except Exception:
@@ -184,7 +184,7 @@ def _evaluate(text: str, what: str, scope: dict[str, Any], choices: Sequence[str
     try:
         return eval(compile(text, f"<{what}>", "eval"), scope)
     except NameError as error:
-        # Deeper than the expression itself, it is an error in the user's code, with frames to show.
+        # A NameError from deeper than the expression itself is a bug in the user's code, so keep its traceback.
         trace = error.__traceback__
         if not (error.name and trace and trace.tb_next and trace.tb_next.tb_next is None):
             raise

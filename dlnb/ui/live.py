@@ -1,4 +1,4 @@
-"""Folds events into a board and keeps a surface showing it, without ever holding up the work."""
+"""Runs a live view. The work only queues events, and a thread applies them to a board and redraws it."""
 
 import threading
 import warnings
@@ -23,7 +23,7 @@ _AGAIN = [("Run the cell again.", "")]
 
 class Live:
     def __init__(self, board: Board, progress: Any, slower: float = 1) -> None:
-        """A board that is `slower` is drawn less often."""
+        """`slower` multiplies the time between two redraws."""
         if progress not in (True, False, "plain"):
             raise BadValue(f"`progress` is True, False or plain; got {progress!r}.{suggest(str(progress), ['plain'])}")
         self._board, self._progress, self._slower = board, progress, slower
@@ -35,14 +35,14 @@ class Live:
         self._closing = threading.Event()
         self._surface: surfaces.Surface | None = None
         self._control: Control | None = None
-        self._painter: threading.Thread | None = None
+        self._draw_thread: threading.Thread | None = None
 
     def open(
         self, events: Iterable[Any], background: Background | None = None, listed: bool = True, onward: Onward = ()
     ) -> None:
-        """If `listed`, the side panel has it, whether or not the cell shows it.
+        """Starts the view. If `listed`, the side panel lists the run, even if the cell shows nothing.
 
-        A notebook that is saved before the end shows the ways `onward`.
+        `onward` tells the reader of a notebook that was saved in mid-run how to continue.
         """
         try:
             with deferred():
@@ -52,22 +52,22 @@ class Live:
                     if self._progress:
                         stop, plain = self._control.html() if self._control else "", self._progress == "plain"
                         self._surface = surfaces.choose(board, plain, self.slot, stop, onward or _AGAIN)
-                self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
-                self._painter.start()
+                self._draw_thread = threading.Thread(target=self._draw_loop, name="dlnb-view", daemon=True)
+                self._draw_thread.start()
         except BaseException:
             self.close()
-            self.slot.clear()  # Or it would say "running" for good.
+            self.slot.clear()  # Otherwise the view would say "running" for ever.
             raise
 
     def emit(self, event: Any) -> None:
         self._events.append(event)
 
     def close(self) -> None:
-        """Leave the final output."""
+        """Stops redrawing, and leaves the final output in the cell."""
         self._closing.set()
         with deferred():
-            if self._painter:
-                self._painter.join()
+            if self._draw_thread:
+                self._draw_thread.join()
             self._show(lambda surface, board: surface.finish(board))
             self._surface = None
 
@@ -80,28 +80,28 @@ class Live:
         return notebook.is_this_cell(self._cell) and not self.slot.was_cleared
 
     def bundle(self) -> dict[str, str]:
-        """A result's rich display, but not in the cell that shows it already."""
+        """A result's rich display. It is empty in the cell that already shows this view."""
         if self.is_in_this_cell:
             return {}
         with self.current() as board:
             shown = static_output.bundle(board, static_output.picture(board))
-        is_running = self._painter and not self._closing.is_set()
+        is_running = self._draw_thread and not self._closing.is_set()
         return {**shown, "text/html": markup.dated(shown["text/html"])} if is_running else shown
 
     @contextmanager
     def current(self) -> Iterator[Board]:
-        """The board, up to date, and still while inside."""
+        """The board with all queued events applied. It doesn't change inside the block."""
         with self._lock:
             for _ in range(len(self._events)):
                 self._board.fold(self._events.popleft())
             yield self._board
 
-    def _paint(self) -> None:
-        interval, frames, draws = self._surface.interval if self._surface else 1, 0, True
+    def _draw_loop(self) -> None:
+        interval, frames, can_draw = self._surface.interval if self._surface else 1, 0, True
         try:
             self._post()
             while not self._closing.wait(interval * (self._slower if frames > 3 else 1)):
-                draws = draws and self._show(lambda surface, board: surface.draw(board))
+                can_draw = can_draw and self._show(lambda surface, board: surface.draw(board))
                 self._post()
                 frames += 1
         finally:
@@ -110,7 +110,7 @@ class Live:
 
     def _post(self) -> None:
         if self._control:
-            with suppress(Exception), self.current() as board:  # The drawing reports a fault of the board's.
+            with suppress(Exception), self.current() as board:  # If the board has a bug, `_show` reports it.
                 self._control.update(board.bar)
 
     def _show(self, action: Callable[[surfaces.Surface, Board], None]) -> bool:

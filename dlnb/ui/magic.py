@@ -15,7 +15,9 @@ from dlnb.ui import completion, statement
 from dlnb.ui.line import Flag, parse
 from dlnb.ui.words import words
 
-PROGRESS = Flag("progress", "switch", "on|plain|off", "plain needs no widgets.", ("on", "plain", "off"))
+PROGRESS = Flag(
+    "progress", "switch", "on|plain|off", "How to show progress. plain works without widgets.", ("on", "plain", "off")
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Magic:
         self._install(shell, magic, "line")
 
     def register_for_cells(self, shell: Any, run: Callable[[str, str | None, dict[str, Any] | None], Any]) -> Any:
-        """For a line or a cell. `run` gets both and the local names, and reads them itself. Returns the magic."""
+        """Registers and returns a line and cell magic. `run` gets the line, the cell and the locals, unparsed."""
 
         def magic(line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
             __tracebackhide__ = True
@@ -93,7 +95,7 @@ class Magic:
 
 @dataclass(frozen=True)
 class _Errors:
-    """Within it, our own errors become a line or two, and others keep only the user's frames. All keep their notes."""
+    """A context that shortens dlnb's errors to their message, and others to the user's frames. Notes are kept."""
 
     reword: Callable[[str], str]
     hint: str
@@ -120,5 +122,5 @@ class _Errors:
             vars(error)["_render_traceback_"], error.__traceback__ = partial(list, text.splitlines()), None
         else:
             error.__traceback__ = user_frames(trace)
-            if notes and version_info < (8, 15):  # Its tracebacks leave the notes out, and Colab has such a version.
+            if notes and version_info < (8, 15):  # Older IPython, as in Colab, doesn't show an error's notes.
                 print(*error.__notes__, sep="\n", file=sys.stderr)

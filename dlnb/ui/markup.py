@@ -16,7 +16,7 @@ _STATUS |= {"compiles and fits": GREEN, "doesn't fit": RED, "doesn't compile": R
 _STATUS |= {"up": GREEN, "launching": BLUE, "half launched": ORANGE, "degraded": ORANGE, "lost": RED, "unknown": ORANGE}
 _FAINT = "rgba(128,128,128,0.25)"
 _MUTED = "opacity:0.72"
-_NO_MATH = "mathjax_ignore tex2jax_ignore"  # Or what stands between two dollar signs is set as a formula.
+_NO_MATH = "mathjax_ignore tex2jax_ignore"  # Otherwise MathJax sets text between dollar signs as a formula.
 
 # Ways to continue from a view whose kernel is gone: each is a sentence and a line of code.
 Onward = Sequence[tuple[str, str]]
@@ -36,23 +36,23 @@ def heading(title: str, status: str, detail: str) -> str:
 
 
 def stop(run: str, hint: str) -> str:
-    """The Lab extension shows the button in place of the hint, and answers it."""
+    """A hint on how to stop, and a hidden Stop button. The Lab extension shows the button instead, and handles it."""
     button = f'data-run="{escape(run)}" data-lm-suppress-shortcuts="true" style="display:none"'
     button = f'<button type="button" class="dlnb-stop" {button}>Stop</button>' if run else ""
     words = f'<span class="dlnb-hint" style="{_MUTED};font-size:11px">{escape(hint)}</span>'
-    # Raised, since muted text beside it is painted later, and would take the click.
+    # The z-index keeps the muted text beside the button, which is painted later, from taking the click.
     return f'<div style="float:right;margin-left:8px;position:relative;z-index:1">{button}{words}</div>'
 
 
 def onward(ways: Onward) -> str:
-    """For a live view, since a notebook that is saved now will show it as it is now."""
+    """The time and the ways to continue, for a live view. A notebook that is saved now will reopen with them."""
     first = small(f"As of {time.strftime('%H:%M:%S %Z on %d %b %Y')}. If this view no longer moves:")
     rest = "".join(small(words) + (code(line) if line else "") for words, line in ways)
     return f'<div style="border-left:3px solid {_FAINT};padding-left:8px;margin:8px 0 4px">{first}{rest}</div>'
 
 
 def dated(html: str) -> str:
-    """With a status that says when it was true, for output that may be seen long after."""
+    """Adds the time to the status in `html`, for output that may be seen long after."""
     return re.sub(r'(class="dlnb-status"[^>]*>[^<]*)', rf"\1 at {time.strftime('%H:%M:%S')}", html)
 
 
@@ -67,13 +67,13 @@ def copy(name: str, html: str) -> str:
 
 
 def cover(name: str) -> str:
-    """Hides that copy, and the row of JupyterLab's that holds it."""
+    """A style that hides the static copy `name`, and the JupyterLab row that holds it."""
     selectors = (f".dlnb-copy-{name}", f".jp-OutputArea-child:has(> * > .dlnb-copy-{name})")
     return f"<style>{''.join(each + '{display:none}' for each in selectors)}</style>"
 
 
 def badge(facts: Sequence[str], kind: str, explanation: str) -> str:
-    """With the `kind` of a finding, it opens to show the `explanation`."""
+    """A cell's badge. If it has the `kind` of a finding, it opens to show the `explanation`."""
     pill = f"border:1px solid {ORANGE if kind else _FAINT};border-radius:10px;padding:0 8px;display:inline-block"
     inside = f'<span style="{_MUTED}">{escape(" · ".join(facts))}</span>' + (f" <b>{escape(kind)}</b>" if kind else "")
     outer = f'class="dlnb-badge {_NO_MATH}" style="font-size:11px"'
@@ -134,7 +134,7 @@ def finding(kind: str, evidence: str, advice: str) -> str:
 
 
 def check(passed: bool | None, name: str, text: str) -> str:
-    """None is for what could not be found out."""
+    """A line of a checklist. `passed` is None if the check could not be made."""
     sign, colour = {True: ("✓", GREEN), False: ("✗", RED), None: ("?", ORANGE)}[passed]
     mark = f'<b style="color:{colour};flex:0 0 16px">{sign}</b>'
     words = f'<b style="flex:0 0 12.5em">{escape(name)}</b> <span>{escape(text)}</span>'

@@ -20,7 +20,7 @@ def cell_number() -> int | None:
 
 
 def prompt_number() -> int:
-    """Of the cell that runs. IPython's own count is one ahead in some versions."""
+    """The number of the running cell. IPython's own count is one ahead in some versions."""
     return len(shell().history_manager.input_hist_raw) - 1
 
 
@@ -29,7 +29,7 @@ def is_this_cell(number: int | None) -> bool:
 
 
 def connection_file() -> str:
-    """Its name, by which the server knows the kernel."""
+    """The name of the kernel's connection file, by which the server identifies the kernel."""
     with contextlib.suppress(ImportError, RuntimeError):
         from ipykernel.connect import get_connection_file
 

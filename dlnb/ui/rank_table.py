@@ -1,4 +1,4 @@
-"""The processes of a distributed run: what each uses, and what they have printed."""
+"""The table of a distributed run's processes: what each uses, and what they have printed."""
 
 from dlnb.core import events
 from dlnb.core.lines import settled
@@ -9,16 +9,16 @@ from dlnb.ui.stage_table import stages_of
 _MOST_TEXT = 20_000  # Characters.
 
 
-class Ranks:
+class RankTable:
     def __init__(self) -> None:
         self._printed, self._cut = "", False
-        self.seat(events.Started("", "", (), None, None))
+        self.start(events.Started("", "", (), None, None))
 
-    def seat(self, run: events.Started) -> None:
+    def start(self, run: events.Started) -> None:
         lanes = len({stage.lane for stage in run.stages})
         self._stages = {rank: stages_of(run.stages, place % lanes) for place, rank in enumerate(run.ranks)}
         self._now: dict[int, events.Use] = {}
-        self._whole: dict[int, tuple[int, events.Use]] = {}  # How many readings, their means and their peaks.
+        self._overall: dict[int, tuple[int, events.Use]] = {}  # How many readings, their means and their peaks.
 
     def fold(self, event: events.Used | events.Printed) -> None:
         if isinstance(event, events.Printed):
@@ -27,8 +27,8 @@ class Ranks:
                 self._printed, self._cut = self._printed[-_MOST_TEXT:], True
             return
         for use in event.ranks:
-            count, so_far = self._whole.get(use.rank, (0, use))
-            self._now[use.rank], self._whole[use.rank] = use, (count + 1, _merged(so_far, count, use))
+            count, so_far = self._overall.get(use.rank, (0, use))
+            self._now[use.rank], self._overall[use.rank] = use, (count + 1, _merged(so_far, count, use))
 
     def html(self, ended: bool) -> str:
         header, rows = self._table(ended)
@@ -49,7 +49,7 @@ class Ranks:
 
     def _table(self, ended: bool) -> tuple[list[str], list[tuple[str, ...]]]:
         ranks = sorted(self._now.keys() & self._stages.keys())
-        uses = [self._whole[rank][1] if ended else self._now[rank] for rank in ranks]
+        uses = [self._overall[rank][1] if ended else self._now[rank] for rank in ranks]
         mean, peak = ("mean ", "peak ") if ended else ("", "")
         columns = {
             "rank": [str(use.rank) for use in uses],

@@ -1,4 +1,4 @@
-"""A curve of any length in bounded space."""
+"""Stores a curve of any length in bounded memory."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A view's place in a cell. labextension/src/lab/outputs.ts reads the metadata that is written here."""
+"""A view's replaceable output in a cell. labextension/src/lab/slots.ts reads the metadata that is written here."""
 
 import secrets
 import threading
@@ -12,21 +12,21 @@ from dlnb.ui.clear_output import BLANK, WIDGET
 
 Bundle = dict[str, str]
 
-_PATIENCE = 2.0  # Seconds.
+_WAIT_BEFORE_SHOWING = 2.0  # Seconds.
 _VERSION = 1  # Of the metadata, which is saved with the notebook.
 
 
 class Slot:
-    """It appears when it is first shown, and is replaced from then on.
+    """An output that the first `show` adds to the cell, and that each later `show` replaces.
 
-    A widget means nothing without its kernel. So it is shown after a static copy, which it hides while it works. A
-    notebook that is saved meanwhile reopens with the copy. They are two outputs, since Jupyter shows only the widget of
-    one that has both.
+    A widget can't be drawn without its kernel. So it comes after a static copy, which it hides while it works, and a
+    notebook that is saved meanwhile reopens with the copy. They are two outputs, since Jupyter would show only the
+    widget of an output that had both.
     """
 
     def __init__(self) -> None:
         self._id, self._lock = secrets.token_hex(16), threading.RLock()
-        self._static, self._beside = _Output(self._id), _Output(f"{self._id}-widget")
+        self._static, self._widget_output = _Output(self._id), _Output(f"{self._id}-widget")
         self._widget: Any = None
         self._box: Any = None
 
@@ -37,16 +37,16 @@ class Slot:
 
     @property
     def was_cleared(self) -> bool:
-        watcher = clear_output.of(notebook.shell())
+        watcher = clear_output.watcher_of(notebook.shell())
         return bool(watcher and watcher.was_cleared(self._id))
 
     def show(self, bundle: Bundle, live: bool = False) -> None:
-        """While it is `live`, it comes back after `clear_output`, and is marked as such when its kernel goes."""
+        """A `live` output comes back after `clear_output`, and is marked as disconnected when its kernel ends."""
         with self._lock:
             self._show(bundle, live, None)
 
     def show_widget(self, widget: Any, copy: Bundle) -> None:
-        """Until the next `show`. The widget must hold the `cover`."""
+        """Shows `widget`, and its static `copy`, until the next `show`. The widget must contain `cover`."""
         with self._lock:
             self._show({**copy, "text/html": markup.copy(self._id, copy["text/html"])}, True, widget)
 
@@ -62,7 +62,9 @@ class Slot:
     @contextmanager
     def waiting(self, text: str) -> Iterator[None]:
         """Shows `text` if the work inside takes long enough for the user to wonder."""
-        timer = threading.Timer(_PATIENCE, self.show, [{"text/plain": text, "text/html": markup.small(text)}, True])
+        timer = threading.Timer(
+            _WAIT_BEFORE_SHOWING, self.show, [{"text/plain": text, "text/html": markup.small(text)}, True]
+        )
         timer.name = "dlnb-waiting"
         try:
             with deferred():
@@ -74,7 +76,7 @@ class Slot:
             self.clear()
 
     def _show(self, bundle: Bundle, live: bool, widget: Any) -> None:
-        watcher = clear_output.of(notebook.shell())
+        watcher = clear_output.watcher_of(notebook.shell())
         if live and not self._static.is_shown and watcher and watcher.is_captured():
             import ipywidgets
 
@@ -88,18 +90,18 @@ class Slot:
             self._static.show(bundle, live)
             if widget is not self._widget:
                 data, metadata = (BLANK, {}) if widget is None else _view_of(widget)
-                self._beside.show(data, widget is not None, metadata)
+                self._widget_output.show(data, widget is not None, metadata)
         self._widget = widget
 
 
 class Footer:
-    """An output for the end of the cell that is about to run, which the user's code did not ask for.
+    """An output that dlnb adds at the end of the cell that is about to run, such as a badge.
 
-    After clear_output(wait=True), a new output would erase the user's last one. This then fills a place made earlier.
+    After clear_output(wait=True), a new output would erase the user's last one. So this updates an earlier blank one.
     """
 
     def __init__(self) -> None:
-        self._id, self._watcher = secrets.token_hex(16), clear_output.of(notebook.shell())
+        self._id, self._watcher = secrets.token_hex(16), clear_output.watcher_of(notebook.shell())
         if self._watcher:
             self._watcher.add_footer(self._id)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 
 class NotPython(Exception):
-    """Carries a SyntaxError, above which IPython would list every frame down to the compiler's."""
+    """Wraps a SyntaxError, for which IPython would otherwise list every frame down to the compiler's."""
 
     def __init__(self, shell: Any, error: SyntaxError) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
@@ -31,7 +31,7 @@ def compiling(shell: Any) -> Iterator[None]:
 
 class Source:
     def __init__(self, shell: Any, text: str, scope: dict[str, Any] | None = None) -> None:
-        """Raises a syntax error now, before anything is measured."""
+        """Compiles at once, so that a syntax error is raised before anything is measured."""
         self._globals, self._locals = shell.user_global_ns, shell.user_ns if scope is None else scope
         if self._locals is not shell.user_ns:  # A comprehension or a lambda sees only globals.
             self._globals = {**self._globals, **self._locals}
@@ -65,7 +65,7 @@ def _loop_kept_awake() -> Iterator[None]:
     def wake() -> None:
         timers[:] = [asyncio.get_running_loop().call_later(0.1, wake)]
 
-    with suppress(RuntimeError):  # Another library's loop.
+    with suppress(RuntimeError):  # The running loop is not asyncio's.
         wake()
     try:
         yield

@@ -1,4 +1,4 @@
-"""A run's stages: what the plan predicted for them, beside what was measured."""
+"""The table and the timeline of a run's stages: what the plan predicted, beside what was measured."""
 
 from collections import deque
 from itertools import groupby
@@ -12,7 +12,7 @@ from dlnb.ui.board import Gantt
 _MOST_SPANS = 600
 
 
-class Stages:
+class StageTable:
     def __init__(self, run: events.Started) -> None:
         self._stages, self._forecast = run.stages, run.forecast
         self._lanes = len({stage.lane for stage in run.stages})
@@ -52,7 +52,7 @@ class Stages:
     def _idle(self, spans: tuple[Span, ...]) -> float:
         return idle_share(spans, self._rows(spans))
 
-    def pace(self) -> list[str]:
+    def speed_note(self) -> list[str]:
         if not (self._forecast and self._recent):
             return []
         seconds, idle = map(median, zip(*self._recent, strict=True))
@@ -93,7 +93,7 @@ def _layers(stage: events.StageSummary) -> str:
 
 
 def _coarsen(spans: tuple[Span, ...]) -> tuple[Span, ...]:
-    """Beyond what a screen can show, neighbours are drawn as one, in the colour of the longest."""
+    """If there are more spans than a screen can show, merges neighbours, in the colour of the longest."""
     size = -(-len(spans) // _MOST_SPANS)
     if size == 1:
         return spans

@@ -20,7 +20,7 @@ _STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 
 class Statement:
     def __init__(self, line: str, frame: FrameType | None) -> None:
-        """`frame` is in its call of the magic."""
+        """`frame` is the frame that is calling the magic."""
         self.line, self._frame, self.is_assigned = line, frame, False
         self._store, self.target = _target(frame) if frame else ("", "")
 
@@ -48,7 +48,7 @@ class Statement:
 
 @contextmanager
 def running(line: str) -> Iterator[Statement]:
-    """For a line magic to call."""
+    """A line magic runs inside this, which makes its statement the `current` one."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "run_line_magic":
         frame = frame.f_back
@@ -65,7 +65,7 @@ def current() -> Statement | None:
 
 
 def take() -> Statement | None:
-    """As `current`, but only once, so that a call from one of the user's callbacks doesn't get it too."""
+    """Like `current`, but only once, so that a call from one of the user's callbacks doesn't get the statement too."""
     statement = _current.get()
     _current.set(None)
     return statement

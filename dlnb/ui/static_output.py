@@ -1,4 +1,4 @@
-"""A board as output that needs no kernel and no script: what a saved notebook holds."""
+"""Renders a board as output that needs no kernel and no script, which is what a saved notebook holds."""
 
 import base64
 from html import escape
@@ -21,8 +21,8 @@ def bundle(board: Board, png: str, stop: str = "", onward: str = "") -> dict[str
     return {"text/html": html, "text/plain": board.text(), **({"image/png": png} if png else {})}
 
 
-def sketched(board: Board, stop: str, onward: str) -> dict[str, str]:
-    """As `bundle`, with rougher charts that take no time to draw."""
+def quick_bundle(board: Board, stop: str, onward: str) -> dict[str, str]:
+    """Like `bundle`, but with simpler SVG charts that take almost no time to draw."""
     return {"text/html": _html(board, svg_charts.source(board.charts()), stop, onward), "text/plain": board.text()}
 
 

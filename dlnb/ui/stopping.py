@@ -13,18 +13,18 @@ from dlnb.core.errors import Notice
 from dlnb.core.interrupts import in_main_thread
 from dlnb.ui import markup, notebook
 
-_PACE = 1.0  # Seconds between two posts.
+_POST_INTERVAL = 1.0  # Seconds between two posts.
 
 
 class Background(NamedTuple):
-    """Work that an interrupt doesn't reach."""
+    """How to stop work in a background thread, which an interrupt doesn't reach."""
 
     stop: Callable[[], object]
     hint: str  # How to stop it without the button.
 
 
 class Control:
-    """Made in the thread that began the work. Outside a notebook it does nothing."""
+    """Lists a run with the server, and acts on Stop. Create it in the thread that starts the work, in a notebook."""
 
     def __init__(self, background: Background | None = None) -> None:
         self._background, self._due = background, 0.0
@@ -46,7 +46,7 @@ class Control:
             return
         entry = self._entry
         if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _PACE
+            self._due = time.monotonic() + _POST_INTERVAL
             entry.title, entry.done, entry.total, entry.words = describe()
             self._registry.post(entry)
         if (
@@ -54,7 +54,7 @@ class Control:
             and not (self._stopping and self._stopping.is_alive())
             and self._registry.take_request(entry)
         ):
-            # In a thread of its own, since stopping may wait for the caller's.
+            # `stop` gets a thread of its own, since it may wait for the thread that is calling this.
             self._stopping = threading.Thread(target=_stop, args=(self._background,), name="dlnb-stop", daemon=True)
             self._stopping.start()
 

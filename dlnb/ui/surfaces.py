@@ -1,4 +1,4 @@
-"""The places where a board is drawn while work runs."""
+"""The three ways to draw a live board: a widget, plain HTML that is replaced, and a terminal's progress bar."""
 
 import sys
 import time
@@ -26,7 +26,7 @@ class Surface(Protocol):
 
 
 def has_widget() -> bool:
-    """Not if dlnb was installed without Node."""
+    """Whether the widget's script was built. It is missing if dlnb was installed without Node."""
     return (Path(__file__).parent / "static" / "widget.js").exists()
 
 
@@ -54,16 +54,16 @@ class Widget:
 
     def finish(self, board: Board) -> None:
         try:
-            # The button goes now: beside a cell that holds the GIL, the picture can take a minute.
+            # Remove the Stop button first. Beside a cell that holds the GIL, the picture can take a minute.
             self._widget.send(self._frames.next(board))
-            self._slot.refresh(static_output.sketched(board, "", ""))
+            self._slot.refresh(static_output.quick_bundle(board, "", ""))
             self._slot.show(static_output.bundle(board, static_output.picture(board)))
         finally:
             self._widget.discard()
 
     def _copy(self, board: Board) -> dict[str, str]:
         self._next_copy = time.monotonic() + _COPY_EVERY
-        return static_output.sketched(board, self._stop, markup.onward(self._onward))
+        return static_output.quick_bundle(board, self._stop, markup.onward(self._onward))
 
 
 class Plain:

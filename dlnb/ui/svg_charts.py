@@ -1,6 +1,6 @@
-"""A board's charts as SVG, for the copy of a live view that a notebook saves.
+"""Draws a board's charts as SVG, for the static copy of a live view.
 
-It is made every few seconds beside the user's work. matplotlib would hold Python's lock a hundred times as long.
+The copy is renewed every few seconds while the user's code runs. matplotlib would hold the GIL a hundred times as long.
 """
 
 import base64
@@ -15,7 +15,7 @@ _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 780, 62, 14, 24, 22  # Pixels: of the pic
 
 
 def source(charts: list[Chart]) -> str:
-    """For an image's `src`, or '' if there is nothing to draw."""
+    """The charts as a data URL for an image's `src`, or '' if there is nothing to draw."""
     parts, top = [], 0
     for row in rows_of([chart for chart in charts if any(line.series for line in chart.lines)]):
         width, height = _WIDTH // len(row), 200 if row[0].wide and not row[0].axis else 120

@@ -7,9 +7,9 @@ from dlnb.core import events
 from dlnb.core.units import format_count, format_duration
 from dlnb.ui import confusion_table, markup
 from dlnb.ui.board import BLUE, GREEN, ORANGE, PURPLE, Board, Chart, Gantt, Line
-from dlnb.ui.rank_table import Ranks
+from dlnb.ui.rank_table import RankTable
 from dlnb.ui.series import Series
-from dlnb.ui.stage_table import Stages
+from dlnb.ui.stage_table import StageTable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,9 +25,9 @@ class TrainingBoard(Board):
         self._latest: dict[str, float] = {}
         self._step = self._epoch = self._rows = 0
         self._elapsed = 0.0
-        self._marks = deque([(0.0, 0, 0)], maxlen=int(_RATE_WINDOW) + 1)  # A second apart: time, step, rows.
-        self._stages = Stages(self._run)
-        self._ranks = Ranks()
+        self._rate_window = deque([(0.0, 0, 0)], maxlen=int(_RATE_WINDOW) + 1)  # Time, step and rows, each second.
+        self._stages = StageTable(self._run)
+        self._ranks = RankTable()
         self._matrix = ""
         self._saved: events.Saved | None = None
         self._notes: deque[events.Noted] = deque(maxlen=12)
@@ -38,8 +38,8 @@ class TrainingBoard(Board):
                 self._add(step, {"loss": loss, "lr": lr})
                 self._step, self._epoch, self._elapsed = step, epoch, elapsed
                 self._rows += rows
-                if elapsed - self._marks[-1][0] >= 1:
-                    self._marks.append((elapsed, step, self._rows))
+                if elapsed - self._rate_window[-1][0] >= 1:
+                    self._rate_window.append((elapsed, step, self._rows))
             case events.Validated(step, metrics, confusion):
                 self._add(step, metrics)
                 self._matrix = confusion_table.html(confusion, step) if confusion else ""
@@ -51,11 +51,11 @@ class TrainingBoard(Board):
                 for step, metrics in validations.items():
                     self._add(step, metrics)
                 self._step, self._epoch, self._rows = len(losses), max(epochs, default=0), 0
-                self._marks.clear()
-                self._marks.append((0.0, self._step, 0))
+                self._rate_window.clear()
+                self._rate_window.append((0.0, self._step, 0))
             case events.Started():
-                self._run, self._stages = event, Stages(event)
-                self._ranks.seat(event)
+                self._run, self._stages = event, StageTable(event)
+                self._ranks.start(event)
             case events.Timed() | events.Weighed():
                 self._stages.fold(event)
             case events.Used() | events.Printed():
@@ -75,7 +75,7 @@ class TrainingBoard(Board):
         parts = [markup.heading(run.title, status, run.setup)]
         if run.steps:
             parts.append(markup.progress(self._step / run.steps, status))
-        parts += [markup.figures(self._pace()), markup.figures(self._measures())]
+        parts += [markup.figures(self._progress_figures()), markup.figures(self._metrics())]
         parts += [markup.note(note.text, note.warning) for note in self._notes]
         if self._ended and self._ended.error:
             parts.append(markup.failure(self._ended.error))
@@ -115,12 +115,12 @@ class TrainingBoard(Board):
         return self._matrix
 
     def bar(self) -> tuple[str, int, int | None, str]:
-        words = ", ".join(f"{name} {value}" for name, value in self._measures())
+        words = ", ".join(f"{name} {value}" for name, value in self._metrics())
         return self._run.title, self._step, self._run.steps, words
 
     def text(self) -> str:
         lines = [f"{self._run.title} {self._status}: {self._run.setup}"]
-        lines.append(", ".join(f"{name} {value}" for name, value in self._pace() + self._measures()))
+        lines.append(", ".join(f"{name} {value}" for name, value in self._progress_figures() + self._metrics()))
         lines += self._stages.lines() + self._ranks.lines(ended=self._ended is not None)
         lines += [note.text for note in self._notes] + self._footnotes()
         return "\n".join([*lines, self._ended.error] if self._ended and self._ended.error else lines)
@@ -134,7 +134,7 @@ class TrainingBoard(Board):
         for name, value in values.items():
             self._series[name].add(step, value)
 
-    def _measures(self) -> list[tuple[str, str]]:
+    def _metrics(self) -> list[tuple[str, str]]:
         best = [("best step", f"{self._ended.best.step:,}")] if self._ended and self._ended.best else []
         return best + [
             (_label(name), f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}")
@@ -142,14 +142,14 @@ class TrainingBoard(Board):
             if name != "lr"
         ]
 
-    def _pace(self) -> list[tuple[str, str]]:
+    def _progress_figures(self) -> list[tuple[str, str]]:
         run = self._run
         if self._status == "planned" and run.forecast:
             return [("a step", format_duration(run.forecast.seconds)), ("idle", f"{run.forecast.idle:.0%}")]
         figures = [("step", f"{self._step:,} of {run.steps:,}" if run.steps else f"{self._step:,}")]
         if self._epoch:
             figures.append(("epoch", f"{self._epoch} of {run.epochs}" if run.epochs else str(self._epoch)))
-        since, step, rows = (0.0, 0, 0) if self._ended else self._marks[0]
+        since, step, rows = (0.0, 0, 0) if self._ended else self._rate_window[0]
         if self._rows > rows and self._elapsed > since:
             figures.append(("samples/s", format_count((self._rows - rows) / (self._elapsed - since))))
             if run.steps and not self._ended:
@@ -161,7 +161,7 @@ class TrainingBoard(Board):
 
     def _footnotes(self) -> list[str]:
         saved = [f"Step {self._saved.step:,} is saved in {self._saved.path}"] if self._saved else []
-        return ([] if self._status == "planned" else self._stages.pace()) + saved
+        return ([] if self._status == "planned" else self._stages.speed_note()) + saved
 
 
 def _label(name: str) -> str:

@@ -9,13 +9,13 @@ _STATIC = Path(__file__).parent / "static"
 
 
 class LiveWidget(anywidget.AnyWidget):
-    # As texts: given paths, anywidget would watch the files from a thread.
+    # These are strings. Given paths, anywidget would watch the files from a thread.
     _esm = (_STATIC / "widget.js").read_text("utf-8")
     _css = (_STATIC / "widget.css").read_text("utf-8")
     cover = traitlets.Unicode().tag(sync=True)
 
     def discard(self) -> None:
-        # nbconvert and papermill save even a closed widget's state. They take this message, and browsers ignore it.
+        # nbconvert and papermill save even a closed widget's script. This message clears it, and browsers ignore it.
         if self.comm:
             self.comm.send({"method": "forget", "state": {"_esm": "", "_css": ""}})
         self.layout.close()

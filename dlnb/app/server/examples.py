@@ -1,4 +1,4 @@
-"""The example notebooks."""
+"""Lists and reads the example notebooks, for JupyterLab's launcher."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ LABELS = {
 
 
 def read(name: str) -> Any:
-    """A wheel has them beside this file, and a checkout at its top."""
+    """The notebooks are beside this file in a wheel, and at the top of the repository in a checkout."""
     packaged = Path(__file__).with_name("notebooks")
     folder = packaged if packaged.is_dir() else Path(__file__).parents[3] / "notebooks"
     return json.loads((folder / f"{name}.ipynb").read_bytes())

@@ -1,4 +1,4 @@
-"""The routes. Each needs Jupyter's login and a right of its authorizer, and Tornado checks each POST for XSRF."""
+"""The HTTP routes. Each needs Jupyter's login and its authorizer's consent, and Tornado checks each POST for XSRF."""
 
 import asyncio
 import atexit
@@ -46,8 +46,8 @@ def add_to(server: Any) -> None:
     server.web_app.add_handlers(".*$", [(f"{base}/{route}", handler, shared) for route, handler in routes.items()])
 
 
-async def _aside(function: Callable[..., T], *args: Any) -> T:
-    """In a thread that the server doesn't wait for at its exit, as it would for a pool's: AWS or a driver may hang."""
+async def _in_daemon_thread(function: Callable[..., T], *args: Any) -> T:
+    """AWS or a GPU driver may hang. The server would wait for a pool's thread at exit, but not for this one."""
     future: Future[T] = Future()
 
     def work() -> None:
@@ -79,7 +79,7 @@ class _Route(APIHandler):
         return value
 
     def entries(self) -> list[run_registry.Entry]:
-        """A kernel that was killed has left its own behind."""
+        """The listed runs. Those that a killed kernel left behind are removed."""
         found = self.runs.entries()
         for entry in [each for each in found if not psutil.pid_exists(each.pid)]:
             self.runs.remove(entry)
@@ -100,16 +100,16 @@ class _Kernel(_Route):
         manager = self.kernel_manager.get_kernel(kernel)
         runs = [asdict(entry) for entry in self.entries() if self.kernel_of(entry) == kernel]
         pid = getattr(manager.provisioner, "pid", None)
-        sample = await _aside(self.usage.sample, pid)
+        sample = await _in_daemon_thread(self.usage.sample, pid)
         self.reply(runs=runs, busy=getattr(manager, "execution_state", "") == "busy", **sample)
 
 
 class _Outputs(_Route):
     @web.authenticated
-    @authorized(action="execute")  # As for the kernel's own channel, which has these outputs and the cells' code.
+    @authorized(action="execute")  # The same right as for the kernel's channel, which carries the same data.
     async def get(self, kernel: str) -> None:
         name = Path(self.kernel_manager.get_kernel(kernel).connection_file).name
-        self.reply(outputs=await _aside(self.runs.outputs, name, psutil.pid_exists))
+        self.reply(outputs=await _in_daemon_thread(self.runs.outputs, name, psutil.pid_exists))
 
 
 class _Stop(_Route):
@@ -136,7 +136,7 @@ class _Clusters(_Route):
         age = 60.0
         with contextlib.suppress(ValueError):
             age = float(self.get_argument("age", "60"))
-        self.reply(clusters=[asdict(bill) for bill in await _aside(self.bills.current, age)])
+        self.reply(clusters=[asdict(bill) for bill in await _in_daemon_thread(self.bills.current, age)])
 
 
 class _Terminate(_Route):
@@ -144,10 +144,10 @@ class _Terminate(_Route):
     @authorized(action="execute")
     async def post(self, cluster: str) -> None:
         fetch = self.field("fetch", True)
-        bill = next((each for each in await _aside(self.bills.current, 60) if each.id == cluster), None)
+        bill = next((each for each in await _in_daemon_thread(self.bills.current, 60) if each.id == cluster), None)
         if bill is None:
             raise web.HTTPError(404, "That cluster has ended.")
-        error, said = await _aside(workers.terminate, bill, fetch)
+        error, said = await _in_daemon_thread(workers.terminate, bill, fetch)
         self.bills.forget()
         self.reply(error=error, unfetched="--no-fetch" in error, said=said)
 

@@ -1,4 +1,4 @@
-"""What a kernel and its children use, read from outside it."""
+"""Samples the CPU, memory and GPU use of a kernel and its children from the server, for the side panel."""
 
 import contextlib
 import threading
@@ -43,7 +43,7 @@ class Usage:
         return gpus.Gpus()
 
     def sample(self, pid: int | None) -> dict[str, Any]:
-        """With `unavailable`, it says why there is none."""
+        """One sample. If none can be taken, the key `unavailable` says why."""
         if pid is None:
             return {"unavailable": "The kernel is starting, or runs on another machine."}
         if not self._lock.acquire(timeout=5):

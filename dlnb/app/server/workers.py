@@ -1,4 +1,4 @@
-"""The EC2 workers that are up or stopped, for the status bar."""
+"""Lists and terminates the EC2 clusters that are running or stopped, for the status bar."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Bills:
-    """Every open tab asks often. AWS is asked again only when its answer is old, or a kernel has changed a record."""
+    """Caches AWS's answer, since every open tab polls. It is renewed when old, or when a cluster record changes."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -46,12 +46,12 @@ def _stamps() -> list[tuple[str, int]]:
 
 
 class Outcome(NamedTuple):
-    error: str  # With its notes. Empty if the cluster is terminated.
-    said: list[str]  # What the command said before that, such as where it put the results.
+    error: str  # The error with its notes. Empty if the cluster is terminated.
+    said: list[str]  # The command's other output, such as where it put the results.
 
 
 def terminate(bill: "Bill", fetch: bool) -> Outcome:
-    """It is done by the command, which goes on even if the server is shut down meanwhile."""
+    """Runs `dlnb terminate` as a process of its own, which goes on even if the server is shut down meanwhile."""
     flags = [f"--region={bill.region}", *[f"--profile={bill.profile}"] * bool(bill.profile)]
     flags += [] if fetch else ["--no-fetch"]
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
@@ -62,7 +62,7 @@ def terminate(bill: "Bill", fetch: bool) -> Outcome:
     error = ""
     if ended.returncode:
         text, marker, error = text.rpartition("dlnb terminate: ")
-        if not marker:  # It crashed or was killed, so it has not said what that means.
+        if not marker:  # The command crashed or was killed, so it gave no warning of its own.
             error = f"{error[-2000:]}\nThe command ended with status {ended.returncode}, so {bill.name} may be billing."
     routine = f"{bill.name} is terminated."
     said = [line for line in text.splitlines() if line.strip() and line != routine and not line.endswith("...")]

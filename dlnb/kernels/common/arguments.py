@@ -1,4 +1,4 @@
-"""Checks of a call that need none of its values, and so hold for every device and under tracing."""
+"""Checks the arguments of a call without reading the data, so the checks work on every device and under tracing."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ IGNORED = -100  # The target that torch's losses leave out.
 
 
 class Bins(NamedTuple):
-    """Which values have a bin, and what becomes of the others."""
+    """The bins of a count. With `drop`, a value that has no bin is skipped, and otherwise it is an error."""
 
     minlength: int = 0
     size: int | None = None
     drop: bool = False
 
     def length(self, top: int) -> int:
-        """Of the result, if `top` is the largest value counted."""
+        """The number of bins in the result, if `top` is the largest value counted."""
         return max(top + 1, self.minlength) if self.size is None else self.size
 
 
@@ -33,7 +33,7 @@ def bins(minlength: Any, size: Any, out_of_range: Any) -> Bins:
 
 
 def length(name: str, value: Any) -> Any:
-    """A plain int needs no conversion. Nor may a SymInt get one, which would fix a traced size to one value."""
+    """A number of bins or classes. A SymInt is not converted, since that would fix a traced size to one value."""
     is_int = type(value) is int or type(value).__name__ == "SymInt"
     return value if is_int and value >= 0 else whole(name, value, least=0)
 
@@ -46,7 +46,7 @@ def axis(dim: Any, shape: Sequence[int]) -> int:
 
 
 def is_size(second: Any) -> bool:
-    """The torch-bincount package takes the size where torch and NumPy take weights."""
+    """Whether the second argument is a size. The torch-bincount package has that where torch and NumPy have weights."""
     if isinstance(second, int) or type(second).__name__ == "SymInt":
         return not isinstance(second, bool)
     return getattr(second, "ndim", None) == 0 and "int" in str(second.dtype)
@@ -67,7 +67,7 @@ def check_pair(target: Sequence[int], predicted: Sequence[int]) -> None:
 
 
 def with_out(bins: Bins, out: Sequence[int], shape: Sequence[int], dim: int | None) -> Bins:
-    """`out` sets the size."""
+    """Checks the shape of `out`, and returns the bins with the size that `out` has."""
     size: Any = bins.size
     if size is None:
         size = out[dim or 0] if len(out) == (1 if dim is None else len(shape)) else "bins"

@@ -7,11 +7,11 @@ from dlnb.kernels.common.tiles import BFLOAT16, Array
 
 
 def array(tensor: Tensor) -> Array:
-    """A view, if the tensor is on the CPU."""
+    """The array shares the tensor's memory if the tensor is on the CPU."""
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
     try:
         return tensor.numpy()
-    except (TypeError, RuntimeError):  # Elsewhere, in a graph, or of an 8-bit float type.
+    except (TypeError, RuntimeError):  # The tensor is on another device, requires a gradient, or is an 8-bit float.
         tiny = tensor.is_floating_point() and tensor.itemsize == 1
         return (tensor.float() if tiny else tensor).numpy(force=True)

@@ -1,4 +1,4 @@
-"""Any array, a piece at a time, in the plain form that the loops read. So no input is ever copied whole."""
+"""Cuts an array into tiles, and converts each to the form that the loops read, so that no input is copied whole."""
 
 import math
 from typing import Any
@@ -15,12 +15,12 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # Stands for torch's type, which
 KEEP_ALL = 2**64 - 1
 
 
-class Outside(Exception):
-    """A value has no place in the table. A survey tells whether it is wrong, or only larger than was guessed."""
+class OutOfTable(Exception):
+    """A value doesn't fit the table. `bad_values.scan` tells whether it is invalid, or only larger than guessed."""
 
 
 def cut(shape: tuple[int, ...], most: int = TILE) -> list[Index]:
-    """Pieces of at most `most` values, which cover the shape in C order."""
+    """The indices of tiles of at most `most` values, which cover the shape in C order."""
     if not math.prod(shape):
         return []
     inner = math.prod(shape[1:])
@@ -33,7 +33,7 @@ def cut(shape: tuple[int, ...], most: int = TILE) -> list[Index]:
 
 
 def flatten(*arrays: Array, any_order: bool) -> list[Array]:
-    """Views with one axis where the strides allow that. With `any_order`, they run through memory in its order."""
+    """1-D views, where the strides allow that. With `any_order`, the values come in the order of their memory."""
     if any_order and not arrays[0].flags.c_contiguous:
         order = np.argsort([-abs(stride) for stride in arrays[0].strides], kind="stable")
         arrays = tuple(array.transpose(order) for array in arrays)
@@ -60,7 +60,7 @@ def plain_type(array: Array) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 
-def whole_type(array: Array) -> np.dtype[Any]:
+def integer_type(array: Array) -> np.dtype[Any]:
     return np.dtype(np.int64) if is_float(array) else plain_type(array)
 
 
@@ -69,7 +69,7 @@ def sum_type(weights: Array | None) -> np.dtype[Any]:
 
 
 def plain(tile: Array) -> Array:
-    """With one axis, contiguous, aligned and of `plain_type`. It is a view if it can be."""
+    """The tile as a 1-D, contiguous and aligned array of `plain_type`. It is copied only if necessary."""
     kind = tile.dtype.kind
     if kind == "V":
         tile = (tile.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -79,8 +79,8 @@ def plain(tile: Array) -> Array:
     return tile if tile.flags.aligned else tile.copy()
 
 
-def whole(tile: Array, bins: Bins) -> Array:
-    """`plain`, and floats become integers."""
+def as_integers(tile: Array, bins: Bins) -> Array:
+    """Like `plain`, but floats become integers. Raises `OutOfTable` for a fraction or NaN that is not dropped."""
     tile = plain(tile)
     if tile.dtype.kind != "f":
         return tile
@@ -88,21 +88,21 @@ def whole(tile: Array, bins: Bins) -> Array:
         numbers = tile.astype(np.int64)
     changed = numbers != tile
     if changed.any():
-        if not (bins.drop and beyond(tile[changed], bins).all()):
-            raise Outside
+        if not (bins.drop and out_of_range(tile[changed], bins).all()):
+            raise OutOfTable
         numbers[changed] = -1
     return numbers
 
 
-def beyond(values: Array, bins: Bins) -> Array:
-    """Which are below 0, or from the size up."""
+def out_of_range(values: Array, bins: Bins) -> Array:
+    """A mask of the values that are negative, or not below the size."""
     if values.dtype.kind == "f":
-        values = values.astype(np.promote_types(values.dtype, np.float64))  # Or the size would be rounded.
+        values = values.astype(np.promote_types(values.dtype, np.float64))  # A narrow float would round the size.
     return values < 0 if bins.size is None else (values < 0) | (values >= bins.size)
 
 
-def kept_below(values: Array, bins: Bins) -> int:
-    """For the loops, which read values as uint64: those from this number up are dropped. With KEEP_ALL, none is."""
+def drop_from(values: Array, bins: Bins) -> int:
+    """The loops read values as uint64, and drop those from this number up. With KEEP_ALL they drop none."""
     if not bins.drop or (bins.size is None and values.dtype.kind == "u"):
         return KEEP_ALL
     return 2**63 if bins.size is None else bins.size

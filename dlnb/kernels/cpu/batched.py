@@ -8,24 +8,24 @@ import numpy as np
 from dlnb.kernels.common import tiles
 from dlnb.kernels.common.arguments import Bins
 from dlnb.kernels.common.bad_values import SURELY_FITS
-from dlnb.kernels.common.tiles import TILE, Array, Index, Outside
+from dlnb.kernels.common.tiles import TILE, Array, Index, OutOfTable
 from dlnb.kernels.cpu import flat, jit, thread_pool
 
 
-def guessed(values: Array, weights: Array | None, bins: Bins, dim: int) -> Array:
-    """Raises `Outside` unless the size is given or the sample holds the largest value."""
+def count_with_guess(values: Array, weights: Array | None, bins: Bins, dim: int) -> Array:
+    """Takes the number of bins from a sample, unless it is given. Raises `OutOfTable` if that proves too small."""
     top = -1
     if bins.size is None and values.size:
-        top = int(tiles.whole(tiles.sample(values, 2048), bins).max())
+        top = int(tiles.as_integers(tiles.sample(values, 2048), bins).max())
         if top >= bins.minlength and values.size // values.shape[dim] * top > SURELY_FITS:
-            raise Outside
+            raise OutOfTable
     return count(values, weights, bins, dim, bins.length(top))
 
 
 def count(values: Array, weights: Array | None, bins: Bins, dim: int, length: int) -> Array:
     values, weights = np.moveaxis(values, dim, -1), None if weights is None else np.moveaxis(weights, dim, -1)
     result = np.zeros((*values.shape[:-1], length), tiles.sum_type(weights))
-    if values.shape[-1] >= jit.LARGE:  # Each row is worth all threads.
+    if values.shape[-1] >= jit.LARGE:  # A single row is long enough to keep all threads busy.
         for row in np.ndindex(values.shape[:-1]):
             _long_row(values[row], None if weights is None else weights[row], bins, result[row])
     elif values.size:
@@ -36,22 +36,22 @@ def count(values: Array, weights: Array | None, bins: Bins, dim: int, length: in
 def _long_row(values: Array, weights: Array | None, bins: Bins, result: Array) -> None:
     try:
         counts = flat.count(values, weights, bins)
-    except Outside:
-        counts = flat.directly(values, weights, bins, len(result))
+    except OutOfTable:
+        counts = flat.count_into_result(values, weights, bins, len(result))
     if len(counts) > len(result):
-        raise Outside
+        raise OutOfTable
     result[: len(counts)] = counts
 
 
 def _short_rows(values: Array, weights: Array | None, bins: Bins, result: Array) -> None:
-    loop, kept = flat.rows_loop(values, weights), tiles.kept_below(values, bins)
+    loop, drop_from = flat.rows_loop(values, weights), tiles.drop_from(values, bins)
 
     def work(indices: Iterator[Index]) -> None:
         for index in indices:
-            tile, table = tiles.whole(values[index], bins), result[index]
+            tile, table = tiles.as_integers(values[index], bins), result[index]
             table = table.reshape(math.prod(table.shape[:-1]), table.shape[-1])
-            if loop(tile, None if weights is None else tiles.plain(weights[index]), table, kept)[0] < len(tile):
-                raise Outside
+            if loop(tile, None if weights is None else tiles.plain(weights[index]), table, drop_from)[0] < len(tile):
+                raise OutOfTable
 
     indices = tiles.cut(values.shape[:-1], max(1, TILE // values.shape[-1])) if values.ndim > 1 else [()]
-    thread_pool.share(work, indices, values.size // TILE)
+    thread_pool.run_jobs(work, indices, values.size // TILE)

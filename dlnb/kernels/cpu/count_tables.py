@@ -1,30 +1,30 @@
-"""One thread's table of counts, in the form that suits its loop. It grows when the loop meets a larger value."""
+"""The tables that one thread counts into, one class for each kind of loop. A table grows for a larger value."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dlnb.kernels.common.tiles import Array, Outside
+from dlnb.kernels.common.tiles import Array, OutOfTable
 from dlnb.kernels.cpu.jit import Loop
 
-_FLUSH = 2**31  # Values. With one more tile, a 32-bit counter still can't be full.
-_SKEW = 16  # Counters between two lanes, or the same bin of each would share a cache set.
+_FLUSH = 2**31  # Values between flushes. Even with one more tile, a 32-bit counter can't overflow.
+_PADDING = 16  # Counters between two copies of a table. Without them, a bin's copies would share a cache set.
 
 
 @dataclass(frozen=True)
-class Room:
+class Limits:
     top: int  # The largest value of the sample.
     ceiling: int  # No table grows for a value from here up.
-    kept: int  # See `tiles.kept_below`.
+    drop_from: int  # See `tiles.drop_from`.
 
     def capacity(self, value: int) -> int:
         if not 0 <= value < self.ceiling:
-            raise Outside
+            raise OutOfTable
         return max(256, 1 << value.bit_length())
 
 
-class Tally:
+class CountTable:
     _total: Array  # The count of each value, once `length` has been called.
 
     def add(self, values: Array) -> None:
@@ -32,48 +32,48 @@ class Tally:
 
     def length(self) -> int:
         """The largest value counted, plus one. Call it once, after the last `add`."""
-        return _used(self._total, 0)
+        return _used_length(self._total, 0)
 
     def add_to(self, result: Array) -> None:
         """Bins past the end of `result` are left out."""
         _add(result, self._total)
 
 
-class Lanes(Tally):
-    """For `loops.lanes` and `loops.runs`."""
+class Interleaved(CountTable):
+    """Several copies of 32-bit counters, for the loops `interleaved` and `runs`."""
 
-    def __init__(self, loop: Loop, room: Room, lanes: int) -> None:
-        self._loop, self._room, self._lanes = loop, room, lanes
+    def __init__(self, loop: Loop, limits: Limits, copies: int) -> None:
+        self._loop, self._limits, self._copies = loop, limits, copies
         self._total = np.zeros(0, np.int64)
-        self._renew(room.capacity(room.top))
+        self._allocate(limits.capacity(limits.top))
 
     def add(self, values: Array) -> None:
         while True:
             self._pending += len(values)
-            done = self._loop(values, self._table, self._capacity, self._room.kept)
+            done = self._loop(values, self._table, self._capacity, self._limits.drop_from)
             if done == len(values):
                 break
             values = values[done:]
-            self._flush(self._room.capacity(int(values[0])))
+            self._flush(self._limits.capacity(int(values[0])))
         if self._pending > _FLUSH:
             self._flush(self._capacity)
 
     def length(self) -> int:
         self._flush(0)
-        return _used(self._total, self._room.top)
+        return _used_length(self._total, self._limits.top)
 
     def _flush(self, capacity: int) -> None:
         total = self._table[:, : self._capacity].sum(0, np.int64)
         _add(total, self._total)
         self._total = total
-        self._renew(max(capacity, self._capacity) if capacity else 0)
+        self._allocate(max(capacity, self._capacity) if capacity else 0)
 
-    def _renew(self, capacity: int) -> None:
+    def _allocate(self, capacity: int) -> None:
         self._capacity, self._pending = capacity, 0
-        self._table = np.zeros((self._lanes if capacity <= 2**16 else 1, capacity + _SKEW), np.uint32)
+        self._table = np.zeros((self._copies if capacity <= 2**16 else 1, capacity + _PADDING), np.uint32)
 
 
-class Sweeps(Tally):
+class FewBytes(CountTable):
     def __init__(self, loop: Loop, common: Array) -> None:
         self._loop, self._common = loop, common
         self._total = np.zeros(256, np.int64)
@@ -82,7 +82,7 @@ class Sweeps(Tally):
         self._loop(values, self._total, self._common)
 
 
-class Couples(Tally):
+class BytePairs(CountTable):
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._table, self._total = np.zeros(2**16, np.uint8), np.zeros(256, np.int64)
@@ -100,27 +100,29 @@ class Couples(Tally):
         return super().length()
 
 
-class Narrow(Tally):
-    def __init__(self, loop: Loop, room: Room) -> None:
-        self._loop, self._room = loop, room
-        self._table = np.zeros(room.capacity(room.top), np.uint8)
-        self._spare = np.empty(0, np.int64)
+class ByteCounters(CountTable):
+    def __init__(self, loop: Loop, limits: Limits) -> None:
+        self._loop, self._limits = loop, limits
+        self._table = np.zeros(limits.capacity(limits.top), np.uint8)
+        self._new_carries = np.empty(0, np.int64)
         self._carries: list[Array] = []
 
     def add(self, values: Array) -> None:
-        if len(self._spare) < len(values):
-            self._spare = np.empty(len(values), np.int64)
+        if len(self._new_carries) < len(values):
+            self._new_carries = np.empty(len(values), np.int64)
         while True:
-            done, carried = self._loop(values, self._table, self._spare, self._room.kept)
+            done, carried = self._loop(values, self._table, self._new_carries, self._limits.drop_from)
             if carried:
-                self._carries.append(self._spare[:carried].copy())
+                self._carries.append(self._new_carries[:carried].copy())
             if done == len(values):
                 return
             values = values[done:]
-            self._table = _grown(self._table, self._room.capacity(int(values[0])))
+            self._table = _grown(self._table, self._limits.capacity(int(values[0])))
 
     def length(self) -> int:
-        return max([_used(self._table, self._room.top), *(int(carries.max()) + 1 for carries in self._carries)])
+        return max(
+            [_used_length(self._table, self._limits.top), *(int(carries.max()) + 1 for carries in self._carries)]
+        )
 
     def add_to(self, result: Array) -> None:
         _add(result, self._table)
@@ -128,22 +130,22 @@ class Narrow(Tally):
             np.add.at(result, carries[carries < len(result)], 256)
 
 
-class Sums(Tally):
-    """For `loops.rows` or its twin, on one row."""
+class Sums(CountTable):
+    """64-bit sums, for the loop `rows` (in Numba or NumPy) on a single row."""
 
-    def __init__(self, loop: Loop, room: Room, dtype: np.dtype[Any]) -> None:
-        self._loop, self._room = loop, room
-        self._table = np.zeros(room.capacity(room.top), dtype)
+    def __init__(self, loop: Loop, limits: Limits, dtype: np.dtype[Any]) -> None:
+        self._loop, self._limits = loop, limits
+        self._table = np.zeros(limits.capacity(limits.top), dtype)
         self._length = 0
 
     def add(self, values: Array, weights: Array | None = None) -> None:
         while True:
-            done, length = self._loop(values, weights, self._table[None], self._room.kept)
+            done, length = self._loop(values, weights, self._table[None], self._limits.drop_from)
             self._length = max(self._length, length)
             if done == len(values):
                 return
             values, weights = values[done:], None if weights is None else weights[done:]
-            self._table = _grown(self._table, self._room.capacity(int(values[0])))
+            self._table = _grown(self._table, self._limits.capacity(int(values[0])))
 
     def length(self) -> int:
         return self._length
@@ -164,7 +166,7 @@ def _grown(table: Array, capacity: int) -> Array:
     return larger
 
 
-def _used(table: Array, start: int) -> int:
-    """Past the last bin that is not empty. Those before `start` don't matter."""
+def _used_length(table: Array, start: int) -> int:
+    """The index after the last bin that is not empty. Bins before `start` are not searched."""
     found = np.flatnonzero(table[start:] != 0)
     return start + int(found[-1]) + 1 if len(found) else 0

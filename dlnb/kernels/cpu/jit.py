@@ -1,6 +1,6 @@
-"""Compiles each loop for the types that it meets, when that pays."""
+"""Compiles each loop with Numba for the dtypes of a call, once there are enough values to repay the wait."""
 
-import logging  # noqa: F401  Its lock, which Numba needs, must be taken after ours at a fork, so it registers first.
+import logging  # noqa: F401  Imported first, so that a fork takes our lock before logging's, which Numba needs.
 import os
 import threading
 import types
@@ -10,10 +10,10 @@ from typing import Any
 
 from dlnb.core.errors import Notice
 
-LARGE = 2**19  # A call with this many values waits for its loop.
-SMALL = 2**11  # One with fewer than this has no use for it.
-_WORTHWHILE = 2**23  # Once the calls in between have counted this many, the loop compiles in the background.
-_PATIENCE = 10  # Seconds that a fork waits for a compile.
+LARGE = 2**19  # A call with this many values waits for its loop to compile.
+SMALL = 2**11  # A call with fewer values than this always uses NumPy.
+_WORTHWHILE = 2**23  # When calls between those sizes have counted this many values, the loop compiles in a thread.
+_FORK_TIMEOUT = 10  # Seconds that a fork waits for a compile.
 
 Loop = Callable[..., Any]
 _Key = tuple[Any, ...]
@@ -22,17 +22,17 @@ _ready: dict[_Key, Loop | None] = {}
 _counted: dict[_Key, int] = {}
 _lock = threading.RLock()
 _forking: set[int] = set()  # The thread that holds the lock for its fork.
-_usable = True  # Not in a child that was forked during a compile.
+_usable = True  # False in a child process that was forked during a compile.
 
 
 def loop(count: int, *key: Any) -> Loop | None:
-    """The loop with the name and the dtypes in `key`, for a call with `count` values. None if NumPy is to do it."""
+    """The compiled loop for `key` (a name and dtypes) and a call with `count` values. None means: use NumPy."""
     if count < SMALL:
         return None
     if key in _ready:
         return _ready[key]
     if count >= LARGE:
-        if thread := _start(key):  # In this thread, an interrupt would leave Numba half imported for good.
+        if thread := _start(key):  # In the caller's thread, an interrupt could leave Numba half imported.
             thread.join()
         return _load(key)
     before = _counted.get(key, 0)
@@ -43,11 +43,11 @@ def loop(count: int, *key: Any) -> Loop | None:
 
 
 def _start(key: _Key) -> threading.Thread | None:
-    # No daemon, since Python would end it inside LLVM at exit.
+    # Not a daemon thread, which Python would end inside LLVM at exit.
     thread = threading.Thread(target=_load, args=(key,), name="bincount-compiler", daemon=False)
     try:
         thread.start()
-    except RuntimeError:  # Python is exiting, or has no thread to give.
+    except RuntimeError:  # Python is exiting, or can't start another thread.
         return None
     return thread
 
@@ -76,14 +76,14 @@ def _compile(name: str, *dtypes: Any) -> Loop | None:
     if getattr(numba.config, "DISABLE_JIT", False):
         return None
     source = getattr(numba_loops, name)
-    # A name, and so a cache file, for each variant. Processes that share an index file can mix up its entries.
+    # Each variant gets its own name, and so its own cache file. Processes that share an index can mix up its entries.
     function = types.FunctionType(source.__code__, source.__globals__)
     function.__qualname__ = "_".join([name, *map(str, dtypes), get_host_cpu_name().replace("-", "_")])
     signature = _signature(numba, name, *dtypes)
     compiled: Loop
     try:
         compiled = numba.njit(signature, nogil=True, cache=True)(function)
-    except Exception:  # No folder takes the cache, or what is in it is damaged.
+    except Exception:  # No cache folder is writable, or the cache is damaged.
         compiled = numba.njit(signature, nogil=True)(function)
     return compiled
 
@@ -94,11 +94,11 @@ def _signature(numba: Any, name: str, first: Any, second: Any = None) -> tuple[A
 
     sums = numba.float64 if second is not None and second.kind == "f" else numba.int64
     rest = {
-        "lanes": (numba.uint32[:, ::1], numba.uint64, numba.uint64),
+        "interleaved": (numba.uint32[:, ::1], numba.uint64, numba.uint64),
         "runs": (numba.uint32[:, ::1], numba.uint64, numba.uint64),
-        "sweeps": (numba.int64[::1], read(first)),
-        "couples": (numba.uint8[::1], numba.int64[::1]),
-        "narrow": (numba.uint8[::1], numba.int64[::1], numba.uint64),
+        "few_bytes": (numba.int64[::1], read(first)),
+        "byte_pairs": (numba.uint8[::1], numba.int64[::1]),
+        "byte_counters": (numba.uint8[::1], numba.int64[::1], numba.uint64),
         "rows": (read(second), sums[:, ::1], numba.uint64),
         "pairs": (read(second), numba.int64[:, ::1], numba.int64),
     }
@@ -107,7 +107,7 @@ def _signature(numba: Any, name: str, first: Any, second: Any = None) -> tuple[A
 
 def _before_fork() -> None:
     """Waits for a compile, or the child would find Numba's locks held for ever."""
-    if _lock.acquire(timeout=_PATIENCE):
+    if _lock.acquire(timeout=_FORK_TIMEOUT):
         _forking.add(threading.get_ident())
 
 

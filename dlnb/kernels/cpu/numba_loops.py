@@ -1,8 +1,8 @@
-"""The loops that Numba compiles. `compiler` gives them their types.
+"""The counting loops that Numba compiles. `jit` gives them their types.
 
-Numba checks no index, so each loop compares every value with the table's length itself, as uint64, where a negative is
-huge. It stops at the first value with no place, and returns how many came before. Values from `kept` up are dropped,
-unless `kept` is the largest uint64. Numba's cache watches one file, so all that the loops call is in this one.
+Numba checks no index, so each loop compares every value with the table's length, as uint64, where a negative is huge.
+It stops at the first value that doesn't fit, and returns how many came before. Values from `drop_from` up are dropped,
+unless that is the largest uint64. Numba's cache watches one file, so the loops call nothing outside this.
 """
 
 from typing import Any
@@ -17,13 +17,13 @@ Array = np.ndarray[Any, Any]
 U: Any = np.uint64  # An unsigned index spares Numba's test for a negative one.
 
 _ALL = U(2**64 - 1)
-_AHEAD = U(512)  # Values.
+_PREFETCH_AHEAD = U(512)  # Values.
 _RUN = 64
-_SWEEP = 4096
+_BLOCK = 4096
 
 
-def _hint(_context: Any, array: Any, index: Any) -> Any:
-    """A hint, so past the array's end it does nothing. Without it, counting and reading memory take turns."""
+def _prefetch_intrinsic(_context: Any, array: Any, index: Any) -> Any:
+    """A prefetch, so that counting and reading memory overlap. Past the end of the array it does nothing."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
@@ -37,14 +37,14 @@ def _hint(_context: Any, array: Any, index: Any) -> Any:
     return types.none(array, index), generate
 
 
-_prefetch: Any = intrinsic(_hint)
+_prefetch: Any = intrinsic(_prefetch_intrinsic)
 
 
 @njit(inline="always")
-def _singly(values: Array, start: int, stop: int, table: Array, capacity: Any, kept: Any) -> int:
+def _one_by_one(values: Array, start: int, stop: int, table: Array, capacity: Any, drop_from: Any) -> int:
     for i in range(start, stop):
         value = U(values[U(i)])
-        counted = (value < kept) | (kept == _ALL)
+        counted = (value < drop_from) | (drop_from == _ALL)
         value *= U(counted)  # No branch, since dropped values may be many and scattered.
         if value >= capacity:
             return i
@@ -52,7 +52,7 @@ def _singly(values: Array, start: int, stop: int, table: Array, capacity: Any, k
     return stop
 
 
-def lanes(values: Array, table: Array, capacity: Any, kept: Any) -> int:
+def interleaved(values: Array, table: Array, capacity: Any, drop_from: Any) -> int:
     """Neighbours go to different rows of `table`, so that equal ones don't wait for each other's store.
 
     The table has 1, 2, 4 or 8 rows, and `capacity` is a power of two.
@@ -64,7 +64,7 @@ def lanes(values: Array, table: Array, capacity: Any, kept: Any) -> int:
     while start < count:
         while start + 8 <= count:
             i = U(start)
-            _prefetch(values, i + _AHEAD)
+            _prefetch(values, i + _PREFETCH_AHEAD)
             a, b, c, d = U(values[i]), U(values[i + U(1)]), U(values[i + U(2)]), U(values[i + U(3)])
             e, f, g, h = U(values[i + U(4)]), U(values[i + U(5)]), U(values[i + U(6)]), U(values[i + U(7)])
             if a | b | c | d | e | f | g | h >= capacity:
@@ -79,14 +79,14 @@ def lanes(values: Array, table: Array, capacity: Any, kept: Any) -> int:
             t7[h] += 1
             start += 8
         stop = min(start + 8, count)
-        start = _singly(values, start, stop, t0, capacity, kept)
+        start = _one_by_one(values, start, stop, t0, capacity, drop_from)
         if start < stop:
             break
     return start
 
 
-def runs(values: Array, table: Array, capacity: Any, kept: Any) -> int:
-    """For long runs of equal values: a block that the vector unit finds equal is one addition."""
+def runs(values: Array, table: Array, capacity: Any, drop_from: Any) -> int:
+    """For long runs of equal values. A SIMD comparison finds a block all equal, which is then one addition."""
     count, row = len(values), table[0]
     for start in range(0, count, _RUN):
         stop = min(start + _RUN, count)
@@ -95,20 +95,20 @@ def runs(values: Array, table: Array, capacity: Any, kept: Any) -> int:
             for j in range(_RUN):
                 differ |= values[U(start + j)] != first
             for j in range(0, _RUN, 8):
-                _prefetch(values, U(start + j) + _AHEAD)
+                _prefetch(values, U(start + j) + _PREFETCH_AHEAD)
             if not differ and U(first) < capacity:
                 row[U(first)] += _RUN
                 continue
-        done = _singly(values, start, stop, row, capacity, kept)
+        done = _one_by_one(values, start, stop, row, capacity, drop_from)
         if done < stop:
             return done
     return count
 
 
-def sweeps(values: Array, table: Array, common: Array) -> None:
-    """For bytes of a few kinds: the vector unit counts each `common` one in a sweep. `table` has 256 bins."""
-    for start in range(0, len(values), _SWEEP):
-        block = values[start : start + _SWEEP]
+def few_bytes(values: Array, table: Array, common: Array) -> None:
+    """For bytes with few distinct values. One SIMD pass over a block counts each of `common`. `table` has 256 bins."""
+    for start in range(0, len(values), _BLOCK):
+        block = values[start : start + _BLOCK]
         left = len(block)
         for value in common:
             found = np.uint16(0)
@@ -125,8 +125,8 @@ def sweeps(values: Array, table: Array, common: Array) -> None:
                     table[block[i]] += 1
 
 
-def couples(values: Array, table: Array, carries: Array) -> None:
-    """For other bytes: two are read as one 16-bit value, which halves the stores. `table` has a byte for each."""
+def byte_pairs(values: Array, table: Array, carries: Array) -> None:
+    """For other bytes. Two are read as one 16-bit value, which halves the stores. `table` has 8-bit counters."""
     for value in values:
         low = np.uint8(table[value] + 1)
         table[value] = low
@@ -135,17 +135,17 @@ def couples(values: Array, table: Array, carries: Array) -> None:
             carries[U(value >> 8)] += 256
 
 
-def narrow(values: Array, table: Array, carries: Array, kept: Any) -> tuple[int, int]:
-    """For tables larger than the cache: a byte for each bin. Those that wrap around are listed in `carries`.
+def byte_counters(values: Array, table: Array, carries: Array, drop_from: Any) -> tuple[int, int]:
+    """For tables larger than the cache: each bin has an 8-bit counter, and is listed in `carries` when that wraps.
 
-    Also returns how many those are. `carries` is as long as `values`.
+    Also returns the number of carries. `carries` is as long as `values`.
     """
     capacity, carried = U(len(table)), 0
     for i in range(len(values)):
-        _prefetch(values, U(i) + _AHEAD)
+        _prefetch(values, U(i) + _PREFETCH_AHEAD)
         value = U(values[i])
         if value >= capacity:
-            if value >= kept and kept != _ALL:
+            if value >= drop_from and drop_from != _ALL:
                 continue
             return i, carried
         low = np.uint8(table[value] + 1)
@@ -156,15 +156,15 @@ def narrow(values: Array, table: Array, carries: Array, kept: Any) -> tuple[int,
     return len(values), carried
 
 
-def rows(values: Array, weights: Array | None, table: Array, kept: Any) -> tuple[Any, Any]:
+def rows(values: Array, weights: Array | None, table: Array, drop_from: Any) -> tuple[Any, Any]:
     """Adds each row of `values`, in order, to its row of `table`. Also returns the largest value counted, plus one."""
     capacity, length = U(table.shape[1]), U(0)
     width = len(values) // len(table)
     for row in range(len(table)):
         for i in range(U(row * width), U((row + 1) * width)):
             value = U(values[i])
-            if value >= length:  # Seldom, so the maximum costs nothing beyond the check.
-                if value >= kept and kept != _ALL:
+            if value >= length:  # This is rare, so tracking the maximum costs nothing beyond the bounds check.
+                if value >= drop_from and drop_from != _ALL:
                     continue
                 if value >= capacity:
                     return np.intp(i), np.intp(length)

@@ -1,6 +1,6 @@
-"""`loops.rows` and `loops.pairs` in NumPy, for calls too small to wait for a compile.
+"""The loops `rows` and `pairs` in NumPy, for calls too small to wait for a compile.
 
-They add in the same order, so float sums have the same bits whichever ran.
+They add in the same order as Numba's loops, so float sums have the same bits whichever ran.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from dlnb.kernels.common.tiles import KEEP_ALL, Array
 _PIECE = 2**13  # Keeps the temporaries in the cache.
 
 
-def rows(values: Array, weights: Array | None, table: Array, kept: int) -> tuple[int, int]:
+def rows(values: Array, weights: Array | None, table: Array, drop_from: int) -> tuple[int, int]:
     capacity, width, length = table.shape[1], len(values) // len(table), 0
     for start in range(0, len(values), _PIECE):
         stop = min(start + _PIECE, len(values))
@@ -19,9 +19,9 @@ def rows(values: Array, weights: Array | None, table: Array, kept: int) -> tuple
         high = int(keys.view(np.uint64).max())
         if high >= capacity:
             counted = keys.view(np.uint64) < capacity
-            stray = ~counted if kept == KEEP_ALL else ~counted & (keys.view(np.uint64) < np.uint64(kept))
-            if stray.any():
-                stop = start + int(stray.argmax())
+            wrong = ~counted if drop_from == KEEP_ALL else ~counted & (keys.view(np.uint64) < np.uint64(drop_from))
+            if wrong.any():
+                stop = start + int(wrong.argmax())
                 counted[stop - start :] = False
             high = int(keys[counted].max(initial=-1))
         length = max(length, high + 1)

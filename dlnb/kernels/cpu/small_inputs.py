@@ -1,4 +1,4 @@
-"""Small and ordinary calls, in as few steps as can be. For any other, and for any wrong value, these return None."""
+"""The fast path for small, ordinary calls. These functions return None for any other call, and for a bad value."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ from dlnb.kernels.common.tiles import KEEP_ALL, Array, sum_type
 from dlnb.kernels.cpu import jit, thread_pool
 from dlnb.kernels.cpu.jit import LARGE, SMALL
 
-_ALONE = 2**21  # Values. With fewer, a second thread saves less than it takes to plan and start.
-# Each type's unsigned twin, and the most that the type holds.
+_ONE_THREAD = 2**21  # Values. With fewer, a second thread saves less than it takes to plan and start.
+# For each integer type, the unsigned type of the same width, and the largest value that the type itself holds.
 _INTEGERS = {
     np.dtype(f"{kind}{size}"): (np.dtype(f"u{size}"), int(np.iinfo(f"{kind}{size}").max))
     for kind in "iu"
@@ -20,12 +20,12 @@ _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 
 
 def count(values: Array, weights: Array | None, bins: Bins, dim: int | None) -> Array | None:
-    """In int64, or in float64 for float weights."""
+    """The result is int64, or float64 for float weights."""
     total = values.size
     if not 0 < total < LARGE or (dim is not None and dim != values.ndim - 1):
-        alone = LARGE <= total < _ALONE and weights is None and dim is None and thread_pool.threads() <= 2
-        in_place = alone and values.dtype in _INTEGERS and values.flags.c_contiguous
-        return _by_lanes(values.ravel(), bins.minlength, bins.size) if in_place else None
+        one_thread = LARGE <= total < _ONE_THREAD and weights is None and dim is None and thread_pool.threads() <= 2
+        in_place = one_thread and values.dtype in _INTEGERS and values.flags.c_contiguous
+        return _interleaved(values.ravel(), bins.minlength, bins.size) if in_place else None
     flat = values.ravel()
     if flat.dtype not in _INTEGERS:
         if flat.dtype.kind != "b":
@@ -88,7 +88,7 @@ def _counts(values: Array, bins: Bins) -> Array | None:
     least, size, _ = bins
     if len(values) < SMALL:
         top = values.item(values.argmax())
-    elif (result := _by_lanes(values, least, size)) is not None:
+    elif (result := _interleaved(values, least, size)) is not None:
         return result
     elif (top := _top(values)) < 0:
         return None
@@ -96,23 +96,23 @@ def _counts(values: Array, bins: Bins) -> Array | None:
     if not 0 <= top < length <= SURELY_FITS:
         return None
     if len(values) >= SMALL:
-        result = _by_lanes(values, length, size) if length < len(values) >> 2 else _by_rows(values, None, 1, length)
+        result = _interleaved(values, length, size) if length < len(values) >> 2 else _by_rows(values, None, 1, length)
         if result is not None:
             return result
     try:
         return np.bincount(values if values.dtype.char not in "LQ" else values.view(_INT64), None, length)
-    except ValueError:  # A negative.
+    except ValueError:  # A value is negative.
         return None
 
 
-def _by_lanes(values: Array, least: int, size: int | None) -> Array | None:
-    """For few bins. One pass, unless a sample misses the largest value by a power of two."""
+def _interleaved(values: Array, least: int, size: int | None) -> Array | None:
+    """For few bins. The table is a sample's largest value rounded up to a power of two; a larger value gives None."""
     count, sample = len(values), values[:: -(len(values) >> 6 | 1)]
     top = sample.item(sample.argmax())
     length = max(top + 1, least) if size is None else size
     if not (0 <= top < length < count >> 2 and values.flags.aligned):
         return None
-    if not (loop := jit.loop(count, "lanes", values.dtype)):
+    if not (loop := jit.loop(count, "interleaved", values.dtype)):
         return None
     capacity = 1 << (length - 1).bit_length()
     table = np.zeros((8 if top < 16 and count > 2**14 else 1, capacity), np.uint32)

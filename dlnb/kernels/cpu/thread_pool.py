@@ -20,37 +20,37 @@ def threads() -> int:
     return int(asked())
 
 
-def share(work: Callable[[Iterator[Job]], Result], jobs: Iterable[Job], most: int) -> list[Result]:
-    """Calls `work` on up to `most` threads, this one first. Each takes the next job when it is free.
+def run_jobs(work: Callable[[Iterator[Job]], Result], jobs: Iterable[Job], most: int) -> list[Result]:
+    """Calls `work` on up to `most` threads, this one included. Each takes the next job when it is free.
 
-    So a thread that starts late, as it does while torch's own still spin, holds nobody up.
+    A thread may start late, as it does while torch's own threads still spin. The others then do its jobs.
     """
     waiting = deque(jobs)
 
-    def taken() -> Iterator[Job]:
+    def next_jobs() -> Iterator[Job]:
         with contextlib.suppress(IndexError):
             while True:
                 yield waiting.popleft()
 
     def run() -> Result:
         try:
-            return work(taken())
+            return work(next_jobs())
         finally:
             waiting.clear()  # After an error or an interrupt, the others stop too.
 
     count = min(most, len(waiting))
     if count < 2:
         return [run()]
-    helpers: list[Future[Result]] = []
+    futures: list[Future[Result]] = []
     try:
-        with contextlib.suppress(RuntimeError):  # Python is exiting, or has no thread to give.
-            helpers.extend(_executor().submit(run) for _ in range(min(count, threads()) - 1))
+        with contextlib.suppress(RuntimeError):  # Python is exiting, or can't start another thread.
+            futures.extend(_executor().submit(run) for _ in range(min(count, threads()) - 1))
         own = run()
     finally:
         waiting.clear()
-        started = [helper for helper in helpers if not helper.cancel()]
+        started = [future for future in futures if not future.cancel()]
         wait(started)
-    return [own, *(helper.result() for helper in started)]
+    return [own, *(future.result() for future in started)]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Counting on CUDA. The device is waited for only to learn the size or to raise an error."""
+"""Counts on CUDA. It synchronises with the device only to learn the number of bins, or to raise an error."""
 
 import math
 from collections.abc import Callable
@@ -15,13 +15,13 @@ from dlnb.machine.memory import free_on
 
 
 def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None) -> Tensor:
-    """In int64, or in float64 for float weights."""
+    """The result is int64, or float64 for float weights."""
     mode = RAISE if not bins.drop else DROP_NEGATIVE if bins.size is None else DROP_OUTSIDE
     values, amounts = _rows(input, weights, dim)
 
     def explain() -> str:
         array = as_numpy.array(input)
-        return bad_values.blame(array, bad_values.survey(array, bins), bins)
+        return bad_values.explain_size(array, bad_values.scan(array, bins), bins)
 
     result, length = _count(Job(values, amounts, mode=mode), bins, explain)
     if dim is not None:
@@ -35,22 +35,22 @@ def confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None) -> 
     bins, (values, columns) = Bins(size=classes), _rows(target, predicted, None)
 
     def explain() -> str:
-        return bad_values.survey_pairs(as_numpy.array(target), as_numpy.array(predicted), bins)[1]()
+        return bad_values.scan_pairs(as_numpy.array(target), as_numpy.array(predicted), bins)[1]()
 
     table, length = _count(Job(values, predicted=columns), bins, explain)
     return table.view(length, length)
 
 
 def _count(job: Job, bins: Bins, explain: Callable[[], str]) -> tuple[Tensor, int]:
-    """`explain` raises the CPU's error for a wrong value, or else tells why the result is so long."""
+    """`explain` scans on the CPU. It raises for a bad value, and otherwise returns why the result is so large."""
     length, device = bins.length(-1), job.values.device
     if bins.size is None and job.values.numel():
         needed, wrong = self_test.run(job, lambda backend: backend.length(job)).tolist()
-        if wrong:  # If it is not what `explain` raises, it is a value beyond any memory.
-            bad_values.check_room(2**62, explain, lambda: free_on(device))
+        if wrong:  # Either `explain` raises for a bad value, or a value is too large for any memory.
+            bad_values.check_memory(2**62, explain, lambda: free_on(device))
         length = bins.length(needed - 1)
     if not self_test.capturing(device):
-        bad_values.check_room(max(1, len(job.values)) * job.keys(length), explain, lambda: free_on(device))
+        bad_values.check_memory(max(1, len(job.values)) * job.keys(length), explain, lambda: free_on(device))
     if not job.values.numel():
         return job.values.new_zeros(len(job.values) * job.keys(length), dtype=job.sum_type), length
     table, flag = self_test.run(job, lambda backend: backend.count(job, length))
@@ -64,7 +64,7 @@ def _count(job: Job, bins: Bins, explain: Callable[[], str]) -> tuple[Tensor, in
 
 
 def _rows(first: Tensor, second: Tensor | None, dim: int | None) -> tuple[Tensor, Tensor | None]:
-    """Two axes. They are views unless the strides don't allow it."""
+    """Both tensors as 2-D, with a row for each separate count. They are views if the strides allow that."""
     order = list(range(first.dim()))
     if dim is not None:
         order.append(order.pop(dim))

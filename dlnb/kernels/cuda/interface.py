@@ -1,4 +1,4 @@
-"""A count on a GPU, as Triton's kernels and torch's stand-in both take it."""
+"""What Triton's kernels and the torch fallback share: the description of a count, and the calls that run it."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,13 +10,13 @@ UNBOUNDED = 2**62  # The size while the largest value is sought.
 
 
 class Job(NamedTuple):
-    values: Tensor  # Rows, each counted by itself, with any strides.
+    values: Tensor  # 2-D, with any strides. Each row is counted separately.
     weights: Tensor | None = None
-    predicted: Tensor | None = None  # With these, the values are targets, and each pair has a bin.
+    predicted: Tensor | None = None  # If given, `values` are the targets, and each pair has a bin.
     mode: int = RAISE
 
     def keys(self, size: int) -> int:
-        """The bins of one row."""
+        """The number of bins for one row."""
         return size if self.predicted is None else size * size
 
     @property
@@ -25,10 +25,10 @@ class Job(NamedTuple):
 
 
 class Backend(Protocol):
-    """Neither call waits for the device. "Wrong" is not 0 if a value could neither be counted nor dropped."""
+    """Neither call synchronises. Each returns a flag, which is not 0 if a value was neither counted nor dropped."""
 
     def length(self, job: Job) -> Tensor:
-        """The largest value plus one, and wrong."""
+        """Two numbers: the largest value plus one, and the flag."""
 
     def count(self, job: Job, size: int) -> tuple[Tensor, Tensor]:
-        """The bins of each row in turn, and wrong."""
+        """The bins of all rows in one 1-D tensor, and the flag."""

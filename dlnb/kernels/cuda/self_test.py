@@ -1,4 +1,4 @@
-"""Runs Triton's kernels on a card only after they have matched torch there."""
+"""Runs Triton's kernels on a GPU only after they have matched torch there, and otherwise falls back to torch."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -47,7 +47,7 @@ def capturing(device: torch.device) -> bool:
 
 
 def _check(backend: Backend, like: Job) -> None:
-    for job, size in _trials(like):
+    for job, size in _test_cases(like):
         (table, wrong), (expected, expected_wrong) = backend.count(job, size), torch_fallback.count(job, size)
         same = torch.equal(table, expected) and bool(wrong) == bool(expected_wrong)
         if not (same and torch.equal(backend.length(job), torch_fallback.length(job))):
@@ -55,12 +55,12 @@ def _check(backend: Backend, like: Job) -> None:
 
 
 def _layout(job: Job) -> tuple[bool, bool]:
-    """Triton compiles apart for several rows, and for a width that is a multiple of 16."""
+    """Triton compiles separate variants for several rows, and for a width that is a multiple of 16."""
     return len(job.values) > 1, job.values.shape[1] % 16 == 0
 
 
-def _trials(like: Job) -> Iterator[tuple[Job, int]]:
-    """In the types and the layout of `like`: each kernel, values that are outside, and a run. All sums are exact."""
+def _test_cases(like: Job) -> Iterator[tuple[Job, int]]:
+    """Jobs with the dtypes and layout of `like` and exact sums. They cover each kernel, dropping, and a long run."""
     batched, even = _layout(like)
     rows, width = 1 + batched, 4608 + (not even)
     places = torch.arange(rows * width, device=like.values.device).view(rows, width)

@@ -1,4 +1,4 @@
-"""The backend in torch's own operators: what Triton's kernels are checked against, and what stands in for them."""
+"""Counts with torch's own operators. Triton's kernels are checked against this, and it replaces them if they fail."""
 
 from itertools import repeat
 
@@ -22,7 +22,7 @@ def length(job: Job) -> Tensor:
 
 def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
     rows, keys = len(job.values), job.keys(size)
-    table = job.values.new_zeros(rows * keys + 1, dtype=job.sum_type)  # The last takes all that don't count.
+    table = job.values.new_zeros(rows * keys + 1, dtype=job.sum_type)  # The last bin takes the uncounted values.
     starts = keys * torch.arange(rows, device=table.device)[:, None]
     flag = table.new_zeros(1, dtype=torch.bool)
     for piece in _pieces(job):
@@ -41,15 +41,15 @@ def _pieces(job: Job) -> list[Job]:
 
 
 def _read(job: Job, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    index, fits, wrong = _judge(job.values, size, job.mode)
+    index, fits, wrong = _classify(job.values, size, job.mode)
     if job.predicted is None:
         return index, index, fits, wrong
-    column, column_fits, column_wrong = _judge(job.predicted, size, job.mode)
-    live = job.values != IGNORED if job.values.dtype.is_signed else torch.ones_like(fits)
-    return index, column, fits & column_fits, (wrong | column_wrong) & live
+    column, column_fits, column_wrong = _classify(job.predicted, size, job.mode)
+    not_ignored = job.values != IGNORED if job.values.dtype.is_signed else torch.ones_like(fits)
+    return index, column, fits & column_fits, (wrong | column_wrong) & not_ignored
 
 
-def _judge(values: Tensor, size: int, mode: int) -> tuple[Tensor, Tensor, Tensor]:
+def _classify(values: Tensor, size: int, mode: int) -> tuple[Tensor, Tensor, Tensor]:
     number = values.double() if values.is_floating_point() else values.long()
     within = (number >= 0) & (number < size)
     index = torch.where(within, number, 0).long()

@@ -15,8 +15,8 @@ _UNBOUNDED = tl.constexpr(interface.UNBOUNDED)
 
 
 @triton.jit
-def _judge(loaded: tl.tensor, size: tl.tensor, mode: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Each value's bin, whether it has one, and whether it is wrong."""
+def _classify(loaded: tl.tensor, size: tl.tensor, mode: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Each value's bin, whether that bin exists, and whether the value is an error."""
     if loaded.dtype.is_floating():
         number = loaded if loaded.dtype.is_fp64() else loaded.to(tl.float32)
         negative = number < 0
@@ -35,19 +35,19 @@ def _judge(loaded: tl.tensor, size: tl.tensor, mode: tl.tensor) -> tuple[tl.tens
 
 @triton.jit
 def _read(
-    values: tl.tensor, predicted: tl.tensor, live: tl.tensor, size: tl.tensor, mode: tl.tensor, paired: tl.constexpr
+    values: tl.tensor, predicted: tl.tensor, mask: tl.tensor, size: tl.tensor, mode: tl.tensor, paired: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The bins, the predictions' bins, which of them count, and which are wrong."""
-    loaded = tl.load(values, live, other=0)
-    index, fits, wrong = _judge(loaded, size, mode)
+    """Loads a block. Returns its bins, its predictions' bins, a mask of what to count, and a mask of errors."""
+    loaded = tl.load(values, mask, other=0)
+    index, fits, wrong = _classify(loaded, size, mode)
     column = index
     if paired:
         if loaded.dtype.is_int_signed() | loaded.dtype.is_floating():
-            live &= loaded != _IGNORED
-        column, column_fits, column_wrong = _judge(tl.load(predicted, live, other=0), size, mode)
+            mask &= loaded != _IGNORED
+        column, column_fits, column_wrong = _classify(tl.load(predicted, mask, other=0), size, mode)
         fits &= column_fits
         wrong |= column_wrong
-    return index, column, live & fits, live & wrong
+    return index, column, mask & fits, mask & wrong
 
 
 @triton.jit
@@ -78,9 +78,9 @@ def length(
     batched: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    row, place, live = _places(total, width, batched, block)
+    row, place, mask = _places(total, width, batched, block)
     own, others = values + row * row_step + place * step, other + row * other_row_step + place * other_step
-    index, column, counted, wrong = _read(own, others, live, _UNBOUNDED, mode, paired)
+    index, column, counted, wrong = _read(own, others, mask, _UNBOUNDED, mode, paired)
     tl.atomic_max(found, tl.max(tl.where(counted, tl.maximum(index, column) + 1, 0), 0), sem="relaxed")
     _report(found + 1, wrong)
 
@@ -104,7 +104,7 @@ def few(
     bins: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Each program keeps its own counts over its part of a row, and adds them to the table once."""
+    """For few bins. Each program makes a histogram of its part of a row, and adds that to the table once."""
     program = tl.program_id(0).to(tl.int64)
     row = program // parts
     counts, any_wrong = tl.zeros([bins], tl.int32), tl.zeros([block], tl.int1)
@@ -141,19 +141,19 @@ def many(
     batched: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Atomic additions, to one of the table's copies. Those that share the block's first bin make one addition."""
-    row, place, live = _places(total, width, batched, block)
+    """For many bins: atomic additions to one copy of the table. Values in the block's first bin are added as one."""
+    row, place, mask = _places(total, width, batched, block)
     own, others = values + row * row_step + place * step, other + row * other_row_step + place * other_step
-    index, column, counted, wrong = _read(own, others, live, size, mode, paired)
+    index, column, counted, wrong = _read(own, others, mask, size, mode, paired)
     key = (row * copies + tl.program_id(0) % copies) * keys + (index * size + column if paired else index)
     amounts = tl.load(others, counted, other=0) if weighted else counted
     if amounts.dtype.is_floating():
         amounts = amounts if amounts.dtype.is_fp64() else amounts.to(tl.float32)
     amounts = amounts.to(table.dtype.element_ty)
-    lane = tl.arange(0, block)
-    first = tl.min(tl.where(counted, lane, block), 0)
-    leader = tl.sum(tl.where(lane == first, key, 0), 0)
-    follows = counted & (key == leader)
-    tl.atomic_add(table + leader, tl.sum(tl.where(follows, amounts, 0), 0), first < block, sem="relaxed")
-    tl.atomic_add(table + key, amounts, counted & ~follows, sem="relaxed")
+    offsets = tl.arange(0, block)
+    first = tl.min(tl.where(counted, offsets, block), 0)
+    first_key = tl.sum(tl.where(offsets == first, key, 0), 0)
+    same_key = counted & (key == first_key)
+    tl.atomic_add(table + first_key, tl.sum(tl.where(same_key, amounts, 0), 0), first < block, sem="relaxed")
+    tl.atomic_add(table + key, amounts, counted & ~same_key, sem="relaxed")
     _report(flag, wrong)

@@ -10,9 +10,9 @@ from dlnb.kernels.cuda import triton_kernels
 from dlnb.kernels.cuda.interface import Job
 
 _BLOCK = 1024
-_FEW = (32, 256, 1024)  # Each is a compile, so there are only three.
+_FEW = (32, 256, 1024)  # Histogram sizes. Each needs its own compile, so there are only three.
 _PROGRAMS = 1024  # Several for each multiprocessor of a large card.
-_SPREAD = 2**18  # Counters in all copies of a table, which the second-level cache holds.
+_SPREAD = 2**18  # The most counters in all copies of a table, so that they fit in the L2 cache.
 
 
 def length(job: Job) -> Tensor:
@@ -27,7 +27,7 @@ def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
     (rows, width), keys = job.values.shape, job.keys(size)
     few = job.weights is None and keys <= _FEW[-1] and width >= _BLOCK
     copies = 1 if few else max(1, min(256, _SPREAD // max(1, rows * keys), width // (4 * max(keys, _BLOCK))))
-    # One allocation, so one fill. Its last counter is the flag.
+    # One allocation needs only one fill with zeros. Its last counter is the flag.
     space = job.values.new_zeros(rows * copies * keys + 1, dtype=job.sum_type)
     table, flag = space[:-1], space[-1:]
     shared = {"table": space, "flag": flag, "size": size, "keys": keys, "block": _BLOCK, **_shared(job)}

@@ -1,4 +1,4 @@
-"""Counts tensors that hold values, with the code for their device."""
+"""Sends real (not traced) tensors to the CUDA or the CPU code. Tensors on other devices are counted on the CPU."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def bincount(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None,
         return result if wide else result.to(result_type(weights))
     amounts = None if weights is None else array(weights)
     counts = cpu.bincount(array(input), amounts, bins, dim)
-    result = torch.from_numpy(counts if wide else numpy_inputs.narrowed(counts, amounts))
+    result = torch.from_numpy(counts if wide else numpy_inputs.to_result_type(counts, amounts))
     return result if input.is_cpu else result.to(input.device)
 
 

@@ -1,4 +1,4 @@
-"""The calls on NumPy arrays and lists. Nothing here imports torch."""
+"""Checks and converts NumPy arrays and lists, and counts them on the CPU. Nothing here imports torch."""
 
 from numbers import Integral
 from typing import Any
@@ -20,7 +20,7 @@ def bincount(input: Any, weights: Any, bins: Bins, dim: Any, out: Any) -> Array:
     if dim is not None:
         dim = arguments.axis(dim, values.shape)
     if out is None:
-        return narrowed(count.bincount(values, weights, bins, dim), weights)
+        return to_result_type(count.bincount(values, weights, bins, dim), weights)
     if not isinstance(out, np.ndarray):
         raise BadType(f"`out` must be a NumPy array, like the result; got a {type(out).__name__}.")
     if not out.flags.writeable:
@@ -40,7 +40,7 @@ def confusion_matrix(target: Any, predicted: Any, classes: int | None) -> Array:
     return count.confusion_matrix(target, predicted, classes)
 
 
-def narrowed(result: Array, weights: Array | None) -> Array:
+def to_result_type(result: Array, weights: Array | None) -> Array:
     if weights is not None and weights.dtype.kind in "fV" and weights.dtype.itemsize < 8:
         return result.astype(np.float32)
     return result
@@ -56,14 +56,14 @@ def numbers(given: Any, name: str) -> Array:
     if kind == "O" and all(isinstance(each, Integral) and abs(int(each)) < 2**63 for each in array.flat):
         return array.astype(np.int64)
     fix = {
-        "O": "It has an integer beyond 64 bits, a missing value, or something that is no number.",
+        "O": "It has an integer beyond 64 bits, a missing value, or an entry that is not a number.",
         "c": "Pass its real and imaginary parts in turn.",
         "f": "Convert it to float64.",
     }.get(kind, "")
     if kind in "OUST" and array.size and isinstance(array.flat[0], str | bytes):
-        fix = "Number the texts first: import numpy as np; names, labels = np.unique(texts, return_inverse=True)."
+        fix = "Number the strings first: import numpy as np; names, labels = np.unique(strings, return_inverse=True)."
         if not all(isinstance(each, str | bytes) for each in array.flat):
-            fix = "Among its texts is a missing value, or something else. Remove or fill those."
+            fix = "Not all of its entries are strings. Remove or fill each missing value."
     raise BadType(f"`{name}` must hold integers, bools or floats; its type is {array.dtype}. {fix}".strip())
 
 

@@ -27,8 +27,8 @@ def confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None) -> 
 
 
 def _scattered(input: Tensor, weights: Tensor, counts: Tensor, size: int | None, dim: int | None) -> Tensor:
-    """The sums in torch's own operators, since torch.func and forward mode don't use an operator's formula."""
-    # Made from the counts, or a compiler would drop the operator, and its errors with it.
+    """The sums by torch's own operators, since torch.func and forward mode ignore a custom operator's derivative."""
+    # The zeros depend on the counts. Otherwise a compiler would remove our operator, and its errors with it.
     zeros, axis = _padded(counts.clamp(max=0).double(), dim or 0), dim or 0
     amounts = weights.double().reshape(-1) if dim is None else weights.double()
     sums = zeros.scatter_add(axis, _padded_bins(input, size, dim), amounts)
@@ -36,7 +36,7 @@ def _scattered(input: Tensor, weights: Tensor, counts: Tensor, size: int | None,
 
 
 def _padded(table: Tensor, axis: int) -> Tensor:
-    """With an extra first bin, for the values that are dropped."""
+    """The table with an extra first bin, for the values that are dropped."""
     return torch.nn.functional.pad(table.movedim(axis, -1), (1, 0)).movedim(-1, axis)
 
 
@@ -63,7 +63,7 @@ def _bincount(
     return by_device.bincount(input, weights, arguments.bins(minlength, size, out_of_range), dim)
 
 
-def _bincount_shape(
+def _bincount_fake(
     input: Tensor,
     weights: Tensor | None = None,
     minlength: int = 0,
@@ -76,9 +76,9 @@ def _bincount_shape(
     return input.new_empty(shape, dtype=by_device.result_type(weights))
 
 
-def _bincount_mapped(
+def _bincount_vmap(
     info: Any,
-    mapped: tuple[int | None, ...],
+    in_dims: tuple[int | None, ...],
     input: Tensor,
     weights: Tensor | None = None,
     minlength: int = 0,
@@ -90,23 +90,23 @@ def _bincount_mapped(
         tensor = tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
         return tensor if dim is not None else tensor.unsqueeze(-1).flatten(1)
 
-    input, weights = batch_first(input, mapped[0]), None if weights is None else batch_first(weights, mapped[1])
+    input, weights = batch_first(input, in_dims[0]), None if weights is None else batch_first(weights, in_dims[1])
     along = 1 if dim is None else dim + 1 if dim >= 0 else dim
     return torch.ops.dlnb.bincount(input, weights, minlength, size, along, out_of_range), 0
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0])
     ctx.size, ctx.dim = inputs[3:5]
     ctx.dtype = None if inputs[1] is None else inputs[1].dtype
 
 
-def _gradient(ctx: Any, above: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     """Each weight gets its bin's gradient. A dropped one gets zero."""
     if ctx.dtype is None or not ctx.dtype.is_floating_point:
         return (None,) * 6
     (input,), axis = ctx.saved_tensors, ctx.dim or 0
-    found = _padded(above, axis).gather(axis, _padded_bins(input, ctx.size, ctx.dim)).reshape(input.shape)
+    found = _padded(grad_output, axis).gather(axis, _padded_bins(input, ctx.size, ctx.dim)).reshape(input.shape)
     return None, found.to(ctx.dtype), None, None, None, None
 
 
@@ -116,27 +116,27 @@ def _confusion_matrix(target: Tensor, predicted: Tensor, classes: int | None = N
     return by_device.confusion_matrix(target, predicted, classes)
 
 
-def _confusion_matrix_shape(target: Tensor, predicted: Tensor, classes: int | None = None) -> Tensor:
+def _confusion_matrix_fake(target: Tensor, predicted: Tensor, classes: int | None = None) -> Tensor:
     side = torch.library.get_ctx().new_dynamic_size() if classes is None else classes
     return target.new_empty((side, side), dtype=torch.int64)
 
 
-def _confusion_matrix_mapped(
-    info: Any, mapped: tuple[int | None, ...], target: Tensor, predicted: Tensor, classes: int | None = None
+def _confusion_matrix_vmap(
+    info: Any, in_dims: tuple[int | None, ...], target: Tensor, predicted: Tensor, classes: int | None = None
 ) -> tuple[Tensor, int]:
     sides = [
         [tensor] * info.batch_size if axis is None else tensor.unbind(axis)
-        for tensor, axis in zip((target, predicted), mapped, strict=False)
+        for tensor, axis in zip((target, predicted), in_dims, strict=False)
     ]
     matrices = [confusion_matrix(rows, columns, classes) for rows, columns in zip(*sides, strict=True)]
     side = max(map(len, matrices))
     return torch.stack([torch.nn.functional.pad(each, (0, side - len(each)) * 2) for each in matrices]), 0
 
 
-_counting = torch.library.custom_op("dlnb::bincount", _bincount, mutates_args=())
-_counting.register_fake(_bincount_shape)
-_counting.register_autograd(_gradient, setup_context=_remember)
-_counting.register_vmap(_bincount_mapped)
-_pairing = torch.library.custom_op("dlnb::confusion_matrix", _confusion_matrix, mutates_args=())
-_pairing.register_fake(_confusion_matrix_shape)
-_pairing.register_vmap(_confusion_matrix_mapped)
+_bincount_op = torch.library.custom_op("dlnb::bincount", _bincount, mutates_args=())
+_bincount_op.register_fake(_bincount_fake)
+_bincount_op.register_autograd(_backward, setup_context=_setup_context)
+_bincount_op.register_vmap(_bincount_vmap)
+_confusion_matrix_op = torch.library.custom_op("dlnb::confusion_matrix", _confusion_matrix, mutates_args=())
+_confusion_matrix_op.register_fake(_confusion_matrix_fake)
+_confusion_matrix_op.register_vmap(_confusion_matrix_vmap)

@@ -1,4 +1,4 @@
-"""Tells an item's parts, such as inputs and labels, from several items' labels. Both may come as a list."""
+"""Decides whether a list holds the parts of one item (inputs and labels), or the labels of several items."""
 
 import enum
 import sys
@@ -18,24 +18,24 @@ _ONE = "To count one, choose it, as with `target=-1`."
 
 
 class Layout(enum.Enum):
-    ITEMS = enum.auto()  # A batch with an entry for each item.
+    ITEMS = enum.auto()  # One entry for each item of the batch.
     PARTS = enum.auto()
-    LABELS = enum.auto()  # Labels through and through.
+    LABELS = enum.auto()  # Nothing but labels, such as the tokens of a text.
 
 
 class Loader:
-    """What a DataLoader's batches are made of. It is asked only where a batch's looks leave a doubt."""
+    """Finds out how a DataLoader builds its batches. It is asked only when a batch itself is ambiguous."""
 
     def __init__(self, source: Any) -> None:
         data = getattr(sys.modules.get("torch"), "utils", None)
         self._source, self._collate = source, getattr(source, "collate_fn", None) if data else None
         self.has_batches = getattr(source, "batch_sampler", None) is not None
         self.is_default = bool(data and self._collate in (data.data.default_collate, data.data.default_convert))
-        self.is_own = bool(self._collate) and not self.is_default
+        self.is_custom = bool(self._collate) and not self.is_default
 
     @cached_property
     def _item(self) -> list[Any]:
-        """The first, if it can be read without taking it from a stream."""
+        """A list with the dataset's first item. It is empty if reading would fail, or would consume a stream."""
         try:
             dataset = self._source.dataset
             return [] if isinstance(dataset, sys.modules["torch"].utils.data.IterableDataset) else [dataset[0]]
@@ -43,9 +43,9 @@ class Loader:
             return []
 
     @cached_property
-    def own_layout(self) -> Layout | None:
-        """From what the user's own `collate_fn` makes of a single item."""
-        if not (self.is_own and self.has_batches):
+    def custom_layout(self) -> Layout | None:
+        """The layout of a custom `collate_fn`, judged from what it makes of a single item. None if unknown."""
+        if not (self.is_custom and self.has_batches):
             return None
         if self._collate in (list, tuple):
             return Layout.ITEMS
@@ -55,17 +55,17 @@ class Loader:
             return None
 
     def holds_items(self, batch: Any, where: str) -> bool:
-        """Whether it is a batch whose items were not joined."""
-        if not (self.is_own and type(batch) in (list, tuple) and batch):
+        """Whether `batch` is a sequence of items that `collate_fn` did not stack."""
+        if not (self.is_custom and type(batch) in (list, tuple) and batch):
             return False
         if type(batch) is list and all(isinstance(each, Mapping) for each in batch):
             return True
-        if self.own_layout is None and type(batch) is list and all(isinstance(each, tuple) for each in batch):
-            self.own_layout = self._layout_of_tuples(batch, where)
-        return self.own_layout is Layout.ITEMS
+        if self.custom_layout is None and type(batch) is list and all(isinstance(each, tuple) for each in batch):
+            self.custom_layout = self._layout_of_tuples(batch, where)
+        return self.custom_layout is Layout.ITEMS
 
     def _layout_of_tuples(self, batch: list[tuple[Any, ...]], where: str) -> Layout:
-        """They are items, or what list(zip(*items)) makes of them."""
+        """Each tuple is either an item, or one part of all items, as list(zip(*items)) makes."""
         size = getattr(self._source, "batch_size", None)
         are_columns = len(batch) > 1 and len(set(map(len, batch))) == 1 and len(batch[0]) <= (size or sys.maxsize)
         if not (are_columns and all(len({(type(x), getattr(x, "ndim", 0)) for x in each}) == 1 for each in batch)):
@@ -75,7 +75,7 @@ class Loader:
         raise BadValue(f"In {where}, the tuples may be items or parts. Give a function of the batch as `target`.")
 
     def default_layout(self, batch: list[Any]) -> Layout | None:
-        """torch makes a list both of an item that is a tuple and of one that is a list."""
+        """The layout under torch's own collate, which makes a list both of tuple items and of list items."""
         if not self.is_default:
             return None
         if not self._item:
@@ -86,12 +86,12 @@ class Loader:
 
 
 def has_parts(item: Any, where: str, loader: Loader | None) -> bool:
-    """`loader` is the one that made `item`, if that is a whole batch."""
+    """Whether `item` has parts, such as inputs and labels. `loader` is given if `item` is one of its batches."""
     if not (isinstance(item, list | tuple) and item):
         return False
     if loader and loader.is_default and loader.has_batches and all(isinstance(each, str) for each in item):
-        return False  # It keeps a batch of texts as it is.
-    if isinstance(item, tuple) or (loader and loader.own_layout is Layout.PARTS):
+        return False  # torch's collate leaves a batch of strings as a sequence.
+    if isinstance(item, tuple) or (loader and loader.custom_layout is Layout.PARTS):
         return True
     if _are_numbers(item):  # Such as a text's tokens.
         return False
@@ -102,14 +102,14 @@ def has_parts(item: Any, where: str, loader: Loader | None) -> bool:
     raise BadValue(f"{where} is a list of {plural(len(item), 'part')} that could each be labels. {_ALL} {_ONE}")
 
 
-def refuse_rivals(parts: Any, where: str) -> None:
-    """The last part is taken for the labels, unless another looks as much like them, as beside an index or a path."""
-    last = _looks(parts[-1])
+def refuse_second_candidate(parts: Any, where: str) -> None:
+    """The last part is taken for the labels. Raises if another part could be them, as in (x, y, index)."""
+    last = _describe(parts[-1])
     if not last.kind or are_alike(parts):
         return
-    for number, looks in enumerate(map(_looks, parts[:-1])):
+    for number, other in enumerate(map(_describe, parts[:-1])):
         # The first part is the input, which may well be whole numbers.
-        if looks.kind == "whole" and looks.shape == last.shape and (number or last.kind == "text"):
+        if other.kind == "whole" and other.shape == last.shape and (number or last.kind == "text"):
             raise BadValue(
                 f"In {where}, both part {number} and the last part could be the labels. "
                 f"Choose with `target={number}` or `target=-1`."
@@ -117,8 +117,8 @@ def refuse_rivals(parts: Any, where: str) -> None:
 
 
 def refuse_tuple(parts: tuple[Any, ...]) -> None:
-    """All the labels in pieces, as `split` gives them, look like inputs and labels."""
-    lengths = {_looks(part).shape[:1] for part in parts}
+    """Raises for a tuple that may be the labels in pieces, as `split` gives them, rather than (inputs, labels)."""
+    lengths = {_describe(part).shape[:1] for part in parts}
     if not is_flat(parts) and are_alike(parts) and (len(parts) > 2 or len(lengths) > 1):
         raise BadValue(
             f"`labels` is a tuple of {len(parts)} parts that look alike. To count them all, pass them in a list. {_ONE}"
@@ -149,17 +149,17 @@ def _are_numbers(values: Any) -> bool:
 
 def are_alike(parts: Any) -> bool:
     """Whether all could be labels of one kind."""
-    first = _looks(parts[0])
-    others = map(_looks, parts[1:])
+    first = _describe(parts[0])
+    others = map(_describe, parts[1:])
     return bool(first.kind) and all((each.kind, len(each.shape)) == (first.kind, len(first.shape)) for each in others)
 
 
-class _Looks(NamedTuple):
+class _Description(NamedTuple):
     kind: str  # "whole", "text", "float" if they are whole numbers in floats, or "" for what can't be labels.
     shape: tuple[int, ...] = ()
 
 
-def _looks(part: Any) -> _Looks:
+def _describe(part: Any) -> _Description:
     try:
         if is_tensor(part):
             kind = "f" if part.is_floating_point() else "c" if part.is_complex() else "i"
@@ -169,7 +169,7 @@ def _looks(part: Any) -> _Looks:
         shape = tuple(part.shape)
         # Most inputs show a fraction at once, so they need not be read to the end.
         if kind == "f" and not any((each % 1 != 0).any() for each in (part.reshape(-1)[:64], part)):
-            return _Looks("float", shape)
-        return _Looks("whole" if kind in "iub" else "text" if kind in "UT" else "", shape)
+            return _Description("float", shape)
+        return _Description("whole" if kind in "iub" else "text" if kind in "UT" else "", shape)
     except (ValueError, TypeError, RuntimeError):
-        return _Looks("")
+        return _Description("")

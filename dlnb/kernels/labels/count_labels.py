@@ -1,4 +1,4 @@
-"""`distribution`, which `%bincount` calls."""
+"""Counts the labels for `%bincount`, updates its view meanwhile, and returns a `Distribution`."""
 
 import contextlib
 import time
@@ -13,7 +13,7 @@ from dlnb.core.units import plural
 from dlnb.kernels.common import arguments, bad_values, tiles
 from dlnb.kernels.common.tiles import Array
 from dlnb.kernels.cpu import count
-from dlnb.kernels.labels.find_labels import Targets, Texts
+from dlnb.kernels.labels.find_labels import LabelReader, StringCounts
 from dlnb.kernels.labels.one_hot import OneHot
 from dlnb.kernels.labels.summary import Counted, Summary
 from dlnb.kernels.labels.view import View
@@ -21,7 +21,7 @@ from dlnb.kernels.labels.view import View
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST = 2**24  # Classes.
+_MAX_CLASSES = 2**24  # Classes.
 _PIECE = 2**22  # Values.
 _INTERVAL = 0.25  # Seconds between two events.
 
@@ -79,51 +79,53 @@ def distribution(
     size = bins.size
     if names is not None and size is not None and size < len(names):
         raise BadValue(f"`size` is {size}, but `names` has {len(names)}. Leave `size` out.")
-    if (size or 0) > _MOST:
-        raise BadValue(f"`size` is {size:,}, and at most {_MOST:,} classes can be shown. dlnb.bincount counts more.")
-    targets = Targets(labels, target, numbered=size is not None or names is not None)
-    census = _Census(targets, names, size, bins.drop, type(labels).__name__)
+    if (size or 0) > _MAX_CLASSES:
+        raise BadValue(
+            f"`size` is {size:,}, and at most {_MAX_CLASSES:,} classes can be shown. dlnb.bincount counts more."
+        )
+    reader = LabelReader(labels, target, numbered=size is not None or names is not None)
+    counter = _LabelCounter(reader, names, size, bins.drop, type(labels).__name__)
     view, status = View(progress), "failed"
     try:
-        due = time.perf_counter() + (_INTERVAL if targets.is_whole else 0)
-        for name, values in targets:
-            for _ in census.add(name, values):
+        due = time.perf_counter() + (_INTERVAL if reader.is_one_array else 0)
+        for name, values in reader:
+            for _ in counter.add(name, values):
                 if time.perf_counter() >= due:
-                    view.emit(census.event("running"))
+                    view.emit(counter.event("running"))
                     due = time.perf_counter() + _INTERVAL
-        if isinstance(labels, Iterator) and not census.done:
-            raise BadValue("`labels` gave no item. A generator can be read only once, so make it anew.")
-        census.finish()
+        if isinstance(labels, Iterator) and not counter.done:
+            raise BadValue("`labels` gave no item. A generator can be read only once, so make it again.")
+        counter.finish()
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"
         raise
     except BadValue as error:
-        if isinstance(labels, Iterator) and census.done:  # Or the next try would count only the rest.
-            error.args = (f"{error} Then make the generator anew, since it has been read from.",)
+        if isinstance(labels, Iterator) and counter.done:  # Otherwise the next try would count only the rest.
+            error.args = (f"{error} Then make the generator again, since it has been read from.",)
         raise
     finally:
-        view.close(last := census.event(status))
-    return Distribution(last.summary, targets.device, view)
+        view.close(last := counter.event(status))
+    return Distribution(last.summary, reader.device, view)
 
 
-class _Census:
-    def __init__(self, targets: Targets, names: list[str] | None, size: int | None, drop: bool, source: str) -> None:
+class _LabelCounter:
+    def __init__(self, reader: LabelReader, names: list[str] | None, size: int | None, drop: bool, source: str) -> None:
         self._names_are_given = names is not None
         if drop and names is None and size is None:  # A data set's own classes are then the range.
-            names = targets.names
+            names = reader.names
         if drop and names is None and size is None:
             raise BadValue("`out_of_range=drop` must know which labels are classes. Give `size` or `names`.")
-        self._targets, self._names, self._drop, self._source = targets, names, drop, source
+        self._reader, self._names, self._drop, self._source = reader, names, drop, source
         self._size = len(names) if size is None and names is not None else size
         self._limit = "`size` is" if size is not None else "`names` has"
         self._counts = np.zeros(self._size or 0, np.int64)
         self.done = self._left_out = 0
-        self._texts = Texts()
-        self._one_hot = OneHot(targets.is_whole or targets.unit == "batch", targets.rows_are_known)
+        self._texts = StringCounts()
+        self._one_hot = OneHot(reader.is_one_array or reader.unit == "batch", reader.rows_are_known)
 
-    def add(self, name: str, values: Array | Texts) -> Iterable[None]:
-        """Yields after each piece."""
+    def add(self, name: str, values: Array | StringCounts) -> Iterable[None]:
+        """Counts one item's labels. It yields after each piece, so that the caller can update the view."""
         self.done += 1
         if isinstance(values, np.ndarray):
             yield from self._add_numbers(name, values)
@@ -131,60 +133,62 @@ class _Census:
             self._add_texts(values)
             yield
         if self._texts and self._counts.any():
-            raise BadValue(f"{name} shows that some labels are texts and some numbers. Convert them with `target`.")
+            raise BadValue(f"{name} shows that some labels are strings and some numbers. Convert them with `target`.")
 
     def finish(self) -> None:
-        """Raises if the labels may or may not be one-hot."""
+        """Raises if it is unclear whether the labels are one-hot."""
         self._one_hot.counts(self._classes)
 
     def event(self, status: str) -> Counted:
-        targets, counts, names, note = self._targets, self._counts.copy(), self._names, ""
+        reader, counts, names, note = self._reader, self._counts.copy(), self._names, ""
         if self._texts:
-            names = targets.names or []
+            names = reader.names or []
             names = names if self._texts.keys() <= set(names) else sorted(map(str, self._texts))
             counts = np.array([self._texts[name] for name in names] + [0] * (len(counts) - len(names)), np.int64)
         else:
             with contextlib.suppress(BadValue):
                 if (by_class := self._one_hot.counts(self._classes)) is not None:
                     counts, note = by_class, "These labels are one-hot, so each vector was counted as its class."
-            if names is None and targets.names and len(counts) <= len(targets.names) == self._classes:
-                names, counts = targets.names, np.pad(counts, (0, len(targets.names) - len(counts)))
-        source = f"{self._source}, {targets.found}" if targets.found else self._source
-        unit = "" if targets.is_whole else targets.unit
+            if names is None and reader.names and len(counts) <= len(reader.names) == self._classes:
+                names, counts = reader.names, np.pad(counts, (0, len(reader.names) - len(counts)))
+        source = f"{self._source}, {reader.found}" if reader.found else self._source
+        unit = "" if reader.is_one_array else reader.unit
         summary = Summary(counts, names, self._left_out)
-        return Counted(summary, status, source, self.done, targets.total, unit, note)
+        return Counted(summary, status, source, self.done, reader.total, unit, note)
 
     @property
     def _classes(self) -> int | None:
-        """How many there are, if the user or the Dataset says so."""
-        return self._size or len(self._targets.names or ()) or None
+        """The number of classes, if the user or the Dataset gives it."""
+        return self._size or len(self._reader.names or ()) or None
 
-    def _add_texts(self, texts: Texts) -> None:
+    def _add_texts(self, texts: StringCounts) -> None:
         self._left_out += texts.pop(None, 0)
         self._texts.update(texts)
         if self._texts and self._names_are_given:
-            raise BadValue("These labels are texts, so they name themselves. Leave out `names`.")
+            raise BadValue("These labels are strings, which are the class names. Leave out `names`.")
         if self._size is not None and len(self._texts) > self._size:
-            raise BadValue(f"The labels have over {self._size} different texts. Leave out `size` and `out_of_range`.")
+            raise BadValue(f"The labels have over {self._size} different strings. Leave out `size` and `out_of_range`.")
 
     def _add_numbers(self, name: str, values: Array) -> Iterable[None]:
-        start, whole = 0, np.atleast_1d(values)
-        for index in tiles.cut(whole.shape, _PIECE):
-            piece = tiles.plain(whole[index])
+        start, array = 0, np.atleast_1d(values)
+        for index in tiles.cut(array.shape, _PIECE):
+            piece = tiles.plain(array[index])
             if (place := self._add(piece)) is not None:
-                where = bad_values.entry(name, start + place, values.shape, piece[place])
+                where = bad_values.describe_entry(name, start + place, values.shape, piece[place])
                 raise BadValue(f"{where}, {self._reason(piece[place])}")
             start += len(piece)
             yield
         self._one_hot.add(values, are_binary=not (self._left_out or self._counts[2:].any()))
 
     def _add(self, piece: Array) -> int | None:
-        """Where the first wrong label is, if there is one."""
-        skipped = tiles.beyond(piece, arguments.Bins(size=self._size)) if self._drop else piece == arguments.IGNORED
+        """Counts `piece`, unless it has a bad label. Then it returns that label's index."""
+        skipped = (
+            tiles.out_of_range(piece, arguments.Bins(size=self._size)) if self._drop else piece == arguments.IGNORED
+        )
         kept = piece[~skipped] if skipped.any() else piece
-        limit = arguments.Bins(size=_MOST if self._size is None else self._size)
+        limit = arguments.Bins(size=_MAX_CLASSES if self._size is None else self._size)
         if tiles.is_float(kept) or (len(kept) and not 0 <= int(kept.min()) <= int(kept.max()) < limit.length(0)):
-            wrong = (tiles.beyond(piece, limit) | (np.floor(piece) != piece)) & ~skipped
+            wrong = (tiles.out_of_range(piece, limit) | (np.floor(piece) != piece)) & ~skipped
             if wrong.any():
                 return int(wrong.argmax())
         counts = count.bincount(kept, None, arguments.Bins(), None)
@@ -197,8 +201,8 @@ class _Census:
     def _reason(self, value: Any) -> str:
         if not np.isfinite(value) or np.floor(value) != value:
             if np.isnan(value):
-                return "which is no class. Leave out the rows that have no label, as with dropna()."
-            return "which is no class. If the labels are elsewhere or need converting, say so with `target`."
+                return "which is not a class number. Leave out the rows that have no label, as with dropna()."
+            return "which is not a class number. If the labels are elsewhere or need converting, say so with `target`."
         skip = f"To leave such labels out, pass `out_of_range=drop`{' and `size`' * (self._size is None)}."
         if value < 0:
             return f"but classes start at 0. {skip}"
@@ -210,10 +214,10 @@ class _Census:
 def _names(names: Any) -> list[str]:
     if isinstance(names, Mapping):
         by_name = all(isinstance(number, Integral) and isinstance(name, str) for name, number in names.items())
-        # In JSON, the numbers have become texts.
+        # JSON turns the numbers into strings.
         keyed = {int(key) if isinstance(key, str) and key.isdecimal() else key: name for key, name in names.items()}
         numbered = {number: name for name, number in names.items()} if by_name else keyed
-        if not all(isinstance(number, Integral) and int(number) < _MOST for number in numbered):
+        if not all(isinstance(number, Integral) and int(number) < _MAX_CLASSES for number in numbered):
             raise BadType("`names` must map class numbers to names, or names to class numbers.")
         return [str(numbered.get(number, "")) for number in range(max(numbered, default=-1) + 1)]
     if isinstance(names, str) or not (isinstance(names, Sequence) or hasattr(names, "tolist")):

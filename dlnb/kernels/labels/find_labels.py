@@ -16,22 +16,22 @@ from dlnb.kernels.dispatch import numpy_inputs
 from dlnb.kernels.labels import batch_parts
 
 _KEYS = ("labels", "label", "targets", "target", "y")
-Texts = Counter[str | None]  # How often each occurs. None stands for a missing value in a Categorical.
+StringCounts = Counter[str | None]  # How often each string occurs. None is a Categorical's missing value.
 
 
-class Targets:
-    """Yields the labels of each item, with the words for them in an error."""
+class LabelReader:
+    """Iterates over a source. For each item it yields a name for error messages, and the item's labels."""
 
     def __init__(self, source: Any, target: Any, numbered: bool) -> None:
         """With `numbered`, the user has said which numbers the classes have."""
         torch = sys.modules.get("torch")
-        self.found = ""  # Where in an item they are.
-        self.device = None  # Of the result, if that is to be tensors.
-        self.names: list[str] | None = None  # As the source has them.
+        self.found = ""  # Where in an item the labels were found, for the view.
+        self.device = None  # The result's device, or None if the result is NumPy arrays.
+        self.names: list[str] | None = None  # The class names, if the source has any.
         self._target, self._numbered = target, numbered
-        self._parts = 0  # Of each item.
-        is_torchs = bool(torch and isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader))
-        if torch and is_torchs:
+        self._parts = 0  # The number of parts in the first item.
+        is_from_torch = bool(torch and isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader))
+        if torch and is_from_torch:
             self.device = torch.device("cpu")
             self.names = _class_names(source, torch.utils.data) if target is None else None
         if type(source) is tuple and target is None and source:
@@ -41,22 +41,22 @@ class Targets:
         elif not callable(target) and batch_parts.is_one_batch(source):
             source = tuple(source)
         self._loader = batch_parts.Loader(source)
-        self.is_whole = _is_whole(source)
+        self.is_one_array = _is_one_array(source)
         self.unit = "batch" if self._loader.has_batches else "item"
-        self.rows_are_known = self.is_whole or is_torchs  # Another iterable may give batches, or single items.
-        self.total = None if self.is_whole else _length(source)
+        self.rows_are_known = self.is_one_array or is_from_torch  # Another iterable may give batches, or single items.
+        self.total = None if self.is_one_array else _length(source)
         self._source = source
         has_items = isinstance(source, Iterable) or (self.total is not None and hasattr(source, "__getitem__"))
         is_model = torch and isinstance(source, torch.nn.Sequential)  # Its items are layers.
-        if is_model or not (self.is_whole or has_items) or isinstance(source, str):
+        if is_model or not (self.is_one_array or has_items) or isinstance(source, str):
             raise BadType(
                 f"`labels` must be an array, a list, a Dataset or a DataLoader; got a {type(source).__name__}."
             )
 
-    def __iter__(self) -> Iterator[tuple[str, Array | Texts]]:
+    def __iter__(self) -> Iterator[tuple[str, Array | StringCounts]]:
         source = self._source
-        if self.is_whole:
-            plain = isinstance(source, list | tuple) and _is_whole(list(source))  # Not (inputs, labels).
+        if self.is_one_array:
+            plain = isinstance(source, list | tuple) and _is_one_array(list(source))  # Not (inputs, labels).
             labels = source if plain and self._target is None else self._pick(source, "`labels`")
             yield "labels", self._read(labels, "labels")
             return
@@ -88,7 +88,7 @@ class Targets:
 
     def _last_part(self, item: Any, where: str) -> Any:
         if not self._parts:
-            batch_parts.refuse_rivals(item, where)
+            batch_parts.refuse_second_candidate(item, where)
         elif len(item) != self._parts:
             raise BadValue(
                 f"The first {self.unit} has {self._parts} parts and {where} has {len(item)}, so the last part may not "
@@ -105,16 +105,16 @@ class Targets:
         self.found = repr(key)
         return item[key]
 
-    def _read(self, labels: Any, name: str) -> Array | Texts:
+    def _read(self, labels: Any, name: str) -> Array | StringCounts:
         if hasattr(getattr(labels, "dtype", None), "categories"):
             return self._categorical(getattr(labels, "array", labels))
         array = self._array(labels, name)
         if _is_text(array):
-            return Texts(map(str, array.flat))
+            return StringCounts(map(str, array.flat))
         is_one_object = array.dtype.kind == "O" and not array.ndim  # The error then names its type.
         return numpy_inputs.numbers(labels if is_one_object else array, name)
 
-    def _categorical(self, labels: Any) -> Array | Texts:
+    def _categorical(self, labels: Any) -> Array | StringCounts:
         categories, codes = np.asarray(labels.categories), np.asarray(labels.codes, np.int64)
         if categories.dtype.kind in "iub" and (self._numbered or _are_class_numbers(categories)):
             if not self._numbered:
@@ -122,7 +122,9 @@ class Targets:
             return np.append(categories.astype(np.int64), IGNORED)[codes]
         names = [str(each) for each in labels.categories]
         self.names = self.names or names
-        return Texts(dict(zip([None, *names], np.bincount(codes + 1, minlength=len(names) + 1).tolist(), strict=True)))
+        return StringCounts(
+            dict(zip([None, *names], np.bincount(codes + 1, minlength=len(names) + 1).tolist(), strict=True))
+        )
 
     def _array(self, labels: Any, name: str) -> Array:
         if is_tensor(labels):
@@ -138,21 +140,22 @@ class Targets:
                 pieces = [piece.astype(object) for piece in pieces]
             if len({piece.shape for piece in pieces}) > 1:
                 return np.concatenate([piece.ravel() for piece in pieces])
-            # Of a list in each item, torch's collate makes a list of tensors that each go over the batch.
+            # If each item has a list, torch's collate makes a list of tensors that each run over the batch.
             return np.stack(pieces, int(self._loader.is_default and self.unit == "batch" and pieces[0].ndim > 0))
         array = numpy_inputs.converted(labels, name)
-        # NumPy has made texts of any numbers and NaNs among the texts.
+        # NumPy has turned any numbers and NaNs among the strings into strings, so read the list again.
         return np.array(labels, object) if array.dtype.kind == "U" and isinstance(labels, list | tuple) else array
 
 
 def _are_class_numbers(categories: Array) -> bool:
-    """Whether they count from 0 with few gaps, as labels that are ready for a loss do."""
+    """Whether the categories count from 0 with few gaps, as labels that are ready for a loss do."""
     used = categories[categories != IGNORED].astype(np.int64)
     return bool(len(used) and used.min() == 0 and used.max() < 2 * len(used))
 
 
 def _is_named(item: Any) -> bool:
-    return isinstance(item, Mapping) or (hasattr(item, "columns") and hasattr(item, "keys"))  # Or a DataFrame.
+    """Whether its parts have names, as in a dict or a DataFrame."""
+    return isinstance(item, Mapping) or (hasattr(item, "columns") and hasattr(item, "keys"))
 
 
 def _has_key(item: Any) -> bool:
@@ -168,7 +171,7 @@ def _is_nested(labels: Any) -> bool:
     return isinstance(first, list | tuple) or is_array or is_tensor(first)
 
 
-def _is_whole(source: Any) -> bool:
+def _is_one_array(source: Any) -> bool:
     if isinstance(source, list):
         return not source or isinstance(source[0], Number | np.generic | str)
     return isinstance(source, tuple | range | Mapping | str | Number) or hasattr(source, "__array__")
@@ -186,7 +189,7 @@ def _length(source: Any) -> int | None:
 
 
 def _class_names(dataset: Any, data: Any) -> list[str] | None:
-    """As torchvision's data sets have them. A transform may renumber the classes."""
+    """The dataset's `classes`, as in torchvision. None with a `target_transform`, which may renumber the classes."""
     while type(dataset) in (data.DataLoader, data.Subset):
         dataset = dataset.dataset
     classes = getattr(dataset, "classes", None)

@@ -8,7 +8,7 @@ from dlnb.kernels.common.tiles import Array
 
 class OneHot:
     def __init__(self, has_rows: bool, rows_are_known: bool) -> None:
-        """With `has_rows`, an array's first axis goes over the samples. An iterable's items may be either."""
+        """With `has_rows`, the first axis is taken for the samples. `rows_are_known` says whether that is certain."""
         self._first, self._rows_are_known = int(has_rows), rows_are_known
         self._counts: dict[int, Array] | None = None  # For each axis along which all vectors so far are one-hot.
         self._ndim = 0
@@ -28,7 +28,7 @@ class OneHot:
                 del self._counts[axis]
 
     def counts(self, size: int | None) -> Array | None:
-        """By class, if all labels are one-hot vectors. `size` is the number of classes, if the user gave it."""
+        """The count of each class if all labels are one-hot, else None. `size` is the number of classes, if known."""
         found = [counts for counts in (self._counts or {}).values() if counts.sum() > 1]
         if size is not None:
             found = [counts for counts in found if len(counts) == size or (size != 2 and len(counts) < size)]

@@ -1,4 +1,4 @@
-"""What a set of counts says about the classes."""
+"""The figures that `%bincount` derives from the counts, and the event that carries them to the view."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Summary:
 
     @cached_property
     def weights(self) -> Array:
-        """Each class that occurs then has the same total weight, and the labels' mean weight is 1."""
+        """Weights that give each class that occurs the same total, with a mean of 1 over all labels."""
         weights = np.zeros(len(self.counts))
         weights[self.ranked] = self.total / max(1, len(self.ranked)) / self.counts[self.ranked]
         return weights
@@ -42,12 +42,12 @@ class Summary:
 
 @dataclass(frozen=True)
 class Counted:
-    """The one event: all that is known so far."""
+    """The only event of `%bincount`. Each one carries all that is known so far."""
 
     summary: Summary
     status: str = "running"
     source: str = ""
     done: int = 0
     total: int | None = None
-    unit: str = ""  # Of `done` and `total`. None for an array.
+    unit: str = ""  # What `done` and `total` count: "batch" or "item". Empty for a single array.
     warning: str = ""

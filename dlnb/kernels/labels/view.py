@@ -1,4 +1,4 @@
-"""Shows a distribution."""
+"""The view of `%bincount`: its figures, its chart and its table of classes."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,7 @@ class View:
             self.live.open([event])
 
     def close(self, event: Counted) -> None:
-        """An error that came before anything was shown stands alone."""
+        """If the count failed before anything was shown, only the error appears."""
         if self._open or event.status != "failed":
             self.emit(event)
             self.live.close()

@@ -85,7 +85,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_path_with_and_without_a_size_and_values_to_drop(shape, length, rng, threads):
     values = SHAPES[shape](rng, length)
-    assert jit.loop(jit.LARGE, "lanes", values.dtype)
+    assert jit.loop(jit.LARGE, "interleaved", values.dtype)
     assert jit.loop(jit.LARGE, "rows", values.dtype, None)
     top = int(values.max())
     for count in (1, 3):
@@ -169,11 +169,14 @@ def test_counts_past_two_to_the_32(threads):
 
 def test_32_bit_counters_are_emptied_before_they_fill():
     loop = jit.loop(jit.LARGE, "runs", np.dtype(np.uint8))
-    tally, piece = count_tables.Lanes(loop, count_tables.Room(1, 256, 2**64 - 1), lanes=1), np.ones(2**20, np.uint8)
+    count_table, piece = (
+        count_tables.Interleaved(loop, count_tables.Limits(1, 256, 2**64 - 1), copies=1),
+        np.ones(2**20, np.uint8),
+    )
     for _ in range(2**12 + 1):
-        tally.add(piece)
-    result = np.zeros(tally.length(), np.int64)
-    tally.add_to(result)
+        count_table.add(piece)
+    result = np.zeros(count_table.length(), np.int64)
+    count_table.add_to(result)
     same(result, np.array([0, 2**32 + 2**20]))
 
 

@@ -47,7 +47,7 @@ def test_many_calls_of_middle_size_compile_in_the_background_and_a_fork_meanwhil
     print(os.wait()[1], [key[0] for key, loop in jit._ready.items() if loop])
     assert (dlnb.bincount(values) == np.bincount(values)).all()
     """
-    assert in_new_python(code, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) == "0 ['lanes']"
+    assert in_new_python(code, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) == "0 ['interleaved']"
 
 
 def test_calls_from_several_threads():
@@ -81,7 +81,7 @@ def test_it_follows_torchs_threads(count):
 
     torch.set_num_threads(count)
     try:
-        results = thread_pool.share(work, range(50), most=99)
+        results = thread_pool.run_jobs(work, range(50), most=99)
     finally:
         torch.set_num_threads(before)
     assert len({thread for thread, _ in results}) == len(results) == count
