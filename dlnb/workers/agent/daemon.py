@@ -26,21 +26,30 @@ _FROZEN = 60.0
 _children: list[subprocess.Popen[bytes]] = []
 
 
-def revive(home: WorkerFolder, replace: bool = False) -> None:
-    """Starts an agent unless one is at work."""
+def revive(home: WorkerFolder) -> None:
+    """Starts an agent unless one is running. An agent that is frozen or runs an outdated dlnb is replaced."""
     (home.folder / "wanted").touch()
     _children[:] = [child for child in _children if child.poll() is None]
-    with claimed(home.folder / "agent.lock") as lock:
-        if lock:
-            home.heartbeat.touch()  # It is not frozen before it has begun.
-            command = processes.module("daemon", home.folder, lock.fileno())
-            _children.append(processes.detach(command, home.mark("agent"), home.folder / "agent.log", [lock.fileno()]))
-            return
+    # The lock is taken right after the kill. Otherwise an older job's supervisor could restart the older agent.
+    for pause in [0] + [0.01] * 100 if _kill_if_unfit(home) else [0]:
+        time.sleep(pause)
+        with claimed(home.folder / "agent.lock") as lock:
+            if lock:
+                home.heartbeat.touch()  # So that it doesn't count as frozen while it starts.
+                command, log = processes.module("daemon", home.folder, lock.fileno()), home.folder / "agent.log"
+                _children.append(processes.detach(command, home.mark("agent"), log, [lock.fileno()]))
+                return
+
+
+def _kill_if_unfit(home: WorkerFolder) -> bool:
     with contextlib.suppress(OSError, ValueError, psutil.Error):
-        if replace or time.time() - home.heartbeat.stat().st_mtime > _FROZEN:
-            agent = psutil.Process(json.loads(home.heartbeat.read_bytes())["pid"])
-            if agent.environ().get(processes.MARK) == home.mark("agent"):
-                agent.kill()
+        agent = psutil.Process(json.loads(home.heartbeat.read_bytes())["pid"])
+        env, is_frozen = agent.environ(), time.time() - home.heartbeat.stat().st_mtime > _FROZEN
+        is_outdated = env.get("PYTHONPATH", "").split(os.pathsep)[0] != processes.CODE == home.settings["code"]
+        if env.get(processes.MARK) == home.mark("agent") and (is_frozen or is_outdated):
+            agent.kill()
+            return True
+    return False
 
 
 class _Agent:

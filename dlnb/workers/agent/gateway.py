@@ -94,10 +94,12 @@ class Gateway:
         home.files.mkdir(exist_ok=True)
         address = (os.environ.get("SSH_CONNECTION", "").split()[2:3] if not settings["local"] else []) or ["127.0.0.1"]
         path = before["env"] if env is None else self._keep_env(env, before["env"], settings["local"])
-        after = before | settings | {"env": path, "address": address[0]}
+        after = before | settings | {"env": path, "address": address[0], "recording_code": settings["code"]}
+        if before.get("code") != before.get("recording_code"):  # dlnb 0.1.0 did not record its folder in its jobs.
+            after["unrecorded_code"] = before["code"]
         write(home.folder / "worker.json", after)
         self.set_limits(limits)
-        daemon.revive(home, replace=before.get("code", after["code"]) != after["code"])
+        daemon.revive(home)
         hardware = Meter(home.folder, dict(os.environ) | settings["devices"] | (env or {})).hardware()
         return hardware | {"address": address[0], "problem": _cuda_problem(settings) if hardware["gpus"] else ""}
 

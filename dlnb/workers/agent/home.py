@@ -105,6 +105,10 @@ class WorkerFolder:
         except FileNotFoundError:
             raise Missing("The cluster's `env` was lost in a restart. Run the line that launched it again.") from None
 
+    def code_of(self, job: JobFolder) -> str:
+        """The copy of dlnb that submitted `job`. Its pickles name that copy's modules, which may have moved since."""
+        return str(job.spec.get("code") or self.settings.get("unrecorded_code", self.settings["code"]))
+
     def jobs(self) -> list[JobFolder]:
         numbers = sorted(int(path.parent.name) for path in self.folder.glob("jobs/[0-9]*/state.json"))
         return [JobFolder(self, number) for number in numbers]

@@ -11,12 +11,13 @@ from pathlib import Path
 import psutil
 
 MARK = "DLNB_WORK"
+CODE = str(Path(__file__).parents[3])  # The folder that holds this copy of dlnb. A worker keeps every copy it is sent.
 
 
 def python_path(*first: str) -> str:
     """With this very dlnb."""
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return os.pathsep.join(dict.fromkeys(filter(None, [*first, str(Path(__file__).parents[3]), *inherited])))
+    return os.pathsep.join(dict.fromkeys(filter(None, [*first, CODE, *inherited])))
 
 
 def module(name: str, *args: object, python: str = sys.executable) -> list[str]:

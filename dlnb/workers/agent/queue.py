@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from dlnb.core.errors import Missing
+from dlnb.workers.agent import processes
 from dlnb.workers.agent.home import JobFolder, WorkerFolder, claimed, write
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream, no_overwrite
@@ -27,7 +28,7 @@ class Queue:
             shutil.rmtree(folder, ignore_errors=True)
         file_stream.receive(self._wire, job.folder / "parcel")
         file_stream.receive(self._wire, job.work)
-        write(job.folder / "job.json", spec)
+        write(job.folder / "job.json", spec | {"code": processes.CODE})
         write(job.signed, private)
         job.log.touch()
         job.journal.touch()

@@ -71,7 +71,9 @@ class Supervisor:
 
     def _rank(self, rank: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         python, script, cache = self._job.state()["python"], self._spec["script"], self._home.folder / "modules"
-        env = ranks.environment(self._home, rank, python, [str(cache / each) for each in self._spec["modules"]])
+        # The runner may be an older dlnb's, so its module name and its arguments must never change.
+        paths = [*(str(cache / each) for each in self._spec["modules"]), self._home.code_of(self._job)]
+        env = ranks.environment(self._home, rank, python, paths)
         if not script:
             return processes.module("runner", cache, self._job.folder / "parcel", self._results, python=python), env
         return ["bash" if self._is_shell else python, f"./{script[0]}", *script[1:]], env

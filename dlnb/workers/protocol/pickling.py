@@ -15,6 +15,13 @@ import cloudpickle
 
 _sent: weakref.WeakSet[type] = weakref.WeakSet()
 _lent: dict[str, Any] = {}
+# The modules that a job's return value from dlnb 0.1.0 can name, and where their contents are now.
+_MOVED = {
+    "dlnb.workers.pickles": __name__,
+    "dlnb.pipeline.plan": "dlnb.pipeline.plans.plan",
+    "dlnb.profiler.history": "dlnb.profiler.store.history",
+    "dlnb.profiler.records": "dlnb.profiler.store.records",
+}
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -81,7 +88,9 @@ class Unpickler(pickle.Unpickler):
         self._on_worker = on_worker
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = super().find_class(_MOVED.get(module, module), name)
+        if (module, name) == ("dlnb.profiler.history", "Track"):  # In dlnb 0.1.0 it had no `width`.
+            return type(name, (found,), {"width": 0.0})
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return _storage_on_cpu
         if module.startswith("cloudpickle") and name in ("_class_setstate", "_function_setstate"):
