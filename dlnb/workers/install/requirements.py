@@ -1,6 +1,5 @@
 """What a worker must have installed: the user's list or file, and the notebook's own versions."""
 
-import codecs
 import os
 import re
 import sys
@@ -61,10 +60,10 @@ def _file(path: Path, above: tuple[Path, ...]) -> Iterator[str]:
         raise Missing(f"There is no requirements file {path}.")
     if path.suffix in (".yml", ".yaml", ".toml"):
         raise BadValue(f"{path} is not in pip's format. Give a requirements.txt, or a list of packages.")
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's > writes.
+    import webencodings  # Not at the top: workers import this module too, and don't have that package.
+
     if path.resolve() not in above:
-        text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8")  # It obeys a BOM, as in PowerShell's UTF-16.
         yield from _lines(text, str(path), path.parent, (*above, path.resolve()))
 
 
