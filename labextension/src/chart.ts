@@ -1,4 +1,4 @@
-// One chart. Hover, zoom and toggles live here, because a busy kernel hears no clicks.
+// One chart. The browser handles hover, zoom and toggles, because a busy kernel can't answer clicks.
 
 import uPlot from "uplot";
 import { element, legendEntry } from "./dom";

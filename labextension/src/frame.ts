@@ -29,7 +29,7 @@ export interface Frame {
   number: number;
   snapshot: boolean;
   lines: Record<string, { start: number; points: Point[] }>;
-  /** Empty in the last. */
+  /** The Stop button's HTML. It is empty in the last frame. */
   stop?: string;
   top?: string;
   bottom?: string;
@@ -40,7 +40,7 @@ export interface Frame {
   gantt?: GanttSpec | null;
 }
 
-/** All that the frames have told so far. */
+/** The sum of all frames so far. */
 export class State {
   readonly points = new Map<string, Point[]>();
   /** Null until the first snapshot. */

@@ -1,4 +1,4 @@
-// Who did what during one step.
+// Draws the timeline of one training step: what each stage did, and when.
 
 import { element, legendEntry } from "./dom";
 import type { GanttSpec } from "./frame";

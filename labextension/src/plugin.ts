@@ -36,7 +36,7 @@ function activate(
   const settings = new Settings();
   const stopper = new Stopper(server);
   const warn = (error: unknown) => console.warn("dlnb:", error);
-  // Not sooner: Notebook's shortcuts fail on any settings that load before their own.
+  // Wait for the restore: Notebook's shortcuts fail on any settings that load before their own.
   app.restored
     .then(() => registry && settings.load(registry, ID))
     .catch(warn)

@@ -66,7 +66,7 @@ export class LiveView {
     for (const [order, spec] of specs.entries()) {
       const key = JSON.stringify(spec);
       const chart = before.get(key) ?? new Chart(spec, this.grid, spec.axis ? this.time : null);
-      // Moved only if need be, since a move ends a drag.
+      // Move the chart only if necessary, since a move ends a drag.
       const next = this.grid.children[order] ?? null;
       if (next !== chart.root) this.grid.insertBefore(chart.root, next);
       this.charts.set(key, chart);

@@ -20,16 +20,16 @@ export default function widget() {
   const views = new Set<(frame: Frame | null) => void>();
   let silence: ReturnType<typeof setTimeout> | undefined;
 
-  function tell(frame: Frame | null): void {
+  function notify(frame: Frame | null): void {
     clearTimeout(silence);
-    silence = frame ? setTimeout(() => tell(null), SILENCE) : undefined;
+    silence = frame ? setTimeout(() => notify(null), SILENCE) : undefined;
     for (const show of views) show(frame);
   }
 
   function initialize({ model }: { model: Model }): void {
     model.on("msg:custom", (frame) => {
       state.apply(frame);
-      tell(frame);
+      notify(frame);
     });
   }
 

@@ -3,7 +3,7 @@
 import { Poll } from "@lumino/polling";
 import { Widget } from "@lumino/widgets";
 import { button } from "../dom";
-import { type Cluster, type Server, wordsOf } from "./server";
+import { type Cluster, messageOf, type Server } from "./server";
 import type { Settings } from "./settings";
 
 /** As format_dollars in dlnb/core/units.py. */
@@ -33,8 +33,8 @@ function summary(clusters: Cluster[]): string {
 
 export class Billing extends Widget {
   clusters: Cluster[] = [];
-  /** Why the server gave no answer last time. What it said before stays. */
-  fault = "";
+  /** Why the last request failed. `clusters` then keeps the answer before it. */
+  lastError = "";
   private readonly button = button("dlnb-billing", this.node, "");
   private readonly poll: Poll;
 
@@ -54,12 +54,12 @@ export class Billing extends Widget {
 
   async refresh(age = this.settings.get("awsSeconds")): Promise<void> {
     try {
-      [this.clusters, this.fault] = [await this.server.clusters(age), ""];
+      [this.clusters, this.lastError] = [await this.server.clusters(age), ""];
     } catch (error) {
-      this.fault = wordsOf(error);
+      this.lastError = messageOf(error);
     }
-    const doubtful = this.fault || this.clusters.some((cluster) => cluster.doubt);
-    this.button.textContent = summary(this.clusters) + (doubtful ? " (unconfirmed)" : "");
+    const unconfirmed = this.lastError || this.clusters.some((cluster) => cluster.doubt);
+    this.button.textContent = summary(this.clusters) + (unconfirmed ? " (unconfirmed)" : "");
     this.button.hidden = this.clusters.length === 0;
   }
 

@@ -4,7 +4,7 @@ import { Dialog, Notification, showDialog } from "@jupyterlab/apputils";
 import { Widget } from "@lumino/widgets";
 import { element } from "../dom";
 import { type Billing, dollars, workers } from "./billing";
-import { type Cluster, type Server, wordsOf } from "./server";
+import { type Cluster, messageOf, type Server } from "./server";
 
 export class ClusterDialogs {
   private readonly ending = new Set<string>();
@@ -16,9 +16,9 @@ export class ClusterDialogs {
 
   async list(): Promise<void> {
     if (!this.billing.clusters.length) await this.billing.refresh(0);
-    const { clusters, fault } = this.billing;
+    const { clusters, lastError } = this.billing;
     const body = new Widget({ node: element("dlnb-clusters") });
-    if (fault) element("dlnb-doubt", body.node, `The server did not answer. ${fault}`);
+    if (lastError) element("dlnb-doubt", body.node, `The server did not answer. ${lastError}`);
     else if (!clusters.length)
       element("", body.node, "None is up or stopped in the regions that you have used from here.");
     const boxes = clusters.map((cluster) => this.row(cluster, body.node, clusters.length === 1));
@@ -78,7 +78,7 @@ export class ClusterDialogs {
     this.ending.add(cluster.id);
     const notice = Notification.emit(`Terminating ${cluster.name}…`, "in-progress", { autoClose: false });
     const { error, unfetched, said } = await this.server.terminate(cluster.id, fetch).catch((cause) => ({
-      error: `No answer came, so ${cluster.name} may still be billing. ${wordsOf(cause)}`,
+      error: `No answer came, so ${cluster.name} may still be billing. ${messageOf(cause)}`,
       unfetched: false,
       said: [],
     }));

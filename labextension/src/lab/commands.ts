@@ -4,12 +4,12 @@ import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { Notification } from "@jupyterlab/apputils";
 import type { INotebookTracker } from "@jupyterlab/notebook";
 import { BUSY, IDLE } from "./runs";
-import { type Server, wordsOf } from "./server";
+import { messageOf, type Server } from "./server";
 import type { Stopper } from "./stop";
 
 const LOAD = "__import__('dlnb'); get_ipython().extension_manager.load_extension('dlnb')";
 
-/** Returns their ids. */
+/** Returns the ids of the commands. */
 export function addNotebookCommands(
   app: JupyterFrontEnd,
   notebooks: INotebookTracker,
@@ -48,7 +48,7 @@ export function addNotebookCommands(
       execute: () =>
         action().then(
           (words) => Notification.info(words, { autoClose: 3000 }),
-          (error) => Notification.error(wordsOf(error), { autoClose: 8000 }),
+          (error) => Notification.error(messageOf(error), { autoClose: 8000 }),
         ),
     });
   }

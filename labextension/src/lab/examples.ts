@@ -5,7 +5,7 @@ import { type ICommandPalette, showErrorMessage } from "@jupyterlab/apputils";
 import type { IDefaultFileBrowser } from "@jupyterlab/filebrowser";
 import type { ILauncher } from "@jupyterlab/launcher";
 import { colouredLogo } from "./logo";
-import { type Server, wordsOf } from "./server";
+import { messageOf, type Server } from "./server";
 import type { Settings } from "./settings";
 
 const COMMAND = "dlnb:open-example";
@@ -28,7 +28,7 @@ export async function addExamples(app: JupyterFrontEnd, server: Server, settings
         const path = await server.copy(String(name), String(cwd ?? places.files?.model.path ?? ""));
         return await app.commands.execute("docmanager:open", { path });
       } catch (error) {
-        await showErrorMessage("The example could not be copied", wordsOf(error));
+        await showErrorMessage("The example could not be copied", messageOf(error));
       }
     },
   });

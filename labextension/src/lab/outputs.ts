@@ -1,11 +1,11 @@
-// Keeps the views true where Jupyter loses track of them: after a reload of the page, and when the kernel goes.
+// Keeps the views up to date where Jupyter loses track of them: after a page reload, and when the kernel ends.
 
 import type { NotebookPanel } from "@jupyterlab/notebook";
 import type { KernelMessage, Session } from "@jupyterlab/services";
 import { restore } from "./restore";
 import type { Content, Server } from "./server";
-import { aboutOf, codeCells, retire, type Slot, slotsOf, update } from "./slots";
-import { retireButtons } from "./stop";
+import { codeCells, disconnectSlot, type Slot, slotInfoOf, slotsOf, update } from "./slots";
+import { disconnectViewsOf } from "./stop";
 
 const GONE = ["restarting", "autorestarting", "terminating", "dead"];
 
@@ -19,11 +19,11 @@ export class Outputs {
     private readonly sessions: Session.IManager,
   ) {
     const context = panel.sessionContext;
-    context.iopubMessage.connect((_, message) => this.hear(message));
-    context.statusChanged.connect((_, status) => GONE.includes(status) && this.retireAll());
+    context.iopubMessage.connect((_, message) => this.onMessage(message));
+    context.statusChanged.connect((_, status) => GONE.includes(status) && this.disconnectAll());
     context.connectionStatusChanged.connect((_, status) => status === "connected" && this.catchUp());
     context.kernelChanged.connect((_, { oldValue }) => {
-      if (oldValue) this.retireAll();
+      if (oldValue) this.disconnectAll();
       this.follow();
     });
     void Promise.all([panel.context.ready, context.ready]).then(() => this.follow());
@@ -47,27 +47,27 @@ export class Outputs {
 
   /** Returns whether the notebook has that output. */
   private update(content: Content): boolean {
-    const found = this.slots().filter(({ about }) => about.id === aboutOf(content.metadata)?.id);
+    const found = this.slots().filter(({ about }) => about.id === slotInfoOf(content.metadata)?.id);
     for (const slot of found) update(slot, content);
     return found.length > 0;
   }
 
-  private hear(message: KernelMessage.IMessage): void {
+  private onMessage(message: KernelMessage.IMessage): void {
     const type = message.header.msg_type;
     if (type !== "display_data" && type !== "update_display_data") return;
     const { content } = message as KernelMessage.IDisplayDataMsg;
-    const about = aboutOf(content.metadata);
+    const about = slotInfoOf(content.metadata);
     if (!about || this.update(content)) return;
-    // Such as the view of a cell that was waiting its turn at the reload.
+    // An output that the notebook lacks, such as that of a cell that was still queued at the reload.
     const sender = (message.parent_header as KernelMessage.IHeader).session;
-    const isOurs = sender === this.panel.sessionContext.session?.kernel?.clientId;
-    if (about.request && !isOurs && (type === "display_data" || !about.live)) this.catchUp();
+    const isFromThisPage = sender === this.panel.sessionContext.session?.kernel?.clientId;
+    if (about.request && !isFromThisPage && (type === "display_data" || !about.live)) this.catchUp();
   }
 
-  private retireAll(): void {
-    for (const slot of this.slots()) if (slot.about.live) retire(slot);
+  private disconnectAll(): void {
+    for (const slot of this.slots()) if (slot.about.live) disconnectSlot(slot);
     // A view in an Output widget is not in the notebook's model.
-    retireButtons(this.panel.node.querySelectorAll(".jupyter-widgets .dlnb-stop"));
+    disconnectViewsOf(this.panel.node.querySelectorAll(".jupyter-widgets .dlnb-stop"));
   }
 
   private catchUp(): void {
@@ -81,9 +81,9 @@ export class Outputs {
     const { context, sessionContext } = this.panel;
     if (this.panel.isDisposed || !context.isReady || !sessionContext.isReady) return;
     const kernel = sessionContext.session?.kernel;
-    if (!kernel) return this.retireAll();
-    // A view that begins while the server answers is not in the answer.
-    const doubted = new Set(
+    if (!kernel) return this.disconnectAll();
+    // Only views that are live before the request can be marked as ended, since a later one is not in the answer.
+    const unconfirmed = new Set(
       this.slots().flatMap(({ about }) => (about.live && about.request ? about.id : [])),
     );
     const posts = await this.server.outputs(kernel.id);
@@ -91,10 +91,11 @@ export class Outputs {
     const saved = Date.parse(context.contentsModel?.last_modified ?? "") / 1000;
     const shared = [...this.sessions.running()].filter((each) => each.kernel?.id === kernel.id).length > 1;
     for (const post of posts) {
-      doubted.delete(aboutOf(post.metadata)?.id ?? "");
+      unconfirmed.delete(slotInfoOf(post.metadata)?.id ?? "");
       if (!this.update(post) && !this.ranHere.has(post.origin.cell))
         restore(context.model, post, saved, shared);
     }
-    for (const slot of this.slots()) if (slot.about.live && doubted.has(slot.about.id)) retire(slot);
+    for (const slot of this.slots())
+      if (slot.about.live && unconfirmed.has(slot.about.id)) disconnectSlot(slot);
   }
 }

@@ -6,7 +6,7 @@ import { Widget } from "@lumino/widgets";
 import { element } from "../dom";
 import { logo } from "./logo";
 import { RunList } from "./runs";
-import { type Server, wordsOf } from "./server";
+import { messageOf, type Server } from "./server";
 import type { Settings } from "./settings";
 import { codeCells } from "./slots";
 import { UsageCharts } from "./usage";
@@ -79,7 +79,7 @@ export class SidePanel extends Widget {
     if (!kernel) return;
     const state = await this.server
       .kernel(kernel)
-      .catch((error) => ({ runs: [], busy: undefined, unavailable: wordsOf(error) }));
+      .catch((error) => ({ runs: [], busy: undefined, unavailable: messageOf(error) }));
     if (kernel !== this.kernel) return;
     // The server takes a kernel for idle once a subshell has answered a widget, so ask the notebook too.
     const waits =

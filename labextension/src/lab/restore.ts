@@ -4,7 +4,7 @@ import type { ICodeCellModel } from "@jupyterlab/cells";
 import type { INotebookModel } from "@jupyterlab/notebook";
 import { element } from "../dom";
 import type { Post } from "./server";
-import { aboutOf, codeCells, slotsOf } from "./slots";
+import { codeCells, slotInfoOf, slotsOf } from "./slots";
 
 const EDITED = "This output is from a version of the cell that was not saved:";
 
@@ -12,22 +12,27 @@ const EDITED = "This output is from a version of the cell that was not saved:";
 export function restore(notebook: INotebookModel, post: Post, saved: number, shared: boolean): void {
   const { origin, data, metadata } = post;
   // The file is newer than this output and lacks it, so the user has cleared it.
-  if (!aboutOf(metadata)?.live && post.written < saved) return;
+  if (!slotInfoOf(metadata)?.live && post.written < saved) return;
   const cell =
-    codeCells(notebook).find(({ id }) => id === origin.cell) ?? (!shared && lost(notebook, post, saved));
+    codeCells(notebook).find(({ id }) => id === origin.cell) ??
+    (!shared && findOrAddCell(notebook, post, saved));
   if (!cell) return;
   if (!slotsOf(cell).some(({ about }) => about.request === origin.request)) {
     // What the cell shows is from an earlier run of it.
     cell.outputs.clear();
     cell.trusted = true;
     cell.executionCount = origin.number;
-    if (cell.sharedModel.getSource().trim() !== origin.code.trim()) sayEdited(cell, origin.code);
+    if (cell.sharedModel.getSource().trim() !== origin.code.trim()) noteEdit(cell, origin.code);
   }
   cell.outputs.add({ output_type: "display_data", data, metadata });
 }
 
-/** The cell has another id, as in a file of an old format, or it was never saved. */
-function lost(notebook: INotebookModel, { origin, data }: Post, saved: number): ICodeCellModel | undefined {
+/** Finds or adds the cell when no cell has its id: the file has an old format, or the cell was never saved. */
+function findOrAddCell(
+  notebook: INotebookModel,
+  { origin, data }: Post,
+  saved: number,
+): ICodeCellModel | undefined {
   const same = codeCells(notebook).find(
     (cell) =>
       cell.sharedModel.getSource() === origin.code &&
@@ -39,8 +44,8 @@ function lost(notebook: INotebookModel, { origin, data }: Post, saved: number): 
   return codeCells(notebook).at(-1);
 }
 
-/** The saved code may be the only copy of that version, so it stays. */
-function sayEdited(cell: ICodeCellModel, code: string): void {
+/** Shows the code that ran as an output. The cell's saved code stays, since it may be the only copy. */
+function noteEdit(cell: ICodeCellModel, code: string): void {
   const note = element("dlnb-edited mathjax_ignore", undefined, EDITED);
   note.appendChild(document.createElement("pre")).textContent = code;
   const data = { "text/plain": `${EDITED}\n${code}`, "text/html": note.outerHTML };

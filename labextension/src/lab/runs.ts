@@ -58,7 +58,7 @@ export class RunList {
       this.rows.set(run.id, row);
       row.show(run);
     }
-    // A run that an interrupt stops is the busy cell's own.
+    // A run that an interrupt stops belongs to the busy cell, whose note would then repeat it.
     const cell = busy && !runs.some((run) => run.stop === "interrupt");
     const idle = busy === false && runs.length === 0;
     this.note.textContent = cell ? BUSY : idle ? IDLE : "";

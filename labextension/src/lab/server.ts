@@ -40,16 +40,16 @@ export interface Cluster {
   name: string;
   type: string;
   region: string;
-  /** Those that run, and their price. */
+  /** The number of running workers, and their price. */
   workers: number;
   hourly: number | null;
-  /** Those that have stopped, and the price of their disks. */
+  /** The number of stopped workers, and the price of their disks. */
   stopped: number;
   monthly: number | null;
   deadline: number;
-  /** Without them, the server can't fetch its results. */
+  /** Whether this machine has the cluster's SSH keys, which the server needs to fetch results. */
   has_keys: boolean;
-  /** Why AWS has not confirmed it. */
+  /** Why AWS has not confirmed these figures. Empty if it has. */
   doubt: string;
 }
 
@@ -84,7 +84,7 @@ export class Server {
     return this.request(`runs/${encodeURIComponent(run)}/stop`, {});
   }
 
-  /** As AWS told them at most `age` seconds ago. */
+  /** The clusters, from an answer of AWS that is at most `age` seconds old. */
   async clusters(age: number): Promise<Cluster[]> {
     return (await this.request<{ clusters: Cluster[] }>(`clusters?age=${age}`)).clusters;
   }
@@ -114,6 +114,6 @@ export class Server {
   }
 }
 
-export function wordsOf(error: unknown): string {
+export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

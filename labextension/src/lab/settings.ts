@@ -11,21 +11,21 @@ export class Settings {
 
   async load(registry: ISettingRegistry, plugin: string): Promise<void> {
     this.loaded = await registry.load(plugin);
-    this.loaded.changed.connect(() => this.tell());
-    this.tell();
+    this.loaded.changed.connect(() => this.notify());
+    this.notify();
   }
 
   get<Name extends keyof Described>(name: Name): Described[Name]["default"] {
     return (this.loaded?.composite[name] ?? schema.properties[name].default) as Described[Name]["default"];
   }
 
-  /** Now, and after each change. */
+  /** Calls `listener` now, and after each change. */
   watch(listener: () => void): void {
     this.listeners.push(listener);
     listener();
   }
 
-  private tell(): void {
+  private notify(): void {
     for (const listener of this.listeners) listener();
   }
 }

@@ -7,7 +7,7 @@ import { disconnect } from "./stop";
 
 const VERSION = 1;
 
-export interface About {
+export interface SlotInfo {
   version: number;
   id: string;
   revision: number;
@@ -19,11 +19,11 @@ export interface About {
 export interface Slot {
   cell: ICodeCellModel;
   index: number;
-  about: About;
+  about: SlotInfo;
 }
 
-export function aboutOf(metadata: { readonly [key: string]: unknown }): About | null {
-  const about = metadata.dlnb as About | undefined;
+export function slotInfoOf(metadata: { readonly [key: string]: unknown }): SlotInfo | null {
+  const about = metadata.dlnb as SlotInfo | undefined;
   return about?.version === VERSION ? about : null;
 }
 
@@ -33,19 +33,19 @@ export function codeCells(notebook: INotebookModel): ICodeCellModel[] {
 
 export function slotsOf(cell: ICodeCellModel): Slot[] {
   return Array.from({ length: cell.outputs.length }, (_, index) => index).flatMap((index) => {
-    const about = aboutOf(cell.outputs.get(index).metadata);
+    const about = slotInfoOf(cell.outputs.get(index).metadata);
     return about ? [{ cell, index, about }] : [];
   });
 }
 
-/** Unless the slot has this revision already, or a later one. */
+/** Replaces the slot's output, unless it already has this revision or a later one. */
 export function update({ cell, index, about }: Slot, { data, metadata }: Content): void {
-  if ((aboutOf(metadata)?.revision ?? 0) <= about.revision) return;
+  if ((slotInfoOf(metadata)?.revision ?? 0) <= about.revision) return;
   cell.outputs.set(index, { output_type: "display_data", data, metadata });
 }
 
-/** For a live view whose kernel has gone. Its widget goes, and its static output says what has happened. */
-export function retire({ cell, index, about }: Slot): void {
+/** Ends a live view whose kernel is gone: removes its widget, and marks its static copy as disconnected. */
+export function disconnectSlot({ cell, index, about }: Slot): void {
   const { data } = cell.outputs.get(index).toJSON() as unknown as Content;
   const left: Content["data"] = { "text/plain": "" };
   if (typeof data["text/html"] === "string") {

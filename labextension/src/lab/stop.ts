@@ -1,8 +1,8 @@
-// Answers every Stop button on the page. dlnb/ui/markup.py writes those of the live views.
+// Handles every Stop button on the page. dlnb/ui/markup.py writes the buttons of the live views.
 
 import { Notification } from "@jupyterlab/apputils";
 import { element } from "../dom";
-import { Gone, type Server, wordsOf } from "./server";
+import { Gone, messageOf, type Server } from "./server";
 
 const PAUSE = 2000; // Milliseconds. A second interrupt abandons a step, which a double click must not do.
 
@@ -13,7 +13,7 @@ export class Stopper {
   private readonly replacements = new MutationObserver(() => this.refocus());
 
   constructor(private readonly server: Server) {
-    // At the press, since the button may be another by the release.
+    // Act on the press, since the button may have been replaced before the release.
     document.addEventListener("pointerdown", (event) => event.button === 0 && this.press(event), true);
     document.addEventListener("click", (event) => event.detail === 0 && this.press(event), true);
     document.addEventListener("focusin", (event) => this.follow(buttonOf(event)));
@@ -25,9 +25,9 @@ export class Stopper {
     try {
       await this.server.stop(run);
     } catch (error) {
-      Notification.warning(wordsOf(error), { autoClose: 10_000 });
+      Notification.warning(messageOf(error), { autoClose: 10_000 });
       for (const button of buttonsOf(run)) button.textContent = "Stop";
-      if (error instanceof Gone) retireButtons(buttonsOf(run));
+      if (error instanceof Gone) disconnectViewsOf(buttonsOf(run));
     }
     setTimeout(() => this.asked.delete(run), PAUSE);
   }
@@ -55,7 +55,7 @@ export class Stopper {
   }
 }
 
-/** For a view whose work is no longer in the kernel. Not "ended", since a job on a cluster outlives that. */
+/** Marks a view whose kernel is gone. It doesn't say "ended", since a job on a cluster outlives the kernel. */
 export function disconnect(view: Element): void {
   const status = view.querySelector<HTMLElement>(".dlnb-status, .dlnb-copy-status");
   if (status) {
@@ -67,7 +67,7 @@ export function disconnect(view: Element): void {
   view.querySelector(".dlnb-hint")?.parentElement?.remove();
 }
 
-export function retireButtons(buttons: Iterable<Element>): void {
+export function disconnectViewsOf(buttons: Iterable<Element>): void {
   for (const button of buttons) {
     const view = button.closest(".dlnb-live, .dlnb-result, .dlnb-copy");
     if (view) disconnect(view);

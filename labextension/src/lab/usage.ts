@@ -1,4 +1,4 @@
-// The side panel's charts: the last few minutes of one kernel. Those of other kernels are kept for their return.
+// The side panel's charts: the last few minutes of one kernel. Other kernels' histories are kept too.
 
 import { Chart, type Sample } from "../chart";
 import { element } from "../dom";
