@@ -9,7 +9,7 @@ from dlnb.workers.state import cluster_record
 from tests.support import kernel as kernels
 from tests.support.waiting import until
 
-OPEN = "%load_ext dlnb\n%ec2\nfrom dlnb.workers.view import cell\nform = cell._forms['cluster']"
+OPEN = "%load_ext dlnb\n%ec2\nfrom dlnb.workers.widgets import cell\nform = cell._forms['cluster']"
 
 
 @pytest.fixture

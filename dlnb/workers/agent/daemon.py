@@ -54,7 +54,7 @@ def _kill_if_unfit(home: WorkerFolder) -> bool:
 
 class _Agent:
     def __init__(self, home: WorkerFolder) -> None:
-        from dlnb.workers.agent.use import Meter
+        from dlnb.workers.agent.resource_use import Meter
 
         self._home, self._ended = home, set[int]()
         self._meter = Meter(home.folder, dict(os.environ) | home.settings["devices"])

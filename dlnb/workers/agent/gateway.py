@@ -16,12 +16,12 @@ from typing import Any
 
 from dlnb.core import files
 from dlnb.core.errors import Error, Missing
-from dlnb.workers.agent import daemon, gang, processes
-from dlnb.workers.agent.calls import Calls
-from dlnb.workers.agent.files import Files
+from dlnb.workers.agent import daemon, job_sync, processes
+from dlnb.workers.agent.file_requests import Files
 from dlnb.workers.agent.home import WorkerFolder, write
-from dlnb.workers.agent.queue import Queue
+from dlnb.workers.agent.job_requests import Queue
 from dlnb.workers.agent.results import Results
+from dlnb.workers.agent.warm_processes import Calls
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import FILES
 from dlnb.workers.protocol.wire import every_second, over_standard_streams
@@ -87,7 +87,7 @@ class Gateway:
 
     def configure(self, settings: dict[str, Any], env: dict[str, str] | None, limits: dict[str, float]) -> Any:
         """An `env` of None leaves it as it is."""
-        from dlnb.workers.agent.use import Meter
+        from dlnb.workers.agent.resource_use import Meter
 
         home = self._home
         before = home.settings if (home.folder / "worker.json").exists() else {"env": None}
@@ -149,7 +149,7 @@ class Gateway:
         """For a moment, so that the other workers can try to `reach` this one."""
         if self._listener:
             self._listener.close()
-        self._listener = gang.listen(self._home.settings["address"], port) if port else None
+        self._listener = job_sync.listen(self._home.settings["address"], port) if port else None
 
     def reach(self, address: str, port: int) -> bool:
         try:

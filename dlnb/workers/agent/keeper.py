@@ -15,8 +15,8 @@ import psutil
 
 from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import WorkerFolder
+from dlnb.workers.agent.resource_use import Meter
 from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.use import Meter
 from dlnb.workers.protocol.hide_secrets import Mask
 from dlnb.workers.protocol.wire import Wire, over_standard_streams
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.workers.agent import daemon, processes, ranks
-from dlnb.workers.agent.gang import Gang
 from dlnb.workers.agent.home import JobFolder, WorkerFolder
+from dlnb.workers.agent.job_sync import Gang
 from dlnb.workers.protocol.hide_secrets import Mask
 
 Outcome = dict[str, Any]  # A status, and with any but the best, a reason and when it arose.
@@ -66,7 +66,7 @@ class Supervisor:
         return outcome
 
     def _errand(self, name: str) -> tuple[list[str], dict[str, str]]:
-        command = processes.module("errands", name, self._home.folder, self._job.number)
+        command = processes.module("job_steps", name, self._home.folder, self._job.number)
         return command, ranks.environment(self._home, {}, sys.executable)
 
     def _rank(self, rank: dict[str, str]) -> tuple[list[str], dict[str, str]]:

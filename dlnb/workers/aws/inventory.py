@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
-from dlnb.workers.aws import regions, states, tags
+from dlnb.workers.aws import instance_states, regions, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.provider import Ec2
 from dlnb.workers.protocol.events import Emit, Stage, ignore
@@ -104,7 +104,7 @@ def _sight(record: ClusterRecord, seen: list[Seen], emit: Emit) -> Sighting | No
         return Sighting(record, "unknown", instance_list.read(record))
     if not record.is_kept:
         remark = "from elsewhere" if any(map(tags.lives, own)) else "only a group is left"
-        return Sighting(record, remark, states.observe(record, own))
+        return Sighting(record, remark, instance_states.observe(record, own))
     provider, emptied = Ec2(record), False
     try:
         emptied = provider.terminate_empty(there.account, own, emit)
@@ -117,7 +117,7 @@ def _sight(record: ClusterRecord, seen: list[Seen], emit: Emit) -> Sighting | No
             job_archive.close(record)
             emit(Noted(f"{record.name} {tags.fate(own[0] if own else None)}. Its group and keys are removed."))
             return None
-    return Sighting(record, "", states.observe(record, own))
+    return Sighting(record, "", instance_states.observe(record, own))
 
 
 def from_tags(seen: Seen) -> list[ClusterRecord]:

@@ -11,7 +11,7 @@ from typing import Any
 from dlnb.core.errors import Denied, Error, TimedOut, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.units import format_moment, plural
-from dlnb.workers.aws import network, request, restart, states, tags
+from dlnb.workers.aws import instance_states, network, request, restart, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.shutdown import Shutdown
 from dlnb.workers.protocol.events import Emit, Stage, ignore
@@ -97,7 +97,7 @@ class Ec2(Provider):
 
     def _describe(self, account: Account) -> list[dict[str, Any]]:
         found = tags.instances(account, self.record.id)
-        self._known = states.observe(self.record, found)
+        self._known = instance_states.observe(self.record, found)
         return found
 
     def _look(self, emit: Emit) -> bool:
@@ -164,13 +164,13 @@ class Ec2(Provider):
 
     def terminate_empty(self, account: Account, found: list[dict[str, Any]], emit: Emit) -> bool:
         """Terminates stopped instances that are known to hold nothing, if there are any, and marks them in `found`."""
-        if not (names := states.terminate_empty(self.record, account, found)):
+        if not (names := instance_states.terminate_empty(self.record, account, found)):
             return False
         emit(Noted(f"Terminated {plural(len(names), 'stopped worker')} of {self.record.name} that held no results."))
         for each in found:  # AWS's own listing may lag behind.
             if each["InstanceId"] in names:
                 each.update(State={"Name": "shutting-down"}, StateReason={"Code": "Client.UserInitiatedShutdown"})
-        self._known = states.observe(self.record, found)
+        self._known = instance_states.observe(self.record, found)
         return True
 
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:

@@ -12,7 +12,7 @@ from dlnb.core.errors import Error, Lost, TimedOut, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.units import format_moment, format_span, plural
 from dlnb.workers.agent.limits import GUARD_FOLDER
-from dlnb.workers.aws import states, tags
+from dlnb.workers.aws import instance_states, tags
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.protocol.events import Emit, Moved, Stage
 from dlnb.workers.state import instance_list
@@ -25,7 +25,7 @@ _LAG = 30.0  # Seconds for which AWS may still list an instance as stopped after
 _BOOT = 300.0  # Seconds that a boot and a fetch need at least.
 # Answers only while the guard runs. It renews the short deadline, whose file also keeps the agent from running jobs.
 _HELLO = rf"""cd "${{DLNB_GUARD:-{GUARD_FOLDER}}}" && now=$(date +%s) && [ $((now - $(stat -c %Y alive))) -lt 10 ] && {{
-echo $((now + {states.FETCH_TIME})) > .fetch-until && mv -f .fetch-until fetch-until; printf '\000dlnb\000'; }}
+echo $((now + {instance_states.FETCH_TIME})) > .fetch-until && mv -f .fetch-until fetch-until; printf '\000dlnb\000'; }}
 """
 
 
@@ -48,9 +48,9 @@ def start(
         turn.all(lambda worker: _meet(worker, account, turn, waiting))
         with instance_list.changing(record) as known:
             for name in names:
-                known[name].fetch_until = round(time.time() + states.FETCH_TIME)
+                known[name].fetch_until = round(time.time() + instance_states.FETCH_TIME)
     if stopped:
-        until = format_span(states.FETCH_TIME) if all(known[name].can_stop for name in names) else "a while"
+        until = format_span(instance_states.FETCH_TIME) if all(known[name].can_stop for name in names) else "a while"
         started = f"Started {plural(len(stopped), 'stopped worker')} of {record.name} for {until}, to fetch results"
         emit(Noted(f"{started}. Such a worker runs no work, and stops again if anything is left on it."))
 
@@ -75,7 +75,7 @@ def _await(
         every = tags.instances(account, record.id)
         found = [each for each in every if each["InstanceId"] in names and tags.lives(each)]
         if all(map(is_there, found)):
-            states.observe(record, every)
+            instance_states.observe(record, every)
             return found
         emit(Moved(0))  # A chance for the listener to call it off.
         time.sleep(pause)
@@ -87,7 +87,7 @@ def _start(record: ClusterRecord, account: Account, described: dict[str, Any]) -
     # One that was stopped from outside dlnb may be set to terminate, and its guard would then delete the results.
     with instance_list.changing(record) as known:
         known[name].on_shutdown = "unknown"
-    states.set_shutdown(account, name, "stop")
+    instance_states.set_shutdown(account, name, "stop")
     with instance_list.changing(record) as known:
         known[name].on_shutdown = "stop"
     try:
@@ -95,7 +95,7 @@ def _start(record: ClusterRecord, account: Account, described: dict[str, Any]) -
     except Error as error:
         raise (_no_capacity(record, described) if "Insufficient" in code_of(error) else error) from None
     with instance_list.changing(record) as known:
-        states.note_start(known[name])
+        instance_states.note_start(known[name])
 
 
 def _await_addresses(record: ClusterRecord, account: Account, names: list[str], emit: Emit) -> None:
@@ -104,7 +104,7 @@ def _await_addresses(record: ClusterRecord, account: Account, names: list[str], 
 
     def has_started(each: dict[str, Any]) -> bool:
         if tags.state(each) == "stopped" and time.monotonic() - began > _LAG:
-            states.observe(record, tags.instances(account, record.id))
+            instance_states.observe(record, tags.instances(account, record.id))
             if "Insufficient" in each.get("StateReason", {}).get("Code", ""):
                 raise _no_capacity(record, each)
             raise Unusable(f"{each['InstanceId']} did not stay up: it {tags.fate(each)}. It keeps its disk. Try again.")
@@ -139,7 +139,7 @@ def _meet(worker: Worker, account: Account, turn: Round, waiting: set[Worker]) -
                 problem = str(error)
             if worker in waiting and time.monotonic() - asked > 30:
                 asked = time.monotonic()
-                instance = states.observe(worker.record, tags.instances(account, worker.record.id))[name]
+                instance = instance_states.observe(worker.record, tags.instances(account, worker.record.id))[name]
                 if instance.state != "running":
                     raise Lost(f"{worker.title} {instance.why} before it answered. {problem}")
             if not waiting or turn.stopping.wait(pause) or not waiting:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dlnb.core.errors import Denied, Error, Lost
 from dlnb.core.events import Noted
 from dlnb.core.units import format_dollars, format_moment
-from dlnb.workers.aws import states
+from dlnb.workers.aws import instance_states
 from dlnb.workers.aws.account import Account
 from dlnb.workers.install import worker_setup
 from dlnb.workers.protocol.events import Emit
@@ -101,7 +101,7 @@ class Shutdown:
 
         def change(worker: Worker) -> None:
             try:
-                states.set_shutdown(account, worker.place.instance, "stop")
+                instance_states.set_shutdown(account, worker.place.instance, "stop")
             except Denied:
                 self._note(worker, before[worker].on_shutdown)
                 raise
@@ -150,7 +150,7 @@ class Shutdown:
         end = instance.fetch_until and min(instance.fetch_until, round(time.time() + _LAST_MINUTES))
         worker.ask("set_limits", limits={"stops": 0} | ({"fetch-until": end} if end else {}))
         try:
-            states.set_shutdown(Account(self._cloud.profile, self._cloud.region), name, "terminate")
+            instance_states.set_shutdown(Account(self._cloud.profile, self._cloud.region), name, "terminate")
         except Denied:  # As when a login has expired. It still stops, so the next work needs nothing of AWS.
             if instance.on_shutdown == "stop":
                 self._tell_guard(worker)

@@ -10,7 +10,7 @@ from pathlib import Path
 from dlnb.core import files
 from dlnb.core.errors import BadValue, Failed
 from dlnb.workers.agent.limits import GUARD_FOLDER
-from dlnb.workers.aws.states import FETCH_TIME
+from dlnb.workers.aws.instance_states import FETCH_TIME
 from dlnb.workers.state.cluster_record import Cloud
 
 _UNIT = """[Unit]

@@ -11,7 +11,7 @@ from dlnb.core import files
 from dlnb.core.errors import AlreadyExists, Error, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.units import format_dollars, format_moment, format_span
-from dlnb.workers.aws import network, preflight, regions, states, tags, user_data
+from dlnb.workers.aws import instance_states, network, preflight, regions, tags, user_data
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.preflight import Outlook
 from dlnb.workers.aws.prices import Quote
@@ -86,7 +86,7 @@ def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Em
     found = tags.instances(theirs, record.id)
     in_doubt = not found and not record.ready and cloud.attempt and time.time() - record.created < _IN_DOUBT
     Ec2(record).terminate_empty(theirs, found, emit)
-    living = [each for each in states.observe(record, found).values() if each.state != "ended"]
+    living = [each for each in instance_states.observe(record, found).values() if each.state != "ended"]
     retired = [each for each in living if each.state == "stopped" or each.fetch_until]  # They run no more work.
     if not in_doubt and len(retired) == len(living) and all(each.empty for each in retired):
         if record.ready:

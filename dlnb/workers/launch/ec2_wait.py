@@ -6,7 +6,7 @@ import time
 from dlnb.core import files
 from dlnb.core.errors import Lost, TimedOut, Unusable
 from dlnb.workers.agent.limits import GUARD_FOLDER
-from dlnb.workers.aws import states, tags
+from dlnb.workers.aws import instance_states, tags
 from dlnb.workers.aws.account import Account
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.protocol.events import Emit, Logged, Moved, Stage
@@ -50,7 +50,7 @@ def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]
         if len(found) > cloud.order.count:
             raise Unusable(f"AWS started {len(found)} instances in place of {cloud.order.count}.")
         if len(found) == cloud.order.count and all(addresses.values()):
-            states.observe(cluster._record, found)
+            instance_states.observe(cluster._record, found)
             return addresses
         emit(Moved(0))  # A chance for the listener to call it off.
         time.sleep(pause)

@@ -11,8 +11,8 @@ from dlnb.ui.surfaces import Slot
 from dlnb.workers.aws import account, request
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.install.worker_setup import Wishes
-from dlnb.workers.launch import any_cluster, ec2_advice, ec2_launch, undo_launch
-from dlnb.workers.launch.ec2_advice import Catalog, Review
+from dlnb.workers.launch import any_cluster, ec2_launch, ec2_review, undo_launch
+from dlnb.workers.launch.ec2_review import Catalog, Review
 from dlnb.workers.protocol.events import Emit
 from dlnb.workers.widgets import form_text, interruption
 from dlnb.workers.widgets.controls import close, hide, row, words_of
@@ -38,7 +38,7 @@ class Form:
         self._catalog: Catalog | None = None
         self._edition, self._lock = 0, threading.RLock()
         self._chosen, self._listing = given.get("type"), False
-        profile, region, regions = ec2_advice.beginning(given.get("profile"), given.get("region"))
+        profile, region, regions = ec2_review.beginning(given.get("profile"), given.get("region"))
         profiles = [
             ("(default)", ""),
             *((each, each) for each in account.profiles() if each != "default" or each == profile),
@@ -118,7 +118,7 @@ class Form:
             self._review.value = markup.result(markup.small(f"Asking AWS what {self._region.value} offers…"))
             self._arrange(False, False)
             where = self._profile.value or None, self._region.value
-            self._later(lambda: ec2_advice.catalog_of(*where), self._loaded)
+            self._later(lambda: ec2_review.catalog_of(*where), self._loaded)
 
     def _loaded(self, found: Catalog | Exception) -> None:
         self._arrange(not isinstance(found, Exception), True)
@@ -168,7 +168,7 @@ class Form:
             self._review.value = markup.result(
                 markup.small("Checking…" if self._chosen else "No type matches the search.")
             )
-            self._later(lambda: self._chosen and ec2_advice.review(request.of(arguments)), self._checked, 0.3)
+            self._later(lambda: self._chosen and ec2_review.review(request.of(arguments)), self._checked, 0.3)
 
     def _checked(self, review: Review | Exception | None) -> None:
         if isinstance(review, Exception):

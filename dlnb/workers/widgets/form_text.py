@@ -8,7 +8,7 @@ from dlnb.core.units import format_dollars, format_span
 from dlnb.ui import markup
 from dlnb.workers import api
 from dlnb.workers.aws.catalog import Kind
-from dlnb.workers.launch.ec2_advice import Catalog, Review
+from dlnb.workers.launch.ec2_review import Catalog, Review
 from dlnb.workers.protocol.hide_secrets import without_logins
 
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import dlnb
 from dlnb.workers.calls import payload
-from dlnb.workers.calls.module_state import fresh
+from dlnb.workers.calls.module_state import fresh_import
 from dlnb.workers.calls.module_state.changes import Tracker
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
 from dlnb.workers.protocol import pickling
@@ -234,7 +234,7 @@ def test_a_constant_of_an_installed_package(tmp_path):
 
 
 def test_a_plain_module_is_not_imported_again_and_what_is_not_read_stays_here(tmp_path, monkeypatch):
-    monkeypatch.setattr(fresh, "fingerprints", None)
+    monkeypatch.setattr(fresh_import, "fingerprints", None)
     text = "import os\nfrom math import pi\nA = KEY = 1\nclass B:\n    c = [2]\n    def d(self, e=3): A, pi, os"
     with written(tmp_path, plainly=text) as (plainly,):
         plainly.A, plainly.KEY = "is read", "is private"

@@ -20,7 +20,7 @@ from dlnb.workers import view
 from dlnb.workers.aws import bills, request, tags
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.install import worker_setup
-from dlnb.workers.launch import any_cluster, ec2_advice, ec2_wait
+from dlnb.workers.launch import any_cluster, ec2_review, ec2_wait
 from dlnb.workers.state import cluster_record, instance_list
 from tests.support.cloud import ACCOUNT
 
@@ -157,7 +157,7 @@ def test_without_its_keys_a_cluster_is_found_by_its_tags_and_terminated_only_wit
     with pytest.raises(FileExistsError, match=f"is up in eu-west-1.*terminate {found._record.id} with `fetch=False`"):
         launch()
     asked = request.of({"type": "g5.xlarge", "count": 2, "region": "eu-west-1", "idle": "5m", "max_time": "1h"})
-    assert [name for passed, name, _ in ec2_advice.review(asked).checks if passed is False] == ["Name"]
+    assert [name for passed, name, _ in ec2_review.review(asked).checks if passed is False] == ["Name"]
 
     for instance in cloud.instances():
         cloud.stop(instance)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import dlnb
-from dlnb.workers.agent import processes, sharing
+from dlnb.workers.agent import job_files, processes
 from dlnb.workers.agent.home import JobFolder, WorkerFolder
 from dlnb.workers.agent.results import Results
 from dlnb.workers.state import job_archive
@@ -139,10 +139,10 @@ def test_without_room_for_a_copy_no_job_reads_what_another_has_changed(cluster, 
     job.work.mkdir()
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=4))
-        sharing.provide(home, job)
+        job_files.provide(home, job)
     assert [(job.work / name).samefile(home.files / name) for name in ("large", "small")] == [True, False]
     (job.work / "large").write_text("spoilt")
-    job.update(damaged=sharing.take_back(home, job))
+    job.update(damaged=job_files.take_back(home, job))
     with pytest.raises(dlnb.Error, match="Job 1 changed large.*Send it again"):
         cluster.submit(print).wait()
     cluster.put("large")
@@ -284,7 +284,7 @@ def test_the_archive_and_a_workers_lists_of_version_1_are_read(cluster, here, mo
         (home.files / name).write_text("rows")
         os.utime(home.files / name, (1_700_000_000,) * 2)
     assert Results(home).origin() == "/home/user/project" and holds(cluster) == []
-    assert sharing.take_back(home, JobFolder(home, 1)) == []
+    assert job_files.take_back(home, JobFolder(home, 1)) == []
 
     with monkeypatch.context() as patch:
         patch.setenv("DLNB_HOME", str(here / "state"))

@@ -8,10 +8,10 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from dlnb.core.errors import BadType, BadValue, Error
+from dlnb.workers.calls.module_state.attributes import ABSENT, Kind, Place, home_of, is_users_code, kind_of
 from dlnb.workers.calls.module_state.fingerprints import fingerprint, glance
 from dlnb.workers.calls.module_state.originals import Originals
-from dlnb.workers.calls.module_state.places import ABSENT, Kind, Place, home_of, is_users_code, kind_of
-from dlnb.workers.calls.module_state.reach import Reach
+from dlnb.workers.calls.module_state.reachable import Reach
 from dlnb.workers.protocol.pickling import Pickler
 
 _TORCHS_HOOKS = "torch.nn.modules.module"

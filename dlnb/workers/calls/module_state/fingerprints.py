@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from dlnb.workers.calls.module_state.places import Kind, home_of, kind_of, members, unwrapped
+from dlnb.workers.calls.module_state.attributes import Kind, home_of, kind_of, members, unwrapped
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _MANY = 1000  # Items, from which on a collection is too long to go through at every step.

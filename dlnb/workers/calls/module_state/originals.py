@@ -21,10 +21,10 @@ from uuid import UUID
 
 import psutil
 
-from dlnb.workers.calls.module_state import definitions, fresh
+from dlnb.workers.calls.module_state import definitions, fresh_import
+from dlnb.workers.calls.module_state.attributes import Kind, Place, absolute, home_of, is_users_code, kind_of, unwrapped
 from dlnb.workers.calls.module_state.definitions import Defined, Imported, Literal
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
-from dlnb.workers.calls.module_state.places import Kind, Place, absolute, home_of, is_users_code, kind_of, unwrapped
 
 _SCALARS = (bool, int, float, str)
 _GENERATORS = ("numpy.random.", "torch._C.Generator", "random.Random")  # How their classes' full names begin.
@@ -38,8 +38,8 @@ class _Version:
     file: str
     source: bytes = b""
     bytecode: CodeType | None = None  # Of a version whose source is gone.
-    imported: fresh.Fingerprints | None = None  # Empty if the import failed.
-    imported_again: fresh.Fingerprints | None = None
+    imported: fresh_import.Fingerprints | None = None  # Empty if the import failed.
+    imported_again: fresh_import.Fingerprints | None = None
 
     @cached_property
     def definitions(self) -> definitions.Definitions:
@@ -72,7 +72,9 @@ class Originals:
         doubtful = {place.module for place, verdict in verdicts.items() if verdict is None}
         if unknown := sorted(name for name in doubtful if self._version(name).imported is None):
             versions = {place.module: self._version(place.module) for place in found}
-            answer = fresh.fingerprints(unknown, {name: each.code for name, each in versions.items() if each.code})
+            answer = fresh_import.fingerprints(
+                unknown, {name: each.code for name, each in versions.items() if each.code}
+            )
             for name in unknown:
                 versions[name].imported = answer.get(name, {})
         return [
@@ -93,7 +95,9 @@ class Originals:
             return False
         if not is_generator and version.imported_again is None:
             codes = {place.module: version.code} if version.code else {}
-            version.imported_again = fresh.fingerprints([place.module], codes).get(place.module, version.imported)
+            version.imported_again = fresh_import.fingerprints([place.module], codes).get(
+                place.module, version.imported
+            )
         return is_generator or (version.imported_again or {}).get(place.path) != self._imported(place)
 
     def is_patched(self, place: Place) -> bool:

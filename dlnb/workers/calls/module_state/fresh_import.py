@@ -16,8 +16,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from dlnb.core.home import PACKAGE
+from dlnb.workers.calls.module_state.attributes import Place, members, unwrapped
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
-from dlnb.workers.calls.module_state.places import Place, members, unwrapped
 
 Fingerprints = dict[tuple[str, ...], str]  # By path.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(sys.argv[1])"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core import files
-from dlnb.workers.agent import buckets, sharing
+from dlnb.workers.agent import buckets, job_files
 from dlnb.workers.agent.environments import Environments, NotBuilt
 from dlnb.workers.agent.home import JobFolder, WorkerFolder, read
 from dlnb.workers.agent.results import Results, awaits_wait
@@ -23,7 +23,7 @@ def prepare(home: WorkerFolder, job: JobFolder) -> None:
         print(f"dlnb: downloading {source['url']}")
         buckets.choose(source).download(job.work / name)
     if spec["outputs"] or not spec["about"].get("led"):  # Of a detached run, only worker 0 works in this folder.
-        sharing.provide(home, job)
+        job_files.provide(home, job)
     files.replace(job.before, json.dumps(dict(Results(home).walk(job.work))).encode(), durable=False)
 
 
@@ -51,7 +51,7 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
             next(iter(places.values())).upload_beside(job.log, f".job-{job.number}.log")
         except Exception as error:
             print(f"dlnb: this log could not be uploaded: {error}")
-    if damaged := sharing.take_back(home, job):
+    if damaged := job_files.take_back(home, job):
         job.update(damaged=damaged)
     report: dict[str, Any] = {"present": present, "problems": problems, "moved": moved, "stranded": unsent}
     stranded = report["stranded"] = Results(home).stranded(job, report)

@@ -8,8 +8,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from dlnb.workers.calls.module_state.fingerprints import fingerprint
-from dlnb.workers.calls.module_state.places import (
+from dlnb.workers.calls.module_state.attributes import (
     ABSENT,
     Kind,
     Place,
@@ -20,6 +19,7 @@ from dlnb.workers.calls.module_state.places import (
     members,
     unwrapped,
 )
+from dlnb.workers.calls.module_state.fingerprints import fingerprint
 
 # These read names that the code doesn't spell out.
 _BY_TEXT = frozenset(["getattr", "vars", "__dict__", "attrgetter", "globals", "eval", "*"])

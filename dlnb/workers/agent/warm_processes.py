@@ -11,7 +11,7 @@ from typing import Any
 
 from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import WorkerFolder
-from dlnb.workers.agent.use import Gauge
+from dlnb.workers.agent.resource_use import Gauge
 from dlnb.workers.protocol.hide_secrets import Mask
 from dlnb.workers.protocol.wire import Wire
 

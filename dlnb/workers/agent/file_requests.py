@@ -8,7 +8,7 @@ from typing import Any
 
 from dlnb.core.errors import Busy
 from dlnb.workers.agent.home import JobFolder, WorkerFolder
-from dlnb.workers.agent.queue import Queue
+from dlnb.workers.agent.job_requests import Queue
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.job_status import CHECKPOINT, MANIFEST
