@@ -64,6 +64,11 @@ class Loader:
             self.custom_layout = self._layout_of_tuples(batch, where)
         return self.custom_layout is Layout.ITEMS
 
+    def may_be_items(self, batch: tuple[Any, ...]) -> bool:
+        """Whether a `collate_fn` that could not be tried, as on a stream, may have returned the items as they came."""
+        is_unknown = self.is_custom and self.custom_layout is None
+        return is_unknown and 1 < len(batch) == getattr(self._source, "batch_size", None) and are_alike(batch)
+
     def _layout_of_tuples(self, batch: list[tuple[Any, ...]], where: str) -> Layout:
         """Each tuple is either an item, or one part of all items, as list(zip(*items)) makes."""
         size = getattr(self._source, "batch_size", None)
@@ -91,6 +96,8 @@ def has_parts(item: Any, where: str, loader: Loader | None) -> bool:
         return False
     if loader and loader.is_default and loader.has_batches and all(isinstance(each, str) for each in item):
         return False  # torch's collate leaves a batch of strings as a sequence.
+    if isinstance(item, tuple) and loader and loader.may_be_items(item):
+        raise BadValue(f"{where} is a tuple of {len(item)} parts that could each be an item's labels. {_ALL} {_ONE}")
     if isinstance(item, tuple) or (loader and loader.custom_layout is Layout.PARTS):
         return True
     if _are_numbers(item):  # Such as a text's tokens.

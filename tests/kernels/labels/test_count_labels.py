@@ -200,6 +200,16 @@ def test_every_mask_of_a_batch_that_is_a_plain_list_counts(size):
     assert count(batches, target=lambda item: item).counts.tolist() == expected
 
 
+def test_a_streams_batch_that_is_a_tuple_of_masks_is_not_taken_for_inputs_and_labels():
+    masks = Flowing([torch.full((2, 2), number % 3) for number in range(6)])
+    loader = DataLoader(masks, 3, collate_fn=lambda items: tuple(items))
+    with pytest.raises(dlnb.Error, match="tuple of 3 parts.*`target=lambda item: item`"):
+        count(loader)
+    assert count(loader, target=lambda item: item).counts.tolist() == [8, 8, 8]
+    pairs = DataLoader(masks, 3, collate_fn=lambda items: (torch.stack(items) + 5, torch.stack(items)))
+    assert count(pairs).counts.tolist() == [8, 8, 8]
+
+
 @pytest.mark.parametrize("source", [iter, lambda items: DataLoader(items, 2), lambda items: DataLoader(Flowing(items))])
 def test_texts_from_a_loader_are_numbered_alphabetically(source):
     result = count(source([(0.5, Pictures.classes[4 - label]) for label in LABELS]))
