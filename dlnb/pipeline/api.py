@@ -1,4 +1,4 @@
-"""`dlnb.fit`, `dlnb.plan`, `dlnb.load` and `dlnb.last_run`."""
+"""The public functions `dlnb.fit`, `dlnb.plan`, `dlnb.load` and `dlnb.last_run`."""
 
 import inspect
 import os
@@ -72,14 +72,14 @@ def fit(
             is shuffled each epoch. A batch is (*inputs, target), or a mapping of keywords for a
             model that returns its own loss.
         batch_size: Rows in a batch, for a Dataset or arrays.
-        prepare: Turns each batch of `data` and `val` into one of those.
+        prepare: Turns each batch of `data` and `val` into one of those two forms.
         epochs: Passes over the data. One, if `steps` is not given either.
         steps: The run's total number of updates. With `epochs` too, the first limit ends the run.
-        seed: Fixes the shuffling and the layers' random draws.
+        seed: Fixes the shuffling and the layers' random numbers.
         loss: A name, such as "cross_entropy" or "mse", or a function(output, target).
             Leave it out if the model returns its own.
-        loss_count: function(chunk) for how many items your own mean loss averages in that chunk.
-            Without it, a loss that is not torch's own sees the whole batch.
+        loss_count: A function(chunk) that returns how many items your own loss averages over in that chunk.
+            Without it, a loss that is not torch's own is computed on the whole batch.
         optimizer: An optimizer, or the name of one in torch.optim.
         lr: The learning rate for an optimizer given by name.
         lr_scheduler: A scheduler, or a function(optimizer) that makes one.
@@ -93,20 +93,20 @@ def fit(
         patience: End the run after this many validations without a new best.
         callbacks: Each is called as function(run, logs) after every step and validation. One with
             state_dict() and load_state_dict() is saved in the checkpoint.
-        stages: How many.
+        stages: How many stages to split the model into.
         balance: The number of layers in each stage, or the names of the modules that begin stages.
-        chunks: How many pieces each batch goes through the stages in.
+        chunks: How many micro-batches to split each batch into.
         schedule: "gpipe", "1f1b", "interleaved" or "zero-bubble".
         recompute: "always", "except_last" or "never": which chunks' activations are
             computed again for the backward pass, and not kept.
         devices: Where the stages run. By default every GPU, or the CPU if there is none.
         memory: The budget for each device, such as "8GB". By default, what is free.
         check: Compare one step with the plain loop first, and stop on a mismatch.
-        engine: "threads", in this kernel, or "distributed", in processes. Threads, unless `on` is given.
+        engine: "threads", in this kernel, or "distributed", in processes. `on` implies "distributed".
         on: A cluster from dlnb.workers, or its name. The stages run on its workers.
         save: A folder for the checkpoint. For a detached job it may be s3://bucket/folder.
         save_every: A number of steps, "epoch", or a duration. A run also saves when it ends.
-        resume: Go on from the checkpoint in `save`, if there is one.
+        resume: Continue from the checkpoint in `save`, if there is one.
         background: Return at once, and train in a thread. With `on`, train as a detached job, which needs `save`.
         progress: True for the live view, "plain" for one without widgets, False for none.
     """
@@ -127,8 +127,8 @@ def fit(
 def plan(model: nn.Module, data: Any, **same: Any) -> Plan:
     """The plan that `fit` would choose for the same arguments, with its predicted time and memory.
 
-    Nothing is trained or changed. The batch that is read from a generator is the first that the next
-    `fit` or `plan` on it gets. `%gpipe --plan` is this function as a magic.
+    Nothing is trained or changed. If `data` is a generator, one batch is read from it, and the next `fit` or `plan`
+    on that generator gets that batch first. `%gpipe --plan` is this function as a magic.
     """
     signature = inspect.signature(fit)
     for name in same.keys() - signature.parameters.keys():
@@ -143,7 +143,7 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
     """Give `model` the weights of the checkpoint in the folder `path`, the best ones if they were kept.
 
     `path` is what the run had as `save`. A detached job's checkpoint is fetched from S3 or from its cluster.
-    In place of `path`, a run with `best` that was interrupted or has failed gives the best weights that it holds.
+    `path` may also be a Run with `best` that was interrupted or has failed. It holds its best weights in memory.
     """
     if not isinstance(model, nn.Module):
         raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}. Write load(path, model).")
@@ -163,7 +163,7 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
         weights = download.result(bucket or folder)
     else:
         weights = folder.result()
-    train_state.same_model(weights, model, "Build the same model.")
+    train_state.same_model(weights, model)
     train_state.load_weights(model, weights)
     unsaved_training.note(model, bucket or folder.path)
     return model
@@ -172,8 +172,8 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
 def last_run(place: Any = None) -> Run | None:
     """The run that began most recently, even if it was interrupted or failed. None before the first.
 
-    With a `place`, it is a detached job: the one that is running on that cluster or else its last, or the one that
-    saved to that s3:// folder.
+    With a `place`, it returns a detached job. For a cluster, that is the job that is running there, or else the last
+    one. For an s3:// folder, it is the job that saved there.
     """
     if place is None:
         return latest()

@@ -1,4 +1,4 @@
-"""`%gpipe`."""
+"""Defines the `%gpipe` magic."""
 
 from typing import Any
 
@@ -21,28 +21,17 @@ returns its own loss. Values are Python expressions. Choices, names, paths, size
 are written as they are, with {expression} to compute one.
 
 The result is in your own model and optimizer. The run has losses, history, status, plan,
-optimizer, plot(), wait() and stop(). An interrupt ends it at the step's end. Your variable
-gets an interrupted or failed run too, and so does dlnb.last_run(). From plain Python, call dlnb.fit.
+optimizer, plot(), wait() and stop(). An interrupt ends the run after the current step. Even
+if the run is interrupted or fails, it is assigned to your variable, and dlnb.last_run()
+returns it. From plain Python, call dlnb.fit.
 """
 _AUTO = ("auto",)
 _ENGINES = ("threads", "distributed")
 _LOSSES = ("cross_entropy", "nll", "mse", "l1", "smooth_l1", "huber", "bce", "bce_with_logits", "kl_div")
 _FLAGS = (
-    Flag(
-        "loss",
-        "named",
-        "LOSS",
-        "cross_entropy, mse, bce_with_logits, ..., or a function(output, target).",
-        _LOSSES,
-    ),
+    Flag("loss", "named", "LOSS", "cross_entropy, mse, bce_with_logits, ..., or a function(output, target).", _LOSSES),
     Flag("loss_count", "value", "FUNCTION", "How many items your own mean loss averages in a chunk."),
-    Flag(
-        "optimizer",
-        "named",
-        "OPTIMIZER",
-        "An optimizer, or a name. Default: adamw.",
-        ("adamw", "adam", "sgd"),
-    ),
+    Flag("optimizer", "named", "OPTIMIZER", "An optimizer, or a name. Default: adamw.", ("adamw", "adam", "sgd")),
     Flag("lr", "value", "RATE", "The learning rate for an optimizer given by name."),
     Flag("lr_scheduler", "value", "SCHEDULER", "A scheduler, or a function(optimizer) that makes one."),
     Flag(
@@ -56,24 +45,18 @@ _FLAGS = (
     Flag("precision", "literal", "TYPE", "bf16 or fp16, for autocast.", ("bf16", "fp16", "fp32")),
     Flag("epochs", "value", "N", "Passes over the data. Default: 1."),
     Flag("steps", "value", "N", "The run's total number of updates."),
-    Flag("seed", "value", "N", "Fixes the shuffling and the layers' random draws."),
+    Flag("seed", "value", "N", "Fixes the shuffling and the layers' random numbers."),
     Flag("batch_size", "value", "N", "Rows in a batch, for a Dataset or arrays. They are shuffled."),
     Flag("prepare", "value", "FUNCTION", "Turns each batch into (*inputs, target) or a mapping."),
     Flag("val", "value", "DATA", "Validation data, or a function(model) that returns a dict."),
-    Flag(
-        "val_every",
-        "literal",
-        "WHEN",
-        "A number of steps, epoch (default), or a duration like 10m.",
-        ("epoch",),
-    ),
+    Flag("val_every", "literal", "WHEN", "A number of steps, epoch (default), or a duration like 10m.", ("epoch",)),
     Flag("metrics", "value", "DICT", "{name: function(output, target)} or torchmetrics, on the whole validation set."),
     Flag("best", "literal", "GOAL", "min:val_loss or max:NAME. Keeps the best weights.", ("min:val_loss", "max:")),
     Flag("patience", "value", "N", "End after this many validations without a new best."),
     Flag("callbacks", "value", "LIST", "Each is a function(run, logs), called after every step and validation."),
     Flag("stages", "value", "N", "How many stages. Default: the planner's choice.", _AUTO),
     Flag("balance", "names", "N,N,...", "Layers in each stage, or the modules that begin stages.", _AUTO),
-    Flag("chunks", "value", "N", "Pieces of each batch.", _AUTO),
+    Flag("chunks", "value", "N", "How many micro-batches to split each batch into.", _AUTO),
     Flag("schedule", "literal", "NAME", "gpipe, 1f1b, interleaved or zero-bubble.", (*_AUTO, *schedule.NAMES)),
     Flag(
         "recompute",
@@ -90,7 +73,7 @@ _FLAGS = (
     Flag("plan", "switch", "", "Choose and show a plan, and train nothing."),
     Flag("save", "literal", "FOLDER", "Where to keep a checkpoint. A detached job also takes s3://bucket/folder."),
     Flag("save_every", "literal", "WHEN", "A number of steps, epoch (default), or a duration.", ("epoch",)),
-    Flag("resume", "switch", "", "Go on from the checkpoint in --save, if there is one."),
+    Flag("resume", "switch", "", "Continue from the checkpoint in --save, if there is one."),
     Flag("background", "switch", "", "Free the notebook while training."),
     PROGRESS,
 )
@@ -105,7 +88,7 @@ def _fit(*args: Any, plan: bool = False, **keywords: Any) -> Any:
     try:
         return api.fit(*args, **keywords)
     except BaseException:
-        # The error must go on, to stop Run All. But the variable must not be left with the run before this one.
+        # The error must propagate, to stop Run All. But the variable must not keep an earlier run.
         if running and (run := latest()) and run is not earlier and run.status != "running":
             running.assign(run)
         raise

@@ -1,4 +1,4 @@
-"""Shows a run's events."""
+"""Shows a run's events in the notebook, or prints them."""
 
 import re
 import warnings
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class View:
     def __init__(self, progress: Any, background: bool, saves: bool = False) -> None:
-        """`saves` is whether the run keeps a checkpoint."""
+        """`saves` says whether the run keeps a checkpoint."""
         running = statement.take()
         self._variable = running.target if running else ""
         self._resuming = _resuming(running) if saves else []
@@ -30,12 +30,11 @@ class View:
         self._background, self._unheard = background, background and not progress
 
     def planning(self) -> AbstractContextManager[None]:
-        return (
-            self._live.slot.waiting("Planning: trying and timing the model …") if self._live.in_cell else nullcontext()
-        )
+        message = "Planning: trying and timing the model …"
+        return self._live.slot.waiting(message) if self._live.in_cell else nullcontext()
 
     def open(self, events: Iterable[Event], stop: Callable[[], object] | None = None, cluster: str = "") -> None:
-        """`stop` is for where an interrupt would not reach the run. `cluster` is where a detached job runs."""
+        """`stop` ends a run that an interrupt can't reach. `cluster` names the cluster of a detached job."""
         apart = stop and (self._background or not in_main_thread())
         hint = f"{self._variable}.stop() stops it" if self._variable else "The run's stop() stops it"
         background = Background(stop, hint) if stop and apart else None
@@ -63,7 +62,7 @@ class View:
         return self._live.bundle()
 
     def _diverted(self, event: Event) -> bool:
-        """With no cell to show a warning in, it goes through Python's warnings. A rank's output is printed."""
+        """Outside a cell, sends warnings to `warnings.warn` and prints a rank's output. Returns whether it did either."""
         if isinstance(event, Printed) and not self._live.in_cell:
             print(event.text, end="", flush=True)
             return True
@@ -74,6 +73,7 @@ class View:
 
 
 def _resuming(running: statement.Statement | None) -> list[tuple[str, str]]:
+    """Tells how to resume in a new kernel, as an explanation and a line of code."""
     how = "In a new kernel, make the model and the data again. Then"
     if running is None:
         return [(f"{how} call dlnb.fit as before, with resume=True, to go on from the last save.", "")]

@@ -19,7 +19,7 @@ def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def position_of(position: dict[str, Any]) -> dict[str, Any]:
-    """A position in the data, from a checkpoint or a rescue file of any version."""
+    """Upgrades a position in the data, from a checkpoint or a rescue file of any version."""
     for part in (position, position.get("earlier")):
         if part:
             part["start"].setdefault("data", {})

@@ -1,17 +1,11 @@
-"""Whether a call may go on from the checkpoint in its folder, and what it takes from it."""
+"""Checks that a call may resume from the checkpoint in its folder."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from dlnb.core.errors import AlreadyExists, BadValue
 from dlnb.core.events import Noted
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
-from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
-from dlnb.pipeline.optim import lr_scheduling
 from dlnb.pipeline.optim.train_state import TrainState
-from dlnb.pipeline.run_state.callbacks import Callbacks
-from dlnb.pipeline.run_state.layer_state import LayerState
 
 
 def read(
@@ -25,10 +19,7 @@ def read(
     if not folder.has_checkpoint():
         return None
     if not resume:
-        raise AlreadyExists(
-            f"{folder.path} already holds a checkpoint. Go on from it with `resume=True`, "
-            "or choose another folder for `save`."
-        )
+        raise already_exists(folder.path)
     saved = folder.read()
     train_state.check(saved)
     if seed not in (None, saved["seed"]):
@@ -36,34 +27,9 @@ def read(
     return saved
 
 
-def set_up_as_saved(
-    train_state: TrainState, layers: LayerState, saved: dict[str, Any], on_refusal: ExitStack
-) -> list[str]:
-    """Before planning, which depends on the layers' attributes and on which weights are trained. Returns warnings."""
-    groups = [(group, group["params"]) for group in train_state.optimizer.param_groups]
-
-    def ungroup() -> None:
-        train_state.optimizer.param_groups[:] = [group for group, _ in groups]
-        for group, weights in groups:
-            group["params"] = weights
-
-    on_refusal.callback(ungroup)
-    on_refusal.callback(layers.load, layers.before_loading(saved["layers"]))
-    train_state.regroup(saved)
-    return layers.load(saved["layers"])
-
-
-def take_result(saved: dict[str, Any], train_state: TrainState, scheduler: Any, callbacks: Sequence[Any]) -> None:
-    """Leaves the user's objects as the run that saved this state would have, had it run in this process."""
-    train_state.load(saved)
-    modes = modes_of(train_state.model)
-    LayerState(train_state).load(saved["layers"])
-    set_modes(modes)
-    Callbacks(callbacks, saved["seed"], train_state).load(saved["callbacks"])
-    if not lr_scheduling.is_scheduler_maker(scheduler):
-        lr_scheduling.load_state(scheduler, saved)
-    if saved["result"] == "best":
-        train_state.put_back(saved["best_weights"])
+def already_exists(place: object) -> AlreadyExists:
+    fix = "Continue from it with `resume=True`, or choose another folder for `save`."
+    return AlreadyExists(f"{place} already holds a checkpoint. {fix}")
 
 
 def settings(groups: list[dict[str, Any]], scheduler: dict[str, Any] | None) -> dict[str, Any]:
@@ -78,18 +44,16 @@ def settings(groups: list[dict[str, Any]], scheduler: dict[str, Any] | None) -> 
 
 
 def compare(saved: dict[str, Any], identity: dict[str, Any]) -> list[Noted]:
-    """Refuse another scheduler, and say what else this call changes or can't change."""
+    """Refuses another scheduler or another `best`. Warns of other settings that differ from the checkpoint's."""
     theirs, ours = saved["lr_scheduler_class"], identity["lr_scheduler_class"]
     if theirs != ours:
         raise BadValue(
             f"The checkpoint has {theirs or 'no scheduler'}, and this run has {ours or 'none'}. "
             "Resume with the same `lr_scheduler`."
         )
-    if saved["best"] and saved["best"]["goal"] != identity["goal"]:
-        goal = saved["best"]["goal"]
-        raise BadValue(
-            f'The checkpoint keeps the best weights by {goal}. Resume with `best="{goal}"`, or they are lost.'
-        )
+    if saved["best"] and (goal := saved["best"]["goal"]) != identity["goal"]:
+        fix = f'Resume with `best="{goal}"`, so that they are not lost.'
+        raise BadValue(f"The checkpoint keeps the best weights by {goal}. {fix}")
     notes = []
     current = settings(saved["optimizer"]["param_groups"], saved["lr_scheduler"])
     ignored = [
@@ -98,10 +62,10 @@ def compare(saved: dict[str, Any], identity: dict[str, Any]) -> list[Noted]:
         if name in current and value not in (saved["settings"].get(name), current[name])
     ]
     if ignored:
-        notes.append(f"The checkpoint's settings hold, and not those given now: {'; '.join(ignored[:4])}.")
+        notes.append(f"The run uses the checkpoint's settings, not the ones you gave: {'; '.join(ignored[:4])}.")
     if saved["chunks"] != identity["chunks"]:
         notes.append(
             f"The checkpoint was trained with {saved['chunks']} chunks and this run has {identity['chunks']}, "
-            "so dropout masks and BatchNorm differ from an unbroken run's."
+            "so dropout masks and BatchNorm differ from an uninterrupted run's."
         )
     return [Noted(text, warning=True) for text in notes]

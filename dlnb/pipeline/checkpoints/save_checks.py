@@ -13,18 +13,18 @@ from dlnb.pipeline.run_state.callbacks import Callbacks
 
 
 def check(train_state: TrainState, scheduler: Any, callbacks: Callbacks) -> None:
-    """Before the first step."""
+    """Runs before the first step."""
     if scheduler is not None and not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
         raise BadType("`save` can't store `lr_scheduler`. Give it state_dict() and load_state_dict().")
     state = train_state.state() | lr_scheduling.state_of(scheduler) | {"callbacks": callbacks.state()["states"]}
     check_state(train_state, state)
-    # An optimizer makes its state in its first step, after which the trainer checks again.
+    # An optimizer creates its state in its first step, so try that on a copy. The trainer checks again later.
     if not train_state.optimizer.state and not optimizer_cost.is_torchs(train_state.optimizer):
         Encoder().encode(optimizer_cost.stored(train_state))
 
 
 def check_state(train_state: TrainState, state: dict[str, Any]) -> None:
-    """Encodes and decodes `state`, and loads it. Its tensors are the model's own, so nothing is changed or copied."""
+    """Encodes, decodes and loads `state`. Its tensors are the model's own, so nothing is changed or copied."""
     encoder = Encoder()
     saved = decode(encoder.encode({name: part for name, part in state.items() if name != "history"}), encoder.met)
     for what, module in zip(("model", "loss"), train_state.modules, strict=False):
@@ -38,7 +38,7 @@ def check_state(train_state: TrainState, state: dict[str, Any]) -> None:
 
 
 def _check_optimizer(train_state: TrainState, saved: dict[str, Any]) -> None:
-    """In a copy of the optimizer, with the smallest weight for each kind of state: all might not fit twice."""
+    """Loads state into a copy of the optimizer. To save memory, it tries only the smallest weight of each kind."""
     entries, sample = saved["optimizer"]["state"], dict[Any, str]()
     for name in sorted(entries, key=lambda name: train_state.weights[name].numel()):
         sample.setdefault(tuple(tensor.dtype for tensor in tensors(entries[name])), name)
@@ -46,7 +46,7 @@ def _check_optimizer(train_state: TrainState, saved: dict[str, Any]) -> None:
     weights: dict[str, Any] = train_state.weights
     try:
         twin = dataclasses.replace(train_state, optimizer=optimizer_cost.twin(train_state, weights))
-    except Exception:  # It holds something that can't be copied, and trying the real one could harm it.
+    except Exception:  # The optimizer can't be copied, and trying the real one could harm it.
         return
     try:
         twin.load_optimizer(saved | {"optimizer": saved["optimizer"] | {"state": kept}})
@@ -59,13 +59,12 @@ def _check_optimizer(train_state: TrainState, saved: dict[str, Any]) -> None:
 
 
 def _digests(entry: Any) -> set[str]:
-    dense = (tensor.to_dense() for tensor in tensors(entry))
-    return {digest_of({0: tensor}) for tensor in dense}
+    return {digest_of({0: tensor.to_dense()}) for tensor in tensors(entry)}
 
 
 def _unreadable(what: str, error: Exception) -> Error:
     cause = in_brief(error) + "".join(str(error).splitlines()[1:2]).replace("\t", " ")[:200]
     return BadType(
         f"A checkpoint could not be loaded again, since {what} refuses its own state_dict() ({cause}). "
-        "Mend its load_state_dict(), or train without `save`."
+        "Fix its load_state_dict(), or train without `save`."
     )

@@ -1,4 +1,4 @@
-"""A folder with one checkpoint. docs/checkpoints.md describes the format.
+"""Writes and reads a folder that holds one checkpoint. docs/checkpoints.md describes the format.
 
 A save writes its tensors under new names, and then replaces the manifest that points to them.
 """
@@ -37,18 +37,19 @@ _BLOCK = 64  # Steps. The history's files hold whole blocks, and the state has t
 
 class CheckpointFolder:
     def __init__(self, path: Path, title: str = "") -> None:
-        """`title` is the place as the user knows it, where `path` is only a copy."""
+        """`title` is the place as the user knows it. It differs from `path` if that is only a copy."""
         self.path, self.title = path, title or str(path)
         self._manifest, self._job = path / MANIFEST, path / ".dlnb-job.json"
-        self.place = self.title  # What dlnb.load takes.
+        self.place = self.title  # What the user passes to dlnb.load.
         self._drafts = path / ".dlnb-partial"
-        self._first_save = self._drafts / "first"  # Tells a first save that was killed from a manifest that was lost.
-        self._proven = False  # A save has been read back.
+        # While this file exists, a missing manifest means a killed first save.
+        self._first_save = self._drafts / "first"
+        self._proven = False  # Only the first save is read back.
         self._entries: dict[str, Any] = {}  # The manifest as it was last read or written.
         self._lock = filelock.FileLock(path / ".lock", thread_local=False)
 
     def claim(self) -> None:
-        """Make the folder, and keep other runs out: each would delete the other's files."""
+        """Creates the folder and locks it, since two runs would delete each other's files."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with suppress(NotImplementedError):  # Some network file systems have no locks.
@@ -65,7 +66,7 @@ class CheckpointFolder:
         self._need_manifest()
 
     def _need_manifest(self) -> None:
-        """A save would delete the tensors that no manifest names."""
+        """Refuses a folder that has tensors and no manifest, since a save would delete them."""
         if self.has_checkpoint() or self._first_save.exists():
             return
         if found := sorted(file.name for file in self.path.glob("*") if _TENSOR_FILE.fullmatch(file.name)):
@@ -81,15 +82,15 @@ class CheckpointFolder:
         return self._manifest.exists()
 
     def awaits_job(self) -> dict[str, Any] | None:
-        """The detached job that may have a later checkpoint for this folder."""
+        """The detached job that may have a later checkpoint for this folder, if there is one."""
         return files.read_document(self._job, _JOB, 1)["job"] if self._job.exists() else None
 
     def await_job(self, job: dict[str, Any] | None) -> None:
-        """The job's own copy awaits none, and replaces this note when it is fetched."""
+        """The job's own copy of the folder has None here, which clears the entry when that copy is fetched."""
         files.write_document(self._job, _JOB, 1, {"job": job})
 
     def write(self, state: dict[str, Any]) -> None:
-        """Weights get files of their own, under the model's keys. Only the parts that have changed are written."""
+        """Saves `state`, skipping parts that have not changed. Weights get files of their own, under the model's keys."""
         rest, stamp = dict(state), uuid.uuid4().hex[:12]
         model, frozen, history = rest.pop("model"), set(rest.pop("frozen")), rest["history"]
         spans = _spans(history.step)
@@ -104,7 +105,7 @@ class CheckpointFolder:
         digests |= {part: f"steps {start + 1} to {stop}" for part, (start, stop) in spans.items()}
         manifest: dict[str, Any] = {"step": state["step"], "result": rest.pop("result")}
         try:
-            self._drafts.mkdir(exist_ok=True)  # So that what a kill leaves can be told from the user's files.
+            self._drafts.mkdir(exist_ok=True)  # Keeps the leftovers of a killed save apart from the user's files.
             if not self.has_checkpoint():
                 self._first_save.touch()
             for part in (*parts, *spans):
@@ -119,7 +120,7 @@ class CheckpointFolder:
             files.write_document(self._manifest, KIND, VERSION, manifest)
             self._entries, self._proven = manifest, True
         except (OSError, SafetensorError) as error:
-            kept = "The earlier checkpoint is whole, and the" if self.has_checkpoint() else "The"
+            kept = "The earlier checkpoint is intact, and the" if self.has_checkpoint() else "The"
             raise WriteFailed(
                 f"Step {state['step']} could not be saved to {self.path} ({error}). {kept} model and optimizer "
                 "hold this step. Make room, or save elsewhere."
@@ -128,14 +129,14 @@ class CheckpointFolder:
             self._sweep()
 
     def keep_copy(self) -> str:
-        """Puts the present checkpoint in a folder of its own inside this one, and returns that place."""
+        """Copies the present checkpoint into a subfolder, and returns that subfolder's place."""
         with self._opened() as manifest:
             names = (f"step-{manifest['step']}" + f"-{number}" * (number > 1) for number in itertools.count(1))
         copy = self.path / next(name for name in names if not (self.path / name).exists())
         copy.mkdir()
         for name in (*self.files(result_only=False), MANIFEST):
             try:
-                os.link(self.path / name, copy / name)  # No save writes into a file that exists.
+                os.link(self.path / name, copy / name)  # A link is safe, since no save writes into an existing file.
             except OSError:  # Not every file system has links.
                 shutil.copyfile(self.path / name, copy / name)
         return f"{self.place}/{copy.name}"
@@ -150,7 +151,7 @@ class CheckpointFolder:
                 state, pieces = migration.from_version_1(state), []
             else:
                 pieces = [self._part(manifest[part]) for part in _spans(manifest["step"])]
-            return state | {"history": History.of([*pieces, state["history"]])}
+            return state | {"history": History.from_pieces([*pieces, state["history"]])}
 
     def result(self) -> dict[str, Any]:
         """The weights that the run would leave in the model if it ended at this checkpoint."""
@@ -158,11 +159,11 @@ class CheckpointFolder:
             self._need_manifest()
             raise Missing(f"There is no checkpoint in {self.title}. Give the folder that was passed as `save`.")
         with self._opened() as manifest:
-            # A weight that was frozen after the best step is in two parts, and the later one here wins.
+            # A weight that was frozen after the best step is in both parts. Its best value wins.
             return self._part(manifest.get("frozen")) | apart(self._part(manifest[manifest["result"]]))[0]
 
     def files(self, result_only: bool) -> list[str]:
-        """Those that `read` needs beside the manifest, or those that `result` does."""
+        """The names of the tensor files that `read` needs, or with `result_only` those that `result` needs."""
         with self._opened() as manifest:
             parts = ("frozen", manifest["result"]) if result_only else manifest
             return [_file_of(manifest[part]) for part in parts if isinstance(manifest.get(part), dict)]
@@ -179,7 +180,7 @@ class CheckpointFolder:
             ) from None
 
     def _write_tensors(self, tensors: dict[str, torch.Tensor], file: Path) -> None:
-        """safetensors writes through a file of a random name that only its owner can read."""
+        """Restores the usual permissions, since safetensors makes a file that only its owner can read."""
         draft = self._drafts / file.name
         draft.touch()
         mode = draft.stat().st_mode
@@ -197,7 +198,7 @@ class CheckpointFolder:
             return {}
         if self._checksum(entry) != entry["checksum"]:
             raise ValueError(f"{entry['file']} or its entry has changed since it was saved")
-        # The copies let go of the file, which the next save deletes.
+        # Clone the tensors so that they don't map the file, which the next save deletes.
         tensors = {name: tensor.clone() for name, tensor in load_file(self.path / entry["file"]).items()}
         return dict(decode(entry["content"], tensors))
 
@@ -209,7 +210,7 @@ class CheckpointFolder:
         return checksum
 
     def _sweep(self) -> None:
-        """Delete our tensor files that the manifest doesn't name: older ones, and those of a failed save."""
+        """Deletes the tensor files that the manifest doesn't name: older ones, and those of a failed save."""
         with suppress(OSError):
             named = self._manifest.read_text("utf-8") if self.has_checkpoint() else ""
             for file in self.path.iterdir():

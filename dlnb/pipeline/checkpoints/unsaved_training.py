@@ -1,7 +1,7 @@
 """Keeps a resume from replacing training that exists only in memory.
 
-A model that this process has never saved to a folder or loaded from it may be resumed from there, whatever it holds.
-So Run All works in a new kernel, also where an earlier cell trains the model a little.
+The check applies only to a model that this process has saved to the folder or loaded from it. Any other model may be
+resumed whatever it holds, so Run All works in a new kernel even if an earlier cell trains the model a little.
 """
 
 import os
@@ -14,12 +14,12 @@ from dlnb.core.errors import BadValue
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.digests import digest_of
 
-# For each model and each checkpoint's place, the digests of the weights that the model had when it was in step with it.
+# For each model and each checkpoint's place: the digests of the model's weights whenever it was saved or loaded.
 _IN_STEP: weakref.WeakKeyDictionary[nn.Module, dict[str, set[str]]] = weakref.WeakKeyDictionary()
 
 
 def note(model: nn.Module, place: str | Path) -> None:
-    """The checkpoint at `place`, a folder or an address in S3, has all that is worth keeping of the model as it is."""
+    """Records that the checkpoint at `place`, a folder or an S3 address, covers the model's present weights."""
     _IN_STEP.setdefault(model, {}).setdefault(_key(place), set()).add(_digest(model))
 
 
@@ -33,9 +33,7 @@ def check(model: nn.Module, place: str | Path) -> list[str]:
     if _key(place) in holders:
         return []
     if holders:
-        return [
-            f"The model had later training, which this resume has replaced. That training is saved in {holders[0]}."
-        ]
+        return [f"This resume has replaced the model's later training, which is saved in {holders[0]}."]
     raise BadValue(
         f"The model's weights have changed since the checkpoint in {place}, and `resume` would replace them with the "
         "older ones. To train on from the present weights, choose another `save`. To give them up, first call "

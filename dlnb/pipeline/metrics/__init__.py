@@ -1,1 +1,1 @@
-"""What validation measures, and which validation was the best."""
+"""Computes the metrics of a validation, and keeps track of the best one."""

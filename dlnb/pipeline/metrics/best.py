@@ -1,4 +1,4 @@
-"""The best validation so far, its weights, and how long it has stood."""
+"""Tracks the best validation so far, for `best` and `patience`."""
 
 import math
 from collections.abc import Collection
@@ -28,7 +28,7 @@ class BestMetric:
         return f"{self.mode}:{self.name}"
 
     def among(self, names: Collection[str]) -> str:
-        """The measure's name in a validation's results, where it may have val_ before it or not."""
+        """Finds this metric among a validation's `names`, with or without the prefix val_."""
         for name in (self.name, f"val_{self.name}", self.name.removeprefix("val_")):
             if name in names:
                 return name
@@ -40,8 +40,8 @@ class Best:
     goal: BestMetric
     step: int = 0
     value: float = math.nan
-    stale: int = 0  # Validations since.
-    weights: dict[str, Any] = field(default_factory=dict)  # All but frozen ones that never change.
+    stale: int = 0  # How many validations have followed the best one.
+    weights: dict[str, Any] = field(default_factory=dict)  # Frozen weights that never change are left out.
     confusion: Confusion | None = None
 
     @property
@@ -54,7 +54,7 @@ class Best:
         return better or (not self.step and not math.isnan(value))
 
     def judge(self, step: int, metrics: dict[str, float]) -> bool:
-        """True if the weights of `step` are now to be kept."""
+        """Records the validation of `step`, and returns whether it is the new best."""
         self.stale += 1
         if self.beaten_by(metrics):
             self.step, self.value, self.stale = step, metrics[self.goal.among(metrics)], 0

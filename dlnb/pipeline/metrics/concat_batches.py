@@ -16,7 +16,7 @@ class Part(NamedTuple):
     output: Any
     target: Any
     rows: int
-    items: float  # That the loss averages.
+    items: float  # How many items the loss averages over.
     padding: int = IGNORED  # The label that the loss skips.
 
     @property
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 def joined(parts: Sequence[Part]) -> Part:
-    """Raises ValueError if their shapes differ in more than the rows."""
+    """Raises ValueError if the batches' shapes differ in anything but the number of rows."""
     if len(parts) == 1:
         return parts[0]
     output, target = _join([part.output for part in parts], parts), _join([part.target for part in parts], parts)
@@ -36,7 +36,7 @@ def joined(parts: Sequence[Part]) -> Part:
 
 
 def padded(parts: Sequence[Part]) -> list[Part]:
-    """All as long as the longest. Whole numbers are padded with the label that the loss skips, and others with 0."""
+    """Pads integer tensors with the label that the loss skips, and other tensors with 0."""
     return _resized(parts, max)
 
 
@@ -63,14 +63,14 @@ def _join(values: list[Any], parts: Sequence[Part]) -> Any:
 
 
 def _has_an_item_a_row(values: list[Any], parts: Sequence[Part]) -> bool:
-    """As lists of texts or of boxes do. A model's several outputs each have all the rows."""
+    """True for lists of strings or of boxes. False for a model's several outputs, which each hold all the rows."""
     pairs = [(value, part.rows) for value, part in zip(values, parts, strict=True)]
     has_rows = (any(tensor.shape[:1] == (rows,) for tensor in tensors(value)) for value, rows in pairs)
     return all(len(value) == rows for value, rows in pairs) and not all(has_rows)
 
 
 def _join_tensors(values: list[Tensor], parts: Sequence[Part]) -> Tensor:
-    if not values[0].dim():  # The model's own loss, or a term of it.
+    if not values[0].dim():  # A scalar is the model's own loss, or a term of that loss.
         weights = torch.tensor([part.items for part in parts], dtype=torch.float64, device=values[0].device)
         terms = torch.where(weights > 0, torch.stack(values) * weights, 0)
         return (terms.sum() / weights.sum()).to(values[0].dtype)
@@ -81,7 +81,7 @@ def _join_tensors(values: list[Tensor], parts: Sequence[Part]) -> Tensor:
 
 
 def _axis_of_rows(values: list[Tensor], parts: Sequence[Part]) -> int:
-    """1 for a sequence that has its time first."""
+    """The axis is 0, or 1 for a sequence whose first axis is time."""
 
     def holds_rows(axis: int) -> bool:
         return all(value.shape[axis] == part.rows for value, part in zip(values, parts, strict=True))

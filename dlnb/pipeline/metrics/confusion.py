@@ -1,4 +1,4 @@
-"""A classifier's confusion matrix over one validation, and the part of it that is shown."""
+"""Counts a classifier's confusion matrix over one validation, and chooses the classes to show."""
 
 import numpy as np
 import torch
@@ -8,9 +8,9 @@ from dlnb.core.errors import Refusal
 from dlnb.core.events import Confusion
 from dlnb.kernels.api import confusion_matrix
 
-_MOST = 1000  # Classes. A vocabulary's matrix would take gigabytes.
-_WHOLE = 20
-_SHOWN = 12
+_MOST = 1000  # A vocabulary's matrix would take gigabytes.
+_WHOLE = 20  # A matrix of up to this many classes is shown whole.
+_SHOWN = 12  # How many classes of a larger matrix are shown.
 
 
 class Matrix:
@@ -38,7 +38,7 @@ class Matrix:
 
 
 def _most_confused(counts: np.ndarray[tuple[int, ...], np.dtype[np.int64]]) -> list[int]:
-    """The classes of the pairs that are mixed up most, and then the commonest."""
+    """Picks the classes that are most often mistaken for each other, and fills up with the commonest classes."""
     mixed = np.triu(counts + counts.T, 1)
     rows, columns = np.nonzero(mixed)
     worst = np.argsort(-mixed[rows, columns], kind="stable")[: _SHOWN**2]

@@ -1,4 +1,4 @@
-"""Validation's loss, accuracy and confusion matrix, added up over batches."""
+"""Accumulates a validation's loss, accuracy and confusion matrix over its batches."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _OVER_CLASSES = {"cross_entropy", "nll_loss", "log_softmax", "softmax"}
 
 
 class Score:
-    """A loss that splits is that of all rows as one batch. Any other is the batches' mean, by rows."""
+    """A loss that splits into chunks gets its exact value on all rows. Any other loss is averaged by rows."""
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
@@ -42,7 +42,7 @@ class Score:
                 self._add_classes(output, target, getattr(loss, "ignore_index", spotter.ignored))
             elif isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss) and output.shape == target.shape:
                 predicted = output > (0.5 if isinstance(loss, nn.BCELoss) else 0)
-                # With several outputs for a row, there is no one class to confuse with another.
+                # A multi-label output has no confusion matrix, since a row has no single class.
                 self._add_hits(target > 0.5, predicted, 2 if output.shape[1:2] in ((), (1,)) else 0)
 
     def result(self) -> dict[str, float]:
@@ -71,15 +71,15 @@ class Score:
 
 
 class _ClassSpotter(TorchFunctionMode):
-    """Tells a classifier by its loss taking a softmax over the outputs. Embeddings have labels too."""
+    """Recognises a classifier by a softmax over its outputs. Labels alone would not do: embeddings have them too."""
 
     def __init__(self, output: Any) -> None:
         super().__init__()
         self._output = output
         self._normalised: Any = None
         self.seen, self.ignored = False, IGNORED
-        self.padding = IGNORED  # What any cross-entropy in the loss skips, also one of reshaped outputs.
-        self.target: Any = None  # As the loss passes it on, which may be renumbered.
+        self.padding = IGNORED  # The label that any cross-entropy in the loss skips, even on reshaped outputs.
+        self.target: Any = None  # The labels that the loss gave to torch. It may have renumbered them.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
@@ -88,7 +88,7 @@ class _ClassSpotter(TorchFunctionMode):
             self.seen, self.ignored = True, (kwargs or {}).get("ignore_index", self.ignored)
             if name == "log_softmax":
                 self._normalised = result
-            # A float target may be a teacher's guess.
+            # A float target may be a teacher's prediction, and not a label.
             elif self.target is None and len(args) > 1 and getattr(args[1], "dtype", None) is torch.int64:
                 self.target = args[1]
         if func is torch.Tensor.float and args[0] is self._output:

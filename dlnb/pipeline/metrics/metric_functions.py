@@ -26,25 +26,25 @@ _MOST_KEPT = 4 * 10**9  # Bytes.
 
 
 def room() -> int:
-    """Bytes of outputs to keep. Joining copies them, and the metric needs memory of its own."""
+    """How many bytes of outputs to keep. Joining copies them, and the metric needs memory of its own."""
     return min(_MOST_KEPT, memory.free_memory() // 4)
 
 
 class WholeSet:
-    """Lives for one validation."""
+    """Collects the outputs of one validation, and calls the metric functions on them."""
 
     def __init__(self, metrics: dict[str, Metric], device: torch.device) -> None:
         self._metrics, self._device, self._room = metrics, device, room()
         self._kept: list[Part] = []
         self._size = 0
-        self._means: dict[str, _Mean] = {}  # Once the outputs have proved too large.
+        self._means: dict[str, _Mean] = {}  # Empty until the outputs prove too large to keep.
 
     def add(self, part: Part) -> None:
         if len(self._kept) > 1 and self._size + _size(part) > self._room:
             if not self._means:
                 why = f"they take more than the {format_size(self._room)} that can be kept"
                 self._means = {name: _Mean(name, metric, why) for name, metric in self._metrics.items()}
-                self._room //= 8  # Later groups only confirm what the first one has shown.
+                self._room //= 8  # Later groups of batches can be smaller: they only confirm the first group's result.
             self._average()
         # A copy, since a loader may fill the same tensors again.
         self._kept.append(part.with_pair(map_tensors(lambda tensor: tensor.to(CPU, copy=True), part.pair)))
@@ -61,11 +61,11 @@ class WholeSet:
         parts = self._on_device()
         for mean in self._means.values():
             mean.add(parts)
-        # Groups overlap by a batch, or two that each have one class would both look like a mean.
+        # Groups overlap by a batch. Otherwise any metric would look like a mean on groups that each hold one class.
         self._kept, self._size = self._kept[-1:], _size(self._kept[-1])
 
     def _on_device(self) -> list[Part]:
-        """Where the model left them, if there is room, since the metric may use tensors of its own there."""
+        """Moves the outputs back to the model's device if they fit, since the metric may keep tensors there."""
         fits = self._device.type != "cuda" or 4 * self._size < memory.free_on(self._device)
         device = self._device if fits else CPU
         return [part.with_pair(map_tensors(lambda tensor: tensor.to(device), part.pair)) for part in self._kept]
@@ -81,16 +81,16 @@ def _on_all(name: str, metric: Metric, parts: list[Part]) -> Any:
 
 
 class _Mean:
-    """The average of a metric over the batches, for as long as that is shown to be its value on all of them."""
+    """Averages a metric over batches, and checks on each group of them that joining gives the same value."""
 
     def __init__(self, name: str, metric: Metric, why: str) -> None:
         self._name, self._metric, self._why = name, metric, why
-        self._over = list(_COUNTS)  # What it may be a mean over, the likeliest first.
+        self._over = list(_COUNTS)  # The ways to weight a batch that still agree, the likeliest first.
         self._sums, self._counts = dict.fromkeys(_COUNTS, 0.0), dict.fromkeys(_COUNTS, 0.0)
         self._started = False
 
     def add(self, parts: list[Part]) -> None:
-        """The first part of a later group was the last one of the group before it."""
+        """Groups overlap, so the first batch of each later group has been counted already."""
         values = [self._number(part) for part in parts]
         self._confirm(parts, values)
         for part, value in list(zip(parts, values, strict=True))[self._started :]:
@@ -173,7 +173,7 @@ def _joined_as_they_are(parts: list[Part]) -> Part | None:
 
 
 def _joined_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
-    """Only if padding changes the metric's value on no batch."""
+    """Returns None unless padding leaves the metric's value the same on every batch."""
     try:
         longer, compared = concat_batches.padded(parts), False
         for part, long in zip(parts, longer, strict=True):
@@ -181,12 +181,12 @@ def _joined_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
                 continue
             try:
                 plain = _value(metric, part)
-            except ValueError:  # As AUC raises for a batch that has one class.
+            except ValueError:  # AUC raises this for a batch that has only one class.
                 continue
             torch.testing.assert_close(_value(metric, long), plain, rtol=1e-5, atol=1e-8, equal_nan=True)
             compared = True
         return concat_batches.joined(longer) if compared else None
-    except (AssertionError, ValueError, RuntimeError, IndexError, KeyError):  # It may refuse the padding's label.
+    except (AssertionError, ValueError, RuntimeError, IndexError, KeyError):  # The metric may refuse the padding.
         return None
 
 

@@ -1,4 +1,4 @@
-"""The user's own measures of a validation."""
+"""Checks the `metrics` argument, and computes those metrics over one validation."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,7 +13,7 @@ from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.metrics.concat_batches import Part
 from dlnb.pipeline.metrics.metric_functions import WholeSet
 
-_TAKEN = ("step", "epoch", "loss", "lr")  # By a step's own record.
+_TAKEN = ("step", "epoch", "loss", "lr")  # A step's record in `run.history` uses these names.
 
 
 def resolve(metrics: Any) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def resolve(metrics: Any) -> dict[str, Any]:
 
 
 def numbers(results: Any, source: str) -> dict[str, float]:
-    """Flat floats by name. A number for each class becomes name_0, name_1 and so on."""
+    """Flattens `results` to floats by name. A number for each class becomes name_0, name_1 and so on."""
     if not isinstance(results, Mapping):
         raise BadType(f"{source} must return a dict of numbers; it returned a {type(results).__name__}.")
     found: dict[str, float] = {}
@@ -50,7 +50,7 @@ def numbers(results: Any, source: str) -> dict[str, float]:
 
 
 class MetricAccumulator:
-    """Lives for one validation."""
+    """Feeds the batches of one validation to torchmetrics objects and to plain functions."""
 
     def __init__(self, metrics: dict[str, Any], device: torch.device) -> None:
         self._names = list(metrics)

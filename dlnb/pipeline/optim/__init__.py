@@ -1,1 +1,1 @@
-"""From gradients to new weights."""
+"""Holds the model and its optimizer, and turns gradients into new weights."""

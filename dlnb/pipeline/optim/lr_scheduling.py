@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.metrics.best import BestMetric
 
-# timm's schedulers leave the counting to their caller, and a later call with the same one must count on.
+# timm's schedulers don't count steps. The counts are kept here, so that a later `fit` continues them.
 _COUNTS: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
 
 
@@ -41,7 +41,7 @@ class LrScheduling:
         """`moment` is "step", "epoch" or "val". `metrics` are those of a validation at this step."""
         scheduler = self.scheduler
         if _is_timms(scheduler):
-            # It is told of both steps and epochs, and knows which of them it follows.
+            # A timm scheduler is told of both steps and epochs, and knows which of them it follows.
             counts = _COUNTS.setdefault(scheduler, Counter())
             counts[moment] += 1
             if moment == "step":
@@ -59,7 +59,7 @@ class LrScheduling:
         name = goal.among(metrics) if goal and goal.mode == plateau.mode else name
         if name not in metrics:
             kind = type(self.scheduler).__name__
-            raise BadValue(f"{kind} follows {name}, and there is none. Name a measure in `best`.")
+            raise BadValue(f"{kind} follows {name}, and there is none. Name a metric in `best`.")
         return metrics[name]
 
 

@@ -1,6 +1,7 @@
-"""What an optimizer will store and how long it will take, from steps on stand-ins. The real one never moves."""
+"""Measures an optimizer's memory and time by stepping a copy on dummy weights. The user's optimizer never steps."""
 
 import copy
+import dataclasses
 import inspect
 import time
 from collections import defaultdict
@@ -23,7 +24,7 @@ _MOST_ITEMS = 2**22
 
 class Update(NamedTuple):
     seconds: float
-    state: float  # Bytes for each byte of trained weights.
+    state: float  # Bytes of optimizer state for each byte of trained weights.
 
 
 def is_torchs(optimizer: Optimizer) -> bool:
@@ -31,7 +32,7 @@ def is_torchs(optimizer: Optimizer) -> bool:
 
 
 def stored(train_state: TrainState) -> dict[str, Any]:
-    """The state that a copy of the optimizer has after a step on tiny weights, or nothing if it can't take one."""
+    """The state of a copy of the optimizer after one step on tiny weights. Empty if that step fails."""
     tiny = {
         name: _stand_in(weight, [min(size, 2) for size in weight.shape]) for name, weight in train_state.weights.items()
     }
@@ -39,14 +40,14 @@ def stored(train_state: TrainState) -> dict[str, Any]:
         optimizer = twin(train_state, tiny)
         with generators.using(generators.capture()):
             optimizer.step()
-        return {
-            "optimizer": TrainState(train_state.model, train_state.loss, optimizer, dict(tiny)).state()["optimizer"]
-        }
+        stepped = dataclasses.replace(train_state, optimizer=optimizer, weights=dict(tiny))
+        return {"optimizer": stepped.state()["optimizer"]}
     except Exception:
         return {}
 
 
 def twin(train_state: TrainState, stand_ins: dict[str, nn.Parameter]) -> Optimizer:
+    """A copy of the optimizer that has no state yet, and has `dummies` in place of the weights."""
     # The user's hooks, and the `step` that a scheduler sets, would act on the real optimizer.
     own = {key: item for key, item in vars(train_state.optimizer).items() if key != "step"}
     own |= {key: {} for key in own if key.endswith("_hooks")}
@@ -57,7 +58,7 @@ def twin(train_state: TrainState, stand_ins: dict[str, nn.Parameter]) -> Optimiz
 
 
 def update(optimizer: Optimizer, device: torch.device) -> Update:
-    """Timed on a sample of the weights' shapes. An optimizer from outside torch is taken for AdamW."""
+    """Times a step on a sample of the weights' shapes. AdamW stands in for an optimizer from outside torch."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(map(torch.numel, weights))
     sample = weights[:: max(1, min(len(weights) // 8, total // _MOST_ITEMS))]
@@ -65,9 +66,8 @@ def update(optimizer: Optimizer, device: torch.device) -> Update:
     stand_ins = [_stand_in(weight, shape, device) for weight, shape in zip(sample, shapes, strict=True)]
     try:
         kind: Any = type(optimizer) if is_torchs(optimizer) else None
-        settings = {
-            key: value for key, value in optimizer.defaults.items() if key in inspect.signature(kind).parameters
-        }
+        accepted = inspect.signature(kind).parameters
+        settings = {key: value for key, value in optimizer.defaults.items() if key in accepted}
         return _timed(kind(stand_ins, **settings), stand_ins, total)
     except Exception:
         return _timed(torch.optim.AdamW(stand_ins), stand_ins, total)
@@ -82,9 +82,8 @@ def _timed(optimizer: Optimizer, weights: Sequence[Tensor], total: int) -> Updat
         synchronize([weights[0].device])
         times.append(time.perf_counter() - start)
     state = autograd_graphs.size(tensor for tensor in tensors(list(optimizer.state.values())) if tensor.dim())
-    return Update(
-        sorted(times)[1] * total / max(1, sum(map(torch.numel, weights))), state / max(1, autograd_graphs.size(weights))
-    )
+    seconds = sorted(times)[1] * total / max(1, sum(map(torch.numel, weights)))
+    return Update(seconds, state / max(1, autograd_graphs.size(weights)))
 
 
 def _stand_in(weight: Tensor, shape: list[int], device: torch.device | None = None) -> nn.Parameter:

@@ -1,4 +1,4 @@
-"""The user's objects that training changes, checked against each other, and their state by name."""
+"""Holds the model, the loss and the optimizer, and saves and loads their state by parameter name."""
 
 import inspect
 from collections import OrderedDict
@@ -17,7 +17,7 @@ from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model import quantized
 
-LOSS = "<loss>"  # Begins the names of the loss's own weights.
+LOSS = "<loss>"  # The prefix of the names of the loss's own weights.
 _OPTIMIZERS = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
@@ -30,7 +30,7 @@ class TrainState:
     model: nn.Module
     loss: builtin_losses.Loss
     optimizer: Optimizer
-    weights: dict[str, Tensor]  # The model's and the loss's, each once.
+    weights: dict[str, Tensor]  # The model's and the loss's. A tied weight appears once.
 
     @classmethod
     def of(cls, model: Any, loss: Any, optimizer: Any, lr: float | None) -> "TrainState":
@@ -80,11 +80,9 @@ class TrainState:
         }
 
     def check(self, saved: dict[str, Any]) -> None:
-        """Refuse the state of another model or optimizer."""
-        same_model(saved["model"], self.model, "Build the same model, or choose another folder for `save`.")
-        _same_keys(
-            "loss", saved["loss"], self._loss_state(), "Build the same loss, or choose another folder for `save`."
-        )
+        """Refuses a checkpoint of another model, loss or optimizer."""
+        same_model(saved["model"], self.model, ", or choose another folder for `save`")
+        _same_keys("loss", saved["loss"], self._loss_state(), ", or choose another folder for `save`")
         if saved["optimizer_class"] != type(self.optimizer).__name__:
             raise BadValue(
                 f"The checkpoint's optimizer is {saved['optimizer_class']}, and this run's is "
@@ -92,7 +90,7 @@ class TrainState:
             )
         saved_groups = [group["params"] for group in saved["optimizer"]["param_groups"]]
         for number, (theirs, ours) in enumerate(zip_longest(saved_groups, self.groups(), fillvalue=list[str]()), 1):
-            # A callback of the saved run may have frozen a layer, or thawed one and added it to the optimizer.
+            # A callback of the saved run may have frozen a layer, or unfrozen one and added it to the optimizer.
             if odd := sorted((set(theirs) ^ set(ours)) - set(saved["layers"]["changed_weights"])):
                 raise BadValue(
                     f"The checkpoint's optimizer and this one differ in whether group {number} has {odd[0]}. "
@@ -106,9 +104,9 @@ class TrainState:
         del groups[len(theirs) :]
         for group, ours, names in zip(groups, self.groups(), theirs, strict=False):
             if set(ours) != set(names):
-                group.update(
-                    {"params": [self.weights[name] for name in names]} | ({"param_names": names} if named else {})
-                )
+                group["params"] = [self.weights[name] for name in names]
+                if named:
+                    group["param_names"] = names
         for names in theirs[len(groups) :]:
             weights = [(name, self.weights[name]) if named else self.weights[name] for name in names]
             self.optimizer.add_param_group({"params": weights})
@@ -129,7 +127,7 @@ class TrainState:
             for theirs, ours in zip(state["param_groups"], own["param_groups"], strict=True)
         ]
         self.optimizer.load_state_dict(state)
-        # That cast the state to its weight's type, which would round the float32 state of a bfloat16 weight.
+        # load_state_dict casts state to its weight's dtype, which would round a bfloat16 weight's float32 state.
         for name, entry in saved["optimizer"]["state"].items():
             weight = self.weights[name]
             if getattr(saved["model"].get(name), "dtype", None) == weight.dtype:
@@ -139,21 +137,21 @@ class TrainState:
                         loaded[key] = value.to(loaded[key].device)
 
     def snapshot(self, without: Iterable[str]) -> dict[str, Any]:
-        """A copy of the state of the model and of the loss, but for frozen weights and the names `without`."""
+        """Copies the state of the model and the loss to the CPU, except frozen weights and the names in `without`."""
         state = self._live_state()
         left_out = {*without, *self._frozen(state), *(name for name in state if _is_frozen(state[name]))}
         return on_cpu({name: value for name, value in state.items() if name not in left_out})
 
     def frozen_weights(self) -> dict[str, Tensor]:
-        """By their names in a snapshot. Without quantized ones, which mean nothing apart from their scales."""
+        """Keyed as in a snapshot. Quantized weights are left out, since they mean nothing without their scales."""
         state = self._live_state()
         return {name: value for name, value in state.items() if _is_frozen(value) and type(value) is nn.Parameter}
 
     def put_back(self, snapshot: dict[str, Any], model: nn.Module | None = None) -> None:
-        """Another `model` gets the frozen weights too, and the loss then stays as it is."""
+        """Loads a snapshot. If `model` is another model, it gets the frozen weights too, and the loss is left alone."""
         of_model, of_loss = apart(snapshot)
         weights, model = self.model.state_dict() | of_model, self.model if model is None else model
-        same_model(weights, model, "Build the same model.")
+        same_model(weights, model)
         load_weights(model, weights)
         if of_loss and isinstance(self.loss, nn.Module) and model is self.model:
             load_weights(self.loss, self.loss.state_dict() | of_loss)
@@ -189,7 +187,7 @@ def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def apart(snapshot: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's part of a snapshot, and the loss's."""
+    """Splits a snapshot into the model's part and the loss's part."""
     prefix = f"{LOSS}."
     of_loss = {name.removeprefix(prefix): value for name, value in snapshot.items() if name.startswith(prefix)}
     return {name: value for name, value in snapshot.items() if not name.startswith(prefix)}, of_loss
@@ -203,13 +201,13 @@ def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
     quantized.load_scales(model, saved, own)
 
 
-def same_model(saved: dict[str, Any], model: nn.Module, fix: str) -> None:
+def same_model(saved: dict[str, Any], model: nn.Module, other_fix: str = "") -> None:
     """Refuses the weights of another model."""
 
-    def comparable(state: dict[str, Any]) -> dict[str, Any]:  # A 4-bit layer's settings are a text of any length.
+    def comparable(state: dict[str, Any]) -> dict[str, Any]:  # A 4-bit layer's settings are a string of any length.
         return dict.fromkeys(state) | quantized.without_scales(model, state)
 
-    _same_keys("model", comparable(saved), comparable(model.state_dict()), fix)
+    _same_keys("model", comparable(saved), comparable(model.state_dict()), other_fix)
 
 
 def _is_frozen(value: Any) -> bool:
@@ -235,11 +233,11 @@ def _optimizer(given: Any, lr: float | None, names: dict[Tensor, str]) -> Optimi
         raise BadValue("`optimizer` has only frozen parameters. Make it again from model.parameters().")
     closure = inspect.signature(type(given).step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
-        raise BadValue(f"{type(given).__name__} needs a closure, and a step here is one pass. Use another `optimizer`.")
+        raise BadValue(f"{type(given).__name__} needs a closure, which dlnb doesn't support. Use another `optimizer`.")
     return given
 
 
-def _same_keys(what: str, theirs: dict[str, Any], ours: dict[str, Any], fix: str) -> None:
+def _same_keys(what: str, theirs: dict[str, Any], ours: dict[str, Any], other_fix: str) -> None:
     def describe(state: dict[str, Any], key: str) -> str:
         if key not in state:
             return "is missing"
@@ -249,5 +247,5 @@ def _same_keys(what: str, theirs: dict[str, Any], ours: dict[str, Any], fix: str
         if describe(theirs, key) != describe(ours, key):
             raise BadValue(
                 f"The checkpoint is of another {what}: {key} {describe(theirs, key)} there, and "
-                f"{describe(ours, key)} here. {fix}"
+                f"{describe(ours, key)} here. Build the same {what}{other_fix}."
             )

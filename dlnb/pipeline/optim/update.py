@@ -1,4 +1,4 @@
-"""From gradients to new weights: loss scaling, the check for finite numbers, clipping and the optimizer."""
+"""Updates the weights: unscales the gradients, checks that they are finite, clips them, and steps the optimizer."""
 
 import math
 from collections import defaultdict
@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 from dlnb.core.errors import NotFinite
 from dlnb.pipeline.common.torch_internals import FOREACH, mark_stepped
 
-# An overflow that a scale this small doesn't cure is not the scale's fault.
+# If gradients still overflow at this loss scale, the scale is not the cause.
 _SMALLEST_SCALE = 2.0**-8
 
 
 @dataclass
 class LossScale:
-    """The rule of torch's GradScaler, whose own check can't tell a passing overflow from a lasting one."""
+    """Follows the rule of torch's GradScaler, which itself can't tell a passing overflow from a lasting one."""
 
     value: float = 2.0**16
     good_steps: int = 0
@@ -35,7 +35,7 @@ class LossScale:
 
 class GradientNorm(NamedTuple):
     norm: float
-    broken: str | None  # A weight whose gradient is not finite.
+    broken: str | None  # The name of a weight whose gradient is not finite, if there is one.
 
 
 def gradients_of(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Tensor]:
@@ -45,7 +45,11 @@ def gradients_of(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Te
 
 def multiply(gradients: Iterable[Tensor], factor: float) -> None:
     for group in _alike(gradients) if factor != 1 else ():
-        [each.mul_(factor) for each in group] if FOREACH.problem else FOREACH.multiply(group, factor)
+        if FOREACH.problem:
+            for gradient in group:
+                gradient.mul_(factor)
+        else:
+            FOREACH.multiply(group, factor)
 
 
 def measure(named: dict[str, Tensor]) -> GradientNorm:
@@ -56,7 +60,7 @@ def measure(named: dict[str, Tensor]) -> GradientNorm:
         return GradientNorm(norm, None)
     if broken := next((name for name, gradient in named.items() if not gradient.isfinite().all()), None):
         return GradientNorm(norm, broken)
-    # Only the squares overflowed.
+    # Every gradient is finite, so only their squares overflowed.
     return GradientNorm(math.hypot(*(float(gradient.double().norm()) for gradient in named.values())), None)
 
 
@@ -81,7 +85,7 @@ class Updater:
         return factor is not None
 
     def judge(self, size: GradientNorm, step: int) -> float | None:
-        """What clips gradients of this size, or None if the step is to be skipped."""
+        """The factor that clips gradients of this norm, or None if fp16 overflowed and the step is skipped."""
         if size.broken is None:
             # As clip_grad_norm_ does.
             return 1.0 if self.clip is None else min(1.0, self.clip / (size.norm + 1e-6))
@@ -101,7 +105,7 @@ def _values(weight: Tensor) -> Tensor:
     assert weight.grad is not None
     if weight.grad.is_sparse:
         weight.grad = weight.grad.coalesce()
-        return weight.grad._values()
+        return weight.grad.values()
     return weight.grad
 
 

@@ -1,1 +1,1 @@
-"""What a run carries from step to step, besides the weights and the optimizer."""
+"""Holds what a run carries from step to step, besides the weights and the optimizer."""

@@ -1,4 +1,4 @@
-"""The user's callbacks, and the state of those that have a state_dict."""
+"""Holds the user's callbacks, and saves the state of those that have a state_dict."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,15 +17,13 @@ Callback = Callable[[Any, dict[str, float]], Any]
 class Callbacks:
     def __init__(self, functions: Sequence[Callback], seed: int, train_state: TrainState) -> None:
         self.functions, self._train_state = functions, train_state
-        # Their own, so that adding a callback doesn't change the shuffling.
+        # Callbacks get their own RNG, so that adding a callback doesn't change the shuffling.
         self.draws = generators.Stream(generators.seeded(generators.derive_seed(seed, "callbacks")))
-        # The checkpoint has these already. As a callback's state, a frozen base model would be written at each save.
-        self._held = {
-            id(train_state.optimizer),
-            *(id(part) for module in train_state.modules for part in module.modules()),
-        }
+        # The checkpoint has these objects already. Saved as a callback, a frozen model would be rewritten each time.
+        layers = [layer for module in train_state.modules for layer in module.modules()]
+        self._held = set(map(id, [train_state.optimizer, *layers]))
         self._stateful = _by_name(functions, self._held)
-        self._absent: dict[str, Any] = {}  # Saved for a callback that this call lacks. Later saves keep it.
+        self._absent: dict[str, Any] = {}  # States of callbacks that only the saved run had. Later saves keep them.
 
     def state(self) -> dict[str, Any]:
         states = self._absent | {name: owner.state_dict() for name, owner in self._stateful.items()}
@@ -46,7 +44,7 @@ class Callbacks:
         ]
 
     def unsaved(self, scheduler: Any, data: Any) -> list[str]:
-        """A note for each object with a state, such as an EMA, that a plain function reaches through a variable."""
+        """Warns of each object with a state, such as an EMA, that a plain function uses and no checkpoint holds."""
         saved = self._held | set(map(id, [scheduler, *sources.parts(data).values(), *self._stateful.values()]))
         weights = set(self._train_state.weights.values())
         return [
@@ -59,7 +57,7 @@ class Callbacks:
 
 
 def _by_name(functions: Sequence[Callback], without: set[int]) -> dict[str, Any]:
-    """The objects with a state among the callbacks, or behind a method such as `ema.update`, by their class."""
+    """Finds the callbacks that have a state, also behind a method such as `ema.update`. Keyed by class name."""
     owners = {id(owner): owner for owner in (getattr(function, "__self__", function) for function in functions)}
     found, counts = {}, Counter[str]()
     for owner in owners.values():

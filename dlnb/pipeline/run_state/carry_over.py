@@ -1,7 +1,8 @@
-"""What a call inherits from the last one with the same optimizer, so that two calls equal one longer call."""
+"""Carries counters and RNG state from one `fit` to the next with that optimizer, so two calls equal one longer call."""
 
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -13,10 +14,10 @@ from dlnb.pipeline.rng import generators
 @dataclass
 class CarryOver:
     seed: int
-    shuffle: torch.Generator  # For the batches that we cut ourselves.
-    stream: generators.Stream | None  # For the user's loader, if a seed was given.
+    shuffle: torch.Generator  # Shuffles a Dataset or arrays, which dlnb batches itself.
+    stream: generators.Stream | None  # The RNG of the user's loader, if a seed was given.
     steps: int = 0
-    epochs: int = 0  # That were begun.
+    epochs: int = 0  # Counts an unfinished epoch too.
     chunks: int | None = None
     scale: LossScale = field(default_factory=LossScale)
 
@@ -30,6 +31,10 @@ def begin(seed: int | None) -> CarryOver:
     if seed is None:
         seed = generators.derive_seed(torch.get_rng_state().numpy().tobytes()) % 2**32
     return CarryOver(seed, torch.Generator().manual_seed(seed), stream)
+
+
+def resumed(saved: dict[str, Any]) -> CarryOver:
+    return replace(begin(saved["seed"]), steps=saved["earlier_steps"], epochs=saved["earlier_epochs"])
 
 
 def inherit(optimizer: Optimizer, seed: int | None) -> CarryOver:

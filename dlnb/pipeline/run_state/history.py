@@ -1,7 +1,8 @@
-"""A run's numbers, step by step."""
+"""Records a run's loss, learning rate and validations, step by step."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,33 +34,32 @@ class History:
         ]
 
     def figures(self, step: int) -> dict[str, float]:
-        """The loss of that step, and its validation's measures."""
+        """The loss of `step`, and the metrics of its validation."""
         return {"loss": self.losses[step - 1], **self.validations.get(step, {})}
 
     def restored(self) -> Restored:
         return Restored(list(self.losses), list(self.lrs), list(self.epochs), dict(self.validations))
 
     def become(self, other: "History") -> None:
-        """In place, since the run holds this one."""
+        """Works in place, since the `Run` refers to this object."""
         vars(self).update(vars(other))
 
     def piece(self, start: int, stop: int) -> dict[str, Any]:
         """The steps after `start` and up to `stop`, as a checkpoint stores them."""
-        measures = defaultdict(list)
+        metrics = defaultdict(list)
         for step in range(start + 1, stop + 1):
             for name, value in self.validations.get(step, {}).items():
-                measures[name].append((step, value))
+                metrics[name].append((step, value))
+        floats = partial(torch.tensor, dtype=torch.float64, device="cpu")
         return {
-            "losses": torch.tensor(self.losses[start:stop], dtype=torch.float64, device="cpu"),
-            "lrs": torch.tensor(self.lrs[start:stop], dtype=torch.float64, device="cpu"),
+            "losses": floats(self.losses[start:stop]),
+            "lrs": floats(self.lrs[start:stop]),
             "epochs": torch.tensor(self.epochs[start:stop], dtype=torch.int64, device="cpu"),
-            "measures": {
-                name: torch.tensor(rows, dtype=torch.float64, device="cpu") for name, rows in measures.items()
-            },
+            "measures": {name: floats(rows) for name, rows in metrics.items()},
         }
 
     @classmethod
-    def of(cls, pieces: list[dict[str, Any]]) -> "History":
+    def from_pieces(cls, pieces: list[dict[str, Any]]) -> "History":
         history = cls()
         for piece in pieces:
             history.losses += piece["losses"].tolist()

@@ -1,4 +1,4 @@
-"""What a run changes in a model outside its state_dict: counters and other attributes, and which weights are frozen.
+"""Saves what a run changes in a model outside its state_dict: attributes such as counters, and what is frozen.
 
 Only what differs from the run's start is saved. So a resume brings back what a layer or a callback has changed, and
 leaves alone what the user has set.
@@ -26,7 +26,7 @@ from dlnb.pipeline.optim.train_state import LOSS, TrainState
 from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 
 _CONTAINERS = (list, dict, set, deque)
-_MOST_ITEMS = 256  # Of a container that are compared. A vocabulary has many more.
+_MOST_ITEMS = 256  # Only this many items of a container are compared. A vocabulary has many more.
 
 
 class LayerState:
@@ -35,7 +35,7 @@ class LayerState:
         self._start = self._stamps()
         self._hooks = {module: _hooks(module) for root in train_state.modules for module in root.modules()}
         self._trained = self._how_trained()
-        self._restored: dict[str, set[str]] = {}  # What earlier parts of the run changed, by owner.
+        self._restored: dict[str, set[str]] = {}  # By owner, the attributes that had changed before a resume.
         self._restored_weights: set[str] = set()
 
     def state(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class LayerState:
             if _is_storable(entries):
                 found |= {path: {"class": type(owner).__name__, "values": entries}} if entries else {}
             elif counters := [name for name, value in changed.items() if type(value) in (int, float)]:
-                left_out[path] = counters[0]  # Without the attribute that can't be stored, the others may mislead.
+                left_out[path] = counters[0]  # Save none of them: a partial state may mislead.
         trained = self._how_trained()
         return {
             "attributes": found,
@@ -66,7 +66,7 @@ class LayerState:
         }
 
     def load(self, saved: dict[str, Any]) -> list[str]:
-        """Returns a warning for each thing that differs from the saved run after all."""
+        """Returns a warning for each thing that still differs from the saved run afterwards."""
         owners, frozen = dict(self._owners()), set(saved["frozen"])
         for path, layer in saved["attributes"].items():
             if type(owners.get(path)).__name__ == layer["class"]:
@@ -91,7 +91,7 @@ class LayerState:
         return warnings
 
     def before_loading(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """The state with which `load` undoes a load of `saved`."""
+        """Captures the present state, so that `load` can undo a load of `saved`."""
         owners, found = dict(self._owners()), {}
         for path, layer in saved["attributes"].items():
             values = dict(_values(owners[path])) if path in owners else {}
@@ -147,7 +147,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def _stamp(value: Any, weights: set[int], depth: int) -> Hashable:
-    """Changes when `value` does. None for what the next forward pass makes anew, and for the weights themselves."""
+    """A summary that changes when `value` does. None for weights, and for tensors that each forward pass remakes."""
     if isinstance(value, Tensor):
         plain = type(value) is Tensor and value.layout is torch.strided and not value.is_meta
         if not plain or value.requires_grad or _address(value) in weights:

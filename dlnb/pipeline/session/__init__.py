@@ -1,1 +1,1 @@
-"""One call of `fit` or `plan`. It checks the arguments, and connects the other packages."""
+"""Carries out one call of `fit` or `plan`: checks the arguments, and connects the other packages."""

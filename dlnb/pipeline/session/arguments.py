@@ -1,4 +1,4 @@
-"""One call's arguments, checked against each other."""
+"""Checks the arguments of `fit` or `plan` against each other, and groups them in a `Request`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Request:
     check: bool
     backend_options: BackendOptions
     folder: CheckpointFolder | None
-    bucket: str | None  # In place of a folder.
+    bucket: str | None  # An s3:// address, which a detached job may have in place of `folder`.
     resume: bool
     background: bool
 
@@ -54,7 +54,7 @@ class Request:
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "Request":
-        """From all the arguments of `fit`, by name."""
+        """`arguments` has every argument of `fit`, by name."""
         given = SimpleNamespace(**arguments)
         intervals = Intervals.of(given.epochs, given.steps, given.val_every, given.save_every, given.lr_every)
         if given.save is None and not intervals.save_every.epoch:
@@ -62,9 +62,8 @@ class Request:
         seed = whole_or_none("seed", given.seed, least=0)
         if seed is not None and seed >= 2**64:
             raise BadValue(f"`seed` must be below 2**64; got {seed}.")
-        train_state = TrainState.of(
-            given.model, given.loss, given.optimizer, options.positive("lr", given.lr, or_zero=True)
-        )
+        lr = options.positive("lr", given.lr, or_zero=True)
+        train_state = TrainState.of(given.model, given.loss, given.optimizer, lr)
         plan_options, val_options = PlanOptions.of(given), _val_options(given, intervals)
         bucket = options.bucket(given.save) if given.background and given.on is not None else None
         path = None if bucket else options.folder(given.save)
@@ -100,10 +99,8 @@ class Request:
 
 
 def _val_options(given: SimpleNamespace, intervals: Intervals) -> ValidationOptions:
-    goal, measures = (
-        BestMetric.of(given.best, whole_or_none("patience", given.patience)),
-        user_metrics.resolve(given.metrics),
-    )
+    goal = BestMetric.of(given.best, whole_or_none("patience", given.patience))
+    measures = user_metrics.resolve(given.metrics)
     if given.val is None:
         needs = {
             "val_every": not intervals.val_every.epoch,
@@ -116,7 +113,7 @@ def _val_options(given: SimpleNamespace, intervals: Intervals) -> ValidationOpti
             raise BadValue(f"`{name}` needs `val`, the validation data.")
     if callable(given.val) and not isinstance(given.val, Iterable) and not hasattr(given.val, "__getitem__"):
         if measures:
-            raise BadValue("`metrics` needs data, and `val` is a function. Compute them in it, and return them.")
+            raise BadValue("`metrics` needs data, and `val` is a function. Return the metrics from that function.")
         return ValidationOptions(given.val, {}, goal)
     if goal and not any(goal.name.startswith(f"{name}_") for name in measures):
         goal.among(["val_loss", "val_accuracy", *measures])

@@ -1,4 +1,4 @@
-"""`engine` and `on`: where a run's stages are. Nothing of the processes is imported unless they are asked for."""
+"""Chooses threads or processes from `engine` and `on`. The code for processes is imported only if it is needed."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadType, BadValue, one_of
 from dlnb.core.events import Emit, Noted
-from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.devices import Placement
 from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS, PIPELINING
 from dlnb.pipeline.data.batch import Batch
-from dlnb.pipeline.distributed.protocol import rescue_files
 from dlnb.pipeline.engines.base import Engine, Numerics
 from dlnb.pipeline.engines.threaded import ThreadsEngine
 from dlnb.pipeline.optim.train_state import TrainState
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
 class BackendOptions:
     processes: bool
     cluster: "Cluster | None" = None
-    # These two are a detached job's, whose processes have gathered already, and whose memory is one worker's.
+    # Only a detached job sets these two. Its ranks have connected already, and worker 0 may be short of memory.
     rank_processes: "RankProcesses | None" = None
     spill: Path | None = None
 
@@ -57,38 +55,35 @@ class BackendOptions:
             )
         return cls(True, find_clusters.attach(given.on, events.ignore) if isinstance(given.on, str) else given.on)
 
-    def open(self, plan_options: PlanOptions, emit: Emit, cleanup: ExitStack) -> "ThreadsBackend | ProcessBackend":
+    def open(
+        self, plan_options: PlanOptions, metrics: dict[str, Any], emit: Emit, cleanup: ExitStack
+    ) -> "ThreadsBackend | ProcessBackend":
         if not self.processes:
             return ThreadsBackend()
         from dlnb.pipeline.distributed.driver.backend import ProcessBackend
+        from dlnb.pipeline.distributed.driver.ranks import Team
+        from dlnb.workers.calls.rank_processes import RankProcesses
 
-        return ProcessBackend(self.cluster, self.rank_processes, self.spill, plan_options, emit, cleanup)
+        cluster = self.cluster
+        processes = self.rank_processes or (cluster._rank_processes(emit) if cluster else RankProcesses.here(emit))
+        processes.emit = emit
+        cleanup.callback(processes.close)
+        return ProcessBackend(Team(processes, plan_options, emit), self.cluster, metrics, self.spill)
 
 
 class ThreadsBackend:
     """Runs the stages in this process. `ProcessBackend` has the same methods."""
 
-    fragile = False  # Its stages may be lost, and the run go on.
-
-    def catch_up(self, folder: CheckpointFolder, saved: dict[str, Any]) -> list[Noted]:
-        """Brings the checkpoint forward to what the ranks of an earlier run have saved by themselves."""
-        return rescue_files.catch_up(None, folder, saved)
+    fragile = False  # Whether the run may have to go on without some of its processes.
 
     def measured(self, plan_options: PlanOptions) -> PlanOptions:
         return plan_options
 
-    def engine(
-        self,
-        train_state: TrainState,
-        choice: ChosenPlan,
-        numerics: Numerics,
-        placement: Placement,
-        metrics: dict[str, Any],
-    ) -> Engine:
+    def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> Engine:
         return ThreadsEngine(train_state, choice, numerics, placement)
 
     def ready(self, trainer: Trainer, batch: Batch, replan: "Replan") -> list[Noted]:
-        """The last moment for a refusal."""
+        """Runs just before training, and is the last place that may refuse the call."""
         return []
 
     def train(self, trainer: Trainer, emit: Emit) -> str:

@@ -1,11 +1,10 @@
-"""One call of `fit`, from checked arguments to a model that is the user's again."""
+"""Carries out one call of `fit`: sets up the run, trains, and leaves the model as the user's code expects it."""
 
 import dataclasses
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 
 import torch
 from torch import nn
@@ -14,14 +13,13 @@ from dlnb.core.broadcast import claimed
 from dlnb.core.errors import Failed, Lost
 from dlnb.core.events import Ended, Event, Noted, Saved
 from dlnb.pipeline.checkpoints import resume_checks, save_checks, unsaved_training
-from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
+from dlnb.pipeline.distributed.protocol import rescue_files
 from dlnb.pipeline.engines import gradient_check
 from dlnb.pipeline.engines.base import Numerics
-from dlnb.pipeline.optim.lr_scheduling import LrScheduling, is_scheduler_maker
-from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.optim.lr_scheduling import LrScheduling
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.rng import generators, per_thread
@@ -42,12 +40,11 @@ class Session:
         self._request, self._train_state, self._view = request, request.train_state, view
         self._cleanup = ExitStack()
         self._data: Feed | None = None
-        self._opening: list[Event] = []  # For the view, which appears only once nothing can be refused.
+        self._opening: list[Event] = []  # Held back, since the view appears only once nothing can be refused.
 
     def start(self) -> Run:
         with ExitStack() as guard, ExitStack() as on_refusal:
             on_refusal.push(self._cleanup)
-            on_refusal.enter_context(_hyperparameters_kept(self._train_state, self._request.lr_scheduler))
             try:
                 with self._view.planning(), claimed(), torch.inference_mode(False):
                     run = self._prepare(on_refusal)
@@ -58,7 +55,7 @@ class Session:
                 if self._data:
                     self._data.give_back()
                 raise
-            guard.enter_context(self._trainer.interrupts.caught())  # From here on, an interrupt ends the run in order.
+            guard.enter_context(self._trainer.interrupts.caught())  # From here on, an interrupt ends the run cleanly.
             self._view.open(self._opening, run.stop)
             on_refusal.pop_all()
             if self._request.background:
@@ -68,123 +65,104 @@ class Session:
                 run._thread.start()
             else:
                 self._train(run)
-        if self._trainer.interrupts.count:  # It came after the last step or before the first, and Run All must stop.
+        if self._trainer.interrupts.count:  # An interrupt outside the steps must still stop Run All.
             run._join()
             raise KeyboardInterrupt
         return run
 
     def _prepare(self, on_refusal: ExitStack) -> Run:
-        """All that can be refused without a batch comes before the first is read."""
+        """Every check that needs no batch comes before the first batch is read."""
         request, train_state, cleanup = self._request, self._train_state, self._cleanup
+        folder, intervals, val_options = request.folder, request.intervals, request.val_options
         reservation = reserve(train_state, cleanup)
-        folder = request.folder
-        saved = self._open(folder)
+        on_refusal.callback(_groups_restorer(train_state.optimizer))
+
+        # Read the checkpoint, and start the processes if there are any.
+        if folder:
+            cleanup.callback(folder.release)
+            folder.claim()
+        saved = resume_checks.read(folder, request.resume, train_state, request.seed)
         warnings = unsaved_training.check(train_state.model, folder.path) if folder and saved else []
-        backend = self._backend = request.backend_options.open(request.plan_options, self._view.emit, cleanup)
-        notes = backend.catch_up(folder, saved) if folder and saved else []
-        self._carried = self._inherit(saved)
-        plan_options = dataclasses.replace(request.plan_options, earlier_chunks=self._carried.chunks)
-        if saved and not plan_options.chunks:
-            plan_options = dataclasses.replace(plan_options, chunks=saved["chunks"])
-        feed, val = self._feed(), prepare.validation_feeds(request, self._carried.seed)
-        val_options, callbacks = request.val_options, Callbacks(request.callbacks, self._carried.seed, train_state)
-        validates = bool(val or val_options.function)
-        scheduling = LrScheduling(
-            request.lr_scheduler, train_state.optimizer, request.intervals.lr_every, val_options.goal, validates
+        backend = request.backend_options.open(request.plan_options, val_options.metrics, self._view.emit, cleanup)
+        notes = rescue_files.catch_up(request.backend_options.cluster, folder, saved) if folder and saved else []
+        self._backend = backend
+        carried = self._carried = (
+            carry_over.resumed(saved) if saved else carry_over.inherit(train_state.optimizer, request.seed)
         )
+        chunks = request.plan_options.chunks or (saved["chunks"] if saved else None)
+        plan_options = dataclasses.replace(request.plan_options, chunks=chunks, earlier_chunks=carried.chunks)
+
+        # Make the parts of the training loop, and compare them with the saved run's.
+        feed, val = self._feed(), prepare.validation_feeds(request, carried.seed)
+        callbacks = Callbacks(request.callbacks, carried.seed, train_state)
+        validates = bool(val or val_options.function)
+        goal, optimizer = val_options.goal, train_state.optimizer
+        scheduling = LrScheduling(request.lr_scheduler, optimizer, intervals.lr_every, goal, validates)
         scheduler = scheduling.scheduler
         if folder:
             save_checks.check(train_state, scheduler, callbacks)
             notes += [Noted(text, warning=bool(saved)) for text in callbacks.unsaved(scheduler, feed.source)]
+        scheduler_state = scheduler.state_dict() if folder and scheduler else None
         identity = {
-            "seed": self._carried.seed,
-            "earlier_steps": self._carried.steps,
-            "earlier_epochs": self._carried.epochs,
-            "chunks": plan_options.chunks,
-            "goal": request.val_options.goal and str(request.val_options.goal),
-            "settings": resume_checks.settings(
-                train_state.optimizer.param_groups, scheduler.state_dict() if folder and scheduler else None
-            ),
+            "seed": carried.seed,
+            "earlier_steps": carried.steps,
+            "earlier_epochs": carried.epochs,
+            "chunks": chunks,
+            "goal": goal and str(goal),
+            "settings": resume_checks.settings(optimizer.param_groups, scheduler_state),
             "lr_scheduler_class": None if scheduler is None else type(scheduler).__name__,
         }
         notes += resume_checks.compare(saved, identity) if saved else []
         warnings += prepare.start_training(train_state, cleanup)
         layers = LayerState(train_state) if folder else None
-        if layers and saved:
-            warnings += resume_checks.set_up_as_saved(train_state, layers, saved, on_refusal)
-            warnings += callbacks.differences(saved["callbacks"])
+        if layers and saved:  # The plan depends on the layers' attributes, and on which weights are trained.
+            on_refusal.callback(layers.load, layers.before_loading(saved["layers"]))
+            train_state.regroup(saved)
+            warnings += layers.load(saved["layers"]) + callbacks.differences(saved["callbacks"])
 
+        # Read the first batch, and choose a plan with it.
         with error_notes.located(f"while loading the batch for step {saved['step'] + 1 if saved else 1}"):
             if saved and (why := feed.restore(saved["position"])):
-                warnings.append(
-                    f"The data is not that of the saved run: {why}. So the result differs from an unbroken run's."
-                )
+                effect = "So the result differs from an uninterrupted run's."
+                warnings.append(f"The data is not that of the saved run: {why}. {effect}")
             first = feed.sample()
         notes += [Noted(text, warning=True) for text in warnings]
-        choice, batch, placement = prepare.choose(
-            request, backend.measured(plan_options), first, cleanup, self._homeless
-        )
+        choice, batch, placement = prepare.choose(request, backend.measured(plan_options), first, cleanup, self._warn)
         identity["chunks"] = choice.plan.chunks
 
-        scale = self._carried.scale if plan_options.precision is torch.float16 else None
-        numerics = Numerics(self._carried.seed, self._carried.steps, plan_options.precision, request.clip, scale)
-        engine = self._engine = backend.engine(train_state, choice, numerics, placement, request.val_options.metrics)
+        # Make the engine and the trainer.
+        scale = carried.scale if plan_options.precision is torch.float16 else None
+        numerics = Numerics(carried.seed, carried.steps, plan_options.precision, request.clip, scale)
+        engine = self._engine = backend.engine(train_state, choice, numerics, placement)
         cleanup.callback(engine.close)
         if request.check:
             notes.append(gradient_check.check(engine, train_state, choice, batch, plan_options.precision))
-        validation = None
-        if validates:
-            validation = Validation(engine, train_state, val, request.val_options, self._carried.seed)
+        validation = Validation(engine, train_state, val, val_options, carried.seed) if validates else None
         config = TrainerConfig(
-            feed,
-            validation,
-            request.intervals,
-            train_state,
-            scheduling,
-            callbacks,
-            folder,
-            layers,
-            identity,
-            backend.fragile,
+            feed, validation, intervals, train_state, scheduling, callbacks, folder, layers, identity, backend.fragile
         )
-        self._trainer = Trainer(engine, config)
-        self._started = choice.plan._started(request.intervals.total_steps(feed.length), request.intervals.epochs)
+        trainer = self._trainer = Trainer(engine, config)
+        self._started = choice.plan._started(intervals.total_steps(feed.length), intervals.epochs)
         self._opening.append(self._started)
         if folder and saved:
-            self._trainer.load(saved)
-            history = self._trainer.history
-            self._opening += [
-                history.restored(),
-                Saved(history.step, folder.title),
-                Noted(f"Resumed after step {history.step:,}."),
-            ]
+            trainer.load(saved)
+            step = trainer.history.step
+            resumed = Noted(f"Resumed after step {step:,}.")
+            self._opening += [trainer.history.restored(), Saved(step, folder.title), resumed]
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
-        self._opening += [*choice.plan.notes, *notes, *backend.ready(self._trainer, batch, self._replan)]
-        run = self._run = reservation.run = Run(self._trainer.history, choice.plan, train_state.optimizer, self._view)
-        run._trainer, self._trainer.run = self._trainer, run
+        self._opening += [*choice.plan.notes, *notes, *backend.ready(trainer, batch, self._replan)]
+        run = self._run = reservation.run = Run(trainer.history, choice.plan, optimizer, self._view)
+        run._trainer, trainer.run = trainer, run
         return run
 
     def _replan(self, plan_options: PlanOptions, batch: Batch) -> ChosenPlan:
-        choice = prepare.choose(self._request, plan_options, batch, self._cleanup, self._homeless)[0]
+        choice = prepare.choose(self._request, plan_options, batch, self._cleanup, self._warn)[0]
         self._run.plan = choice.plan
         return choice
 
-    def _homeless(self) -> None:
-        self._view.emit(Noted(prepare.HOMELESS, True))
-
-    def _open(self, folder: CheckpointFolder | None) -> dict[str, Any] | None:
-        if folder:
-            self._cleanup.callback(folder.release)
-            folder.claim()
-        return resume_checks.read(folder, self._request.resume, self._train_state, self._request.seed)
-
-    def _inherit(self, saved: dict[str, Any] | None) -> carry_over.CarryOver:
-        if saved:
-            return dataclasses.replace(
-                carry_over.begin(saved["seed"]), steps=saved["earlier_steps"], epochs=saved["earlier_epochs"]
-            )
-        return carry_over.inherit(self._train_state.optimizer, self._request.seed)
+    def _warn(self, text: str) -> None:
+        self._view.emit(Noted(text, warning=True))
 
     def _feed(self) -> Feed:
         stream, background = self._carried.stream, self._request.background
@@ -192,10 +170,10 @@ class Session:
             with generators.advancing():
                 stream = generators.Stream(generators.capture())
         elif stream is None:
-            # The loader draws from the notebook's generators, as in the plain loop.
+            # The loader uses the notebook's RNG, as in the plain loop.
             self._cleanup.enter_context(generators.advancing())
         elif not background:
-            self._cleanup.enter_context(stream)  # Once, which is quicker than for each batch.
+            self._cleanup.enter_context(stream)  # Entering it once is quicker than entering it for each batch.
         self._background_stream = stream if background else None
         feed = self._data = prepare.training_feed(self._request, self._carried, stream)
         self._cleanup.callback(feed.close)
@@ -233,20 +211,17 @@ class Session:
                 run._ended.set()
 
     def _hand_on(self, run: Run) -> None:
-        """Notes what a later call with this model and this optimizer needs to know."""
+        """Records what a later call with this model and this optimizer needs to know."""
         trainer, earlier, folder = self._trainer, self._carried, self._request.folder
-        steps, epochs = (
-            earlier.steps + trainer.history.step,
-            earlier.epochs + max(trainer.history.epochs[-1:], default=0),
-        )
-        carry_over.remember(
-            run.optimizer, dataclasses.replace(earlier, steps=steps, epochs=epochs, chunks=run.plan.chunks)
-        )
+        steps = earlier.steps + trainer.history.step
+        epochs = earlier.epochs + max(trainer.history.epochs[-1:], default=0)
+        carried = dataclasses.replace(earlier, steps=steps, epochs=epochs, chunks=run.plan.chunks)
+        carry_over.remember(run.optimizer, carried)
         if folder and folder.has_checkpoint() and not trainer.has_unsaved_steps:
             unsaved_training.note(self._train_state.model, folder.path)
 
     def _offer_best(self, run: Run) -> str:
-        """A run that is cut short leaves the model at its last step, from which it can go on."""
+        """A run that is cut short keeps its last weights, so that it can go on. This tells how to get the best ones."""
         if not (best := self._trainer.better_earlier()):
             return ""
         train_state, folder = self._train_state, self._request.folder
@@ -275,16 +250,14 @@ class Session:
                 raise  # The run's own error is in the view, and `wait` raises it.
 
 
-@contextmanager
-def _hyperparameters_kept(train_state: TrainState, scheduler: Any) -> Iterator[None]:
-    """Making a scheduler changes the optimizer's learning rate, which a refused call must not."""
-    groups = (
-        [(group, dict(group)) for group in train_state.optimizer.param_groups] if is_scheduler_maker(scheduler) else []
-    )
-    try:
-        yield
-    except Exception:
+def _groups_restorer(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+    """Making a scheduler changes the learning rate, and a resume changes the groups. A refused call undoes both."""
+    groups = [(group, dict(group)) for group in optimizer.param_groups]
+
+    def restore() -> None:
+        optimizer.param_groups[:] = [group for group, _ in groups]
         for group, before in groups:
             group.clear()
             group.update(before)
-        raise
+
+    return restore

@@ -1,4 +1,4 @@
-"""`dlnb.plan`: the choice that `fit` would make, with nothing changed."""
+"""Carries out `dlnb.plan`: chooses the plan that `fit` would, and changes nothing."""
 
 import dataclasses
 import warnings
@@ -19,11 +19,11 @@ from dlnb.pipeline.training.model_lock import reserve
 
 
 def preview(request: Request) -> Plan:
-    train_state = request.train_state
+    train_state, metrics = request.train_state, request.val_options.metrics
     with ExitStack() as cleanup, torch.inference_mode(False):
         reserve(train_state, cleanup)
         cleanup.enter_context(generators.using(generators.capture()))
-        backend = request.backend_options.open(request.plan_options, lambda event: None, cleanup)
+        backend = request.backend_options.open(request.plan_options, metrics, lambda event: None, cleanup)
         earlier = carry_over.inherit(train_state.optimizer, request.seed)
         feed = prepare.training_feed(request, earlier, earlier.stream)
         cleanup.callback(feed.set_random_state, feed.random_state())
@@ -33,16 +33,12 @@ def preview(request: Request) -> Plan:
         try:
             with error_notes.located("while loading the first batch"):
                 first = feed.peek()
-            choice, batch, placement = prepare.choose(
-                request, backend.measured(plan_options), first, cleanup, _homeless
-            )
+            choice, batch, placement = prepare.choose(request, backend.measured(plan_options), first, cleanup, _warn)
         except Exception as error:
             error_notes.advise(error)
             raise
         numerics = Numerics(earlier.seed, 0, plan_options.precision, None, None)
-        engine = backend.engine(
-            train_state, choice, numerics, placement, request.val_options.metrics
-        )  # It may refuse the model.
+        engine = backend.engine(train_state, choice, numerics, placement)  # The engine may refuse the model.
         cleanup.callback(engine.close, keep_gradients=True)
         if not request.check:
             return choice.plan
@@ -50,5 +46,5 @@ def preview(request: Request) -> Plan:
         return dataclasses.replace(choice.plan, notes=(*choice.plan.notes, report))
 
 
-def _homeless() -> None:
-    warnings.warn(prepare.HOMELESS, Notice, stacklevel=1)
+def _warn(text: str) -> None:
+    warnings.warn(text, Notice, stacklevel=1)

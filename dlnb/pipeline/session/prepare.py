@@ -1,4 +1,4 @@
-"""What `fit` and `plan` both do before they part: take the model, read a batch, and choose a plan."""
+"""The steps that `fit` and `plan` share: open the data, put the model in train mode, and choose a plan."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -20,15 +20,14 @@ from dlnb.pipeline.rng import generators
 from dlnb.pipeline.run_state.carry_over import CarryOver
 from dlnb.pipeline.session.arguments import Request
 
-HOMELESS = "The model is on the CPU now: its own device has no room for it."
+_MOVED_TO_CPU = "The model is on the CPU now: its own device has no room for it."
 
 
 def training_feed(request: Request, carried: CarryOver, stream: generators.Stream | None) -> Feed:
     data, epochs = request.data, request.intervals.epochs
     source = sources.batches("data", data.train, data.batch_size, carried.shuffle)
-    feed = Feed(
-        source, data.prepare, request.train_state.dtype, stream, carried.epochs, saved=request.folder is not None
-    )
+    saves = request.folder is not None
+    feed = Feed(source, data.prepare, request.train_state.dtype, stream, carried.epochs, saved=saves)
     if feed.one_shot and (epochs or 1) > 1:
         raise BadValue(
             f"`data` is a one-shot iterator, and `epochs` is {epochs}. "
@@ -38,14 +37,14 @@ def training_feed(request: Request, carried: CarryOver, stream: generators.Strea
 
 
 def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
-    """A mistake in the validation data would otherwise show only after the first epoch."""
+    """Returns a function that opens the validation data. Reads one batch now, so that a mistake shows at once."""
     data, intervals = request.data, request.intervals
     if data.val is None:
         return None
     source = sources.batches("val", data.val, data.batch_size, None)
 
     def val() -> Feed:
-        # Its own draws, so that validating more or less often doesn't change the training.
+        # Validation has its own RNG, so that validating more or less often doesn't change the training.
         return Feed(source, data.prepare, request.train_state.dtype, generators.Stream(generators.seeded(seed)))
 
     if isinstance(source, Iterator):
@@ -64,7 +63,7 @@ def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
 
 
 def start_training(train_state: TrainState, cleanup: ExitStack) -> list[str]:
-    """Leaves the model and the loss in train mode, until `cleanup`. Returns warnings."""
+    """Puts the model and the loss in train mode until `cleanup` closes. Returns warnings."""
     warnings = []
     for module in train_state.modules:
         quantized.keep_trainable(module, cleanup)
@@ -74,13 +73,13 @@ def start_training(train_state: TrainState, cleanup: ExitStack) -> list[str]:
 
 
 def choose(
-    request: Request, plan_options: PlanOptions, batch: Batch | None, cleanup: ExitStack, homeless: Callable[[], None]
+    request: Request, plan_options: PlanOptions, batch: Batch | None, cleanup: ExitStack, warn: Callable[[str], None]
 ) -> tuple[ChosenPlan, Batch, Placement]:
-    """Leaves the model on the plan's devices, until `cleanup`."""
+    """Chooses a plan. The model stays on the plan's devices until `cleanup` closes."""
     train_state = request.train_state
     batch = _check_batch("data", batch, train_state)
     placement = Placement(train_state.modules, train_state.optimizer)
-    cleanup.callback(lambda: None if placement.restore() else homeless())
+    cleanup.callback(lambda: None if placement.restore() else warn(_MOVED_TO_CPU))
     objective = Objective(train_state.loss, request.loss_count)
     choice = Planner(train_state, batch, objective, plan_options, placement).choose()
     return calibrated(choice, train_state, batch, plan_options.precision, placement), batch, placement

@@ -1,1 +1,1 @@
-"""The training loop."""
+"""Runs the training loop."""

@@ -8,11 +8,11 @@ from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.engines.base import Engine
 from dlnb.pipeline.run_state.history import History
 
-_BLOWN_UP = 1e4  # Times the run's first loss.
+_BLOWN_UP = 1e4  # A loss of this many times the run's first loss counts as diverged.
 
 
 def symptom(engine: Engine, feed: Feed, history: History, broken: list[str]) -> str:
-    """What shows that the weights have diverged, or nothing. `broken` are the weights that hold NaN or inf."""
+    """Describes the sign that the weights have diverged, or returns "". `broken` names weights with NaN or inf."""
     if broken:
         return f"{broken[0]} holds NaN or inf"
     if history.step and (batch := feed.trained_batch()):
@@ -26,9 +26,9 @@ def symptom(engine: Engine, feed: Feed, history: History, broken: list[str]) -> 
 def advice_on_weights(
     symptom: str, folder: CheckpointFolder | None, history: History, saved_step: int, best_step: int
 ) -> str:
-    """A resume would take the checkpoint's learning rate, and diverge again."""
+    """Never advises `resume`, which would restore the checkpoint's learning rate and diverge again."""
     cause, gently = f"The weights have diverged: {symptom}.", "a lower `lr` or `clip`"
-    loaded = best_step or saved_step  # Whose weights dlnb.load gives. The step after it has shown their loss.
+    loaded = best_step or saved_step  # dlnb.load gives this step's weights. The next step's loss was computed on them.
     if folder and 0 < loaded < history.step and not _is_blown_up(history.losses[loaded], history):
         return (
             f"{cause} The checkpoint of step {saved_step:,} was kept. Call dlnb.load({folder.place!r}, model), and "
@@ -46,7 +46,7 @@ def advice_on_batch(feed: Feed, step: int, saves: bool) -> str:
     )
     if not step:
         return f"{advice} If an earlier run of this model has diverged, build the model again."
-    return f"{advice} Once the data is mended, `resume` goes on after step {step:,}." if saves else advice
+    return f"{advice} Once the data is fixed, `resume` goes on after step {step:,}." if saves else advice
 
 
 def _is_blown_up(loss: float, history: History) -> bool:

@@ -10,7 +10,7 @@ from dlnb.pipeline.training.run import Run, latest
 
 @dataclass(eq=False)
 class Reservation:
-    weights: set[int]  # Their ids.
+    weights: set[int]  # The id() of each weight.
     run: Run | None = None
 
 
@@ -18,16 +18,16 @@ _held: set[Reservation] = set()
 
 
 def reserve(train_state: TrainState, cleanup: ExitStack) -> Reservation:
-    """Until `cleanup`. It waits for a run that has been asked to stop, and is still in its last step."""
+    """Locks the weights until `cleanup` closes. Waits for a run that was asked to stop and is in its last step."""
     own = Reservation({id(weight) for weight in train_state.weights.values()})
     for other in list(_held):
         if other.weights & own.weights:
             if other.run and other.run._stop_asked:
                 other.run._join()
             if other in _held:
-                earlier = "press Stop in its view, or call stop() on the run that its line gave, which Out may hold"
+                earlier = "press Stop in its view, or call stop() on the Run that its line returned (see Out)"
                 how = "dlnb.last_run().stop()" if other.run is latest() else earlier
                 raise Busy(f"Another run is training this model. Wait for it, or end it: {how}.")
-    cleanup.callback(_held.discard, own)  # First, so that no interrupt can leave it held.
+    cleanup.callback(_held.discard, own)  # Registered first, so that no interrupt can leave the lock held.
     _held.add(own)
     return own

@@ -1,4 +1,4 @@
-"""What `fit` returns."""
+"""Defines `Run`, which `fit` returns."""
 
 import threading
 from collections.abc import Callable
@@ -45,13 +45,13 @@ class Run:
         self._thread: threading.Thread | None = None
         self._stop_asked = False
         self._best: Validated | None = None  # The earlier step whose weights the model was given at the end.
-        self._load_best: Callable[[Any], None] | None = None  # Holds the best weights of a run that was cut short.
+        self._load_best: Callable[[Any], None] | None = None  # Set if the run was cut short after its best step.
         self._ended = threading.Event()
         _last = self
 
     @property
     def losses(self) -> list[float]:
-        """One for each step, those before a resume included."""
+        """The loss of each step, including the steps before a resume."""
         return list(self._history.losses)
 
     @property
@@ -85,21 +85,20 @@ class Run:
         history = self._history
         latest = {"loss": history.losses[-1]} if history.losses else {}
         latest |= next(reversed(list(history.validations.values())), {})
-        numbers = "".join(
-            f", {name} {value:.4g}" for name, value in (self._best.metrics if self._best else latest).items()
-        )
-        numbers = f", best step {self._best.step:,}{numbers}" if self._best else numbers
+        shown = self._best.metrics if self._best else latest
+        numbers = f", best step {self._best.step:,}" if self._best else ""
+        numbers += "".join(f", {name} {value:.4g}" for name, value in shown.items())
         return f"<Run {self.status}: {plural(history.step, 'step')}{numbers}>"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return {**self._view.bundle(), "text/plain": repr(self)}
 
     def _join(self) -> None:
-        # The run's own threads would wait for themselves, and only a background run has a thread to wait for.
+        # Only a background run has a thread to wait for. The run's own threads must not wait, or they would deadlock.
         if self._thread and not threading.current_thread().name.startswith("dlnb-"):
             while not self._ended.wait(0.1):  # Short waits let an interrupt through everywhere.
                 self._while_waiting()
             self._thread.join()
 
     def _while_waiting(self) -> None:
-        """May raise, to end the wait and not the run."""
+        """A hook for subclasses. An error from it ends the wait, and the run goes on."""

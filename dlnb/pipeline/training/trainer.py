@@ -1,4 +1,4 @@
-"""Decides when to step, validate, save and stop."""
+"""The training loop: decides when to step, validate, save and stop."""
 
 import math
 import time
@@ -34,7 +34,7 @@ _TIMELINE_EVERY = 0.5  # Seconds. Timing a step on CUDA waits for the devices.
 
 @dataclass(frozen=True)
 class TrainerConfig:
-    """What a run works through."""
+    """Everything that the loop uses, besides the engine."""
 
     feed: Feed
     val: Validation | None
@@ -43,9 +43,9 @@ class TrainerConfig:
     scheduling: LrScheduling
     callbacks: Callbacks
     folder: CheckpointFolder | None
-    layers: LayerState | None  # With a folder.
+    layers: LayerState | None  # None unless the run saves.
     identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
-    cautious: bool = False  # Also save the first step and each new best, to have something to go back to.
+    cautious: bool = False  # Also save step 1 and each new best, so that a run that loses a rank can go back.
 
 
 class _Progress(NamedTuple):
@@ -57,28 +57,28 @@ class _Progress(NamedTuple):
 
 
 class Trainer:
-    """Each thing that is due is marked as done when it is, so a resume picks up whatever was cut short."""
+    """Records each validation and save once it is done, so that a resume repeats one that was cut short."""
 
     def __init__(self, engine: Engine, config: TrainerConfig) -> None:
         self.history = History()
         self.interrupts = Interrupts(engine.abandon)
         self.stop_asked = False
-        self.run: Any = None  # What callbacks get.
-        self.has_unsaved_steps = False  # Because a save failed.
+        self.run: Any = None  # The `Run` that callbacks are given.
+        self.has_unsaved_steps = False  # True after a save has failed.
         self.best_restored: Validated | None = None
         self._engine, self.config, self._feed, self._intervals = engine, config, config.feed, config.intervals
-        self._validated_step = 0  # The last validation that the calendar asked for.
-        self._saved = self._progress(self._feed.epoch)
+        self._validated_step = 0  # The step of the last validation that `val_every` asked for.
+        self.saved = self._progress(self._feed.epoch)
         self._skipped = 0
         self._mid_update = False
-        self._not_finite: set[str] = set()  # Measures that the user has been told of.
+        self._not_finite: set[str] = set()  # Metrics that the user has been warned of.
 
     def state(self) -> dict[str, Any]:
         bulk = {"best_weights": self._best.weights if self._best else {}, "history": self.history}
         return self.config.identity | self._engine.state() | bulk | self.standing()
 
     def standing(self) -> dict[str, Any]:
-        """The state that is not the engine's, without the history and the best weights."""
+        """The loop's own state, which is small: it has no history, best weights or engine state."""
         assert self.config.layers
         return {
             "best": self._best and self._best.state(),
@@ -92,7 +92,7 @@ class Trainer:
         }
 
     def load(self, state: dict[str, Any]) -> None:
-        """All but the feed's position, which planning needs first."""
+        """Restores everything except the position in the data, which is restored earlier, for planning."""
         assert self.config.layers
         self.config.layers.load(state["layers"])
         self._engine.load(state)
@@ -102,22 +102,23 @@ class Trainer:
         self.config.callbacks.load(state["callbacks"])
         self.history.become(state["history"])
         self._validated_step, self._mid_update = state["validated_step"], False
-        self._saved = self._progress(state["position"]["epoch"])
+        self.saved = self._progress(state["position"]["epoch"])
 
     def train(self, emit: Emit) -> str:
-        """Run to the end, and return "finished" or "stopped". However it ends, progress is saved."""
+        """Trains to the end, and returns "finished" or "stopped". However the run ends, its progress is saved."""
         self._emit = emit
         self._began = self._validated_at = self._saved_at = self._stepped_at = time.perf_counter()
         self._loading = self._validating = 0.0  # Seconds since the last step.
         self._timed_at = -_TIMELINE_EVERY
         self._first_step = self.history.step + 1
         self._optimizer_trains = False
-        self._never_finite = set(self._engine.weights_not_finite())  # As a mask that is a parameter may be.
+        self._never_finite = set(self._engine.weights_not_finite())  # A mask that is a parameter may hold inf.
         try:
             self._set_optimizer_mode(training=True)
             finished = self._loop()
             self._set_optimizer_mode(training=False)
-            # This validation is not the calendar's, so a resume must not count it, nor what callbacks make of it.
+            # `val_every` did not ask for this last validation. So a resume must not count it, nor what callbacks do
+            # with it.
             due = self.config.val and finished and self.history.step not in self.history.validations
             metrics = self._measure(judged=False) if due else None
             self._save() if self.config.folder else self._need_finite_weights()
@@ -139,7 +140,7 @@ class Trainer:
         return self.config.val.best if self.config.val else None
 
     def better_earlier(self) -> Best | None:
-        """The best step, if it is not the latest one."""
+        """The best validation, unless it is that of the latest step."""
         best, latest = self._best, self.history.validations.get(self.history.step)
         return best if best and 0 < best.step < self.history.step and not (latest and best.beaten_by(latest)) else None
 
@@ -191,13 +192,13 @@ class Trainer:
     def _next(self, feed: Feed, place: str) -> Batch | None:
         if self.interrupts.count:
             raise KeyboardInterrupt
-        # An exception inside a generator would end it for good.
+        # An exception inside a generator would end it for good, so only a second interrupt may enter one.
         with self._engine.loading(), self.interrupts.allowed(at=2 if feed.one_shot else 1), located(place):
             return feed.peek()
 
     def _step(self, batch: Batch, step: int) -> None:
         now = time.perf_counter() - self._began
-        # The first step pays for warming up, so the second replaces it.
+        # The first step includes warm-up, so the second is timed too.
         timed = now - self._timed_at >= _TIMELINE_EVERY or step == self._first_step + 1
         lr = float(self.config.train_state.optimizer.param_groups[0].get("lr") or 0)
         with self.interrupts.allowed(at=2):
@@ -226,9 +227,7 @@ class Trainer:
         if step == self._first_step:
             self._emit(Weighed(self._engine.memory()))
             if self.config.folder:
-                save_checks.check_state(
-                    self.config.train_state, self.state()
-                )  # An optimizer makes its state in this step.
+                save_checks.check_state(self.config.train_state, self.state())  # Now the optimizer has its state.
         self._call_back({"loss": outcome.loss, "lr": lr})
 
     def _call_back(self, logs: dict[str, float]) -> None:
@@ -295,7 +294,7 @@ class Trainer:
 
     @contextmanager
     def _optimizer_in_eval_mode(self) -> Iterator[None]:
-        """After an error it stays in eval mode, in which every run ends."""
+        """After an error the optimizer stays in eval mode, since every run ends in that mode."""
         before = self._optimizer_trains
         self._set_optimizer_mode(training=False)
         yield
@@ -305,21 +304,17 @@ class Trainer:
         best = self._best.step if self._best else 0
         return _Progress(self.history.step, epoch, self._validated_step, len(self.history.validations), best)
 
-    @property
-    def saved(self) -> _Progress:
-        return self._saved
-
     def _is_exposed(self) -> bool:
-        return self.config.cautious and not (self._saved.step and self._saved.best == self._progress(0).best)
+        return self.config.cautious and not (self.saved.step and self.saved.best == self._progress(0).best)
 
     def _save(self) -> None:
         folder, progress = self.config.folder, self._progress(self._feed.epoch)
-        if folder and self.history.step and progress != self._saved:
+        if folder and self.history.step and progress != self.saved:
             self._need_finite_weights()
             self.has_unsaved_steps = True
             with self._optimizer_in_eval_mode():
                 folder.write(self.state())
-                self._saved, self._saved_at, self.has_unsaved_steps = progress, time.perf_counter(), False
+                self.saved, self._saved_at, self.has_unsaved_steps = progress, time.perf_counter(), False
             self._emit(Saved(self.history.step, folder.title))
 
     def _need_finite_weights(self) -> None:
@@ -328,7 +323,7 @@ class Trainer:
             raise NotFinite(f"The weights are not finite after step {self.history.step}.")
 
     def _rescue(self, error: BaseException) -> None:
-        """Saves the last whole step of a run that ends early, unless its weights have diverged."""
+        """Saves the last complete step of a run that ends early, unless its weights have diverged."""
         if self._mid_update or not self._engine.sound:
             return
         folder, suspect = self.config.folder, isinstance(error, NotFinite)
@@ -337,21 +332,21 @@ class Trainer:
             self._set_optimizer_mode(training=False)
             if folder is None or diverged or isinstance(error, WriteFailed):
                 return
-            if suspect and 0 < self._saved.step < self.history.step:  # The damage may have begun before it showed.
-                self._emit(Noted(f"The checkpoint of step {self._saved.step:,} is kept in {folder.keep_copy()}."))
+            if suspect and 0 < self.saved.step < self.history.step:  # The weights may have gone bad earlier.
+                self._emit(Noted(f"The checkpoint of step {self.saved.step:,} is kept in {folder.keep_copy()}."))
             self._save()
         except Exception as failure:
             if folder:
                 self._emit(Noted(f"The run could not be saved: {failure}", warning=True))
 
     def _explain(self, error: BaseException) -> bool:
-        """Adds the cause and the fix to the error of a step that is not finite. True if the weights have diverged."""
+        """Adds the cause and the fix to a NotFinite error. Returns whether the weights have diverged."""
         folder, step, broken = self.config.folder, self.history.step, []
         with suppress(Error):
             names = self._engine.weights_not_finite()
             broken = [name for name in names if name not in self._never_finite or step < self._first_step]
         if symptom := divergence.symptom(self._engine, self._feed, self.history, broken):
-            advice = divergence.advice_on_weights(symptom, folder, self.history, self._saved.step, self._saved.best)
+            advice = divergence.advice_on_weights(symptom, folder, self.history, self.saved.step, self.saved.best)
         else:
             advice = divergence.advice_on_batch(self._feed, step, folder is not None)
         error.args = (f"{error} {advice}",)

@@ -1,4 +1,4 @@
-"""Validating: on data or by the user's function, and keeping the best weights."""
+"""Validates on data or with the user's function, and keeps the best weights."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from dlnb.pipeline.rng import generators
 
 @dataclass(frozen=True)
 class ValidationOptions:
-    function: Callable[[Any], Any] | None  # `val`, where it is not data.
+    function: Callable[[Any], Any] | None  # `val`, if it is a function and not data.
     metrics: dict[str, Any]
     goal: BestMetric | None
 
@@ -33,19 +33,14 @@ class Validation:
         val_options: ValidationOptions,
         seed: int,
     ) -> None:
-        self._engine, self._train_state, self._feeds, self._val_options, self._seed = (
-            engine,
-            train_state,
-            feeds,
-            val_options,
-            seed,
-        )
+        self._engine, self._train_state, self._feeds = engine, train_state, feeds
+        self._val_options, self._seed = val_options, seed
         self.best = Best(val_options.goal) if val_options.goal else None
         self._frozen_at_start = self._frozen_digests()
 
     def measure(self, step: int, fetch: Callable[[Feed, str], Batch | None]) -> Validated:
         if self._val_options.function:
-            # Its own draws, so that sampling from the model doesn't change the training.
+            # The function gets its own RNG, so that sampling from the model doesn't change the training.
             with located(f"in `val`, after step {step}"), generators.Stream(generators.seeded(self._seed)):
                 with self._engine.whole(evaluating=True):
                     results = self._val_options.function(self._train_state.model)
@@ -72,19 +67,18 @@ class Validation:
             self.best.weights, self.best.confusion = {}, validated.confusion  # So that two copies are never held.
             self.best.weights = self._engine.weights()
             kept = earlier.union(self.changed_while_frozen())
-            self.best.weights |= on_cpu(
-                {name: w for name, w in self._train_state.frozen_weights().items() if name in kept}
-            )
+            frozen = self._train_state.frozen_weights()
+            self.best.weights |= on_cpu({name: weight for name, weight in frozen.items() if name in kept})
 
     def changed_while_frozen(self) -> list[str]:
-        """Weights that move without an optimizer, as a mean teacher's do. `best` copies no other frozen ones."""
+        """Frozen weights that change anyway, as a mean teacher's do. `best` copies no other frozen weights."""
         return [name for name, digest in self._frozen_digests().items() if digest != self._frozen_at_start.get(name)]
 
     def _frozen_digests(self) -> dict[str, str]:
         return {name: digest_of({0: w}) for name, w in self._train_state.frozen_weights().items()} if self.best else {}
 
     def note_thawed(self) -> None:
-        """A weight that was frozen at the best step still has that step's value, until the next update."""
+        """Adds newly unfrozen weights to the best ones. Until the next update, they still have the best step's values."""
         if self.best and self.best.step:
             self.best.weights |= self._engine.weights(without=self.best.weights)
 

@@ -156,7 +156,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path):
     # The weights fit under this limit, and the optimizer's state doesn't.
     model = mlp(Tripwire(4, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))))
     try:
-        with pytest.raises(OSError, match="Step 6 could not be saved.*earlier checkpoint is whole"):
+        with pytest.raises(OSError, match="Step 6 could not be saved.*earlier checkpoint is intact"):
             fit(model, batches(), epochs=3, save=tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -36,7 +36,7 @@ def test_a_background_run_frees_the_caller_and_equals_the_plain_loop():
     with pytest.raises(RuntimeError, match=r"Another run is training this model.*last_run\(\).stop"):
         fit(model, batches())
     fit(mlp(nn.Identity()), batches())
-    with pytest.raises(RuntimeError, match=r"Another run is training this model.*the run that its line gave"):
+    with pytest.raises(RuntimeError, match=r"Another run is training this model.*the Run that its line returned"):
         fit(model, batches())
     with pytest.raises(KeyboardInterrupt, match="The run goes on"), interrupt_within("_join"):
         run.wait()

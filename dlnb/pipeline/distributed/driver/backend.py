@@ -1,8 +1,7 @@
-"""One call's processes: starts and measures them, and goes on without those that are lost."""
+"""Manages the processes of one call: measures them, makes the engine, and recovers when some are lost."""
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from dlnb.core.errors import Error
 from dlnb.core.events import Emit, Event, Noted, Saved
 from dlnb.core.units import plural
-from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.devices import CPU, Placement
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.distributed.driver import code_check
@@ -24,7 +22,7 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.training.trainer import Trainer
-from dlnb.workers.calls.rank_processes import RankProcesses, RanksLost
+from dlnb.workers.calls.rank_processes import RanksLost
 from dlnb.workers.cluster import Cluster
 
 Replan = Callable[[PlanOptions, Batch], ChosenPlan]
@@ -33,39 +31,17 @@ Replan = Callable[[PlanOptions, Batch], ChosenPlan]
 class ProcessBackend:
     fragile = True
 
-    def __init__(
-        self,
-        cluster: Cluster | None,
-        rank_processes: RankProcesses | None,
-        spill: Path | None,
-        plan_options: PlanOptions,
-        emit: Emit,
-        cleanup: ExitStack,
-    ) -> None:
-        self._cluster, self._spill = cluster, spill
-        rank_processes = rank_processes or (cluster._rank_processes(emit) if cluster else RankProcesses.here(emit))
-        rank_processes.emit = emit
-        cleanup.callback(rank_processes.close)
-        self._team = Team(rank_processes, plan_options, emit)
-
-    def catch_up(self, folder: CheckpointFolder, saved: dict[str, Any]) -> list[Noted]:
-        return rescue_files.catch_up(self._cluster, folder, saved)
+    def __init__(self, team: Team, cluster: Cluster | None, metrics: dict[str, Any], spill: Path | None) -> None:
+        self._team, self._cluster, self._metrics, self._spill = team, cluster, metrics, spill
 
     def measured(self, plan_options: PlanOptions) -> PlanOptions:
         self._plan_options = dataclasses.replace(plan_options, topology=self._team.topology(plan_options.precision))
         return self._plan_options
 
-    def engine(
-        self,
-        train_state: TrainState,
-        choice: ChosenPlan,
-        numerics: Numerics,
-        placement: Placement,
-        metrics: dict[str, Any],
-    ) -> Engine:
+    def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> Engine:
         self._train_state, self._choice, self._plan = train_state, choice, choice.plan
         self._vacate()
-        self._engine = DistributedEngine(train_state, choice, numerics, self._team, metrics, self._spill)
+        self._engine = DistributedEngine(train_state, choice, numerics, self._team, self._metrics, self._spill)
         return self._engine
 
     def _vacate(self) -> None:
