@@ -167,9 +167,8 @@ class Cluster:
 
     def _reports_of_leader(self, emit: Emit) -> list[dict[str, Any]]:
         """Worker 0's account of each job. It is started only if it is stopped with something to fetch."""
-        kept = [
-            job_archive.Entry(self._record, number, 0).read()["report"] for number in job_archive.numbers(self._record)
-        ]
+        numbers = job_archive.numbers(self._record)
+        kept = [job_archive.Entry(self._record, number, 0).read()["report"] for number in numbers]
         leader = self._workers[0]
         if self._record.is_kept and fetch_results.may_have_results(leader):
             self._wake(emit)
@@ -308,14 +307,11 @@ class Cluster:
             for worker in queues:
                 fetch_results.rescue(worker, emit)
         except Error as error:
-            error.add_note(
-                "Nothing is terminated. With `fetch=False` it is, and results that weren't fetched are lost."
-            )
+            error.add_note("Nothing is terminated. `fetch=False` terminates anyway, and loses the unfetched results.")
             raise
         if any(not each.get("fetched") for each in reports):
-            words = (
-                f"The logs and returned values of {self.name}'s jobs are kept in {job_archive.folder_of(self._record)}."
-            )
+            folder = job_archive.folder_of(self._record)
+            words = f"The logs and returned values of {self.name}'s jobs are kept in {folder}."
             emit(Noted(f"{words} job.wait(), job.logs(), `dlnb wait` and `dlnb logs` still give them."))
 
     def _require_answers(self, answers: Sequence[Any]) -> None:
@@ -341,9 +337,8 @@ class Cluster:
         if not record.ready:
             raise Unusable(f"{self.name} is half launched. {again} to finish it, or terminate it.")
         if pickling and record.minor != worker_setup.MINOR:
-            raise Unusable(
-                f"{self.name} has Python {record.minor}, and this is {worker_setup.MINOR}. {again} to change it."
-            )
+            versions = f"{self.name} has Python {record.minor}, and this is {worker_setup.MINOR}"
+            raise Unusable(f"{versions}. {again} to change it.")
         worker_setup.renew(self._workers, emit)
         return self._workers
 

@@ -81,9 +81,7 @@ def condition_of(
     """`answers` are the workers' to a request for their status, if they were asked."""
     heard = [each for each in answers or () if isinstance(each, dict)]
     rows = [_worker(worker, answers[worker.index] if answers else None, seen) for worker in workers]
-    queues = [
-        {job["number"]: job for job in each["jobs"]} if isinstance(each, dict) else each for each in answers or ()
-    ]
+    queues = [{job["number"]: job for job in it["jobs"]} if isinstance(it, dict) else it for it in answers or ()]
     titles = {job["number"]: job["title"] for each in heard for job in each["jobs"]}
     jobs = [
         (number, title, status_of([each.get(number) if isinstance(each, dict) else each for each in queues]))

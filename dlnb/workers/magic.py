@@ -47,9 +47,7 @@ _LAUNCH = (
     Flag("env", "value", "DICT", "Variables for all work. They are kept out of logs and records."),
     Flag("out", "literal", "NAME", "The variable that gets the cluster. Default: cluster."),
 )
-_FETCH = Flag(
-    "fetch", "switch", "on|off", "For terminate: first fetch the workers' results. Default: on.", ("on", "off")
-)
+_FETCH = Flag("fetch", "switch", "on|off", "For terminate: fetch the results first. Default: on.", ("on", "off"))
 # Each command's words, and the flags that it takes.
 _COMMANDS = {
     "launch": (("type",), [flag.keyword for flag in _LAUNCH]),
@@ -148,9 +146,8 @@ def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | Non
             raise BadType(f"CLUSTER is a {type(cluster).__name__}. Get one from %ec2 or dlnb.workers.local(2).")
         for name in options.get("in", ()):
             if name not in names:
-                raise BadValue(
-                    f"--in: {name} is not defined.{suggest(name, names) or ' Run the cell that defines it.'}"
-                )
+                hint = suggest(name, names) or " Run the cell that defines it."
+                raise BadValue(f"--in: {name} is not defined.{hint}")
     title = f"<remote cell {next(_cells)}>"
     with compiling(shell):
         code = "\n" + shell.transform_cell(cell)  # So that lines keep their numbers.
@@ -185,21 +182,15 @@ def _run_cell(
     args = (title, code, given, _definitions(code, names), wanted)
     with view.showing() as emit:
         cluster = find_clusters.attach(cluster, emit) if isinstance(cluster, str) else cluster
-        results = cluster._call(
-            run_cell, args, options.get("per_gpu", False), emit, local_modules.imported_by_text(code)
-        )
+        imports = local_modules.imported_by_text(code)
+        results = cluster._call(run_cell, args, options.get("per_gpu", False), emit, imports)
         results = [each or (None, {}) for each in results]
         for rank, (shown, _) in enumerate(results):
             if shown is not None:
                 emit(Printed("stdout", f"[{rank}] " * (len(results) > 1) + shown + "\n"))
         found = {name: [each.get(name) for _, each in results] for name in wanted if any(name in v for _, v in results)}
-        if absent := [name for name in wanted if name not in found]:
-            emit(
-                Noted(
-                    f"No worker has a variable {', '.join(absent)}, so the notebook's, if any, is unchanged.",
-                    warning=True,
-                )
-            )
+        if absent := ", ".join(name for name in wanted if name not in found):
+            emit(Noted(f"No worker has a variable {absent}, so the notebook's, if any, is unchanged.", warning=True))
         if found and len(results) > 1:
             emit(Noted(f"Fetched as lists by rank: {', '.join(found)}."))
     return {name: values if len(values) > 1 else values[0] for name, values in found.items()}

@@ -20,10 +20,10 @@ from dlnb.workers.protocol import file_stream
 LARGEST_POST = 5 * 1024**3
 
 
-def objects(pages: Iterable[dict[str, Any]], key: str) -> dict[str, str]:
-    """From a listing by the prefix `key`: each key that belongs, by its place within the input."""
+def objects(listed: Iterable[dict[str, Any]], key: str) -> dict[str, str]:
+    """Maps each file's path within the input `key` to its S3 key. `listed` is S3's listing for that prefix."""
     folder = key.rstrip("/") + "/" if key else ""
-    keys = [each["Key"] for page in pages for each in page.get("Contents", ()) if not each["Key"].endswith("/")]
+    keys = [each["Key"] for each in listed if not each["Key"].endswith("/")]
     return {".": key} if key in keys else {each[len(folder) :]: each for each in keys if each.startswith(folder)}
 
 
@@ -114,9 +114,8 @@ class _Presigned(Place):
         if size > LARGEST_POST:
             raise OSError(f"{path.name} is over the 5 GB that a presigned upload takes. Use an instance_profile.")
         part = f"--{boundary}\r\nContent-Disposition: form-data; name="
-        head = "".join(
-            f'{part}"{name}"\r\n\r\n{value}\r\n' for name, value in (signed["fields"] | {"key": key}).items()
-        )
+        fields = signed["fields"] | {"key": key}
+        head = "".join(f'{part}"{name}"\r\n\r\n{value}\r\n' for name, value in fields.items())
         start, end = f'{head}{part}"file"; filename="file"\r\n\r\n'.encode(), f"\r\n--{boundary}--\r\n".encode()
         kind, length = f"multipart/form-data; boundary={boundary}", str(len(start) + size + len(end))
 
@@ -164,7 +163,7 @@ class _WithRole(Place):
 
     def _sources(self) -> dict[str, str]:
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._key)
-        return objects(pages, self._key)
+        return objects((each for page in pages for each in page.get("Contents", ())), self._key)
 
     def _get(self, source: str, path: Path) -> None:
         self._client.download_file(self._bucket, source, str(path))

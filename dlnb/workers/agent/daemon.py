@@ -17,7 +17,7 @@ import psutil
 from dlnb.core import files
 from dlnb.core.errors import Busy, Error, Missing
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.home import JobFolder, WorkerFolder, claimed
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, locked
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol.job_status import ENDED
 
@@ -33,11 +33,11 @@ def revive(home: WorkerFolder) -> None:
     # The lock is taken right after the kill. Otherwise an older job's supervisor could restart the older agent.
     for pause in [0] + [0.01] * 100 if _kill_if_unfit(home) else [0]:
         time.sleep(pause)
-        with claimed(home.folder / "agent.lock") as lock:
+        with locked(home.folder / "agent.lock", wait=False) as lock:
             if lock:
                 home.heartbeat.touch()  # So that it doesn't count as frozen while it starts.
-                command, log = processes.module("daemon", home.folder, lock.fileno()), home.folder / "agent.log"
-                _children.append(processes.detach(command, home.mark("agent"), log, [lock.fileno()]))
+                command, log = processes.module("daemon", home.folder, lock), home.folder / "agent.log"
+                _children.append(processes.detach(command, home.mark("agent"), log, [lock]))
                 return
 
 
@@ -91,12 +91,12 @@ class _Agent:
         for job in self._home.jobs():
             if job.number in self._ended:
                 continue
-            with claimed(job.lock) as lock:
+            with locked(job.lock, wait=False) as lock:
                 if lock and job.state()["status"] in ENDED:
                     self._ended.add(job.number)
                     continue
                 if lock:
-                    self._start(job, lock.fileno())
+                    self._start(job, lock)
             return True
         return False
 
@@ -136,7 +136,7 @@ def serve_in_front(folder: Path) -> None:
         raise Missing(f"{folder} is no worker's folder. A launch makes one in workers/ of dlnb's state folder.")
     home = WorkerFolder(folder.resolve())
     (home.folder / "wanted").touch()
-    with claimed(home.folder / "agent.lock") as lock:
+    with locked(home.folder / "agent.lock", wait=False) as lock:
         if not lock:
             raise Busy(f"An agent is at work in {folder} already.")
         _Agent(home).serve(float("inf"))

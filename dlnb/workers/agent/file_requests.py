@@ -42,11 +42,8 @@ class Files:
         place = self._home.place(path)
         if not place.exists():
             return None
-        return {
-            "folder": place.is_dir(),
-            "name": place.resolve().name,
-            "size": file_stream.size_of(file_stream.survey(place, skip=file_stream.is_broken)),
-        }
+        size = file_stream.size_of(file_stream.survey(place, skip=file_stream.is_broken))
+        return {"folder": place.is_dir(), "name": place.resolve().name, "size": size}
 
     def get(self, path: str) -> None:
         self._send(file_stream.survey(self._home.place(path), skip=file_stream.is_broken))
@@ -107,9 +104,7 @@ def _snapshot(checkpoint: Path, snapshot: Path) -> None:
             return
         with contextlib.suppress(FileNotFoundError):
             manifest = (checkpoint / MANIFEST).read_bytes()
-            for entry in file_stream.survey(
-                checkpoint, skip=lambda path: path.name[0] == "." or path.suffix == ".partial"
-            ):
+            for entry in file_stream.survey(checkpoint, skip=lambda it: it.name[0] == "." or it.suffix == ".partial"):
                 if entry.size is None:
                     (snapshot / entry.name).mkdir(exist_ok=True)
                 else:

@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dlnb.core import files
 from dlnb.core.errors import Missing, Unusable
@@ -41,17 +41,17 @@ def read(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def claimed(path: Path) -> Iterator[IO[bytes] | None]:
-    """The open lock, or None if another process holds it. A child that inherits it holds it for life."""
+def locked(path: Path, shared: bool = False, wait: bool = True) -> Iterator[int | None]:
+    """Yields the lock's descriptor, or None if it is taken. A child that inherits the descriptor keeps the lock."""
     import fcntl  # Windows imports this module too, to read a checkpoint from S3.
 
-    with path.open("ab") as lock:
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             yield None
         else:
-            yield lock
+            yield lock.fileno()
 
 
 class JobFolder:

@@ -29,11 +29,8 @@ def provide(home: WorkerFolder, job: JobFolder) -> None:
     _refuse_after_damage(home)
     results, spares = Results(home), home.folder / "spares"
     spares.mkdir(exist_ok=True)
-    shared = [
-        path
-        for path in home.files.iterdir()
-        if not ((job.work / path.name).exists() or path.name in job.spec["outputs"] or results.is_jobs(path.name))
-    ]
+    taken = {*job.spec["outputs"], *(path.name for path in job.work.iterdir())}
+    shared = [path for path in home.files.iterdir() if not (path.name in taken or results.is_jobs(path.name))]
     found = _lay_out(home, job, results, shared)
     versions = {name: _version(name, about) for name, about in found.items()}
     for stale in {path.name for path in spares.iterdir()} - set(versions.values()):

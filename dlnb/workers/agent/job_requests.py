@@ -6,7 +6,7 @@ from typing import Any
 
 from dlnb.core.errors import Missing
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.home import JobFolder, WorkerFolder, claimed, write
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, locked, write
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.job_status import ENDED
@@ -50,10 +50,9 @@ class Queue:
         if not (job.folder / "state.json").exists():
             return None
         about = self._describe(job)  # First, so that an ended job's log is whole.
-        with (job.journal if journal else job.log).open("rb") as log:
-            log.seek(max(0, about["log_size"] + offset) if offset < 0 else offset)
-            self._wire.send({"log": True}, log.read(most))
-            return about | {"offset": log.tell()}
+        piece, offset = file_stream.read_piece(job.journal if journal else job.log, offset, most)
+        self._wire.send({"log": True}, piece)
+        return about | {"offset": offset}
 
     def ask_to_stop(self, number: int) -> None:
         self._existing(number).stop.touch()
@@ -63,7 +62,7 @@ class Queue:
         if not (job.folder / "state.json").exists() or job.state()["status"] in ENDED:
             return
         job.cancel.touch()
-        with claimed(job.lock) as lock:
+        with locked(job.lock, wait=False) as lock:
             if lock and job.state()["status"] == "queued":
                 job.end("cancelled")
 
@@ -81,7 +80,6 @@ class Queue:
         self._results.review_job(job)
 
     def _existing(self, number: int) -> JobFolder:
-        job = JobFolder(self._home, number)
-        if not (job.folder / "state.json").exists():
+        if not ((job := JobFolder(self._home, number)).folder / "state.json").exists():
             raise Missing(f"There is no job {number}.")
         return job

@@ -19,7 +19,7 @@ from typing import Any
 
 from dlnb.core.errors import Missing
 from dlnb.workers.agent.caches import Caches
-from dlnb.workers.agent.home import JobFolder, WorkerFolder, read, write
+from dlnb.workers.agent.home import JobFolder, WorkerFolder, locked, read, write
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES, UNSENT
 from dlnb.workers.protocol.no_overwrite import Stamp, stamp_of
@@ -43,17 +43,18 @@ class Results:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Around work that runs in the folder of calls."""
-        with self._locked(self._working, shared=True) as lock:
+        with locked(self._working, shared=True) as lock:
+            assert lock
             os.pwrite(lock, secrets.token_bytes(8), 0)
             self._home.limits.hold(FILES)
             yield
 
-    def saving(self) -> contextlib.AbstractContextManager[int]:
+    def saving(self) -> contextlib.AbstractContextManager[object]:
         """While deserted ranks write their rescue files."""
-        return self._locked(self._home.folder / "saving.lock", shared=True)
+        return locked(self._home.folder / "saving.lock", shared=True)
 
     def await_saving(self) -> None:
-        with self._locked(self._home.folder / "saving.lock"):
+        with locked(self._home.folder / "saving.lock"):
             pass
 
     def origin(self) -> str | None:
@@ -70,7 +71,7 @@ class Results:
 
     def record(self, how: str, stamps: dict[str, Stamp]) -> None:
         """The notebook's machine has these files, since they were "sent" from it or "fetched" to it."""
-        with self._locked(self._home.folder / "copies.lock"):
+        with locked(self._home.folder / "copies.lock"):
             copies = self._copies()
             write(self._copies_file, {"sent": copies["sent"], "fetched": copies["fetched"], how: copies[how] | stamps})
         touched = {PurePosixPath(key).parts[0] for key in stamps}
@@ -104,14 +105,15 @@ class Results:
         return self._working.exists() and bool(self._working.stat().st_size)
 
     def _review_files(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # Work is running, and has its hold.
-            with self._locked(self._working, wait=False) as lock:
-                token = os.pread(lock, 8, 0)
-            holds = any(self.of_calls())  # Without the lock, so that no call waits for this.
-            with self._locked(self._working, wait=False) as lock:
-                if os.pread(lock, 8, 0) == token:
-                    self._set_hold(FILES, holds)
-                    os.ftruncate(lock, 0)
+        with locked(self._working, wait=False) as lock:
+            if not lock:  # Work is running, and has set the hold itself.
+                return
+            token = os.pread(lock, 8, 0)
+        holds = any(self.of_calls())  # Outside the lock, so that no call waits for this scan.
+        with locked(self._working, wait=False) as lock:
+            if lock and os.pread(lock, 8, 0) == token:
+                self._set_hold(FILES, holds)
+                os.ftruncate(lock, 0)
 
     def review_job(self, job: JobFolder) -> None:
         state = job.state()
@@ -130,11 +132,8 @@ class Results:
     def of_job(self, job: JobFolder, state: dict[str, Any], also_fetched: bool = False) -> Iterator[str]:
         """The unfetched files in its working folder that `wait` does not fetch."""
         unsent = [name for name in job.spec["outputs"] if name in state.get("stranded", ())]
-        for name in unsent:
-            entries = (
-                file_stream.survey(job.work / name, name, file_stream.is_broken) if (job.work / name).exists() else []
-            )
-            for entry in entries:
+        for name in filter(lambda name: (job.work / name).exists(), unsent):
+            for entry in file_stream.survey(job.work / name, name, file_stream.is_broken):
                 if entry.size is not None and (also_fetched or not self._is_fetched(entry.path)):
                     yield entry.name
         if not job.before.exists():  # It never began.
@@ -221,23 +220,11 @@ class Results:
     def _ended_jobs(self) -> Iterator[JobFolder]:
         return (job for job in self._home.jobs() if job.state()["status"] in ENDED)
 
-    @staticmethod
-    @contextlib.contextmanager
-    def _locked(path: Path, shared: bool = False, wait: bool = True) -> Iterator[int]:
-        import fcntl
-
-        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-            yield lock
-        finally:
-            os.close(lock)
-
 
 def awaits_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bool:
     """Whether it has a returned value, a local output or a log that is not fetched."""
     places = job.spec["about"]["outputs"]
-    has_local = any(not _is_s3(places[name]) for name in state.get("present", ()))
+    has_local = any(not file_stream.is_s3(places[name]) for name in state.get("present", ()))
     has_results = has_local or any(job.folder.glob("results/*.pkl")) or _keeps_log(home, job)
     return has_results and not state.get("fetched")
 
@@ -245,11 +232,11 @@ def awaits_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bo
 def _keeps_log(home: WorkerFolder, job: JobFolder) -> bool:
     """What a job printed, or why it failed, is worth one stopped disk, but not a worker that goes on running."""
     is_first = job.spec["ranks"][0]["RANK"] == "0"
-    if not is_first or home.limits.get("stops") != 1 or any(map(_is_s3, job.spec["about"]["outputs"].values())):
+    if (
+        not is_first
+        or home.limits.get("stops") != 1
+        or any(map(file_stream.is_s3, job.spec["about"]["outputs"].values()))
+    ):
         return False
     outcome = job.state().get("outcome", "cancelled")
     return bool(job.log.stat().st_size if outcome == "finished" else outcome != "cancelled")
-
-
-def _is_s3(place: str) -> bool:
-    return place.startswith("s3://")

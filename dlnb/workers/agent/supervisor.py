@@ -14,6 +14,7 @@ from typing import Any
 from dlnb.workers.agent import daemon, processes, ranks
 from dlnb.workers.agent.home import JobFolder, WorkerFolder
 from dlnb.workers.agent.job_sync import Gang
+from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.hide_secrets import Mask
 
 Outcome = dict[str, Any]  # A status, and with any but the best, a reason and when it arose.
@@ -119,9 +120,8 @@ class Supervisor:
             error["traceback"] = Mask(self._home.env())(error["traceback"])[-20_000:]
             self._log("".join(f"{rank.outputs[0].prefix}{line}\n" for line in error["traceback"].splitlines()))
             return _outcome("failed", failure=error | {"rank": rank.number}) | {"at": error["at"]}
-        with self._job.log.open("rb") as log:
-            log.seek(max(0, self._job.log.stat().st_size - 4000))
-            tail = "\n".join(log.read().decode(errors="replace").splitlines()[-15:])
+        recent, _ = file_stream.read_piece(self._job.log, -4000, 4000)
+        tail = "\n".join(recent.decode(errors="replace").splitlines()[-15:])
         what = "It could not be prepared" if errand else f"Rank {rank.number} {rank.ending()}"
         return _outcome("failed", f"{what}." + (f" Its log ends:\n{tail}" if tail else ""))
 
@@ -192,9 +192,8 @@ class Supervisor:
 
 def _worst(heard: dict[int, Outcome]) -> Outcome:
     """Among failures the earliest, since the others may follow from it."""
-    return min(
-        heard.values(), key=lambda each: (_WORST_FIRST.index(each["status"]), each["at"]), default=_outcome("finished")
-    )
+    outcomes = heard.values() or [_outcome("finished")]
+    return min(outcomes, key=lambda each: (_WORST_FIRST.index(each["status"]), each["at"]))
 
 
 def main(folder: str, number: str, start: str) -> None:

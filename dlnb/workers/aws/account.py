@@ -1,7 +1,9 @@
 """Every call to AWS goes through here, which turns its errors into a cause and a fix."""
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import Any
 
@@ -52,6 +54,16 @@ def code_of(error: BaseException) -> str:
     return str(vars(error).get("code", ""))
 
 
+@contextlib.contextmanager
+def ignoring(code: str) -> Iterator[None]:
+    """Suppresses the errors whose AWS code begins with `code`."""
+    try:
+        yield
+    except Error as error:
+        if not code_of(error).startswith(code):
+            raise
+
+
 class Account:
     """Short-lived, since a session keeps expired credentials even after a new login."""
 
@@ -65,11 +77,10 @@ class Account:
         self._session = botocore.session.Session(profile=self.profile)
         self._session.register_component("data_loader", _loader())
         try:
-            self.region: str = (
-                region or os.environ.get("AWS_REGION") or self._session.get_config_variable("region") or ""
-            )
+            region = region or os.environ.get("AWS_REGION") or self._session.get_config_variable("region")
         except faults.BotoCoreError as error:
             raise BadValue(f"AWS's settings can't be read: {error}") from None
+        self.region = region or ""
         self._clients: dict[tuple[str, str], Any] = {}
 
     def regions(self) -> list[str]:

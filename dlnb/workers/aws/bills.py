@@ -32,19 +32,18 @@ class Bill:
 def current() -> list[Bill]:
     """Where AWS can't be asked, a record is believed."""
     known = {record.id: record for record in cluster_record.every() if record.cloud}
-    places = [(record.cloud.profile, record.cloud.region) for record in known.values() if record.cloud]
+    places = [(record.ec2.profile, record.ec2.region) for record in known.values()]
     with contextlib.suppress(Error):
         places += regions.used()
     answers = inventory.look(places)
     seen = [each for each in answers.values() if isinstance(each, inventory.Seen)]
     found = []
     for record in ({record.id: record for each in seen for record in inventory.from_tags(each)} | known).values():
-        assert record.cloud
         if (own := inventory.instances_of(record, seen)) is not None:
             found.append(_bill(record, _confirmed(record, own), ""))
         else:
-            answer = answers[record.cloud.profile, record.cloud.region]
-            doubt = str(answer) if isinstance(answer, Error) else f"It is in the account {record.cloud.account}."
+            answer = answers[record.ec2.profile, record.ec2.region]
+            doubt = str(answer) if isinstance(answer, Error) else f"It is in the account {record.ec2.account}."
             found.append(_bill(record, _believed(record), doubt.replace("`", "")))
     return [bill for bill in found if bill.workers or bill.stopped]
 
@@ -65,18 +64,16 @@ def _confirmed(record: ClusterRecord, own: list[dict[str, Any]]) -> list[Instanc
 
 def _believed(record: ClusterRecord) -> list[Instance]:
     """Each instance runs until its deadline. Then it has ended, unless it was set to stop."""
-    assert record.cloud
     known = _remembered(record)
-    every = [known[place.instance] for place in record.places] or [Instance() for _ in range(record.cloud.order.count)]
+    every = [known[place.instance] for place in record.places] or [Instance() for _ in range(record.ec2.order.count)]
     for each in every:
-        if each.state == "running" and time.time() >= (each.fetch_until or record.cloud.deadline):
+        if each.state == "running" and time.time() >= (each.fetch_until or record.ec2.deadline):
             each.state = "ended" if each.on_shutdown == "terminate" else "stopped"
     return every
 
 
 def _bill(record: ClusterRecord, own: list[Instance], doubt: str) -> Bill:
-    cloud = record.cloud
-    assert cloud
+    cloud = record.ec2
     running, stopped = ([each for each in own if each.state == state] for state in ("running", "stopped"))
     return Bill(
         id=record.id,

@@ -1,10 +1,11 @@
 """Instance types, and the images to start them from."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from dlnb.core.errors import BadValue, Error, Missing, suggest
-from dlnb.workers.aws.account import Account, code_of
+from dlnb.core.errors import BadValue, Missing, suggest
+from dlnb.workers.aws.account import Account, ignoring
 
 _UBUNTU = "/aws/service/canonical/ubuntu/server/24.04/stable/current/{debian}/hvm/ebs-gp3/ami-id"
 _DRIVERS = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
@@ -54,24 +55,17 @@ def kinds(account: Account) -> list[Kind]:
 
 
 def kind_named(account: Account, name: str) -> Kind:
-    try:
+    with ignoring("InvalidInstanceType"), contextlib.suppress(IndexError):
         return _kind(account.call("ec2", "DescribeInstanceTypes", InstanceTypes=[name])["InstanceTypes"][0])
-    except (Error, IndexError) as error:
-        if isinstance(error, Error) and not code_of(error).startswith("InvalidInstanceType"):
-            raise
     hint = suggest(name, (kind.name for kind in kinds(account)))
     raise BadValue(f"{account.region} has no instance type {name}.{hint} %ec2 lists those that it has.")
 
 
 def image_for(account: Account, kind: Kind, chosen: str | None) -> Image:
     """Ubuntu, with NVIDIA's driver where there is a GPU."""
-    name = chosen or _newest(account, kind)
-    try:
+    name, found = chosen or _newest(account, kind), []
+    with ignoring("InvalidAMIID"):
         found = account.call("ec2", "DescribeImages", ImageIds=[name])["Images"]
-    except Error as error:
-        if not code_of(error).startswith("InvalidAMIID"):
-            raise
-        found = []
     if not found:
         raise Missing(f"{account.region} has no image {name}. An image's id differs from region to region.")
     about = found[0]
@@ -86,11 +80,8 @@ def image_for(account: Account, kind: Kind, chosen: str | None) -> Image:
 def _newest(account: Account, kind: Kind) -> str:
     debian = kind.architecture.replace("x86_64", "amd64")
     path = (_DRIVERS if kind.nvidia else _UBUNTU).format(architecture=kind.architecture, debian=debian)
-    try:
+    with ignoring("ParameterNotFound"):
         return str(account.call("ssm", "GetParameter", Name=path)["Parameter"]["Value"])
-    except Error as error:
-        if code_of(error) != "ParameterNotFound":
-            raise
     raise Missing(f"AWS names no default image for {kind.name} in {account.region}. Give an Ubuntu `image`.")
 
 

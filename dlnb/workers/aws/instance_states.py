@@ -55,9 +55,7 @@ def _end_of(described: dict[str, Any] | None) -> float | None:
 
 def _follow_addresses(record: ClusterRecord, described: dict[str, dict[str, Any]]) -> None:
     """An instance gets a new public address each time that it starts."""
-    assert record.cloud
-    private = record.cloud.order.private
-    hosts = {name: tags.host(each, private) for name, each in described.items() if tags.runs(each)}
+    hosts = {name: tags.host(each, record.ec2.order.private) for name, each in described.items() if tags.runs(each)}
     if record.is_kept and any(hosts.get(place.instance) not in (None, "", place.host) for place in record.places):
         record.refresh()
         for place in record.places:

@@ -37,7 +37,7 @@ def survey(known: list[ClusterRecord], profile: str | None, region: str | None, 
     Of the clusters that have keys here, it terminates the stopped instances that are known to hold nothing, and
     removes what is left of those that have ended.
     """
-    needed = [(record.cloud.profile, record.cloud.region) for record in known if record.cloud]
+    needed = [(record.ec2.profile, record.ec2.region) for record in known]
     try:
         needed += regions.used()
     except Error as error:
@@ -86,9 +86,8 @@ def _look(where: Where) -> Seen | Error:
 
 
 def _region_of(record: ClusterRecord, seen: list[Seen]) -> Seen | None:
-    cloud = record.cloud
-    assert cloud
-    return next((s for s in seen if (s.account.number, s.account.region) == (cloud.account, cloud.region)), None)
+    where = record.ec2.account, record.ec2.region
+    return next((each for each in seen if (each.account.number, each.account.region) == where), None)
 
 
 def instances_of(record: ClusterRecord, seen: list[Seen]) -> list[dict[str, Any]] | None:
@@ -132,9 +131,8 @@ def from_tags(seen: Seen) -> list[ClusterRecord]:
         count = _launched([each for each in seen.instances if tags.of(each)[tags.CLUSTER] == cluster]) if living else 0
         order = Order(things[0].get("InstanceType", ""), count, things[0].get("InstanceLifecycle") == "spot")
         deadline, hourly = tags.number(marks.get(tags.DEADLINE)), tags.number(marks.get(tags.HOURLY))
-        cloud = Cloud(
-            seen.account.profile, seen.account.region, seen.account.number, order, 0, 0, deadline or 0, None, hourly
-        )
+        account = seen.account
+        cloud = Cloud(account.profile, account.region, account.number, order, 0, 0, deadline or 0, None, hourly)
         places = [Place(each.get("PublicIpAddress", ""), each["InstanceId"]) for each in living]
         created = min((each["LaunchTime"].timestamp() for each in living), default=time.time())
         found.append(ClusterRecord(marks.get(tags.NAME, cluster), "ec2", places, cloud, cluster, created))

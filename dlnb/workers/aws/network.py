@@ -16,31 +16,20 @@ from dlnb.workers.state.cluster_record import ClusterRecord, Order
 
 def subnets(account: Account, order: Order) -> list[dict[str, Any]]:
     """Those to try, one in each zone that has the type."""
-    chosen = (
-        {"Name": "subnet-id", "Values": [order.subnet]}
-        if order.subnet
-        else {"Name": "default-for-az", "Values": ["true"]}
-    )
-    found = account.every("ec2", "DescribeSubnets", "Subnets", Filters=[chosen])
+    by, value = ("subnet-id", order.subnet) if order.subnet else ("default-for-az", "true")
+    found = account.every("ec2", "DescribeSubnets", "Subnets", Filters=[{"Name": by, "Values": [value]}])
     if not found and order.subnet:
         raise Missing(f"{account.region} has no subnet {order.subnet}. Check `region`.")
     if not found:
         fix = f"Run `aws ec2 create-default-vpc --region {account.region}`, or give a `subnet`."
         raise Unusable(f"{account.region} has no default VPC with subnets. {fix}")
-    asked: dict[str, Any] = {
-        "LocationType": "availability-zone",
-        "Filters": [{"Name": "instance-type", "Values": [order.type]}],
-    }
+    of_type = {"Name": "instance-type", "Values": [order.type]}
+    asked: dict[str, Any] = {"LocationType": "availability-zone", "Filters": [of_type]}
     offers = account.every("ec2", "DescribeInstanceTypeOfferings", "InstanceTypeOfferings", **asked)
     zones = sorted({offer["Location"] for offer in offers})
-    usable = sorted(
-        (each for each in found if each["AvailabilityZone"] in zones), key=lambda each: each["AvailabilityZone"]
-    )
-    if not usable:
-        raise BadValue(
-            f"{order.type} is offered in {', '.join(zones) or 'no zone here'}. Give a `subnet` in such a zone."
-        )
-    return usable
+    if usable := [each for zone in zones for each in found if each["AvailabilityZone"] == zone]:
+        return usable
+    raise BadValue(f"{order.type} is offered in {', '.join(zones) or 'no zone here'}. Give a `subnet` in such a zone.")
 
 
 def own_address(toward: str | None = None) -> str:
@@ -55,9 +44,7 @@ def own_address(toward: str | None = None) -> str:
         with ask(os.environ.get("DLNB_ADDRESS_URL", "https://checkip.amazonaws.com"), timeout=10) as reply:
             return f"{ipaddress.IPv4Address(reply.read(100).decode().strip())}/32"
     except (OSError, ValueError, HTTPException) as error:
-        raise Lost(
-            f"This machine's address could not be found out ({error}). Give it to the launch line as `allow_from`."
-        ) from None
+        raise Lost(f"This machine's address could not be found out ({error}). Give it as `allow_from`.") from None
 
 
 def group_for(account: Account, record: ClusterRecord, vpc: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dlnb.core.errors import AlreadyExists, BadValue, Error, Unusable
 from dlnb.workers.aws import catalog, network, prices, tags
-from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.aws.account import Account, ignoring
 from dlnb.workers.aws.catalog import Image, Kind
 from dlnb.workers.state.cluster_record import Order
 
@@ -30,6 +30,7 @@ class Outlook:
         """RunInstances', but for the token and the user data."""
         order, sizes = self.order, self.image.disks | {self.image.root: self.disk}
         disk = {"Encrypted": True, "DeleteOnTermination": True, "VolumeType": "gp3"}
+        volumes = [{"DeviceName": name, "Ebs": disk | {"VolumeSize": size}} for name, size in sizes.items()]
         card = {"DeviceIndex": 0, "SubnetId": subnet, "AssociatePublicIpAddress": not order.private}
         found: dict[str, Any] = {
             "ImageId": self.image.id,
@@ -38,13 +39,9 @@ class Outlook:
             "MaxCount": order.count,
             "InstanceInitiatedShutdownBehavior": "terminate",
             "MetadataOptions": {"HttpTokens": "required", "HttpEndpoint": "enabled"},
-            "BlockDeviceMappings": [
-                {"DeviceName": name, "Ebs": disk | {"VolumeSize": size}} for name, size in sizes.items()
-            ],
+            "BlockDeviceMappings": volumes,
             "NetworkInterfaces": [card | {"DeleteOnTermination": True} | ({"Groups": [group]} if group else {})],
-            "TagSpecifications": [
-                {"ResourceType": each, "Tags": tags.listed(marks)} for each in ("instance", "volume")
-            ],
+            "TagSpecifications": [{"ResourceType": it, "Tags": tags.listed(marks)} for it in ("instance", "volume")],
         }
         if order.spot:
             once = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
@@ -83,18 +80,14 @@ def quote(account: Account, outlook: Outlook, seconds: float) -> prices.Quote:
     order = outlook.order
     spot = prices.spot(account, order.type) if order.spot else None
     size = sum((outlook.image.disks | {outlook.image.root: outlook.disk}).values())
-    return prices.quote(
-        order, size, seconds, prices.on_demand(account, order.type).get(order.type), spot, prices.disk(account)
-    )
+    on_demand = prices.on_demand(account, order.type).get(order.type)
+    return prices.quote(order, size, seconds, on_demand, spot, prices.disk(account))
 
 
 def check_permission(account: Account, outlook: Outlook) -> None:
     trial = outlook.parameters(outlook.subnets[0]["SubnetId"], None, {tags.CLUSTER: "trial"})
-    try:
+    with ignoring("DryRunOperation"):
         account.call("ec2", "RunInstances", DryRun=True, **trial)
-    except Error as error:
-        if code_of(error) != "DryRunOperation":
-            raise
 
 
 def check_quota(account: Account, outlook: Outlook) -> str:
@@ -105,17 +98,14 @@ def check_quota(account: Account, outlook: Outlook) -> str:
         return ""
     title, code = _QUOTAS[family][0], _QUOTAS[family][1 + order.spot]
     try:
-        limit = int(
-            account.call("service-quotas", "GetServiceQuota", ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"]
-        )
-        running = [{"Name": "instance-state-name", "Values": ["pending", "running"]}]
-        others = account.every("ec2", "DescribeInstances", "Reservations", Filters=running, MaxResults=1000)
+        quota = account.call("service-quotas", "GetServiceQuota", ServiceCode="ec2", QuotaCode=code)["Quota"]
+        others = tags.describe(account, {"Name": "instance-state-name", "Values": ["pending", "running"]})
     except Error:  # The launch itself will tell.
         return ""
+    limit = int(quota["Value"])
     used = sum(
         each.get("CpuOptions", {}).get("CoreCount", 0) * each.get("CpuOptions", {}).get("ThreadsPerCore", 1)
-        for reservation in others
-        for each in reservation["Instances"]
+        for each in others
         if re.match(rf"({family})\d", each["InstanceType"]) and (each.get("InstanceLifecycle") == "spot") == order.spot
     )
     needed, what = order.count * outlook.kind.cpus, f"{'spot' if order.spot else 'on-demand'} {title} instances"

@@ -56,16 +56,12 @@ def disk(account: Account) -> float | None:
 
 def spot(account: Account, kind: str) -> float | None:
     """In the dearest zone, since the launch may end up in any."""
-    asked: dict[str, Any] = {
-        "InstanceTypes": [kind],
-        "ProductDescriptions": ["Linux/UNIX"],
-        "StartTime": datetime.now(UTC),
-    }
+    asked: dict[str, Any] = {"InstanceTypes": [kind], "ProductDescriptions": ["Linux/UNIX"]}
     try:
-        history = account.call("ec2", "DescribeSpotPriceHistory", **asked)["SpotPriceHistory"]
+        history = account.call("ec2", "DescribeSpotPriceHistory", StartTime=datetime.now(UTC), **asked)
     except Error:
         return None
-    return max((float(each["SpotPrice"]) for each in history), default=None)
+    return max((float(each["SpotPrice"]) for each in history["SpotPriceHistory"]), default=None)
 
 
 def _products(account: Account, by: str, terms: dict[str, str]) -> dict[str, float]:
@@ -73,17 +69,14 @@ def _products(account: Account, by: str, terms: dict[str, str]) -> dict[str, flo
     filters = [{"Type": "TERM_MATCH", "Field": name, "Value": value} for name, value in terms.items()]
     asked: dict[str, Any] = {"ServiceCode": "AmazonEC2", "Filters": filters, "MaxResults": 100}
     try:
-        products = [
-            json.loads(each) for each in account.every("pricing", "GetProducts", "PriceList", "us-east-1", **asked)
-        ]
+        products = account.every("pricing", "GetProducts", "PriceList", "us-east-1", **asked)
     except Error:
         return {}
     found: dict[str, float] = {}
-    for product in products:
+    for product in map(json.loads, products):
         offers = product.get("terms", {}).get("OnDemand", {}).values()
-        rates = [
-            float(each["pricePerUnit"].get("USD", 0)) for offer in offers for each in offer["priceDimensions"].values()
-        ]
+        dimensions = [each for offer in offers for each in offer["priceDimensions"].values()]
+        rates = [float(each["pricePerUnit"].get("USD", 0)) for each in dimensions]
         name = product["product"]["attributes"].get(by, "")
         if max(rates, default=0) > 0:  # Nothing is free: 0 stands for a type that can't be had this way.
             found[name] = max(found.get(name, 0), *rates)

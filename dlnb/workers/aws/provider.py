@@ -18,7 +18,7 @@ from dlnb.workers.protocol.events import Emit, Stage, ignore
 from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.provider import Provider
 from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import Cloud, ClusterRecord
+from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport.parallel import Round, pauses
 from dlnb.workers.transport.worker import Worker
@@ -29,10 +29,9 @@ _PASSING = ("DependencyViolation", "InvalidInstanceID.NotFound", "InvalidGroup.N
 
 def account_of(record: ClusterRecord) -> Account:
     """In another account the cluster would seem to be gone, while it bills."""
-    assert record.cloud
-    account = Account(record.cloud.profile, record.cloud.region)
-    if account.number != record.cloud.account:
-        where = f"{record.name} is in the AWS account {record.cloud.account}, and you are logged in to {account.number}"
+    account = Account(record.ec2.profile, record.ec2.region)
+    if account.number != record.ec2.account:
+        where = f"{record.name} is in the AWS account {record.ec2.account}, and you are logged in to {account.number}"
         raise Denied(f"{where}. Log in to the first.")
     return account
 
@@ -49,11 +48,6 @@ class Ec2(Provider):
         self._known: dict[str, Instance] = {}
         self._shutdown = Shutdown(record)
 
-    @property
-    def _cloud(self) -> Cloud:
-        assert self.record.cloud
-        return self.record.cloud
-
     def diagnose(self, worker: Worker) -> bool:
         with self._asking:
             # One answer serves all workers, unless this one has failed for the first time since then.
@@ -68,7 +62,7 @@ class Ec2(Provider):
     def reopen(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
         if allow_from is not None:
             self.record.refresh()
-            self._cloud.allow_from = request.network_of(allow_from)
+            self.record.ec2.allow_from = request.network_of(allow_from)
             self.record.save()
         try:
             self._look(emit)
@@ -102,13 +96,12 @@ class Ec2(Provider):
 
     def _look(self, emit: Emit) -> bool:
         """Notes the instances' states, and admits this machine. Returns whether its address or theirs has changed."""
-        account, cloud, hosts = account_of(self.record), self._cloud, [place.host for place in self.record.places]
+        account, cloud, hosts = account_of(self.record), self.record.ec2, [place.host for place in self.record.places]
         running = [each for each in self._describe(account) if tags.runs(each)]
         if not running or not self.record.is_kept:
             return False
-        address = cloud.allow_from or network.own_address(
-            running[0]["PrivateIpAddress"] if cloud.order.private else None
-        )
+        private_address = running[0]["PrivateIpAddress"] if cloud.order.private else None
+        address = cloud.allow_from or network.own_address(private_address)
         groups = tags.groups(account, self.record.id)
         changed = any([network.admit(account, group, address, cloud.order.count > 1) for group in groups])  # noqa: C419
         if changed:
@@ -134,12 +127,12 @@ class Ec2(Provider):
                 raise Unusable(f"{worker.title} {what}. It runs no more work. {fix}")
 
     def results_fetched(self, workers: Sequence[Worker]) -> None:
-        if not self._cloud.order.spot:
+        if not self.record.ec2.order.spot:
             self._shutdown.check([worker for worker in workers if not (worker.gone or worker.stopped)])
 
     def start_stopped(self, workers: Sequence[Worker], emit: Emit) -> None:
         silent = [worker for worker in workers if not (worker.gone or worker.is_answering)]
-        if not silent or self._cloud.order.spot or not (self.record.ready and self.record.is_kept):
+        if not silent or self.record.ec2.order.spot or not (self.record.ready and self.record.is_kept):
             return
         try:
             account = account_of(self.record)
@@ -176,8 +169,8 @@ class Ec2(Provider):
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
         more = request.seconds("by", by, least=1)
         self.record.refresh()
-        self.move_end(workers, self._cloud.deadline + more, emit)
-        emit(Noted(f"{self.record.name} now ends at {format_moment(self._cloud.deadline)} at the latest."))
+        self.move_end(workers, self.record.ec2.deadline + more, emit)
+        emit(Noted(f"{self.record.name} now ends at {format_moment(self.record.ec2.deadline)} at the latest."))
 
     def move_end(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
         """The guards first: they are what counts. A second try sets the same end, so none is extended twice."""
@@ -189,9 +182,9 @@ class Ec2(Provider):
         answers = Round(reachable).each(lambda worker: worker.ask("set_limits", limits={"deadline": deadline}))
         for worker, answer in zip(reachable, answers, strict=True):
             if isinstance(answer, Error) and (not _is_off(worker) or all(map(_is_off, reachable))):
-                answer.add_note(f"It still ends at {format_moment(self._cloud.deadline)}.")
+                answer.add_note(f"It still ends at {format_moment(self.record.ec2.deadline)}.")
                 raise answer
-        self._cloud.deadline = round(deadline)
+        self.record.ec2.deadline = round(deadline)
         self.record.save()
         living = [worker for worker in workers if not _is_off(worker)]
         with contextlib.suppress(Error):  # The tag only informs other machines.

@@ -46,18 +46,16 @@ def start(
         emit(Stage("Waiting for SSH"))
         turn, waiting = Round(workers, emit), set(workers)
         turn.all(lambda worker: _meet(worker, account, turn, waiting))
-        with instance_list.changing(record) as known:
-            for name in names:
-                known[name].fetch_until = round(time.time() + instance_states.FETCH_TIME)
+        instance_list.update(record, names, fetch_until=round(time.time() + instance_states.FETCH_TIME))
     if stopped:
+        known = instance_list.read(record)
         until = format_span(instance_states.FETCH_TIME) if all(known[name].can_stop for name in names) else "a while"
         started = f"Started {plural(len(stopped), 'stopped worker')} of {record.name} for {until}, to fetch results"
         emit(Noted(f"{started}. Such a worker runs no work, and stops again if anything is left on it."))
 
 
 def _check_guards(record: ClusterRecord, workers: Sequence[Worker]) -> None:
-    assert record.cloud
-    known, deadline = instance_list.read(record), record.cloud.deadline
+    known, deadline = instance_list.read(record), record.ec2.deadline
     for worker in workers:
         if worker.stopped and not known[worker.place.instance].can_stop and deadline < time.time() + _BOOT:
             raise Unusable(
@@ -85,11 +83,9 @@ def _await(
 def _start(record: ClusterRecord, account: Account, described: dict[str, Any]) -> None:
     name = described["InstanceId"]
     # One that was stopped from outside dlnb may be set to terminate, and its guard would then delete the results.
-    with instance_list.changing(record) as known:
-        known[name].on_shutdown = "unknown"
+    instance_list.update(record, [name], on_shutdown="unknown")
     instance_states.set_shutdown(account, name, "stop")
-    with instance_list.changing(record) as known:
-        known[name].on_shutdown = "stop"
+    instance_list.update(record, [name], on_shutdown="stop")
     try:
         account.call("ec2", "StartInstances", InstanceIds=[name])
     except Error as error:
@@ -99,8 +95,7 @@ def _start(record: ClusterRecord, account: Account, described: dict[str, Any]) -
 
 
 def _await_addresses(record: ClusterRecord, account: Account, names: list[str], emit: Emit) -> None:
-    assert record.cloud
-    private, began = record.cloud.order.private, time.monotonic()
+    private, began = record.ec2.order.private, time.monotonic()
 
     def has_started(each: dict[str, Any]) -> bool:
         if tags.state(each) == "stopped" and time.monotonic() - began > _LAG:
@@ -114,10 +109,9 @@ def _await_addresses(record: ClusterRecord, account: Account, names: list[str], 
 
 
 def _no_capacity(record: ClusterRecord, described: dict[str, Any]) -> Unusable:
-    assert record.cloud
     name, zone = described["InstanceId"], described["Placement"]["AvailabilityZone"]
     small = "m6g.large" if described.get("Architecture") == "arm64" else "m5.large"
-    flags = f"--region {record.cloud.region} --instance-id {name} --instance-type {small}"
+    flags = f"--region {record.ec2.region} --instance-id {name} --instance-type {small}"
     return Unusable(
         f"AWS has no capacity for a {described['InstanceType']} in {zone} now, so {name} of {record.name} can't start."
         " Its disk keeps the results. Try again later, or first change it to a common type, since fetching needs no"

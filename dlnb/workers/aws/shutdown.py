@@ -35,8 +35,7 @@ _waiting: weakref.WeakSet["Shutdown"] = weakref.WeakSet()
 
 class Shutdown:
     def __init__(self, record: ClusterRecord) -> None:
-        assert record.cloud
-        self._record, self._cloud = record, record.cloud
+        self._record, self._cloud = record, record.ec2
         self._refusal, self._refused_at, self._said = "", -math.inf, ""
         self._changed = threading.Condition()
         self._checks: list[tuple[float, bool]] = []  # When each is due, and whether it tells AWS.
@@ -73,14 +72,11 @@ class Shutdown:
         with instance_list.at_work(self._record):
             known = instance_list.read(self._record)
             own = {worker: known[worker.place.instance] for worker in workers}
-            exposed = [
-                w for w, it in own.items() if it.state == "running" and not it.empty and it.on_shutdown != "stop"
-            ]
+            at_risk = {worker: it for worker, it in own.items() if it.state == "running" and not it.empty}
+            exposed = [worker for worker, instance in at_risk.items() if instance.on_shutdown != "stop"]
             if not exposed or self._obstacle(list(own.values())):
                 return
-            with instance_list.changing(self._record) as known:
-                for worker in exposed:
-                    known[worker.place.instance].on_shutdown = "unknown"
+            instance_list.update(self._record, [worker.place.instance for worker in exposed], on_shutdown="unknown")
             if not self._ask_to_stop(exposed, own):
                 self._refused_at = -math.inf
                 emit(Noted(f"The workers of {self._record.name} now stop at their limits, and keep their results."))
@@ -103,7 +99,7 @@ class Shutdown:
             try:
                 instance_states.set_shutdown(account, worker.place.instance, "stop")
             except Denied:
-                self._note(worker, before[worker].on_shutdown)
+                instance_list.update(self._record, [worker.place.instance], on_shutdown=before[worker].on_shutdown)
                 raise
             with contextlib.suppress(Lost):  # The work itself will report that.
                 self._tell_guard(worker)
@@ -118,11 +114,7 @@ class Shutdown:
     def _tell_guard(self, worker: Worker) -> None:
         """Only once AWS is known to stop the instance may the guard shut down a worker that holds results."""
         worker.ask("set_limits", limits={"stops": 1})
-        self._note(worker, "stop")
-
-    def _note(self, worker: Worker, behavior: str) -> None:
-        with instance_list.changing(self._record) as known:
-            known[worker.place.instance].on_shutdown = behavior
+        instance_list.update(self._record, [worker.place.instance], on_shutdown="stop")
 
     def check(self, workers: Sequence[Worker], tell_aws: bool = True) -> None:
         """Notes which workers hold nothing, and with `tell_aws` sets those to terminate. A failure loses nothing."""
@@ -140,13 +132,11 @@ class Shutdown:
         if instance.state != "running" or (instance.empty and not resets) or not worker_setup.is_current(worker):
             return
         status = worker.ask("status")
-        empty = not (status["holds"] or status.get("working")) and all(job["status"] in ENDED for job in status["jobs"])
-        with instance_list.changing(self._record) as known:
-            known[name].empty = empty
-            if empty and resets:
-                known[name].on_shutdown = "unknown"
+        empty = not status["holds"] and all(job["status"] in ENDED for job in status["jobs"])
         if not (empty and resets):
+            instance_list.update(self._record, [name], empty=empty)
             return
+        instance_list.update(self._record, [name], empty=True, on_shutdown="unknown")
         end = instance.fetch_until and min(instance.fetch_until, round(time.time() + _LAST_MINUTES))
         worker.ask("set_limits", limits={"stops": 0} | ({"fetch-until": end} if end else {}))
         try:
@@ -155,8 +145,7 @@ class Shutdown:
             if instance.on_shutdown == "stop":
                 self._tell_guard(worker)
             raise
-        with instance_list.changing(self._record) as known:
-            known[name].on_shutdown, known[name].fetch_until = "terminate", end
+        instance_list.update(self._record, [name], on_shutdown="terminate", fetch_until=end)
 
     def check_later(self, workers: Sequence[Worker]) -> None:
         """In the background, once no work has been sent for a while."""

@@ -28,25 +28,28 @@ def number(text: str | None) -> float | None:
     return None
 
 
-def _filter(cluster: str | None) -> list[dict[str, Any]]:
-    return [{"Name": f"tag:{CLUSTER}", "Values": [cluster]} if cluster else {"Name": "tag-key", "Values": [CLUSTER]}]
+def _filter(cluster: str | None) -> dict[str, Any]:
+    return {"Name": f"tag:{CLUSTER}", "Values": [cluster]} if cluster else {"Name": "tag-key", "Values": [CLUSTER]}
+
+
+def describe(account: Account, chosen: dict[str, Any]) -> list[dict[str, Any]]:
+    found = account.every("ec2", "DescribeInstances", "Reservations", Filters=[chosen], MaxResults=1000)
+    return [instance for reservation in found for instance in reservation["Instances"]]
 
 
 def instances(account: Account, cluster: str | None = None) -> list[dict[str, Any]]:
-    """Of one cluster or of all, with those that ended in the last hour or so."""
-    found = account.every("ec2", "DescribeInstances", "Reservations", Filters=_filter(cluster), MaxResults=1000)
-    return [instance for reservation in found for instance in reservation["Instances"]]
+    """The instances of one cluster or of all. AWS also lists those that ended in about the last hour."""
+    return describe(account, _filter(cluster))
 
 
 def named(account: Account, name: str) -> list[dict[str, Any]]:
     """The instances that run or are stopped, of every cluster that has this name, whoever launched it."""
-    chosen = [{"Name": f"tag:{NAME}", "Values": [name]}]
-    found = account.every("ec2", "DescribeInstances", "Reservations", Filters=chosen, MaxResults=1000)
-    return [each for reservation in found for each in reservation["Instances"] if lives(each) and CLUSTER in of(each)]
+    found = describe(account, {"Name": f"tag:{NAME}", "Values": [name]})
+    return [each for each in found if lives(each) and CLUSTER in of(each)]
 
 
 def groups(account: Account, cluster: str | None = None) -> list[dict[str, Any]]:
-    return account.every("ec2", "DescribeSecurityGroups", "SecurityGroups", Filters=_filter(cluster), MaxResults=1000)
+    return account.every("ec2", "DescribeSecurityGroups", "SecurityGroups", Filters=[_filter(cluster)], MaxResults=1000)
 
 
 def lives(instance: dict[str, Any]) -> bool:

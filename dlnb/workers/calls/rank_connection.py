@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -19,21 +18,21 @@ SILENCE = 11.0  # Seconds. A keeper beats every second, and is quicker than this
 
 
 class RankConnection:
-    def __init__(self, end: socket.socket, title: str, close: Callable[[], Any], worker: Worker | None = None) -> None:
+    def __init__(self, end: Connection | socket.socket, title: str, worker: Worker | None = None) -> None:
         self.title, self.worker = title, worker
         self.lost = self.warned = ""
-        self.link: Connection | None = None  # Which closes when nothing refers to it.
+        self.link = end if isinstance(end, Connection) else None
         self.beat: dict[str, Any] = {"beat": {}, "cards": []}
-        self._socket, self._close = end, close
-        self.wire = Wire(end.recv_into, self._write)
+        self._socket, self._close = end.socket if isinstance(end, Connection) else end, end.close
+        self.wire = Wire(self._socket.recv_into, self._write)
         self.outbox: SimpleQueue[tuple[dict[str, Any], bytes] | None] = SimpleQueue()
         try:
             about = self.wire.receive()[0]
         except (OSError, EOFError) as error:
-            close()
+            end.close()
             raise Lost(f"{title or 'A process'} did not start: {str(error) or 'the connection closed'}.") from None
         self.gpus, self.address = int(about["gpus"]), str(about["address"])
-        end.settimeout(SILENCE)
+        self._socket.settimeout(SILENCE)
 
     @classmethod
     def here(cls, title: str = "", *home: Path) -> "RankConnection":
@@ -47,16 +46,9 @@ class RankConnection:
             link.close()
 
         link.greet()
-        line = cls(link.socket, title, close)
-        line.link = link
-        return line
-
-    @classmethod
-    def to(cls, worker: Worker) -> "RankConnection":
-        link = worker.run_agent("keeper")
-        line = cls(link.socket, worker.title, link.close, worker)
-        line.link = link
-        return line
+        connection = cls(link, title)
+        connection._close = close
+        return connection
 
     def _write(self, content: memoryview) -> int:
         while True:  # Only the silence of the other direction tells that it is lost.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from dlnb.core.errors import Lost
 from dlnb.core.events import Emit, Noted, Printed
+from dlnb.workers.agent import job_sync
 from dlnb.workers.calls import local_modules
 from dlnb.workers.calls.payload import Payload
 from dlnb.workers.calls.rank_connection import SILENCE, RankConnection
@@ -63,8 +64,12 @@ class RankProcesses:
     def on(cls, workers: Sequence[Worker], emit: Emit) -> "RankProcesses":
         """Without those that have ended for good, as a spot instance may have."""
         opened: list[RankConnection] = []
+
+        def connect(worker: Worker) -> None:
+            opened.append(RankConnection(worker.run_agent("keeper"), worker.title, worker))
+
         try:
-            outcomes = Round(workers).each(lambda worker: opened.append(RankConnection.to(worker)))
+            outcomes = Round(workers).each(connect)
             for worker, outcome in zip(workers, outcomes, strict=True):
                 if outcome and not (worker.gone and opened):
                     raise outcome
@@ -80,8 +85,7 @@ class RankProcesses:
     def gathered(cls, home: Path, token: str, emit: Emit) -> "RankProcesses":
         """In a job's process on worker 0, which the other workers' keepers join."""
         lines, address = {0: RankConnection.here("Worker 0", home)}, os.environ["MASTER_ADDR"]
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        with socket.create_server((address, int(os.environ["MASTER_PORT"])), family=family) as server:
+        with job_sync.listen(address, int(os.environ["MASTER_PORT"])) as server:
             server.settimeout(_GATHERING)
             while missing := set(range(int(os.environ["WORLD_SIZE"]))) - lines.keys():
                 try:
@@ -93,7 +97,7 @@ class RankProcesses:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     said = b"".join(end.recv(1) for _ in range(len(token) + 4))
                     if hmac.compare_digest(said[:-4], token.encode()):
-                        lines[int(said[-4:])] = RankConnection(end, f"Worker {int(said[-4:])} ({peer})", end.close)
+                        lines[int(said[-4:])] = RankConnection(end, f"Worker {int(said[-4:])} ({peer})")
                         continue
                 end.close()
         return cls([lines[index] for index in sorted(lines)], emit)

@@ -6,10 +6,6 @@ from typing import Any
 
 from dlnb.core.errors import Failed
 
-_HINTS = {
-    "ModuleNotFoundError": "The workers don't have {name}. Add its package to `requirements`.",
-}
-
 
 def raised(failure: dict[str, Any], what: str = "Rank") -> Failed:
     """It is also of the built-in class that was raised there, so that `except ValueError` works."""
@@ -17,8 +13,8 @@ def raised(failure: dict[str, Any], what: str = "Rank") -> Failed:
         return Failed(f"{what} {failure['rank']} {failure['ending']}.")
     error = _like(tuple(failure["kinds"]))(f"{what} {failure['rank']} failed.\n{failure['traceback'].rstrip()}")
     vars(error)["missing"] = failure["name"] if "NameError" in failure["kinds"] else None
-    if failure["name"] and (hint := _HINTS.get(failure["kinds"][0])):
-        error.add_note(hint.format(name=failure["name"]))
+    if failure["name"] and failure["kinds"][0] == "ModuleNotFoundError":
+        error.add_note(f"The workers don't have {failure['name']}. Add its package to `requirements`.")
     return error
 
 

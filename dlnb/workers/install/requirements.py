@@ -60,7 +60,7 @@ def _file(path: Path, above: tuple[Path, ...]) -> Iterator[str]:
         raise Missing(f"There is no requirements file {path}.")
     if path.suffix in (".yml", ".yaml", ".toml"):
         raise BadValue(f"{path} is not in pip's format. Give a requirements.txt, or a list of packages.")
-    import webencodings  # Not at the top: workers import this module too, and don't have that package.
+    import webencodings  # type: ignore[import-untyped]  # Not at the top, since workers don't have it.
 
     if path.resolve() not in above:
         text, _ = webencodings.decode(path.read_bytes(), "utf-8")  # It obeys a BOM, as in PowerShell's UTF-16.

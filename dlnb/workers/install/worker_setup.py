@@ -109,7 +109,8 @@ def _bootstrap(worker: Worker, wishes: Wishes | None, say: Any) -> dict[str, str
         "python": None if wishes else worker.place.python,
         "environment": wishes and [MINOR, wishes.pins, wishes.requirements, known],
     }
-    modules = [(name, _source(name)) for name in (f"dlnb.workers.{each}" for each in _FIRST)]
+    names = [f"dlnb.workers.{each}" for each in _FIRST]
+    modules = [(name, _files("dlnb")[name.replace(".", "/") + ".py"].decode()) for name in names]
     reader = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
     program = json.dumps(_LOADER.format(modules=ascii(modules))).encode() + b"\n"
     link = worker.start([sys.executable if local else "python3", "-I", "-c", reader], program)
@@ -148,10 +149,6 @@ def _share_of_gpus(index: int, count: int) -> dict[str, str]:
     if len(uuids) < 2 or count < 2:
         return {}
     return {"CUDA_VISIBLE_DEVICES": ",".join(uuids[index::count] or [uuids[index % len(uuids)]])}
-
-
-def _source(module: str) -> str:
-    return _files("dlnb")[module.replace(".", "/") + ".py"].decode()
 
 
 @cache

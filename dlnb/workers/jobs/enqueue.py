@@ -56,10 +56,8 @@ def submit(workers: Sequence[Worker], provider: Provider, request: Request, emit
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         job = _Submission(workers, request, Path(scratch), emit)
         # One at a time, so that all workers have their jobs in the same order.
-        with (
-            filelock.FileLock(workers[0].record.folder / "submit.lock"),
-            provider.expect_results(workers, emit, job=True),
-        ):
+        lock = filelock.FileLock(workers[0].record.folder / "submit.lock")
+        with lock, provider.expect_results(workers, emit, job=True):
             return job.send()
 
 
@@ -71,10 +69,7 @@ class _Submission:
             self._work = job_spec.Work(led.title, packed, files=led.files)
         else:
             self._work = job_spec.work_of(request.work, request.args, scratch)
-        inputs, self._outputs = (
-            job_spec.places(request.inputs, "inputs"),
-            job_spec.places(request.outputs, "outputs"),
-        )
+        inputs, self._outputs = job_spec.places(request.inputs, "inputs"), job_spec.places(request.outputs, "outputs")
         self._files = [file_stream.survey(scratch)[0], *self._work.files]
         for name, place in inputs.items():
             self._files += [] if is_s3(place) else file_stream.survey(Path(place), name)

@@ -11,7 +11,7 @@ from dlnb.core.events import Noted
 from dlnb.core.lines import settled
 from dlnb.workers import view
 from dlnb.workers.calls import remote_errors
-from dlnb.workers.protocol import pickling
+from dlnb.workers.protocol import file_stream, pickling
 from dlnb.workers.protocol.events import Emit, Printed, Stage, some
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, Report, status_of
 from dlnb.workers.provider import Provider
@@ -80,14 +80,12 @@ class Job:
     def _tail(self, worker: int) -> str:
         return self._read(self._workers[worker], -_RECENT, _RECENT)[1].decode(errors="replace")
 
-    def _read(
-        self, worker: Worker, offset: int, most: int, journal: bool = False
-    ) -> tuple[dict[str, Any] | None, bytes]:
+    def _read(self, worker: Worker, offset: int, most: int, journal: bool = False) -> tuple[Any, bytes]:
         entry = self._entries[worker.index]
         if (kept := entry.read())["ended"]:
             if kept["gone"]:
                 raise Lost(kept["gone"])
-            piece, offset = _piece_of(entry.folder / ("journal" if journal else "log"), offset, most)
+            piece, offset = file_stream.read_piece(entry.folder / ("journal" if journal else "log"), offset, most)
             return kept["report"] and kept["report"] | {"offset": offset}, piece
         with worker.talk() as link:
             link.send({"do": "read_job", "number": self._number, "offset": offset, "most": most, "journal": journal})
@@ -147,15 +145,18 @@ class Job:
                     if not self._stopped_workers():
                         heard = time.monotonic()
                         continue
-                silent = [
-                    r for w, r in zip(self._workers, self._reports, strict=True) if isinstance(r, Error) and not w.gone
-                ]
-                heard = heard if silent and status_of(self._reports) == "lost" else time.monotonic()
+                pairs = zip(self._workers, self._reports, strict=True)
+                silent = [report for worker, report in pairs if isinstance(report, Error) and not worker.gone]
+                is_unreachable = bool(silent) and status_of(self._reports) == "lost"
+                heard = heard if is_unreachable else time.monotonic()
                 if time.monotonic() - heard > RECONNECTING or (silent and not isinstance(silent[0], Lost)):
                     silent[0].add_note("The job may well go on. job.wait() tries again.")
                     raise silent[0]
-                over = all(map(_is_over, self._reports)) and not (silent and status_of(self._reports) == "lost")
-                if over and all(len(piece) < _PIECE for piece in pieces):
+                if (
+                    all(map(_is_over, self._reports))
+                    and not is_unreachable
+                    and all(len(piece) < _PIECE for piece in pieces)
+                ):
                     return
                 self._stop_the_rest()
                 time.sleep(pause := min(0.5, pause * 1.3))
@@ -238,9 +239,8 @@ class Job:
 
     def _verdict(self, emit: Emit) -> list[Any]:
         status, known = status_of(self._reports), [each for each in self._reports if isinstance(each, dict)]
-        chief = min(
-            (each for each in known if each["status"] == status), key=lambda each: each.get("at", 0), default={}
-        )
+        deciding = [each for each in known if each["status"] == status]
+        chief = min(deciding, key=lambda each: each.get("at", 0), default={})
         problems = [problem for each in known for problem in each.get("problems", ())]
         if status == "lost":
             cause = next((each for each in self._reports if isinstance(each, Error)), chief.get("reason", ""))
@@ -258,15 +258,6 @@ class Job:
             folders = [kept["folder"] for entry in self._entries if (kept := entry.read())["rescued"]]
             raise Failed(f"{problems[0]} It is in {folders[0]}." if folders else problems[0])
         return self._returned()
-
-
-def _piece_of(path: Path, offset: int, most: int) -> tuple[bytes, int]:
-    """Also returns where the piece ends. A negative `offset` counts from the end of the file."""
-    if not path.exists():
-        return b"", 0
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size + offset) if offset < 0 else offset)
-        return file.read(most), file.tell()
 
 
 def _is_over(report: Report) -> bool:

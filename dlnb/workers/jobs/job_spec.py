@@ -67,9 +67,8 @@ def _project(folder: Path, words: list[str], empty: list[file_stream.Entry]) -> 
     if str(PurePosixPath(words[0])) not in {entry.name for entry in files}:
         raise Missing(f"{folder} has no {words[0]}, or git ignores it.")
     listed = folder / "requirements.txt"
-    return Work(
-        f"{folder.resolve().name}/{words[0]}", Payload(empty), words, files, listed if listed.exists() else None
-    )
+    title = f"{folder.resolve().name}/{words[0]}"
+    return Work(title, Payload(empty), words, files, listed if listed.exists() else None)
 
 
 def _ignored(folder: Path) -> set[Path]:
@@ -106,10 +105,8 @@ def places(given: Any, what: str) -> dict[str, str]:
             raise BadValue(f"`{what}`: {name!r} is no path within the job's folder. Name one, as in {example}.")
         if "://" in place and (not place.startswith("s3://") or not place[5:].strip("/")):
             raise BadValue(f"`{what}` takes local paths and s3://bucket/key; got {place!r}.")
-        if clash := next(
-            (each for each in found if inner.is_relative_to(each) or Path(each).is_relative_to(inner)), ""
-        ):
-            raise BadValue(f"`{what}`: {clash} and {inner} overlap in the job's folder. Name them in a dict.")
+        if clashes := [each for each in found if inner.is_relative_to(each) or Path(each).is_relative_to(inner)]:
+            raise BadValue(f"`{what}`: {clashes[0]} and {inner} overlap in the job's folder. Name them in a dict.")
         found[str(inner)] = place.rstrip("/") if is_s3(place) else str(Path(place).expanduser().absolute())
     return found
 

@@ -25,7 +25,7 @@ def sign(record: ClusterRecord, inputs: dict[str, str], outputs: dict[str, str],
     if cloud and cloud.order.instance_profile:  # The user's own login need not reach the bucket.
         signer = None
     else:
-        account = Account(cloud.profile, cloud.region) if cloud else Account(None, None)
+        account = _account(record)
         # Local workers use this machine's own login.
         signer = _Signer(account, None if record.provider == "local" else _expiry(account, record, emit))
 
@@ -44,24 +44,19 @@ def sign(record: ClusterRecord, inputs: dict[str, str], outputs: dict[str, str],
 
 
 class S3Folder:
-    """A folder in S3, by the login that launched the cluster, or else the default one."""
+    """A folder in S3, read with the AWS login that launched the cluster, or else with the default login."""
 
     def __init__(self, url: str, record: ClusterRecord | None) -> None:
-        cloud = record and record.cloud
-        self._account = Account(cloud.profile, cloud.region) if cloud else Account(None, None)
+        self._account = _account(record)
         self._url, (self._bucket, _, self._key) = url, url.removeprefix("s3://").partition("/")
         self._region = _Signer(self._account, None).region(self._bucket)
 
     def has(self, name: str) -> bool:
-        key = f"{self._key}/{name}"
-        listed = self._account.every("s3", "ListObjectsV2", "Contents", self._region, Bucket=self._bucket, Prefix=key)
-        return any(each["Key"] == key for each in listed)
+        return name in self.names(name)
 
-    def names(self) -> list[str]:
-        """Of all the files in it."""
-        key = f"{self._key}/"
-        listed = self._account.every("s3", "ListObjectsV2", "Contents", self._region, Bucket=self._bucket, Prefix=key)
-        return [each["Key"].removeprefix(key) for each in listed]
+    def names(self, prefix: str = "") -> list[str]:
+        listed = _list(self._account, self._region, self._bucket, f"{self._key}/{prefix}")
+        return [each["Key"].removeprefix(f"{self._key}/") for each in listed]
 
     def fetch(self, name: str, folder: Path) -> Path:
         if not self.has(name):
@@ -70,6 +65,14 @@ class S3Folder:
         with reply["Body"] as body, (folder / name).open("wb") as file:
             shutil.copyfileobj(body, file, 1 << 20)
         return folder / name
+
+
+def _account(record: ClusterRecord | None) -> Account:
+    return Account(record.ec2.profile, record.ec2.region) if record and record.cloud else Account(None, None)
+
+
+def _list(account: Account, region: str, bucket: str, prefix: str) -> list[dict[str, Any]]:
+    return account.every("s3", "ListObjectsV2", "Contents", region, Bucket=bucket, Prefix=prefix)
 
 
 def _for_worker(url: str, index: int) -> str:
@@ -84,9 +87,8 @@ def _expiry(account: Account, record: ClusterRecord, emit: Emit) -> float:
     if credentials.get_frozen_credentials().token:
         known = getattr(credentials, "_expiry_time", None)
         expires = min(expires, known.timestamp()) if known else 0
-        cause = (
-            f"Your AWS login is temporary, and ends {f'at {format_moment(expires)}' if known else 'at a time unknown'}"
-        )
+        when = format_moment(expires) if known else "a time unknown"
+        cause = f"Your AWS login is temporary, and ends at {when}"
     if record.cloud and expires < record.cloud.deadline:
         fix = "Launch with an `instance_profile` that may use the bucket, or use local inputs and outputs."
         raise Denied(f"{cause}, but the job may need S3 until {format_moment(record.cloud.deadline)}. {fix}")
@@ -104,33 +106,23 @@ class _Signer:
     def place(self, url: str, writing: bool) -> dict[str, Any]:
         bucket, _, key = url.removeprefix("s3://").partition("/")
         region = self.region(bucket)
-        found = {} if writing else self._objects(url, bucket, key, region)
+        found = {} if writing else buckets.objects(_list(self._account, region, bucket, key), key)
+        if not (writing or found):
+            raise Missing(f"There is nothing at {url}.")
         if self.expires is None:
             return {"url": url, "region": region}
         client, seconds = self._account.client("s3", region), int(self.expires - time.time())
-        if writing:  # For any key that begins so, since the job's files are not known yet.
-            return {
-                "url": url,
-                "signed": client.generate_presigned_post(bucket, key + "${filename}", ExpiresIn=seconds),
-                # So that the worker can see, when the job has ended, whether something else is there by then.
-                "listings": [
-                    client.generate_presigned_url(
-                        "list_objects_v2", {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 2}, seconds
-                    )
-                    for prefix in (key, f"{key}/")
-                ],
-            }
-        signed = {
-            name: client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": each}, seconds)
-            for name, each in found.items()
-        }
-        return {"url": url, "signed": signed}
 
-    def _objects(self, url: str, bucket: str, key: str, region: str) -> dict[str, str]:
-        listed = self._account.every("s3", "ListObjectsV2", "Contents", region, Bucket=bucket, Prefix=key)
-        if not (found := buckets.objects([{"Contents": listed}], key)):
-            raise Missing(f"There is nothing at {url}.")
-        return found
+        def presign(operation: str, **parameters: Any) -> str:
+            return str(client.generate_presigned_url(operation, {"Bucket": bucket, **parameters}, seconds))
+
+        if not writing:
+            return {"url": url, "signed": {name: presign("get_object", Key=each) for name, each in found.items()}}
+        # The upload allows any key with this prefix, since the job's files are not known yet.
+        upload = client.generate_presigned_post(bucket, key + "${filename}", ExpiresIn=seconds)
+        # With the listings, the worker can see at the job's end whether something else has taken the address.
+        listings = [presign("list_objects_v2", Prefix=prefix, MaxKeys=2) for prefix in (key, f"{key}/")]
+        return {"url": url, "signed": upload, "listings": listings}
 
     def region(self, bucket: str) -> str:
         if bucket not in self._regions:

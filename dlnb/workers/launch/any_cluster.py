@@ -32,18 +32,13 @@ def alone_with(name: str, emit: Emit) -> Iterator[None]:
     cluster_record.root().mkdir(mode=0o700, parents=True, exist_ok=True)
     emit(Stage(f"Looking for {name}"))
     lock = filelock.FileLock(cluster_record.root() / f"{name}.lock")
-    while not _acquired(lock):
-        emit(Moved(0))  # A chance for the listener to call it off.
-    try:
+    while True:
+        with contextlib.suppress(filelock.Timeout):
+            acquired = lock.acquire(timeout=0.5)
+            break
+        emit(Moved(0))  # Gives the listener a chance to cancel.
+    with acquired:
         yield
-    finally:
-        lock.release()
-
-
-def _acquired(lock: filelock.BaseFileLock) -> bool:
-    with contextlib.suppress(filelock.Timeout):
-        return bool(lock.acquire(timeout=0.5))
-    return False
 
 
 def taken(record: ClusterRecord, difference: str) -> AlreadyExists:

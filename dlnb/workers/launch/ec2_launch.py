@@ -5,7 +5,6 @@ import secrets
 import time
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
 
 from dlnb.core import files
 from dlnb.core.errors import AlreadyExists, Error, Unusable
@@ -55,7 +54,7 @@ def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
         cluster = cluster_of(ClusterRecord(request.name, "ec2", cloud=cloud))
 
         def start() -> None:
-            _run(cluster._record, cloud, account, outlook, quote, address, emit)
+            _run(cluster._record, account, outlook, quote, address, emit)
             ec2_wait.await_all(cluster, account, emit)
 
         return any_cluster.complete(cluster, wishes, emit, start)
@@ -63,9 +62,8 @@ def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
 
 def _may_be_stopped(record: ClusterRecord) -> bool:
     with contextlib.suppress(Error):
-        return any(
-            each.state != "ended" and each.on_shutdown != "terminate" for each in instance_list.read(record).values()
-        )
+        instances = instance_list.read(record).values()
+        return any(each.state != "ended" and each.on_shutdown != "terminate" for each in instances)
     return True
 
 
@@ -109,7 +107,7 @@ def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Em
         raise Unusable(f"{record.name} has {running} of its {cloud.order.count} instances: one {fate}. {fix}")
     if in_doubt:
         with contextlib.suppress(_NoRoom):
-            _send(record, cloud, account)  # With the same token, AWS launches nothing twice.
+            _send(record, account)  # With the same token, AWS launches nothing twice.
         if not cloud.attempt:
             cluster._terminate(emit, fetch=False)
             return None
@@ -118,16 +116,13 @@ def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Em
 
 def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
     """New limits count. The same ones don't move the end, or running a cell again would keep a cluster for ever."""
-    record, cloud = cluster._record, cluster._record.cloud
-    assert cloud
+    record, cloud = cluster._record, cluster._record.ec2
     request = replace(request, **{name: getattr(cloud, name) for name in request.unsaid})
     cluster._provider.reopen(cluster._workers, request.allow_from, emit)
     if request.max_time != cloud.max_time:
         if record.created + request.max_time < time.time() + 600:
             ran = format_span(time.time() - record.created)
-            raise Unusable(
-                f"{record.name} has run for {ran}, so this `max_time` would end it now. Terminate it instead."
-            )
+            raise Unusable(f"{record.name} has run for {ran}, so this `max_time` would end it now. Terminate it.")
         before, end = cloud.deadline, record.created + request.max_time
         if request.max_time > cloud.max_time:  # It may have been extended further.
             end = max(end, before)
@@ -148,9 +143,8 @@ class _NoRoom(Exception):
     pass
 
 
-def _run(
-    record: ClusterRecord, cloud: Cloud, account: Account, outlook: Outlook, quote: Quote, address: str, emit: Emit
-) -> None:
+def _run(record: ClusterRecord, account: Account, outlook: Outlook, quote: Quote, address: str, emit: Emit) -> None:
+    cloud = record.ec2
     record.created = time.time()
     cloud.deadline = round(record.created + cloud.max_time)
     record.save()
@@ -168,14 +162,14 @@ def _run(
         cloud.attempt = outlook.parameters(subnet["SubnetId"], group["GroupId"], marks) | token
         record.save()
         with contextlib.suppress(_NoRoom):
-            return _send(record, cloud, account)
+            return _send(record, account)
     zones = ", ".join(subnet["AvailabilityZone"] for subnet in outlook.subnets)
     fix = f"Try later, or {'without `spot`, or ' * cloud.order.spot}another type or region."
     raise Unusable(f"AWS has no room for {cloud.order.count} {cloud.order.type} in {zones}. {fix}")
 
 
-def _send(record: ClusterRecord, cloud: Cloud, account: Account) -> None:
-    parameters: dict[str, Any] = (cloud.attempt or {}) | {"UserData": (record.folder / "user-data").read_text("utf-8")}
+def _send(record: ClusterRecord, account: Account) -> None:
+    parameters = (record.ec2.attempt or {}) | {"UserData": (record.folder / "user-data").read_text("utf-8")}
     for pause in (1, 2, 4, 8, 0):
         try:
             account.call("ec2", "RunInstances", **parameters)
@@ -184,7 +178,7 @@ def _send(record: ClusterRecord, cloud: Cloud, account: Account) -> None:
             if code_of(error) in _ELSEWHERE:
                 if tags.instances(account, record.id):  # botocore's first try worked, and its reply was lost.
                     return
-                cloud.attempt = None
+                record.ec2.attempt = None
                 raise _NoRoom from None
             if code_of(error) != "InvalidGroup.NotFound" or not pause:  # A new group takes a moment to be known.
                 raise

@@ -57,9 +57,8 @@ def review(request: Request) -> Review:
         try:
             preflight.check_name(account, request.name)
         except Error as error:
-            checks.append(
-                (False, "Name", str(error).replace("`name`", "--name").replace("`fetch=False`", "--fetch off"))
-            )
+            as_flags = str(error).replace("`name`", "--name").replace("`fetch=False`", "--fetch off")
+            checks.append((False, "Name", as_flags))
         try:
             left = preflight.check_quota(account, outlook)
             checks.append((True if left else None, "Quota", left or "unknown, so the launch will tell"))

@@ -38,8 +38,7 @@ def await_all(cluster: Cluster, account: Account, emit: Emit) -> None:
 
 
 def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]:
-    cloud = cluster._record.cloud
-    assert cloud
+    cloud = cluster._record.ec2
     for pause in pauses(PATIENCE):
         found = tags.instances(account, cluster._record.id)
         for instance in found:
@@ -85,9 +84,7 @@ def _meet(worker: Worker, account: Account, turn: Round, waiting: set[int]) -> N
             if not waiting or turn.stopping.wait(pause) or not waiting:
                 return
         if worker.index in waiting:
-            causes = (
-                "SSH must be able to leave this network from `allow_from`, and an `image` needs cloud-init and systemd"
-            )
+            causes = "SSH must be able to leave this network from `allow_from`. An `image` needs cloud-init and systemd"
             raise TimedOut(f"{problem} That is after {PATIENCE / 60:g} minutes. {causes}.")
     except BaseException:
         turn.stopping.set()

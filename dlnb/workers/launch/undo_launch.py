@@ -15,16 +15,7 @@ from dlnb.workers.state import cluster_record
 @contextlib.contextmanager
 def if_this_process_ends(name: str) -> Iterator[None]:
     """A shell waits for a line from this process. If the pipe closes without one, the shell runs `undo`."""
-    command = [
-        "sh",
-        "-c",
-        'read -r line || exec "$@"',
-        "sh",
-        sys.executable,
-        "-Pm",
-        "dlnb.workers.launch.undo_launch",
-        name,
-    ]
+    command = ["sh", "-c", 'read -r line || exec "$@"', "sh", sys.executable, "-Pm", __name__, name]
     quiet = subprocess.DEVNULL
     # In a session of its own, since a restart kills the kernel's whole group.
     shell = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)

@@ -155,5 +155,14 @@ def for_worker(name: str, index: int) -> str:
     return f"{head}{slash}{last.removesuffix(suffix)}.worker{index}{suffix}"
 
 
+def read_piece(path: Path, offset: int, most: int) -> tuple[bytes, int]:
+    """Returns up to `most` bytes of a log, and where they end. A negative `offset` counts from the end of the file."""
+    if not path.exists():
+        return b"", 0
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size + offset) if offset < 0 else offset)
+        return file.read(most), file.tell()
+
+
 def is_s3(place: str) -> bool:
     return place.startswith("s3://")

@@ -21,11 +21,8 @@ _NOTE, _KIND, _VERSION = ".dlnb-job.json", "dlnb checkpoint's job", 1
 
 def fetch(worker: Worker, report: dict[str, Any], turn: Round) -> Path | None:
     """Returns the folder with the latest save, or None if the job has yet to save. The caller has the entry's lock."""
-    entry, wanted = (
-        job_archive.Entry(worker.record, report["number"], worker.index),
-        Path(report["outputs"][CHECKPOINT]),
-    )
-    kept = entry.read()
+    entry = job_archive.Entry(worker.record, report["number"], worker.index)
+    kept, wanted = entry.read(), Path(report["outputs"][CHECKPOINT])
     place, earlier = Path(kept["outputs"].get(CHECKPOINT, wanted)), kept["earlier"].get(CHECKPOINT)
     if earlier is None:  # An older dlnb submitted it, and did not record the checkpoint that it resumed from.
         parts = [path for path in (place / MANIFEST, *place.glob("*.safetensors")) if path.exists()]
@@ -33,11 +30,8 @@ def fetch(worker: Worker, report: dict[str, Any], turn: Round) -> Path | None:
     while True:
         if not _is_its_own(place, worker, report, earlier):
             place, earlier = no_overwrite.unused(transfers.own_folder(worker, report) / wanted.name), {}
-        have = {
-            name: no_overwrite.stamp_of(place / name)
-            for name in earlier
-            if no_overwrite.is_unchanged(place, name, earlier)
-        }
+        unchanged = [name for name in earlier if no_overwrite.is_unchanged(place, name, earlier)]
+        have = {name: no_overwrite.stamp_of(place / name) for name in unchanged}
         request, answer = {"do": "get_save", "number": report["number"], "have": have}, dict[str, Any]()
         with transfers.download(worker, request, place, turn, answer.update) as new:
             if not (new / MANIFEST).exists():

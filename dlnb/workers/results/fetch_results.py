@@ -103,10 +103,9 @@ def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, turn
 
 def local_outputs(report: dict[str, Any], worker: Worker) -> dict[str, Path]:
     """Of the outputs that the job wrote on this worker, the places that were asked for on this machine."""
-    written = {name: place for name, place in report["outputs"].items() if name in report.get("present", ())}
-    return {
-        name: Path(file_stream.for_worker(place, worker.index)) for name, place in written.items() if not is_s3(place)
-    }
+    local = {name: place for name, place in report["outputs"].items() if not is_s3(place)}
+    written = [name for name in local if name in report.get("present", ())]
+    return {name: Path(file_stream.for_worker(local[name], worker.index)) for name in written}
 
 
 def _output(worker: Worker, report: dict[str, Any], name: str, wanted: Path, turn: Round) -> None:
@@ -181,10 +180,8 @@ def _rescue_job(worker: Worker, report: dict[str, Any], turn: Round) -> None:
     with entry.lock():
         folder = transfers.own_folder(worker, report)
         with transfers.download(worker, {"do": "get_unfetched", "number": number}, folder, turn) as new:
-            names = [
-                no_overwrite.place(each, no_overwrite.numbered(folder / each.name)).name
-                for each in sorted(new.iterdir())
-            ]
+            arrived = sorted(new.iterdir())
+            names = [no_overwrite.place(each, no_overwrite.numbered(folder / each.name)).name for each in arrived]
             entry.update(rescued=sorted({*entry.read()["rescued"], *names}))
     if names:
         turn.emit(_rescued(number, names, str(folder)))

@@ -84,6 +84,12 @@ class ClusterRecord:
     linked: bool = False  # The workers have been seen to reach worker 0.
 
     @property
+    def ec2(self) -> Cloud:
+        """`cloud`, for code that only handles EC2 clusters."""
+        assert self.cloud
+        return self.cloud
+
+    @property
     def folder(self) -> Path:
         return root() / self.id
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -31,10 +31,9 @@ class Instance:
 
     def seconds(self, record: ClusterRecord, until: float | None = None) -> float:
         """How long it has run at most."""
-        assert record.cloud
         if self.state != "running":
             return self.ran
-        end = min(until or time.time(), self.fetch_until or record.cloud.deadline)
+        end = min(until or time.time(), self.fetch_until or record.ec2.deadline)
         return self.ran + max(0.0, end - (self.since or record.created))
 
 
@@ -69,6 +68,12 @@ def changing(record: ClusterRecord) -> Iterator[defaultdict[str, Instance]]:
                 content = files.document(_KIND, _VERSION, {"instances": after})
                 files.write_private(record.folder / "instances.json", content)
                 files.flush(record.folder)
+
+
+def update(record: ClusterRecord, instances: Iterable[str], **changes: object) -> None:
+    with changing(record) as known:
+        for name in instances:
+            vars(known[name]).update(changes)
 
 
 def at_work(record: ClusterRecord) -> contextlib.AbstractContextManager[bool]:

@@ -81,9 +81,8 @@ def named(name: str) -> ClusterRecord | None:
     """The latest cluster with this name or id of which a job is kept. Its workers can't be reached."""
     for about in sorted(_clusters(), key=lambda about: -about["created"]):
         places = [Place() for _ in range(about["count"])]
-        record = ClusterRecord(
-            about["name"], about["provider"], places, id=about["id"], created=about["created"], ready=True
-        )
+        identity = {key: about[key] for key in ("name", "id", "provider", "created")}
+        record = ClusterRecord(**identity, places=places, ready=True)
         if name in (record.name, record.id) and numbers(record):
             return record
     return None

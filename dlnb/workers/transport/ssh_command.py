@@ -51,15 +51,8 @@ def command(record: ClusterRecord, index: int, words: Sequence[str]) -> list[str
         host = parts["name"] or parts["six"]
         options |= {name: parts[name.lower()] for name in ("User", "Port") if parts[name.lower()]}
     config = ["-F", os.environ["DLNB_SSH_CONFIG"]] if os.environ.get("DLNB_SSH_CONFIG") else []
-    return [
-        "ssh",
-        "-T",
-        *config,
-        *(f"-o{name}={value}" for name, value in options.items()),
-        "--",
-        host,
-        shlex.join(words),
-    ]
+    flags = [f"-o{name}={value}" for name, value in options.items()]
+    return ["ssh", "-T", *config, *flags, "--", host, shlex.join(words)]
 
 
 def _pinned(record: ClusterRecord, instance: str) -> dict[str, str]:

@@ -54,15 +54,13 @@ def page(condition: "Condition", state: str | None = None) -> str:
 
 
 def _money(condition: "Condition") -> list[tuple[str, str]]:
-    cloud = condition.record.cloud
-    assert cloud
     if condition.is_over:
         return [("spent", _spent(condition))] if condition.state == "terminated" else []
     items = [("per hour", format_dollars(condition.hourly))] * bool(condition.running)
     items += [(_DISKS, _disks(condition))] * bool(condition.stopped)
     items.append(("spent so far", _spent(condition)))
     if condition.idle_for is not None:
-        items.append(("idle", f"{format_span(condition.idle_for)} of {format_span(cloud.idle)}"))
+        items.append(("idle", f"{format_span(condition.idle_for)} of {format_span(condition.record.ec2.idle)}"))
     left = f"{format_moment(condition.deadline)}, in {format_span(condition.deadline - time.time())}"
     return [*items, ("ends by", left)] if condition.deadline and condition.running else items
 
@@ -79,9 +77,8 @@ def _spent(condition: "Condition") -> str:
 def _row(index: int, worker: "WorkerCondition") -> list[str]:
     place, use = worker.place, worker.use
     cpu, memory = (plural(place.cpus, "core"), format_size(place.memory)) if place.cpus else ("", "")
-    gpu = ", ".join(
-        f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in Counter(g["name"] for g in place.gpus).items()
-    )
+    models = Counter(each["name"] for each in place.gpus)
+    gpu = ", ".join(f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in models.items())
     if use and place.cpus:
         cpu, memory = f"{use['cpu']:.0%} of {cpu}", f"{format_size(use['memory'])} of {memory}"
         busy, held = ([each[name] for each in use["gpus"] if each[name] is not None] for name in ("use", "memory"))

@@ -5,6 +5,7 @@ from typing import Any
 import ipywidgets as w
 
 from dlnb.core.errors import Error, with_notes
+from dlnb.ui import markup
 
 
 def hide(widget: Any, hidden: bool) -> None:
@@ -21,6 +22,11 @@ def close(*widgets: Any) -> None:
         widget.close()
         parts = [getattr(widget, name) for name in ("layout", "style") if hasattr(widget, name)]
         close(*getattr(widget, "children", ()), *parts)
+
+
+def plain(text: str, more_html: str = "") -> dict[str, str]:
+    """A MIME bundle with one line of small text."""
+    return {"text/plain": text, "text/html": markup.result(markup.small(text) + more_html)}
 
 
 def words_of(error: BaseException) -> str:

@@ -15,15 +15,15 @@ from dlnb.workers.launch import any_cluster, ec2_launch, ec2_review, undo_launch
 from dlnb.workers.launch.ec2_review import Catalog, Review
 from dlnb.workers.protocol.events import Emit
 from dlnb.workers.widgets import form_text, interruption
-from dlnb.workers.widgets.controls import close, hide, row, words_of
+from dlnb.workers.widgets.controls import close, hide, plain, row, words_of
 from dlnb.workers.widgets.panel import Panel
 
 _STYLE = """<style>
 .dlnb-types select, .dlnb-columns { font: 12px monospace !important; white-space: pre; }
 .dlnb-form .widget-html-content, .dlnb-panel .widget-html-content { line-height: 1.4; min-width: 0; }
 </style>"""
-_CLOSED = "The form that launches EC2 workers needs its kernel. Run the cell again to open it."
-_COPY = {"text/plain": _CLOSED, "text/html": markup.result(markup.small(_CLOSED))}  # For a notebook that is saved.
+# What a saved notebook shows in the form's place.
+_COPY = plain("The form that launches EC2 workers needs its kernel. Run the cell again to open it.")
 
 
 def _field(kind: Any, label: str, width: int, **more: Any) -> Any:
@@ -39,10 +39,8 @@ class Form:
         self._edition, self._lock = 0, threading.RLock()
         self._chosen, self._listing = given.get("type"), False
         profile, region, regions = ec2_review.beginning(given.get("profile"), given.get("region"))
-        profiles = [
-            ("(default)", ""),
-            *((each, each) for each in account.profiles() if each != "default" or each == profile),
-        ]
+        named = [each for each in account.profiles() if each != "default" or each == profile]
+        profiles = [("(default)", ""), *((each, each) for each in named)]
         self._profile = _field(w.Dropdown, "Profile", 190, options=profiles, value=profile or "")
         self._region = _field(w.Dropdown, "Region", 190, options=regions, value=region)
         self._search = _field(w.Text, "Search", 200, placeholder="g5, A100, gpu…")
@@ -58,9 +56,8 @@ class Form:
         self._local = w.Button(description="Use 2 local workers", layout={"width": "170px"})
         limits = (self._count, self._spot, self._disk, self._idle, self._max_time)
         header = w.HTML(form_text.HEADER, layout={"margin": "4px 0 0"})
-        self._choices = w.VBox(
-            [header, self._types, row(*limits[:3]), row(*limits[3:])], layout={"overflow": "visible"}
-        )
+        choices = [header, self._types, row(*limits[:3]), row(*limits[3:])]
+        self._choices = w.VBox(choices, layout={"overflow": "visible"})
         top = [w.HTML(markup.result("<b>Launch EC2 workers</b>")), row(self._profile, self._region, self._search)]
         buttons = row(self._launch, self._local, self._again)
         self._form = w.VBox([*top, self._choices, self._review, self._trouble, buttons])
@@ -84,8 +81,7 @@ class Form:
         """Unless it has launched something."""
         with self._lock:
             if self._is_open:
-                text = f"This form is closed. A later %ec2 sets the variable {self._out}."
-                self._end({"text/plain": text, "text/html": markup.result(markup.small(text))})
+                self._end(plain(f"This form is closed. A later %ec2 sets the variable {self._out}."))
 
     def _end(self, last: dict[str, str]) -> None:
         with self._lock:
@@ -165,9 +161,8 @@ class Form:
             arguments = self._arguments()
             if self._catalog is None:
                 return
-            self._review.value = markup.result(
-                markup.small("Checking…" if self._chosen else "No type matches the search.")
-            )
+            text = "Checking…" if self._chosen else "No type matches the search."
+            self._review.value = markup.result(markup.small(text))
             self._later(lambda: self._chosen and ec2_review.review(request.of(arguments)), self._checked, 0.3)
 
     def _checked(self, review: Review | Exception | None) -> None:
@@ -185,10 +180,8 @@ class Form:
                 self._start(asked.name, lambda emit: ec2_launch.launch(asked, self._wishes(), emit), code)
 
     def _start_local(self) -> None:
-        code = f"{self._out} = dlnb.workers.local(2)"
-        self._start(
-            "local-2", lambda emit: any_cluster.on_hosts("local-2", "local", ["", ""], self._wishes(), emit), code
-        )
+        name, code = "local-2", f"{self._out} = dlnb.workers.local(2)"
+        self._start(name, lambda emit: any_cluster.on_hosts(name, "local", ["", ""], self._wishes(), emit), code)
 
     def _wishes(self) -> Wishes:
         return Wishes.of(self._given.get("requirements"), self._given.get("env"))

@@ -34,14 +34,8 @@ def options(catalog: Catalog, search: str) -> list[tuple[str, str]]:
 
     def order(kind: Kind) -> tuple[Any, ...]:
         ordinary = kind.nvidia and kind.architecture == "x86_64" and not kind.shared
-        return (
-            kind.name != search.strip(),
-            not ordinary,
-            not kind.gpus,
-            catalog.prices.get(kind.name, 1e9),
-            kind.cpus,
-            kind.name,
-        )
+        price = catalog.prices.get(kind.name, 1e9)
+        return kind.name != search.strip(), not ordinary, not kind.gpus, price, kind.cpus, kind.name
 
     def label(kind: Kind) -> str:
         price = format_dollars(catalog.prices.get(kind.name))
@@ -52,10 +46,8 @@ def options(catalog: Catalog, search: str) -> list[tuple[str, str]]:
 
 def review(found: Review, code: str) -> str:
     quote = found.quote
-    cost = [
-        ("per hour", format_dollars(quote.hourly)),
-        (f"at most, in {format_span(found.seconds)}", format_dollars(quote.ceiling)),
-    ]
+    at_most = f"at most, in {format_span(found.seconds)}"
+    cost = [("per hour", format_dollars(quote.hourly)), (at_most, format_dollars(quote.ceiling))]
     without = f"With {found.disk} GB of disk each. Without {quote.without}." if quote.hourly or quote.ceiling else ""
     checks = "".join(markup.check(*each) for each in found.checks)
     unknown = "AWS gave no price. It needs the permission pricing:GetProducts."

@@ -20,7 +20,7 @@ from dlnb.workers.cluster_status import Condition
 from dlnb.workers.protocol.events import Emit, Event, Logged
 from dlnb.workers.view import pages
 from dlnb.workers.view.progress import Waiting
-from dlnb.workers.widgets.controls import close, hide, row, words_of
+from dlnb.workers.widgets.controls import close, hide, plain, row, words_of
 
 _COPY_EVERY = 30.0  # Seconds.
 _panels: weakref.WeakValueDictionary[str, "Panel"] = weakref.WeakValueDictionary()
@@ -48,10 +48,9 @@ class Panel:
         _panels[name] = self
         self._busy, self._calling_off = "", False
         self._page, self._status, self._log = w.HTML(), w.HTML(), w.HTML()
-        self._worker = w.Dropdown(
-            description="Log of", layout={"width": "170px"}, style={"description_width": "initial"}
-        )
-        self._by = w.Text("1h", description="by", layout={"width": "90px"}, style={"description_width": "initial"})
+        style = {"description_width": "initial"}
+        self._worker = w.Dropdown(description="Log of", layout={"width": "170px"}, style=style)
+        self._by = w.Text("1h", description="by", layout={"width": "90px"}, style=style)
         self._extend, self._terminate = w.Button(description="Extend"), w.Button(description="Terminate")
         self._sure = w.Button(description="Yes, terminate", button_style="danger")
         self._keep = w.Button(description="Keep it")
@@ -146,8 +145,7 @@ class Panel:
             if not (busy or self._cluster):
                 return None
             if self._superseded and not busy:
-                text = f"This view has stopped. A newer one shows {self._name}."
-                return {"text/plain": text, "text/html": markup.result(markup.small(text) + self._noted())}
+                return plain(f"This view has stopped. A newer one shows {self._name}.", self._noted())
             cluster = self._cluster or being_launched(self._name)
             condition = cluster._condition(ask=not busy) if cluster else None
             self._draw(condition)
@@ -162,9 +160,8 @@ class Panel:
     def _draw(self, condition: Condition | None) -> None:
         busy, over = self._busy, bool(condition and condition.is_over)
         starting = markup.result(markup.heading(self._name, "launching", ""))
-        self._page.value = (
-            pages.page(condition, None if busy == "extending" else busy or None) if condition else starting
-        )
+        state = busy if busy not in ("", "extending") else None
+        self._page.value = pages.page(condition, state) if condition else starting
         waiting = self._waiting.html() if busy and self._waiting.stage.text else ""
         self._status.value = markup.result(self._noted() + waiting)
         self._extend.disabled, self._terminate.disabled = bool(busy), busy not in ("", "launching")

@@ -59,4 +59,4 @@ def test_a_return_value_of_the_first_release_loads():
     view, plan, recording = pickling.load(Path(__file__).parents[2] / "samples/returned-v1.pkl")
     assert view.tolist() == [0, 1]
     assert (plan.stages, plan.chunks) == (2, 1) and "2 stages" in repr(plan)
-    assert "steps 2" in repr(recording)
+    assert "2 steps" in repr(recording)
