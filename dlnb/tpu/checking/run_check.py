@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import keras
+
 from dlnb.core.errors import Error
 from dlnb.core.patches import Patches
 from dlnb.tpu import view
@@ -188,7 +190,7 @@ class _Check:
 
 def _code(layer: Any) -> int:
     """0 for Keras's own."""
-    return id(layer) if not accept_model.is_keras(layer) or hasattr(layer, "_function") else 0
+    return id(layer) if not accept_model.is_keras(layer) or isinstance(layer, keras.layers.Lambda) else 0
 
 
 def _facts(answer: Answer, target: Target) -> dict[str, Any]:

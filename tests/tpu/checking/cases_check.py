@@ -158,6 +158,11 @@ def test_a_sample_that_does_not_suit_is_no_verdict():
         check(mlp(), sample=(X[:, :5], Y))
 
 
+def test_a_lambda_that_cannot_be_traced_is_blamed_and_not_the_data():
+    report = check(mlp(layers.Lambda(lambda x: x.no_such_method(), output_shape=lambda shape: shape, name="own")))
+    assert report.compiles is False and kinds(report)[0] == ("unsupported", "own")
+
+
 @needs_libtpu
 def test_text_is_left_to_the_host_and_unfixed_lengths_need_a_sample():
     report = check(text_model())
