@@ -33,7 +33,7 @@ class WriteGuard(_Mode):  # type: ignore[misc]
     # The base class also saves and restores process-wide flags, which two threads would leave set.
     def __enter__(self) -> Self:
         if DISPATCH_MODE.problem:
-            self._copies = {at: data.untyped_storage().clone() for at, data in self._by_address.items()} | self._copies
+            self._copies = self._copy(self._by_address) | self._copies
         else:
             DISPATCH_MODE.push(self)
         return self
@@ -48,8 +48,7 @@ class WriteGuard(_Mode):  # type: ignore[misc]
         for address in map(_address, tensors(written(func, args, kwargs))):
             if address in self._by_address:
                 self.writes += 1
-                if address not in self._copies:
-                    self._copies[address] = self._by_address[address].untyped_storage().clone()
+                self._copies |= self._copy({address} - self._copies.keys())
         return func(*args, **(kwargs or {}))
 
     def restore(self) -> None:
@@ -59,6 +58,13 @@ class WriteGuard(_Mode):  # type: ignore[misc]
             if _address(tensor) != _address(data):
                 self.writes += 1
                 tensor.data = data
+
+    def keep_current_values(self) -> None:
+        """Makes `restore` return to the values that the tensors have now."""
+        self._copies = self._copy(self._copies)
+
+    def _copy(self, addresses: Iterable[int]) -> dict[int, Any]:
+        return {address: self._by_address[address].untyped_storage().clone() for address in addresses}
 
 
 @contextmanager
@@ -93,8 +99,11 @@ def sandboxed(*roots: nn.Module) -> Iterator[WriteGuard]:
 
 
 @contextmanager
-def zeros_randomised(model: nn.Module) -> Iterator[None]:
-    """Weights that start at zero, as gates and LoRA's do, would hide from a trial all that comes before them."""
+def zeros_randomised(model: nn.Module, write_guard: WriteGuard | None = None) -> Iterator[None]:
+    """Fills all-zero weights with noise, since a gate or LoRA matrix at zero would hide earlier layers from a trial.
+
+    Inside `sandboxed`, pass its `write_guard`, which would otherwise put the noise back at its end.
+    """
     asleep = [weight.detach() for weight in model.parameters() if weight.requires_grad and not weight.any()]
     noise = torch.Generator().manual_seed(0)
     try:
@@ -103,8 +112,12 @@ def zeros_randomised(model: nn.Module) -> Iterator[None]:
             weight.copy_(size * torch.randn(weight.shape, generator=noise, device="cpu"))
         yield
     finally:
+        if write_guard:
+            write_guard.restore()
         for weight in asleep:
             weight.zero_()
+        if write_guard:
+            write_guard.keep_current_values()
 
 
 def _address(tensor: Tensor) -> int:

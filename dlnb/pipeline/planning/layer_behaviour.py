@@ -63,7 +63,7 @@ class _Mark:
 def observe_layers(probe: Probe, batch: Batch, objective: Objective, write_guard: WriteGuard) -> LayerBehaviour:
     """Call this inside `untouched`."""
     norms, traced = batch_norms(probe.model), probe.source.traced
-    with modes_kept(probe.model), zeros_randomised(probe.model):
+    with modes_kept(probe.model), zeros_randomised(probe.model, write_guard):
         # We know what these do, and they would hide what other layers do. A trace has left their buffers out.
         _set_training(norms, traced)
         found, failed = LayerBehaviour(batch.spread(_ROWS)), False

@@ -100,3 +100,17 @@ def test_models_that_need_the_whole_batch(last, reason):
     check(mlp().append(Apply(last)), batches(), loss, stages=2)
     with pytest.raises(ValueError, match=reason):
         fit(mlp().append(Apply(last)), batches(), loss=loss, chunks=2)
+
+
+class ClampedGate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(8))
+
+    def forward(self, x):
+        self.gate.data.clamp_(-1, 1)
+        return x + self.gate * x.sin()
+
+
+def test_a_weight_that_starts_at_zero_and_that_its_layer_overwrites_is_zero_after_the_trials():
+    check(mlp(ClampedGate()), batches())
