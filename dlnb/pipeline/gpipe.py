@@ -18,6 +18,7 @@ from dlnb.pipeline.common.trees import detach, map_tensors, tensors
 from dlnb.pipeline.data.batch import join
 from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.plans.plan import RECOMPUTE, ranges, recomputes
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, is_random
@@ -165,8 +166,7 @@ class GPipe(nn.Module):
 
 
 def _never_draws(layer: nn.Module) -> bool:
-    stock = all(type(part).__module__.startswith("torch.nn.") for part in layer.modules())
-    return stock and not any(map(is_random, layer.modules()))
+    return runs_only_torch_code(layer) and not any(map(is_random, layer.modules()))
 
 
 @contextmanager

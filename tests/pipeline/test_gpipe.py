@@ -179,3 +179,11 @@ def test_balance_by_size_weighs_activations_against_weights():
     model = nn.Sequential(widen, narrow, nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)).double()
     assert balance_by_size(2, model, X, param_scale=0, device="cpu") == [1, 4]
     assert balance_by_size(2, model, X, param_scale=1e6, device="cpu")[0] > 2
+
+
+def test_a_hook_that_draws_random_numbers_is_recomputed_with_the_same_ones():
+    layer = nn.Linear(6, 6, bias=False).double()
+    layer.register_forward_hook(lambda _, __, output: nn.functional.dropout(output))
+    output = GPipe(nn.Sequential(layer), [1], devices=["cpu"], checkpoint="always")(X)
+    output.sum().backward()
+    assert_same(layer.weight.grad, 2 * (output != 0).double().T @ X)

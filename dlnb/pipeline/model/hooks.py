@@ -35,3 +35,8 @@ def deferred(weights: Iterable[Tensor]) -> Iterator[None]:
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(MODULE_HOOKS.problem) or any(module_hooks(module))
+
+
+def runs_only_torch_code(module: nn.Module) -> bool:
+    """Whether `module` consists of torch's own layers, with no hooks."""
+    return all(type(part).__module__.startswith("torch.nn.") and not has_hooks(part) for part in module.modules())
