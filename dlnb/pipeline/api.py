@@ -15,7 +15,7 @@ from dlnb.pipeline.optim import train_state
 from dlnb.pipeline.plans import options
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.session.arguments import Request
-from dlnb.pipeline.session.fit_call import Session
+from dlnb.pipeline.session.fit_call import FitCall
 from dlnb.pipeline.session.plan_call import preview
 from dlnb.pipeline.training.run import Run, latest
 from dlnb.pipeline.view import View
@@ -113,15 +113,15 @@ def fit(
     arguments = dict(locals())
     request = Request.of(arguments)
     view = View(progress, request.background, saves=save is not None)
-    if request.folder and request.folder.awaits_job():
+    if request.folder and request.folder.pending_job():
         from dlnb.pipeline.detached import download
 
-        download.settle(request.folder)
+        download.fetch_pending(request.folder)
     if request.detached:
         from dlnb.pipeline.detached.submit import launch
 
         return launch(request, arguments, view)
-    return Session(request, view).start()
+    return FitCall(request, view).start()
 
 
 def plan(model: nn.Module, data: Any, **same: Any) -> Plan:
@@ -157,15 +157,15 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
         return model
     where = Path(path).expanduser()
     folder = CheckpointFolder(where.parent if where.name == "checkpoint.json" else where)
-    if (bucket := options.bucket(path)) or folder.awaits_job():
+    if (bucket := options.bucket(path)) or folder.pending_job():
         from dlnb.pipeline.detached import download
 
         weights = download.result(bucket or folder)
     else:
         weights = folder.result()
-    train_state.same_model(weights, model)
+    train_state.check_same_model(weights, model)
     train_state.load_weights(model, weights)
-    unsaved_training.note(model, bucket or folder.path)
+    unsaved_training.mark_saved(model, bucket or folder.path)
     return model
 
 

@@ -25,9 +25,9 @@ class View:
         """`saves` says whether the run keeps a checkpoint."""
         running = statement.take()
         self._variable = running.target if running else ""
-        self._resuming = _resuming(running) if saves else []
+        self._resume_hint = _resume_hint(running) if saves else []
         self._live = Live(TrainingBoard(), progress)
-        self._background, self._unheard = background, background and not progress
+        self._background, self._has_no_view = background, background and not progress
 
     def planning(self) -> AbstractContextManager[None]:
         message = "Planning: trying and timing the model …"
@@ -35,24 +35,24 @@ class View:
 
     def open(self, events: Iterable[Event], stop: Callable[[], object] | None = None, cluster: str = "") -> None:
         """`stop` ends a run that an interrupt can't reach. `cluster` names the cluster of a detached job."""
-        apart = stop and (self._background or not in_main_thread())
+        needs_stop_button = stop and (self._background or not in_main_thread())
         hint = f"{self._variable}.stop() stops it" if self._variable else "The run's stop() stops it"
-        background = Background(stop, hint) if stop and apart else None
+        background = Background(stop, hint) if stop and needs_stop_button else None
         if cluster:
             found = "The job goes on without a kernel. This shows it:", f"%load_ext dlnb\ndlnb.last_run({cluster!r})"
             onward = [found]
         else:
-            onward = [("While its kernel lives, this shows the latest run:", "dlnb.last_run()"), *self._resuming]
-        self._live.open([event for event in events if not self._diverted(event)], background, onward=onward)
+            onward = [("While its kernel lives, this shows the latest run:", "dlnb.last_run()"), *self._resume_hint]
+        self._live.open([event for event in events if not self._handled_elsewhere(event)], background, onward=onward)
 
     def emit(self, event: Event) -> None:
-        if not self._diverted(event):
+        if not self._handled_elsewhere(event):
             self._live.emit(event)
 
     def close(self, ended: Ended) -> None:
         self._live.emit(ended)
         self._live.close()
-        if ended.error and self._unheard:
+        if ended.error and self._has_no_view:
             warnings.warn(f"A background run failed:\n{ended.error}", Notice, stacklevel=1)
 
     def figure(self) -> "Figure":
@@ -61,8 +61,8 @@ class View:
     def bundle(self) -> dict[str, str]:
         return self._live.bundle()
 
-    def _diverted(self, event: Event) -> bool:
-        """Outside a cell, sends warnings to `warnings.warn` and prints a rank's output. Returns whether it did either."""
+    def _handled_elsewhere(self, event: Event) -> bool:
+        """Outside a cell, sends warnings to `warnings.warn` and prints a rank's output. True if it did either."""
         if isinstance(event, Printed) and not self._live.in_cell:
             print(event.text, end="", flush=True)
             return True
@@ -72,7 +72,7 @@ class View:
         return False
 
 
-def _resuming(running: statement.Statement | None) -> list[tuple[str, str]]:
+def _resume_hint(running: statement.Statement | None) -> list[tuple[str, str]]:
     """Tells how to resume in a new kernel, as an explanation and a line of code."""
     how = "In a new kernel, make the model and the data again. Then"
     if running is None:

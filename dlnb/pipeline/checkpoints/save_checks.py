@@ -19,8 +19,8 @@ def check(train_state: TrainState, scheduler: Any, callbacks: Callbacks) -> None
     state = train_state.state() | lr_scheduling.state_of(scheduler) | {"callbacks": callbacks.state()["states"]}
     check_state(train_state, state)
     # An optimizer creates its state in its first step, so try that on a copy. The trainer checks again later.
-    if not train_state.optimizer.state and not optimizer_cost.is_torchs(train_state.optimizer):
-        Encoder().encode(optimizer_cost.stored(train_state))
+    if not train_state.optimizer.state and not optimizer_cost.is_builtin(train_state.optimizer):
+        Encoder().encode(optimizer_cost.state_after_step(train_state))
 
 
 def check_state(train_state: TrainState, state: dict[str, Any]) -> None:
@@ -33,7 +33,7 @@ def check_state(train_state: TrainState, state: dict[str, Any]) -> None:
                 load_weights(module, saved[what])
         except Exception as error:
             raise _unreadable(f"the {what}", error) from error
-    if saved["optimizer"]["state"] and not optimizer_cost.is_torchs(train_state.optimizer):
+    if saved["optimizer"]["state"] and not optimizer_cost.is_builtin(train_state.optimizer):
         _check_optimizer(train_state, saved)
 
 
@@ -45,12 +45,12 @@ def _check_optimizer(train_state: TrainState, saved: dict[str, Any]) -> None:
     kept = {name: entries[name] for name in sample.values()}
     weights: dict[str, Any] = train_state.weights
     try:
-        twin = dataclasses.replace(train_state, optimizer=optimizer_cost.twin(train_state, weights))
+        copied = dataclasses.replace(train_state, optimizer=optimizer_cost.copy_optimizer(train_state, weights))
     except Exception:  # The optimizer can't be copied, and trying the real one could harm it.
         return
     try:
-        twin.load_optimizer(saved | {"optimizer": saved["optimizer"] | {"state": kept}})
-        loaded = twin.state()["optimizer"]["state"]
+        copied.load_optimizer(saved | {"optimizer": saved["optimizer"] | {"state": kept}})
+        loaded = copied.state()["optimizer"]["state"]
         for name, entry in kept.items():
             if _digests(entry) != _digests(loaded.get(name)):
                 raise ValueError(f"the state of {name} comes back changed")

@@ -25,7 +25,7 @@ from dlnb.core.errors import BadValue, Busy, Missing, WriteFailed
 from dlnb.pipeline.checkpoints import migration
 from dlnb.pipeline.common.digests import digest_of
 from dlnb.pipeline.common.serialization import Encoder, decode
-from dlnb.pipeline.optim.train_state import apart
+from dlnb.pipeline.optim.train_state import split_snapshot
 from dlnb.pipeline.run_state.history import History
 
 KIND, VERSION = "dlnb checkpoint", 2
@@ -44,11 +44,11 @@ class CheckpointFolder:
         self._drafts = path / ".dlnb-partial"
         # While this file exists, a missing manifest means a killed first save.
         self._first_save = self._drafts / "first"
-        self._proven = False  # Only the first save is read back.
+        self._verified = False  # Only the first save is read back.
         self._entries: dict[str, Any] = {}  # The manifest as it was last read or written.
         self._lock = filelock.FileLock(path / ".lock", thread_local=False)
 
-    def claim(self) -> None:
+    def lock(self) -> None:
         """Creates the folder and locks it, since two runs would delete each other's files."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -63,9 +63,9 @@ class CheckpointFolder:
             raise BadValue(
                 f"Can't write to the folder {self.path} ({error.strerror}). Choose another `save`."
             ) from None
-        self._need_manifest()
+        self._require_manifest()
 
-    def _need_manifest(self) -> None:
+    def _require_manifest(self) -> None:
         """Refuses a folder that has tensors and no manifest, since a save would delete them."""
         if self.has_checkpoint() or self._first_save.exists():
             return
@@ -75,22 +75,22 @@ class CheckpointFolder:
                 "back, or choose another folder. The weights file opens with safetensors.torch.load_file."
             )
 
-    def release(self) -> None:
+    def unlock(self) -> None:
         self._lock.release(force=True)
 
     def has_checkpoint(self) -> bool:
         return self._manifest.exists()
 
-    def awaits_job(self) -> dict[str, Any] | None:
+    def pending_job(self) -> dict[str, Any] | None:
         """The detached job that may have a later checkpoint for this folder, if there is one."""
         return files.read_document(self._job, _JOB, 1)["job"] if self._job.exists() else None
 
-    def await_job(self, job: dict[str, Any] | None) -> None:
+    def set_pending_job(self, job: dict[str, Any] | None) -> None:
         """The job's own copy of the folder has None here, which clears the entry when that copy is fetched."""
         files.write_document(self._job, _JOB, 1, {"job": job})
 
     def write(self, state: dict[str, Any]) -> None:
-        """Saves `state`, skipping parts that have not changed. Weights get files of their own, under the model's keys."""
+        """Saves the parts of `state` that have changed. Weights get files of their own, under the model's keys."""
         rest, stamp = dict(state), uuid.uuid4().hex[:12]
         model, frozen, history = rest.pop("model"), set(rest.pop("frozen")), rest["history"]
         spans = _spans(history.step)
@@ -118,7 +118,7 @@ class CheckpointFolder:
                     self._write_tensors(encoder.tensors(), file)
                     manifest[part]["checksum"] = self._checksum(manifest[part])
             files.write_document(self._manifest, KIND, VERSION, manifest)
-            self._entries, self._proven = manifest, True
+            self._entries, self._verified = manifest, True
         except (OSError, SafetensorError) as error:
             kept = "The earlier checkpoint is intact, and the" if self.has_checkpoint() else "The"
             raise WriteFailed(
@@ -126,7 +126,7 @@ class CheckpointFolder:
                 "hold this step. Make room, or save elsewhere."
             ) from error
         finally:
-            self._sweep()
+            self._delete_unused_files()
 
     def keep_copy(self) -> str:
         """Copies the present checkpoint into a subfolder, and returns that subfolder's place."""
@@ -156,11 +156,11 @@ class CheckpointFolder:
     def result(self) -> dict[str, Any]:
         """The weights that the run would leave in the model if it ended at this checkpoint."""
         if not self.has_checkpoint():
-            self._need_manifest()
+            self._require_manifest()
             raise Missing(f"There is no checkpoint in {self.title}. Give the folder that was passed as `save`.")
         with self._opened() as manifest:
             # A weight that was frozen after the best step is in both parts. Its best value wins.
-            return self._part(manifest.get("frozen")) | apart(self._part(manifest[manifest["result"]]))[0]
+            return self._part(manifest.get("frozen")) | split_snapshot(self._part(manifest[manifest["result"]]))[0]
 
     def files(self, result_only: bool) -> list[str]:
         """The names of the tensor files that `read` needs, or with `result_only` those that `result` needs."""
@@ -188,8 +188,8 @@ class CheckpointFolder:
         with suppress(OSError):  # Not every file system has modes.
             draft.chmod(mode)
         files.flush(draft)
-        if not self._proven:
-            _read_back(draft, tensors)
+        if not self._verified:
+            _verify(draft, tensors)
         draft.replace(file)
         files.flush(self.path)
 
@@ -209,7 +209,7 @@ class CheckpointFolder:
                 checksum = zlib.crc32(piece, checksum)
         return checksum
 
-    def _sweep(self) -> None:
+    def _delete_unused_files(self) -> None:
         """Deletes the tensor files that the manifest doesn't name: older ones, and those of a failed save."""
         with suppress(OSError):
             named = self._manifest.read_text("utf-8") if self.has_checkpoint() else ""
@@ -233,7 +233,7 @@ def _spans(step: int) -> dict[str, tuple[int, int]]:
     return spans
 
 
-def _read_back(file: Path, tensors: dict[str, torch.Tensor]) -> None:
+def _verify(file: Path, tensors: dict[str, torch.Tensor]) -> None:
     with safe_open(file, "pt") as stored:
         for name, tensor in tensors.items():
             if digest_of({name: stored.get_tensor(name)}) != digest_of({name: tensor}):

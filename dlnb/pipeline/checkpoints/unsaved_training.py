@@ -15,17 +15,17 @@ from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.digests import digest_of
 
 # For each model and each checkpoint's place: the digests of the model's weights whenever it was saved or loaded.
-_IN_STEP: weakref.WeakKeyDictionary[nn.Module, dict[str, set[str]]] = weakref.WeakKeyDictionary()
+_SAVED_DIGESTS: weakref.WeakKeyDictionary[nn.Module, dict[str, set[str]]] = weakref.WeakKeyDictionary()
 
 
-def note(model: nn.Module, place: str | Path) -> None:
+def mark_saved(model: nn.Module, place: str | Path) -> None:
     """Records that the checkpoint at `place`, a folder or an S3 address, covers the model's present weights."""
-    _IN_STEP.setdefault(model, {}).setdefault(_key(place), set()).add(_digest(model))
+    _SAVED_DIGESTS.setdefault(model, {}).setdefault(_key(place), set()).add(_digest(model))
 
 
 def check(model: nn.Module, place: str | Path) -> list[str]:
     """Refuses to resume from `place` if that would lose training. Returns a warning if it is saved somewhere else."""
-    known = _IN_STEP.get(model, {})
+    known = _SAVED_DIGESTS.get(model, {})
     if _key(place) not in known:
         return []
     digest = _digest(model)

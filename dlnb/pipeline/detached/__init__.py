@@ -1,1 +1,1 @@
-"""A run as a job on a cluster: worker 0 has the trainer and the data, and any kernel can follow it."""
+"""Runs `fit` as a job on a cluster. Worker 0 has the trainer and the data, and any kernel can follow the run."""

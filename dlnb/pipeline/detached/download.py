@@ -1,4 +1,4 @@
-"""Gets a detached run's checkpoint: from S3, or from the cluster whose job a folder awaits."""
+"""Downloads a detached run's checkpoint, from S3 or from the cluster that runs its job."""
 
 import tempfile
 import warnings
@@ -32,23 +32,23 @@ def result(place: str | CheckpointFolder) -> dict[str, Any]:
         if saved_in is None and not place.has_checkpoint():
             raise Missing(f"There is no checkpoint in {place.title}, since job {job._number} has yet to save.")
         if saved_in and saved_in.resolve() != place.path.resolve():
-            emit(diverted(place.title, saved_in))
+            emit(saved_elsewhere(place.title, saved_in))
     with job._entries[0].lock():  # A kernel that follows the run would replace the files with the next save's.
         return place.result()
 
 
-def diverted(place: str, saved_in: Path) -> Noted:
+def saved_elsewhere(place: str, saved_in: Path) -> Noted:
     return Noted(f"Something else has written to {place}, so the run's saves go to {saved_in}.", warning=True)
 
 
-def settle(folder: CheckpointFolder) -> None:
-    """Before another run takes the folder."""
+def fetch_pending(folder: CheckpointFolder) -> None:
+    """Fetches the last checkpoint of the folder's job before another run uses it. Refuses if the job still runs."""
     with view.showing() as emit:
         if job := _still_running(folder, emit):
-            raise in_the_way(job._number, job.status, job._workers[0].record.name, folder.title)
+            raise busy_error(job._number, job.status, job._workers[0].record.name, folder.title)
 
 
-def in_the_way(job: int, status: str, cluster: str, place: str) -> Busy:
+def busy_error(job: int, status: str, cluster: str, place: str) -> Busy:
     if status == "queued":  # `last_run` would give the one that is running.
         doing, ending = "queued to save", f"!dlnb cancel {cluster} {job}"
     else:
@@ -59,50 +59,46 @@ def in_the_way(job: int, status: str, cluster: str, place: str) -> Busy:
 def from_bucket(
     url: str, record: ClusterRecord | None, read: Callable[[CheckpointFolder], Found], result_only: bool = False
 ) -> Found:
+    """Calls `read` on a temporary copy. Tries three times, since a running job may replace the files meanwhile."""
     from dlnb.workers.jobs import s3
 
-    shelf = s3.S3Folder(url, record)
+    remote = s3.S3Folder(url, record)
 
-    def copy(folder: CheckpointFolder) -> None:
-        if shelf.has(MANIFEST):
-            shelf.fetch(MANIFEST, folder.path)
-            for name in folder.files(result_only):
-                shelf.fetch(name, folder.path)
-
-    return _from_a_copy(url, copy, read)
-
-
-def _from_a_copy(
-    title: str, copy: Callable[[CheckpointFolder], None], read: Callable[[CheckpointFolder], Found], tries: int = 3
-) -> Found:
-    """A run that goes on may replace the files meanwhile."""
-    with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
-        try:
-            copy(folder := CheckpointFolder(Path(scratch), title))
+    def attempt() -> Found:
+        with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
+            folder = CheckpointFolder(Path(scratch), url)
+            if remote.has(MANIFEST):
+                remote.fetch(MANIFEST, folder.path)
+                for name in folder.files(result_only):
+                    remote.fetch(name, folder.path)
             return read(folder)
+
+    for _ in range(2):
+        try:
+            return attempt()
         except Error as error:
-            if tries == 1 or isinstance(error, Lost | Denied):
+            if isinstance(error, Lost | Denied):
                 raise
-    return _from_a_copy(title, copy, read, tries - 1)
+    return attempt()
 
 
 def _still_running(folder: CheckpointFolder, emit: Emit) -> Job | None:
-    """Otherwise the folder has what there is to fetch."""
-    if not (about := folder.awaits_job()):
+    """Returns the folder's job if it is still running. Otherwise fetches what the job has left, and returns None."""
+    if not (about := folder.pending_job()):
         return None
     job = _job_of(about, emit)
     if job:
-        status, leader = job._renewed(), job._workers[0]
-        if isinstance(job._reports[0], Error) and not leader.gone:
+        status, worker0 = job._renewed(), job._workers[0]
+        if isinstance(job._reports[0], Error) and not worker0.gone:
             job._reports[0].add_note(f"Its job {job._number} may have a later checkpoint than {folder.title}.")
             raise job._reports[0]
         if status not in ENDED:
             return job
         if isinstance(job._reports[0], dict):
             job._collect(emit)
-            folder.await_job(None)
+            folder.set_pending_job(None)
             return None
-    folder.await_job(None)
+    folder.set_pending_job(None)
     lost = f"{about['cluster']} has ended, and the last checkpoint of its job {about['number']} was never fetched."
     if not folder.has_checkpoint():
         raise Missing(f"{lost} A `save` in S3 needs no fetching.")
@@ -111,14 +107,14 @@ def _still_running(folder: CheckpointFolder, emit: Emit) -> Job | None:
 
 
 def _job_of(about: dict[str, Any], emit: Emit) -> Job | None:
-    """With its workers started, if they had stopped and are needed."""
+    """Finds the job, and starts its workers if they have stopped and are needed."""
     if record := cluster_record.named(about["id"]):
         job = cluster_of(record)._job(about["number"])
         if record.cloud and not job._is_archived():
             try:
                 find_clusters.attach(record.id, emit)
             except Lost:
-                if record.is_kept:  # Or else it has ended.
+                if record.is_kept:  # Otherwise the cluster has ended.
                     raise
         job._wake(emit)
         return job

@@ -1,4 +1,4 @@
-"""A detached run's events, as lines of JSON. docs/checkpoints.md describes the format."""
+"""Writes and reads a detached run's events, as lines of JSON. docs/checkpoints.md describes the format."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ class Writer:
         self._began, self._due = time.monotonic(), dict[type, float]()
 
     def write(self, entry: Any) -> None:
-        if isinstance(entry, events.Timed | events.Used):  # They are large, so a long run keeps ever fewer.
+        if isinstance(entry, events.Timed | events.Used):  # These are large, so thin them out as the run ages.
             age = time.monotonic() - self._began
             if age < self._due.get(type(entry), 0):
                 return
@@ -47,7 +47,7 @@ class Reader:
         self._title, self._rest, self._opened = title, b"", False
 
     def feed(self, content: bytes) -> list[Any]:
-        """The entries that `content` completes."""
+        """Takes the next bytes of the file, and returns the entries that they complete."""
         self.offset += len(content)
         *lines, self._rest = (self._rest + content).split(b"\n")
         try:

@@ -1,4 +1,4 @@
-"""Gives a detached run's result to the model, the optimizer and the scheduler that it was sent from."""
+"""Loads a detached run's result into the model, the optimizer and the scheduler that were passed to `fit`."""
 
 import dataclasses
 from contextlib import ExitStack
@@ -17,13 +17,13 @@ from dlnb.pipeline.session.arguments import Request
 from dlnb.workers.state.cluster_record import ClusterRecord
 
 
-class Homecoming:
-    def __init__(self, request: Request, held: ExitStack) -> None:
-        """`held` keeps other runs from the model and the folder."""
-        self._request, self.held, self.optimizer = request, held, request.train_state.optimizer
+class ResultLoader:
+    def __init__(self, request: Request, locks: ExitStack) -> None:
+        """`locks` has the locks that keep other runs from the model and the folder."""
+        self._request, self.locks, self.optimizer = request, locks, request.train_state.optimizer
 
     def load(self, record: ClusterRecord, saved_in: Path | None) -> int:
-        """From the folder that the saves were fetched to, or else from S3. Returns the step that the model now has."""
+        """Loads from the folder `saved_in`, or from S3 if that is None. Returns the step that the model now has."""
         request, train_state = self._request, self._request.train_state
         if saved_in:
             saved = CheckpointFolder(saved_in).read()
@@ -33,13 +33,13 @@ class Homecoming:
         with modes_kept(train_state.model):
             LayerState(train_state).load(saved["layers"])
         Callbacks(request.callbacks, saved["seed"], train_state).load(saved["callbacks"])
-        if not lr_scheduling.is_scheduler_maker(request.lr_scheduler):
+        if not lr_scheduling.is_scheduler_factory(request.lr_scheduler):
             lr_scheduling.load_state(request.lr_scheduler, saved)
         if saved["result"] == "best":
             train_state.put_back(saved["best_weights"])
-        unsaved_training.note(train_state.model, saved_in or str(request.bucket))
+        unsaved_training.mark_saved(train_state.model, saved_in or str(request.bucket))
         steps = saved["earlier_steps"] + saved["step"]
-        # The job's own shuffling stayed there, and a later call must not repeat it.
+        # The job's RNG state stayed on the worker. A new seed keeps a later call from repeating its shuffles.
         onward = carry_over.begin(generators.derive_seed(saved["seed"], steps))
         stream = onward.stream if request.seed is not None else None
         changes = {"seed": saved["seed"], "stream": stream, "steps": steps, "chunks": saved["chunks"]}

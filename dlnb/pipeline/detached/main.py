@@ -1,7 +1,6 @@
-"""A worker's part in a detached run. Worker 0 leads it, and the others only keep ranks."""
+"""The function that a detached job runs on each worker. Worker 0 runs `fit`, and the others only host ranks."""
 
 import os
-import secrets
 from pathlib import Path
 
 from dlnb.workers.agent import keeper, runner
@@ -9,21 +8,17 @@ from dlnb.workers.agent.home import JobFolder, WorkerFolder
 from dlnb.workers.calls.rank_processes import RankProcesses
 
 
-def token() -> str:
-    return secrets.token_hex(16)
-
-
-def take(place: str, lines: dict[str, str], secret: str) -> None:
+def run_worker(place: str, lines: dict[str, str], secret: str) -> None:
     home = WorkerFolder(Path.cwd().parents[1])
     if int(os.environ["GROUP_RANK"]):
         keeper.join(home, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), secret)
     runner.learn({"modules": {}, "sources": lines}, home.folder)
-    # First of all, so that the others learn of this process's end, whatever ends it.
+    # Connect first, so that the other workers learn of this process's end, whatever ends it.
     rank_processes = RankProcesses.gathered(home.folder, secret, lambda event: None)
     try:
-        from dlnb.pipeline.detached.main_rank0 import lead
+        from dlnb.pipeline.detached.main_rank0 import run_fit
 
-        went_well = lead(home, JobFolder(home, int(os.environ["DLNB_JOB"])), rank_processes, place)
+        went_well = run_fit(home, JobFolder(home, int(os.environ["DLNB_JOB"])), rank_processes, place)
     finally:
         rank_processes.close()
     if not went_well:

@@ -1,7 +1,8 @@
-"""A call's arguments in two files. The tensors are written one at a time, and read back as a mapping of their file."""
+"""Packs the arguments of `fit` for a detached job: one file of objects, and one of tensors that is memory-mapped."""
 
 import mmap
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,13 @@ OBJECTS, TENSORS = "arguments.pkl", "arguments.pt"
 
 
 def pack(arguments: dict[str, Any], folder: Path) -> pickling.Packer:
-    """The packer knows the modules and the code that they need."""
+    """Returns the packer, which has recorded the modules and the code that the arguments need."""
     tensors: dict[Tensor, int] = {}
+    packer = partial(pickling.Packer.numbering, tensors)
 
-    def packer() -> pickling.Packer:
-        return pickling.Packer(lambda each: tensors.setdefault(each, len(tensors)) if pickling.is_plain(each) else None)
-
-    # No pickle carries a tensor's hooks, or attributes that only cloudpickle can.
+    # Pickling a tensor drops its hooks, and fails on attributes that only cloudpickle can handle.
     extras = [(w, vars(w), *pickling.hooks_of(w)) for w in arguments["model"].parameters()]
-    # Nor does it carry more of an optimizer than its state and its groups.
+    # Pickling an optimizer keeps only its state and its groups.
     own = {name: value for name, value in vars(arguments["optimizer"]).items() if name != "step"}
     content = arguments, extras, own, torch_settings.read()
     try:
@@ -32,7 +31,8 @@ def pack(arguments: dict[str, Any], folder: Path) -> pickling.Packer:
     except OSError:
         raise
     except Exception as error:
-        culprit = next((f"`{name}`" for name, value in arguments.items() if not _goes(packer(), value)), "A hook")
+        named = ((f"`{name}`", value) for name, value in arguments.items())
+        culprit = pickling.first_unpicklable(named, lambda tensor: 0 if pickling.is_plain(tensor) else None) or "A hook"
         raise BadType(
             f"{culprit} can't be sent to the workers: {error}. A detached job takes a copy of all its arguments. "
             "Give a list, a Dataset or a new DataLoader as data, or leave `background` out."
@@ -44,14 +44,6 @@ def pack(arguments: dict[str, Any], folder: Path) -> pickling.Packer:
     return used
 
 
-def _goes(packer: pickling.Packer, value: Any) -> bool:
-    try:
-        packer.pack(value)
-    except Exception:
-        return False
-    return True
-
-
 def unpack(folder: Path) -> dict[str, Any]:
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):  # So that the system can page all of it out.
         found = torch.load(folder / TENSORS, "cpu", weights_only=True, mmap=True)
@@ -59,7 +51,7 @@ def unpack(folder: Path) -> dict[str, Any]:
     arguments, extras, own, settings = pickling.unpack((folder / OBJECTS).read_bytes(), dict(enumerate(tensors)))
     torch_settings.adopt(settings)
     vars(arguments["optimizer"]).update(own)
-    warnings.filterwarnings("ignore", "Seems like `optimizer.step")  # A scheduler misses its wrapper.
+    warnings.filterwarnings("ignore", "Seems like `optimizer.step")  # Pickling dropped the scheduler's wrapper.
     for weight, attributes, hooks, later_hooks in extras:
         vars(weight).update(attributes)
         pickling.set_hooks(weight, hooks, later_hooks)

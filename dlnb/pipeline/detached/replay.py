@@ -1,4 +1,4 @@
-"""What a detached run's journal has said so far."""
+"""Rebuilds a detached run's history, plan and ending from its journal."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class Replay:
         self.unshown: list[Any] = [Started("gpipe", "queued", (), None, None)]
         self._raised = ""
 
-    def absorb(self, content: bytes) -> None:
+    def read(self, content: bytes) -> None:
         for entry in self.reader.feed(content):
             match entry:
                 case Plan():
@@ -36,18 +36,18 @@ class Replay:
                 case Validated(step, metrics):
                     self.history.validations[step] = metrics
                 case Restored(losses, lrs, epochs, validations):
-                    self.history.become(History(list(losses), list(lrs), list(epochs), dict(validations)))
+                    self.history.replace_with(History(list(losses), list(lrs), list(epochs), dict(validations)))
                 case Saved(step):
                     self.saved_step, self.saves = step, self.saves + 1
             if not isinstance(entry, Plan | journal.Raised | Ended):
                 self.unshown.append(entry)
 
-    def taken(self) -> list[Any]:
-        taken, self.unshown = self.unshown, []
-        return taken
+    def take_unshown(self) -> list[Any]:
+        events, self.unshown = self.unshown, []
+        return events
 
     def error(self, title: str) -> BaseException | None:
-        """Of its own class, if that is one of ours."""
+        """The run's error, if it failed. One of dlnb's errors keeps its class, and any other becomes Failed."""
         if not self.ending or self.ending.status != "failed":
             return None
         kind: Any = Lost if self._raised in _RANKS_LOST else getattr(errors, self._raised, None)

@@ -1,7 +1,7 @@
-"""A checkpoint folder on worker 0 that sends each save on to S3.
+"""A checkpoint folder on worker 0 that uploads each save to S3.
 
-The job may be unable to delete there. So each part has two names, a save takes the one that the manifest in S3 does
-not use, and the manifest goes last.
+The job may have no right to delete there. So each part of a checkpoint alternates between two names: a save overwrites
+the one that the manifest in S3 does not use, and uploads the manifest last.
 """
 
 import json
@@ -15,14 +15,14 @@ from dlnb.workers.agent.buckets import Place
 from dlnb.workers.protocol.job_status import CHECKPOINT, UNSENT
 
 
-class Outbox(CheckpointFolder):
+class UploadingFolder(CheckpointFolder):
     def __init__(self, work: Path, place: Place, title: str, events: Path, emit: Emit) -> None:
         super().__init__(work / UNSENT, title)
         self._place, self._events, self._emit = place, events, emit
-        # While the job's output is missing, this folder counts as a result that only the worker has.
+        # This empty folder is the job's output. While it is missing, the worker counts as holding an unsent result.
         self._all_sent = work / CHECKPOINT
         self._all_sent.mkdir()
-        # For each part in S3, its file's names here and there.
+        # For each part in S3, the name of its file here and in S3.
         self._sent = {name: (entry["file"],) * 2 for name, entry in self._parts(self._document()).items()}
         self._copies: list[Path] = []  # Kept checkpoints that S3 does not have yet.
 

@@ -27,7 +27,7 @@ class BestMetric:
     def __str__(self) -> str:
         return f"{self.mode}:{self.name}"
 
-    def among(self, names: Collection[str]) -> str:
+    def key_in(self, names: Collection[str]) -> str:
         """Finds this metric among a validation's `names`, with or without the prefix val_."""
         for name in (self.name, f"val_{self.name}", self.name.removeprefix("val_")):
             if name in names:
@@ -49,15 +49,15 @@ class Best:
         return self.goal.patience is not None and self.stale >= self.goal.patience
 
     def beaten_by(self, metrics: dict[str, float]) -> bool:
-        value = metrics[self.goal.among(metrics)]
+        value = metrics[self.goal.key_in(metrics)]
         better = value < self.value if self.goal.mode == "min" else value > self.value
         return better or (not self.step and not math.isnan(value))
 
-    def judge(self, step: int, metrics: dict[str, float]) -> bool:
+    def update(self, step: int, metrics: dict[str, float]) -> bool:
         """Records the validation of `step`, and returns whether it is the new best."""
         self.stale += 1
         if self.beaten_by(metrics):
-            self.step, self.value, self.stale = step, metrics[self.goal.among(metrics)], 0
+            self.step, self.value, self.stale = step, metrics[self.goal.key_in(metrics)], 0
         return not self.stale
 
     def state(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Part(NamedTuple):
         return self._replace(output=pair[0], target=pair[1])
 
 
-def joined(parts: Sequence[Part]) -> Part:
+def concat(parts: Sequence[Part]) -> Part:
     """Raises ValueError if the batches' shapes differ in anything but the number of rows."""
     if len(parts) == 1:
         return parts[0]
@@ -35,12 +35,12 @@ def joined(parts: Sequence[Part]) -> Part:
     return Part(output, target, sum(part.rows for part in parts), sum(part.items for part in parts))
 
 
-def padded(parts: Sequence[Part]) -> list[Part]:
+def pad_to_longest(parts: Sequence[Part]) -> list[Part]:
     """Pads integer tensors with the label that the loss skips, and other tensors with 0."""
     return _resized(parts, max)
 
 
-def cropped(parts: Sequence[Part]) -> list[Part]:
+def crop_to_shortest(parts: Sequence[Part]) -> list[Part]:
     return _resized(parts, min)
 
 
@@ -56,13 +56,13 @@ def _join(values: list[Any], parts: Sequence[Part]) -> Any:
         return result
     if isinstance(first, list | tuple):
         kind: Any = getattr(first, "_make", type(first))
-        if _has_an_item_a_row(values, parts):
+        if _has_one_item_per_row(values, parts):
             return kind([item for value in values for item in value])
         return kind([_join(list(column), parts) for column in zip(*values, strict=True)])
     return first
 
 
-def _has_an_item_a_row(values: list[Any], parts: Sequence[Part]) -> bool:
+def _has_one_item_per_row(values: list[Any], parts: Sequence[Part]) -> bool:
     """True for lists of strings or of boxes. False for a model's several outputs, which each hold all the rows."""
     pairs = [(value, part.rows) for value, part in zip(values, parts, strict=True)]
     has_rows = (any(tensor.shape[:1] == (rows,) for tensor in tensors(value)) for value, rows in pairs)
@@ -98,12 +98,14 @@ def _resized(parts: Sequence[Part], choose: Any) -> list[Part]:
 
     def resize(part: Part) -> Part:
         wanted = iter(sizes)
-        return part.with_pair(map_tensors(lambda tensor: _fitted(tensor, next(wanted), parts[-1].padding), part.pair))
+        return part.with_pair(
+            map_tensors(lambda tensor: _pad_or_crop(tensor, next(wanted), parts[-1].padding), part.pair)
+        )
 
     return list(map(resize, parts))
 
 
-def _fitted(tensor: Tensor, sizes: list[int | None], padding: int) -> Tensor:
+def _pad_or_crop(tensor: Tensor, sizes: list[int | None], padding: int) -> Tensor:
     shape = [own if size is None else size for own, size in zip(tensor.shape, sizes, strict=True)]
     if shape == list(tensor.shape):
         return tensor

@@ -8,18 +8,18 @@ from dlnb.core.errors import Refusal
 from dlnb.core.events import Confusion
 from dlnb.kernels.api import confusion_matrix
 
-_MOST = 1000  # A vocabulary's matrix would take gigabytes.
-_WHOLE = 20  # A matrix of up to this many classes is shown whole.
+_MAX_CLASSES = 1000  # A vocabulary's matrix would take gigabytes.
+_MAX_SHOWN_WHOLE = 20  # A matrix of up to this many classes is shown whole.
 _SHOWN = 12  # How many classes of a larger matrix are shown.
 
 
-class Matrix:
+class ConfusionCounter:
     def __init__(self) -> None:
         self._counts: Tensor | None = None
         self._valid = True
 
     def add(self, target: Tensor, predicted: Tensor, classes: int) -> None:
-        self._valid &= 2 <= classes <= _MOST and (self._counts is None or len(self._counts) == classes)
+        self._valid &= 2 <= classes <= _MAX_CLASSES and (self._counts is None or len(self._counts) == classes)
         if self._valid:
             try:
                 counts = confusion_matrix(target, predicted, classes)
@@ -32,7 +32,7 @@ class Matrix:
         if not self._valid or self._counts is None or not torch.any(self._counts):
             return None
         counts = self._counts.cpu().numpy()
-        chosen = list(range(len(counts))) if len(counts) <= _WHOLE else _most_confused(counts)
+        chosen = list(range(len(counts))) if len(counts) <= _MAX_SHOWN_WHOLE else _most_confused(counts)
         cells = tuple(map(tuple, counts[np.ix_(chosen, chosen)].tolist()))
         return Confusion(len(counts), tuple(chosen), cells, tuple(counts[chosen].sum(1).tolist()))
 

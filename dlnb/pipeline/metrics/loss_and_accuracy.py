@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from dlnb.pipeline.loss.builtin_losses import BY_CLASS, logits
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.metrics.concat_batches import IGNORED
-from dlnb.pipeline.metrics.confusion import Matrix
+from dlnb.pipeline.metrics.confusion import ConfusionCounter
 
 _OVER_CLASSES = {"cross_entropy", "nll_loss", "log_softmax", "softmax"}
 
@@ -20,26 +20,26 @@ class Score:
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self._loss = self._count = 0.0
-        self._right = self._labelled = 0
-        self.matrix = Matrix()
+        self._correct = self._labelled = 0
+        self.matrix = ConfusionCounter()
         self.padding = IGNORED  # The label that the loss skips.
 
     def add(self, output: Any, target: Any, count: float) -> None:
         if not count:
             return
         loss = self._objective.loss
-        with _ClassSpotter(logits(output)) as spotter:
+        with _SoftmaxDetector(logits(output)) as detector:
             value = float(self._objective(output, target))
         self._loss += value * (1 if self._objective.is_sum else count)
         self._count += count
-        self.padding = spotter.padding
+        self.padding = detector.padding
         scores = logits(output)
         # A classifier with its own loss has logits, and one whole number for each row.
         classifies = self._objective.is_own and scores is not output and getattr(target, "dtype", None) is torch.int64
-        output, target = scores, target if spotter.target is None else spotter.target
+        output, target = scores, target if detector.target is None else detector.target
         if isinstance(output, Tensor) and isinstance(target, Tensor):
-            if isinstance(loss, BY_CLASS) or spotter.seen or (classifies and output.shape[-1] > 1):
-                self._add_classes(output, target, getattr(loss, "ignore_index", spotter.ignored))
+            if isinstance(loss, BY_CLASS) or detector.seen or (classifies and output.shape[-1] > 1):
+                self._add_classes(output, target, getattr(loss, "ignore_index", detector.ignored))
             elif isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss) and output.shape == target.shape:
                 predicted = output > (0.5 if isinstance(loss, nn.BCELoss) else 0)
                 # A multi-label output has no confusion matrix, since a row has no single class.
@@ -49,7 +49,7 @@ class Score:
         divisor = 1 if self._objective.is_sum else self._count
         metrics = {"val_loss": self._loss / divisor if divisor else float("nan")}
         if self._labelled:
-            metrics["val_accuracy"] = self._right / self._labelled
+            metrics["val_accuracy"] = self._correct / self._labelled
         return metrics
 
     def _add_classes(self, output: Tensor, target: Tensor, ignored: int) -> None:
@@ -65,12 +65,12 @@ class Score:
             self._add_hits(target[counted], predicted[counted], output.shape[1])
 
     def _add_hits(self, target: Tensor, predicted: Tensor, classes: int) -> None:
-        self._right += int((predicted == target).sum())
+        self._correct += int((predicted == target).sum())
         self._labelled += target.numel()
         self.matrix.add(target, predicted, classes)
 
 
-class _ClassSpotter(TorchFunctionMode):
+class _SoftmaxDetector(TorchFunctionMode):
     """Recognises a classifier by a softmax over its outputs. Labels alone would not do: embeddings have them too."""
 
     def __init__(self, output: Any) -> None:

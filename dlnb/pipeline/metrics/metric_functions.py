@@ -22,29 +22,31 @@ from dlnb.pipeline.metrics.concat_batches import Part
 
 Metric = Callable[[Any, Any], Any]
 
-_MOST_KEPT = 4 * 10**9  # Bytes.
+_MAX_KEPT_BYTES = 4 * 10**9  # Bytes.
 
 
-def room() -> int:
+def memory_limit() -> int:
     """How many bytes of outputs to keep. Joining copies them, and the metric needs memory of its own."""
-    return min(_MOST_KEPT, memory.free_memory() // 4)
+    return min(_MAX_KEPT_BYTES, memory.free_memory() // 4)
 
 
-class WholeSet:
+class FunctionMetrics:
     """Collects the outputs of one validation, and calls the metric functions on them."""
 
     def __init__(self, metrics: dict[str, Metric], device: torch.device) -> None:
-        self._metrics, self._device, self._room = metrics, device, room()
+        self._metrics, self._device, self._memory_limit = metrics, device, memory_limit()
         self._kept: list[Part] = []
         self._size = 0
         self._means: dict[str, _Mean] = {}  # Empty until the outputs prove too large to keep.
 
     def add(self, part: Part) -> None:
-        if len(self._kept) > 1 and self._size + _size(part) > self._room:
+        if len(self._kept) > 1 and self._size + _size(part) > self._memory_limit:
             if not self._means:
-                why = f"they take more than the {format_size(self._room)} that can be kept"
+                why = f"they take more than the {format_size(self._memory_limit)} that can be kept"
                 self._means = {name: _Mean(name, metric, why) for name, metric in self._metrics.items()}
-                self._room //= 8  # Later groups of batches can be smaller: they only confirm the first group's result.
+                self._memory_limit //= (
+                    8  # Later groups of batches can be smaller: they only confirm the first group's result.
+                )
             self._average()
         # A copy, since a loader may fill the same tensors again.
         self._kept.append(part.with_pair(map_tensors(lambda tensor: tensor.to(CPU, copy=True), part.pair)))
@@ -55,7 +57,7 @@ class WholeSet:
             self._average()
             return {name: mean.result() for name, mean in self._means.items()}
         parts = self._on_device()
-        return {name: _on_all(name, metric, parts) for name, metric in self._metrics.items()} if parts else {}
+        return {name: _on_whole_set(name, metric, parts) for name, metric in self._metrics.items()} if parts else {}
 
     def _average(self) -> None:
         parts = self._on_device()
@@ -71,8 +73,8 @@ class WholeSet:
         return [part.with_pair(map_tensors(lambda tensor: tensor.to(device), part.pair)) for part in self._kept]
 
 
-def _on_all(name: str, metric: Metric, parts: list[Part]) -> Any:
-    whole = _joined_as_they_are(parts) or _joined_with_padding(metric, parts)
+def _on_whole_set(name: str, metric: Metric, parts: list[Part]) -> Any:
+    whole = _concat_if_same_shapes(parts) or _concat_with_padding(metric, parts)
     if whole:
         return _value(metric, whole)
     mean = _Mean(name, metric, "their shapes differ, and it doesn't ignore padding")
@@ -85,7 +87,7 @@ class _Mean:
 
     def __init__(self, name: str, metric: Metric, why: str) -> None:
         self._name, self._metric, self._why = name, metric, why
-        self._over = list(_COUNTS)  # The ways to weight a batch that still agree, the likeliest first.
+        self._weightings = list(_COUNTS)  # The ways to weight a batch that still agree, the likeliest first.
         self._sums, self._counts = dict.fromkeys(_COUNTS, 0.0), dict.fromkeys(_COUNTS, 0.0)
         self._started = False
 
@@ -94,30 +96,32 @@ class _Mean:
         values = [self._number(part) for part in parts]
         self._confirm(parts, values)
         for part, value in list(zip(parts, values, strict=True))[self._started :]:
-            for over in self._over:
-                if count := _COUNTS[over](part):
-                    self._sums[over] += count * value
-                    self._counts[over] += count
+            for weighting in self._weightings:
+                if count := _COUNTS[weighting](part):
+                    self._sums[weighting] += count * value
+                    self._counts[weighting] += count
         self._started = True
 
     def result(self) -> float:
-        over = self._over[0]
-        return self._sums[over] / self._counts[over] if self._counts[over] else math.nan
+        weighting = self._weightings[0]
+        return self._sums[weighting] / self._counts[weighting] if self._counts[weighting] else math.nan
 
     def _confirm(self, parts: list[Part], values: list[float]) -> None:
-        whole = _joined_as_they_are(parts) or _joined_with_padding(self._metric, parts)
+        whole = _concat_if_same_shapes(parts) or _concat_with_padding(self._metric, parts)
         try:
             if whole is None:
-                parts = concat_batches.cropped(parts)
-                whole, values = concat_batches.joined(parts), [self._number(part) for part in parts]
+                parts = concat_batches.crop_to_shortest(parts)
+                whole, values = concat_batches.concat(parts), [self._number(part) for part in parts]
             expected = self._number(whole)
         except (ValueError, RuntimeError, IndexError) as error:
             raise self._refusal(f"can't be tried on several batches at once ({error})") from error
         floats = [tensor.dtype for tensor in tensors(whole.pair) if tensor.is_floating_point()]
         tolerance = max([1e-5, *(2 * torch.finfo(dtype).eps for dtype in floats)])
-        averages = {over: _average(values, list(map(_COUNTS[over], parts))) for over in self._over}
-        self._over = [over for over, average in averages.items() if _close(average, expected, tolerance)]
-        if not self._over:
+        averages = {weighting: _average(values, list(map(_COUNTS[weighting], parts))) for weighting in self._weightings}
+        self._weightings = [
+            weighting for weighting, average in averages.items() if _close(average, expected, tolerance)
+        ]
+        if not self._weightings:
             average = next(iter(averages.values()))
             raise self._refusal(
                 f"is not a mean: it is {expected:.6g} on {len(parts)} batches, and {average:.6g} on average"
@@ -165,17 +169,17 @@ def _value(metric: Metric, part: Part) -> Any:
     return value.double().mean() if isinstance(value, Tensor) and value.shape == (part.rows,) else value
 
 
-def _joined_as_they_are(parts: list[Part]) -> Part | None:
+def _concat_if_same_shapes(parts: list[Part]) -> Part | None:
     try:
-        return concat_batches.joined(parts)
+        return concat_batches.concat(parts)
     except ValueError:
         return None
 
 
-def _joined_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
+def _concat_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
     """Returns None unless padding leaves the metric's value the same on every batch."""
     try:
-        longer, compared = concat_batches.padded(parts), False
+        longer, compared = concat_batches.pad_to_longest(parts), False
         for part, long in zip(parts, longer, strict=True):
             if _size(long) == _size(part):
                 continue
@@ -185,7 +189,7 @@ def _joined_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
                 continue
             torch.testing.assert_close(_value(metric, long), plain, rtol=1e-5, atol=1e-8, equal_nan=True)
             compared = True
-        return concat_batches.joined(longer) if compared else None
+        return concat_batches.concat(longer) if compared else None
     except (AssertionError, ValueError, RuntimeError, IndexError, KeyError):  # The metric may refuse the padding.
         return None
 

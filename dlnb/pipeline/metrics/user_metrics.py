@@ -11,27 +11,27 @@ from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.metrics.concat_batches import Part
-from dlnb.pipeline.metrics.metric_functions import WholeSet
+from dlnb.pipeline.metrics.metric_functions import FunctionMetrics
 
-_TAKEN = ("step", "epoch", "loss", "lr")  # A step's record in `run.history` uses these names.
+_RESERVED = ("step", "epoch", "loss", "lr")  # A step's record in `run.history` uses these names.
 
 
 def resolve(metrics: Any) -> dict[str, Any]:
     if metrics is None:
         return {}
-    if _accumulates(metrics) and hasattr(metrics, "items"):  # A MetricCollection.
+    if _is_stateful(metrics) and hasattr(metrics, "items"):  # A MetricCollection.
         metrics = dict(metrics.items())
-    elif _accumulates(metrics) or isinstance(metrics, list | tuple):
+    elif _is_stateful(metrics) or isinstance(metrics, list | tuple):
         listed = metrics if isinstance(metrics, list | tuple) else [metrics]
         metrics = {getattr(metric, "__name__", type(metric).__name__): metric for metric in listed}
-    if not isinstance(metrics, Mapping) or not all(callable(m) or _accumulates(m) for m in metrics.values()):
+    if not isinstance(metrics, Mapping) or not all(callable(m) or _is_stateful(m) for m in metrics.values()):
         raise BadType("`metrics` must be {name: function(output, target)}, or hold torchmetrics objects.")
-    for name in metrics.keys() & {*_TAKEN, "val_loss"}:
+    for name in metrics.keys() & {*_RESERVED, "val_loss"}:
         raise BadValue(f"`metrics` has one named {name}, which the run's history uses. Give it another name.")
     return {str(name): metric for name, metric in metrics.items()}
 
 
-def numbers(results: Any, source: str) -> dict[str, float]:
+def as_floats(results: Any, source: str) -> dict[str, float]:
     """Flattens `results` to floats by name. A number for each class becomes name_0, name_1 and so on."""
     if not isinstance(results, Mapping):
         raise BadType(f"{source} must return a dict of numbers; it returned a {type(results).__name__}.")
@@ -40,10 +40,10 @@ def numbers(results: Any, source: str) -> dict[str, float]:
         if getattr(value, "ndim", 0) == 1 and len(value) > 1:
             value = dict(enumerate(value))
         if isinstance(value, Mapping):
-            found |= numbers({f"{name}_{key}": item for key, item in value.items()}, source)
+            found |= as_floats({f"{name}_{key}": item for key, item in value.items()}, source)
             continue
         try:
-            found[f"val_{name}" if name in _TAKEN else str(name)] = float(value)
+            found[f"val_{name}" if name in _RESERVED else str(name)] = float(value)
         except (TypeError, ValueError, RuntimeError):
             raise BadType(f"{source} gave {value!r:.60} for {name}, which must be a number.") from None
     return found
@@ -54,9 +54,9 @@ class MetricAccumulator:
 
     def __init__(self, metrics: dict[str, Any], device: torch.device) -> None:
         self._names = list(metrics)
-        self._objects = {name: metric for name, metric in metrics.items() if _accumulates(metric)}
+        self._objects = {name: metric for name, metric in metrics.items() if _is_stateful(metric)}
         functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
-        self._functions = WholeSet(functions, device) if functions else None
+        self._functions = FunctionMetrics(functions, device) if functions else None
         for metric in self._objects.values():
             metric.reset()
 
@@ -70,8 +70,8 @@ class MetricAccumulator:
     def result(self) -> dict[str, float]:
         results = self._functions.result() if self._functions else {}
         results |= {name: metric.compute() for name, metric in self._objects.items()}
-        return numbers({name: results[name] for name in self._names if name in results}, "`metrics`")
+        return as_floats({name: results[name] for name in self._names if name in results}, "`metrics`")
 
 
-def _accumulates(metric: Any) -> bool:
+def _is_stateful(metric: Any) -> bool:
     return all(hasattr(metric, name) for name in ("update", "compute", "reset"))

@@ -19,7 +19,7 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
 from dlnb.pipeline.rng import generators
 
-_MOST_ITEMS = 2**22
+_MAX_ELEMENTS = 2**22
 
 
 class Update(NamedTuple):
@@ -27,17 +27,17 @@ class Update(NamedTuple):
     state: float  # Bytes of optimizer state for each byte of trained weights.
 
 
-def is_torchs(optimizer: Optimizer) -> bool:
+def is_builtin(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
-def stored(train_state: TrainState) -> dict[str, Any]:
+def state_after_step(train_state: TrainState) -> dict[str, Any]:
     """The state of a copy of the optimizer after one step on tiny weights. Empty if that step fails."""
     tiny = {
-        name: _stand_in(weight, [min(size, 2) for size in weight.shape]) for name, weight in train_state.weights.items()
+        name: _dummy(weight, [min(size, 2) for size in weight.shape]) for name, weight in train_state.weights.items()
     }
     try:
-        optimizer = twin(train_state, tiny)
+        optimizer = copy_optimizer(train_state, tiny)
         with generators.using(generators.capture()):
             optimizer.step()
         stepped = dataclasses.replace(train_state, optimizer=optimizer, weights=dict(tiny))
@@ -46,12 +46,12 @@ def stored(train_state: TrainState) -> dict[str, Any]:
         return {}
 
 
-def twin(train_state: TrainState, stand_ins: dict[str, nn.Parameter]) -> Optimizer:
+def copy_optimizer(train_state: TrainState, dummies: dict[str, nn.Parameter]) -> Optimizer:
     """A copy of the optimizer that has no state yet, and has `dummies` in place of the weights."""
     # The user's hooks, and the `step` that a scheduler sets, would act on the real optimizer.
     own = {key: item for key, item in vars(train_state.optimizer).items() if key != "step"}
     own |= {key: {} for key in own if key.endswith("_hooks")}
-    swaps: dict[int, Any] = {id(train_state.weights[name]): weight for name, weight in stand_ins.items()}
+    swaps: dict[int, Any] = {id(train_state.weights[name]): weight for name, weight in dummies.items()}
     made = object.__new__(type(train_state.optimizer))
     vars(made).update(copy.deepcopy(own, swaps | {id(train_state.optimizer.state): defaultdict(dict)}))
     return made
@@ -61,16 +61,16 @@ def update(optimizer: Optimizer, device: torch.device) -> Update:
     """Times a step on a sample of the weights' shapes. AdamW stands in for an optimizer from outside torch."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(map(torch.numel, weights))
-    sample = weights[:: max(1, min(len(weights) // 8, total // _MOST_ITEMS))]
+    sample = weights[:: max(1, min(len(weights) // 8, total // _MAX_ELEMENTS))]
     shapes = [[min(size, 1024) for size in weight.shape] for weight in sample]
-    stand_ins = [_stand_in(weight, shape, device) for weight, shape in zip(sample, shapes, strict=True)]
+    dummies = [_dummy(weight, shape, device) for weight, shape in zip(sample, shapes, strict=True)]
     try:
-        kind: Any = type(optimizer) if is_torchs(optimizer) else None
+        kind: Any = type(optimizer) if is_builtin(optimizer) else None
         accepted = inspect.signature(kind).parameters
         settings = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-        return _timed(kind(stand_ins, **settings), stand_ins, total)
+        return _timed(kind(dummies, **settings), dummies, total)
     except Exception:
-        return _timed(torch.optim.AdamW(stand_ins), stand_ins, total)
+        return _timed(torch.optim.AdamW(dummies), dummies, total)
 
 
 def _timed(optimizer: Optimizer, weights: Sequence[Tensor], total: int) -> Update:
@@ -86,8 +86,8 @@ def _timed(optimizer: Optimizer, weights: Sequence[Tensor], total: int) -> Updat
     return Update(seconds, state / max(1, autograd_graphs.size(weights)))
 
 
-def _stand_in(weight: Tensor, shape: list[int], device: torch.device | None = None) -> nn.Parameter:
+def _dummy(weight: Tensor, shape: list[int], device: torch.device | None = None) -> nn.Parameter:
     ones = torch.ones(shape, dtype=weight.dtype, device=device or weight.device)
-    stand_in = nn.Parameter(ones, weight.requires_grad)
-    stand_in.grad = ones.clone() if weight.requires_grad else None
-    return stand_in
+    dummy = nn.Parameter(ones, weight.requires_grad)
+    dummy.grad = ones.clone() if weight.requires_grad else None
+    return dummy

@@ -81,8 +81,8 @@ class TrainState:
 
     def check(self, saved: dict[str, Any]) -> None:
         """Refuses a checkpoint of another model, loss or optimizer."""
-        same_model(saved["model"], self.model, ", or choose another folder for `save`")
-        _same_keys("loss", saved["loss"], self._loss_state(), ", or choose another folder for `save`")
+        check_same_model(saved["model"], self.model, ", or choose another folder for `save`")
+        _check_same_keys("loss", saved["loss"], self._loss_state(), ", or choose another folder for `save`")
         if saved["optimizer_class"] != type(self.optimizer).__name__:
             raise BadValue(
                 f"The checkpoint's optimizer is {saved['optimizer_class']}, and this run's is "
@@ -149,9 +149,9 @@ class TrainState:
 
     def put_back(self, snapshot: dict[str, Any], model: nn.Module | None = None) -> None:
         """Loads a snapshot. If `model` is another model, it gets the frozen weights too, and the loss is left alone."""
-        of_model, of_loss = apart(snapshot)
+        of_model, of_loss = split_snapshot(snapshot)
         weights, model = self.model.state_dict() | of_model, self.model if model is None else model
-        same_model(weights, model)
+        check_same_model(weights, model)
         load_weights(model, weights)
         if of_loss and isinstance(self.loss, nn.Module) and model is self.model:
             load_weights(self.loss, self.loss.state_dict() | of_loss)
@@ -182,11 +182,15 @@ class TrainState:
         return {index: name for group, names in pairs for index, name in zip(group["params"], names, strict=True)}
 
 
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
 def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)  # type: ignore[no-any-return]
 
 
-def apart(snapshot: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_snapshot(snapshot: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Splits a snapshot into the model's part and the loss's part."""
     prefix = f"{LOSS}."
     of_loss = {name.removeprefix(prefix): value for name, value in snapshot.items() if name.startswith(prefix)}
@@ -201,13 +205,13 @@ def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
     quantized.load_scales(model, saved, own)
 
 
-def same_model(saved: dict[str, Any], model: nn.Module, other_fix: str = "") -> None:
+def check_same_model(saved: dict[str, Any], model: nn.Module, other_fix: str = "") -> None:
     """Refuses the weights of another model."""
 
     def comparable(state: dict[str, Any]) -> dict[str, Any]:  # A 4-bit layer's settings are a string of any length.
         return dict.fromkeys(state) | quantized.without_scales(model, state)
 
-    _same_keys("model", comparable(saved), comparable(model.state_dict()), other_fix)
+    _check_same_keys("model", comparable(saved), comparable(model.state_dict()), other_fix)
 
 
 def _is_frozen(value: Any) -> bool:
@@ -237,7 +241,7 @@ def _optimizer(given: Any, lr: float | None, names: dict[Tensor, str]) -> Optimi
     return given
 
 
-def _same_keys(what: str, theirs: dict[str, Any], ours: dict[str, Any], other_fix: str) -> None:
+def _check_same_keys(what: str, theirs: dict[str, Any], ours: dict[str, Any], other_fix: str) -> None:
     def describe(state: dict[str, Any], key: str) -> str:
         if key not in state:
             return "is missing"

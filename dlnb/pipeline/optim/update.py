@@ -35,7 +35,7 @@ class LossScale:
 
 class GradientNorm(NamedTuple):
     norm: float
-    broken: str | None  # The name of a weight whose gradient is not finite, if there is one.
+    not_finite_in: str | None  # The name of a weight whose gradient is not finite, if there is one.
 
 
 def gradients_of(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Tensor]:
@@ -44,7 +44,7 @@ def gradients_of(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Te
 
 
 def multiply(gradients: Iterable[Tensor], factor: float) -> None:
-    for group in _alike(gradients) if factor != 1 else ():
+    for group in _by_device_and_dtype(gradients) if factor != 1 else ():
         if FOREACH.problem:
             for gradient in group:
                 gradient.mul_(factor)
@@ -54,12 +54,12 @@ def multiply(gradients: Iterable[Tensor], factor: float) -> None:
 
 def measure(named: dict[str, Tensor]) -> GradientNorm:
     norms_of = (lambda group: [each.norm() for each in group]) if FOREACH.problem else FOREACH.norms
-    norms = [torch.stack(norms_of(group)) for group in _alike(named.values())]
+    norms = [torch.stack(norms_of(group)) for group in _by_device_and_dtype(named.values())]
     norm = math.hypot(*(value for part in norms for value in part.tolist()))
     if math.isfinite(norm):
         return GradientNorm(norm, None)
-    if broken := next((name for name, gradient in named.items() if not gradient.isfinite().all()), None):
-        return GradientNorm(norm, broken)
+    if not_finite_in := next((name for name, gradient in named.items() if not gradient.isfinite().all()), None):
+        return GradientNorm(norm, not_finite_in)
     # Every gradient is finite, so only their squares overflowed.
     return GradientNorm(math.hypot(*(float(gradient.double().norm()) for gradient in named.values())), None)
 
@@ -80,17 +80,17 @@ class Updater:
         """Unscale, check and clip the gradients. False if fp16 overflowed and the step is to be skipped."""
         named = gradients_of(self.optimizer, self.names)
         multiply(named.values(), 1 / self.scale.value if self.scale else 1)
-        factor = self.judge(measure(named), step)
+        factor = self.clip_factor(measure(named), step)
         multiply(named.values(), factor or 1)
         return factor is not None
 
-    def judge(self, size: GradientNorm, step: int) -> float | None:
+    def clip_factor(self, size: GradientNorm, step: int) -> float | None:
         """The factor that clips gradients of this norm, or None if fp16 overflowed and the step is skipped."""
-        if size.broken is None:
+        if size.not_finite_in is None:
             # As clip_grad_norm_ does.
             return 1.0 if self.clip is None else min(1.0, self.clip / (size.norm + 1e-6))
         if not self.scale or self.scale.value <= _SMALLEST_SCALE:
-            raise NotFinite(f"The gradient of {size.broken} is not finite at step {step}.")
+            raise NotFinite(f"The gradient of {size.not_finite_in} is not finite at step {step}.")
         self.scale.overflowed()
         mark_stepped(self.optimizer)
         return None
@@ -109,7 +109,7 @@ def _values(weight: Tensor) -> Tensor:
     return weight.grad
 
 
-def _alike(gradients: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+def _by_device_and_dtype(gradients: Iterable[Tensor]) -> Iterable[list[Tensor]]:
     groups = defaultdict(list)
     for gradient in gradients:
         groups[gradient.device, gradient.dtype].append(gradient)

@@ -18,23 +18,23 @@ class Callbacks:
     def __init__(self, functions: Sequence[Callback], seed: int, train_state: TrainState) -> None:
         self.functions, self._train_state = functions, train_state
         # Callbacks get their own RNG, so that adding a callback doesn't change the shuffling.
-        self.draws = generators.Stream(generators.seeded(generators.derive_seed(seed, "callbacks")))
+        self.rng = generators.Stream(generators.seeded(generators.derive_seed(seed, "callbacks")))
         # The checkpoint has these objects already. Saved as a callback, a frozen model would be rewritten each time.
         layers = [layer for module in train_state.modules for layer in module.modules()]
-        self._held = set(map(id, [train_state.optimizer, *layers]))
-        self._stateful = _by_name(functions, self._held)
+        self._saved_elsewhere = set(map(id, [train_state.optimizer, *layers]))
+        self._stateful = _by_name(functions, self._saved_elsewhere)
         self._absent: dict[str, Any] = {}  # States of callbacks that only the saved run had. Later saves keep them.
 
     def state(self) -> dict[str, Any]:
         states = self._absent | {name: owner.state_dict() for name, owner in self._stateful.items()}
-        return {"states": states, "draws": self.draws.state if self.functions else None}
+        return {"states": states, "draws": self.rng.state if self.functions else None}
 
     def load(self, saved: dict[str, Any]) -> None:
         states = saved["states"]
         self._absent = {name: state for name, state in states.items() if name not in self._stateful}
         for name in self._stateful.keys() & states.keys():
             self._stateful[name].load_state_dict(states[name])
-        self.draws.state = saved["draws"] or self.draws.state
+        self.rng.state = saved["draws"] or self.rng.state
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
         theirs, ours = saved["states"].keys(), self._stateful.keys()
@@ -45,7 +45,9 @@ class Callbacks:
 
     def unsaved(self, scheduler: Any, data: Any) -> list[str]:
         """Warns of each object with a state, such as an EMA, that a plain function uses and no checkpoint holds."""
-        saved = self._held | set(map(id, [scheduler, *sources.parts(data).values(), *self._stateful.values()]))
+        saved = self._saved_elsewhere | set(
+            map(id, [scheduler, *sources.parts(data).values(), *self._stateful.values()])
+        )
         weights = set(self._train_state.weights.values())
         return [
             f"A callback uses {name}, whose state is not in the checkpoint. If the callback changes it, make the "

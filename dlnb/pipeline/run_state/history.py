@@ -33,14 +33,14 @@ class History:
             for step, (epoch, loss, lr) in steps
         ]
 
-    def figures(self, step: int) -> dict[str, float]:
+    def metrics_at(self, step: int) -> dict[str, float]:
         """The loss of `step`, and the metrics of its validation."""
         return {"loss": self.losses[step - 1], **self.validations.get(step, {})}
 
     def restored(self) -> Restored:
         return Restored(list(self.losses), list(self.lrs), list(self.epochs), dict(self.validations))
 
-    def become(self, other: "History") -> None:
+    def replace_with(self, other: "History") -> None:
         """Works in place, since the `Run` refers to this object."""
         vars(self).update(vars(other))
 

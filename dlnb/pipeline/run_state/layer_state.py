@@ -26,13 +26,13 @@ from dlnb.pipeline.optim.train_state import LOSS, TrainState
 from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 
 _CONTAINERS = (list, dict, set, deque)
-_MOST_ITEMS = 256  # Only this many items of a container are compared. A vocabulary has many more.
+_MAX_ITEMS = 256  # Only this many items of a container are compared. A vocabulary has many more.
 
 
 class LayerState:
     def __init__(self, train_state: TrainState) -> None:
         self._train_state = train_state
-        self._start = self._stamps()
+        self._start = self._fingerprints()
         self._hooks = {module: _hooks(module) for root in train_state.modules for module in root.modules()}
         self._trained = self._how_trained()
         self._restored: dict[str, set[str]] = {}  # By owner, the attributes that had changed before a resume.
@@ -40,7 +40,7 @@ class LayerState:
 
     def state(self) -> dict[str, Any]:
         owners, found, left_out = dict(self._owners()), dict[str, Any](), dict[str, str]()
-        for path, own in self._stamps().items():
+        for path, own in self._fingerprints().items():
             owner, start = owners[path], self._start.get(path, {})
             values = dict(_values(owner))
             names = {name for name in own if own[name] != start.get(name)} | self._restored.get(path, set())
@@ -117,10 +117,11 @@ class LayerState:
         objects = {id(value): (path, value) for path, value in [*held, (LOSS, loss)][::-1] if _is_plain_object(value)}
         yield from objects.values()
 
-    def _stamps(self) -> dict[str, dict[str, Hashable]]:
+    def _fingerprints(self) -> dict[str, dict[str, Hashable]]:
         weights = {_address(weight) for module in self._train_state.modules for weight in module.parameters()}
         return {
-            path: {name: _stamp(value, weights, 3) for name, value in _values(owner)} for path, owner in self._owners()
+            path: {name: _fingerprint(value, weights, 3) for name, value in _values(owner)}
+            for path, owner in self._owners()
         }
 
 
@@ -146,7 +147,7 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if type(tensor.data) is Tensor and not tensor.is_sparse else id(tensor)
 
 
-def _stamp(value: Any, weights: set[int], depth: int) -> Hashable:
+def _fingerprint(value: Any, weights: set[int], depth: int) -> Hashable:
     """A summary that changes when `value` does. None for weights, and for tensors that each forward pass remakes."""
     if isinstance(value, Tensor):
         plain = type(value) is Tensor and value.layout is torch.strided and not value.is_meta
@@ -161,7 +162,7 @@ def _stamp(value: Any, weights: set[int], depth: int) -> Hashable:
         return exact_digest(get_state(value))
     if isinstance(value, (*_CONTAINERS, tuple)) and depth:
         items = list(value.values() if isinstance(value, dict) else value)
-        return len(items), *(_stamp(item, weights, depth - 1) for item in items[-_MOST_ITEMS:])
+        return len(items), *(_fingerprint(item, weights, depth - 1) for item in items[-_MAX_ITEMS:])
     return None if value is None else type(value).__name__
 
 

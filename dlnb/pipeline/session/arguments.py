@@ -100,24 +100,24 @@ class Request:
 
 def _val_options(given: SimpleNamespace, intervals: Intervals) -> ValidationOptions:
     goal = BestMetric.of(given.best, whole_or_none("patience", given.patience))
-    measures = user_metrics.resolve(given.metrics)
+    metrics = user_metrics.resolve(given.metrics)
     if given.val is None:
         needs = {
             "val_every": not intervals.val_every.epoch,
             'lr_every="val"': intervals.lr_every == "val",
-            "metrics": measures,
+            "metrics": metrics,
             "best": given.best,
             "patience": goal,
         }
         for name in filter(needs.get, needs):
             raise BadValue(f"`{name}` needs `val`, the validation data.")
     if callable(given.val) and not isinstance(given.val, Iterable) and not hasattr(given.val, "__getitem__"):
-        if measures:
+        if metrics:
             raise BadValue("`metrics` needs data, and `val` is a function. Return the metrics from that function.")
         return ValidationOptions(given.val, {}, goal)
-    if goal and not any(goal.name.startswith(f"{name}_") for name in measures):
-        goal.among(["val_loss", "val_accuracy", *measures])
-    return ValidationOptions(None, measures, goal)
+    if goal and not any(goal.name.startswith(f"{name}_") for name in metrics):
+        goal.key_in(["val_loss", "val_accuracy", *metrics])
+    return ValidationOptions(None, metrics, goal)
 
 
 def _callbacks(given: Any) -> tuple[Callable[[Any, dict[str, float]], Any], ...]:

@@ -30,7 +30,7 @@ class BackendOptions:
     cluster: "Cluster | None" = None
     # Only a detached job sets these two. Its ranks have connected already, and worker 0 may be short of memory.
     rank_processes: "RankProcesses | None" = None
-    spill: Path | None = None
+    offload_folder: Path | None = None
 
     @classmethod
     def of(cls, given: SimpleNamespace) -> "BackendOptions":
@@ -61,20 +61,20 @@ class BackendOptions:
         if not self.processes:
             return ThreadsBackend()
         from dlnb.pipeline.distributed.driver.backend import ProcessBackend
-        from dlnb.pipeline.distributed.driver.ranks import Team
+        from dlnb.pipeline.distributed.driver.ranks import RankClient
         from dlnb.workers.calls.rank_processes import RankProcesses
 
         cluster = self.cluster
         processes = self.rank_processes or (cluster._rank_processes(emit) if cluster else RankProcesses.here(emit))
         processes.emit = emit
         cleanup.callback(processes.close)
-        return ProcessBackend(Team(processes, plan_options, emit), self.cluster, metrics, self.spill)
+        return ProcessBackend(RankClient(processes, plan_options, emit), self.cluster, metrics, self.offload_folder)
 
 
 class ThreadsBackend:
     """Runs the stages in this process. `ProcessBackend` has the same methods."""
 
-    fragile = False  # Whether the run may have to go on without some of its processes.
+    may_lose_ranks = False  # Whether the run may have to go on without some of its processes.
 
     def measured(self, plan_options: PlanOptions) -> PlanOptions:
         return plan_options

@@ -28,14 +28,14 @@ from dlnb.pipeline.run_state.callbacks import Callbacks
 from dlnb.pipeline.run_state.layer_state import LayerState
 from dlnb.pipeline.session import prepare
 from dlnb.pipeline.session.arguments import Request
-from dlnb.pipeline.training.model_lock import reserve
+from dlnb.pipeline.training.model_lock import lock_model
 from dlnb.pipeline.training.run import Run
 from dlnb.pipeline.training.trainer import Trainer, TrainerConfig
 from dlnb.pipeline.training.validation import Validation
 from dlnb.pipeline.view import View
 
 
-class Session:
+class FitCall:
     def __init__(self, request: Request, view: View) -> None:
         self._request, self._train_state, self._view = request, request.train_state, view
         self._cleanup = ExitStack()
@@ -74,13 +74,13 @@ class Session:
         """Every check that needs no batch comes before the first batch is read."""
         request, train_state, cleanup = self._request, self._train_state, self._cleanup
         folder, intervals, val_options = request.folder, request.intervals, request.val_options
-        reservation = reserve(train_state, cleanup)
+        lock = lock_model(train_state, cleanup)
         on_refusal.callback(_groups_restorer(train_state.optimizer))
 
         # Read the checkpoint, and start the processes if there are any.
         if folder:
-            cleanup.callback(folder.release)
-            folder.claim()
+            cleanup.callback(folder.unlock)
+            folder.lock()
         saved = resume_checks.read(folder, request.resume, train_state, request.seed)
         warnings = unsaved_training.check(train_state.model, folder.path) if folder and saved else []
         backend = request.backend_options.open(request.plan_options, val_options.metrics, self._view.emit, cleanup)
@@ -139,7 +139,16 @@ class Session:
             notes.append(gradient_check.check(engine, train_state, choice, batch, plan_options.precision))
         validation = Validation(engine, train_state, val, val_options, carried.seed) if validates else None
         config = TrainerConfig(
-            feed, validation, intervals, train_state, scheduling, callbacks, folder, layers, identity, backend.fragile
+            feed,
+            validation,
+            intervals,
+            train_state,
+            scheduling,
+            callbacks,
+            folder,
+            layers,
+            identity,
+            backend.may_lose_ranks,
         )
         trainer = self._trainer = Trainer(engine, config)
         self._started = choice.plan._started(intervals.total_steps(feed.length), intervals.epochs)
@@ -152,7 +161,7 @@ class Session:
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
         self._opening += [*choice.plan.notes, *notes, *backend.ready(trainer, batch, self._replan)]
-        run = self._run = reservation.run = Run(trainer.history, choice.plan, optimizer, self._view)
+        run = self._run = lock.run = Run(trainer.history, choice.plan, optimizer, self._view)
         run._trainer, trainer.run = trainer, run
         return run
 
@@ -183,8 +192,8 @@ class Session:
         trainer, began = self._trainer, time.perf_counter()
         status, report = "failed", ""
         try:
-            draws = self._background_stream or nullcontext()
-            with self._cleanup, claimed(self._started), torch.inference_mode(False), draws:
+            rng = self._background_stream or nullcontext()
+            with self._cleanup, claimed(self._started), torch.inference_mode(False), rng:
                 ending = self._backend.train(trainer, self._view.emit)
             status = ending
         except KeyboardInterrupt as error:
@@ -202,7 +211,7 @@ class Session:
         finally:
             run._best = trainer.best_restored
             try:
-                self._hand_on(run)
+                self._remember_for_next_call(run)
             finally:
                 run.status, run._trainer, trainer.run = status, None, None
             try:
@@ -210,7 +219,7 @@ class Session:
             finally:
                 run._ended.set()
 
-    def _hand_on(self, run: Run) -> None:
+    def _remember_for_next_call(self, run: Run) -> None:
         """Records what a later call with this model and this optimizer needs to know."""
         trainer, earlier, folder = self._trainer, self._carried, self._request.folder
         steps = earlier.steps + trainer.history.step
@@ -218,18 +227,18 @@ class Session:
         carried = dataclasses.replace(earlier, steps=steps, epochs=epochs, chunks=run.plan.chunks)
         carry_over.remember(run.optimizer, carried)
         if folder and folder.has_checkpoint() and not trainer.has_unsaved_steps:
-            unsaved_training.note(self._train_state.model, folder.path)
+            unsaved_training.mark_saved(self._train_state.model, folder.path)
 
     def _offer_best(self, run: Run) -> str:
         """A run that is cut short keeps its last weights, so that it can go on. This tells how to get the best ones."""
-        if not (best := self._trainer.better_earlier()):
+        if not (best := self._trainer.earlier_best()):
             return ""
         train_state, folder = self._train_state, self._request.folder
 
         def load(model: nn.Module) -> None:
             train_state.put_back(best.weights, model)
             if folder and model is train_state.model:
-                unsaved_training.note(model, folder.path)
+                unsaved_training.mark_saved(model, folder.path)
 
         run._load_best = load
         offer = (

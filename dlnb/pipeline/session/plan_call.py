@@ -15,13 +15,13 @@ from dlnb.pipeline.rng import generators
 from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session import prepare
 from dlnb.pipeline.session.arguments import Request
-from dlnb.pipeline.training.model_lock import reserve
+from dlnb.pipeline.training.model_lock import lock_model
 
 
 def preview(request: Request) -> Plan:
     train_state, metrics = request.train_state, request.val_options.metrics
     with ExitStack() as cleanup, torch.inference_mode(False):
-        reserve(train_state, cleanup)
+        lock_model(train_state, cleanup)
         cleanup.enter_context(generators.using(generators.capture()))
         backend = request.backend_options.open(request.plan_options, metrics, lambda event: None, cleanup)
         earlier = carry_over.inherit(train_state.optimizer, request.seed)

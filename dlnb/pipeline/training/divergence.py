@@ -11,10 +11,10 @@ from dlnb.pipeline.run_state.history import History
 _BLOWN_UP = 1e4  # A loss of this many times the run's first loss counts as diverged.
 
 
-def symptom(engine: Engine, feed: Feed, history: History, broken: list[str]) -> str:
-    """Describes the sign that the weights have diverged, or returns "". `broken` names weights with NaN or inf."""
-    if broken:
-        return f"{broken[0]} holds NaN or inf"
+def symptom(engine: Engine, feed: Feed, history: History, not_finite: list[str]) -> str:
+    """Describes the sign that the weights have diverged, or returns "". `not_finite` names weights with NaN or inf."""
+    if not_finite:
+        return f"{not_finite[0]} holds NaN or inf"
     if history.step and (batch := feed.trained_batch()):
         with suppress(Exception):  # The step's own error is the one to report.
             loss = engine.loss_without_training(batch)

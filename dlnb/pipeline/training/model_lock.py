@@ -9,17 +9,17 @@ from dlnb.pipeline.training.run import Run, latest
 
 
 @dataclass(eq=False)
-class Reservation:
+class ModelLock:
     weights: set[int]  # The id() of each weight.
     run: Run | None = None
 
 
-_held: set[Reservation] = set()
+_held: set[ModelLock] = set()
 
 
-def reserve(train_state: TrainState, cleanup: ExitStack) -> Reservation:
+def lock_model(train_state: TrainState, cleanup: ExitStack) -> ModelLock:
     """Locks the weights until `cleanup` closes. Waits for a run that was asked to stop and is in its last step."""
-    own = Reservation({id(weight) for weight in train_state.weights.values()})
+    own = ModelLock({id(weight) for weight in train_state.weights.values()})
     for other in list(_held):
         if other.weights & own.weights:
             if other.run and other.run._stop_asked:

@@ -45,7 +45,7 @@ class TrainerConfig:
     folder: CheckpointFolder | None
     layers: LayerState | None  # None unless the run saves.
     identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
-    cautious: bool = False  # Also save step 1 and each new best, so that a run that loses a rank can go back.
+    saves_early: bool = False  # Also save step 1 and each new best, so that a run that loses a rank can go back.
 
 
 class _Progress(NamedTuple):
@@ -74,15 +74,15 @@ class Trainer:
         self._not_finite: set[str] = set()  # Metrics that the user has been warned of.
 
     def state(self) -> dict[str, Any]:
-        bulk = {"best_weights": self._best.weights if self._best else {}, "history": self.history}
-        return self.config.identity | self._engine.state() | bulk | self.standing()
+        large = {"best_weights": self._best.weights if self._best else {}, "history": self.history}
+        return self.config.identity | self._engine.state() | large | self.loop_state()
 
-    def standing(self) -> dict[str, Any]:
+    def loop_state(self) -> dict[str, Any]:
         """The loop's own state, which is small: it has no history, best weights or engine state."""
         assert self.config.layers
         return {
             "best": self._best and self._best.state(),
-            "result": "best" if self.better_earlier() else "weights",
+            "result": "best" if self.earlier_best() else "weights",
             "step": self.history.step,
             "validated_step": self._validated_step,
             "position": self._feed.position(),
@@ -100,7 +100,7 @@ class Trainer:
             self.config.val.load(state)
         lr_scheduling.load_state(self.config.scheduling.scheduler, state)
         self.config.callbacks.load(state["callbacks"])
-        self.history.become(state["history"])
+        self.history.replace_with(state["history"])
         self._validated_step, self._mid_update = state["validated_step"], False
         self.saved = self._progress(state["position"]["epoch"])
 
@@ -120,12 +120,12 @@ class Trainer:
             # `val_every` did not ask for this last validation. So a resume must not count it, nor what callbacks do
             # with it.
             due = self.config.val and finished and self.history.step not in self.history.validations
-            metrics = self._measure(judged=False) if due else None
-            self._save() if self.config.folder else self._need_finite_weights()
+            metrics = self._measure(scheduled=False) if due else None
+            self._save() if self.config.folder else self._require_finite_weights()
             if metrics is not None:
-                self._call_back(metrics)
+                self._run_callbacks(metrics)
         except BaseException as error:
-            self._rescue(error)
+            self._save_after_error(error)
             raise
         finally:
             if self._skipped:
@@ -139,7 +139,7 @@ class Trainer:
     def _best(self) -> Best | None:
         return self.config.val.best if self.config.val else None
 
-    def better_earlier(self) -> Best | None:
+    def earlier_best(self) -> Best | None:
         """The best validation, unless it is that of the latest step."""
         best, latest = self._best, self.history.validations.get(self.history.step)
         return best if best and 0 < best.step < self.history.step and not (latest and best.beaten_by(latest)) else None
@@ -149,9 +149,9 @@ class Trainer:
             self._emit(Noted(f"No new best in {plural(self._best.stale, 'validation')}, so the run ended."))
         if self._best and self.history.validations and not self._best.step and self._best.stale:
             self._emit(Noted(f"{self._best.goal.name} was never a number, so the model has the last weights.", True))
-        if self.config.val and (best := self.better_earlier()):
+        if self.config.val and (best := self.earlier_best()):
             self._engine.put_back(best.weights)
-            self.best_restored = Validated(best.step, self.history.figures(best.step), best.confusion)
+            self.best_restored = Validated(best.step, self.history.metrics_at(best.step), best.confusion)
             self._emit(
                 Noted(f"The model has the weights of step {best.step:,}, where {best.goal.name} was {best.value:.4g}.")
             )
@@ -165,7 +165,7 @@ class Trainer:
             step = self.history.step
             if intervals.val_every.due(step, time.perf_counter() - self._validated_at):
                 self._validate()
-            if intervals.save_every.due(step, time.perf_counter() - self._saved_at) or self._is_exposed():
+            if intervals.save_every.due(step, time.perf_counter() - self._saved_at) or self._needs_early_save():
                 self._save()
             if intervals.epochs is not None and feed.epoch >= intervals.epochs:
                 return True
@@ -228,17 +228,17 @@ class Trainer:
             self._emit(Weighed(self._engine.memory()))
             if self.config.folder:
                 save_checks.check_state(self.config.train_state, self.state())  # Now the optimizer has its state.
-        self._call_back({"loss": outcome.loss, "lr": lr})
+        self._run_callbacks({"loss": outcome.loss, "lr": lr})
 
-    def _call_back(self, logs: dict[str, float]) -> None:
+    def _run_callbacks(self, logs: dict[str, float]) -> None:
         callbacks, step = self.config.callbacks, self.history.step
         if callbacks.functions:
-            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), callbacks.draws:
+            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), callbacks.rng:
                 for callback in callbacks.functions:
                     with self._engine.whole(evaluating=False):
                         callback(self.run, {"step": step, "epoch": self.history.epochs[-1], **logs})
             if self.config.val:
-                self.config.val.note_thawed()
+                self.config.val.add_unfrozen_weights()
 
     def _end_epoch(self) -> None:
         if not self._feed.done:
@@ -256,11 +256,11 @@ class Trainer:
     def _validate(self) -> None:
         if self.config.val and self._validated_step < self.history.step:
             with self._optimizer_in_eval_mode():  # So that callbacks see the weights that were measured.
-                metrics = self._measure(judged=True)
+                metrics = self._measure(scheduled=True)
                 self._schedule("val")
-                self._call_back(metrics)
+                self._run_callbacks(metrics)
 
-    def _measure(self, judged: bool) -> dict[str, float]:
+    def _measure(self, scheduled: bool) -> dict[str, float]:
         assert self.config.val
         step, start = self.history.step, time.perf_counter()
         with self.interrupts.allowed(at=1):
@@ -268,16 +268,16 @@ class Trainer:
         self._validating += time.perf_counter() - start
         self.history.validations[step] = validated.metrics
         self._emit(validated)
-        if judged:
+        if scheduled:
             self._validated_step, self._validated_at = step, time.perf_counter()
-            self.config.val.judge(validated)
+            self.config.val.update_best(validated)
         self._report_not_finite(validated)
         return validated.metrics
 
     def _report_not_finite(self, validated: Validated) -> None:
         found = {name: value for name, value in validated.metrics.items() if not math.isfinite(value)}
         if new := [name for name in found if name not in self._not_finite]:
-            self._need_finite_weights()
+            self._require_finite_weights()
             self._not_finite.update(new)
             advice = "Check the validation data for NaN, inf, or rows without a label."
             self._emit(Noted(f"{new[0]} is {found[new[0]]} after step {validated.step:,}. {advice}", warning=True))
@@ -304,31 +304,31 @@ class Trainer:
         best = self._best.step if self._best else 0
         return _Progress(self.history.step, epoch, self._validated_step, len(self.history.validations), best)
 
-    def _is_exposed(self) -> bool:
-        return self.config.cautious and not (self.saved.step and self.saved.best == self._progress(0).best)
+    def _needs_early_save(self) -> bool:
+        return self.config.saves_early and not (self.saved.step and self.saved.best == self._progress(0).best)
 
     def _save(self) -> None:
         folder, progress = self.config.folder, self._progress(self._feed.epoch)
         if folder and self.history.step and progress != self.saved:
-            self._need_finite_weights()
+            self._require_finite_weights()
             self.has_unsaved_steps = True
             with self._optimizer_in_eval_mode():
                 folder.write(self.state())
                 self.saved, self._saved_at, self.has_unsaved_steps = progress, time.perf_counter(), False
             self._emit(Saved(self.history.step, folder.title))
 
-    def _need_finite_weights(self) -> None:
+    def _require_finite_weights(self) -> None:
         """A step with finite gradients can still overflow the weights."""
         if set(self._engine.weights_not_finite()) - self._never_finite:
             raise NotFinite(f"The weights are not finite after step {self.history.step}.")
 
-    def _rescue(self, error: BaseException) -> None:
+    def _save_after_error(self, error: BaseException) -> None:
         """Saves the last complete step of a run that ends early, unless its weights have diverged."""
         if self._mid_update or not self._engine.sound:
             return
         folder, suspect = self.config.folder, isinstance(error, NotFinite)
         try:
-            diverged = suspect and self._explain(error)
+            diverged = suspect and self._explain_not_finite(error)
             self._set_optimizer_mode(training=False)
             if folder is None or diverged or isinstance(error, WriteFailed):
                 return
@@ -339,13 +339,13 @@ class Trainer:
             if folder:
                 self._emit(Noted(f"The run could not be saved: {failure}", warning=True))
 
-    def _explain(self, error: BaseException) -> bool:
+    def _explain_not_finite(self, error: BaseException) -> bool:
         """Adds the cause and the fix to a NotFinite error. Returns whether the weights have diverged."""
-        folder, step, broken = self.config.folder, self.history.step, []
+        folder, step, not_finite = self.config.folder, self.history.step, []
         with suppress(Error):
             names = self._engine.weights_not_finite()
-            broken = [name for name in names if name not in self._never_finite or step < self._first_step]
-        if symptom := divergence.symptom(self._engine, self._feed, self.history, broken):
+            not_finite = [name for name in names if name not in self._never_finite or step < self._first_step]
+        if symptom := divergence.symptom(self._engine, self._feed, self.history, not_finite):
             advice = divergence.advice_on_weights(symptom, folder, self.history, self.saved.step, self.saved.best)
         else:
             advice = divergence.advice_on_batch(self._feed, step, folder is not None)

@@ -44,7 +44,7 @@ class Validation:
             with located(f"in `val`, after step {step}"), generators.Stream(generators.seeded(self._seed)):
                 with self._engine.whole(evaluating=True):
                     results = self._val_options.function(self._train_state.model)
-                return Validated(step, user_metrics.numbers(results, "`val`"))
+                return Validated(step, user_metrics.as_floats(results, "`val`"))
         assert self._feeds
         feed = self._feeds()
 
@@ -61,8 +61,8 @@ class Validation:
             feed.close()
         return results
 
-    def judge(self, validated: Validated) -> None:
-        if self.best and self.best.judge(validated.step, validated.metrics):
+    def update_best(self, validated: Validated) -> None:
+        if self.best and self.best.update(validated.step, validated.metrics):
             earlier = set(self.best.weights)
             self.best.weights, self.best.confusion = {}, validated.confusion  # So that two copies are never held.
             self.best.weights = self._engine.weights()
@@ -77,8 +77,8 @@ class Validation:
     def _frozen_digests(self) -> dict[str, str]:
         return {name: digest_of({0: w}) for name, w in self._train_state.frozen_weights().items()} if self.best else {}
 
-    def note_thawed(self) -> None:
-        """Adds newly unfrozen weights to the best ones. Until the next update, they still have the best step's values."""
+    def add_unfrozen_weights(self) -> None:
+        """Adds newly unfrozen weights to `best`. Until the next update, they still have the best step's values."""
         if self.best and self.best.step:
             self.best.weights |= self._engine.weights(without=self.best.weights)
 
@@ -86,4 +86,4 @@ class Validation:
         self._frozen_at_start = self._frozen_digests()
         if self.best and (saved := state["best"]):
             self.best = Best(self.best.goal, saved["step"], saved["value"], saved["stale"], state["best_weights"])
-            self.note_thawed()
+            self.add_unfrozen_weights()

@@ -49,7 +49,7 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
         queued = dlnb.fit(mlp(), DATA, on=cluster, background=True, save=tmp_path / "queued", **LINE)
         run = dlnb.last_run(dlnb.workers.attach("away"))
         with pytest.raises(dlnb.Error, match="Job 2 on away is queued.*dlnb cancel away 2"):
-            download.settle(CheckpointFolder(tmp_path / "queued"))
+            download.fetch_pending(CheckpointFolder(tmp_path / "queued"))
         assert run is not queued and queued.stop().losses == []
         until(lambda: run.losses)
         assert run.status == "running"
@@ -189,9 +189,11 @@ def test_the_files_of_version_1_are_read(cloud, tmp_path):
         Mock(_get_quietly=lambda _, to: shutil.copytree(sample / "rescue", to)),
     )
     saved = folder.read()
-    assert rescue_files.take_up(workers, folder.path, saved) and saved["step"] == 6
+    assert rescue_files.load_later_step(workers, folder.path, saved) and saved["step"] == 6
     folder.write(saved)
-    assert not rescue_files.take_up(workers, folder.path, folder.read() | {"step": 1}), "They follow another save."
+    assert not rescue_files.load_later_step(workers, folder.path, folder.read() | {"step": 1}), (
+        "They follow another save."
+    )
     assert_unbroken(
         dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), save=folder.path, resume=True, **LINE), model, 9
     )

@@ -19,6 +19,6 @@ def test_a_failed_run_raises_the_class_of_its_error(tmp_path, written, raised):
     writer.write(journal.Raised(written))
     writer.write(Ended("failed", 1.0, "the cause"))
     writer._file.close()
-    replay.absorb((tmp_path / journal.NAME).read_bytes())
+    replay.read((tmp_path / journal.NAME).read_bytes())
     error = replay.error("Job 1")
     assert type(error) is raised and "the cause" in str(error)

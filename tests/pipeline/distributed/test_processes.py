@@ -16,8 +16,8 @@ from torch import nn
 
 import dlnb
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
-from dlnb.pipeline.distributed.driver import weight_sync as mirrors
-from dlnb.pipeline.distributed.driver.ranks import Team
+from dlnb.pipeline.distributed.driver import weight_sync
+from dlnb.pipeline.distributed.driver.ranks import RankClient
 from dlnb.pipeline.planning.costs import Profile
 from dlnb.pipeline.plans.topology import Link
 from tests.support.crews import Trap
@@ -56,17 +56,17 @@ def test_draws_and_batch_norm_are_those_of_threads_with_any_replicas():
 
 def test_the_planner_cuts_where_a_slow_link_carries_least_and_replicates_only_over_a_quick_one(monkeypatch):
     def plan(bandwidth, **options):
-        def topology(team, precision):
-            return dataclasses.replace(measure(team, precision), links=(Link(1e-5, bandwidth),), local=False)
+        def topology(client, precision):
+            return dataclasses.replace(measure(client, precision), links=(Link(1e-5, bandwidth),), local=False)
 
-        monkeypatch.setattr(Team, "topology", topology)
+        monkeypatch.setattr(RankClient, "topology", topology)
         return dlnb.plan(model, data, loss="mse", engine="distributed", devices="cpu", chunks=2, **options)
 
     def even(profile, threads, rows):
         return at(profile, threads, rows)._replace(forward=np.full(9, 0.01), backward=np.full(9, 0.02))
 
     model = nn.Sequential(nn.Linear(64, 2), nn.Linear(2, 64), *(nn.Linear(64, 64) for _ in range(6)))
-    measure, at, data = Team.topology, Profile.at, [(torch.randn(16, 64),) * 2]
+    measure, at, data = RankClient.topology, Profile.at, [(torch.randn(16, 64),) * 2]
     monkeypatch.setattr(Profile, "at", even)
     assert plan(1e4, stages=2).balance == (1, 7)
     assert plan(1e12, stages=2).balance[0] >= 4
@@ -145,13 +145,13 @@ def test_code_that_computes_another_loss_in_the_ranks_is_found():
 
 
 def test_interrupts_do_not_tear_the_weights_that_are_coming_back(monkeypatch):
-    def hurried(mirror, kind, *rest):
-        adopt(mirror, kind, *rest)
-        monkeypatch.setattr(mirror._team, "interrupts", itertools.count(0, 2).__next__)
+    def hurried(sync, kind, *rest):
+        adopt(sync, kind, *rest)
+        monkeypatch.setattr(sync._client, "interrupts", itertools.count(0, 2).__next__)
 
-    adopt = mirrors.Mirror._adopt
-    monkeypatch.setattr(mirrors, "_BATCH", 1)
-    monkeypatch.setattr(mirrors.Mirror, "_adopt", hurried)
+    adopt = weight_sync.WeightSync._load
+    monkeypatch.setattr(weight_sync, "_MESSAGE_BYTES", 1)
+    monkeypatch.setattr(weight_sync.WeightSync, "_load", hurried)
     check(mlp(), DATA, stages=2)
 
 

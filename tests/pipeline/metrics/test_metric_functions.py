@@ -25,11 +25,11 @@ METRICS = {
 
 @pytest.fixture
 def little_room(monkeypatch):
-    monkeypatch.setattr(metric_functions, "room", lambda: 1000)
+    monkeypatch.setattr(metric_functions, "memory_limit", lambda: 1000)
 
 
 def measured(metric, parts):
-    whole = metric_functions.WholeSet({"it": metric}, torch.device("cpu"))
+    whole = metric_functions.FunctionMetrics({"it": metric}, torch.device("cpu"))
     for output, target in parts:
         whole.add(Part(output, target, len(target), len(target)))
     return float(whole.result()["it"])

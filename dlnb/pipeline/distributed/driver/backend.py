@@ -1,7 +1,7 @@
 """Manages the processes of one call: measures them, makes the engine, and recovers when some are lost."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.distributed.driver import code_check
 from dlnb.pipeline.distributed.driver.engine import DistributedEngine, Leaving
 from dlnb.pipeline.distributed.driver.layer_settings import LayerSettings
-from dlnb.pipeline.distributed.driver.ranks import Team
+from dlnb.pipeline.distributed.driver.ranks import RankClient
 from dlnb.pipeline.distributed.protocol import rescue_files
 from dlnb.pipeline.engines.base import Engine, Numerics
 from dlnb.pipeline.optim.train_state import TrainState
@@ -29,23 +29,27 @@ Replan = Callable[[PlanOptions, Batch], ChosenPlan]
 
 
 class ProcessBackend:
-    fragile = True
+    may_lose_ranks = True
 
-    def __init__(self, team: Team, cluster: Cluster | None, metrics: dict[str, Any], spill: Path | None) -> None:
-        self._team, self._cluster, self._metrics, self._spill = team, cluster, metrics, spill
+    def __init__(
+        self, client: RankClient, cluster: Cluster | None, metrics: dict[str, Any], offload_folder: Path | None
+    ) -> None:
+        self._client, self._cluster, self._metrics, self._offload_folder = client, cluster, metrics, offload_folder
 
     def measured(self, plan_options: PlanOptions) -> PlanOptions:
-        self._plan_options = dataclasses.replace(plan_options, topology=self._team.topology(plan_options.precision))
+        self._plan_options = replace(plan_options, topology=self._client.topology(plan_options.precision))
         return self._plan_options
 
     def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> Engine:
         self._train_state, self._choice, self._plan = train_state, choice, choice.plan
-        self._vacate()
-        self._engine = DistributedEngine(train_state, choice, numerics, self._team, self._metrics, self._spill)
+        self._free_gpus()
+        self._engine = DistributedEngine(
+            train_state, choice, numerics, self._client, self._metrics, self._offload_folder
+        )
         return self._engine
 
-    def _vacate(self) -> None:
-        """The trials ran on this machine's GPUs, which the ranks may need."""
+    def _free_gpus(self) -> None:
+        """Planning ran on this machine's GPUs, which the ranks may need."""
         modules = self._train_state.modules
         Placement(modules, self._train_state.optimizer).place((module, CPU) for module in modules)
         if torch.cuda.is_initialized():
@@ -53,61 +57,61 @@ class ProcessBackend:
 
     def ready(self, trainer: Trainer, batch: Batch, replan: Replan) -> list[Noted]:
         self._batch, self._replan, self._layer_settings = batch, replan, LayerSettings(self._train_state)
-        notes = code_check.confirm(
-            self._engine.loss_of, self._train_state, self._choice, batch, self._plan_options.precision
-        )
+        precision = self._plan_options.precision
+        notes = code_check.confirm(self._engine.loss_of, self._train_state, self._choice, batch, precision)
         self._engine.begin(batch, trainer.history.step)
-        self._team.interrupts = lambda: trainer.interrupts.count
+        self._client.interrupts = lambda: trainer.interrupts.count
         if self._cluster and (folder := trainer.config.folder):
-            self._engine.bookmark = rescue_files.Bookmarks(trainer, folder.path, len(self._plan.seats))
+            self._engine.rescue_points = rescue_files.RescuePoints(trainer, folder.path, len(self._plan.seats))
         return notes
 
     def train(self, trainer: Trainer, emit: Emit) -> str:
-        def hear(event: Event) -> None:
+        def on_event(event: Event) -> None:
             if isinstance(event, Saved):
                 self._layer_settings = LayerSettings(self._train_state)
             emit(event)
 
         while True:
             try:
-                return trainer.train(hear)
-            except RanksLost as gone:
-                if not self._recover(trainer, gone, emit):
+                return trainer.train(on_event)
+            except RanksLost as lost:
+                if not self._recover(trainer, lost, emit):
                     raise
 
-    def _recover(self, trainer: Trainer, gone: RanksLost, emit: Emit) -> bool:
-        """Whether the run goes on. Either way, the user's model gets the latest whole step that there is."""
+    def _recover(self, trainer: Trainer, lost: RanksLost, emit: Emit) -> bool:
+        """Returns whether the run goes on. Either way, the user's model gets the latest complete step there is."""
         folder, feed = trainer.config.folder, trainer.config.feed
-        if isinstance(gone, Leaving):
+        if isinstance(lost, Leaving):
             if trainer.stop_asked:
                 return True
             self._engine.try_to_fetch()
         elif folder is None:
-            gone.add_note("With `save`, a run goes on from its last checkpoint on the workers that remain.")
+            lost.add_note("With `save`, a run goes on from its last checkpoint on the workers that remain.")
             return False
         position = None
-        if not self._engine.is_mirrored and folder and folder.has_checkpoint():
+        if not self._engine.is_synced and folder and folder.has_checkpoint():
             self._layer_settings.restore()
             trainer.load(saved := folder.read())
             position = saved["position"]
             del saved
-        if not self._engine.is_mirrored:
-            gone.add_note("The run had no checkpoint yet to go back to.")
+        if not self._engine.is_synced:
+            lost.add_note("The run had no checkpoint yet to go back to.")
             return False
         if trainer.interrupts.count or trainer.stop_asked:
-            gone.add_note("The run had been told to stop, so it did not go on.")
+            lost.add_note("The run had been told to stop, so it did not go on.")
             return False
         if position and feed.one_shot:
-            gone.add_note("The run can't go back to its checkpoint, since `data` is a one-shot iterator.")
+            lost.add_note("The run can't go back to its checkpoint, since `data` is a one-shot iterator.")
             return False
-        emit(Noted(str(gone), warning=True))
+        emit(Noted(str(lost), warning=True))
         try:
             if position and (why := feed.restore(position)):
-                emit(Noted(f"The data doesn't repeat itself, so the run differs from an unbroken one: {why}.", True))
-            if not self._reseat(trainer, gone):
+                effect = "so the run differs from an uninterrupted one"
+                emit(Noted(f"The data does not repeat its batches, {effect}: {why}.", warning=True))
+            if not self._replan_without(trainer, lost):
                 return False
         except Error as error:
-            gone.add_note(f"The run can't go on without it. {error}")
+            lost.add_note(f"The run can't go on with the remaining ranks. {error}")
             return False
         intervals, history = trainer.config.intervals, trainer.history
         emit(self._plan._started(intervals.total_steps(feed.length), intervals.epochs))
@@ -115,25 +119,23 @@ class ProcessBackend:
         emit(Noted(f"The run went on after step {history.step:,}, on {plural(len(self._plan.seats), 'rank')}."))
         return True
 
-    def _reseat(self, trainer: Trainer, gone: RanksLost) -> bool:
-        while self._team.go_on_without(gone.ranks):
-            # The same chunks make the same draws.
-            plan_options = dataclasses.replace(self._plan_options, chunks=self._plan.chunks)
-            if len(self._team) < self._plan.lanes:
+    def _replan_without(self, trainer: Trainer, lost: RanksLost) -> bool:
+        while self._client.go_on_without(lost.ranks):
+            # Keep the number of chunks, since the random numbers depend on it.
+            plan_options = replace(self._plan_options, chunks=self._plan.chunks)
+            if len(self._client) < self._plan.lanes:
                 schedule = None if plan_options.schedule == "interleaved" else plan_options.schedule
-                plan_options = dataclasses.replace(
-                    plan_options, stages=None, balance=None, starts=(), schedule=schedule
-                )
+                plan_options = replace(plan_options, stages=None, balance=None, starts=(), schedule=schedule)
             try:
                 choice = self._replan(self.measured(plan_options), self._batch)
                 self._choice, self._plan = choice, choice.plan
-                self._vacate()
-                self._engine.reseat(choice, trainer.history.step)
+                self._free_gpus()
+                self._engine.restart(choice, trainer.history.step)
                 layer_settings = self._layer_settings  # The run may be ahead of its checkpoint.
                 self._engine.notes += [note.text for note in self.ready(trainer, self._batch, self._replan)]
                 self._layer_settings = layer_settings
             except RanksLost as another:
-                gone = another
+                lost = another
             else:
                 return True
         return False

@@ -1,4 +1,4 @@
-"""A last check that the ranks compute what the kernel does, for differences that `module_state` can't see."""
+"""Checks that the ranks compute the same loss as the kernel. This finds differences that `module_state` can't see."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def confirm(
     precision: torch.dtype | None,
 ) -> list[Noted]:
     """Compares the loss on a few rows. Where rounding might explain a difference, it only warns."""
-    if RngMode.EXCLUSIVE in choice.behaviour.guards:  # It draws from generators that can't be stilled.
+    if RngMode.EXCLUSIVE in choice.behaviour.guards:  # A layer uses an RNG that can't be made constant.
         return []
     behaviour, on_cpu = choice.behaviour, set(choice.plan.devices) == {"cpu"}
     part = batch if behaviour.unchunkable else batch.chunks(choice.plan.chunks, behaviour.least_rows)[0].spread(_ROWS)
@@ -38,11 +38,11 @@ def confirm(
         with sandboxed(*train_state.modules), torch.no_grad(), ConstantRandom():
             return float(gradient_check.plain_loss(train_state, choice, part, precision))
 
-    # A GPU's fused dropout can't be stilled. Turning it off costs another trace.
+    # A GPU's fused dropout can't be made constant, so it is turned off there, at the cost of another trace.
     with generators.using(generators.capture()), nullcontext() if on_cpu else without_dropout(*train_state.modules):
         try:
             ours = here()
-        except Exception:  # The loss may need the whole batch, or this machine lack the room.
+        except Exception:  # The loss may need the whole batch, or this machine may lack the memory.
             return []
         with sandboxed(*train_state.modules):
             theirs = on_ranks(part)

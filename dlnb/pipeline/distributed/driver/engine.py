@@ -1,4 +1,7 @@
-"""The engine whose stages run in other processes. It cuts batches and judges gradients, and the ranks do the rest."""
+"""The engine whose stages run in other processes.
+
+It splits each batch, and decides from the gradients' norm how to clip them. The ranks do the rest.
+"""
 
 import dataclasses
 import math
@@ -16,13 +19,13 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.distributed.driver import lazy_fetch
 from dlnb.pipeline.distributed.driver.layer_settings import LayerSettings
 from dlnb.pipeline.distributed.driver.pack_stages import PackedStages, StagePacker
-from dlnb.pipeline.distributed.driver.ranks import Team
-from dlnb.pipeline.distributed.driver.weight_sync import KINDS, Mirror, settings_of
+from dlnb.pipeline.distributed.driver.ranks import RankClient
+from dlnb.pipeline.distributed.driver.weight_sync import WEIGHTS_AND_STATE, WeightSync
 from dlnb.pipeline.distributed.protocol import messages
-from dlnb.pipeline.distributed.protocol.messages import Order, Report, Seating
-from dlnb.pipeline.distributed.protocol.rescue_files import Bookmark
+from dlnb.pipeline.distributed.protocol.messages import BatchRequest, RankSetup, Report
+from dlnb.pipeline.distributed.protocol.rescue_files import RescuePoint
 from dlnb.pipeline.engines.base import Engine, Numerics, StepResult
-from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.optim.train_state import TrainState, settings_of
 from dlnb.pipeline.optim.update import GradientNorm, Updater
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng.per_chunk import RngMode
@@ -33,7 +36,7 @@ from dlnb.workers.calls.rank_processes import RanksLost
 
 
 class Leaving(RanksLost):
-    """Their machines are about to end, and the ranks can still be asked."""
+    """These ranks still answer, but their machines are about to shut down."""
 
 
 class DistributedEngine(Engine):
@@ -42,73 +45,73 @@ class DistributedEngine(Engine):
         train_state: TrainState,
         choice: ChosenPlan,
         numerics: Numerics,
-        team: Team,
+        client: RankClient,
         metrics: dict[str, Any],
-        spill: Path | None = None,
+        offload_folder: Path | None = None,
     ) -> None:
         super().__init__(train_state, choice, numerics)
-        self._team, self._metrics, self._spill = team, metrics, spill
+        self._client, self._metrics, self._offload_folder = client, metrics, offload_folder
         self._updater = Updater(train_state.optimizer, {}, numerics.clip, numerics.scale)
-        self.bookmark: Callable[[dict[str, Any]], Bookmark | None] | None = None
-        self.reseat(choice, 0)
+        self.rescue_points: Callable[[dict[str, Any]], RescuePoint | None] | None = None
+        self.restart(choice, 0)
 
-    def reseat(self, choice: ChosenPlan, step: int) -> None:
-        """For ranks that have nothing yet. They will get what the user's model and optimizer hold."""
+    def restart(self, choice: ChosenPlan, step: int) -> None:
+        """Starts over with empty ranks. They will be sent what the user's model and optimizer hold."""
         self._adopt(choice)
-        self._writers, self._team.in_use = choice.behaviour.writers, choice.plan.seats
-        self._mirror = Mirror(self._train_state, self._team, self._spill)
-        self._dealer = StagePacker(self._train_state, choice, self._metrics, self._team, self._mirror)
+        self._writers, self._client.in_use = choice.behaviour.writers, choice.plan.seats
+        self._sync = WeightSync(self._train_state, self._client, self._offload_folder)
+        self._stage_packer = StagePacker(self._train_state, choice, self._metrics, self._client, self._sync)
         self._programs: list[Program] = []
-        self._hands: list[PackedStages] = []
-        self._layer_settings = LayerSettings(self._train_state)  # As they were dealt.
-        self._doubtful = True  # The user's code may have changed what the ranks were dealt.
-        self._due: tuple[float | None, int] | None = None  # An update that the ranks have yet to hear of.
+        self._packed: list[PackedStages] = []
+        self._layer_settings = LayerSettings(self._train_state)  # As they were last sent to the ranks.
+        self._may_have_changed = True  # The user's code may have changed the layers since they were sent.
+        self._unsent_update: tuple[float | None, int] | None = None  # The clip factor and step of an unsent update.
         self._updated = False
-        self.step = self.mirrored = step  # Of the ranks' weights, and of the user's model.
+        self.step = self.synced_step = step  # The step of the ranks' weights, and that of the user's model.
 
     @property
     def sound(self) -> bool:  # type: ignore[override]
-        return not (self._team.broken or self._team.spoiled)
+        return not (self._client.broken or self._client.update_failed)
 
     @property
-    def is_mirrored(self) -> bool:
-        """The user's model and optimizer hold the latest step, so the ranks can be done without."""
-        return not (self._mirror.torn or self._mirror.behind.intersection(KINDS))
+    def is_synced(self) -> bool:
+        """Whether the user's model and optimizer hold the latest step, so that losing the ranks loses nothing."""
+        return not (self._sync.half_fetched or self._sync.stale.intersection(WEIGHTS_AND_STATE))
 
     def try_to_fetch(self) -> None:
         with suppress(RanksLost):
             self._pull()
 
     def outcome(self, step: int) -> str:
-        if "values" in self._mirror.torn:
+        if "values" in self._sync.half_fetched:
             return "The model's weights are a mixture of two steps, since fetching them broke off."
-        if self.mirrored == step and not self.is_mirrored:
+        if self.synced_step == step and not self.is_synced:
             return f"The model has the weights of step {step:,}, but the optimizer's state could not be fetched."
-        if self.mirrored == step:
+        if self.synced_step == step:
             return super().outcome(step)
-        return f"The model has the weights of step {self.mirrored:,}, since the later ones could not be fetched."
+        return f"The model has the weights of step {self.synced_step:,}, since the later ones could not be fetched."
 
     def begin(self, batch: Batch, step: int) -> None:
-        self.step = self.mirrored = step
-        self._enter(self._chunks(batch))
+        self.step = self.synced_step = step
+        self._prepare_inputs(self._chunks(batch))
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         self._send_update()
-        if leaving := self._team.leaving():
+        if leaving := self._client.leaving():
             raise Leaving(" ".join(dict.fromkeys(leaving.values())), leaving)
         self._keep_training()
         scale = self._numerics.scale.value if self._numerics.scale else 1.0
         loss, reports = self._backpropagate(batch, step, scale, timed=timed)
         if not math.isfinite(loss):
             raise NotFinite(f"The loss is {loss} at step {step}.")
-        sizes = [report.size for report in reports]
-        size = GradientNorm(
-            math.hypot(*(each.norm for each in sizes)), next(filter(None, (s.broken for s in sizes)), None)
-        )
-        self._verdict = self._updater.judge(size, step), step
-        if self._verdict[0] is None:
+        norm = math.hypot(*(report.size.norm for report in reports))
+        size = GradientNorm(norm, next(filter(None, (report.size.not_finite_in for report in reports)), None))
+        self._next_update = self._updater.clip_factor(size, step), step
+        if self._next_update[0] is None:
             self._commit()
-        return StepResult(loss, self._verdict[0] is not None, tuple(span for each in reports for span in each.spans))
+        return StepResult(
+            loss, self._next_update[0] is not None, tuple(span for each in reports for span in each.spans)
+        )
 
     def update(self) -> None:
         mark_stepped(self._train_state.optimizer)
@@ -117,117 +120,109 @@ class DistributedEngine(Engine):
         self._commit()
 
     def _commit(self) -> None:
-        """A bookmark must hold the trainer's state after this step, so with one the update waits for the next call."""
-        self._due, self.step = self._verdict, self._verdict[1]
-        self._settings = self._mirror.changed_settings() if self._verdict[0] is not None else []
-        self._mirror.behind |= {*KINDS, "gradients"}
-        if not (self.bookmark and self._updated):
+        """With rescue files, the update is sent with the next request: it must carry the trainer's state after it."""
+        self._unsent_update, self.step = self._next_update, self._next_update[1]
+        self._settings = self._sync.changed_settings() if self._next_update[0] is not None else []
+        self._sync.stale |= {*WEIGHTS_AND_STATE, "gradients"}
+        if not (self.rescue_points and self._updated):
             self._send_update()
 
     def _send_update(self) -> None:
-        if self._due:
-            (factor, step), self._due = self._due, None
+        if self._unsent_update:
+            (factor, step), self._unsent_update = self._unsent_update, None
             groups = list(map(settings_of, self._train_state.optimizer.param_groups))
-            mark = self.bookmark and self._updated and self.bookmark(self._scale_state() | {"groups": groups})
-            calls = {
-                rank: (
-                    factor,
-                    self._settings,
-                    step,
-                    (mark._replace(state=None, steps=[]) if place else mark) if mark else None,
-                )
-                for place, rank in enumerate(self._plan.seats)
-            }
-            # The next batch loads meanwhile. Only the first is waited for, since it shows most mistakes.
-            (self._team.tell if self._updated else self._team.ask)("update", calls)
+            point = (
+                self.rescue_points(self._scale_state() | {"groups": groups})
+                if self.rescue_points and self._updated
+                else None
+            )
+            without_state = point and point._replace(state=None, steps=[])
+            calls = dict.fromkeys(self._plan.seats, (factor, self._settings, step, without_state))
+            calls[self._plan.seats[0]] = factor, self._settings, step, point
+            # Wait only for the first update, which shows most mistakes. Later ones overlap with loading a batch.
+            (self._client.tell if self._updated else self._client.ask)("update", calls)
             self._updated = True
 
     def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
-        self._doubtful = True
-        loss = self._backpropagate(batch, 0, scale, stilled=True)[0]
-        self._mirror.behind.add("gradients")
+        loss = self.loss_without_training(batch, scale)
+        self._sync.stale.add("gradients")
         self._pull(["gradients"])
-        self._doubtful = True
+        self._may_have_changed = True
         return loss
 
     def loss_of(self, chunk: Batch) -> float:
-        self._doubtful = True
+        self._may_have_changed = True
         try:
             return self._attempt(chunk, [chunk], None, 0, 1.0, stilled=True)[0]
         finally:
-            self._doubtful = True
+            self._may_have_changed = True
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        with lazy_fetch.on_call(self._train_state.modules, lambda: self._pull(["values"])):
+        with lazy_fetch.fetch_on_call(self._train_state.modules, lambda: self._pull(["values"])):
             yield
-        self._doubtful = (
-            self._doubtful
-            or LayerSettings(self._train_state).differ_from(self._layer_settings)
-            or self._dealer.is_outdated()
-        )
+        if not self._may_have_changed:
+            changed = LayerSettings(self._train_state).differ_from(self._layer_settings)
+            self._may_have_changed = changed or self._stage_packer.is_outdated()
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
-        plan = self._plan
-        last = plan.seats[(plan.stages - 1) % plan.lanes]
+        ranks = self._plan.seats[: self._plan.lanes]  # Only the first replica validates.
+        last = ranks[(self._plan.stages - 1) % len(ranks)]
         self._send_update()
         try:
             with self._evaluating():
-                self._doubtful, number = True, -1
+                self._may_have_changed, number = True, -1
                 for number, batch in enumerate(batches):
                     chunks = self._chunks_to_judge(batch)
-                    inputs, programs = self._enter(chunks, anew=not number)
-                    marked = self._team.pack(marks(self._objective, batch, chunks, bool(metrics)))
-                    order = Order(
-                        ("val", number), validating(step), len(chunks), 0, self._draws.guards, programs, None, b""
-                    )
-                    calls = {
-                        rank: order._replace(aim=marked if rank == last else b"") for rank in plan.seats[: plan.lanes]
-                    }
-                    calls[plan.seats[0]] = calls[plan.seats[0]]._replace(inputs=self._team.pack(inputs))
-                    self._team.ask("judge", {rank: (each, step, not number) for rank, each in calls.items()}, True)
+                    inputs, programs = self._prepare_inputs(chunks, anew=not number)
+                    marked = self._client.pack(marks(self._objective, batch, chunks, bool(metrics)))
+                    key, when = ("val", number), validating(step)
+                    request = BatchRequest(key, when, len(chunks), 0, self._draws.guards, programs, None, b"")
+                    calls = dict.fromkeys(ranks, request) | {last: request._replace(targets=marked)}
+                    calls[ranks[0]] = calls[ranks[0]]._replace(inputs=self._client.pack(inputs))
+                    self._client.ask("evaluate", {rank: (each, step, not number) for rank, each in calls.items()}, True)
         finally:
-            self._doubtful = True
-        return self._team.ask("verdict", {last: ()})[last] if number >= 0 else Validated(step, {})
+            self._may_have_changed = True
+        return self._client.ask("evaluation_result", {last: ()})[last] if number >= 0 else Validated(step, {})
 
     @contextmanager
     def whole(self, evaluating: bool) -> Iterator[None]:
         with super().whole(evaluating), self.editing():
             yield
         self._train_state.drop_gradients()
-        self._mirror.behind.add("gradients")
+        self._sync.stale.add("gradients")
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        if self._team.broken:  # The error that broke it is on its way up, and must not be replaced.
+        if self._client.broken:  # The ranks' error is propagating, and a new error must not replace it.
             yield
             return
         self._send_update()
-        self._doubtful = True
-        with lazy_fetch.lent(self._mirror, self._train_state.optimizer, lambda kind: self._pull([kind])):
+        self._may_have_changed = True
+        with lazy_fetch.fetch_on_access(self._sync, self._train_state.optimizer, lambda kind: self._pull([kind])):
             yield
 
-    def loss_without_training(self, batch: Batch) -> float:
-        self._doubtful = True
-        return self._backpropagate(batch, 0, 1.0, stilled=True)[0]
+    def loss_without_training(self, batch: Batch, scale: float = 1.0) -> float:
+        self._may_have_changed = True
+        return self._backpropagate(batch, 0, scale, stilled=True)[0]
 
     def weights_not_finite(self) -> list[str]:
         self._pull(["values"])
         return super().weights_not_finite()
 
     def memory(self) -> tuple[int, ...]:
-        found = self._team.ask("weigh", dict.fromkeys(self._plan.seats[: self._plan.lanes], ()))
+        found = self._client.ask("memory", dict.fromkeys(self._plan.seats[: self._plan.lanes], ()))
         return tuple(size for _, size in sorted(pair for sizes in found.values() for pair in sizes.items()))
 
     def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
-        if not without:  # Otherwise those that were frozen until now are asked for, which the mirror has.
+        if not without:  # With `without`, only newly unfrozen weights are wanted, and the model has those.
             self._pull(["values"])
         return super().weights(without)
 
     def put_back(self, weights: dict[str, Any]) -> None:
         self._pull()
         super().put_back(weights)
-        self._mirror.holders, self._doubtful = {}, True
+        self._sync.holders, self._may_have_changed = {}, True
 
     def state(self) -> dict[str, Any]:
         self._pull()
@@ -235,28 +230,28 @@ class DistributedEngine(Engine):
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
-        self._mirror.behind, self._mirror.holders, self._mirror.torn, self._doubtful = set(), {}, set(), True
-        self.step = self.mirrored = state["step"]
-        self._due, self._modes = None, {module: module.training for module in self._modes}
+        self._sync.stale, self._sync.holders, self._sync.half_fetched, self._may_have_changed = set(), {}, set(), True
+        self.step = self.synced_step = state["step"]
+        self._unsent_update, self._modes = None, {module: module.training for module in self._modes}
 
     def abandon(self) -> None:
-        self._team.abandoned = True
+        self._client.abandoned = True
 
     def close(self, keep_gradients: bool = False) -> None:
         if not keep_gradients:
             self._train_state.drop_gradients()
-        if not self._team.broken:
+        if not self._client.broken:
             self._pull()
 
-    def _pull(self, kinds: Collection[str] = KINDS) -> None:
+    def _pull(self, kinds: Collection[str] = WEIGHTS_AND_STATE) -> None:
         self._send_update()
         try:
-            self._mirror.pull(kinds)
+            self._sync.pull(kinds)
         finally:
-            self.mirrored = self.mirrored if "values" in self._mirror.behind else self.step
+            self.synced_step = self.synced_step if "values" in self._sync.stale else self.step
 
-    def _enter(self, chunks: list[Batch], anew: bool = True) -> tuple[list[Any], list[int]]:
-        """The first block's values and the number of the program, for each chunk. The ranks then have their parts."""
+    def _prepare_inputs(self, chunks: list[Batch], anew: bool = True) -> tuple[list[Any], list[int]]:
+        """Returns each chunk's inputs and the number of its traced program. Sends the ranks any code they lack."""
         inputs, needed = [chunk.arguments for chunk in chunks], list[Program]()
         if isinstance(self._blocks, TracedBlocks):
             for chunk, program in zip(chunks, self._blocks.programs(chunks), strict=True):
@@ -268,46 +263,44 @@ class DistributedEngine(Engine):
                     )
                 inputs[len(needed)] = program.entry(chunk.arguments)
                 needed.append(program)
-        kept = self._programs if not self._doubtful or not anew else []
+        kept = self._programs if not self._may_have_changed or not anew else []
         programs = list({id(each): each for each in (*kept, *needed)}.values())
-        if self._doubtful or len(programs) > len(self._programs):
-            self._deal(programs)
+        if self._may_have_changed or len(programs) > len(self._programs):
+            self._send_stages(programs)
         return inputs, [list(map(id, programs)).index(id(each)) for each in needed]
 
-    def _deal(self, programs: list[Program]) -> None:
-        hands, plan, mirror = self._dealer.hands(programs), self._plan, self._mirror
-        if hands != self._hands or not mirror.holders:
+    def _send_stages(self, programs: list[Program]) -> None:
+        """Sends the ranks their stages if those have changed, and moves each tensor to the ranks that now need it."""
+        all_packed, plan, sync = self._stage_packer.pack_all(programs), self._plan, self._sync
+        if all_packed != self._packed or not sync.holders:
             holders: dict[int, tuple[int, ...]] = {}
-            for place, rank in sorted(enumerate(plan.seats), key=lambda pair: pair[1]):
-                for number in hands[place % plan.lanes].numbers:
+            for position, rank in sorted(enumerate(plan.seats), key=lambda pair: pair[1]):
+                for number in all_packed[position % plan.lanes].numbers:
                     holders[number] = (*holders.get(number, ()), rank)
-            moved = [number for number, ranks in sorted(holders.items()) if ranks != mirror.holders.get(number)]
-            if holders != mirror.holders or [hand.recipe for hand in hands] != [hand.recipe for hand in self._hands]:
+            moved = [number for number, ranks in sorted(holders.items()) if ranks != sync.holders.get(number)]
+            if holders != sync.holders or [packed.optimizer_spec for packed in all_packed] != [
+                packed.optimizer_spec for packed in self._packed
+            ]:
                 self._pull()
-                mirror.holders, mirror.told = holders, []
-                for kind in KINDS:
-                    mirror.push(kind, moved)
+                sync.holders, sync.sent = holders, []
+                for kind in WEIGHTS_AND_STATE:
+                    sync.push(kind, moved)
             on_cpu = plan.replicas * sum(device == "cpu" for device in plan.devices[: plan.lanes])
-            threads = max(1, torch.get_num_threads() // max(1, on_cpu)) if self._team.is_local else None
-            bare, numerics = dataclasses.replace(plan, forecast=None, layers=(), notes=()), self._numerics
-            seating = Seating(
-                bare, holders, numerics.seed, numerics.precision, self._writers, threads, hands[0].settings
-            )
-            dealt = {rank: hands[place % plan.lanes][:3] for place, rank in enumerate(plan.seats)}
-            self._team.ask("arrange", {n: (seating, *dealt.get(n, (b"",) * 3)) for n in range(len(self._team))})
-        self._hands, self._programs, self._doubtful, self._layer_settings = (
-            hands,
-            programs,
-            False,
-            LayerSettings(self._train_state),
-        )
+            threads = max(1, torch.get_num_threads() // max(1, on_cpu)) if self._client.is_local else None
+            bare = dataclasses.replace(plan, forecast=None, layers=(), notes=())
+            seed, precision = self._numerics.seed, self._numerics.precision
+            setup = RankSetup(bare, holders, seed, precision, self._writers, threads, all_packed[0].settings)
+            by_rank = {rank: all_packed[position % plan.lanes][:3] for position, rank in enumerate(plan.seats)}
+            self._client.ask("set_up", {n: (setup, *by_rank.get(n, (b"",) * 3)) for n in range(len(self._client))})
+        self._packed, self._programs, self._may_have_changed = all_packed, programs, False
+        self._layer_settings = LayerSettings(self._train_state)
 
     def _backpropagate(self, batch: Batch, step: int, scale: float, **how: bool) -> tuple[float, list[Report]]:
         reports: list[Report] = []
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
-            loss, aim, reports[:] = self._attempt(batch, chunks, weights, step, scale, **how)
-            return loss, aim.correction([terms for report in reports for terms in report.terms])
+            loss, targets, reports[:] = self._attempt(batch, chunks, weights, step, scale, **how)
+            return loss, targets.correction([terms for report in reports for terms in report.terms])
 
         return self._audited(batch, attempt, lambda: None), reports
 
@@ -315,15 +308,19 @@ class DistributedEngine(Engine):
         self, batch: Batch, chunks: list[Batch], weights: list[float] | None, step: int, scale: float, **how: bool
     ) -> tuple[float, LossTargets, list[Report]]:
         key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in a trial before step 1"
-        aim, (inputs, programs) = LossTargets.of(self._objective, batch, chunks, weights), self._enter(chunks)
+        targets, (inputs, programs) = (
+            LossTargets.of(self._objective, batch, chunks, weights),
+            self._prepare_inputs(chunks),
+        )
         while True:
-            order = Order(key, when, 0, 0, self._draws.guards, programs, None, b"", aim.whole, scale, **how)
-            answers = self._team.ask(
-                "train", messages.shared_out(order, inputs, aim, self._plan, self._team.pack), True
+            request = BatchRequest(
+                key, when, 0, 0, self._draws.guards, programs, None, b"", targets.whole, scale, **how
             )
+            calls = messages.split_among_ranks(request, inputs, targets, self._plan, self._client.pack)
+            answers = self._client.ask("train", calls, abandonable=True)
             reports = [answers[rank] for rank in self._plan.seats]
-            if not any(report.drew for report in reports):
-                return sum(report.loss for report in reports), aim, reports
+            if not any(report.used_global_rng for report in reports):
+                return sum(report.loss for report in reports), targets, reports
             if any(report.loss_guard is RngMode.EXCLUSIVE for report in reports):
                 self._draws.guards[-1] = RngMode.EXCLUSIVE
             self._draws.distrust()

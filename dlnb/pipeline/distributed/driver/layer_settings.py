@@ -1,4 +1,4 @@
-"""What user code turns during a run, and no checkpoint holds: layers' plain values, and which weights train."""
+"""Takes a snapshot of what user code may set during a run: layers' plain attributes, and which weights are trained."""
 
 from dlnb.pipeline.optim.train_state import TrainState
 
@@ -6,8 +6,6 @@ _PLAIN = frozenset([type(None), bool, int, float, str])
 
 
 class LayerSettings:
-    """As they are now."""
-
     def __init__(self, train_state: TrainState) -> None:
         self._optimizer, self._groups = train_state.optimizer, len(train_state.optimizer.param_groups)
         self._trained = {weight: weight.requires_grad for weight in train_state.weights.values()}

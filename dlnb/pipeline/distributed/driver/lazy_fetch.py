@@ -1,4 +1,4 @@
-"""Lets a callback use the model while its weights are with the ranks. Only one that touches them pays for them."""
+"""Lets a callback use the model while the ranks hold its weights. They are fetched only if it touches them."""
 
 import os
 import threading
@@ -14,48 +14,49 @@ from torch.overrides import TorchFunctionMode
 from dlnb.pipeline.common.digests import digest_of
 from dlnb.pipeline.common.torch_internals import module_hooks
 from dlnb.pipeline.common.trees import tensors
-from dlnb.pipeline.distributed.driver.weight_sync import Mirror
+from dlnb.pipeline.distributed.driver.weight_sync import WeightSync
 
 _WITHOUT_VALUES = {"requires_grad", "requires_grad_", "shape", "dtype", "device", "numel", "size", "dim", "ndim"}
 
 
 @contextmanager
-def lent(mirror: Mirror, optimizer: Optimizer, pull: Callable[[str], None]) -> Iterator[None]:
+def fetch_on_access(sync: WeightSync, optimizer: Optimizer, pull: Callable[[str], None]) -> Iterator[None]:
+    """Fetches weights, gradients or optimizer state at their first use, and sends any changes back at the end."""
     before: dict[str, list[str]] = {}
     state = optimizer.state
 
     def digests(kind: str) -> list[str]:
-        return [digest_of({0: each} if kind == "values" else state.get(each, {})) for each in mirror.tensors]
+        return [digest_of({0: each} if kind == "values" else state.get(each, {})) for each in sync.tensors]
 
     def fetch(kind: str) -> None:
         if kind not in before:
             before[kind] = []
-            if kind == "state" and isinstance(optimizer.state, _Asked):
+            if kind == "state" and isinstance(optimizer.state, _LazyState):
                 optimizer.state = state
             with watch.paused():
                 pull(kind)
                 before[kind] = digests(kind) if kind != "gradients" else []
 
-    watch, optimizer.state = _Watch(mirror, fetch), _Asked(state, fetch)
+    watch, optimizer.state = _AccessWatcher(sync, fetch), _LazyState(state, fetch)
     try:
         with watch:
             yield
     finally:
-        if isinstance(optimizer.state, _Asked):
+        if isinstance(optimizer.state, _LazyState):
             optimizer.state = state
-        if optimizer.state is not state:  # As by load_state_dict.
+        if optimizer.state is not state:  # The state was replaced, as load_state_dict does.
             before.pop("state", None)
-            mirror.behind.discard("state")
-            mirror.push("state", range(len(mirror.tensors)))
+            sync.stale.discard("state")
+            sync.push("state", range(len(sync.tensors)))
         for kind, earlier in before.items():
             changed = [n for n, (old, new) in enumerate(zip(earlier, digests(kind), strict=False)) if old != new]
-            mirror.push(kind, changed)
+            sync.push(kind, changed)
 
 
 @contextmanager
-def on_call(modules: Iterable[nn.Module], fetch: Callable[[], None]) -> Iterator[None]:
-    """Sees only calls of layers, since watching every operation would slow a loader down."""
-    tables, hook = [module_hooks(layer)[0] for module in modules for layer in module.modules()], _Called(fetch)
+def fetch_on_call(modules: Iterable[nn.Module], fetch: Callable[[], None]) -> Iterator[None]:
+    """Fetches when a layer is called. Watching every tensor operation would slow a loader down."""
+    tables, hook = [module_hooks(layer)[0] for module in modules for layer in module.modules()], _FetchHook(fetch)
     for table in tables:
         table[id(hook)] = hook
     try:
@@ -65,8 +66,8 @@ def on_call(modules: Iterable[nn.Module], fetch: Callable[[], None]) -> Iterator
             table.pop(id(hook), None)
 
 
-class _Called:
-    """Only the thread that made it may talk to the ranks, and so no copy and no loader's process."""
+class _FetchHook:
+    """A forward pre-hook. Only the thread that made it may talk to the ranks, so a copy or a fork does nothing."""
 
     def __init__(self, fetch: Callable[[], None] | None = None) -> None:
         self._fetch, self._owner = fetch, (os.getpid(), threading.get_ident())
@@ -79,11 +80,11 @@ class _Called:
         return type(self), ()
 
 
-class _Watch(TorchFunctionMode):
-    def __init__(self, mirror: Mirror, fetch: Callable[[str], None]) -> None:
+class _AccessWatcher(TorchFunctionMode):
+    def __init__(self, sync: WeightSync, fetch: Callable[[str], None]) -> None:
         super().__init__()
-        # By memory, since the callback may have kept a view or a state_dict.
-        self._addresses, self._fetch, self._paused = set(map(_address, mirror.tensors)), fetch, False
+        # Tensors are recognised by their storage, since the callback may have kept a view or a state_dict.
+        self._addresses, self._fetch, self._paused = set(map(_address, sync.tensors)), fetch, False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -108,16 +109,16 @@ def _address(tensor: Tensor) -> int:
     return id(tensor)
 
 
-class _Asked(defaultdict[Any, Any]):
-    """Stands for the optimizer's state until something looks into it."""
+class _LazyState(defaultdict[Any, Any]):
+    """Takes the place of the optimizer's state, and fetches that state at the first access."""
 
     def __init__(self, state: dict[Any, Any], fetch: Callable[[str], None]) -> None:
         super().__init__(dict)
         self._state, self._fetch = state, fetch
 
 
-def _passing_on(name: str) -> Callable[..., Any]:
-    def method(self: _Asked, *args: Any) -> Any:
+def _forwarding(name: str) -> Callable[..., Any]:
+    def method(self: _LazyState, *args: Any) -> Any:
         self._fetch("state")
         return getattr(self._state, name)(*args)
 
@@ -125,6 +126,6 @@ def _passing_on(name: str) -> Callable[..., Any]:
 
 
 for _name in "getitem setitem delitem iter len contains repr reduce_ex".split():  # noqa: SIM905
-    setattr(_Asked, f"__{_name}__", _passing_on(f"__{_name}__"))
+    setattr(_LazyState, f"__{_name}__", _forwarding(f"__{_name}__"))
 for _name in ("get", "items", "keys", "values", "pop", "clear", "setdefault", "update", "copy"):
-    setattr(_Asked, _name, _passing_on(_name))
+    setattr(_LazyState, _name, _forwarding(_name))

@@ -1,1 +1,1 @@
-"""What the driver and the ranks share."""
+"""Code that both the driver and the ranks use."""

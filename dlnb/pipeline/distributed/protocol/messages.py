@@ -1,9 +1,10 @@
-"""What the engine and its ranks tell each other."""
+"""Defines the messages between the driver and its ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -17,22 +18,24 @@ from dlnb.pipeline.runtime.forward_backward import LossTargets
 from dlnb.pipeline.split.blocks import Block
 from dlnb.pipeline.split.export.traced_blocks import Program
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
-class Part:
-    """The user's code that one lane runs."""
+class RankCode:
+    """The user's code that one rank of each replica runs."""
 
     stages: dict[int, list[Block]]
     programs: list[Program]
-    objective: Objective | None  # With the last stage.
+    objective: Objective | None  # None  # | Only the rank with the last stage has it.
     metrics: dict[str, Any]
 
 
-class Traits(NamedTuple):
-    """All of one of the model's tensors but its values."""
+class TensorInfo(NamedTuple):
+    """Everything about one of the model's tensors except its values."""
 
     name: str
-    keys: list[tuple[str, str]]  # "model" or "loss", and its key in that one's state.
+    keys: list[tuple[str, str]]  # Pairs of "model" or "loss" and the tensor's key in that state_dict.
     is_weight: bool
     requires_grad: bool
     attributes: dict[str, Any]
@@ -41,30 +44,30 @@ class Traits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seating:
-    """The same for every rank."""
+class RankSetup:
+    """What every rank is told before it trains."""
 
     plan: Plan
-    holders: dict[int, tuple[int, ...]]  # The ranks that have each tensor. The first answers for it.
+    holders: dict[int, tuple[int, ...]]  # By tensor number, the ranks that have the tensor. The first one owns it.
     seed: int
     precision: torch.dtype | None
     writers: frozenset[int]
     threads: int | None
-    settings: dict[str, Any]  # Of torch itself.
+    settings: dict[str, Any]  # torch's global settings.
 
 
-class Order(NamedTuple):
-    """One batch, for one rank."""
+class BatchRequest(NamedTuple):
+    """Asks one rank to train on one batch, or to validate it."""
 
     key: object
     when: str
-    chunks: int  # Of this replica.
-    first: int
+    chunks: int  # How many chunks this replica has.
+    first: int  # The index of this replica's first chunk in the batch.
     guards: list[RngMode]
     programs: list[int]
-    # These two hold the user's objects. A rank unpacks them only once its failure can't strand the others.
+    # These two hold the user's objects. A rank unpacks them only once a failure can't leave other ranks waiting.
     inputs: bytes | None
-    aim: bytes
+    targets: bytes
     whole: bool = False
     scale: float = 1.0
     timed: bool = False
@@ -74,29 +77,56 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     loss: float
     terms: list[list[Term]]
-    size: GradientNorm  # Of the gradients that this rank answers for.
+    size: GradientNorm  # The norm of the gradients that this rank owns.
     spans: tuple[Span, ...]
-    drew: bool  # Something drew unguarded, so the step could not be repeated.
+    used_global_rng: bool  # Something used the global RNG unexpectedly, so the step must run again with more care.
     loss_guard: RngMode
 
 
-class Trouble(NamedTuple):
-    """In place of an answer."""
+class Cause(IntEnum):
+    """Why a rank has no answer. Where several ranks fail, the user is told of the first cause in this order."""
 
-    kind: str  # "error", "voided" or "severed"
-    text: str
+    ERROR = auto()  # The rank's own work raised an exception.
+    INCOMPATIBLE = auto()  # This version of torch.distributed.pipelining works differently from what dlnb expects.
+    OUT_OF_SYNC = auto()  # An exchange with other ranks failed.
+    PEER_FAILED = auto()  # Another rank failed, and reports why.
+
+
+class ErrorReply(NamedTuple):
+    """What a rank sends in place of an answer."""
+
+    cause: Cause
+    text: str = ""
     error: bytes = b""
 
 
-def shared_out(
-    order: Order, inputs: list[Any], aim: LossTargets, plan: Plan, pack: Callable[[Any], bytes]
-) -> dict[int, tuple[Order]]:
-    """The replicas take the chunks in runs. Each rank gets only what its stages read."""
+def split_among_ranks(
+    request: BatchRequest, inputs: list[Any], targets: LossTargets, plan: Plan, pack: Callable[[Any], bytes]
+) -> dict[int, tuple[BatchRequest]]:
+    """Gives each replica a run of consecutive chunks. Only first stages get inputs, and only last ones get targets."""
     found, edges = {}, [-(-len(inputs) * replica // plan.replicas) for replica in range(plan.replicas + 1)]
     for replica, (start, stop) in enumerate(pairwise(edges)):
-        own = order._replace(chunks=stop - start, first=start, programs=order.programs[start:stop])
-        share = aim if aim.whole else replace(aim, targets=aim.targets[start:stop], weights=aim.weights[start:stop])
-        for lane, rank in enumerate(plan.seats[replica * plan.lanes :][: plan.lanes]):
-            told = share if lane == (plan.stages - 1) % plan.lanes else replace(share, targets=[])
-            found[rank] = (own._replace(inputs=None if lane else pack(inputs[start:stop]), aim=pack(told)),)
+        own = request._replace(chunks=stop - start, first=start, programs=request.programs[start:stop])
+        share = (
+            targets
+            if targets.whole
+            else replace(targets, targets=targets.targets[start:stop], weights=targets.weights[start:stop])
+        )
+        for position, rank in enumerate(plan.seats[replica * plan.lanes :][: plan.lanes]):
+            own_targets = share if position == (plan.stages - 1) % plan.lanes else replace(share, targets=[])
+            found[rank] = (
+                own._replace(inputs=None if position else pack(inputs[start:stop]), targets=pack(own_targets)),
+            )
     return found
+
+
+def in_buckets(items: Iterable[Item], size_of: Callable[[Item], int], limit: int) -> list[list[Item]]:
+    """Groups consecutive items into messages of up to `limit` bytes. A larger item gets a message of its own."""
+    buckets, size = list[list[Item]](), 0
+    for item in items:
+        if not buckets or size + size_of(item) > limit:
+            buckets.append([])
+            size = 0
+        buckets[-1].append(item)
+        size += size_of(item)
+    return buckets

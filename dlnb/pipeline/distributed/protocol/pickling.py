@@ -1,8 +1,8 @@
-"""Messages between a run's processes. The model's tensors go by number, so that no message drags them along."""
+"""Pickles messages between a run's processes. The model's tensors are replaced by numbers, and are sent separately."""
 
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +12,16 @@ from dlnb.pipeline.common.torch_internals import weight_hooks
 from dlnb.workers.protocol import pickling
 
 
-class Shape(NamedTuple):
-    """All of a tensor but its values."""
+class TensorMeta(NamedTuple):
+    """Everything about a tensor except its values."""
 
     dtype: torch.dtype
     sizes: tuple[int, ...]
-    order: tuple[int, ...]  # Of its axes in memory, so that channels_last stays so.
+    order: tuple[int, ...]  # The order of the axes in memory, which preserves channels_last.
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Shape":
+    def of(cls, tensor: Tensor) -> "TensorMeta":
         axes = range(tensor.dim())
         order = axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride()[axis])
         return cls(tensor.dtype, tuple(tensor.shape), tuple(order), tensor.requires_grad)
@@ -43,7 +43,7 @@ def is_plain(tensor: Any) -> bool:
 
 
 def hooks_of(tensor: Tensor) -> tuple[list[Any], list[Any]]:
-    """Those on its gradient, and those after its accumulation. No pickle carries them."""
+    """Returns the tensor's gradient hooks and its post-accumulate hooks, which pickling leaves out."""
     on_gradient, after_accumulation = weight_hooks(tensor)
     return list(on_gradient.values()), list(after_accumulation.values())
 
@@ -59,26 +59,32 @@ def set_hooks(tensor: Tensor, hooks: list[Any], later_hooks: list[Any]) -> None:
 
 class Packer(pickling.Pickler):
     def __init__(self, refer: Callable[[Tensor], Any] | None = None) -> None:
-        """`refer` gives what stands for a tensor, or None for one that is to go along."""
+        """`refer` returns the number that replaces a tensor, or None if the tensor is to be pickled."""
         self._file, self._with_code = io.BytesIO(), refer is not None
         if refer:
             self.persistent_id = lambda thing: refer(thing) if isinstance(thing, Tensor) else None
         super().__init__(self._file)
+
+    @classmethod
+    def numbering(cls, found: dict[Tensor, int]) -> "Packer":
+        """A packer that leaves out every plain tensor, and collects those tensors in `found`."""
+        return cls(lambda tensor: found.setdefault(tensor, len(found)) if is_plain(tensor) else None)
 
     def pack(self, thing: Any) -> bytes:
         self.dump(thing)
         return self._file.getvalue()
 
     def reducer_override(self, thing: Any) -> Any:
-        if type(thing) is Tensor and is_plain(thing):  # Quicker than torch's way, and a view leaves its storage behind.
-            shape = Shape.of(thing)
+        # This is quicker than torch's pickling, and sends a view without the rest of its storage.
+        if type(thing) is Tensor and is_plain(thing):
+            shape = TensorMeta.of(thing)
             content = pickle.PickleBuffer(shape.flatten(thing).cpu().numpy().data)
             return _tensor, (shape, content, thing.is_cuda and self._with_code)
         return super().reducer_override(thing)
 
 
-def _tensor(shape: Shape, content: bytearray, on_gpu: bool) -> Tensor:
-    """One that the user's code kept on a GPU, such as class weights, goes to this rank's."""
+def _tensor(shape: TensorMeta, content: bytearray, on_gpu: bool) -> Tensor:
+    """A tensor that the user's code kept on a GPU, such as class weights, goes to this rank's GPU."""
     tensor = shape.empty("cpu")
     shape.flatten(tensor).numpy().data[:] = content
     tensor = tensor.cuda() if on_gpu and torch.cuda.is_initialized() else tensor
@@ -87,6 +93,16 @@ def _tensor(shape: Shape, content: bytearray, on_gpu: bool) -> Tensor:
 
 def pack(thing: Any) -> bytes:
     return Packer().pack(thing)
+
+
+def first_unpicklable(named: Iterable[tuple[str, Any]], refer: Callable[[Tensor], Any]) -> str | None:
+    """The name of the first value that can't be packed, for an error message."""
+    for name, value in named:
+        try:
+            Packer(refer).pack(value)
+        except Exception:
+            return name
+    return None
 
 
 def unpack(body: bytes | bytearray, referred: Mapping[Any, Tensor] | None = None, on_rank: bool = True) -> Any:

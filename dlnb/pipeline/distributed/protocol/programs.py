@@ -1,4 +1,4 @@
-"""A traced model's programs, in a form that another process can run without the model."""
+"""Turns a traced model's programs into a form that another process can run without the model."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -12,7 +12,7 @@ from dlnb.pipeline.split.export.traced_blocks import Program, TracedBlocks
 
 
 class _Code:
-    """A graph as its Python source. Unpickling a GraphModule would trace it again, which changes it."""
+    """Pickles a graph as its Python source. Unpickling a GraphModule would trace it again, which changes it."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         code = graph.graph.python_code("self")
@@ -36,21 +36,22 @@ def _compiled(source: str) -> Any:
     return compile(source, "<the traced model>", "exec")
 
 
-def porter(blocks: TracedBlocks) -> Callable[[Program, Collection[int]], Program]:
-    """Makes a program with only some blocks' pieces, which need nothing of the model."""
+def make_extractor(blocks: TracedBlocks) -> Callable[[Program, Collection[int]], Program]:
+    """Returns a function that cuts a program down to the pieces of some blocks, with no reference to the model."""
     codes: dict[fx.GraphModule, Any] = {}
 
-    def port(program: Program, own: Collection[int]) -> Program:
+    def extract(program: Program, own: Collection[int]) -> Program:
         pieces: list[Any] = [None] * len(program.pieces)
         for index in own:
             piece = program.pieces[index]
             if piece.code not in codes:
                 codes[piece.code] = _Code(piece.code)
-            held = dict(own_tensors(blocks.items[index].module))  # Looked up there, since a recomputation swaps them.
+            # These stay names, since recomputation swaps the tensors.
+            held = dict(own_tensors(blocks.items[index].module))
             weights = [blocks.tensor(w) if isinstance(w, str) and w not in held else w for w in piece.weights]
             norms: Any = list(map(blocks.model.get_submodule, piece.norms))
             pieces[index] = dataclasses.replace(piece, code=codes[piece.code], weights=weights, norms=norms)
         output = program.output if pieces[-1] else None
         return dataclasses.replace(program, shapes=None, pieces=pieces, output=output)  # type: ignore[arg-type]
 
-    return port
+    return extract

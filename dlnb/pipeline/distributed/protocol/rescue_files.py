@@ -1,8 +1,8 @@
-"""What ranks on a cluster save when their notebook dies, and how a resume takes it up.
+"""Lets the ranks on a cluster save the latest step by themselves when their kernel dies, and lets a resume use it.
 
-Each rank writes its own tensors on its worker. With every update, rank 0 is also told the trainer's state since the
-last checkpoint, and writes that. Only that very checkpoint can be continued by these files.
-They are results like any other, so `terminate` fetches them, and a resume takes them up without the cluster too.
+Each rank writes its own tensors on its worker. Rank 0 also writes the trainer's state since the last checkpoint, which
+the driver sends it with every update. The files continue only that one checkpoint.
+They count as results, so `terminate` fetches them, and a resume can then use them without the cluster.
 """
 
 import hashlib
@@ -31,77 +31,79 @@ if TYPE_CHECKING:
 _KIND, _VERSION = "dlnb rescue", 1
 
 
-class Bookmark(NamedTuple):
+class RescuePoint(NamedTuple):
+    """What a rank needs in order to write a rescue file for `step`."""
+
     folder: str
-    base: int  # Tells the checkpoint that it follows.
+    base: int  # Identifies the checkpoint that the file continues.
     step: int
-    ranks: int  # How many write.
-    steps: list[tuple[int, float, float]]  # New since the last bookmark.
-    state: bytes | None  # For rank 0.
+    ranks: int  # How many ranks write a file.
+    steps: list[tuple[int, float, float]]  # The epoch, loss and learning rate of each step since the last update.
+    state: bytes | None  # The trainer's state, for rank 0 only.
 
 
 def folder_for(save: Path) -> str:
     return f".rescue-{hashlib.sha256(f'{socket.gethostname()}{save}'.encode()).hexdigest()[:16]}"
 
 
-def base_of(save: Path) -> int:
-    """The manifest names files that no other save has."""
+def checkpoint_id(save: Path) -> int:
+    """Identifies a checkpoint by its manifest, which names files that no other save has."""
     return zlib.crc32((save / MANIFEST).read_bytes())
 
 
-class Bookmarks:
-    """Makes one for each update, once there is a checkpoint."""
+class RescuePoints:
+    """Runs in the driver. Makes a `RescuePoint` for each update, once there is a checkpoint."""
 
     def __init__(self, trainer: "Trainer", save: Path, ranks: int) -> None:
         self._trainer, self._save, self._folder, self._ranks = trainer, save, folder_for(save), ranks
         self._saved: object = None
-        self._told = self._base = 0
+        self._sent_steps = self._base = 0
 
-    def __call__(self, engines: dict[str, Any]) -> Bookmark | None:
+    def __call__(self, engine_state: dict[str, Any]) -> RescuePoint | None:
         trainer, history = self._trainer, self._trainer.history
         if not trainer.saved.step:
             return None
         if self._saved != trainer.saved:
-            self._saved, self._told, self._base = trainer.saved, trainer.saved.step, base_of(self._save)
-        new, self._told = slice(self._told, None), history.step
+            self._saved, self._sent_steps, self._base = trainer.saved, trainer.saved.step, checkpoint_id(self._save)
+        new, self._sent_steps = slice(self._sent_steps, None), history.step
         steps = list(zip(history.epochs[new], history.losses[new], history.lrs[new], strict=True))
         since_save = itertools.takewhile(lambda step: step >= trainer.saved.step, reversed(history.validations))
         validations = {step: history.validations[step] for step in sorted(since_save)}
-        state = pickling.pack(trainer.standing() | engines | {"validations": validations})
-        return Bookmark(self._folder, self._base, history.step, self._ranks, steps, state)
+        state = pickling.pack(trainer.loop_state() | engine_state | {"validations": validations})
+        return RescuePoint(self._folder, self._base, history.step, self._ranks, steps, state)
 
 
-class Will:
-    """A rank's."""
+class RescueWriter:
+    """Runs in a rank. Keeps the latest `RescuePoint`, and writes it with the rank's tensors."""
 
     def __init__(self, files: Path) -> None:
         self._files, self._steps = files, list[tuple[int, float, float]]()
-        self._mark: Bookmark | None = None
+        self._point: RescuePoint | None = None
 
-    def after(self, mark: Bookmark) -> "Will":
-        if self._mark and self._mark.base != mark.base:
+    def after(self, point: RescuePoint) -> "RescueWriter":
+        if self._point and self._point.base != point.base:
             self._steps = []
-        self._mark = mark
-        self._steps += mark.steps
+        self._point = point
+        self._steps += point.steps
         return self
 
     def write(self, rank: int, tensors: dict[str, Any]) -> None:
-        assert self._mark
-        mark, encoder = self._mark, Encoder()
-        folder = self._files / mark.folder
+        assert self._point
+        point, encoder = self._point, Encoder()
+        folder = self._files / point.folder
         folder.mkdir(exist_ok=True)
         (folder / f"{rank}.json").unlink(missing_ok=True)
-        trainer = mark.state and pickling.unpack(mark.state) | {"steps": self._steps}
+        trainer = point.state and pickling.unpack(point.state) | {"steps": self._steps}
         content = encoder.encode(tensors | {"trainer": trainer})
         torch.save({name: tensor.cpu() for name, tensor in encoder.tensors().items()}, folder / f"{rank}.pt")
-        about = {"base": mark.base, "step": mark.step, "ranks": mark.ranks, "content": content}
+        about = {"base": point.base, "step": point.step, "ranks": point.ranks, "content": content}
         files.write_document(folder / f"{rank}.json", _KIND, _VERSION, about)
 
 
 def catch_up(cluster: Any, folder: CheckpointFolder, saved: dict[str, Any]) -> list[Noted]:
-    """Brings `saved` and the checkpoint forward, if an earlier run's ranks have saved a later step."""
+    """Advances `saved` and the checkpoint, if the ranks of an earlier run have saved a later step."""
     step = saved["step"]
-    if not take_up(cluster, folder.path, saved):
+    if not load_later_step(cluster, folder.path, saved):
         return []
     folder.write(saved)
     if cluster:
@@ -109,15 +111,15 @@ def catch_up(cluster: Any, folder: CheckpointFolder, saved: dict[str, Any]) -> l
     return [Noted(f"The workers had saved step {saved['step']:,} by themselves. The checkpoint was at {step:,}.")]
 
 
-def take_up(cluster: Any, save: Path, saved: dict[str, Any]) -> bool:
-    """Brings `saved` forward, if there is a whole later step on the workers, or among what a cluster has left here."""
+def load_later_step(cluster: Any, save: Path, saved: dict[str, Any]) -> bool:
+    """Advances `saved` to a later step that all ranks have saved, on the workers or in files fetched from them."""
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         with suppress(Error):
             if cluster:
                 cluster._get_quietly(folder_for(save), str(Path(scratch, "found")))
         sources = [[each / folder_for(save) for each in folders] for folders in job_archive.rescued()]
         sources.append(list(Path(scratch).iterdir()))
-        steps = [_whole_step(folders, save) for folders in sources]
+        steps = [_complete_step(folders, save) for folders in sources]
         found = max(steps, key=_step_of)
         if _step_of(found) <= saved["step"]:
             return False
@@ -129,11 +131,11 @@ def _step_of(found: dict[Path, dict[str, Any]]) -> int:
     return max((int(each["step"]) for each in found.values()), default=0)
 
 
-def _whole_step(folders: list[Path], save: Path) -> dict[Path, dict[str, Any]]:
-    """The documents of one cluster's ranks, if all of them wrote the same step after this checkpoint."""
+def _complete_step(folders: list[Path], save: Path) -> dict[Path, dict[str, Any]]:
+    """The rescue files of one cluster, if all its ranks wrote the same step after this checkpoint."""
     paths = [path for folder in folders for path in folder.glob("*.json")]
     found = {path: files.read_document(path, _KIND, _VERSION) for path in paths}
-    found = {path: each for path, each in found.items() if each["base"] == base_of(save)}
+    found = {path: each for path, each in found.items() if each["base"] == checkpoint_id(save)}
     found = {path: each for path, each in found.items() if each["step"] == _step_of(found)}
     return found if all(each["ranks"] == len(found) for each in found.values()) else {}
 

@@ -1,4 +1,4 @@
-"""The settings of torch itself that change what it computes. A new process begins with the defaults."""
+"""Copies the global settings of torch that affect results to another process, which would start with the defaults."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # How to read it, and how to set it.
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # A getter and a setter.
 
 
 def _functions(read: str, write: str) -> Setting:
@@ -55,7 +55,7 @@ _SETTINGS: dict[str, Setting] = {
 
 
 def read() -> dict[str, Any]:
-    """Without those that this torch lacks, and the older switches for TF32 once the newer ones contradict them."""
+    """Leaves out what this torch lacks, and the older TF32 switches, which raise if the newer ones contradict them."""
     found = {}
     for name, (get, _) in _SETTINGS.items():
         with suppress(AttributeError, RuntimeError):

@@ -1,7 +1,8 @@
-"""Adds up what several ranks found for the same weight: replicas' gradients, and those of tied weights."""
+"""Sums gradients over the ranks that share a weight, as replicas and tied weights need, and pools BatchNorm moments."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.distributed.protocol.messages import in_buckets
 from dlnb.pipeline.distributed.protocol.process_group import Group
 from dlnb.pipeline.model.batchnorm import Seen
 
@@ -16,29 +18,28 @@ _BUCKET = 1 << 24  # Bytes. Smaller gradients travel together.
 _NONE, _SPARSE, _DENSE = range(3)
 
 
-def anyone(group: Group, ranks: tuple[int, ...], says: bool) -> bool:
+def any_rank(group: Group, ranks: tuple[int, ...], says: bool) -> bool:
     votes = torch.tensor([int(says)])
-    dist.all_reduce(votes, group=group.words_among(ranks))
+    dist.all_reduce(votes, group=group.control_group(ranks))
     return bool(votes)
 
 
 def add_gradients(group: Group, ranks: tuple[int, ...], weights: Sequence[Tensor]) -> None:
     """A weight that no rank has a gradient for keeps None, so the optimizer leaves it alone."""
     kinds = torch.tensor([_NONE if w.grad is None else _SPARSE if w.grad.is_sparse else _DENSE for w in weights])
-    dist.all_reduce(kinds, dist.ReduceOp.MAX, group.words_among(ranks))
+    dist.all_reduce(kinds, dist.ReduceOp.MAX, group.control_group(ranks))
     dense = defaultdict(list)
     for weight, kind in zip(weights, kinds.tolist(), strict=True):
-        if kind == _SPARSE:  # NCCL takes none.
+        if kind == _SPARSE:  # NCCL can't reduce sparse tensors.
             first, *rest = (each for each in _gathered(group, ranks, weight.grad) if each is not None)
             weight.grad = sum(rest, first).to(weight.device)
         elif kind == _DENSE:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
             dense[weight.dtype].append(weight.grad)
-    for bucket in (each for gradients in dense.values() for each in _buckets(gradients)):
-        flat = (torch.cat([each.reshape(-1) for each in bucket]) if bucket[1:] else bucket[0].reshape(-1)).to(
-            group.wire
-        )
-        dist.all_reduce(flat, group=group.tensors_among(ranks))
+    for bucket in (each for alike in dense.values() for each in in_buckets(alike, attrgetter("nbytes"), _BUCKET)):
+        flat = torch.cat([each.reshape(-1) for each in bucket]) if bucket[1:] else bucket[0].reshape(-1)
+        flat = flat.to(group.comm_device)
+        dist.all_reduce(flat, group=group.tensor_group(ranks))
         for gradient, summed in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
             gradient.copy_(summed.view(gradient.shape))
 
@@ -52,16 +53,5 @@ def pool_moments(group: Group, ranks: tuple[int, ...], norms: list[Any], seen: S
 
 def _gathered(group: Group, ranks: tuple[int, ...], value: Any) -> list[Any]:
     found: list[Any] = [None] * len(ranks)
-    dist.all_gather_object(found, map_tensors(Tensor.cpu, value), group.words_among(ranks))
+    dist.all_gather_object(found, map_tensors(Tensor.cpu, value), group.control_group(ranks))
     return found
-
-
-def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket, size = list[Tensor](), 0
-    for gradient in gradients:
-        if bucket and size + gradient.nbytes > _BUCKET:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(gradient)
-        size += gradient.nbytes
-    yield bucket

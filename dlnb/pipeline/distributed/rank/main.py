@@ -1,4 +1,4 @@
-"""A process of a distributed run. It does what the engine asks, one thing at a time."""
+"""The main loop of a rank. It answers the driver's requests one at a time, each with the `Rank` method of that name."""
 
 import logging
 import os
@@ -19,12 +19,12 @@ from dlnb.core.interrupts import Interrupts
 from dlnb.machine import memory
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.distributed.protocol import pickling, process_group, torch_settings
-from dlnb.pipeline.distributed.protocol.messages import Order, Report, Seating, Trouble
-from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, together
-from dlnb.pipeline.distributed.protocol.rescue_files import Bookmark, Will
+from dlnb.pipeline.distributed.protocol.messages import BatchRequest, Cause, ErrorReply, RankSetup, Report
+from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, collective
+from dlnb.pipeline.distributed.protocol.rescue_files import RescuePoint, RescueWriter
 from dlnb.pipeline.distributed.rank.p2p import PeerFailed
 from dlnb.pipeline.distributed.rank.shard import Shard
-from dlnb.pipeline.distributed.rank.stages import Lane
+from dlnb.pipeline.distributed.rank.stages import RankStages
 from dlnb.pipeline.plans.topology import Link
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.runtime.evaluate import Evaluator
@@ -35,14 +35,14 @@ from dlnb.workers.agent.member import RankChannel
 def serve(member: RankChannel) -> None:
     # The user's code must run as in the notebook. Seeing a group, torchmetrics would wait for ranks that never come.
     dist.is_initialized = lambda: False
-    logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # Each survivor would blame itself.
+    logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # Or every rank logs another's error.
     rank = Rank()
     member.on_abandon = rank.abandon
     with rank.interrupts.caught():
         while received := member.receive():
             member.send(received[0], rank.answer(*received))
             del received
-        rank.part()
+        rank.write_rescue_file()
 
 
 class Rank:
@@ -53,23 +53,24 @@ class Rank:
         self._files = Path.cwd()
         self._ticket = self._abandoned = 0
         self._store: Any = None
-        self._lane: Lane | None = None
-        self._will: Will | None = None
-        self._judge: Evaluator | None = None  # It outlives a lane, which a batch of a new shape replaces.
+        self._stages: RankStages | None = None
+        self._rescue_writer: RescueWriter | None = None
+        self._evaluator: Evaluator | None = None  # Outlives the stages, which a batch of a new shape replaces.
 
     def answer(self, ticket: int, body: bytearray) -> bytes:
         self._ticket, self.interrupts.count = ticket, 0
         try:
             name, args = pickling.unpack(body)
-            if self._lane and name != "update":
-                self._lane.rewind()
+            if self._stages and name != "update":
+                self._stages.rewind()
             return pickling.pack(getattr(self, name)(*args))
         except PeerFailed:
-            return pickling.pack(Trouble("voided", ""))
+            return pickling.pack(ErrorReply(Cause.PEER_FAILED))
         except OutOfSync as error:
-            return pickling.pack(Trouble("severed", str(error)))
+            incompatible = isinstance(error.__cause__, AttributeError | TypeError | AssertionError)
+            return pickling.pack(ErrorReply(Cause.INCOMPATIBLE if incompatible else Cause.OUT_OF_SYNC, str(error)))
         except BaseException as error:
-            return pickling.pack(_described(error))
+            return pickling.pack(_error_reply(error))
 
     def abandon(self, ticket: int) -> None:
         self._abandoned = ticket
@@ -86,96 +87,98 @@ class Rank:
         with self.interrupts.allowed(at=1):
             yield
 
-    def part(self) -> None:
-        """The engine is gone."""
-        if self._will and self._lane:
-            self._lane.rewind()
-            self._will.write(self._number, self._shard.named(self._lane.owned))
+    def write_rescue_file(self) -> None:
+        """Runs once the driver is gone."""
+        if self._rescue_writer and self._stages:
+            self._stages.rewind()
+            self._rescue_writer.write(self._number, self._shard.named(self._stages.owned))
 
-    def learn(self, about: dict[str, dict[str, str]]) -> None:
+    def add_modules(self, about: dict[str, dict[str, str]]) -> None:
         runner.learn(about, self._files.parent / "modules")
 
-    def host(self, address: str, size: int) -> int:
+    def start_store(self, address: str, size: int) -> int:
         self._leave()
-        self._store, port = process_group.host(address, size)
+        self._store, port = process_group.start_store(address, size)
         return port
 
     def _leave(self) -> None:
         if dist.group.WORLD:
             dist.destroy_process_group()
-        self._lane = self._will = self._store = None
+        self._stages = self._rescue_writer = self._store = None
         self._abandoned = 0
 
     def join(self, address: str, port: int, size: int, device: str, nccl: bool) -> tuple[str, int]:
         if self._number:
             self._leave()
-        with together():
+        with collective():
             store = self._store or Group.store(address, port, size)
             self._group = Group(store, self._number, size, torch.device(device), nccl)
         self._shard, self._peaks = Shard(self._group.device), dict[int, int]()
         return process_group.machine(), memory.free_on(self._group.device)
 
-    def measure(self, precision: torch.dtype | None, paced: bool) -> tuple[Link | None, float]:
-        with together():
+    def measure(self, precision: torch.dtype | None, timed: bool) -> tuple[Link | None, float]:
+        with collective():
             link = self._group.measure_link()
-        return link, process_group.pace(self._group.device, precision) if paced else 0.0
+        return link, process_group.time_matmul(self._group.device, precision) if timed else 0.0
 
-    def take(self, kind: str, items: dict[int, Any]) -> None:
-        self._shard.take(kind, items)
+    def store(self, kind: str, items: dict[int, Any]) -> None:
+        self._shard.store(kind, items)
 
-    def give(self, kind: str, numbers: list[int]) -> dict[int, Any]:
-        return self._shard.give(kind, numbers)
+    def fetch(self, kind: str, numbers: list[int]) -> dict[int, Any]:
+        return self._shard.fetch(kind, numbers)
 
     def settings(self) -> list[dict[str, Any]]:
         return self._shard.settings()
 
-    def arrange(self, seating: Seating, part: bytes, traits: bytes, recipe: bytes) -> None:
-        plan, self._seed = seating.plan, seating.seed
-        twins = [plan.seats[lane :: plan.lanes] for lane in range(plan.lanes)]
-        sets = {tuple(sorted(ranks)) for ranks in (*seating.holders.values(), *twins) if len(ranks) > 1}
+    def set_up(self, setup: RankSetup, part: bytes, infos: bytes, optimizer_spec: bytes) -> None:
+        plan, self._seed = setup.plan, setup.seed
+        peers = [plan.seats[lane :: plan.lanes] for lane in range(plan.lanes)]
+        sets = {tuple(sorted(ranks)) for ranks in (*setup.holders.values(), *peers) if len(ranks) > 1}
         pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
         pairs = [(line[n % len(line)], line[(n + 1) % len(line)]) for line in pipelines for n in range(plan.stages - 1)]
-        with together():
-            self._group.form(sorted({*sets, tuple(sorted(plan.seats))}), pairs)
+        with collective():
+            self._group.make_subgroups(sorted({*sets, tuple(sorted(plan.seats))}), pairs)
         if self._number in plan.seats:
-            torch_settings.adopt(seating.settings)
-            torch.set_num_threads(seating.threads or torch.get_num_threads())
-            self._shard.keep(pickling.unpack(traits, self._shard.tensors), recipe)
+            torch_settings.adopt(setup.settings)
+            torch.set_num_threads(setup.threads or torch.get_num_threads())
+            self._shard.keep(pickling.unpack(infos, self._shard.tensors), optimizer_spec)
             own = pickling.unpack(part, self._shard.tensors)
-            self._lane = Lane(self._group, self._shard, seating, own, self._working, self._check)
+            self._stages = RankStages(self._group, self._shard, setup, own, self._working, self._check)
 
-    def train(self, order: Order) -> Report:
-        assert self._lane
-        report = self._lane.train(order, weigh=not (self._peaks or order.stilled))
-        self._peaks = self._peaks or self._lane.peaks or ({} if order.stilled else {-1: 0})
+    def train(self, request: BatchRequest) -> Report:
+        assert self._stages
+        report = self._stages.train(request, weigh=not (self._peaks or request.stilled))
+        self._peaks = self._peaks or self._stages.peaks or ({} if request.stilled else {-1: 0})
         return report
 
-    def update(self, factor: float | None, settings: list[dict[str, Any]], step: int, mark: Bookmark | None) -> None:
-        assert self._lane
-        will, self._will = self._will, None
-        torch.default_generator.manual_seed(
-            generators.derive_seed(self._seed, "update", step)
-        )  # Alike in all replicas.
+    def update(
+        self, factor: float | None, settings: list[dict[str, Any]], step: int, point: RescuePoint | None
+    ) -> None:
+        assert self._stages
+        writer, self._rescue_writer = self._rescue_writer, None
+        seed = generators.derive_seed(self._seed, "update", step)
+        torch.default_generator.manual_seed(seed)  # So that an optimizer gets the same random numbers in all replicas.
         with error_notes.located(f"in the optimizer, at step {step}. Some weights may have been updated"):
-            self._lane.update(factor, settings)
-        if mark:
-            self._will = (will or Will(self._files)).after(mark)
+            self._stages.update(factor, settings)
+        if point:
+            self._rescue_writer = (writer or RescueWriter(self._files)).after(point)
 
-    def judge(self, order: Order, step: int, first: bool) -> None:
-        assert self._lane
+    def evaluate(self, request: BatchRequest, step: int, first: bool) -> None:
+        assert self._stages
         with torch.no_grad():
-            self._judge = self._lane.judge(order, step, None if first else self._judge)
+            self._evaluator = self._stages.evaluate(request, step, None if first else self._evaluator)
 
-    def verdict(self) -> Validated:
-        assert self._judge
-        return self._judge.result()
+    def evaluation_result(self) -> Validated:
+        assert self._evaluator
+        return self._evaluator.result()
 
-    def weigh(self) -> dict[int, int]:
-        assert self._lane
-        return self._lane.memory(self._peaks)
+    def memory(self) -> dict[int, int]:
+        assert self._stages
+        return self._stages.memory(self._peaks)
 
 
-def _described(error: BaseException) -> Trouble:
+def _error_reply(error: BaseException) -> ErrorReply:
+    """Packs an error for the driver. One that doesn't survive pickling becomes a RuntimeError."""
     notes = vars(error).pop("__notes__", [])
     text = "".join(traceback.format_exception(type(error), error, user_frames(error.__traceback__), chain=False))
     vars(error)["__notes__"] = notes
@@ -183,4 +186,4 @@ def _described(error: BaseException) -> Trouble:
     with suppress(Exception):
         pickling.unpack(whole := pickling.pack((error, notes)), on_rank=False)
         content = whole
-    return Trouble("error", text, content)
+    return ErrorReply(Cause.ERROR, text, content)

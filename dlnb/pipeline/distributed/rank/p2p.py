@@ -1,12 +1,12 @@
-"""Runs this rank's lane under torch.distributed.pipelining, which orders and carries all that crosses a cut.
+"""Sends activations and gradients between ranks, in the order that torch.distributed.pipelining's runtime sets.
 
-torch's own PipelineStage fixes its shapes at the first step, takes nothing but tensors, and turns a missing gradient
-into zeros. So its runtime gets stages of ours, which send a note of what follows ahead of the tensors. An empty
-note says that the step has failed. Every rank then goes through the rest of its schedule without working, so none is
-left waiting, and all keep their weights.
+torch's own PipelineStage fixes its shapes at the first step, takes only tensors, and turns a missing gradient into
+zeros. So the runtime gets dlnb's stages instead, which send a header that describes the tensors that follow. An empty
+header means that the step has failed. Every rank then goes through the rest of its schedule without computing, so that
+no rank is left waiting and all keep their weights.
 
-gloo moves a tensor only once its receiver has asked for it. So where a message has had the same shapes twice, they
-are asked for one chunk ahead. If others come, blanks of the expected shapes go first.
+gloo moves a tensor only once its receiver has posted a receive. So once a message has had the same shapes twice, its
+receive is posted one chunk early. If the shapes then change, the sender first fills that receive with zeros.
 """
 
 import pickle
@@ -21,29 +21,31 @@ from torch import Tensor, nn
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.common.torch_internals import PIPELINING
 from dlnb.pipeline.distributed.protocol import pickling
-from dlnb.pipeline.distributed.protocol.process_group import Group, together
+from dlnb.pipeline.distributed.protocol.process_group import Group, collective
 from dlnb.pipeline.distributed.rank.p2p_order import RECEIVES, Kind, lowered
 from dlnb.pipeline.plans.schedule import Schedule, Task
 from dlnb.pipeline.runtime.device_copies import PendingCopy
 
-_NOTE = 1024  # Bytes. The rest of a longer one follows.
+_HEADER = 1024  # The rest of a longer header follows in a second message.
 _NO_LAYERS = nn.Identity()
-_START, _REST, _AHEAD = range(3)  # A message's tags: its note, the rest of a long one, and what was expected.
+_START, _REST, _PREFETCH = range(3)  # The tags of a header, of the rest of a long header, and of prefetched tensors.
 
-Habits = dict[Task, tuple[list[pickling.Shape], bool]]  # The last shapes, and whether those before were the same.
+ShapeHistory = dict[
+    Task, tuple[list[pickling.TensorMeta], bool]
+]  # Each message's last shapes, and whether they repeated.
 
 
 class PeerFailed(Exception):
-    """Another rank has failed, and says why."""
+    """Another rank has failed, and that rank reports why."""
 
 
 class _Runtime(PIPELINING.runtime):  # type: ignore[misc,name-defined]
     def _initialize_stages(self, *_: Any, **__: Any) -> None:
-        """It would run the layers on uninitialised memory, to find their shapes."""
+        """Skipped: torch would run the layers on uninitialised memory, to find their shapes."""
 
 
-class Relay:
-    """Lives for one batch. `passes` are the schedules that every rank will follow, whatever happens to it."""
+class Exchange:
+    """Exchanges the messages of one batch. Every rank goes through all of `passes`, even after a failure."""
 
     def __init__(
         self,
@@ -51,14 +53,14 @@ class Relay:
         ranks: Sequence[int],
         passes: Sequence[Schedule],
         working: Callable[[], AbstractContextManager[None]],
-        habits: dict[Schedule, Habits],
+        shape_history: dict[Schedule, ShapeHistory],
     ) -> None:
-        self._all_habits = habits
-        self.group, self.ranks, self.lane = group, ranks, ranks.index(group.rank)
+        self._shape_histories = shape_history
+        self.group, self.ranks, self.position = group, ranks, ranks.index(group.rank)
         self.failure: BaseException | None = None
-        self.carried: Callable[[int, Any], Any] = lambda chunk, values: values  # Completes a chunk's values.
+        self.carried: Callable[[int, Any], Any] = lambda chunk, values: values  # Adds a traced model's program.
         self._passes, self._working = list(passes), working
-        self._mail: dict[Task, Any] = {}
+        self._mailbox: dict[Task, Any] = {}
 
     def follow(self, tasks: Schedule, perform: Callable[[Task], None]) -> None:
         assert tasks == self._passes[0]
@@ -73,13 +75,13 @@ class Relay:
             self._run(self._passes.pop(0))
 
     def send(self, lane: int, key: Task, item: PendingCopy) -> None:
-        self._mail[key] = item.open()
+        self._mailbox[key] = item.open()
 
     def receive(self, lane: int, key: Task) -> PendingCopy:
-        shapes, buffers, note = self._mail.pop(key)
+        shapes, buffers, header = self._mailbox.pop(key)
         pairs = zip(shapes, buffers, strict=True)
         arrived = (buffer.to(self.group.device).requires_grad_(shape.requires_grad) for shape, buffer in pairs)
-        value = pickling.unpack(note, dict(enumerate(arrived)))
+        value = pickling.unpack(header, dict(enumerate(arrived)))
         return PendingCopy(self.carried(key.chunk, value) if key.action == "forward" else value, self.group.device)
 
     def perform(self, task: Task) -> None:
@@ -91,20 +93,23 @@ class Relay:
                 self.failure = error
 
     def _run(self, tasks: Schedule) -> None:
-        actions, own = lowered(tasks, self.group.wire != CPU), sorted({task.stage for task in tasks[self.lane]})
-        stages = 1 + max(task.stage for lane in tasks for task in lane)
-        self._notes: dict[Task, tuple[Tensor, Any]] = {}
-        self._ahead: dict[Task, tuple[list[Tensor], list[Any]]] = {}
+        actions, own = (
+            lowered(tasks, self.group.comm_device != CPU),
+            sorted({task.stage for task in tasks[self.position]}),
+        )
+        stages = 1 + max(task.stage for per_rank in tasks for task in per_rank)
+        self._headers: dict[Task, tuple[Tensor, Any]] = {}
+        self._prefetched: dict[Task, tuple[list[Tensor], list[Any]]] = {}
         self._sending: list[Any] = []
-        self._habits = self._all_habits.setdefault(tasks, {})
-        self._next = dict(zip(actions[self.lane], actions[self.lane][1:], strict=False))
-        with together(), torch.autograd.set_multithreading_enabled(False):
-            for stage, kind, chunk, *_ in actions[self.lane]:
-                if kind in RECEIVES:  # Awaited from the start, so that each arrives while this rank works.
-                    task, note = Task(RECEIVES[kind], stage, chunk), torch.empty(_NOTE, dtype=torch.uint8)  # type: ignore[arg-type]
-                    self._notes[task] = note, dist.irecv(note, self._source(task), tag=_tag(task, _START))
+        self._shape_history = self._shape_histories.setdefault(tasks, {})
+        self._next = dict(zip(actions[self.position], actions[self.position][1:], strict=False))
+        with collective(), torch.autograd.set_multithreading_enabled(False):
+            for stage, kind, chunk, *_ in actions[self.position]:
+                if kind in RECEIVES:  # Posted at the start, so that each header arrives while this rank computes.
+                    task, header = Task(RECEIVES[kind], stage, chunk), torch.empty(_HEADER, dtype=torch.uint8)  # type: ignore[arg-type]
+                    self._headers[task] = header, dist.irecv(header, self._source(task), tag=_tag(task, _START))
                     if not chunk:
-                        self._ask_ahead(task)
+                        self._prefetch(task)
             adapters: Any = [_Stage(self, stage, stages) for stage in own]
             runtime = _Runtime(adapters, 1 + max(task.chunk for task in tasks[0]))
             runtime.pipeline_order_with_comms = actions
@@ -115,86 +120,88 @@ class Relay:
     def _source(self, task: Task) -> int:
         return self.ranks[(task.stage + (-1 if task.action == "forward" else 1)) % len(self.ranks)]
 
-    def _expected(self, task: Task) -> list[pickling.Shape] | None:
-        """Sender and receiver see the same notes, so they expect the same. NCCL has no tags to tell messages apart."""
-        shapes, steady = self._habits.get(task, ([], False))
-        return shapes if steady and self.group.wire == CPU else None
+    def _expected(self, task: Task) -> list[pickling.TensorMeta] | None:
+        """The shapes to prefetch, on which sender and receiver agree. None under NCCL, which has no message tags."""
+        shapes, steady = self._shape_history.get(task, ([], False))
+        return shapes if steady and self.group.comm_device == CPU else None
 
-    def _learn(self, task: Task, shapes: list[pickling.Shape]) -> None:
-        self._habits[task] = shapes, task in self._habits and self._habits[task][0] == shapes
+    def _record_shapes(self, task: Task, shapes: list[pickling.TensorMeta]) -> None:
+        self._shape_history[task] = shapes, task in self._shape_history and self._shape_history[task][0] == shapes
 
-    def _ask_ahead(self, task: Task) -> None:
+    def _prefetch(self, task: Task) -> None:
         if (shapes := self._expected(task)) is not None:
             buffers, peer = [shape.empty(CPU) for shape in shapes], self._source(task)
-            asked = [dist.irecv(each, peer, tag=_tag(task, _AHEAD)) for each in _flat(shapes, buffers)]
-            self._ahead[task] = buffers, asked
+            asked = [dist.irecv(each, peer, tag=_tag(task, _PREFETCH)) for each in _flat(shapes, buffers)]
+            self._prefetched[task] = buffers, asked
 
     def sends(self, task: Task) -> list[dist.P2POp]:
-        """For the rank that will do `task`."""
+        """The operations that send the input of `task` to the rank that runs it."""
         peer, expected = self.ranks[task.stage % len(self.ranks)], self._expected(task)
         content, shapes, flat = b"", None, list[Tensor]()
         if not self.failure:
             try:
-                content, shapes, flat = self._packed(self._mail.pop(task))
-                self._learn(task, shapes)
+                content, shapes, flat = self._packed(self._mailbox.pop(task))
+                self._record_shapes(task, shapes)
             except Exception as error:
                 error.add_note(f"dlnb: raised while stage {task.stage + 1}'s input was sent to its process.")
                 self.failure = error
-        whole = bytearray(len(content).to_bytes(8, "little") + content).ljust(_NOTE)
-        note = torch.frombuffer(whole, dtype=torch.uint8)
-        for tag, part in zip((_START, _REST), [note[:_NOTE], note[_NOTE:]], strict=True):
+        whole = bytearray(len(content).to_bytes(8, "little") + content).ljust(_HEADER)
+        header = torch.frombuffer(whole, dtype=torch.uint8)
+        for tag, part in zip((_START, _REST), [header[:_HEADER], header[_HEADER:]], strict=True):
             if len(part):
                 self._sending.append((part, dist.isend(part, peer, tag=_tag(task, tag))))
-        ahead = list[Tensor]()
+        prefetched = list[Tensor]()
         if expected is not None and shapes == expected:
-            ahead, flat = flat, []
+            prefetched, flat = flat, []
         elif expected is not None:
-            ahead = _flat(expected, [shape.empty(CPU).zero_() for shape in expected])
-        tagged = [*((each, _tag(task, _AHEAD)) for each in ahead), *((each, 0) for each in flat)]
+            prefetched = _flat(expected, [shape.empty(CPU).zero_() for shape in expected])
+        tagged = [*((each, _tag(task, _PREFETCH)) for each in prefetched), *((each, 0) for each in flat)]
         return [dist.P2POp(dist.isend, tensor, peer, self.group.tensors, tag) for tensor, tag in tagged]
 
-    def _packed(self, value: Any) -> tuple[bytes, list[pickling.Shape], list[Tensor]]:
+    def _packed(self, value: Any) -> tuple[bytes, list[pickling.TensorMeta], list[Tensor]]:
         found: dict[Tensor, int] = {}
         if isinstance(value, dict):
             value = {name: item for name, item in value.items() if name != "program"}
-        note = pickling.Packer(
-            lambda each: found.setdefault(each, len(found)) if pickling.is_plain(each) else None
-        ).pack(value)
-        shapes = list(map(pickling.Shape.of, found))
-        return pickle.dumps((shapes, note)), shapes, [each.to(self.group.wire) for each in _flat(shapes, found)]
+        content = pickling.Packer.numbering(found).pack(value)
+        shapes = list(map(pickling.TensorMeta.of, found))
+        return (
+            pickle.dumps((shapes, content)),
+            shapes,
+            [each.to(self.group.comm_device) for each in _flat(shapes, found)],
+        )
 
     def receives(self, task: Task) -> list[dist.P2POp]:
-        self._ask_ahead(task._replace(chunk=task.chunk + 1))
+        self._prefetch(task._replace(chunk=task.chunk + 1))
         kind = Kind.RECV_F if task.action == "forward" else Kind.RECV_B
         following = self._next[PIPELINING.action(task.stage, kind, task.chunk)]
         if task.action == "backward" and (following.stage_index, following.microbatch_index) == task[1:]:
-            self.perform(task._replace(action="recompute"))  # Before the wait, which hides it.
-        expected, (buffers, asked) = self._expected(task), self._ahead.pop(task, ([], []))
-        note = self._note(task)
+            self.perform(task._replace(action="recompute"))  # Recompute while the gradient is on its way.
+        expected, (buffers, asked) = self._expected(task), self._prefetched.pop(task, ([], []))
+        header = self._header(task)
         for work in asked:
             work.wait()
-        if note is None:
+        if header is None:
             self.failure = self.failure or PeerFailed()
             return []
-        (shapes, content), due = note, list[Tensor]()
-        self._learn(task, shapes)
+        (shapes, content), due = header, list[Tensor]()
+        self._record_shapes(task, shapes)
         if shapes != expected:
-            buffers = [shape.empty(self.group.wire) for shape in shapes]
+            buffers = [shape.empty(self.group.comm_device) for shape in shapes]
             due = _flat(shapes, buffers)
-        self._mail[task] = shapes, buffers, content
+        self._mailbox[task] = shapes, buffers, content
         return [dist.P2POp(dist.irecv, tensor, self._source(task), self.group.tensors) for tensor in due]
 
-    def _note(self, task: Task) -> Any:
-        note, work = self._notes.pop(task)
+    def _header(self, task: Task) -> Any:
+        header, work = self._headers.pop(task)
         work.wait()
-        size = int.from_bytes(note[:8].numpy().tobytes(), "little")
-        if size + 8 > _NOTE:
-            note = torch.cat([note, torch.empty(size + 8 - _NOTE, dtype=torch.uint8)])
-            dist.recv(note[_NOTE:], self._source(task), tag=_tag(task, _REST))
-        return pickle.loads(note[8 : size + 8].numpy().data) if size else None
+        size = int.from_bytes(header[:8].numpy().tobytes(), "little")
+        if size + 8 > _HEADER:
+            header = torch.cat([header, torch.empty(size + 8 - _HEADER, dtype=torch.uint8)])
+            dist.recv(header[_HEADER:], self._source(task), tag=_tag(task, _REST))
+        return pickle.loads(header[8 : size + 8].numpy().data) if size else None
 
 
-def _flat(shapes: list[pickling.Shape], tensors: Iterable[Tensor]) -> list[Tensor]:
+def _flat(shapes: list[pickling.TensorMeta], tensors: Iterable[Tensor]) -> list[Tensor]:
     return [shape.flatten(tensor) for shape, tensor in zip(shapes, tensors, strict=True) if tensor.numel()]
 
 
@@ -203,38 +210,38 @@ def _tag(task: Task, part: int) -> int:
 
 
 class _Stage:
-    """What torch's runtime asks of a stage."""
+    """The methods of a PipelineStage that torch's runtime calls."""
 
     submod = _NO_LAYERS
 
-    def __init__(self, relay: Relay, index: int, count: int) -> None:
-        self._relay, self.stage_index, self.num_stages = relay, index, count
+    def __init__(self, exchange: Exchange, index: int, count: int) -> None:
+        self._exchange, self.stage_index, self.num_stages = exchange, index, count
         self.is_first, self.is_last = index == 0, index == count - 1
-        self.group_rank, self.group_size = relay.lane, len(relay.ranks)
+        self.group_rank, self.group_size = exchange.position, len(exchange.ranks)
 
     def forward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
-        self._relay.perform(Task("forward", self.stage_index, chunk))
+        self._exchange.perform(Task("forward", self.stage_index, chunk))
 
     def backward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
-        self._relay.perform(Task("backward", self.stage_index, chunk))
+        self._exchange.perform(Task("backward", self.stage_index, chunk))
 
     def backward_weight_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
-        self._relay.perform(Task("weights", self.stage_index, chunk))
+        self._exchange.perform(Task("weights", self.stage_index, chunk))
 
     def get_fwd_send_ops(self, chunk: int) -> list[dist.P2POp]:
-        return self._relay.sends(Task("forward", self.stage_index + 1, chunk))
+        return self._exchange.sends(Task("forward", self.stage_index + 1, chunk))
 
     def get_bwd_send_ops(self, chunk: int) -> list[dist.P2POp]:
-        return self._relay.sends(Task("backward", self.stage_index - 1, chunk))
+        return self._exchange.sends(Task("backward", self.stage_index - 1, chunk))
 
     def get_fwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
-        return self._relay.receives(Task("forward", self.stage_index, chunk))
+        return self._exchange.receives(Task("forward", self.stage_index, chunk))
 
     def get_bwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
-        return self._relay.receives(Task("backward", self.stage_index, chunk))
+        return self._exchange.receives(Task("backward", self.stage_index, chunk))
 
     def release_fwd_send_outputs(self, _chunk: int) -> None:
-        """The relay has let go of them already."""
+        """Nothing to do: the outputs were released when they were sent."""
 
     def scale_grads(self, _factor: int) -> None:
-        """The loss is weighted instead."""
+        """Nothing to do: dlnb weights each chunk's loss instead."""

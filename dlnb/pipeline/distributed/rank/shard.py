@@ -1,4 +1,4 @@
-"""A rank's share of the model's tensors and of the optimizer's state."""
+"""Holds a rank's share of the model's tensors and of the optimizer's state."""
 
 from collections import defaultdict
 from typing import Any
@@ -11,7 +11,8 @@ from dlnb.pipeline.common.digests import digest_of
 from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.distributed.protocol import pickling
-from dlnb.pipeline.distributed.protocol.messages import Traits
+from dlnb.pipeline.distributed.protocol.messages import TensorInfo
+from dlnb.pipeline.optim.train_state import settings_of
 
 
 class Shard:
@@ -19,13 +20,13 @@ class Shard:
 
     def __init__(self, device: torch.device) -> None:
         self.tensors: dict[int, Tensor] = {}
-        self.traits: dict[int, Traits] = {}
+        self.infos: dict[int, TensorInfo] = {}
         self._device = device
         self._state: defaultdict[Tensor, Any] = defaultdict(dict)
-        self._known: dict[int, str] = {}  # Digests of frozen weights as they came, which need not go back.
-        self._recipe = b""
+        self._known: dict[int, str] = {}  # Digests of frozen weights on arrival. Unchanged ones are not sent back.
+        self._optimizer_spec = b""
 
-    def take(self, kind: str, items: dict[int, Any]) -> None:
+    def store(self, kind: str, items: dict[int, Any]) -> None:
         for number, item in items.items():
             if kind == "state":
                 self._state.pop(self.tensors[number], None)
@@ -38,31 +39,31 @@ class Shard:
             self.tensors[number].grad, self.tensors[number].data = None, values.to(self._device)
             self._known[number] = digest_of({0: self.tensors[number]}) if is_weight else ""
 
-    def give(self, kind: str, numbers: list[int]) -> dict[int, Any]:
+    def fetch(self, kind: str, numbers: list[int]) -> dict[int, Any]:
         if kind == "state":
             return {number: self._state.get(self.tensors[number]) for number in numbers}
         if kind == "gradients":
             return {number: self.tensors[number].grad for number in numbers}
-        return {number: self.tensors[number].detach() for number in numbers if not self._is_as_it_came(number)}
+        return {number: self.tensors[number].detach() for number in numbers if not self._is_unchanged(number)}
 
-    def _is_as_it_came(self, number: int) -> bool:
+    def _is_unchanged(self, number: int) -> bool:
         if self._known[number] and self._known[number] != digest_of({0: self.tensors[number]}):
             self._known[number] = ""
         return bool(self._known[number])
 
-    def keep(self, traits: dict[int, Traits], recipe: bytes) -> None:
-        """Only these tensors stay."""
-        self.traits = traits
-        for number in self.tensors.keys() - traits.keys():
+    def keep(self, infos: dict[int, TensorInfo], optimizer_spec: bytes) -> None:
+        """Drops every tensor that is not in `infos`, and builds the optimizer if its description has changed."""
+        self.infos = infos
+        for number in self.tensors.keys() - infos.keys():
             self._state.pop(self.tensors.pop(number), None)
-        for number, each in traits.items():
+        for number, each in infos.items():
             tensor = self.tensors[number].requires_grad_(each.requires_grad)
             self._known[number] *= not each.requires_grad
             vars(tensor).update(each.attributes)
             pickling.set_hooks(tensor, each.hooks, each.later_hooks)
-        if recipe != self._recipe:
-            kind, attributes, groups = pickling.unpack(recipe, self.tensors)
-            self.optimizer, self._recipe = object.__new__(kind), recipe
+        if optimizer_spec != self._optimizer_spec:
+            kind, attributes, groups = pickling.unpack(optimizer_spec, self.tensors)
+            self.optimizer, self._optimizer_spec = object.__new__(kind), optimizer_spec
             vars(self.optimizer).update(attributes, state=self._state, param_groups=[{"params": g} for g in groups])
             OPTIMIZER_HOOKS.install(self.optimizer)
 
@@ -77,17 +78,15 @@ class Shard:
         self.optimizer.step()
 
     def settings(self) -> list[dict[str, Any]]:
-        return [
-            {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
-        ]
+        return list(map(settings_of, self.optimizer.param_groups))
 
     def named(self, numbers: list[int]) -> dict[str, dict[str, Any]]:
-        """As a checkpoint has them."""
+        """These tensors and their optimizer state, under the keys that a checkpoint uses."""
         found: dict[str, dict[str, Any]] = {"model": {}, "loss": {}, "state": {}}
         for number in numbers:
-            tensor, traits = self.tensors[number], self.traits[number]
-            for part, key in traits.keys:
+            tensor, infos = self.tensors[number], self.infos[number]
+            for part, key in infos.keys:
                 found[part][key] = tensor.detach()
             if self._state.get(tensor):
-                found["state"][traits.name] = self._state[tensor]
+                found["state"][infos.name] = self._state[tensor]
         return found

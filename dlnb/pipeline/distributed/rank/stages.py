@@ -1,4 +1,4 @@
-"""One rank's stages, and their passes over a batch."""
+"""Runs one rank's stages: their forward and backward passes, the update and validation."""
 
 import dataclasses
 from collections import defaultdict
@@ -14,10 +14,10 @@ from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.devices import state_tensors
 from dlnb.pipeline.common.torch_internals import Term
 from dlnb.pipeline.distributed.protocol import pickling
-from dlnb.pipeline.distributed.protocol.messages import Order, Part, Report, Seating
-from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, together
+from dlnb.pipeline.distributed.protocol.messages import BatchRequest, RankCode, RankSetup, Report
+from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, collective
 from dlnb.pipeline.distributed.rank import all_reduce
-from dlnb.pipeline.distributed.rank.p2p import Habits, PeerFailed, Relay
+from dlnb.pipeline.distributed.rank.p2p import Exchange, PeerFailed, ShapeHistory
 from dlnb.pipeline.distributed.rank.shard import Shard
 from dlnb.pipeline.model import hooks
 from dlnb.pipeline.model.batchnorm import Seen, Statistics
@@ -34,116 +34,122 @@ from dlnb.pipeline.split.blocks import Values
 from dlnb.pipeline.split.export.traced_blocks import run_piece
 
 
-class Lane:
+class RankStages:
     def __init__(
         self,
         group: Group,
         shard: Shard,
-        seating: Seating,
-        part: Part,
+        setup: RankSetup,
+        part: RankCode,
         working: Callable[[], AbstractContextManager[None]],
         check: Callable[[], None],
     ) -> None:
-        self._group, self._shard, self._seating, self._part = group, shard, seating, part
-        self._plan, self._working = seating.plan, working
+        self._group, self._shard, self._setup, self._part = group, shard, setup, part
+        self._plan, self._working = setup.plan, working
         self._replica, lane = divmod(self._plan.seats.index(group.rank), self._plan.lanes)
         self._pipeline = self._plan.seats[self._replica * self._plan.lanes :][: self._plan.lanes]
-        self._twins = tuple(sorted(self._plan.seats[lane :: self._plan.lanes]))
-        self.owned = [number for number in shard.tensors if seating.holders[number][0] == group.rank]
+        self._peers = tuple(sorted(self._plan.seats[lane :: self._plan.lanes]))
+        self.owned = [number for number in shard.tensors if setup.holders[number][0] == group.rank]
         self._shared = defaultdict(list)
         for number, tensor in sorted(shard.tensors.items()):
-            if tensor.requires_grad and len(seating.holders[number]) > 1:
-                self._shared[seating.holders[number]].append(tensor)
+            if tensor.requires_grad and len(setup.holders[number]) > 1:
+                self._shared[setup.holders[number]].append(tensor)
         pieces = [piece for program in part.programs for piece in program.pieces if piece]
         roots: list[Any] = [block.module for blocks in part.stages.values() for block in blocks]
         roots += [*(norm for piece in pieces for norm in piece.norms), part.objective and part.objective.loss]
         layers = nn.ModuleList(root for root in roots if isinstance(root, nn.Module))
         self._buffers = [(layer, dict(layer._buffers)) for layer in layers.modules() if layer._buffers]
-        self._draws, self._links = ChunkRng(seating.seed, ()), DeviceCopier([group.device])
-        self._conditions = StageContext(self._draws, seating.precision, Statistics(layers), seating.writers, check)
+        self._draws, self._copier = ChunkRng(setup.seed, ()), DeviceCopier([group.device])
+        self._stage_context = StageContext(self._draws, setup.precision, Statistics(layers), setup.writers, check)
         self._undo: Buffers | None = None
-        self._habits: dict[schedule.Schedule, Habits] = {}
+        self._shape_history: dict[schedule.Schedule, ShapeHistory] = {}
         self.peaks: dict[int, int] = {}
 
     def rewind(self) -> None:
-        """Undoes the passes that no update has followed."""
+        """Restores the buffers if a batch has run and no update has followed it."""
         if self._undo:
             self._undo.restore()
         self._undo = None
 
-    def train(self, order: Order, weigh: bool) -> Report:
+    def train(self, request: BatchRequest, weigh: bool) -> Report:
         plan, group, everyone = self._plan, self._group, tuple(sorted(self._plan.seats))
-        tasks = schedule.build(plan.schedule, plan.stages, order.chunks, plan.lanes)
-        twice = order.whole and plan.schedule != "gpipe"
-        relay = self._relay(order, [schedule.forward_only(tasks)] * twice + [tasks])
+        tasks = schedule.build(plan.schedule, plan.stages, request.chunks, plan.lanes)
+        twice = request.whole and plan.schedule != "gpipe"
+        exchange = self._exchange(request, [schedule.forward_only(tasks)] * twice + [tasks])
         before, loss, terms = self._draws.fingerprint([group.device]), 0.0, list[list[Term]]()
-        if order.timed:
-            with together():
-                dist.barrier(group.words_among(everyone))  # So that the ranks' clocks start together.
-        timeline = Timeline([group.device] * plan.stages, order.timed)
-        with hooks.deferred(self._shard.tensors.values()), self._conditions.statistics.deferred(self._pool):
-            with self._unstranded(relay):
+        if request.timed:
+            with collective():
+                dist.barrier(group.control_group(everyone))  # So that the ranks' clocks start together.
+        timeline = Timeline([group.device] * plan.stages, request.timed)
+        with hooks.deferred(self._shard.tensors.values()), self._stage_context.statistics.deferred(self._pool):
+            with self._draining_on_error(exchange):
                 for tensor in self._shard.tensors.values():
                     tensor.grad = None
                 self._undo = Buffers(layer for layer, _ in self._buffers)
-                if order.chunks:
-                    loss, terms = self._passes(order, relay, timeline, weigh)
-            with together():
-                alone = all(len(ranks) == 1 for ranks in self._seating.holders.values()) and plan.replicas == 1
-                failed = bool(relay.failure) if alone else all_reduce.anyone(group, everyone, bool(relay.failure))
+                if request.chunks:
+                    loss, terms = self._passes(request, exchange, timeline, weigh)
+            with collective():
+                alone = all(len(ranks) == 1 for ranks in self._setup.holders.values()) and plan.replicas == 1
+                failed = (
+                    bool(exchange.failure) if alone else all_reduce.any_rank(group, everyone, bool(exchange.failure))
+                )
                 for ranks, weights in sorted(self._shared.items()) if not failed else ():
                     all_reduce.add_gradients(group, ranks, weights)
             if failed:
-                raise relay.failure or PeerFailed()
-        drew = self._draws.fingerprint([group.device]) != before
+                raise exchange.failure or PeerFailed()
+        used_global_rng = self._draws.fingerprint([group.device]) != before
         spans = tuple(span._replace(stage=span.stage + self._replica * plan.stages) for span in timeline.spans())
-        return Report(loss, terms, self._unscaled(order), spans, drew, self._draws.guards[-1])
+        return Report(loss, terms, self._unscaled(request), spans, used_global_rng, self._draws.guards[-1])
 
-    def _passes(self, order: Order, relay: Relay, timeline: Timeline, weigh: bool) -> tuple[float, list[list[Term]]]:
+    def _passes(
+        self, request: BatchRequest, exchange: Exchange, timeline: Timeline, weigh: bool
+    ) -> tuple[float, list[list[Term]]]:
         assert self._undo
-        route, objective = self._route(order, relay, timeline, weigh), self._part.objective
-        training = Training(route, self._inputs(order, relay), pickling.unpack(order.aim), order.scale)
-        loss: Any = objective and guarded_loss(objective, self._conditions, self._group.device, order.key, order.first)
+        context, objective = self._step_context(request, exchange, timeline, weigh), self._part.objective
+        training = Training(context, self._inputs(request, exchange), pickling.unpack(request.targets), request.scale)
+        loss: Any = objective and guarded_loss(
+            objective, self._stage_context, self._group.device, request.key, request.first
+        )
         value = training.run(loss, self._undo.restore)
         if weigh:
-            self.peaks = {index: route.stages[index].peak for index in self._part.stages}
+            self.peaks = {index: context.stages[index].peak for index in self._part.stages}
         return value, [[Term(kind, tuple(map(float, by))) for kind, by in found] for found in training.terms]
 
-    def _unscaled(self, order: Order) -> update.GradientNorm:
-        if order.stilled:
+    def _unscaled(self, request: BatchRequest) -> update.GradientNorm:
+        if request.stilled:
             return update.GradientNorm(0.0, None)
-        gradients, owned = self._gradients(), {self._shard.traits[number].name for number in self.owned}
-        update.multiply(gradients.values(), 1 / order.scale)
+        gradients, owned = self._gradients(), {self._shard.infos[number].name for number in self.owned}
+        update.multiply(gradients.values(), 1 / request.scale)
         return update.measure({name: gradient for name, gradient in gradients.items() if name in owned})
 
     def _gradients(self) -> dict[str, Tensor]:
-        names = {tensor: self._shard.traits[number].name for number, tensor in self._shard.tensors.items()}
+        names = {tensor: self._shard.infos[number].name for number, tensor in self._shard.tensors.items()}
         return update.gradients_of(self._shard.optimizer, names)
 
     def update(self, factor: float | None, settings: list[dict[str, Any]]) -> None:
-        """With no `factor`, the step changes only the buffers."""
+        """`factor` clips the gradients. If it is None, the step is skipped and only the buffers change."""
         self._undo = None
         self._keep_buffers()
         if factor is not None:
             update.multiply(self._gradients().values() if factor != 1 else (), factor)
             self._shard.step(settings)
 
-    def judge(self, order: Order, step: int, judge: Evaluator | None) -> Evaluator | None:
-        """With the last stage, adds the batch to `judge`, or to a new one."""
+    def evaluate(self, request: BatchRequest, step: int, judge: Evaluator | None) -> Evaluator | None:
+        """Runs a validation batch. The rank with the last stage adds it to `judge`, or to a new Evaluator."""
         plan, objective = self._plan, self._part.objective
-        tasks = schedule.build(plan.schedule, plan.stages, order.chunks, plan.lanes)
-        relay = self._relay(order, [schedule.forward_only(tasks)])
-        with self._unstranded(relay):
-            route = self._route(order, relay, Timeline([self._group.device] * plan.stages, False))
-            forward = Forward(route, self._inputs(order, relay))
+        tasks = schedule.build(plan.schedule, plan.stages, request.chunks, plan.lanes)
+        exchange = self._exchange(request, [schedule.forward_only(tasks)])
+        with self._draining_on_error(exchange):
+            context = self._step_context(request, exchange, Timeline([self._group.device] * plan.stages, False))
+            forward = Forward(context, self._inputs(request, exchange))
             if objective:
                 judge = judge or Evaluator(objective, self._part.metrics, self._group.device, step)
-                judge.add(forward, pickling.unpack(order.aim), self._conditions, order.key)
+                judge.add(forward, pickling.unpack(request.targets), self._stage_context, request.key)
             else:
                 forward.outputs(lambda _, output: output, grad=False)
         self._keep_buffers()
-        if relay.failure:
-            raise relay.failure
+        if exchange.failure:
+            raise exchange.failure
         return judge
 
     def memory(self, peaks: dict[int, int]) -> dict[int, int]:
@@ -151,53 +157,56 @@ class Lane:
         for index, blocks in self._part.stages.items():
             held = {t for block in blocks for t in (*block.module.parameters(), *block.module.buffers())} - earlier
             gradients = [tensor.grad for tensor in held if tensor.grad is not None]
-            found[index] = peaks[index] + autograd_graphs.size(
-                [*held, *gradients, *state_tensors(self._shard.optimizer, held)]
-            )
+            state = state_tensors(self._shard.optimizer, held)
+            found[index] = peaks[index] + autograd_graphs.size([*held, *gradients, *state])
             earlier |= held
         return found
 
-    def _relay(self, order: Order, passes: list[schedule.Schedule]) -> Relay:
-        self._draws.guards, self._draws.stilled = order.guards, order.stilled
-        return Relay(self._group, self._pipeline, passes if order.chunks else [], self._working, self._habits)
+    def _exchange(self, request: BatchRequest, passes: list[schedule.Schedule]) -> Exchange:
+        self._draws.guards, self._draws.stilled = request.guards, request.stilled
+        return Exchange(
+            self._group, self._pipeline, passes if request.chunks else [], self._working, self._shape_history
+        )
 
     @contextmanager
-    def _unstranded(self, relay: Relay) -> Iterator[None]:
+    def _draining_on_error(self, exchange: Exchange) -> Iterator[None]:
+        """After an error, goes through the rest of the schedule so that no other rank is left waiting."""
         try:
             yield
         except OutOfSync:
             raise
         except BaseException as error:
-            relay.give_up(error)
+            exchange.give_up(error)
 
-    def _route(self, order: Order, relay: Relay, timeline: Timeline, weigh: bool = False) -> StepContext:
+    def _step_context(
+        self, request: BatchRequest, exchange: Exchange, timeline: Timeline, weigh: bool = False
+    ) -> StepContext:
         device, stages = self._group.device, []
         for index, sizes in enumerate(self._plan.segments):
             blocks = self._part.stages.get(index, [])
-            stages.append(Stage(blocks, device, self._conditions, order.key, sizes, weigh, order.first))
-        return StepContext(
-            dataclasses.replace(self._plan, chunks=order.chunks), stages, relay, self._links, timeline, order.when
-        )
+            stages.append(Stage(blocks, device, self._stage_context, request.key, sizes, weigh, request.first))
+        plan = dataclasses.replace(self._plan, chunks=request.chunks)
+        return StepContext(plan, stages, exchange, self._copier, timeline, request.when)
 
-    def _inputs(self, order: Order, relay: Relay) -> list[Values]:
+    def _inputs(self, request: BatchRequest, exchange: Exchange) -> list[Values]:
         def carried(chunk: int, values: Values) -> Values:
-            if not order.programs:
+            if not request.programs:
                 return values
-            program = self._part.programs[order.programs[chunk]]
+            program = self._part.programs[request.programs[chunk]]
             return {"program": partial(run_piece, program, None), **values}
 
-        relay.carried = carried
-        if order.inputs is None:
-            return [{}] * order.chunks
-        return [carried(chunk, values) for chunk, values in enumerate(pickling.unpack(order.inputs))]
+        exchange.carried = carried
+        if request.inputs is None:
+            return [{}] * request.chunks
+        return [carried(chunk, values) for chunk, values in enumerate(pickling.unpack(request.inputs))]
 
     def _pool(self, seen: Seen) -> None:
-        if len(self._twins) > 1 and (norms := self._conditions.statistics.norms):
-            with together():
-                all_reduce.pool_moments(self._group, self._twins, norms, seen)
+        if len(self._peers) > 1 and (norms := self._stage_context.statistics.norms):
+            with collective():
+                all_reduce.pool_moments(self._group, self._peers, norms, seen)
 
     def _keep_buffers(self) -> None:
-        """A layer may have replaced one, and the engine knows it by its tensor."""
+        """If a layer has replaced a buffer, moves the new values into the old tensor, which has the number."""
         for layer, known in self._buffers:
             for name, tensor in known.items():
                 if tensor is not None and (new := layer._buffers[name]) is not None and new is not tensor:
