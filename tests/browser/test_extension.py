@@ -106,6 +106,8 @@ def test_the_side_panel_follows_a_busy_kernel_and_stops_its_background_run(open_
 def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
     endless = "def labels():\n    while True:\n        time.sleep(0.01)\n        yield data[0]\n%bincount labels()"
     busy = BUSY.replace("del held", 'del held\nwhile not os.path.exists("end"):\n    time.sleep(0.05)')
+    # Each torch call of the background run waits for one sum, so long sums would make its last step take minutes.
+    busy = busy.replace("3_000_000", "100_000")
     cells = [SETUP, TRAIN, endless, f"run = {TRAIN} --background", "%dperf", busy, SLOW_LOOP, "1 + 1"]
     notebook = open_notebook(*cells)
     notebook.page.set_viewport_size({"width": 1100, "height": 4000})
@@ -119,7 +121,7 @@ def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
 
     notebook.start(1)
     expect(notebook.cell(1).locator(".dlnb-chart").first).to_be_visible()
-    expect(notebook.cell(1).locator(".dlnb-hint")).to_be_hidden()
+    expect(notebook.cell(1).locator(".dlnb-live .dlnb-hint")).to_be_hidden()  # The static copy has a hint too.
     stop(1).click()
     expect(status(1)).to_have_text("interrupted")
     notebook.wait_until_idle()
