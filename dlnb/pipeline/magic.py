@@ -27,6 +27,7 @@ returns it. From plain Python, call dlnb.fit.
 """
 _AUTO = ("auto",)
 _ENGINES = ("threads", "distributed")
+_RECOMPUTE = (*_AUTO, *plan.RECOMPUTE)
 _LOSSES = ("cross_entropy", "nll", "mse", "l1", "smooth_l1", "huber", "bce", "bce_with_logits", "kl_div")
 _FLAGS = (
     Flag("loss", "named", "LOSS", "cross_entropy, mse, bce_with_logits, ..., or a function(output, target).", _LOSSES),
@@ -35,11 +36,7 @@ _FLAGS = (
     Flag("lr", "value", "RATE", "The learning rate for an optimizer given by name."),
     Flag("lr_scheduler", "value", "SCHEDULER", "A scheduler, or a function(optimizer) that makes one."),
     Flag(
-        "lr_every",
-        "literal",
-        "WHEN",
-        "When the scheduler steps: step (default), epoch or val.",
-        ("step", "epoch", "val"),
+        "lr_every", "literal", "WHEN", "Step the scheduler each step (default), epoch or val.", ("step", "epoch", "val")
     ),
     Flag("clip", "value", "NORM", "The largest global gradient norm."),
     Flag("precision", "literal", "TYPE", "bf16 or fp16, for autocast.", ("bf16", "fp16", "fp32")),
@@ -58,13 +55,7 @@ _FLAGS = (
     Flag("balance", "names", "N,N,...", "Layers in each stage, or the modules that begin stages.", _AUTO),
     Flag("chunks", "value", "N", "How many micro-batches to split each batch into.", _AUTO),
     Flag("schedule", "literal", "NAME", "gpipe, 1f1b, interleaved or zero-bubble.", (*_AUTO, *schedule.NAMES)),
-    Flag(
-        "recompute",
-        "literal",
-        "WHEN",
-        "always, except_last or never. Trades time for memory.",
-        (*_AUTO, *plan.RECOMPUTE),
-    ),
+    Flag("recompute", "literal", "WHEN", "always, except_last or never. Trades time for memory.", _RECOMPUTE),
     Flag("devices", "devices", "DEVICES", "Such as cuda:0,cuda:1. Default: every GPU, or else the CPU."),
     Flag("memory", "literal", "SIZE", "The budget for each device, such as 8GB. Default: what is free."),
     Flag("engine", "literal", "NAME", "threads, in this kernel, or distributed, in processes.", (*_AUTO, *_ENGINES)),

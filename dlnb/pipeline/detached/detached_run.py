@@ -188,10 +188,9 @@ class DetachedRun(Run):
             if not (over or isinstance(error, Lost)):
                 raise
             if not (over or self._unreachable):
-                goes_on = (
-                    "So does run.wait()" if worker0.stopped else "The run may well go on. This kernel keeps trying"
-                )
-                self._replay.unshown.append(Noted(f"{error} {goes_on}.", warning=True))
+                trying = "The run may well go on. This kernel keeps trying."
+                advice = "run.wait() also starts the worker again." if worker0.stopped else trying
+                self._replay.unshown.append(Noted(f"{error} {advice}", warning=True))
             self._unreachable = self._unreachable[0] if self._unreachable else time.monotonic(), error
         if self._downloader and not (over or self._unreachable):
             self._replay.unshown += self._downloader.poll(self._replay.saves, self._replay.saved_step)
@@ -256,10 +255,10 @@ class DetachedRun(Run):
             with workers_view.showing() as emit:
                 self._job._wake(emit)
             self._restarted_at = self._restarted_at if self._job._workers[0].stopped else time.monotonic()
-        if (unreachable := self._unreachable) and time.monotonic() - max(
-            unreachable[0], self._restarted_at
-        ) > RECONNECTING:
-            raise Lost(f"{unreachable[1]} The run may well go on. run.wait() tries again.")
+        if unreachable := self._unreachable:
+            since, error = unreachable
+            if time.monotonic() - max(since, self._restarted_at) > RECONNECTING:
+                raise Lost(f"{error} The run may well go on. run.wait() tries again.")
 
 
 def _how_to_get_unsent(job: Job) -> str:

@@ -97,10 +97,8 @@ def _resized(parts: Sequence[Part], choose: Any) -> list[Part]:
         sizes.append([None if axis == _axis_of_rows(column, parts) else size for axis, size in enumerate(own)])
 
     def resize(part: Part) -> Part:
-        wanted = iter(sizes)
-        return part.with_pair(
-            map_tensors(lambda tensor: _pad_or_crop(tensor, next(wanted), parts[-1].padding), part.pair)
-        )
+        wanted, padding = iter(sizes), parts[-1].padding
+        return part.with_pair(map_tensors(lambda tensor: _pad_or_crop(tensor, next(wanted), padding), part.pair))
 
     return list(map(resize, parts))
 

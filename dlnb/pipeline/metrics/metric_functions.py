@@ -44,9 +44,7 @@ class FunctionMetrics:
             if not self._means:
                 why = f"they take more than the {format_size(self._memory_limit)} that can be kept"
                 self._means = {name: _Mean(name, metric, why) for name, metric in self._metrics.items()}
-                self._memory_limit //= (
-                    8  # Later groups of batches can be smaller: they only confirm the first group's result.
-                )
+                self._memory_limit //= 8  # Later groups of batches only confirm the first group's result.
             self._average()
         # A copy, since a loader may fill the same tensors again.
         self._kept.append(part.with_pair(map_tensors(lambda tensor: tensor.to(CPU, copy=True), part.pair)))
@@ -118,9 +116,7 @@ class _Mean:
         floats = [tensor.dtype for tensor in tensors(whole.pair) if tensor.is_floating_point()]
         tolerance = max([1e-5, *(2 * torch.finfo(dtype).eps for dtype in floats)])
         averages = {weighting: _average(values, list(map(_COUNTS[weighting], parts))) for weighting in self._weightings}
-        self._weightings = [
-            weighting for weighting, average in averages.items() if _close(average, expected, tolerance)
-        ]
+        self._weightings = [name for name, average in averages.items() if _close(average, expected, tolerance)]
         if not self._weightings:
             average = next(iter(averages.values()))
             raise self._refusal(

@@ -45,9 +45,8 @@ class Callbacks:
 
     def unsaved(self, scheduler: Any, data: Any) -> list[str]:
         """Warns of each object with a state, such as an EMA, that a plain function uses and no checkpoint holds."""
-        saved = self._saved_elsewhere | set(
-            map(id, [scheduler, *sources.parts(data).values(), *self._stateful.values()])
-        )
+        others = [scheduler, *sources.parts(data).values(), *self._stateful.values()]
+        saved = self._saved_elsewhere | set(map(id, others))
         weights = set(self._train_state.weights.values())
         return [
             f"A callback uses {name}, whose state is not in the checkpoint. If the callback changes it, make the "

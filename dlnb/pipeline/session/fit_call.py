@@ -74,8 +74,9 @@ class FitCall:
         """Every check that needs no batch comes before the first batch is read."""
         request, train_state, cleanup = self._request, self._train_state, self._cleanup
         folder, intervals, val_options = request.folder, request.intervals, request.val_options
+        optimizer, goal = train_state.optimizer, val_options.goal
         lock = lock_model(train_state, cleanup)
-        on_refusal.callback(_groups_restorer(train_state.optimizer))
+        on_refusal.callback(_groups_restorer(optimizer))
 
         # Read the checkpoint, and start the processes if there are any.
         if folder:
@@ -86,9 +87,7 @@ class FitCall:
         backend = request.backend_options.open(request.plan_options, val_options.metrics, self._view.emit, cleanup)
         notes = rescue_files.catch_up(request.backend_options.cluster, folder, saved) if folder and saved else []
         self._backend = backend
-        carried = self._carried = (
-            carry_over.resumed(saved) if saved else carry_over.inherit(train_state.optimizer, request.seed)
-        )
+        carried = self._carried = carry_over.resumed(saved) if saved else carry_over.inherit(optimizer, request.seed)
         chunks = request.plan_options.chunks or (saved["chunks"] if saved else None)
         plan_options = dataclasses.replace(request.plan_options, chunks=chunks, earlier_chunks=carried.chunks)
 
@@ -96,7 +95,6 @@ class FitCall:
         feed, val = self._feed(), prepare.validation_feeds(request, carried.seed)
         callbacks = Callbacks(request.callbacks, carried.seed, train_state)
         validates = bool(val or val_options.function)
-        goal, optimizer = val_options.goal, train_state.optimizer
         scheduling = LrScheduling(request.lr_scheduler, optimizer, intervals.lr_every, goal, validates)
         scheduler = scheduling.scheduler
         if folder:

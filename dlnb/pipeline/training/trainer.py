@@ -152,9 +152,8 @@ class Trainer:
         if self.config.val and (best := self.earlier_best()):
             self._engine.put_back(best.weights)
             self.best_restored = Validated(best.step, self.history.metrics_at(best.step), best.confusion)
-            self._emit(
-                Noted(f"The model has the weights of step {best.step:,}, where {best.goal.name} was {best.value:.4g}.")
-            )
+            value = f"{best.goal.name} was {best.value:.4g}"
+            self._emit(Noted(f"The model has the weights of step {best.step:,}, where {value}."))
             if late := [name for name in self.config.val.changed_while_frozen() if name not in best.weights]:
                 why = "it is frozen, and began to change only after that step"
                 self._emit(Noted(f"{late[0]} does not have its value of step {best.step:,}: {why}.", warning=True))

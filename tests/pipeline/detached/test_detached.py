@@ -191,9 +191,8 @@ def test_the_files_of_version_1_are_read(cloud, tmp_path):
     saved = folder.read()
     assert rescue_files.load_later_step(workers, folder.path, saved) and saved["step"] == 6
     folder.write(saved)
-    assert not rescue_files.load_later_step(workers, folder.path, folder.read() | {"step": 1}), (
-        "They follow another save."
-    )
+    another_save = folder.read() | {"step": 1}
+    assert not rescue_files.load_later_step(workers, folder.path, another_save), "They follow another save."
     assert_unbroken(
         dlnb.fit(model, iter(DATA * 3), optimizer=sgd(model), save=folder.path, resume=True, **LINE), model, 9
     )

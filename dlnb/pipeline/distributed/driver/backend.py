@@ -34,7 +34,7 @@ class ProcessBackend:
     def __init__(
         self, client: RankClient, cluster: Cluster | None, metrics: dict[str, Any], offload_folder: Path | None
     ) -> None:
-        self._client, self._cluster, self._metrics, self._offload_folder = client, cluster, metrics, offload_folder
+        self._client, self._cluster, self._metrics, self._offload = client, cluster, metrics, offload_folder
 
     def measured(self, plan_options: PlanOptions) -> PlanOptions:
         self._plan_options = replace(plan_options, topology=self._client.topology(plan_options.precision))
@@ -43,9 +43,7 @@ class ProcessBackend:
     def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> Engine:
         self._train_state, self._choice, self._plan = train_state, choice, choice.plan
         self._free_gpus()
-        self._engine = DistributedEngine(
-            train_state, choice, numerics, self._client, self._metrics, self._offload_folder
-        )
+        self._engine = DistributedEngine(train_state, choice, numerics, self._client, self._metrics, self._offload)
         return self._engine
 
     def _free_gpus(self) -> None:

@@ -84,7 +84,7 @@ class DistributedEngine(Engine):
 
     def outcome(self, step: int) -> str:
         if "values" in self._sync.half_fetched:
-            return "The model's weights are a mixture of two steps, since fetching them broke off."
+            return "The model's weights are a mixture of two steps, since fetching them was cut short."
         if self.synced_step == step and not self.is_synced:
             return f"The model has the weights of step {step:,}, but the optimizer's state could not be fetched."
         if self.synced_step == step:
@@ -106,12 +106,11 @@ class DistributedEngine(Engine):
             raise NotFinite(f"The loss is {loss} at step {step}.")
         norm = math.hypot(*(report.size.norm for report in reports))
         size = GradientNorm(norm, next(filter(None, (report.size.not_finite_in for report in reports)), None))
-        self._next_update = self._updater.clip_factor(size, step), step
-        if self._next_update[0] is None:
+        factor = self._updater.clip_factor(size, step)
+        self._next_update = factor, step
+        if factor is None:
             self._commit()
-        return StepResult(
-            loss, self._next_update[0] is not None, tuple(span for each in reports for span in each.spans)
-        )
+        return StepResult(loss, factor is not None, tuple(span for report in reports for span in report.spans))
 
     def update(self) -> None:
         mark_stepped(self._train_state.optimizer)
@@ -120,7 +119,7 @@ class DistributedEngine(Engine):
         self._commit()
 
     def _commit(self) -> None:
-        """With rescue files, the update is sent with the next request: it must carry the trainer's state after it."""
+        """With rescue files, the update waits for the next request, so that it can carry the trainer's new state."""
         self._unsent_update, self.step = self._next_update, self._next_update[1]
         self._settings = self._sync.changed_settings() if self._next_update[0] is not None else []
         self._sync.stale |= {*WEIGHTS_AND_STATE, "gradients"}
@@ -130,12 +129,9 @@ class DistributedEngine(Engine):
     def _send_update(self) -> None:
         if self._unsent_update:
             (factor, step), self._unsent_update = self._unsent_update, None
-            groups = list(map(settings_of, self._train_state.optimizer.param_groups))
-            point = (
-                self.rescue_points(self._scale_state() | {"groups": groups})
-                if self.rescue_points and self._updated
-                else None
-            )
+            groups, point = list(map(settings_of, self._train_state.optimizer.param_groups)), None
+            if self.rescue_points and self._updated:
+                point = self.rescue_points(self._scale_state() | {"groups": groups})
             without_state = point and point._replace(state=None, steps=[])
             calls = dict.fromkeys(self._plan.seats, (factor, self._settings, step, without_state))
             calls[self._plan.seats[0]] = factor, self._settings, step, point
@@ -175,10 +171,10 @@ class DistributedEngine(Engine):
                 for number, batch in enumerate(batches):
                     chunks = self._chunks_to_judge(batch)
                     inputs, programs = self._prepare_inputs(chunks, anew=not number)
-                    marked = self._client.pack(marks(self._objective, batch, chunks, bool(metrics)))
+                    targets = self._client.pack(marks(self._objective, batch, chunks, bool(metrics)))
                     key, when = ("val", number), validating(step)
-                    request = BatchRequest(key, when, len(chunks), 0, self._draws.guards, programs, None, b"")
-                    calls = dict.fromkeys(ranks, request) | {last: request._replace(targets=marked)}
+                    request = BatchRequest(key, when, self._draws.guards, programs, len(chunks))
+                    calls = dict.fromkeys(ranks, request) | {last: request._replace(targets=targets)}
                     calls[ranks[0]] = calls[ranks[0]]._replace(inputs=self._client.pack(inputs))
                     self._client.ask("evaluate", {rank: (each, step, not number) for rank, each in calls.items()}, True)
         finally:
@@ -278,9 +274,8 @@ class DistributedEngine(Engine):
                 for number in all_packed[position % plan.lanes].numbers:
                     holders[number] = (*holders.get(number, ()), rank)
             moved = [number for number, ranks in sorted(holders.items()) if ranks != sync.holders.get(number)]
-            if holders != sync.holders or [packed.optimizer_spec for packed in all_packed] != [
-                packed.optimizer_spec for packed in self._packed
-            ]:
+            specs = [packed.optimizer_spec for packed in all_packed]
+            if holders != sync.holders or specs != [packed.optimizer_spec for packed in self._packed]:
                 self._pull()
                 sync.holders, sync.sent = holders, []
                 for kind in WEIGHTS_AND_STATE:
@@ -295,7 +290,7 @@ class DistributedEngine(Engine):
         self._packed, self._programs, self._may_have_changed = all_packed, programs, False
         self._layer_settings = LayerSettings(self._train_state)
 
-    def _backpropagate(self, batch: Batch, step: int, scale: float, **how: bool) -> tuple[float, list[Report]]:
+    def _backpropagate(self, batch: Batch, step: int, scale: float, **how: Any) -> tuple[float, list[Report]]:
         reports: list[Report] = []
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
@@ -305,17 +300,13 @@ class DistributedEngine(Engine):
         return self._audited(batch, attempt, lambda: None), reports
 
     def _attempt(
-        self, batch: Batch, chunks: list[Batch], weights: list[float] | None, step: int, scale: float, **how: bool
+        self, batch: Batch, chunks: list[Batch], weights: list[float] | None, step: int, scale: float, **how: Any
     ) -> tuple[float, LossTargets, list[Report]]:
         key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in a trial before step 1"
-        targets, (inputs, programs) = (
-            LossTargets.of(self._objective, batch, chunks, weights),
-            self._prepare_inputs(chunks),
-        )
+        targets = LossTargets.of(self._objective, batch, chunks, weights)
+        inputs, programs = self._prepare_inputs(chunks)
         while True:
-            request = BatchRequest(
-                key, when, 0, 0, self._draws.guards, programs, None, b"", targets.whole, scale, **how
-            )
+            request = BatchRequest(key, when, self._draws.guards, programs, whole=targets.whole, scale=scale, **how)
             calls = messages.split_among_ranks(request, inputs, targets, self._plan, self._client.pack)
             answers = self._client.ask("train", calls, abandonable=True)
             reports = [answers[rank] for rank in self._plan.seats]

@@ -30,8 +30,8 @@ _INSTEAD = 'Use `engine="threads"`.'
 class PackedStages(NamedTuple):
     """What one rank of each replica is sent."""
 
-    part: bytes
-    infos: bytes
+    code: bytes  # A RankCode.
+    infos: bytes  # A TensorInfo for each of `numbers`.
     optimizer_spec: bytes  # The optimizer's class, attributes and parameter groups.
     numbers: frozenset[int]  # The tensors that these stages need.
     settings: dict[str, Any]  # torch's global settings. They are here so that a change causes another send.
@@ -51,23 +51,22 @@ class StagePacker:
         self._refuse_model()
         optimizer = train_state.optimizer
         refuse_step_hooks(optimizer)
-        if not optimizer_cost.is_builtin(optimizer) and (
-            reason := _why_not_splittable(train_state, choice.plan.lanes > 1)
-        ):
+        reason = "" if optimizer_cost.is_builtin(optimizer) else _why_not_splittable(train_state, choice.plan.lanes > 1)
+        if reason:
             raise BadValue(f"{type(optimizer).__name__} can't run in processes: {reason}. {_INSTEAD}")
 
     def pack_all(self, needed: list[Program]) -> list[PackedStages]:
         self._sync.add_new_tensors()
         self._settings, infos = torch_settings.read(), self._sync.infos()
-        parts = [self._part(position, needed) for position in range(self._choice.plan.lanes)]
-        found, known = [self._pack_stages(part, infos) for part in parts], self._sync.numbers
+        codes = [self._code(position, needed) for position in range(self._choice.plan.lanes)]
+        found, known = [self._pack_stages(code, infos) for code in codes], self._sync.numbers
         if found != self._sent:
             self._packer = pickling.Packer(known.get)
-            self._packer.pack((parts, infos, type(self._train_state.optimizer), self._optimizer_attributes()))
+            self._packer.pack((codes, infos, type(self._train_state.optimizer), self._optimizer_attributes()))
         before = [change[:3] for change in self._changes]
         self._changes = self._modules.changes(self._packer, lambda value: pickling.Packer(known.get).pack(value))
         if [change[:3] for change in self._changes] != before:
-            found = [self._pack_stages(part, infos) for part in parts]
+            found = [self._pack_stages(code, infos) for code in codes]
         self._sent = found
         self._refuse_shared_buffers(found, {number: each.name for number, each in infos.items()})
         return found
@@ -76,13 +75,13 @@ class StagePacker:
         """Whether a global that the ranks read, or a setting of torch, has changed since the last send."""
         return self._modules.is_outdated() or torch_settings.read() != self._settings
 
-    def _pack_stages(self, part: RankCode, infos: dict[int, TensorInfo]) -> PackedStages:
+    def _pack_stages(self, code: RankCode, infos: dict[int, TensorInfo]) -> PackedStages:
         numbers = set[int]()
-        body = self._pack(WithModuleChanges(part, self._changes), numbers)
+        body = self._pack(WithModuleChanges(code, self._changes), numbers)
         own = self._pack({number: infos[number] for number in sorted(numbers)}, set(numbers), closed=True)
         return PackedStages(body, own, self._optimizer_spec(numbers), frozenset(numbers), self._settings)
 
-    def _part(self, position: int, needed: list[Program]) -> RankCode:
+    def _code(self, position: int, needed: list[Program]) -> RankCode:
         choice, plan = self._choice, self._choice.plan
         parts = list(enumerate(ranges(plan.balance)))[position :: plan.lanes]
         stages = {stage: list(choice.blocks.items[part]) for stage, part in parts}
@@ -110,9 +109,7 @@ class StagePacker:
             if tensor in known:
                 numbers.add(known[tensor])
             elif pickling.is_plain(tensor) and tensor.untyped_storage().data_ptr() in trained:
-                raise BadValue(
-                    f"A layer or the loss keeps a view of a weight, which a process can't follow. {_INSTEAD}"
-                )
+                raise BadValue(f"A layer or the loss keeps a view of a weight, which can't be sent. {_INSTEAD}")
             return known.get(tensor)
 
         try:

@@ -41,7 +41,7 @@ class RankClient:
         rank_processes.on_beat = self._report_use
 
     def _start(self, hosts: list[tuple[RankConnection, str]]) -> None:
-        self._hosts = hosts
+        self._hosts = hosts  # For each rank, the connection to its worker and its device.
         self.broken = False  # The ranks can no longer be asked.
         self.update_failed = False  # A request that was not waited for has failed.
         self._awaited: set[tuple[int, int]] = set()  # The rank and the ticket of each missing answer.
@@ -79,15 +79,12 @@ class RankClient:
         here = all(joined[rank][0] == process_group.machine() and self._hosts[rank][1] == "cpu" for rank in ranks)
         local = self.is_local or here
         measured = self.ask("measure", dict.fromkeys(ranks, (precision, not local)))
-        own = 0 if local else process_group.time_matmul(CPU, precision)
-        hosts = tuple(
-            RankInfo(
-                self._name(rank), device, f"{machine}/{connection.title * (device != 'cpu')}/{device}", free, slowness
-            )
-            for rank, (connection, device) in enumerate(self._hosts)
-            for (machine, free), slowness in [(joined[rank], measured[rank][1] / own if own else 1.0)]
-        )
-        return Topology(hosts, tuple(measured[rank][0] for rank in ranks[:-1]), local)
+        own, infos = 0 if local else process_group.time_matmul(CPU, precision), []
+        for rank, (connection, device) in enumerate(self._hosts):
+            machine, free = joined[rank]
+            device_id = f"{machine}/{'' if device == 'cpu' else connection.title}/{device}"
+            infos.append(RankInfo(self._name(rank), device, device_id, free, measured[rank][1] / own if own else 1.0))
+        return Topology(tuple(infos), tuple(measured[rank][0] for rank in ranks[:-1]), local)
 
     def _name(self, rank: int) -> str:
         connection, device = self._hosts[rank]

@@ -17,7 +17,7 @@ from dlnb.pipeline.distributed.protocol.messages import TensorInfo, in_buckets
 from dlnb.pipeline.optim.train_state import TrainState, settings_of
 
 WEIGHTS_AND_STATE = ("values", "state")
-_MESSAGE_BYTES = 1 << 23  # Bytes of weights in one message, unless a single tensor has more.
+_MESSAGE_BYTES = 1 << 23  # A single tensor may exceed this.
 
 
 class WeightSync:
@@ -77,9 +77,8 @@ class WeightSync:
         for kind in [kind for kind in (*WEIGHTS_AND_STATE, "gradients") if kind in kinds and kind in self.stale]:
             for each_round in self._rounds(self.holders, lambda number: self.holders[number][:1]):
                 asked = {rank: (kind, some) for rank, some in each_round.items()}
-                answers = self._client.ask(
-                    "fetch", asked, patient=bool(self.half_fetched) or "values" not in self.stale
-                )
+                patient = bool(self.half_fetched) or "values" not in self.stale  # Stopping now would mix two steps.
+                answers = self._client.ask("fetch", asked, patient=patient)
                 self.half_fetched |= {kind} - {"gradients"}
                 for number, item in (pair for items in answers.values() for pair in items.items()):
                     self._load(kind, self.tensors[number], item)
@@ -94,16 +93,14 @@ class WeightSync:
             tensor.grad = item
         elif kind == "state":
             if item:
-                self._train_state.optimizer.state[tensor] = (
-                    map_tensors(self._offloaded, item) if self._offload_folder else item
-                )
+                self._train_state.optimizer.state[tensor] = map_tensors(self._offloaded, item)
         elif (tensor.shape, tensor.dtype) == (item.shape, item.dtype) and 0 not in tensor.stride():
             tensor.data.copy_(item)
         else:
             tensor.data = item
 
     def _offloaded(self, tensor: Tensor) -> Tensor:
-        if tensor.nbytes < 1 << 20 or not tensor.is_contiguous():
+        if not self._offload_folder or tensor.nbytes < 1 << 20 or not tensor.is_contiguous():
             return tensor
         with tempfile.NamedTemporaryFile(dir=self._offload_folder) as file:
             return torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype).view_as(tensor).copy_(tensor)
@@ -123,9 +120,7 @@ class WeightSync:
         for number in numbers:
             for rank in ranks(number):
                 by_rank[rank].append(number)
-        buckets = [
-            in_buckets(own, lambda number: self.tensors[number].nbytes, _MESSAGE_BYTES) for own in by_rank.values()
-        ]
+        buckets = [in_buckets(own, lambda n: self.tensors[n].nbytes, _MESSAGE_BYTES) for own in by_rank.values()]
         for each_round in zip_longest(*buckets):
             yield {rank: bucket for rank, bucket in zip(by_rank, each_round, strict=True) if bucket}
 

@@ -27,7 +27,7 @@ class RankCode:
 
     stages: dict[int, list[Block]]
     programs: list[Program]
-    objective: Objective | None  # None  # | Only the rank with the last stage has it.
+    objective: Objective | None  # Only the rank with the last stage has it.
     metrics: dict[str, Any]
 
 
@@ -51,7 +51,7 @@ class RankSetup:
     holders: dict[int, tuple[int, ...]]  # By tensor number, the ranks that have the tensor. The first one owns it.
     seed: int
     precision: torch.dtype | None
-    writers: frozenset[int]
+    writers: frozenset[int]  # The blocks that change their own buffers.
     threads: int | None
     settings: dict[str, Any]  # torch's global settings.
 
@@ -59,15 +59,15 @@ class RankSetup:
 class BatchRequest(NamedTuple):
     """Asks one rank to train on one batch, or to validate it."""
 
-    key: object
-    when: str
-    chunks: int  # How many chunks this replica has.
-    first: int  # The index of this replica's first chunk in the batch.
+    key: object  # Seeds this batch's random numbers.
+    when: str  # For error notes, such as "at step 3".
     guards: list[RngMode]
-    programs: list[int]
+    programs: list[int]  # For each chunk of a traced model, the index of its program.
+    chunks: int = 0  # How many chunks this replica has.
+    first: int = 0  # The index of this replica's first chunk in the batch.
     # These two hold the user's objects. A rank unpacks them only once a failure can't leave other ranks waiting.
-    inputs: bytes | None
-    targets: bytes
+    inputs: bytes | None = None
+    targets: bytes = b""
     whole: bool = False
     scale: float = 1.0
     timed: bool = False
@@ -79,7 +79,7 @@ class Report(NamedTuple):
     terms: list[list[Term]]
     size: GradientNorm  # The norm of the gradients that this rank owns.
     spans: tuple[Span, ...]
-    used_global_rng: bool  # Something used the global RNG unexpectedly, so the step must run again with more care.
+    used_global_rng: bool  # If so, the step runs again, with that RNG seeded for each chunk.
     loss_guard: RngMode
 
 
@@ -107,16 +107,13 @@ def split_among_ranks(
     found, edges = {}, [-(-len(inputs) * replica // plan.replicas) for replica in range(plan.replicas + 1)]
     for replica, (start, stop) in enumerate(pairwise(edges)):
         own = request._replace(chunks=stop - start, first=start, programs=request.programs[start:stop])
-        share = (
-            targets
-            if targets.whole
-            else replace(targets, targets=targets.targets[start:stop], weights=targets.weights[start:stop])
-        )
+        share = targets
+        if not targets.whole:
+            share = replace(targets, targets=targets.targets[start:stop], weights=targets.weights[start:stop])
         for position, rank in enumerate(plan.seats[replica * plan.lanes :][: plan.lanes]):
+            own_inputs = None if position else pack(inputs[start:stop])
             own_targets = share if position == (plan.stages - 1) % plan.lanes else replace(share, targets=[])
-            found[rank] = (
-                own._replace(inputs=None if position else pack(inputs[start:stop]), targets=pack(own_targets)),
-            )
+            found[rank] = (own._replace(inputs=own_inputs, targets=pack(own_targets)),)
     return found
 
 

@@ -35,7 +35,7 @@ from dlnb.workers.agent.member import RankChannel
 def serve(member: RankChannel) -> None:
     # The user's code must run as in the notebook. Seeing a group, torchmetrics would wait for ranks that never come.
     dist.is_initialized = lambda: False
-    logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # Or every rank logs another's error.
+    logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # One failure would fill every log.
     rank = Rank()
     member.on_abandon = rank.abandon
     with rank.interrupts.caught():
@@ -130,19 +130,19 @@ class Rank:
     def settings(self) -> list[dict[str, Any]]:
         return self._shard.settings()
 
-    def set_up(self, setup: RankSetup, part: bytes, infos: bytes, optimizer_spec: bytes) -> None:
+    def set_up(self, setup: RankSetup, code: bytes, infos: bytes, optimizer_spec: bytes) -> None:
         plan, self._seed = setup.plan, setup.seed
-        peers = [plan.seats[lane :: plan.lanes] for lane in range(plan.lanes)]
+        peers = [plan.seats[position :: plan.lanes] for position in range(plan.lanes)]
         sets = {tuple(sorted(ranks)) for ranks in (*setup.holders.values(), *peers) if len(ranks) > 1}
         pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
-        pairs = [(line[n % len(line)], line[(n + 1) % len(line)]) for line in pipelines for n in range(plan.stages - 1)]
+        pairs = [(each[n % len(each)], each[(n + 1) % len(each)]) for each in pipelines for n in range(plan.stages - 1)]
         with collective():
             self._group.make_subgroups(sorted({*sets, tuple(sorted(plan.seats))}), pairs)
         if self._number in plan.seats:
             torch_settings.adopt(setup.settings)
             torch.set_num_threads(setup.threads or torch.get_num_threads())
             self._shard.keep(pickling.unpack(infos, self._shard.tensors), optimizer_spec)
-            own = pickling.unpack(part, self._shard.tensors)
+            own = pickling.unpack(code, self._shard.tensors)
             self._stages = RankStages(self._group, self._shard, setup, own, self._working, self._check)
 
     def train(self, request: BatchRequest) -> Report:

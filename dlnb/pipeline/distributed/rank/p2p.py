@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.common.torch_internals import PIPELINING
 from dlnb.pipeline.distributed.protocol import pickling
+from dlnb.pipeline.distributed.protocol.pickling import TensorMeta
 from dlnb.pipeline.distributed.protocol.process_group import Group, collective
 from dlnb.pipeline.distributed.rank.p2p_order import RECEIVES, Kind, lowered
 from dlnb.pipeline.plans.schedule import Schedule, Task
@@ -30,9 +31,7 @@ _HEADER = 1024  # The rest of a longer header follows in a second message.
 _NO_LAYERS = nn.Identity()
 _START, _REST, _PREFETCH = range(3)  # The tags of a header, of the rest of a long header, and of prefetched tensors.
 
-ShapeHistory = dict[
-    Task, tuple[list[pickling.TensorMeta], bool]
-]  # Each message's last shapes, and whether they repeated.
+ShapeHistory = dict[Task, tuple[list[TensorMeta], bool]]  # Each message's last shapes, and whether they repeated.
 
 
 class PeerFailed(Exception):
@@ -74,14 +73,14 @@ class Exchange:
         while self._passes:
             self._run(self._passes.pop(0))
 
-    def send(self, lane: int, key: Task, item: PendingCopy) -> None:
+    def send(self, position: int, key: Task, item: PendingCopy) -> None:
         self._mailbox[key] = item.open()
 
-    def receive(self, lane: int, key: Task) -> PendingCopy:
-        shapes, buffers, header = self._mailbox.pop(key)
+    def receive(self, position: int, key: Task) -> PendingCopy:
+        shapes, buffers, content = self._mailbox.pop(key)
         pairs = zip(shapes, buffers, strict=True)
         arrived = (buffer.to(self.group.device).requires_grad_(shape.requires_grad) for shape, buffer in pairs)
-        value = pickling.unpack(header, dict(enumerate(arrived)))
+        value = pickling.unpack(content, dict(enumerate(arrived)))
         return PendingCopy(self.carried(key.chunk, value) if key.action == "forward" else value, self.group.device)
 
     def perform(self, task: Task) -> None:
@@ -93,10 +92,8 @@ class Exchange:
                 self.failure = error
 
     def _run(self, tasks: Schedule) -> None:
-        actions, own = (
-            lowered(tasks, self.group.comm_device != CPU),
-            sorted({task.stage for task in tasks[self.position]}),
-        )
+        actions = lowered(tasks, self.group.comm_device != CPU)
+        own = sorted({task.stage for task in tasks[self.position]})
         stages = 1 + max(task.stage for per_rank in tasks for task in per_rank)
         self._headers: dict[Task, tuple[Tensor, Any]] = {}
         self._prefetched: dict[Task, tuple[list[Tensor], list[Any]]] = {}
@@ -120,12 +117,12 @@ class Exchange:
     def _source(self, task: Task) -> int:
         return self.ranks[(task.stage + (-1 if task.action == "forward" else 1)) % len(self.ranks)]
 
-    def _expected(self, task: Task) -> list[pickling.TensorMeta] | None:
+    def _expected(self, task: Task) -> list[TensorMeta] | None:
         """The shapes to prefetch, on which sender and receiver agree. None under NCCL, which has no message tags."""
         shapes, steady = self._shape_history.get(task, ([], False))
         return shapes if steady and self.group.comm_device == CPU else None
 
-    def _record_shapes(self, task: Task, shapes: list[pickling.TensorMeta]) -> None:
+    def _record_shapes(self, task: Task, shapes: list[TensorMeta]) -> None:
         self._shape_history[task] = shapes, task in self._shape_history and self._shape_history[task][0] == shapes
 
     def _prefetch(self, task: Task) -> None:
@@ -158,17 +155,14 @@ class Exchange:
         tagged = [*((each, _tag(task, _PREFETCH)) for each in prefetched), *((each, 0) for each in flat)]
         return [dist.P2POp(dist.isend, tensor, peer, self.group.tensors, tag) for tensor, tag in tagged]
 
-    def _packed(self, value: Any) -> tuple[bytes, list[pickling.TensorMeta], list[Tensor]]:
+    def _packed(self, value: Any) -> tuple[bytes, list[TensorMeta], list[Tensor]]:
         found: dict[Tensor, int] = {}
         if isinstance(value, dict):
             value = {name: item for name, item in value.items() if name != "program"}
         content = pickling.Packer.numbering(found).pack(value)
-        shapes = list(map(pickling.TensorMeta.of, found))
-        return (
-            pickle.dumps((shapes, content)),
-            shapes,
-            [each.to(self.group.comm_device) for each in _flat(shapes, found)],
-        )
+        shapes = list(map(TensorMeta.of, found))
+        flat = [each.to(self.group.comm_device) for each in _flat(shapes, found)]
+        return pickle.dumps((shapes, content)), shapes, flat
 
     def receives(self, task: Task) -> list[dist.P2POp]:
         self._prefetch(task._replace(chunk=task.chunk + 1))
@@ -201,7 +195,7 @@ class Exchange:
         return pickle.loads(header[8 : size + 8].numpy().data) if size else None
 
 
-def _flat(shapes: list[pickling.TensorMeta], tensors: Iterable[Tensor]) -> list[Tensor]:
+def _flat(shapes: list[TensorMeta], tensors: Iterable[Tensor]) -> list[Tensor]:
     return [shape.flatten(tensor) for shape, tensor in zip(shapes, tensors, strict=True) if tensor.numel()]
 
 

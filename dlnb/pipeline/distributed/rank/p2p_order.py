@@ -22,7 +22,7 @@ def lowered(tasks: Schedule, same_order: bool) -> dict[int, list[Any]]:
     actions = {n: [PIPELINING.action(t.stage, kinds[t.action], t.chunk) for t in own] for n, own in enumerate(tasks)}
     stages = 1 + max(task.stage for own in tasks for task in own)
     added = PIPELINING.add_send_recv(actions, lambda stage: stage % len(tasks), stages)
-    return {lane: _with_waits(_receiving_late(each, len(tasks), same_order)) for lane, each in added.items()}
+    return {position: _with_waits(_receiving_late(each, len(tasks), same_order)) for position, each in added.items()}
 
 
 def _with_waits(actions: list[Any]) -> list[Any]:

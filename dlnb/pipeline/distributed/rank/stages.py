@@ -40,27 +40,27 @@ class RankStages:
         group: Group,
         shard: Shard,
         setup: RankSetup,
-        part: RankCode,
+        code: RankCode,
         working: Callable[[], AbstractContextManager[None]],
         check: Callable[[], None],
     ) -> None:
-        self._group, self._shard, self._setup, self._part = group, shard, setup, part
+        self._group, self._shard, self._setup, self._code = group, shard, setup, code
         self._plan, self._working = setup.plan, working
-        self._replica, lane = divmod(self._plan.seats.index(group.rank), self._plan.lanes)
+        self._replica, position = divmod(self._plan.seats.index(group.rank), self._plan.lanes)
         self._pipeline = self._plan.seats[self._replica * self._plan.lanes :][: self._plan.lanes]
-        self._peers = tuple(sorted(self._plan.seats[lane :: self._plan.lanes]))
+        self._peers = tuple(sorted(self._plan.seats[position :: self._plan.lanes]))
         self.owned = [number for number in shard.tensors if setup.holders[number][0] == group.rank]
         self._shared = defaultdict(list)
         for number, tensor in sorted(shard.tensors.items()):
             if tensor.requires_grad and len(setup.holders[number]) > 1:
                 self._shared[setup.holders[number]].append(tensor)
-        pieces = [piece for program in part.programs for piece in program.pieces if piece]
-        roots: list[Any] = [block.module for blocks in part.stages.values() for block in blocks]
-        roots += [*(norm for piece in pieces for norm in piece.norms), part.objective and part.objective.loss]
+        pieces = [piece for program in code.programs for piece in program.pieces if piece]
+        roots: list[Any] = [block.module for blocks in code.stages.values() for block in blocks]
+        roots += [*(norm for piece in pieces for norm in piece.norms), code.objective and code.objective.loss]
         layers = nn.ModuleList(root for root in roots if isinstance(root, nn.Module))
         self._buffers = [(layer, dict(layer._buffers)) for layer in layers.modules() if layer._buffers]
         self._draws, self._copier = ChunkRng(setup.seed, ()), DeviceCopier([group.device])
-        self._stage_context = StageContext(self._draws, setup.precision, Statistics(layers), setup.writers, check)
+        self._context = StageContext(self._draws, setup.precision, Statistics(layers), setup.writers, check)
         self._undo: Buffers | None = None
         self._shape_history: dict[schedule.Schedule, ShapeHistory] = {}
         self.peaks: dict[int, int] = {}
@@ -81,7 +81,7 @@ class RankStages:
             with collective():
                 dist.barrier(group.control_group(everyone))  # So that the ranks' clocks start together.
         timeline = Timeline([group.device] * plan.stages, request.timed)
-        with hooks.deferred(self._shard.tensors.values()), self._stage_context.statistics.deferred(self._pool):
+        with hooks.deferred(self._shard.tensors.values()), self._context.statistics.deferred(self._pool):
             with self._draining_on_error(exchange):
                 for tensor in self._shard.tensors.values():
                     tensor.grad = None
@@ -89,10 +89,9 @@ class RankStages:
                 if request.chunks:
                     loss, terms = self._passes(request, exchange, timeline, weigh)
             with collective():
-                alone = all(len(ranks) == 1 for ranks in self._setup.holders.values()) and plan.replicas == 1
-                failed = (
-                    bool(exchange.failure) if alone else all_reduce.any_rank(group, everyone, bool(exchange.failure))
-                )
+                failed = bool(exchange.failure)
+                if plan.replicas > 1 or any(len(ranks) > 1 for ranks in self._setup.holders.values()):
+                    failed = all_reduce.any_rank(group, everyone, failed)
                 for ranks, weights in sorted(self._shared.items()) if not failed else ():
                     all_reduce.add_gradients(group, ranks, weights)
             if failed:
@@ -105,17 +104,16 @@ class RankStages:
         self, request: BatchRequest, exchange: Exchange, timeline: Timeline, weigh: bool
     ) -> tuple[float, list[list[Term]]]:
         assert self._undo
-        context, objective = self._step_context(request, exchange, timeline, weigh), self._part.objective
+        context, objective = self._step_context(request, exchange, timeline, weigh), self._code.objective
         training = Training(context, self._inputs(request, exchange), pickling.unpack(request.targets), request.scale)
-        loss: Any = objective and guarded_loss(
-            objective, self._stage_context, self._group.device, request.key, request.first
-        )
+        loss: Any = objective and guarded_loss(objective, self._context, self._group.device, request.key, request.first)
         value = training.run(loss, self._undo.restore)
         if weigh:
-            self.peaks = {index: context.stages[index].peak for index in self._part.stages}
+            self.peaks = {index: context.stages[index].peak for index in self._code.stages}
         return value, [[Term(kind, tuple(map(float, by))) for kind, by in found] for found in training.terms]
 
     def _unscaled(self, request: BatchRequest) -> update.GradientNorm:
+        """Undoes the loss scale, and returns the norm of the gradients that this rank owns."""
         if request.stilled:
             return update.GradientNorm(0.0, None)
         gradients, owned = self._gradients(), {self._shard.infos[number].name for number in self.owned}
@@ -134,27 +132,27 @@ class RankStages:
             update.multiply(self._gradients().values() if factor != 1 else (), factor)
             self._shard.step(settings)
 
-    def evaluate(self, request: BatchRequest, step: int, judge: Evaluator | None) -> Evaluator | None:
-        """Runs a validation batch. The rank with the last stage adds it to `judge`, or to a new Evaluator."""
-        plan, objective = self._plan, self._part.objective
+    def evaluate(self, request: BatchRequest, step: int, evaluator: Evaluator | None) -> Evaluator | None:
+        """Runs a validation batch. The rank with the last stage adds it to `evaluator`, or to a new Evaluator."""
+        plan, objective = self._plan, self._code.objective
         tasks = schedule.build(plan.schedule, plan.stages, request.chunks, plan.lanes)
         exchange = self._exchange(request, [schedule.forward_only(tasks)])
         with self._draining_on_error(exchange):
             context = self._step_context(request, exchange, Timeline([self._group.device] * plan.stages, False))
             forward = Forward(context, self._inputs(request, exchange))
             if objective:
-                judge = judge or Evaluator(objective, self._part.metrics, self._group.device, step)
-                judge.add(forward, pickling.unpack(request.targets), self._stage_context, request.key)
+                evaluator = evaluator or Evaluator(objective, self._code.metrics, self._group.device, step)
+                evaluator.add(forward, pickling.unpack(request.targets), self._context, request.key)
             else:
                 forward.outputs(lambda _, output: output, grad=False)
         self._keep_buffers()
         if exchange.failure:
             raise exchange.failure
-        return judge
+        return evaluator
 
     def memory(self, peaks: dict[int, int]) -> dict[int, int]:
         found, earlier = {}, set[Tensor]()
-        for index, blocks in self._part.stages.items():
+        for index, blocks in self._code.stages.items():
             held = {t for block in blocks for t in (*block.module.parameters(), *block.module.buffers())} - earlier
             gradients = [tensor.grad for tensor in held if tensor.grad is not None]
             state = state_tensors(self._shard.optimizer, held)
@@ -164,9 +162,8 @@ class RankStages:
 
     def _exchange(self, request: BatchRequest, passes: list[schedule.Schedule]) -> Exchange:
         self._draws.guards, self._draws.stilled = request.guards, request.stilled
-        return Exchange(
-            self._group, self._pipeline, passes if request.chunks else [], self._working, self._shape_history
-        )
+        passes = passes if request.chunks else []
+        return Exchange(self._group, self._pipeline, passes, self._working, self._shape_history)
 
     @contextmanager
     def _draining_on_error(self, exchange: Exchange) -> Iterator[None]:
@@ -183,8 +180,8 @@ class RankStages:
     ) -> StepContext:
         device, stages = self._group.device, []
         for index, sizes in enumerate(self._plan.segments):
-            blocks = self._part.stages.get(index, [])
-            stages.append(Stage(blocks, device, self._stage_context, request.key, sizes, weigh, request.first))
+            blocks = self._code.stages.get(index, [])
+            stages.append(Stage(blocks, device, self._context, request.key, sizes, weigh, request.first))
         plan = dataclasses.replace(self._plan, chunks=request.chunks)
         return StepContext(plan, stages, exchange, self._copier, timeline, request.when)
 
@@ -192,7 +189,7 @@ class RankStages:
         def carried(chunk: int, values: Values) -> Values:
             if not request.programs:
                 return values
-            program = self._part.programs[request.programs[chunk]]
+            program = self._code.programs[request.programs[chunk]]
             return {"program": partial(run_piece, program, None), **values}
 
         exchange.carried = carried
@@ -201,7 +198,7 @@ class RankStages:
         return [carried(chunk, values) for chunk, values in enumerate(pickling.unpack(request.inputs))]
 
     def _pool(self, seen: Seen) -> None:
-        if len(self._peers) > 1 and (norms := self._stage_context.statistics.norms):
+        if len(self._peers) > 1 and (norms := self._context.statistics.norms):
             with collective():
                 all_reduce.pool_moments(self._group, self._peers, norms, seen)
 
