@@ -5,6 +5,7 @@ import torch
 from benchmarks.memory import largest, memory
 from benchmarks.planning import idle, predictions
 from benchmarks.processes import first_step, rank_memory, scripted
+from benchmarks.saving import saving
 from benchmarks.simulated import simulated
 from benchmarks.speed import DEVICES, same_split, speed
 from benchmarks.timing import run_parts
@@ -19,6 +20,7 @@ if __name__ == "__main__":
             largest,
             idle,
             predictions,
+            saving,
             view,
             drawing,
             loading,

@@ -100,5 +100,6 @@ def predictions() -> None:
                 ]
 
     print_table(
-        ["Model", "Plan", "Error in the step's time", "Worst in a stage's memory", "Planning, in plain steps"], rows()
+        ["Model", "Plan", "Error in the step's time", "Largest error in a stage's memory", "Planning, in plain steps"],
+        rows(),
     )

@@ -89,7 +89,14 @@ def rank_memory() -> None:
             ]
             yield [stages, *sizes[:2], f"{(rank - empty[0]) / alone:.2f}", *sizes[2:]]
 
-    header = ["Stages", "Largest rank", "Above an empty one", "Share", "Notebook, training", "Notebook, at the end"]
+    header = [
+        "Stages",
+        "Largest rank",
+        "Above the baseline",
+        "Relative to one stage",
+        "Notebook, training",
+        "Notebook, at the end",
+    ]
     print_table(header, rows())
 
 
