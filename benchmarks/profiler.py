@@ -186,7 +186,7 @@ def _day() -> list[str]:
             *[End(86_400, "finished")] * (second == 86_399),
         ]
         for record in new:
-            history.fold(record)
+            history.add(record)
         view.show(new, None)
         with view._live.current():
             pass

@@ -1,4 +1,4 @@
-"""`profile` and `%dperf`."""
+"""Profiles a cell, a block or a script: `dlnb.profile` and `%dperf`."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""`profile`, `load` and `compare`."""
+"""The profiler's public functions: `profile`, `load` and `compare`."""
 
 import asyncio
 import os
@@ -21,19 +21,20 @@ from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import End, Facts, Mark, Record
 from dlnb.profiler.view import View, notebook_and_kernel
 
-_THRIFT = 1000  # The findings are renewed after this many times as long as that took.
+_DIAGNOSIS_PAUSE = 1000  # After updating the live findings, wait this many times as long as the update took.
+_LOOP_FACTS = ("loader", "stages", "background", "syncs", "backend", "ops", "ranks")  # A new cell starts without them.
 
 
 class Profile:
-    """What `profile` returns. The magics also use it across cells."""
+    """The context manager that `profile` returns. The magics also keep it open across cells."""
 
     def __init__(self, interval: Any, ops: Any, progress: Any, title: str = "") -> None:
         if not isinstance(ops, bool):
-            raise BadType(f"`ops` is True or False; got {ops!r:.60}.")
+            raise BadType(f"`ops` must be True or False; got {ops!r:.60}.")
         self._view = View(progress)
-        self._session = Session(_seconds(interval), ops, title, self._hear)
+        self._session = Session(_seconds(interval), ops, title, self._on_records)
         self._recording = Recording(self._session.history, self._view, self._session.lock)
-        self._cell: History | None = None  # Once cells are marked, the findings are the latest one's.
+        self._cell: History | None = None  # The latest cell's own history, from which the live findings come.
         self._in_cell = self._entered = False
         self._due = 0.0
 
@@ -41,7 +42,7 @@ class Profile:
         return self._open()
 
     def _open(self, stop: Callable[[], None] | None = None) -> Recording:
-        """One with a `stop` is a monitor, which watches the whole kernel."""
+        """A monitor passes `stop`, for its stop button. It also counts background runs that began earlier."""
         if self._entered:
             raise Busy("This profile has been used. Call dlnb.profile() again for a new one.")
         self._entered = True
@@ -57,7 +58,7 @@ class Profile:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-        interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)  # The latter in a cell that awaits.
+        interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)  # A cell that awaits is cancelled.
         self._close("finished" if ended_well else "interrupted" if interrupted else "failed")
 
     def _close(self, status: str) -> None:
@@ -75,11 +76,11 @@ class Profile:
         self._view.close()
 
     def _begin_cell(self, label: str) -> None:
-        self._session.settle(Mark(round(self._session.now(), 4), label))
+        self._session.flush(Mark(round(self._session.now(), 4), label))
 
     def _end_cell(self) -> History | None:
-        """What happened since `_begin_cell`."""
-        self._session.settle()
+        """Returns the history since `_begin_cell`."""
+        self._session.flush()
         with self._session.lock:
             cell, self._in_cell = self._cell if self._in_cell else None, False
             if cell:
@@ -87,29 +88,26 @@ class Profile:
                 self._view.show([], diagnose(cell))
             return cell
 
-    def _hear(self, new: list[Record]) -> None:
+    def _on_records(self, new: list[Record]) -> None:
         for record in new:
             if isinstance(record, Mark):
-                facts = {name: value for name, value in self._session.history.facts.items() if name not in _OF_A_LOOP}
+                facts = {name: value for name, value in self._session.history.facts.items() if name not in _LOOP_FACTS}
                 self._cell, self._in_cell = History([Facts(facts)], record.time), True
             elif self._cell and self._in_cell:
-                self._cell.fold(record)
+                self._cell.add(record)
         findings = None
         if self._view.is_shown and time.perf_counter() >= self._due and (self._in_cell or not self._cell):
             start = time.thread_time()
             findings = diagnose(self._cell or self._session.history)
-            self._due = time.perf_counter() + min(20.0, _THRIFT * (time.thread_time() - start))
+            self._due = time.perf_counter() + min(20.0, _DIAGNOSIS_PAUSE * (time.thread_time() - start))
         self._view.show(new, findings)
 
 
-_OF_A_LOOP = ("loader", "stages", "background", "syncs", "backend", "ops", "ranks")
-
-
 def profile(interval: float | str = 0.1, ops: bool = False, progress: bool | str = True) -> Profile:
-    """Watch a block as it runs, and find what holds it back: `with dlnb.profile() as rec: ...`.
+    """Watch a block as it runs, and find what slows it down: `with dlnb.profile() as rec: ...`.
 
     Args:
-        interval: The time between two samples, in seconds or as a text such as "250ms".
+        interval: The time between two samples, in seconds or as a string such as "250ms".
         ops: Also find the costliest operators and modules, from three steps under torch.profiler.
         progress: True for the live view, "plain" for one without widgets, or False for none.
     """
@@ -117,20 +115,20 @@ def profile(interval: float | str = 0.1, ops: bool = False, progress: bool | str
 
 
 def load(path: str | os.PathLike[str]) -> Recording:
-    """A saved recording."""
+    """Open a recording that was saved to a file."""
     return recording.stored(file_format.read(recording.as_path(path)))
 
 
 def latest() -> Recording:
-    """Even if its process was killed."""
+    """The latest recording, even if its process was killed."""
     return load(recordings_folder.last(_origin()))
 
 
 def latest_of_notebook() -> Recording:
-    """Also after a restart of its kernel. Where the front end doesn't name notebooks, it may be a neighbour's."""
+    """This notebook's latest recording. If the front end doesn't name notebooks, it may be from one beside it."""
     history = file_format.read(recordings_folder.last_of_notebook(ours := _origin()))
     if not origin.is_own(history.facts, ours):
-        history.fold(Facts({"unclaimed": True}))
+        history.add(Facts({"unclaimed": True}))
     return recording.stored(history)
 
 
@@ -139,7 +137,7 @@ def _origin() -> origin.Origin:
 
 
 def compare(before: Recording | str | os.PathLike[str], after: Recording | str | os.PathLike[str]) -> Comparison:
-    """What changed between two recordings, or the files that hold them."""
+    """Show what changed between two recordings. Each may also be given as the path of its file."""
 
     def history(name: str, given: Any) -> History:
         if not isinstance(given, Recording | str | os.PathLike):
@@ -156,7 +154,7 @@ def _seconds(interval: Any) -> float:
     if isinstance(interval, str) and interval.strip()[-1:].isalpha():
         read = parse_duration
     elif isinstance(interval, bool) or not isinstance(interval, Real | str):
-        raise BadType(f"`interval` must be a number of seconds, or a text like 250ms; got {interval!r:.60}.")
+        raise BadType(f"`interval` must be a number of seconds, or a string such as 250ms; got {interval!r:.60}.")
     try:
         seconds = read(interval)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Profiles that stay open across cells."""
+"""Keeps a profile open across cells, for bare `%dperf` and `%dperf on`."""
 
 import threading
 from typing import Any
@@ -8,13 +8,13 @@ from dlnb.profiler.api import Profile
 from dlnb.profiler.findings.ranking import diagnose
 
 
-class Watch:
-    """Marks each cell. With `badges`, it gives each one."""
+class CellWatcher:
+    """Marks where each cell begins in the recording. With `badges`, it also shows a badge under each cell."""
 
     def __init__(self, shell: Any, profile: Profile, badges: bool) -> None:
         self._shell, self._profile, self._badges = shell, profile, badges
-        self._badge: view.Badge | None = None  # Of the cell that runs.
-        self._depth = 0  # A cell may run others.
+        self._badge: view.Badge | None = None  # The running cell's badge.
+        self._depth = 0  # A cell may run other cells, as %run does.
         self._lock = threading.RLock()
         self._in_cell, self._stopping, self._closed = True, False, False
         self.recording = profile._open(self._stop)
@@ -30,7 +30,7 @@ class Watch:
                 self._profile._close("stopped")
 
     def _stop(self) -> None:
-        """From another thread. The hooks can't be taken from under a running cell, so then only the view ends."""
+        """Is called from another thread. Hooks can't be removed under a running cell, so then only the view closes."""
         with self._lock:
             self._stopping = True
             self._profile._close_view() if self._in_cell else self.close()
@@ -48,7 +48,7 @@ class Watch:
             self._depth -= 1
             if self._depth > 0:
                 return
-            self._depth, self._in_cell = 0, False  # It may have begun within a cell.
+            self._depth, self._in_cell = 0, False  # The depth is -1 after the cell that opened the profile.
             if self._stopping:
                 self.close()
             elif (cell := self._profile._end_cell()) and self._badge:

@@ -1,4 +1,4 @@
-"""Two recordings side by side."""
+"""Compares two recordings."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from dlnb.profiler.store.records import PHASES
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FORMS: dict[str, Callable[[float], str]] = {
+_FORMATS: dict[str, Callable[[float], str]] = {
     "samples/s": format_count,
     "peak memory": format_size,
     "cores in use": "{:.1f}".format,
@@ -21,7 +21,11 @@ _FORMS: dict[str, Callable[[float], str]] = {
 
 
 class Comparison:
-    """By samples a second if both have them, else by a step's time, else by the whole time. Warm-up is left out."""
+    """Two recordings side by side, without their warm-up.
+
+    The speed-up is by samples a second if both have that figure, or else by the time of a step, or else by the whole
+    time.
+    """
 
     def __init__(self, before: History, after: History) -> None:
         first, second = _figures(before), _figures(after)
@@ -40,7 +44,7 @@ class Comparison:
         return f"<Comparison: {self._headline()}>"
 
     def __str__(self) -> str:
-        return "\n".join([self._headline(), *report.aligned(self._table())])
+        return "\n".join([self._headline(), *self._table().lines()])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return {"text/html": view.comparison(self._headline(), self._table()), "text/plain": repr(self)}
@@ -51,7 +55,7 @@ class Comparison:
 
     def _table(self) -> report.Table:
         rows = [
-            [name, *map(_FORMS.get(name, format_duration), (old, new)), f"{new / old - 1:+.0%}" if old else ""]
+            [name, *map(_FORMATS.get(name, format_duration), (old, new)), f"{new / old - 1:+.0%}" if old else ""]
             for name, (old, new) in self._figures.items()
         ]
         return report.Table(["", "before", "after", "change"], [*rows, ["findings", *self._findings, ""]])

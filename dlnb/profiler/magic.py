@@ -1,4 +1,4 @@
-"""`%dperf` and `%%dperf`."""
+"""The magics `%dperf` and `%%dperf`."""
 
 import re
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from dlnb.ui.line import Flag, is_variable, parse
 from dlnb.ui.magic import PROGRESS, Magic
 
 if TYPE_CHECKING:
-    from dlnb.profiler.cells import Watch
+    from dlnb.profiler.cells import CellWatcher
     from dlnb.ui.source import Source
 
 _ABOUT = """
-Plot a cell live as it runs, and say what holds it back.
+Plot a cell live as it runs, and say what slows it down.
 
     %%dperf [flags]              this cell
     %dperf [flags] STATEMENT     one statement
@@ -25,15 +25,15 @@ Plot a cell live as it runs, and say what holds it back.
     %dperf last                  this notebook's latest recording, even of a kernel that was killed
 
 It shows CPU, memory, disk, network and GPUs, and splits each training step into data, forward,
-backward, optimizer and other. The code needs no change, and runs as it would without.
+backward, optimizer and other. The code needs no change, and runs as it does without the magic.
 
 A recording has steps, phases, peak_memory, findings, save(), export_trace() and plot().
 dlnb.profiler.compare(before, after) shows what changed. From plain Python, use dlnb.profile.
 """
 _FLAGS = (
-    Flag("out", "literal", "NAME", "The variable that gets the recording, after an error too."),
-    Flag("ops", "switch", "", "Also the costliest operators and modules, from three steps."),
-    Flag("interval", "literal", "TIME", "Between two samples. Default: 100ms."),
+    Flag("out", "literal", "NAME", "The variable that gets the recording, even if the cell fails."),
+    Flag("ops", "switch", "", "Also list the costliest operators and modules, from three steps."),
+    Flag("interval", "literal", "TIME", "The time between two samples. Default: 100ms."),
     PROGRESS,
 )
 _COMMANDS = ("on", "off", "last")
@@ -46,12 +46,12 @@ _LINE = re.compile(rf"((?:\s*{_FLAG})*)\s*(.*)", re.S)
 class Dperf:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._watches: dict[str, Watch] = {}
+        self._watchers: dict[str, CellWatcher] = {}
 
     def __call__(self, line: str, cell: str | None = None, scope: dict[str, Any] | None = None) -> Any:
         __tracebackhide__ = True
         with DPERF.errors(_USAGE):
-            options, rest = self._read(line, cell is not None)
+            options, rest = self._parse(line, cell is not None)
         with DPERF.errors():
             if cell is None and (not rest or rest in _COMMANDS):
                 with deferred():
@@ -65,14 +65,14 @@ class Dperf:
     async def awaiting(self, line: str, cell: str) -> Any:
         __tracebackhide__ = True
         with DPERF.errors(_USAGE):
-            options = self._read(line, True)[0]
+            options = self._parse(line, True)[0]
         with DPERF.errors():
             source, profile = self._source("", cell, None), _profile(options, "")
         with self._profiled(profile, options):
             return await source.run_awaiting()
 
     def transform(self, lines: list[str]) -> list[str]:
-        """A magic can't await, so a cell that does becomes a call that can."""
+        """A magic can't await, so this rewrites a %%dperf cell that awaits into a call of `awaiting`."""
         if not (lines and re.match(r"%%dperf(\s|$)", lines[0])):
             return lines
         from dlnb.ui.source import awaits
@@ -83,10 +83,10 @@ class Dperf:
         return [f"await get_ipython().find_cell_magic('dperf').runner.awaiting({line!r}, {cell!r})\n"]
 
     def stop(self) -> None:
-        while self._watches:
-            self._watches.popitem()[1].close()
+        while self._watchers:
+            self._watchers.popitem()[1].close()
 
-    def _read(self, line: str, is_cell: bool) -> tuple[dict[str, Any], str]:
+    def _parse(self, line: str, is_cell: bool) -> tuple[dict[str, Any], str]:
         match = _LINE.fullmatch(line)
         assert match
         flags, rest = match[1], match[2].strip()
@@ -102,7 +102,9 @@ class Dperf:
         options = parse(flags, (), _FLAGS, self._shell.user_ns)[1]
         name = options.get("out", "_")
         if not is_variable(name):
-            raise BadValue(f"`out` takes a variable's name; got {name!r}. Write a file later, with its save().")
+            raise BadValue(
+                f"`out` takes a variable's name; got {name!r}. To write a file, call the recording's save()."
+            )
         return options, rest
 
     def _source(self, statement: str, cell: str | None, scope: dict[str, Any] | None) -> "Source":
@@ -111,7 +113,9 @@ class Dperf:
         if cell is not None:
             return Source(self._shell, "\n" + cell)  # So that lines have the numbers that the editor shows.
         if statement.isidentifier() and statement not in {**self._shell.user_ns, **(scope or {})}:
-            raise BadValue(f"{statement} is not defined, nor on, off or last.{suggest(statement, _COMMANDS)}")
+            raise BadValue(
+                f"{statement} is neither a variable nor one of on, off and last.{suggest(statement, _COMMANDS)}"
+            )
         return Source(self._shell, statement, scope)
 
     @contextmanager
@@ -120,27 +124,27 @@ class Dperf:
             with profile:
                 yield
         finally:
-            self._keep(options, profile._recording)
+            self._assign_out(options, profile._recording)
 
     def _command(self, command: str, options: dict[str, Any]) -> Any:
         from dlnb.profiler import api
-        from dlnb.profiler.cells import Watch
+        from dlnb.profiler.cells import CellWatcher
 
         if command in ("off", "last") and (extra := set(options) - ({"out"} if command == "last" else set())):
             raise BadValue(f"%dperf {command} takes no `{extra.pop()}`.")
         if command == "off":
             return self.stop()
         if command == "last":
-            self._keep(options, recording := api.latest_of_notebook())
+            self._assign_out(options, recording := api.latest_of_notebook())
             return recording
         profile = _profile(options | {"progress": False}, "") if command else _profile(options, "all cells")
-        if command in self._watches:
-            self._watches.pop(command).close()
-        self._watches[command] = Watch(self._shell, profile, badges=bool(command))
-        self._keep(options, profile._recording)
+        if command in self._watchers:
+            self._watchers.pop(command).close()
+        self._watchers[command] = CellWatcher(self._shell, profile, badges=bool(command))
+        self._assign_out(options, profile._recording)
         return None
 
-    def _keep(self, options: dict[str, Any], recording: Any) -> None:
+    def _assign_out(self, options: dict[str, Any], recording: Any) -> None:
         if "out" in options:
             self._shell.user_ns[options["out"]] = recording
 
@@ -155,7 +159,7 @@ DPERF = Magic("dperf", _ABOUT, "%%dperf", (), _FLAGS, _COMMANDS)
 
 
 def register(shell: Any) -> None:
-    if hasattr(shell.find_cell_magic("dperf"), "runner"):  # After %reload_ext, its monitor and badges go on.
+    if hasattr(shell.find_cell_magic("dperf"), "runner"):  # After %reload_ext, keep the runner and its open profiles.
         return
     runner = Dperf(shell)
     vars(DPERF.register_for_cells(shell, runner))["runner"] = runner

@@ -1,6 +1,5 @@
-"""What a profile gives its user."""
+"""The result of a profile, as the user gets it."""
 
-import json
 import os
 import threading
 from collections.abc import Callable
@@ -31,7 +30,7 @@ class Recording:
 
     @property
     def steps(self) -> int:
-        """Optimizer steps. Where several optimizers take turns, as in a GAN, those of the one that steps most often."""
+        """The number of optimizer steps. If several optimizers take turns, those of the one that steps most often."""
         return self._history.total.steps
 
     @property
@@ -41,13 +40,13 @@ class Recording:
 
     @property
     def peak_memory(self) -> int | None:
-        """Bytes in the process and its children, or None if that was unavailable."""
+        """The most bytes that the process and its children held, or None if memory could not be read."""
         with self._lock:
             return report.peak_memory(self._history)
 
     @property
     def findings(self) -> list[Finding]:
-        """Worst first."""
+        """What slows the work down or endangers it, worst first."""
         with self._lock:
             return diagnose(self._history)
 
@@ -57,7 +56,7 @@ class Recording:
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file that Perfetto opens."""
-        self._write(path, lambda path: files.replace(path, _trace(self._history)))
+        self._write(path, lambda path: files.replace(path, chrome_trace.encode(self._history)))
 
     def plot(self) -> "Figure":
         """The charts as a matplotlib Figure."""
@@ -100,7 +99,3 @@ def as_path(given: Any) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise BadType(f"`path` must be the path of a file; got a {type(given).__name__}.")
     return Path(given).expanduser()
-
-
-def _trace(history: History) -> bytes:
-    return json.dumps({"traceEvents": list(chrome_trace.events(history)), "displayTimeUnit": "ms"}).encode()

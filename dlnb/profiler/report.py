@@ -1,4 +1,4 @@
-"""A history in words and tables, for the view and for plain text."""
+"""Describes a recording's history in words and tables, for the view and for plain text."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +17,9 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     caption: str = ""
+
+    def lines(self) -> list[str]:
+        return columns([self.header, *self.rows])
 
 
 def peak_memory(history: History) -> int | None:
@@ -49,7 +52,7 @@ def figures(history: History) -> list[tuple[str, str]]:
 
 
 def phases(history: History) -> list[tuple[str, float, str]]:
-    """Each one's share, and that in words. None where the framework doesn't tell them."""
+    """Each phase's name, its share of the time, and that share in words. Empty if the steps have no phases."""
     total = history.total
     if total.phases[-1] >= total.seconds:
         return []
@@ -61,7 +64,7 @@ def phases(history: History) -> list[tuple[str, float, str]]:
 
 
 def verdict(history: History, findings: list[Finding]) -> str:
-    """For when there is no finding."""
+    """The sentence to show in place of findings, if there are none."""
     if findings:
         return ""
     if history.total.steps:
@@ -72,23 +75,21 @@ def verdict(history: History, findings: list[Finding]) -> str:
 def warnings(history: History) -> list[str]:
     facts, found = history.facts, []
     if facts.get("unclaimed"):
-        found.append("This recording doesn't name its notebook. It is the latest of an ended kernel in this folder.")
+        found.append("This recording doesn't name its notebook. It is the latest from an ended kernel in this folder.")
     if history.status in ("killed", "cut off"):
         held, free = history.latest("memory"), history.latest("free")
-        state = (
-            f" It held {format_size(held)} then, with {format_size(free)} free." if held and free is not None else ""
-        )
+        state = ""
+        if held and free is not None:
+            state = f" It held {format_size(held)} then, with {format_size(free)} free."
         how = "The process was killed" if history.status == "killed" else "The recording breaks off"
         found.append(f"{how} after {format_duration(history.seconds)}.{state}")
     if facts.get("beside_a_run"):
         found.append(
             "A run was training in the background. Its steps are left out here, but its CPU and memory count. "
-            "%dperf, alone on a line, watches it too."
+            "To see its steps, run %dperf alone on a line."
         )
     if "no_sampler" in facts:
-        found.append(
-            f"CPU, memory and GPU readings are {_UNAVAILABLE}, since the sampler's process {facts['no_sampler']}."
-        )
+        found.append(f"CPU, memory and GPU readings are unavailable: the sampler's process {facts['no_sampler']}.")
     if "unsaved" in facts:
         found.append(f"The recording can't stream to {facts['unsaved']}. Set DLNB_HOME to a folder with room.")
     return found
@@ -103,8 +104,13 @@ def notes(history: History) -> list[str]:
         found.append(f"GPU: {_UNAVAILABLE}, since {facts['no_gpu']}.")
     elif facts.get("cards") and facts.get("visible") == {}:
         found.append("GPU: CUDA_VISIBLE_DEVICES shows none.")
-    if facts.get("asked_ops") and "ops" not in facts and "Operators" not in failed and history.status != "running":
-        found.append("Operators are timed in steps 3 to 5 of a torch loop, and there were none.")
+    if (
+        facts.get("asked_ops")
+        and "ops" not in facts
+        and not {"Steps", "Operators"} & failed.keys()
+        and history.status != "running"
+    ):
+        found.append("No operators were timed, since no torch loop reached its third step.")
     return found
 
 
@@ -126,7 +132,7 @@ def tables(history: History) -> list[Table]:
 
 
 def ranks(history: History) -> dict[str, str]:
-    """The workers' processes that have worked for this one: each one's key, and where it runs."""
+    """The ranks on workers that took part: each rank's key in the samples, and where it runs."""
     return dict(history.facts.get("ranks", {}))
 
 
@@ -143,9 +149,8 @@ def _workers(history: History) -> Table:
         "peak GPU memory": column(history.highest, "gpu_memory", format_size),
     }
     found = {title: cells for title, cells in found.items() if any(cells)}
-    return Table(
-        list(found), list(map(list, zip(*found.values(), strict=True))), "The figures at the top are this kernel's."
-    )
+    rows = list(map(list, zip(*found.values(), strict=True)))
+    return Table(list(found), rows, "The figures at the top are for this kernel only.")
 
 
 def _gpus(history: History) -> Table:
@@ -196,9 +201,5 @@ def text(history: History, findings: list[Finding]) -> str:
     lines += [f"{finding.kind}: {finding.evidence}\n  {finding.advice}" for finding in findings]
     lines += filter(None, [verdict(history, findings)])
     for table in tables(history):
-        lines += ["", *aligned(table)]
+        lines += ["", *table.lines()]
     return "\n".join([*lines, *notes(history)])
-
-
-def aligned(table: Table) -> list[str]:
-    return columns([table.header, *table.rows])

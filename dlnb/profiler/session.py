@@ -1,4 +1,4 @@
-"""One profile while it is open: the hooks' records and the sampler's meet here, in a thread of their own."""
+"""Runs one open profile: a thread merges the records of the hooks and of the sampler into its history."""
 
 import atexit
 import functools
@@ -16,21 +16,21 @@ from dlnb.core.errors import in_brief
 from dlnb.machine import gpus
 from dlnb.machine.processes import own_peak
 from dlnb.profiler.capture import cuda_stats, install
-from dlnb.profiler.sampler.client import Link
+from dlnb.profiler.sampler.client import SamplerClient
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.origin import Origin
 from dlnb.profiler.store.records import End, Facts, Mark, Record, Sample, Steps
 
-_PACE = 0.5  # Seconds between two exchanges.
-_MOST = 50  # Records of steps in one exchange. Quicker steps are summed.
-_PATIENCE = 5  # Seconds to wait for the sampler.
+_PERIOD = 0.5  # Seconds between two exchanges with the sampler.
+_MOST_STEP_RECORDS = 50  # The most step records in one exchange. If there are more steps, neighbours are summed.
+_TIMEOUT = 5  # Seconds to wait for the sampler.
 
 
 class Session:
-    def __init__(self, interval: float, ops: bool, title: str, hear: Callable[[list[Record]], None]) -> None:
-        """`hear` is called with each batch of records, while `lock` is held."""
+    def __init__(self, interval: float, ops: bool, title: str, on_records: Callable[[list[Record]], None]) -> None:
+        """`on_records` is called with each list of new records, while `lock` is held."""
         self.ops, self.history, self.lock = ops, History(), threading.RLock()
-        self._hear, self._interval = hear, interval
+        self._on_records, self._interval = on_records, interval
         self._facts = {"title": title, "asked_ops": ops}
         self._waiting: deque[Record] = deque()
         self._requests: deque[threading.Event] = deque()
@@ -40,39 +40,38 @@ class Session:
         self.pid = os.getpid()
 
     def open(self, origin: Origin, meanwhile: Callable[[], None], every_run: bool) -> None:
-        """`meanwhile` is called while the sampler starts. Only with `every_run` do runs count that began before."""
-        self.deaf_to = set() if every_run else broadcast.claims().keys() - {threading.get_ident()}
-        self._facts |= origin | ({"beside_a_run": True} if self.deaf_to else {})
+        """Calls `meanwhile` while the sampler starts. With `every_run`, earlier background runs count too."""
+        self.ignored_threads = set() if every_run else broadcast.claims().keys() - {threading.get_ident()}
+        self._facts |= origin | ({"beside_a_run": True} if self.ignored_threads else {})
         with ExitStack() as stack:
-            self._origin, self._peak = time.perf_counter(), own_peak()
-            self._link = Link(self._origin, self._interval, self._facts)
-            stack.callback(self._link.close)
-            self._fold([Facts(self._facts)])
+            self._start_time, self._peak = time.perf_counter(), own_peak()
+            self._sampler = SamplerClient(self._start_time, self._interval, self._facts)
+            stack.callback(self._sampler.close)
+            self._add([Facts(self._facts)])
             meanwhile()
-            self._link.wait_until_detached()
+            self._sampler.wait_until_detached()
             self._pause = stack.enter_context(install.listening(self))
-            self._pump = threading.Thread(target=self._run, name="dlnb-profiler", daemon=True)
-            self._pump.start()
+            self._thread = threading.Thread(target=self._run, name="dlnb-profiler", daemon=True)
+            self._thread.start()
             self._stack = stack.pop_all()
         atexit.register(self._at_exit)
 
     def take(self, record: Steps | Facts | Sample) -> None:
-        """Its times are by `perf_counter`."""
+        """Queues a record from the hooks, whose times are values of `perf_counter`."""
         if isinstance(record, Sample):
-            record = record._replace(
-                start=max(0, round(record.start - self._origin, 4)), end=round(record.end - self._origin, 4)
-            )
+            start, end = (round(moment - self._start_time, 4) for moment in (record.start, record.end))
+            record = record._replace(start=max(0, start), end=end)
         self._waiting.append(record)
 
     def now(self) -> float:
-        return time.perf_counter() - self._origin
+        return time.perf_counter() - self._start_time
 
-    def settle(self, *marks: Mark) -> None:
-        """Waits until the history holds all that has happened, and after that the marks."""
+    def flush(self, *marks: Mark) -> None:
+        """Waits until the history has every record up to now, followed by `marks`."""
         self._pause()
         self._note_peak()
         self._waiting.extend(marks)
-        self._ask()
+        self._exchange_now()
 
     def close(self, status: str) -> None:
         atexit.unregister(self._at_exit)
@@ -83,65 +82,62 @@ class Session:
                 self._note_peak()
             finally:
                 self._waiting.append(end)
-                self._ask()
-                self._pump.join(_PATIENCE)
+                self._exchange_now()
+                self._thread.join(_TIMEOUT)
 
     def _at_exit(self) -> None:
         if self.pid == os.getpid():
             self.close("stopped")
 
-    def _ask(self) -> None:
+    def _exchange_now(self) -> None:
         done = threading.Event()
         self._requests.append(done)
         self._wake.set()
-        if self._pump.is_alive() and not done.wait(_PATIENCE):
-            self._link.kill()
+        if self._thread.is_alive() and not done.wait(_TIMEOUT):
+            self._sampler.kill()
             done.wait(1)
 
     def _note_peak(self) -> None:
-        """The system knows the process's highest level ever. If that rose, a sample may have missed it."""
+        """Records the system's figure for the process's peak memory if it has risen, since samples may miss a spike."""
         before, self._peak = self._peak, own_peak()
         if self._peak > before:
             now = round(self.now(), 4)
             self._waiting.append(Sample(now, now, "peak", {"peak": self._peak}))
 
     def _run(self) -> None:
-        pace = 0.1  # At first, so that the charts soon show something.
+        period = 0.1  # Shorter at first, so that the charts show something soon.
         while self.history.status == "running":
-            self._wake.wait(pace)
+            self._wake.wait(period)
             self._wake.clear()
-            pace = min(_PACE, 1.5 * pace)
+            period = min(_PERIOD, 1.5 * period)
             asked = [self._requests.popleft() for _ in range(len(self._requests))]
             own = self._drain()
             ended: list[Record] = [record for record in own if isinstance(record, End)]
             last = [*(record for record in own if isinstance(record, Mark)), *ended]
-            own = [*self._about_gpus(), *(record for record in own if not isinstance(record, Mark | End))]
-            theirs = self._link.exchange([*own, *last], fresh=bool(asked or last))
-            self._fold([*own, *theirs, *last])
+            own = [*self._gpu_records(), *(record for record in own if not isinstance(record, Mark | End))]
+            theirs = self._sampler.exchange([*own, *last], fresh=bool(asked or last))
+            self._add([*own, *theirs, *last])
             for request in [*asked, *(self._requests if ended else ())]:
                 request.set()
 
-    def _fold(self, new: list[Record]) -> None:
+    def _add(self, new: list[Record]) -> None:
         with self.lock:
             for record in new:
-                self.history.fold(record)
-            self._hear(new)
+                self.history.add(record)
+            self._on_records(new)
 
     def _drain(self) -> list[Record]:
         taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
         steps = [record for record in taken if isinstance(record, Steps)]
-        size = -(-len(steps) // _MOST) or 1
+        size = -(-len(steps) // _MOST_STEP_RECORDS) or 1
         sums = (functools.reduce(Steps.merged, steps[start : start + size]) for start in range(0, len(steps), size))
-        shifted = [each._replace(start=each.start - self._origin, end=each.end - self._origin) for each in sums]
+        shifted = [each._replace(start=each.start - self._start_time, end=each.end - self._start_time) for each in sums]
         facts = {name: value for record in taken if isinstance(record, Facts) for name, value in record.values.items()}
-        return [
-            *[Facts(facts)] * bool(facts),
-            *shifted,
-            *(each for each in taken if not isinstance(each, Steps | Facts)),
-        ]
+        others = [each for each in taken if not isinstance(each, Steps | Facts)]
+        return [*[Facts(facts)] * bool(facts), *shifted, *others]
 
-    def _about_gpus(self) -> list[Record]:
-        """Only this process knows which cards CUDA shows it, and what torch holds on them."""
+    def _gpu_records(self) -> list[Record]:
+        """Reads which GPUs CUDA shows, and what torch holds on them. The sampler's process can't know either."""
         if not self.history.facts.get("cards"):
             return []
         facts: dict[str, Any] = {}

@@ -1,6 +1,7 @@
-"""Shows a recording."""
+"""Shows a recording as live charts, and draws the badges and comparisons."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +22,9 @@ if TYPE_CHECKING:
 
 _PHASES = dict(zip(PHASES, (RED, BLUE, ORANGE, GREEN, GREY), strict=True))
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, RED, GREY)
-_FLOWS = {"read": "disk read", "written": "disk written", "received": "network in", "sent": "network out"}
-_CURVES = {"cpu", "memory", "use", "allocated", "reserved", *_FLOWS}
+_IO_CURVES = {"read": "disk read", "written": "disk written", "received": "network in", "sent": "network out"}
+_CURVES = {"cpu", "memory", "use", "allocated", "reserved", *_IO_CURVES}
 _POINTS = 256
-_RANKS = len(_COLOURS)  # That get a curve. The table has all.
 
 
 class View:
@@ -33,7 +33,7 @@ class View:
         self._live = Live(ProfileBoard(), progress, slower=2)
 
     def open(self, stop: Callable[[], None] | None = None) -> None:
-        """`stop` is for a monitor, which belongs to no cell."""
+        """A monitor passes `stop`, for its stop button, since interrupting a cell doesn't end it."""
         onward = [("This shows the recording, even if the kernel was killed:", "%dperf last")]
         background = Background(stop, "%dperf off stops it") if stop else None
         self._live.open([], background, listed=self.is_shown, onward=onward)
@@ -55,22 +55,22 @@ class ProfileBoard:
     def __init__(self) -> None:
         self._history = History()
         self._findings: list[Finding] = []
-        self._series: dict[str, Series] = {}
+        self._series: dict[str, Series] = defaultdict(lambda: Series(_POINTS))
 
     def fold(self, event: tuple[list[Record], list[Finding] | None]) -> None:
         records, findings = event
         self._findings = self._findings if findings is None else findings
         for record in records:
-            self._history.fold(record)
+            self._history.add(record)
             if isinstance(record, Sample):
                 for name, value in record.values.items():
                     if name.rpartition(".")[2] in _CURVES:
-                        self._curve(name).add(record.end, value, *record.range(name))
+                        self._series[name].add(record.end, value, *record.range(name))
             elif isinstance(record, Steps) and record.steps:
                 mean = record.seconds / record.steps
-                self._curve("step").add(record.end, mean, mean, max(mean, record.longest))
+                self._series["step"].add(record.end, mean, mean, max(mean, record.longest))
                 for name, seconds in zip(PHASES, record.phases, strict=True):
-                    self._curve(name).add(record.end, seconds / record.steps)
+                    self._series[name].add(record.end, seconds / record.steps)
 
     def top(self) -> str:
         history = self._history
@@ -116,11 +116,6 @@ class ProfileBoard:
     def text(self) -> str:
         return report.text(self._history, self._findings)
 
-    def _curve(self, name: str) -> Series:
-        if name not in self._series:
-            self._series[name] = Series(_POINTS)
-        return self._series[name]
-
     def _layout(self) -> Iterator[tuple[str, str, list[tuple[str, str, str]]]]:
         """Each chart's title and unit, and the key, name and colour of its curves."""
         history, shown = self._history, cards(self._history)
@@ -128,24 +123,20 @@ class ProfileBoard:
         yield "step time", "s", [("step", "whole", PURPLE), *phases]
         yield "CPU, in cores", "", [("cpu", "CPU", BLUE)]
         yield "memory", "B", [("memory", "memory", GREEN)]
-        ranks = [
-            (key, key.replace("rank", "rank "), _COLOURS[n % len(_COLOURS)])
-            for n, key in enumerate(report.ranks(history))
-        ]
+        first = zip(report.ranks(history), _COLOURS, strict=False)  # The table lists the other ranks too.
+        ranks = [(key, key.replace("rank", "rank "), colour) for key, colour in first]
         for title, unit, name in [("CPU, in cores", "", "cpu"), ("memory", "B", "memory"), ("GPU use", "%", "use")]:
-            yield f"workers' {title}", unit, [(f"{key}.{name}", label, colour) for key, label, colour in ranks[:_RANKS]]
+            yield f"workers' {title}", unit, [(f"{key}.{name}", label, colour) for key, label, colour in ranks]
         labelled = [(card["key"], card["label"], _COLOURS[n % len(_COLOURS)]) for n, card in enumerate(shown)]
         yield "GPU use", "%", [(f"{key}.use", label, colour) for key, label, colour in labelled]
         if len(shown) == 1:
-            kinds = zip(
-                ("memory", "reserved", "allocated"), ("in use", "reserved", "allocated"), _COLOURS, strict=False
-            )
+            kinds = [("memory", "in use", BLUE), ("reserved", "reserved", ORANGE), ("allocated", "allocated", GREEN)]
             yield "GPU memory", "B", [(f"{shown[0]['key']}.{key}", name, colour) for key, name, colour in kinds]
         else:
             yield "GPU memory", "B", [(f"{key}.memory", label, colour) for key, label, colour in labelled]
-        # The notebook's own traffic is less than this.
-        if any((history.highest(key) or 0) > 2e5 for key in _FLOWS):
-            flows = zip(_FLOWS.items(), _COLOURS, strict=False)
+        # The notebook's own traffic stays below this rate, and is not worth a chart.
+        if any((history.highest(key) or 0) > 2e5 for key in _IO_CURVES):
+            flows = zip(_IO_CURVES.items(), _COLOURS, strict=False)
             yield "disk, and the machine's network", "B/s", [(key, name, colour) for (key, name), colour in flows]
 
 

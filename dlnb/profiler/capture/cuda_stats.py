@@ -1,4 +1,4 @@
-"""What torch knows of its GPUs, learnt without ever waiting for one or starting CUDA."""
+"""Reads torch's GPU memory, times phases on the GPU and counts syncs, without waiting for a GPU or starting CUDA."""
 
 import contextlib
 import itertools
@@ -12,13 +12,13 @@ from typing import Any
 
 from dlnb.profiler.store.records import Steps
 
-_MARKS = 256  # In one step. Beyond that, it keeps the host's times.
-_PENDING = 64
+_MARKS = 256  # The most CUDA events in one step. A step that needs more keeps the host's times.
+_PENDING = 64  # The most steps that may wait for the GPU to finish them.
 _SYNC = "called a synchronizing CUDA operation"
 
 
 def started() -> Any:
-    """torch.cuda, if it has started."""
+    """`torch.cuda` if CUDA is initialised, or else None."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if hasattr(cuda, "is_initialized") and cuda.is_initialized() else None  # type: ignore[union-attr]
 
@@ -33,36 +33,36 @@ def memory(number: int) -> dict[str, float]:
     return {name: stats[f"{name}_bytes"]["all"]["current"] if stats else 0 for name in ("allocated", "reserved")}
 
 
-class Clock:
-    """Times phases on the device. The host only queues work, so its own times say little."""
+class GpuTimer:
+    """Times phases with CUDA events. The host only queues the GPU's work, so the host's times say little."""
 
     def __init__(self, cuda: Any) -> None:
         self._cuda, self._device = cuda, cuda.current_device()
         self._spare: list[Any] = []
-        self._marks: list[tuple[int, Any]] = []  # The phase that an event ends. The first only begins the step.
-        self._whole = False
+        self._marks: list[tuple[int, Any]] = []  # Each event, with the phase that it ends. The first begins the step.
+        self._is_complete = False  # Whether the events cover all of the current step.
         self._pending: deque[tuple[Steps, list[tuple[int, Any]]]] = deque()
 
     def mark(self, ended: int) -> None:
         cuda = self._cuda
         if len(self._marks) >= _MARKS or cuda.current_device() != self._device or cuda.is_current_stream_capturing():
-            self._whole = False
+            self._is_complete = False
             return
         event = self._spare.pop() if self._spare else cuda.Event(enable_timing=True)
         event.record()
         self._marks.append((ended, event))
 
     def end(self, step: Steps) -> Iterator[Steps]:
-        """Yields the steps that the device has finished by now."""
-        marks, timed = self._marks, self._whole and step.steps
+        """Ends a step, and yields the steps that the GPU has finished by now."""
+        marks, timed = self._marks, self._is_complete and step.steps
         self._pending.append((step, marks if timed else []))
         # A step begins where the last one ended, but nothing begins at a pause.
-        self._marks, self._whole = (marks[-1:], len(marks) < _MARKS) if step.steps and marks else ([], False)
+        self._marks, self._is_complete = (marks[-1:], len(marks) < _MARKS) if step.steps and marks else ([], False)
         if not self._cuda.is_current_stream_capturing():
             yield from self.finished(_PENDING)
 
     def finished(self, keep: int) -> Iterator[Steps]:
-        """All but the last `keep` are given up on, and have the host's times."""
+        """Yields finished steps. If more than `keep` are unfinished, yields the oldest too, with the host's times."""
         while self._pending:
             step, marks = self._pending[0]
             ready = len(marks) > 1 and all(event.query() for _, event in reversed(marks))
@@ -82,8 +82,8 @@ class Clock:
 
 @contextlib.contextmanager
 def counting_syncs(cuda: Any, lines: Counter[tuple[str, str]]) -> Iterator[None]:
-    """Has torch warn at each wait for the device, and counts the place and the text of the line that caused it."""
-    if cuda.get_sync_debug_mode():  # The user is looking for them too.
+    """Makes torch warn whenever the host waits for the GPU, and counts the warnings by the user's line of code."""
+    if cuda.get_sync_debug_mode():  # The user has turned these warnings on, and must get them.
         yield
         return
     shown = warnings.showwarning
@@ -114,5 +114,5 @@ def counting_syncs(cuda: Any, lines: Counter[tuple[str, str]]) -> Iterator[None]
 
 
 def _set_mode(cuda: Any, mode: int) -> None:
-    with warnings.catch_warnings(action="ignore"):  # That it is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype.
         cuda.set_sync_debug_mode(mode)

@@ -1,4 +1,4 @@
-"""Turns the events of a %gpipe run into steps, and into the time of each stage."""
+"""Turns the events of a %gpipe run into step records, and into the working time of each stage."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,18 +9,20 @@ from dlnb.core.interrupts import in_main_thread
 from dlnb.profiler.store.records import Steps
 
 
-class Pipeline:
-    def __init__(self, started: Started, emit: Callable[[Steps], None], tell: Callable[[dict[str, Any]], None]) -> None:
-        self._stages, self._emit, self._tell = started.stages, emit, tell
+class PipelineSteps:
+    def __init__(
+        self, started: Started, emit: Callable[[Steps], None], report_facts: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._stages, self._emit, self._report_facts = started.stages, emit, report_facts
         self._busy: dict[int, float] = {}
         self._timings = 0
-        self._forward = 1 / 3  # Its share of the passes. They overlap, so the latest timeline divides their time.
+        self._forward_share = 1 / 3  # Forward and backward passes overlap, so the latest timeline gives their shares.
 
-    def hear(self, event: object) -> None:
+    def on_event(self, event: object) -> None:
         if isinstance(event, Timed) and event.spans:
             self._time(event)
         elif isinstance(event, Spent):
-            forward, seconds = self._forward * event.passes, event.end - event.start
+            forward, seconds = self._forward_share * event.passes, event.end - event.start
             other = max(0.0, seconds - event.data - event.passes - event.update)
             phases = event.data, forward, event.passes - forward, event.update, other
             self._emit(Steps(event.start, event.end, 1, phases, event.rows, event.aside, seconds - event.aside))
@@ -28,7 +30,7 @@ class Pipeline:
     def _time(self, timed: Timed) -> None:
         lengths = [(span, span.end - span.start) for span in timed.spans]
         forward = sum(length for span, length in lengths if span.action == "forward")
-        self._forward = forward / (sum(length for _, length in lengths) or 1)
+        self._forward_share = forward / (sum(length for _, length in lengths) or 1)
         self._timings += 1
         if self._timings <= 2:  # The first step pays for warming up.
             self._busy = {}
@@ -44,4 +46,4 @@ class Pipeline:
             }
             for stage, busy in sorted(self._busy.items())
         ]
-        self._tell({"stages": stages, "background": not in_main_thread()})
+        self._report_facts({"stages": stages, "background": not in_main_thread()})

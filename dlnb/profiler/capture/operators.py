@@ -1,4 +1,4 @@
-"""The costliest operators and modules, from a few steps under torch.profiler."""
+"""Finds the costliest operators and modules, by running a few steps under torch.profiler."""
 
 import os
 import warnings
@@ -19,9 +19,9 @@ _PREFIX = "dlnb::"
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
-class Operators:
-    def __init__(self, is_taken: bool) -> None:
-        if OPERATORS.is_profiling() or is_taken:
+class OperatorProfiler:
+    def __init__(self, user_has_profiler: bool) -> None:
+        if OPERATORS.is_profiling() or user_has_profiler:
             raise RuntimeError("torch.profiler is running already")
         self._on_gpu = torch.cuda.is_initialized()
         self._names: dict[int, str] = {}
@@ -32,7 +32,7 @@ class Operators:
             self._profiler.start()
 
     def label(self, module: Module, call: Callable[..., Any]) -> Callable[..., Any]:
-        """Modules are named by their path in the outermost."""
+        """Wraps a module's call, so that torch.profiler lists it under its path in the outermost module."""
         if torch.jit.is_tracing():  # The label would become part of the traced graph.
             return call
         if id(module) not in self._names:
@@ -50,7 +50,7 @@ class Operators:
             self._profiler.stop()
 
     def tables(self, steps: int) -> dict[str, Any]:
-        """Rows of a name, and the calls and seconds in a step. The seconds of nested ones are left out."""
+        """Each row has a name, its calls in a step, and its seconds in a step without those of nested calls."""
         with warnings.catch_warnings(action="ignore"):
             events = [event for event in self._profiler.events() if event.device_type == DeviceType.CPU]
         kind = "device" if self._on_gpu else "cpu"
@@ -74,8 +74,8 @@ class Operators:
         return {"steps": steps, "on_gpu": self._on_gpu, "operators": _top(operators), "modules": _top(modules)}
 
 
-def users_profilers(patches: Patches) -> set[int]:
-    """One with a schedule is off while it waits, and shows only by its steps."""
+def user_profilers(patches: Patches) -> set[int]:
+    """Collects the ids of the user's profilers. A scheduled one is off while it waits, so only `step` reveals it."""
     seen: set[int] = set()
     plain = torch.profiler.profile.step
 
@@ -89,7 +89,7 @@ def users_profilers(patches: Patches) -> set[int]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torch's tracer reads this when it first starts, and would otherwise log into the cell."""
+    """Keeps torch's tracer from logging into the cell. The tracer reads this variable when it first starts."""
     ours = _LOG_LEVEL not in os.environ
     os.environ.setdefault(_LOG_LEVEL, "6")
     try:

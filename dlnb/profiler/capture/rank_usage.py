@@ -1,23 +1,22 @@
-"""Turns what workers' processes use into samples."""
+"""Turns the CPU, memory and GPU use that the ranks on workers report into samples."""
 
 from time import perf_counter
 
 from dlnb.core.events import Used
 from dlnb.profiler.store.records import Facts, Sample
 
-GROUP = "ranks"
-_LONGEST = 1.5  # Seconds that a reading may cover. Workers send one each second or sooner.
+_LONGEST = 1.5  # The most seconds that one reading may cover. Workers send one at least every second.
 
 
-class Ranks:
+class RankUsage:
     def __init__(self) -> None:
         self._places: dict[int, str] = {}
-        self._heard = 0.0
+        self._last_report = 0.0
 
-    def hear(self, used: Used) -> list[Facts | Sample]:
-        """The times are by `perf_counter`."""
+    def on_event(self, used: Used) -> list[Facts | Sample]:
+        """The sample's times are values of `perf_counter`."""
         now = perf_counter()
-        start, self._heard = max(self._heard, now - _LONGEST), now
+        start, self._last_report = max(self._last_report, now - _LONGEST), now
         self._places |= {use.rank: use.place for use in used.ranks}
         values = {
             f"rank{use.rank}.{name}": round(value, 3)
@@ -26,4 +25,4 @@ class Ranks:
             if value is not None
         }
         places = {f"rank{rank}": place for rank, place in sorted(self._places.items())}
-        return [Facts({"ranks": places}), Sample(start, now, GROUP, values)]
+        return [Facts({"ranks": places}), Sample(start, now, "ranks", values)]

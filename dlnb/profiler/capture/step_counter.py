@@ -1,7 +1,7 @@
 """Counts a loop's steps from the order in which its optimizers step.
 
-An optimizer begins a step if it has stepped in the current one already, or if it has trained on a new batch from a
-loader. Otherwise it joins the current step. Here a bar is the end of a step:
+An optimizer begins a new step if it has already stepped in the current one, or if it has trained on a new batch from
+a loader. Otherwise it joins the current step. Below, a letter is one optimizer's step, and a bar ends a loop's step:
 
     D G | D G | D G            a GAN
     D | D | D G | D | D | D G  three steps of the critic for each of the generator
@@ -13,17 +13,18 @@ In the last line B seems to join, as G does. Only its second step shows that it 
 
 import weakref
 
-_REMEMBERED = 10_000  # Optimizers.
+_REMEMBERED = 10_000  # The most optimizers to remember.
 
 
-class Turns:
+class StepCounter:
     def __init__(self) -> None:
         self._first: weakref.ref[object] | None = None  # The optimizer that began the current step.
-        self._members: set[int] = set()  # All that have stepped in it.
-        self._newcomers: set[int] = set()  # Those among them that no earlier step had.
+        self._members: set[int] = set()  # The ids of the optimizers that have stepped in it.
+        self._newcomers: set[int] = set()  # The members that took part in no earlier step.
         self._known: set[int] = set()
         self._steps = 0
-        self._latest = self._streak = self._earlier_streak = 0  # An optimizer, and how often it has stepped in a row.
+        # The last optimizer's id, how often in a row it has stepped, and the same for the optimizer before it.
+        self._latest = self._streak = self._earlier_streak = 0
 
     def count(self, optimizer: object, on_new_batch: bool) -> int:
         """How many steps end with this optimizer's step."""
@@ -32,7 +33,7 @@ class Turns:
             self._streak += 1
         else:
             self._latest, self._streak, self._earlier_streak = key, 1, self._streak
-        first = self._first and self._first()  # If it has been deleted, its loop is over.
+        first = self._first and self._first()  # If that optimizer has been deleted, its loop is over.
         if first is not None and not on_new_batch and key not in self._members:
             self._members.add(key)
             if key not in self._known and self._steps > 1:

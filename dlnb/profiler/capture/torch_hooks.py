@@ -1,4 +1,4 @@
-"""Reports torch's calls to the stepper.
+"""Hooks torch's forward passes, backward passes, optimizers and DataLoaders, and reports them to the step timer.
 
 Nothing is put on the user's own objects, where a copy or a pickle would keep it. Each hook does nothing while
 torch.compile traces it, and is never compiled itself.
@@ -19,27 +19,21 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from dlnb.core.patches import Patches
-from dlnb.profiler.capture.step_timer import Stepper
-from dlnb.profiler.capture.torch_internals import (
-    BATCHES_GIVEN,
-    COMPILED_CALL,
-    LOADERS,
-    MODULE_CALLS,
-    RUN_BACKWARD,
-    STEPS,
-)
+from dlnb.profiler.capture import torch_internals
+from dlnb.profiler.capture.step_timer import StepTimer
+from dlnb.profiler.capture.torch_internals import COMPILED_CALL, LOADERS, MODULE_CALLS, RUN_BACKWARD, STEPS
 from dlnb.profiler.store.records import BACKWARD, DATA, FORWARD, OPTIMIZER
 
 
-class Forward:
-    """Stands where a module's call looks for its compiled form, and offers a timed one to the outermost module.
+class ForwardHook:
+    """Times the outermost module's call, by posing as that module's compiled form.
 
-    A global forward hook would slow every module, and make torch.compile compile again.
+    It is a descriptor on `nn.Module`. A global forward hook would slow every module, and make torch.compile recompile.
     """
 
-    def __init__(self, stepper: Stepper) -> None:
-        self.label: Callable[[Module, Any], Any] | None = None  # Wraps the calls of inner modules too.
-        self._stepper, self._first = stepper, 0
+    def __init__(self, timer: StepTimer) -> None:
+        self.label: Callable[[Module, Any], Any] | None = None  # While operators are timed, wraps every module's call.
+        self._timer, self._counted_module = timer, 0
 
     def install(self, patches: Patches) -> None:
         self._caller, self._loss = MODULE_CALLS.caller, MODULE_CALLS.loss
@@ -48,14 +42,14 @@ class Forward:
     def __get__(self, module: Any, _: Any = None) -> Any:
         if module is None:
             return None
-        if is_dynamo_compiling() or (self._stepper.busy and self.label is None):
+        if is_dynamo_compiling() or (self._timer.busy and self.label is None):
             return module.__dict__.get(COMPILED_CALL)
         call = module.__dict__.get(COMPILED_CALL)
         if sys._getframe(1).f_code is not self._caller:
             return call
         if self.label:
             call = self.label(module, call or module._call_impl)
-        return partial(self._timed, module, call or module._call_impl) if self._stepper.listens() else call
+        return partial(self._timed, module, call or module._call_impl) if self._timer.is_timing() else call
 
     def __set__(self, module: Module, compiled: Any) -> None:
         module.__dict__[COMPILED_CALL] = compiled
@@ -65,94 +59,105 @@ class Forward:
 
     def _timed(self, module: Module, call: Any, /, *args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        stepper, graded = self._stepper, is_grad_enabled()
-        outer = stepper.enter(FORWARD, graded, isinstance(module, self._loss))
+        timer, with_grad = self._timer, is_grad_enabled()
+        outer = timer.enter(FORWARD, with_grad, isinstance(module, self._loss))
         try:
-            if graded and stepper.wants_rows and not stepper.loads and (not stepper.rows or id(module) == self._first):
-                stepper.rows += _rows(args or keywords)
-                stepper.wants_rows, self._first = False, id(module)
+            if (
+                with_grad
+                and timer.wants_rows
+                and not timer.has_loader_rows
+                and (not timer.rows or id(module) == self._counted_module)
+            ):
+                timer.rows += _rows(args or keywords)
+                timer.wants_rows, self._counted_module = False, id(module)
             return call(*args, **keywords)
         finally:
-            stepper.leave(outer)
+            timer.leave(outer)
 
 
-def hook_steps(patches: Patches, stepper: Stepper, tell: Callable[[dict[str, Any]], None], begun: list[Any]) -> None:
-    """Hooks backward passes and optimizers. A backward pass reports the loader in `begun` as the training loader."""
+def hook_steps(
+    patches: Patches, timer: StepTimer, report_facts: Callable[[dict[str, Any]], None], new_loader: list[Any]
+) -> None:
+    """Hooks backward passes and optimizers. A backward pass shows that the loader in `new_loader` is trained on."""
     run_backward = getattr(torch.autograd, RUN_BACKWARD)
-    nests = False  # Whether an optimizer has called another.
+    has_nested_steps = False  # Whether an optimizer has called another.
 
     def backward(*args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        if is_dynamo_compiling() or not stepper.listens():
+        if is_dynamo_compiling() or not timer.is_timing():
             return run_backward(*args, **keywords)
-        if begun:
-            tell({"loader": begun.pop()})
-        outer = stepper.enter(BACKWARD)
+        if new_loader:
+            report_facts({"loader": new_loader.pop()})
+        outer = timer.enter(BACKWARD)
         try:
             return run_backward(*args, **keywords)
         finally:
-            stepper.leave(outer)
+            timer.leave(outer)
 
     def before_step(*_: Any) -> None:
-        nonlocal nests
+        nonlocal has_nested_steps
         if is_dynamo_compiling():
             return
-        if stepper.phase == OPTIMIZER:
-            nests = True
+        if timer.phase == OPTIMIZER:
+            has_nested_steps = True
         else:
-            stepper.enter_optimizer()
+            timer.enter_optimizer()
 
     def after_step(optimizer: Any, *_: Any) -> None:
         if is_dynamo_compiling():
-            stepper.unseen = optimizer  # Compiled code repeats an assignment.
-        elif not (nests and _within_a_step()):
-            stepper.leave_optimizer(optimizer)
+            timer.compiled_optimizer = (
+                optimizer  # torch.compile replays an assignment, where a call would break the graph.
+            )
+        elif not (has_nested_steps and _within_a_step()):
+            timer.leave_optimizer(optimizer)
 
     patches.wrap(torch.autograd, RUN_BACKWARD, backward)
     patches.callback(register_optimizer_step_pre_hook(before_step).remove)
     patches.callback(register_optimizer_step_post_hook(after_step).remove)
 
 
-def hook_loaders(patches: Patches, stepper: Stepper, tell: Callable[[dict[str, Any]], None], begun: list[Any]) -> None:
-    """Hooks DataLoaders. While a loader is being read with gradients on, `begun` holds its settings."""
+def hook_loaders(
+    patches: Patches, timer: StepTimer, report_facts: Callable[[dict[str, Any]], None], new_loader: list[Any]
+) -> None:
+    """Hooks DataLoaders. `new_loader` gets the settings of each loader that is begun with gradients on."""
     begin, fetch = DataLoader.__iter__, LOADERS.iterator.__next__
 
     def iterate(loader: Any) -> Any:
         __tracebackhide__ = True
         if is_dynamo_compiling():
             return begin(loader)
-        if not stepper.listens():
-            if stepper.muted and is_grad_enabled():
-                tell({"loader": _describe(loader)})
+        if not timer.is_timing():
+            if timer.self_reporting and is_grad_enabled():
+                report_facts({"loader": _loader_settings(loader)})
             return begin(loader)
-        begun[:] = [_describe(loader)] * is_grad_enabled()
-        stepper.begin_loader()
+        new_loader[:] = [_loader_settings(loader)] * is_grad_enabled()
+        timer.begin_loader()
         try:
             return begin(loader)
         finally:
-            stepper.leave_loader(0, restart=True)
+            timer.leave_loader(0, restart=True)
 
     def next_batch(iterator: Any) -> Any:
         __tracebackhide__ = True
-        if is_dynamo_compiling() or not stepper.listens():
+        if is_dynamo_compiling() or not timer.is_timing():
             return fetch(iterator)
-        batch, first = None, getattr(iterator, BATCHES_GIVEN, 1) == 0
-        stepper.enter(DATA)
+        batch, first = None, getattr(iterator, torch_internals.BATCHES_GIVEN, 1) == 0
+        timer.enter(DATA)
         try:
             batch = fetch(iterator)
             return batch
         finally:
-            stepper.leave_loader(_rows(batch), first or batch is None)
+            timer.leave_loader(_rows(batch), first or batch is None)
             if batch is None:
-                begun.clear()
-                stepper.end_loader()
+                new_loader.clear()
+                timer.end_loader()
 
     patches.wrap(DataLoader, "__iter__", iterate)
     patches.wrap(LOADERS.iterator, "__next__", next_batch)
 
 
 def never_compile(modules: Iterable[types.ModuleType]) -> None:
-    """Past a graph break, torch.compile would compile each of these modules' functions that is called."""
+    """Marks these modules' functions as skipped. After a graph break, torch.compile would compile them otherwise."""
 
     def skip(code: types.CodeType) -> None:
         STEPS.set_strategy(code, STEPS.strategy(STEPS.skip, STEPS.default))
@@ -169,7 +174,7 @@ def never_compile(modules: Iterable[types.ModuleType]) -> None:
 
 
 def _within_a_step() -> bool:
-    """Whether the optimizer whose hook this is was called by another's step, or by its subclass's."""
+    """Whether the optimizer that called the hook was itself called from a `step`, such as its subclass's."""
     wrapper = sys._getframe(2)
     frame = wrapper.f_back
     for _ in range(8):
@@ -180,7 +185,7 @@ def _within_a_step() -> bool:
 
 
 def _rows(batch: Any, depth: int = 3) -> int:
-    """The length of the first tensor."""
+    """The length of the first tensor in a batch, or 0 if it has none."""
     if type(batch) in (list, tuple) and batch and type(batch[0]) is Tensor:
         batch = batch[0]
     if type(batch) is Tensor:
@@ -195,7 +200,7 @@ def _rows(batch: Any, depth: int = 3) -> int:
     return 0
 
 
-def _describe(loader: Any) -> dict[str, Any]:
+def _loader_settings(loader: Any) -> dict[str, Any]:
     dataset = loader.dataset
     while isinstance(dataset, Subset):
         dataset = dataset.dataset

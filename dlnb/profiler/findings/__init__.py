@@ -1,1 +1,1 @@
-"""Rules that say what holds the work back."""
+"""Rules that read a recording and say what slows the work down."""

@@ -1,12 +1,12 @@
-"""Findings in the use of the cores."""
+"""Finds cores that are idle or oversubscribed."""
 
 import statistics
 
 from dlnb.core.units import plural
-from dlnb.profiler.findings.evidence import Evidence, Finding, Rated, gain
+from dlnb.profiler.findings.evidence import Evidence, Rated, slowdown
 from dlnb.profiler.store.records import BACKWARD, FORWARD, OPTIMIZER, OTHER
 
-_LONG = 10  # Seconds. Work with no steps is judged only from here up, since imports alone take several.
+_LONG = 10  # Seconds. Work without steps gets a finding only if it is longer, since imports alone take several.
 
 
 def oversubscribed(evidence: Evidence) -> Rated | None:
@@ -16,28 +16,28 @@ def oversubscribed(evidence: Evidence) -> Rated | None:
     if evidence.end - evidence.start < (1 if evidence.trains else 3) or not counts or cpu < 0.6 * cores:
         return None
     waiting = statistics.fmean(counts)
-    # Threads that wait for each other sleep, so too many in torch's pool show only in some samples.
+    # torch's threads sleep while they wait for each other, so only some samples show that there are too many.
     too_many = threads >= 2 * cores + 1 and evidence.trains and evidence.share(FORWARD, BACKWARD, OPTIMIZER) > 0.5
     if not too_many and statistics.median_low(counts) < 2 * cores + 2:
         return None
     share = 1 - cores / max(waiting, threads if too_many else 0)
-    words = f"Up to {max(counts):.0f} threads at a time want {plural(cores, 'core')}, and {waiting:.1f} on average."
+    words = f"{waiting:.1f} threads on average, and up to {max(counts):.0f}, compete for {plural(cores, 'core')}."
     workers = evidence.facts.get("loader", {}).get("workers", 0)
     if threads > cores:
-        words += f" torch uses {threads}."
+        words += f" torch uses {threads} threads."
         advice = f"Call torch.set_num_threads({cores})."
     elif workers > cores:
         advice = f"Lower the DataLoader's num_workers from {workers} to {cores}."
     else:
-        advice = f"Keep processes times threads to {cores}: lower n_jobs, a pool's size or OMP_NUM_THREADS."
-    return Rated(share, Finding("oversubscribed", words, f"{advice} {gain(share)}"))
+        advice = f"Run at most {cores} threads over all processes: lower n_jobs, a pool's size or OMP_NUM_THREADS."
+    return slowdown("oversubscribed", share, words, advice)
 
 
 def cores_idle(evidence: Evidence) -> Rated | None:
     cores, cpu, threads = evidence.cores, evidence.mean("cpu"), evidence.facts.get("threads", 0)
     if cpu is None or cores < 2 or cpu > 0.6 * cores or evidence.gpus_in_use() or "ranks" in evidence.facts:
         return None
-    words = f"It uses {cpu:.1f} of {plural(cores, 'core')}"
+    words = f"The work uses {cpu:.1f} of {plural(cores, 'core')}"
     compute = evidence.share(FORWARD, BACKWARD, OPTIMIZER)
     if not evidence.trains:
         if evidence.history.total.steps or evidence.end - evidence.start < _LONG:
@@ -45,27 +45,25 @@ def cores_idle(evidence: Evidence) -> Rated | None:
         if not 0.7 < cpu < 1.2 or not _are_free(evidence, cpu):
             return None
         words, share = f"{words}, as a loop in Python does.", 1 - cpu / cores
-        advice = (
-            "Work on whole arrays with NumPy or torch, or share the items among processes, as joblib.Parallel does."
-        )
-    elif evidence.total.seconds < 2e-3 * evidence.total.steps or not evidence.is_split:
+        advice = "Work on whole arrays with NumPy or torch, or spread the items over processes with joblib.Parallel."
+    elif evidence.total.seconds < 2e-3 * evidence.total.steps or not evidence.has_phases:
         return None
     elif 0 < threads <= cores / 2 and compute > 0.6 and cpu > 0.6 * threads and _are_free(evidence, cpu):
-        # Hyperthreads make up half of many machines' count, and torch leaves them alone with reason.
+        # On many machines half of the cores are hyperthreads, which torch rightly leaves unused.
         if threads >= (usable := min(cores, evidence.facts.get("physical") or cores)):
             return None
         words, share = f"{words}, and torch has {plural(threads, 'thread')}.", compute * (1 - threads / usable)
         advice = f"Call torch.set_num_threads({usable}). OMP_NUM_THREADS may have set it lower."
     elif statistics.median(each.phases[OTHER] / (each.seconds or 1) for each in evidence.steps) > 0.5:
         share = evidence.share(OTHER)
-        words += f", and {share:.0%} of the time goes to neither the data, the model nor the optimizer."
+        words += f", and {share:.0%} of the time is spent outside the data, the model and the optimizer."
         advice = "Log, score or plot less often, and move any work on the batch into a DataLoader's workers."
     else:
         return None
-    return Rated(share, Finding("cores-idle", words, f"{advice} {gain(share)}"))
+    return slowdown("cores-idle", share, words, advice)
 
 
 def _are_free(evidence: Evidence, own: float) -> bool:
-    """Whether other programs leave some."""
+    """Whether other programs leave enough of the cores free that this work could use more."""
     by_core = evidence.history.by_core()
     return sum(by_core) - own < 0.6 * (len(by_core) - own) if by_core else True

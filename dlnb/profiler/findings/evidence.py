@@ -1,4 +1,4 @@
-"""The part of a history that findings are drawn from, and what a rule gives back."""
+"""Selects the part of a history that the rules read, and defines what a rule returns."""
 
 import functools
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _ENOUGH_STEPS, _ENOUGH_SECONDS = 5, 1.0
 
 @dataclass(frozen=True)
 class Finding:
-    """What holds the work back: its `kind`, the `evidence` in numbers, and `advice` with its greatest gain."""
+    """A problem that was found: its `kind`, the `evidence` in numbers, and `advice` with the most it could gain."""
 
     kind: str
     evidence: str
@@ -22,12 +22,12 @@ class Finding:
 
 
 class Rated(NamedTuple):
-    weight: float  # The share of the time that is lost. From 1 up, the run itself is at stake.
+    weight: float  # The share of the time that is lost. A weight of 1 or more means that the run may crash.
     finding: Finding
 
 
 class Evidence:
-    """The steps after the warm-up, or the whole history if it has too few."""
+    """The steps after the warm-up. If there are too few, `trains` is False, and the whole history is read."""
 
     def __init__(self, history: History) -> None:
         self.history, self.facts = history, history.facts
@@ -43,7 +43,8 @@ class Evidence:
         self.start, self.end = (
             (self.steps[0].start, self.steps[-1].end) if self.trains else (history.start, history.end)
         )
-        self.is_split = history.facts.get("backend", "torch") == "torch" or self.total.phases[-1] < self.total.seconds
+        # Steps under Keras have phases only on its torch backend.
+        self.has_phases = history.facts.get("backend", "torch") == "torch" or self.total.phases[-1] < self.total.seconds
 
     def share(self, *phases: int) -> float:
         return sum(self.total.phases[phase] for phase in phases) / (self.total.seconds or 1)
@@ -62,16 +63,14 @@ class Evidence:
 
 
 def cards(history: History) -> list[dict[str, Any]]:
-    """Those that CUDA shows, each with a `label`."""
-    numbers = history.facts.get("visible")
-    shown = [card for card in history.facts.get("cards", ()) if numbers is not None and card["key"] in numbers]
-    return [
-        card | {"label": f"GPU {card['key'][3:]}" if (number := numbers[card["key"]]) is None else f"cuda:{number}"}  # type: ignore[index]
-        for card in shown
-    ]
+    """The GPUs that CUDA shows to this process, each with a `label` such as cuda:0."""
+    numbers = history.facts.get("visible") or {}
+    labels = {key: f"GPU {key[3:]}" if number is None else f"cuda:{number}" for key, number in numbers.items()}
+    return [card | {"label": labels[card["key"]]} for card in history.facts.get("cards", ()) if card["key"] in labels]
 
 
-def gain(share: float) -> str:
-    """Of removing that share of the time."""
+def slowdown(kind: str, share: float, words: str, advice: str) -> Rated:
+    """A finding that costs this share of the time. Its advice ends with the speed-up from winning all of it back."""
     factor = 1 / max(1 - share, 0.01)
-    return f"At most {factor:.{0 if factor >= 10 else 1 if factor >= 1.25 else 2}f}x as fast."
+    gain = f"At most {factor:.{0 if factor >= 10 else 1 if factor >= 1.25 else 2}f}x as fast."
+    return Rated(share, Finding(kind, words, f"{advice} {gain}"))

@@ -1,4 +1,4 @@
-"""Findings in the use of memory, on the host and on GPUs."""
+"""Finds memory that keeps growing or is nearly full, on the host and on GPUs."""
 
 import itertools
 
@@ -8,7 +8,7 @@ from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import FORWARD
 
 _PARTS = 5
-_LEAST = 50e6  # Bytes. Allocators and caches settle by less.
+_LEAST = 50e6  # Bytes. Less growth than this may only be allocators and caches filling up.
 _KEEPS = "Something is kept from every step. Store loss.item() or tensor.detach() in place of a tensor with its graph"
 
 
@@ -29,7 +29,7 @@ def growth(evidence: Evidence) -> Rated | None:
         trains = evidence.trains and bool(rate)
         rate = rate or (_rate(history, name, last.start, last.end) if evaluates and last else 0)
         left = room / rate if rate and room is not None else None
-        # Work with no steps may be loading, so it is warned only when it is well on its way to the limit.
+        # Work without steps may be loading data, so it gets a finding only if memory will soon run out.
         if not rate or not (trains or evaluates or (left is not None and left < 2 * length)):
             continue
         words, advice = f"{place} grows by {format_size(rate)} a second", "Load or keep less at a time."
@@ -38,21 +38,20 @@ def growth(evidence: Evidence) -> Rated | None:
         if trains:
             words += f", or {format_size(rate * length / evidence.total.steps)} a step"
             advice = f"{_KEEPS}, and look for lists and caches that only grow."
-        words += "." if left is None else f". At this rate the {format_size(room or 0)} that is free lasts "
-        words += "" if left is None else f"{format_duration(left)}."
+        if left is not None:
+            words += f". At this rate, the free {format_size(room or 0)} runs out in {format_duration(left)}"
         weight = 0.1 if left is None or left > 86400 else 3
-        found.append(Rated(weight, Finding("memory-growth", words, f"{advice} Then the run can go on for any time.")))
+        found.append(Rated(weight, Finding("memory-growth", f"{words}.", f"{advice} Then memory won't run out.")))
     return max(found, key=lambda rated: rated.weight, default=None)
 
 
 def _rate(history: History, name: str, start: float, end: float) -> float:
-    """Bytes a second, if the lowest level rises in every part of the time. A step's own peaks don't count."""
-    samples = history.samples(name, start, end)
+    """The growth in bytes a second, or 0 unless the lowest level rises in every fifth of the time."""
     length = (end - start) / _PARTS
     if length < 0.3:
         return 0
-    lows: dict[int, float] = {}
-    for sample in samples:
+    lows: dict[int, float] = {}  # The lowest levels, so that the peak inside each step doesn't count.
+    for sample in history.samples(name, start, end):
         part = min(_PARTS - 1, int(((sample.start + sample.end) / 2 - start) / length))
         lows[part] = min(lows.get(part, float("inf")), sample.range(name)[0])
     rises = [after - before for before, after in itertools.pairwise(lows.values())]
@@ -77,6 +76,6 @@ def near_limit(evidence: Evidence) -> Rated | None:
         held, total = history.highest(f"{card['key']}.allocated") or 0, card["memory"]
         if total and held > 0.9 * total:
             words = f"torch held up to {format_size(held)} of the {format_size(total)} on {card['label']}."
-            advice = "Use a smaller batch with gradient accumulation, bf16, or %gpipe, before a larger batch fails."
+            advice = "A larger batch may fail. Use a smaller batch with gradient accumulation, bf16, or %gpipe."
             return Rated(1, Finding("near-memory-limit", words, advice))
     return None

@@ -1,4 +1,4 @@
-"""What holds the work back, worst first."""
+"""Runs all the rules on a history, and sorts their findings, worst first."""
 
 from dlnb.profiler.findings import cpu_rules, gpu_rules, loop_rules, memory_rules
 from dlnb.profiler.findings.evidence import Evidence, Finding
@@ -18,7 +18,7 @@ _RULES = (
     gpu_rules.starved,
     gpu_rules.throttled,
 )
-# A symptom is left out where one of its causes was found.
+# Each of these findings is only a symptom, and is left out if one of its causes was found.
 _CAUSES = {
     "cores-idle": {"data-bound", "slow-steps", "stage-imbalance", "gpu-unused", "gpu-starved", "host-sync"},
     "gpu-starved": {"data-bound", "slow-steps", "stage-imbalance", "host-sync"},

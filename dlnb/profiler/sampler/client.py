@@ -1,4 +1,4 @@
-"""The kernel's end of the sampler."""
+"""Starts the sampler's process, and exchanges records with it from the kernel."""
 
 import contextlib
 import json
@@ -15,8 +15,9 @@ from dlnb.machine.processes import SAMPLER
 from dlnb.profiler.store import recordings_folder, records
 from dlnb.profiler.store.records import Facts, Record
 
-ROOT = Path("/")  # Of /proc and /sys, for the container's limits.
-# The kernel's child ends at once, and the sampler goes on as an orphan. Otherwise os.wait() would wait for it.
+ROOT = Path("/")  # Where /proc and /sys are, which hold the container's limits.
+_PREFIXES = (str(Path(sys.base_prefix, "lib")), str(Path(sys.prefix, "lib")))
+# The child forks and exits, so the sampler is an orphan. Otherwise a user's os.wait() would wait for it.
 _START = """
 import os, sys
 if hasattr(os, "fork") and (pid := os.fork()):
@@ -29,8 +30,8 @@ importlib.import_module(sys.argv[1]).main(setup)
 """
 
 
-class Link:
-    def __init__(self, origin: float, interval: float, facts: dict[str, Any]) -> None:
+class SamplerClient:
+    def __init__(self, start_time: float, interval: float, facts: dict[str, Any]) -> None:
         # The user's own files must not shadow a module, as a random.py beside their script would.
         libraries = [path for path in sys.path if isinstance(path, str) and path.startswith(_PREFIXES)]
         imports = [*libraries, *(path for path in sys.path if isinstance(path, str)), str(PACKAGE.parent)]
@@ -38,20 +39,20 @@ class Link:
         self._sampler: psutil.Process | None = None
         self._fault = ""
         try:
-            setup = {"origin": origin, "interval": interval, "facts": facts, "imports": imports}
+            setup = {"origin": start_time, "interval": interval, "facts": facts, "imports": imports}
             setup |= {"path": str(recordings_folder.new_path()), "root": str(ROOT)}
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", "-c", _START, SAMPLER, json.dumps(setup)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Out of reach of the notebook's interrupt.
+                start_new_session=True,  # So that interrupting the notebook doesn't end the sampler.
             )
         except (OSError, RuntimeError) as error:
             self._fault = f"could not start ({error})"
 
     def wait_until_detached(self) -> None:
-        """The user's code may run after this."""
+        """Waits until the sampler is no longer this process's child. Only then may the user's code run."""
         process = self._process
         if process and process.stdout and not self._sampler and not self._fault:
             try:
@@ -64,7 +65,7 @@ class Link:
                 self._fault = "has ended"
 
     def exchange(self, sent: list[Record], fresh: bool) -> list[Record]:
-        """Hands over the kernel's records, and returns the sampler's. With `fresh`, it takes a sample first."""
+        """Sends the kernel's records, and returns the sampler's. With `fresh`, the sampler takes a sample first."""
         process = self._process
         if process and process.stdin and process.stdout and not self._fault:
             try:
@@ -83,7 +84,7 @@ class Link:
 
     def close(self) -> None:
         self.wait_until_detached()
-        self.kill()  # All is written by now.
+        self.kill()  # The sampler has written everything by now.
         with contextlib.suppress(psutil.Error):
             if self._sampler and self._sampler.ppid() == os.getpid():  # A container's first process gets all orphans.
                 self._sampler.wait(2)
@@ -92,6 +93,3 @@ class Link:
             for pipe in filter(None, (self._process.stdin, self._process.stdout)):
                 with contextlib.suppress(OSError):
                     pipe.close()
-
-
-_PREFIXES = (f"{Path(sys.base_prefix, 'lib')}", f"{Path(sys.prefix, 'lib')}")

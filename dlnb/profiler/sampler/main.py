@@ -1,6 +1,7 @@
-"""The sampler's own process, which no GIL holds up and which outlives a killed kernel long enough to say so.
+"""Runs the sampler, in a process of its own: the kernel's GIL can't delay it, and it can record that the kernel died.
 
-It alone writes the stream. Each line on its input brings the kernel's records, and is answered with its own.
+Only the sampler writes the recording's file. Each line of its input has the kernel's new records, and it answers each
+with a line of its own new records.
 """
 
 import contextlib
@@ -13,17 +14,17 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dlnb.profiler.sampler.readings import Probes
+from dlnb.profiler.sampler.readings import Readings
 from dlnb.profiler.store import file_format, recordings_folder, records
 from dlnb.profiler.store.records import End, Facts, Record
 
-_BACKLOG = 100_000  # Records that wait for a kernel that holds its GIL.
+_BACKLOG = 100_000  # The most records to keep for a kernel that is too busy to fetch them.
 
 
 class _Sampler:
     def __init__(self, setup: dict[str, Any]) -> None:
-        self._origin, self._interval, self._path = setup["origin"], setup["interval"], Path(setup["path"])
-        self._probes = Probes(setup["facts"]["pid"], Path(setup["root"]))
+        self._start_time, self._interval, self._path = setup["origin"], setup["interval"], Path(setup["path"])
+        self._readings = Readings(setup["facts"]["pid"], Path(setup["root"]))
         self._unsent: deque[Record] = deque(maxlen=_BACKLOG)
         self._reading, self._writing = threading.Lock(), threading.RLock()
         self._stream: file_format.Stream | None = None
@@ -32,7 +33,7 @@ class _Sampler:
         except OSError as error:
             self._lose_stream(error)
         self._write([Facts(setup["facts"])])
-        self._add([self._probes.facts()])
+        self._add([self._readings.facts()])
         self._sample(everything=True)
 
     def run(self) -> NoReturn:
@@ -44,13 +45,13 @@ class _Sampler:
             self._sample(everything=False)
 
     def _watch_kernel(self) -> None:
-        """The end of the input doesn't always tell, since a forked worker may hold the pipe open."""
-        while self._probes.tree.is_alive():
+        """The input may stay open after the kernel has died, since a forked DataLoader worker holds the pipe too."""
+        while self._readings.tree.is_alive():
             time.sleep(1)
-        self._end([End(self._now(), "killed")])
+        self._exit()
 
     def _prepare(self) -> None:
-        self._add([self._probes.find_gpus()])
+        self._add([self._readings.find_gpus()])
         with contextlib.suppress(OSError):
             recordings_folder.prune(self._path.parent)
 
@@ -67,12 +68,12 @@ class _Sampler:
                     if received and isinstance(received[-1], End):
                         self._stream = None
                 print(json.dumps(answer), flush=True)
-        self._end([End(self._now(), "killed")])
+        self._exit()
 
     def _sample(self, everything: bool) -> None:
-        if self._reading.acquire(timeout=1):  # A driver may hang.
+        if self._reading.acquire(timeout=1):  # A GPU's driver may hang in another thread's reading.
             try:
-                self._add(list(self._probes.read(self._now(), everything)))
+                self._add(list(self._readings.read(self._now(), everything)))
             finally:
                 self._reading.release()
 
@@ -92,13 +93,14 @@ class _Sampler:
         self._stream = None
         self._unsent.append(Facts({"unsaved": f"{self._path.parent}: {error.strerror}"}))
 
-    def _end(self, last: list[Record]) -> NoReturn:
+    def _exit(self) -> NoReturn:
+        """If the kernel has ended the recording, the stream is closed by now, and nothing is written."""
         with self._writing:
-            self._write(last)
+            self._write([End(self._now(), "killed")])
             os._exit(0)
 
     def _now(self) -> float:
-        return float(time.perf_counter() - self._origin)  # All processes share this clock.
+        return float(time.perf_counter() - self._start_time)  # All processes share this clock.
 
 
 def main(setup: dict[str, Any]) -> NoReturn:

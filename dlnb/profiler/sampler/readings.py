@@ -1,4 +1,4 @@
-"""The sampler's readings. One that fails is reported once, and tried again."""
+"""Reads CPU, memory, disk, network and GPUs for the sampler. A reading that fails is reported once, and retried."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from dlnb.machine.processes import Meter, Tree
 from dlnb.profiler.store.records import Facts, Record, Sample
 
 Values = dict[str, float]
-_SLOWER = 5  # The dearer readings are taken at every fifth sample.
+_SLOWER = 5  # The costlier readings are taken only at every fifth sample.
 
 
-class Probes:
+class Readings:
     def __init__(self, pid: int, root: Path) -> None:
         self.tree = Tree(pid)
         self._root, self._cores = root, usable_cores(root)
@@ -28,35 +28,35 @@ class Probes:
         self._meters: dict[str, Meter] = {}
         self._times: dict[str, float] = {}
         self._failed: dict[str, str] = {}
-        self._count = self._held = self._held_then = self._free = 0
+        self._count = self._held = self._held_at_last_read = self._free = 0
 
     def facts(self) -> Facts:
         return Facts({"cores": self._cores, "physical": psutil.cpu_count(False), "limit": memory_limit(self._root)})
 
     def find_gpus(self) -> Facts:
-        """A driver may take seconds to start."""
+        """Separate from `facts`, since a driver may take seconds to start."""
         self._gpus = gpus = Gpus()
         return Facts({"cards": [card._asdict() for card in gpus.cards], "no_gpu": gpus.absence})
 
     def read(self, now: float, everything: bool) -> Iterator[Record]:
         failed = len(self._failed)
         yield from self._group("fast", now, {"CPU": self._cpu, "Memory": self._memory})
-        # The last moments before memory runs out are those that matter most.
-        if everything or self._count % _SLOWER == 0 or self._held - self._held_then > self._free / 10:
-            slow = {"Children": self._children, "Free memory": self._room, "Cores": self._by_core}
+        # When memory grows fast, read everything: the moments before it runs out matter most.
+        if everything or self._count % _SLOWER == 0 or self._held - self._held_at_last_read > self._free / 10:
+            slow = {"Children": self._children, "Free memory": self._free_memory, "Cores": self._by_core}
             slow |= {"Disk": self._disk, "Network": self._network, "Threads": self._threads, "GPU": self._cards}
             yield from self._group("slow", now, slow)
         self._count += 1
         if len(self._failed) > failed:
             yield Facts({"unavailable": dict(self._failed)})
 
-    def _group(self, group: str, now: float, probes: dict[str, Callable[[float], Values]]) -> Iterator[Sample]:
+    def _group(self, group: str, now: float, readers: dict[str, Callable[[float], Values]]) -> Iterator[Sample]:
         start = self._times.get(group, now)
         values: Values = {}
         self._times[group] = now
-        for name, probe in probes.items():
+        for name, reader in readers.items():
             try:
-                values |= probe(now - start)
+                values |= reader(now - start)
             except Exception as error:
                 if not self.tree.is_alive():
                     return
@@ -84,13 +84,13 @@ class Probes:
         self.tree.refresh()
         return {"processes": len(self.tree.pids)}
 
-    def _room(self, _: float) -> Values:
-        self._held_then = self._held
+    def _free_memory(self, _: float) -> Values:
+        self._held_at_last_read = self._held
         self._free = free_memory(self._root)
         return {"free": self._free}
 
     def _by_core(self, seconds: float) -> Values:
-        """Other programs count here too."""
+        """How busy each core is, including other programs' work."""
         times = psutil.cpu_times(percpu=True)
         busy = {f"core{n}": times[n].user + times[n].system + getattr(times[n], "nice", 0) for n in self._allowed}
         return self._rates(busy, seconds, 1)
@@ -99,7 +99,7 @@ class Probes:
         return self._rates(dict(zip(("read", "written"), self.tree.disk_bytes(), strict=True)), seconds)
 
     def _network(self, seconds: float) -> Values:
-        """No system counts it by process, so this is the container's or the machine's."""
+        """The container's or the machine's traffic, since no system counts traffic by process."""
         cards = [io for name, io in psutil.net_io_counters(pernic=True).items() if name not in ("lo", "lo0")]
         totals = {"received": sum(io.bytes_recv for io in cards), "sent": sum(io.bytes_sent for io in cards)}
         return self._rates(totals, seconds)

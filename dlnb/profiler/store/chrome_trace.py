@@ -1,5 +1,6 @@
-"""A history in Chrome's trace format, which Perfetto opens."""
+"""Converts a recording's history to Chrome's trace format, which Perfetto opens."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,11 @@ from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import PHASES, Mark, Sample, Steps
 
 
-def events(history: History) -> Iterator[dict[str, Any]]:
+def encode(history: History) -> bytes:
+    return json.dumps({"traceEvents": list(_events(history)), "displayTimeUnit": "ms"}).encode()
+
+
+def _events(history: History) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "dperf"}}
     yield {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": "steps"}}
     done = end = 0

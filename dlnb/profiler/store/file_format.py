@@ -1,4 +1,4 @@
-"""A recording as a file: a header and then a record on each line, so that it can be read wherever it was cut off."""
+"""Reads and writes a recording's file. It has one record on each line, so a file that was cut off is still readable."""
 
 import contextlib
 import json
@@ -15,33 +15,33 @@ from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import PHASES, End, Facts, Mark, Record, Sample, Steps
 
 FORMAT, VERSION = "dlnb recording", 1
-_COMPACT = 2**23  # Bytes. A stream that has grown by this much is written anew, with its older records merged.
+_COMPACT = 2**23  # Bytes. A stream that has grown by this much is rewritten, with its older records merged.
 
 
 class Stream:
-    """Each record reaches the system as it comes, so a killed process loses none."""
+    """Appends each record to the file at once, so that a killed process loses none."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._history, self._added = path, History(), 0
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._file = self._begin()
+        self._file = self._rewrite()
 
     def add(self, new: list[Record]) -> None:
         for record in new:
-            self._history.fold(record)
+            self._history.add(record)
         self._added += self._file.write(_lines(new))
         self._file.flush()
         if self._added > _COMPACT:
             self._file.close()
-            self._file, self._added = self._begin(), 0
+            self._file, self._added = self._rewrite(), 0
 
-    def _begin(self) -> BinaryIO:
-        files.replace(self._path, _whole(self._history), durable=False)
+    def _rewrite(self) -> BinaryIO:
+        files.replace(self._path, _serialize(self._history), durable=False)
         return self._path.open("ab")
 
 
 def write(path: Path, history: History) -> None:
-    files.replace(path, _whole(history))
+    files.replace(path, _serialize(history))
 
 
 def read(path: Path) -> History:
@@ -59,17 +59,17 @@ def read(path: Path) -> History:
         for number, line in enumerate(file, 2):
             try:
                 if line.strip():
-                    history.fold(_checked(records.decode(json.loads(line))))
+                    history.add(_checked(records.decode(json.loads(line))))
             except (ValueError, TypeError, LookupError, AttributeError):
                 if any(later.strip(b"\0 \r\n") for later in file):
                     raise BadValue(f"{path} is damaged in line {number}. Remove that line to read the rest.") from None
     if history.status == "running":
-        history.fold(End(history.end, "cut off"))
+        history.add(End(history.end, "cut off"))
     return history
 
 
-def origin(path: Path) -> dict[str, Any]:
-    """The first facts, without reading the rest."""
+def read_origin(path: Path) -> dict[str, Any]:
+    """Reads only the file's first facts, which say who made the recording."""
     found: dict[str, Any] = {}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
         file.readline()
@@ -84,7 +84,7 @@ def has_ended(path: Path) -> bool:
         return b'\n{"type":"end"' in file.read()
 
 
-def _whole(history: History) -> bytes:
+def _serialize(history: History) -> bytes:
     return json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n" + _lines(history.records())
 
 

@@ -1,4 +1,4 @@
-"""A recording's records, in bounded space. The latest stay whole, and older ones merge and keep their extremes."""
+"""Keeps a recording's records in bounded memory. Older records are merged, and keep their sums, means and extremes."""
 
 import itertools
 from collections import deque
@@ -12,6 +12,8 @@ Span = TypeVar("Span", Sample, Steps)
 
 
 class Track(Generic[Span]):
+    """The records of one kind, in order of time. The latest are kept as they came."""
+
     def __init__(self, width: float = 0) -> None:
         self.recent: deque[Span] = deque()
         self._older: list[Span] = []
@@ -23,14 +25,14 @@ class Track(Generic[Span]):
     def add(self, record: Span) -> None:
         self.recent.append(record)
         if len(self.recent) > _RECENT:
-            self._age(self.recent.popleft())
+            self._merge_into_older(self.recent.popleft())
             if len(self._older) > _OLDER:
                 older, self._older = self._older, []
                 self.width = 3 * (older[-1].end - older[0].start) / _OLDER
                 for each in older:
-                    self._age(each)
+                    self._merge_into_older(each)
 
-    def _age(self, record: Span) -> None:
+    def _merge_into_older(self, record: Span) -> None:
         if self._older and record.end - self._older[-1].start <= self.width:
             self._older[-1] = self._older[-1].merged(record)
         else:
@@ -47,15 +49,15 @@ class History:
         self.total = NO_STEPS
         self._samples: dict[str, Track[Sample]] = {}
         self._overall: dict[str, Sample] = {}
-        self._widths: dict[str, float] = {}  # Of the tracks that a file was written from.
+        self._widths: dict[str, float] = {}  # The tracks' widths in the history that a file was written from.
         for record in records:
-            self.fold(record)
+            self.add(record)
 
     @property
     def seconds(self) -> float:
         return self.end - self.start
 
-    def fold(self, record: Record) -> None:
+    def add(self, record: Record) -> None:
         if isinstance(record, Sample):
             if record.group not in self._samples:
                 self._samples[record.group] = Track(self._widths.get(record.group, 0))
@@ -78,7 +80,7 @@ class History:
             self.end, self.status = record
 
     def records(self) -> Iterator[Record]:
-        """A history made from these goes on merging as this one does."""
+        """All the records. A History that is built from them goes on merging exactly as this one does."""
         widths = {name: each.width for name, each in self._samples.items()} | {"steps": self.steps.width}
         yield Facts(self.facts | ({"widths": widths} if any(widths.values()) else {}))
         yield from self.marks
@@ -89,32 +91,32 @@ class History:
             yield End(self.end, self.status)
 
     def samples(self, name: str, start: float, end: float) -> list[Sample]:
-        """Those with that reading whose middle lies between the two times."""
-        overall = self._whole(name)
+        """The samples that have the reading `name`, and whose midpoint lies between the two times."""
+        overall = self._summary(name)
         track = self._samples[overall.group] if overall else ()
         return [each for each in track if 2 * start <= each.start + each.end <= 2 * end and name in each.values]
 
     def mean(self, name: str, start: float | None = None, end: float | None = None) -> float | None:
-        """Over the whole recording, or between two times. None if nothing was read."""
+        """A reading's mean over the whole recording, or between two times. None if it was never read."""
         if start is None or end is None:
-            return overall.values[name] if (overall := self._whole(name)) else None
+            return overall.values[name] if (overall := self._summary(name)) else None
         samples = self.samples(name, start, end)
         seconds = sum(each.end - each.start for each in samples)
         return sum(each.values[name] * (each.end - each.start) for each in samples) / seconds if seconds else None
 
     def highest(self, name: str) -> float | None:
-        return overall.range(name)[1] if (overall := self._whole(name)) else None
+        return overall.range(name)[1] if (overall := self._summary(name)) else None
 
     def lowest(self, name: str) -> float | None:
-        return overall.range(name)[0] if (overall := self._whole(name)) else None
+        return overall.range(name)[0] if (overall := self._summary(name)) else None
 
     def latest(self, name: str) -> float | None:
-        return self._samples[overall.group].recent[-1].values.get(name) if (overall := self._whole(name)) else None
+        return self._samples[overall.group].recent[-1].values.get(name) if (overall := self._summary(name)) else None
 
     def by_core(self, latest: bool = False) -> list[float]:
-        """How busy each was, with other programs' work."""
+        """How busy each core was, including other programs' work."""
         sample = self._samples["slow"].recent[-1] if latest and "slow" in self._samples else self._overall.get("slow")
         return [value for name, value in sample.values.items() if name.startswith("core")] if sample else []
 
-    def _whole(self, name: str) -> Sample | None:
+    def _summary(self, name: str) -> Sample | None:
         return next((each for each in self._overall.values() if name in each.values), None)

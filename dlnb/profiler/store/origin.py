@@ -1,4 +1,4 @@
-"""Whose a recording is, and when it was made. These are among its first facts."""
+"""Says which process, notebook or script made a recording, and when. A recording stores this in its first facts."""
 
 import os
 import sys
@@ -12,19 +12,19 @@ Origin = dict[str, Any]
 
 
 def here(notebook: str = "", kernel: str = "") -> Origin:
-    """`notebook` is its path, if the front end tells it. `kernel` is a name that stays the same through restarts."""
+    """This process's origin. `notebook` is a path, if known, and `kernel` a name that survives restarts."""
     script = "" if kernel else Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").name
-    process = {"pid": os.getpid(), "born": _birth(os.getpid()), "folder": _working_folder(), "began": time.time()}
+    process = {"pid": os.getpid(), "born": _start_time(os.getpid()), "folder": _working_folder(), "began": time.time()}
     return process | {"notebook": notebook, "kernel": kernel, "script": script}
 
 
 def is_alive(origin: Origin) -> bool:
-    """Its process. Another one may have got the same id since."""
-    return "born" in origin and abs(_birth(origin["pid"]) - origin["born"]) < 2
+    """Whether the recording's process still runs. Its start time tells it from a later process with the same id."""
+    return "born" in origin and abs(_start_time(origin["pid"]) - origin["born"]) < 2
 
 
 def is_own(origin: Origin, ours: Origin) -> bool:
-    """Whether this notebook made it: in this kernel, before a restart, or in an earlier kernel."""
+    """Whether this notebook made the recording: in this kernel, before a restart, or in an earlier kernel."""
     if origin.get("kernel") and origin["kernel"] == ours["kernel"]:
         return True
     if is_alive(origin):  # A renamed notebook's kernel keeps the old name, which a new notebook may have taken.
@@ -33,7 +33,7 @@ def is_own(origin: Origin, ours: Origin) -> bool:
 
 
 def may_be_own(origin: Origin, ours: Origin) -> bool:
-    """Whether an ended process made it in this folder, and nothing says that it is another's."""
+    """Whether an ended process made the recording in this folder, and it names no other notebook or script."""
     is_anothers = origin.get("notebook") or (origin.get("script") and ours["kernel"]) or is_alive(origin)
     return not is_anothers and origin.get("folder") == ours["folder"]
 
@@ -51,7 +51,7 @@ def in_words(origin: Origin) -> str:
     return f"{who}{where}, {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(origin['began']))}"
 
 
-def _birth(pid: int) -> float:
+def _start_time(pid: int) -> float:
     try:
         process = psutil.Process(pid)
         return -1 if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())

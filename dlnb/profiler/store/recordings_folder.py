@@ -1,4 +1,4 @@
-"""The folder to which recordings stream, so that they outlive their kernel."""
+"""Finds and prunes the files to which recordings are streamed, so that they outlive their kernel."""
 
 import contextlib
 import os
@@ -18,26 +18,26 @@ def new_path() -> Path:
 
 
 def last(ours: Origin) -> Path:
-    """The newest that is not being written. Those made in this working folder come first."""
+    """The newest recording that is no longer being written, preferably one that was made in this working folder."""
     found = _all_closed()
     return next((path for path in found if found[path].get("folder") == ours["folder"]), next(iter(found)))
 
 
 def last_of_notebook(ours: Origin) -> Path:
-    """The newest of this notebook's that is not being written."""
+    """This notebook's newest recording that is no longer being written."""
     found = _all_closed()
     for belongs in (origin.is_own, origin.may_be_own):
         if path := next((path for path in found if belongs(found[path], ours)), None):
             return path
     path = last(ours)
     raise Missing(
-        f"This notebook has no recording yet. The latest other one is of {origin.in_words(found.get(path, {}))}. "
-        f"To see that one, run dlnb.profiler.load({str(path)!r})."
+        f"This notebook has no recording yet. The latest recording was made by {origin.in_words(found.get(path, {}))}. "
+        f"To open it, run dlnb.profiler.load({str(path)!r})."
     )
 
 
 def prune(folder: Path) -> None:
-    """A notebook that profiles often must not push out the recording of another's crash."""
+    """Deletes old recordings. Each notebook's newest is spared, since it may show why that kernel crashed."""
     found = _closed(folder)
     newest: dict[str, Path] = {}
     for path, facts in found.items():
@@ -50,16 +50,16 @@ def prune(folder: Path) -> None:
 def _all_closed() -> dict[Path, Origin]:
     folder = state_folder() / "recordings"
     if not (found := _closed(folder)):
-        raise Missing(f"There is no recording in {folder} yet. %%dperf, or %dperf on, makes one.")
+        raise Missing(f"There is no recording in {folder} yet. Make one with %%dperf or %dperf on.")
     return found
 
 
 def _closed(folder: Path) -> dict[Path, Origin]:
-    """Newest first."""
+    """The recordings that are no longer being written, newest first."""
     found = []
     for path in folder.glob("[0-9]*-[0-9]*.dperf"):
         with contextlib.suppress(OSError):  # Another kernel may be pruning.
-            facts = file_format.origin(path)
+            facts = file_format.read_origin(path)
             if file_format.has_ended(path) or not origin.is_alive(facts):
                 found.append((path.stat().st_mtime_ns, path, facts))
     return {path: facts for _, path, facts in sorted(found, reverse=True)}

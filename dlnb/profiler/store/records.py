@@ -1,4 +1,4 @@
-"""What a recording is made of. Times are seconds from its start. docs/dperf.md describes the stored form."""
+"""Defines the records of a recording, whose fields are stored as they are. Times are seconds from its start."""
 
 import operator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = range(5)
 
 
 class Sample(NamedTuple):
-    """Readings that are taken together, or their means over a longer time."""
+    """Readings that were taken together. After merging, their means and extremes over a longer time."""
 
     start: float
     end: float
@@ -33,17 +33,17 @@ class Sample(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """One step, or the sum of several. With a `steps` of 0, work that no optimizer step ended."""
+    """One training step, or the sum of several. If `steps` is 0, work that no optimizer step followed."""
 
     start: float
     end: float
     steps: int
     phases: tuple[float, ...]
     rows: int
-    aside: float  # Seconds of validation and the like, which make a step long without its being slow.
-    longest: float  # The slowest step, without those.
+    aside: float  # Seconds spent on validation or on profiling. They lengthen a step, but don't make it a slow one.
+    longest: float  # Seconds of the slowest step, without `aside`.
     compiles: int = 0
-    restarts: float = 0  # Seconds of "data" until a loader gave its first batch.
+    restarts: float = 0  # The part of the data phase that was spent waiting for a loader's first batch.
 
     @property
     def seconds(self) -> float:
@@ -67,13 +67,13 @@ NO_STEPS = Steps(0, 0, 0, (0,) * len(PHASES), 0, 0, 0)
 
 
 class Facts(NamedTuple):
-    """What seldom changes. Each value replaces the earlier one of its name."""
+    """Values that seldom change, such as the number of cores. Each replaces the earlier value of that name."""
 
     values: dict[str, Any]
 
 
 class Mark(NamedTuple):
-    """A cell began."""
+    """The time at which a cell began."""
 
     time: float
     label: str
@@ -93,7 +93,7 @@ def encode(record: Record) -> dict[str, Any]:
 
 
 def decode(fields: dict[str, Any]) -> Record:
-    """JSON has turned each tuple into a list."""
+    """The reverse of `encode`. It restores the tuples, which JSON has turned into lists."""
     record: Record = _TYPES[fields.pop("type")](**fields)
     if isinstance(record, Steps):
         return record._replace(phases=tuple(record.phases))

@@ -123,9 +123,9 @@ def test_stalls_while_other_programs_take_the_cores():
         for number in range(30):
             stalls = number % 10 == 9
             start, now = now, now + (1 if stalls else 0.1)
-            history.fold(Steps(start, now, 1, (0, now - start, 0, 0, 0), 8, 0, now - start))
-            history.fold(Sample(start, now, "fast", {"cpu": 1}))
-            history.fold(Sample(start, now, "slow", {"runnable": 1, "core0": 1, "core1": others * (stalls or always)}))
+            history.add(Steps(start, now, 1, (0, now - start, 0, 0, 0), 8, 0, now - start))
+            history.add(Sample(start, now, "fast", {"cpu": 1}))
+            history.add(Sample(start, now, "slow", {"runnable": 1, "core0": 1, "core1": others * (stalls or always)}))
         return diagnose(history)[0].advice
 
     assert "Stop those programs" in advice(1) and "Some batches" in advice(0)

@@ -182,7 +182,7 @@ def test_a_wait_for_the_device_is_found_with_its_line(driver, use, monkeypatch):
     before = warnings.showwarning, [*warnings.filters]
     (found,) = run(1.5, log).findings
     line = log.__code__.co_firstlineno + 2
-    assert found.kind == "host-sync" and found.evidence.endswith(f"1 at line {line} of {__name__}: loss.item()")
+    assert found.kind == "host-sync" and found.evidence.endswith(f"1x at line {line} of {__name__}: loss.item()")
     assert (fake.mode, warnings.showwarning, warnings.filters) == (0, *before)
 
 

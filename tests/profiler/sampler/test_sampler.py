@@ -122,7 +122,7 @@ def test_a_peak_between_two_samples():
 
 def test_a_probe_that_fails_is_unavailable_and_the_others_go_on(monkeypatch, tmp_path):
     monkeypatch.setattr(psutil, "net_io_counters", lambda pernic: 1 / 0)
-    reader = readings.Probes(os.getpid(), tmp_path)
+    reader = readings.Readings(os.getpid(), tmp_path)
     *_, facts = reader.read(0, everything=True)
     assert facts.values == {"unavailable": {"Network": "ZeroDivisionError: division by zero"}}
     fast, slow = reader.read(1, everything=True)

@@ -122,8 +122,8 @@ def test_merging_keeps_sums_means_and_extremes(monkeypatch, readings):
     monkeypatch.setattr(history, "_OLDER", 12)
     whole, time = History(), 0
     for length, value in readings:
-        whole.fold(Sample(time, time + length, "fast", {"memory": value}))
-        whole.fold(Steps(time, time + length, 1, (length, 0, 0, 0, 0), value, 0, length))
+        whole.add(Sample(time, time + length, "fast", {"memory": value}))
+        whole.add(Steps(time, time + length, 1, (length, 0, 0, 0, 0), value, 0, length))
         time += length
     records = list(whole.records())
     again, values = History(records), [value for _, value in readings]
