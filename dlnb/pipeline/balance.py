@@ -1,8 +1,9 @@
-"""A `balance` for `GPipe`, found as with torchgpipe."""
+"""Finds a `balance` for `GPipe`, with the interface of torchgpipe."""
 
 import copy
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common import autograd_graphs, devices
 from dlnb.pipeline.common.torch_internals import SAVED_TENSORS
 from dlnb.pipeline.common.trees import detach, map_tensors, tensors
+from dlnb.pipeline.planning.costs import time_layer
 from dlnb.pipeline.plans.partition import partition
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.split.blocks import Values, children, protected
@@ -48,12 +50,8 @@ def balance_by_size(
     rows = len(tensors(input)[0])
     sample = map_tensors(lambda tensor: tensor[:2], input)
     share = rows / chunks / min(rows, 2)
-    costs = zip(_measure(module, sample, device), module._modules.values(), strict=True)
-    sizes = [
-        share * held + param_scale * autograd_graphs.size(layer.parameters())
-        for (_, held), layer in costs
-        if layer is not None
-    ]
+    costs = zip(_measure(module, sample, device), module, strict=True)
+    sizes = [share * held + param_scale * autograd_graphs.size(layer.parameters()) for (_, held), layer in costs]
     return list(partition(sizes, partitions))
 
 
@@ -72,15 +70,10 @@ def _measure(module: nn.Sequential, sample: Any, device: Any) -> Iterator[tuple[
         for block in children(module).items:
             layer = copy.deepcopy(block.module).to(place).train()
             inputs = protected(map_tensors(lambda tensor: detach(tensor.to(place)), values))
-            devices.synchronize([place])
-            start = time.perf_counter()
-            values = block.call(layer, inputs)
-            devices.synchronize([place])
-            seconds = time.perf_counter() - start
-            made: list[Tensor] = tensors(values)
-            held = autograd_graphs.size([*made, *autograd_graphs.saved(made)], [*tensors(inputs), *layer.parameters()])
-            roots = [tensor for tensor in made if tensor.requires_grad]
-            start = time.perf_counter()
-            torch.autograd.backward(roots, list(map(torch.ones_like, roots)))
-            devices.synchronize([place])
-            yield seconds + time.perf_counter() - start, held
+            memory = partial(_added_bytes, [*tensors(inputs), *layer.parameters()])
+            values, (forward, backward, _), held = time_layer(partial(block.call, layer, inputs), place, memory)
+            yield forward + backward, held
+
+
+def _added_bytes(existing: list[Tensor], outputs: list[Tensor], saved: list[Tensor]) -> int:
+    return autograd_graphs.size([*outputs, *saved], without=existing)

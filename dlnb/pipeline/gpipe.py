@@ -1,10 +1,10 @@
-"""`GPipe`: a pipeline as a module, inside the user's own loop and under their autograd."""
+"""`GPipe`: a pipeline as an nn.Module, for the user's own training loop and `backward()`."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from dlnb.core.errors import BadType, BadValue, TooFew, one_of
 from dlnb.pipeline import skip
 from dlnb.pipeline.common import devices as known_devices
 from dlnb.pipeline.common.error_notes import located
-from dlnb.pipeline.common.trees import detach, map_tensors, tensors
+from dlnb.pipeline.common.trees import detach, map_tensors, tensors, to_device, with_tensors
 from dlnb.pipeline.data.batch import join
 from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
@@ -24,11 +24,11 @@ from dlnb.pipeline.rng import generators
 from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, is_random
 from dlnb.pipeline.runtime.stage import Stage, StageContext
 from dlnb.pipeline.runtime.stage_threads import StageThreads
-from dlnb.pipeline.runtime.tied_weights import twin
+from dlnb.pipeline.runtime.tied_weights import with_stand_ins
 from dlnb.pipeline.split.blocks import Values, children
 
 _HERE = threading.local()
-_STAYS = "A GPipe's stages stay on their devices. To move them, make it again with other `devices`."
+_CANNOT_MOVE = "A GPipe's stages stay on their devices. To move them, make it again with other `devices`."
 
 
 def is_checkpointing() -> bool:
@@ -48,7 +48,7 @@ class GPipe(nn.Module):
         module: The nn.Sequential. Its layers are moved to their devices.
         balance: The number of layers in each stage.
         devices: One for each stage. By default the GPUs, or the CPU if there is none.
-        chunks: How many pieces each batch goes through the stages in.
+        chunks: The number of micro-batches that each batch is cut into.
         checkpoint: "always", "except_last" or "never": which chunks are recomputed in the backward pass.
         deferred_batch_norm: Update BatchNorm's running statistics once, from the whole batch.
     """
@@ -99,15 +99,15 @@ class GPipe(nn.Module):
         return list(self)[index]
 
     def cuda(self, device: Any = None) -> Self:
-        raise BadType(_STAYS)
+        raise BadType(_CANNOT_MOVE)
 
     def cpu(self) -> Self:
-        raise BadType(_STAYS)
+        raise BadType(_CANNOT_MOVE)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Only the type may change."""
+        """Changes the dtype. A change of device is refused."""
         if kwargs.keys() & {"device", "tensor"} or (args and not isinstance(args[0], torch.dtype)):
-            raise BadType(_STAYS)
+            raise BadType(_CANNOT_MOVE)
         return super().to(*args, **kwargs)
 
     def forward(self, input: Any) -> Any:
@@ -118,54 +118,54 @@ class GPipe(nn.Module):
             return input
         pieces = zip(*(part.chunk(self.chunks) for part in parts), strict=True)
         inputs = [{"inputs": (piece[0] if isinstance(input, Tensor) else piece,), "keywords": {}} for piece in pieces]
-        lanes, statistics = StageThreads(self.devices), Statistics(self)
+        threads, statistics = StageThreads(self.devices), Statistics(self)
         try:
             with statistics.deferred() if self._deferred else nullcontext():
-                return join(self._run(self._stages(statistics, lanes), lanes, inputs))
+                return join(self._run(self._stages(statistics, threads), threads, inputs))
         finally:
-            lanes.close()
+            threads.close()
 
-    def _stages(self, statistics: Statistics, lanes: StageThreads) -> list[Stage]:
+    def _stages(self, statistics: Statistics, threads: StageThreads) -> list[Stage]:
         layers: list[Any] = []
-        for partition, device in zip(self.partitions, self.devices, strict=True):
-            # A weight that an earlier stage shares comes over as a copy, through which its gradient goes back.
-            afar = {t: t.to(device) for t in (*partition.parameters(), *partition.buffers()) if t.device != device}
-            layers += [
-                twin(layer, afar) if afar and layer is not None else layer for layer in partition._modules.values()
-            ]
+        for partition, device in zip(cast(list[nn.Sequential], self.partitions), self.devices, strict=True):
+            # A weight that is tied to an earlier stage is copied here, and its gradient flows back through the copy.
+            copies = {t: t.to(device) for t in (*partition.parameters(), *partition.buffers()) if t.device != device}
+            layers += [with_stand_ins(layer, copies) if copies else layer for layer in partition]
         blocks = children(nn.Sequential(*layers)).items
-        guards = [RngMode.NONE if _never_draws(block.module) else RngMode.PRIVATE for block in blocks]
-        seed = generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in guards else 0
+        rng_modes = [RngMode.NONE if _is_deterministic(block.module) else RngMode.PRIVATE for block in blocks]
+        seed = (
+            generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in rng_modes else 0
+        )
         kind = self.devices[0].type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        conditions = StageContext(ChunkRng(seed, guards), precision, statistics, frozenset(), lanes.check)
+        context = StageContext(ChunkRng(seed, rng_modes), precision, statistics, frozenset(), threads.check)
         groups = zip(ranges(tuple(self.balance)), self.devices, strict=True)
-        return [Stage(blocks[part], device, conditions, 0) for part, device in groups]
+        return [Stage(blocks[part], device, context, 0) for part, device in groups]
 
-    def _run(self, stages: Sequence[Stage], lanes: StageThreads, inputs: list[Values]) -> list[Any]:
+    def _run(self, stages: Sequence[Stage], threads: StageThreads, inputs: list[Values]) -> list[Any]:
         outputs: list[Any] = []
         grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
-        def work(lane: int) -> None:
-            stage = stages[lane]
+        def work(index: int) -> None:
+            stage = stages[index]
             with torch.inference_mode(inference), torch.set_grad_enabled(grad):
                 for chunk, first in enumerate(inputs):
-                    values = map_tensors(lambda t: t.to(stage.device), lanes.receive(lane, chunk) if lane else first)
-                    with located(f"in stage {lane + 1} of {len(stages)}"):
+                    values = to_device(threads.receive(index, chunk) if index else first, stage.device)
+                    with located(f"in stage {index + 1} of {len(stages)}"):
                         if grad and self.training and recomputes(self.checkpoint, chunk, len(inputs)):
                             values = _checkpointed(stage, chunk, values)
                         else:
                             values = stage.run(chunk, values)
-                    if lane + 1 < len(stages):
-                        lanes.send(lane + 1, chunk, values)
+                    if index + 1 < len(stages):
+                        threads.send(index + 1, chunk, values)
                     else:
                         outputs.append(values["output"])
 
-        lanes.run(work)
+        threads.run(work)
         return outputs
 
 
-def _never_draws(layer: nn.Module) -> bool:
+def _is_deterministic(layer: nn.Module) -> bool:
     return runs_only_torch_code(layer) and not any(map(is_random, layer.modules()))
 
 
@@ -180,17 +180,16 @@ def _phase(name: str) -> Iterator[None]:
 
 def _checkpointed(stage: Stage, chunk: int, values: Values) -> Values:
     given, made = tensors(values), list[Values]()
-    shell = map_tensors(lambda _: torch.empty(0), values)
+    structure = map_tensors(lambda _: torch.empty(0), values)
 
     def run(flat: Iterable[Tensor]) -> Values:
-        rest = iter(flat)
-        return stage.run(chunk, map_tensors(lambda _: next(rest), shell))
+        return stage.run(chunk, with_tensors(structure, flat))
 
     modules = [part for block in stage.blocks for part in block.module.modules()]
     trains = any(weight.requires_grad for block in stage.blocks for weight in block.module.parameters())
-    # With inputs that need no gradient, autograd would not come back here for the weights'.
-    results = iter(_Recomputed.apply(run, Buffers(modules), made, torch.empty(0, requires_grad=trains), *given))
-    return map_tensors(lambda _: next(results), made.pop())  # type: ignore[no-any-return]
+    # If no input requires a gradient, only this dummy input makes autograd call `backward` for the weights.
+    results = _Recomputed.apply(run, Buffers(modules), made, torch.empty(0, requires_grad=trains), *given)
+    return with_tensors(made.pop(), results)  # type: ignore[no-any-return]
 
 
 class _Recomputed(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Skip connections between the layers of a Sequential, written as for torchgpipe."""
+"""Skip connections between the layers of a Sequential, with the interface of torchgpipe."""
 
 import threading
 import uuid
@@ -20,7 +20,7 @@ class Namespace:
     """Keeps skips of the same name apart: `Layer().isolate(Namespace())`."""
 
     def __init__(self) -> None:
-        self._key = uuid.uuid4()  # So that it is the same in another process.
+        self._key = uuid.uuid4()  # Not id(self), so that a copy in another process is equal.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Namespace) and self._key == other._key
@@ -56,7 +56,7 @@ class pop:
 
 
 class Skippable(nn.Module):
-    """What `skippable` makes of a class. The user's own layer is its `module`."""
+    """The base of the classes that `skippable` returns. The user's own layer is the attribute `module`."""
 
     module_cls: ClassVar[type[nn.Module]]
     stashable_names: ClassVar[frozenset[str]]
@@ -75,18 +75,20 @@ class Skippable(nn.Module):
     def forward(self, value: Any) -> Any:
         if missing := sorted(name for name in self.poppable_names if self._key(name) not in _HERE.skips):
             raise BrokenRule(f"'{missing[0]}' has not been stashed. Put a layer that stashes it before this one.")
-        arrived = {name: _HERE.skips.pop(self._key(name)) for name in self.poppable_names}
-        leaving: dict[str, Tensor | None] = {}
+        to_pop = {name: _HERE.skips.pop(self._key(name)) for name in self.poppable_names}
+        to_pass_on: dict[str, Tensor | None] = {}
         output = self.module(value)
         if isinstance(output, Generator):
-            output = self._serve(output, arrived, leaving)
-        for verb, names in [("stashed", self.stashable_names - leaving.keys()), ("popped", arrived.keys())]:
+            output = self._run_generator(output, to_pop, to_pass_on)
+        for verb, names in [("stashed", self.stashable_names - to_pass_on.keys()), ("popped", to_pop.keys())]:
             if names:
                 raise BrokenRule(f"'{min(names)}' is declared by {type(self).__name__}, so it must be {verb}.")
-        _HERE.skips.update({self._key(name): tensor for name, tensor in leaving.items()})
+        _HERE.skips.update({self._key(name): tensor for name, tensor in to_pass_on.items()})
         return output
 
-    def _serve(self, steps: Generator[Any, Any, Any], arrived: dict[str, Any], leaving: dict[str, Any]) -> Any:
+    def _run_generator(
+        self, steps: Generator[Any, Any, Any], to_pop: dict[str, Any], to_pass_on: dict[str, Any]
+    ) -> Any:
         answer = None
         while True:
             try:
@@ -95,13 +97,13 @@ class Skippable(nn.Module):
                 return end.value
             if not isinstance(command, stash | pop):
                 raise BadType(f"A skippable layer may yield only stash(...) and pop(...); got {command!r:.60}.")
-            if command.name not in (self.stashable_names if isinstance(command, stash) else arrived):
+            if command.name not in (self.stashable_names if isinstance(command, stash) else to_pop):
                 verb = type(command).__name__
                 raise BrokenRule(f"'{command.name}' has not been declared: add it to @skippable({verb}=[...]).")
             if isinstance(command, stash):
-                leaving[command.name], answer = command.tensor, None
+                to_pass_on[command.name], answer = command.tensor, None
             else:
-                answer = arrived.pop(command.name)
+                answer = to_pop.pop(command.name)
 
     def _key(self, name: str) -> tuple[Namespace | None, str]:
         return self.namespaces.get(name), name
@@ -119,20 +121,20 @@ def skippable(stash: Iterable[str] = (), pop: Iterable[str] = ()) -> Callable[[t
 
 def verify_skippables(module: nn.Sequential) -> None:
     """Raise TypeError unless each skip is stashed once, and popped once by a later layer."""
-    stashed, popped, faults = Counter[Any](), Counter[Any](), []
+    stashed, popped, problems = Counter[Any](), Counter[Any](), []
     for place, layer in module._modules.items():
         if isinstance(layer, Skippable):
             for key in map(layer._key, sorted(layer.poppable_names)):
                 popped[key] += 1
                 if popped[key] > 1 or not stashed[key]:
-                    faults.append(f"layer {place} pops '{key[1]}' {'again' if stashed[key] else 'before any stash'}")
+                    problems.append(f"layer {place} pops '{key[1]}' {'again' if stashed[key] else 'before any stash'}")
             for key in map(layer._key, sorted(layer.stashable_names)):
                 stashed[key] += 1
                 if stashed[key] > 1:
-                    faults.append(f"layer {place} stashes '{key[1]}' again")
-    faults += [f"no layer pops '{key[1]}'" for key in stashed if not popped[key]]
-    if faults:
-        raise BadType(f"The skips don't pair up: {'; '.join(faults)}. To use a name twice, isolate() each pair.")
+                    problems.append(f"layer {place} stashes '{key[1]}' again")
+    problems += [f"no layer pops '{key[1]}'" for key in stashed if not popped[key]]
+    if problems:
+        raise BadType(f"The skips don't pair up: {'; '.join(problems)}. To use a name twice, isolate() each pair.")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Reading autograd's graphs: their nodes, the memory that they hold, and a backward pass in two halves."""
+"""Reads autograd graphs: their nodes and the memory that they hold. Also splits a backward pass in two."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from dlnb.pipeline.common.torch_internals import NODE_INPUTS, inputs_of, saved_by
+from dlnb.pipeline.common.torch_internals import NODE_INPUTS, SAVED_TENSORS, inputs_of, saved_by
 
 Gradients = Sequence[Tensor | None]
 
 
 def nodes(starts: Iterable[Any]) -> list[Any]:
-    """Every node behind `starts`, each after all that it passes gradients to."""
+    """Every node reachable from `starts`. A node comes after all the nodes that it passes gradients to."""
     order, seen = [], set()
     waiting = [(node, False) for node in starts]
     while waiting:
@@ -34,18 +34,18 @@ def is_custom(node: Any) -> bool:
 
 
 def saved(roots: Iterable[Tensor]) -> Iterator[Tensor]:
-    """What the graph behind `roots` keeps for the backward pass."""
-    for node in nodes(root.grad_fn for root in roots):
+    """The tensors that the graph of `roots` keeps for the backward pass."""
+    for node in () if SAVED_TENSORS.problem else nodes(root.grad_fn for root in roots):
         yield from saved_by(node)
 
 
 def storage(tensor: Tensor) -> int:
-    """Equal for tensors that share memory."""
+    """A key that is equal for tensors that share memory."""
     return id(tensor.untyped_storage() if tensor.layout is torch.strided else tensor)
 
 
 def size(found: Iterable[Tensor], without: Iterable[Tensor] = ()) -> int:
-    """The bytes that `found` take. A chunk that is a view of the batch counts as its own rows."""
+    """The bytes of `found`, less memory shared with `without`. A view counts only its own elements."""
     excluded = set(map(storage, without))
     views: dict[int, dict[object, int]] = defaultdict(dict)
     whole: dict[int, int] = {}
@@ -59,10 +59,10 @@ def size(found: Iterable[Tensor], without: Iterable[Tensor] = ()) -> int:
 def backward_inputs(
     roots: list[Tensor], gradients: list[Tensor], inputs: list[Tensor]
 ) -> tuple[Gradients, Callable[[], None]] | None:
-    """The gradients of `inputs` alone, and a function that adds the weights' later.
+    """Computes the gradients of `inputs` only, and returns them with a function that adds the weights' gradients.
 
-    A *fork* is a node that passes gradients both towards the inputs and towards weights. What reaches
-    each is kept, and it runs again for the weights. None if that could give another result.
+    A *fork* is a node that passes gradients both towards the inputs and towards weights. The gradients that reach
+    each fork are kept, and the function runs the fork again. Returns None if the split could change the result.
     """
     wanted = {id(tensor) for tensor in inputs}
     towards_inputs: set[Any] = set()
@@ -71,13 +71,13 @@ def backward_inputs(
         children = list(_children(node))
         if id(getattr(node, "variable", None)) in wanted or not towards_inputs.isdisjoint(children):
             towards_inputs.add(node)
-            if side := [child for child in children if child not in towards_inputs]:
-                forks.append((node, nodes(side)))
+            if weight_nodes := [child for child in children if child not in towards_inputs]:
+                forks.append((node, nodes(weight_nodes)))
     # A weight behind two forks would get the first one's gradient twice. A custom function may do anything.
-    sides = [node for _, side in forks for node in side]
+    behind_forks = [node for _, weight_nodes in forks for node in weight_nodes]
     if (
         NODE_INPUTS.problem
-        or len(set(sides)) < len(sides)
+        or len(set(behind_forks)) < len(behind_forks)
         or any(is_custom(fork) for fork, _ in forks)
         or any("Checkpoint" in node.name() for node in towards_inputs)
         or any(root.grad_fn not in towards_inputs for root in roots)
@@ -89,9 +89,9 @@ def backward_inputs(
     arrived = iter(found[len(inputs) :])
 
     def weights() -> None:
-        for group, (_, side) in zip(edges, forks, strict=True):
+        for group, (_, weight_nodes) in zip(edges, forks, strict=True):
             pairs: list[Any] = [(edge, gradient) for edge in group if (gradient := next(arrived)) is not None]
-            leaves = [node.variable for node in side if hasattr(node, "variable")]
+            leaves = [node.variable for node in weight_nodes if hasattr(node, "variable")]
             if pairs and leaves:
                 torch.autograd.backward([edge for edge, _ in pairs], [g for _, g in pairs], inputs=leaves)
 

@@ -1,4 +1,4 @@
-"""When two results are equal but for rounding, which differs between kernels for different shapes."""
+"""Compares results up to rounding errors, which differ because torch picks its kernels by the tensors' shapes."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from dlnb.pipeline.common.trees import tensors
 
 
 def tolerance(dtype: torch.dtype, cuda: bool) -> float:
-    # CUDA's convolutions round float32 to ten bits.
+    """The relative error that rounding explains. CUDA's convolutions round float32 to ten bits."""
     return {torch.float64: 1e-9, torch.float32: 5e-3 if cuda else 1e-4}.get(dtype, 5e-2)
 
 
 def close(first: Any, second: Any, dtype: torch.dtype = torch.float64, slack: float = 1) -> bool:
-    """`dtype` is the coarsest type that they were computed in, where that is not their own."""
+    """Whether all tensors in the two are close. `dtype` is the least precise type used in computing them."""
     left, right = tensors(first), tensors(second)
     if [tensor.shape for tensor in left] != [tensor.shape for tensor in right]:
         return False
@@ -25,11 +25,9 @@ def close(first: Any, second: Any, dtype: torch.dtype = torch.float64, slack: fl
             if not torch.equal(a, b):
                 return False
             continue
-        cuda = torch.cuda.is_initialized()
-        allowed = min(0.1, slack * max(tolerance(a.dtype, cuda), tolerance(dtype, cuda)))
-        a, b = (
-            tensor.detach().to(torch.promote_types(a.dtype, torch.float32)).nan_to_num(0, 0, 0) for tensor in (a, b)
-        )
+        allowed = min(0.1, slack * max(tolerance(each, torch.cuda.is_initialized()) for each in (a.dtype, dtype)))
+        wide = torch.promote_types(a.dtype, torch.float32)
+        a, b = (tensor.detach().to(wide).nan_to_num(0, 0, 0) for tensor in (a, b))
         if (a - b).abs().max() > allowed * a.abs().max():
             return False
     return True

@@ -3,31 +3,31 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dlnb.pipeline.common.devices import CPU
+from dlnb.pipeline.common.torch_internals import DATA_SETTER_CHECK
 from dlnb.pipeline.common.trees import map_tensors, tensors
 
-_CROSSING = {"to", "copy_", "type_as", "backward", "grad", "_has_compatible_shallow_copy_type", "__set__"}
-_WRITING = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"}
-_WITH_LENGTHS = ("pack", "lstm", "gru", "rnn")  # These want their lengths on the CPU.
-_CPU = torch.device("cpu")
+_TAKES_SEVERAL_DEVICES = {"to", "copy_", "type_as", "backward", "grad", "__set__", DATA_SETTER_CHECK}
+_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"}
+_WITH_LENGTHS = ("pack", "lstm", "gru", "rnn")  # These operations need their sequence lengths on the CPU.
 
 
 def across_devices(model: nn.Module) -> AbstractContextManager[Any]:
-    return _Follow() if any(weight.device != _CPU for weight in model.parameters()) else nullcontext()
+    return _MoveArguments() if any(weight.device != CPU for weight in model.parameters()) else nullcontext()
 
 
-class _Follow(TorchFunctionMode):
-    """An operation on several devices runs where it writes, or else where its weights are."""
+class _MoveArguments(TorchFunctionMode):
+    """Moves an operation's tensors to one device: that of the tensor it changes in place, or else of its weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         found = tensors((args, kwargs))
-        if len({tensor.device for tensor in found}) > 1 and name not in _CROSSING:
-            if name not in _WRITING and not (name.endswith("_") and not name.endswith("__")):
-                found.sort(key=lambda tensor: (not isinstance(tensor, nn.Parameter), tensor.device == _CPU))
+        if len({tensor.device for tensor in found}) > 1 and name not in _TAKES_SEVERAL_DEVICES:
+            if name not in _IN_PLACE and not (name.endswith("_") and not name.endswith("__")):
+                found.sort(key=lambda tensor: (not isinstance(tensor, nn.Parameter), tensor.device == CPU))
             lengths = any(word in name for word in _WITH_LENGTHS)
 
             def move(tensor: Tensor) -> Tensor:

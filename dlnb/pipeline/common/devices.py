@@ -1,4 +1,4 @@
-"""Which devices there are, and moving a model onto them and back."""
+"""Parses the `devices` argument, and moves a model onto devices and back."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -21,7 +21,7 @@ def resolve(devices: Any) -> tuple[torch.device, ...]:
         devices = [name.strip() for name in devices.split(",")]
     found = tuple(map(_device, devices if isinstance(devices, Iterable) else [devices]))
     if not found:
-        raise BadValue("`devices` is empty. Name a device, or leave it out.")
+        raise BadValue("`devices` is empty. Name a device, or leave `devices` out.")
     return found
 
 
@@ -36,7 +36,7 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error) if isinstance(error, RuntimeError) else ""
+    text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no error type for the CPU's memory.
     on_cpu = "DefaultCPUAllocator" in text or "bad_alloc" in text
     return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
@@ -74,7 +74,7 @@ class Placement:
     def __init__(self, modules: Iterable[nn.Module], optimizer: Optimizer | None) -> None:
         self._optimizer: Any = optimizer or SimpleNamespace(param_groups=[], state={})
         self._modules = list(dict.fromkeys(part for module in modules for part in module.modules()))
-        self._homes = {(part, name): t.device for part in self._modules for name, t in own_tensors(part)}
+        self._original_devices = {(part, name): t.device for part in self._modules for name, t in own_tensors(part)}
 
     def place(self, assignment: Iterable[tuple[nn.Module, torch.device]]) -> None:
         """A tensor that several modules share goes to the first one's device."""
@@ -85,21 +85,21 @@ class Placement:
         self._move(targets)
 
     def restore(self) -> bool:
-        """Put all back. False if there was no room, and all is on the CPU instead."""
-        homes = {
-            tensor: self._homes.get((part, name), next(iter(self._homes.values()), CPU))
+        """Moves everything back to where it was. If there is no room, moves it to the CPU and returns False."""
+        targets = {
+            tensor: self._original_devices.get((part, name), next(iter(self._original_devices.values()), CPU))
             for part in self._modules
             for name, tensor in own_tensors(part)
         }
         try:
-            self._move(homes)
+            self._move(targets)
         except torch.OutOfMemoryError:
-            self._move(dict.fromkeys(homes, CPU))
+            self._move(dict.fromkeys(targets, CPU))
             return False
         return True
 
     def _move(self, targets: dict[Tensor, torch.device]) -> None:
-        # These keep their step count beside the weight; the others keep it on the CPU.
+        # Fused and capturable optimizers keep the step count on the weight's device. Others keep it on the CPU.
         groups = [group for group in self._optimizer.param_groups if group.get("fused") or group.get("capturable")]
         counts_on_device = {parameter for group in groups for parameter in group["params"]}
         moving = {tensor: device for tensor, device in targets.items() if tensor.device != device}
@@ -128,5 +128,5 @@ def _relocate(tensor: Tensor, device: torch.device) -> None:
 def autocast(device: torch.device, precision: torch.dtype | None) -> AbstractContextManager[Any]:
     if precision is None:
         return nullcontext()
-    # A cached cast would tie the graphs of two chunks together.
+    # No cache: a cached cast of a weight would join the autograd graphs of two chunks.
     return torch.autocast(device.type, precision, cache_enabled=False)

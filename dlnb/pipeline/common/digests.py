@@ -1,4 +1,4 @@
-"""Tells whether tensors have changed."""
+"""Short hashes that tell whether tensors or plain data have changed."""
 
 import hashlib
 import uuid
@@ -11,7 +11,7 @@ import torch
 
 
 def digest_of(content: dict[Any, Any]) -> str:
-    """Sums of the tensors' bits, which are quick on any device. A write through `data` leaves no other trace."""
+    """Hashes sums of the tensors' bits, which is quick on any device and notices even a write through `.data`."""
     digest = hashlib.blake2b(digest_size=8)
     for name, value in content.items():
         if isinstance(value, torch.Tensor) and value.is_complex():
@@ -27,7 +27,7 @@ def digest_of(content: dict[Any, Any]) -> str:
 
 
 def exact_digest(value: Any) -> str:
-    """Of every byte of some plain data, the same in every process. Any other object counts by its class alone."""
+    """Hashes every byte of plain data, equally in every process. Of any other object, only the class name counts."""
     digest = hashlib.blake2b(digest_size=8)
 
     def add(item: Any, depth: int) -> None:

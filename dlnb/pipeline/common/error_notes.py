@@ -1,4 +1,4 @@
-"""Notes that tell where in a run the user's error came from. The error itself stays as it was."""
+"""Adds notes to the user's errors that say where in a run they were raised. Their type and message stay."""
 
 import traceback
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _PREFIX = "dlnb: "
 
 
 def locate(error: BaseException, place: str) -> None:
-    """The first place named for an error is the most exact, and stays."""
+    """Notes `place` on `error`, unless it has a note already: the innermost place is the most exact."""
     if isinstance(error, Exception) and not notes(error):
         error.add_note(f"{_PREFIX}raised {place}.")
 
@@ -33,7 +33,7 @@ def advise(error: BaseException, chunks: int | None = None) -> None:
             "schedule '1f1b', precision 'bf16' or a smaller batch. If the weights don't fit, use more "
             "devices, or a balance that gives this stage fewer layers."
         )
-        traceback.clear_frames(error.__traceback__)  # Or the traceback would keep the memory.
+        traceback.clear_frames(error.__traceback__)  # Otherwise the frames would keep their tensors alive.
 
 
 def notes(error: BaseException) -> list[str]:
@@ -41,7 +41,7 @@ def notes(error: BaseException) -> list[str]:
 
 
 def report(error: BaseException, with_frames: bool) -> str:
-    """For the view. A background run has no cell to show its traceback in."""
+    """The error as the view shows it. A background run has no cell for a traceback, so it asks for the frames."""
     if isinstance(error, Error):
         return with_notes(str(error), error)
     frames = user_frames(error.__traceback__) if with_frames else None

@@ -1,6 +1,6 @@
-"""State as JSON and named tensors, so that reading it back runs no code.
+"""Encodes state as JSON plus named tensors, so that reading it back runs no code.
 
-JSON's own values stand for themselves, but for objects: each is {kind: content}.
+None, booleans, numbers, strings and lists are stored as they are. Any other value becomes {kind: content}.
 """
 
 import math
@@ -16,21 +16,8 @@ from dlnb.core.errors import BadType
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "dict", defaultdict: "dict", Counter: "counter"}
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", torch.Size: "tuple", set: "set", frozenset: "set"}
 _TENSOR_TYPES = {
-    getattr(torch, name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "bfloat16",
-        "float16",
-        "float32",
-        "float64",
-        "float8_e4m3fn",
-        "float8_e5m2",
-    ]
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2),
 }
 
 
@@ -40,7 +27,7 @@ class Encoder:
         self._names: dict[object, str] = {}
 
     def tensors(self) -> dict[str, Tensor]:
-        """What `encode` has met, as safetensors wants it: contiguous, and sharing no memory."""
+        """The tensors that `encode` has met, as safetensors needs them: contiguous, and sharing no memory."""
         copies = {name: tensor.to("cpu").contiguous() for name, tensor in self.met.items()}
         users = Counter(tensor.untyped_storage().data_ptr() for tensor in copies.values())
         return {name: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for name, t in copies.items()}
@@ -70,20 +57,13 @@ class Encoder:
         if kind is torch.device:
             return {"device": str(value)}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-            return {
-                "numpy": [
-                    self.encode(raw, path),
-                    value.dtype.str,
-                    list(value.shape),
-                    isinstance(value, np.generic),
-                ]
-            }
+            raw = self.encode(torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy()), path)
+            return {"numpy": [raw, value.dtype.str, list(value.shape), isinstance(value, np.generic)]}
         if isinstance(value, Tensor) and (encoded := self._tensor(value.detach(), path)):
             return encoded
         raise BadType(
-            f"`save` can't store {path} (of type {kind.__name__}): a checkpoint holds only tensors, numbers, texts and "
-            "containers of them, so that loading it runs no code. Keep it out of that state_dict()."
+            f"`save` can't store {path} (of type {kind.__name__}): a checkpoint holds only tensors, numbers, strings "
+            "and containers of them, so that loading it runs no code. Keep it out of that state_dict()."
         )
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
@@ -94,7 +74,7 @@ class Encoder:
             return {"complex": self.encode(torch.view_as_real(tensor.resolve_conj()), path)}
         if tensor.layout is not torch.strided or tensor.dtype not in _TENSOR_TYPES:
             return None
-        if _is_wrapper(tensor) and _is_wrapper(tensor.to("cpu")):  # Quantised and sharded weights are such.
+        if _is_wrapper(tensor) and _is_wrapper(tensor.to("cpu")):  # Such as quantized and sharded weights.
             return None
         # A tied weight is stored once.
         identity = tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()

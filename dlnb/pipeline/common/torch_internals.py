@@ -4,7 +4,7 @@ Only `_modules`, `_parameters` and `_buffers` are used elsewhere: they are what 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, TensorDataset
 
 from dlnb.core.private_names import PrivateNames
 
@@ -24,11 +25,11 @@ Dropout: Any = nn.Dropout.__base__
 
 _names = partial(PrivateNames, "torch")
 
-# Without these, a block that may draw random numbers runs alone, with the process's generators seeded. The model is
-# not traced, and `background` and `check` are refused.
+# Without these, a block that may draw random numbers runs alone, with the global generators seeded. The model is not
+# traced, and `background` and `check` are refused.
 RANDOM_OPS = _names(
     "give each chunk random generators of its own",
-    # The one dispatch key that torch keeps free. Under a backend's key, generic kernels would replace the fast ones.
+    # FREE_KEY is the only key that torch leaves free. Under a backend's key, generic kernels would replace fast ones.
     lambda: torch._C._dispatch_key_parse(FREE_KEY) is not None and schema(torch.ops.aten.rand.default),
     parse_key="torch._C._dispatch_key_parse",
     key_set="torch._C.DispatchKeySet",
@@ -45,7 +46,7 @@ FREE_KEY = "TESTING_ONLY_GenericMode"
 # Without these, a trial copies the weights beforehand.
 DISPATCH_MODE = _names(
     "see which tensors an operator overwrites",
-    lambda: schema(torch.ops.aten.add_.Tensor).is_mutable,
+    lambda: _writes_are_readable(),
     base="torch.utils._python_dispatch.TorchDispatchMode",
     push="torch.utils._python_dispatch._push_mode",
     pop="torch.utils._python_dispatch._pop_mode",
@@ -54,7 +55,9 @@ DISPATCH_MODE = _names(
 # Without these, the model trains in one stage.
 TRACING = _names(
     "trace a model",
+    lambda: _writes_are_readable(),
     metadata_check="torch.ops.aten._assert_tensor_metadata.default",
+    with_autocast="torch._higher_order_ops.wrap.wrap_with_autocast",
     shape_env="torch.fx.experimental.symbolic_shapes.ShapeEnv",
 )
 
@@ -66,15 +69,19 @@ MODULE_HOOKS = _names(
     **{f"global{name}": f"torch.nn.modules.module._global{name}" for name in _MODULE_HOOKS},
 )
 
-# Without these, a batch is not cut into chunks, since a hook on a weight would see each chunk's gradient.
+# Without these, the model trains in one stage and one chunk, since a hook on a weight would see a partial gradient.
 _WEIGHT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 WEIGHT_HOOKS = _names("find a weight's hooks", lambda: all(hasattr(Tensor, name) for name in _WEIGHT_HOOKS))
 
-# Without these, `memory` and `balance_by_size` are refused.
+# Without these, `memory` and `balance_by_size` are refused, and a plan notes that it has not counted activations.
 SAVED_TENSORS = _names("measure activation memory", lambda: list(saved_by(_example_node())))
 
 # Without these, a model's own loss is cut into chunks only with `loss_count`.
 LOSS_NODES = _names("read how a loss is averaged", lambda: _loss_nodes_are_readable())
+
+# Without this, a resume says that it can't restore the position of a DataLoader with persistent workers.
+LOADER_ITERATOR = "_iterator"  # The attribute in which such a loader keeps its workers between epochs.
+PERSISTENT_WORKERS = _names("restore persistent workers", lambda: hasattr(DataLoader(TensorDataset()), LOADER_ITERATOR))
 
 # Without this, the zero-bubble schedule computes the gradients of inputs and of weights in one pass.
 NODE_INPUTS = _names("split a backward pass", lambda: inputs_of(_example_node()) == 1)
@@ -104,6 +111,7 @@ STEPPED = "_opt_called"  # A scheduler warns unless its optimizer has this attri
 SCHEDULERS_WRAPPER = "_wrapped_by_lr_sched"  # Marks the function that a scheduler puts in place of `step`.
 LAYER_VERSIONS = "_metadata"  # An attribute of a state_dict.
 STOP_WORKERS = "_shutdown_workers"  # A method of the iterator of a DataLoader with workers.
+DATA_SETTER_CHECK = "_has_compatible_shallow_copy_type"  # A function that an assignment to `tensor.data` calls.
 
 
 def schema(operator: Any) -> Any:
@@ -111,9 +119,27 @@ def schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
-def expression(size: Any) -> Any:
-    """A size in a trace as a SymPy expression, without fixing it to its example's value."""
-    return size.node._expr if isinstance(size, torch.SymInt) else size
+def written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> list[Any]:
+    """The arguments that one of torch's operators changes in place."""
+    signature = schema(operator)
+    if signature is None or not signature.is_mutable:
+        return []
+    given = dict(zip((each.name for each in signature.arguments), args, strict=False)) | dict(kwargs or {})
+    return [given.get(each.name) for each in signature.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def _writes_are_readable() -> bool:
+    return written(torch.ops.aten.add_.Tensor, ("changed", "read"), None) == ["changed"]
+
+
+def shape_assumptions(sizes: list[Any]) -> tuple[list[Any], list[Any], dict[Any, Any], dict[Any, Any]]:
+    """For sizes in a trace: their SymPy expressions, and the trace's conditions, substitutions and ranges for them."""
+    expressions = [size.node._expr if isinstance(size, torch.SymInt) else size for size in sizes]
+    env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+    if env is None:
+        return expressions, [], {}, {}
+    checks = [*env.guards, *(check for checks in env.deferred_runtime_asserts.values() for check in checks)]
+    return expressions, [check.expr for check in checks], dict(env.replacements), dict(env.var_to_range)
 
 
 def module_hooks(module: nn.Module) -> list[dict[int, Any]]:
@@ -148,8 +174,12 @@ def saved_by(node: Any) -> Iterator[Tensor]:
     """The tensors that an autograd node keeps for the backward pass."""
     for name in _saved_names(node.__class__):
         slots = [slot for slot in _listed(getattr(node, name)) if slot is not None]
-        found = [slot.data for slot in slots] if all(hasattr(slot, "data") for slot in slots) else _unpacked(node, name)
+        found = [slot.data for slot in slots] if all(map(_shows_data, slots)) else _unpacked(node, name)
         yield from (each for each in found if isinstance(each, Tensor))
+
+
+def _shows_data(slot: Any) -> bool:
+    return hasattr(slot, "data")
 
 
 def _unpacked(node: Any, name: str) -> Any:
@@ -158,7 +188,7 @@ def _unpacked(node: Any, name: str) -> Any:
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("dlnb is measuring memory"):
             return _listed(node.saved_tensors if is_custom else getattr(node, name.removeprefix("_raw")))
-    except RuntimeError:  # It needs those hooks, or the tensor was overwritten, which the backward pass will report.
+    except RuntimeError:  # Unpacking needs those hooks, or the tensor was overwritten, as backward will report.
         return []
 
 
@@ -175,7 +205,7 @@ class Term(NamedTuple):
     """One of the terms that a loss adds up."""
 
     kind: str  # "labels" for torch's cross-entropy, "mean", "sum" or "unknown"
-    divisors: tuple[Any, ...]  # Still tensors, since reading one waits for its device.
+    divisors: tuple[Any, ...]  # Kept as tensors, since reading a tensor's value waits for its GPU.
 
 
 _LINEAR = ("Add", "Sub", "Mul", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Alias")

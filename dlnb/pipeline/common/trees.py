@@ -1,14 +1,12 @@
-"""Finding and replacing the tensors inside whatever layers pass to each other."""
+"""Finds and replaces the tensors inside nested values, such as those that layers pass to each other."""
 
 import copy
 import operator
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping
 from enum import Enum
 from typing import Any
 
 from torch import Tensor
-
-from dlnb.pipeline.common import torch_internals
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
@@ -26,34 +24,35 @@ def tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     if type(value) is dict and len(value) == 1 and isinstance(only := next(iter(value.values())), Tensor):
-        return [only]  # What most layers hand on, many times a step.
+        return [only]  # A fast path for what most layers pass on, many times a step.
     found: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
+    def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)
         return tensor
 
-    map_tensors(note, value)
+    map_tensors(collect, value)
     return found
 
 
 def detach(tensor: Tensor) -> Tensor:
-    """A leaf with the same data, which wants a gradient if `tensor` does."""
+    """A leaf with the same data, which requires a gradient if `tensor` does."""
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def copied(value: Any, device: Any) -> Any:
-    """For a trial, which may work in place."""
+    """`value` with detached copies of its tensors on `device`, which a trial run may change in place."""
     return map_tensors(lambda tensor: tensor.detach().to(device).clone(), value)
 
 
-def written(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> list[Any]:
-    """The arguments that one of torch's operators changes in place."""
-    schema = torch_internals.schema(function)
-    if schema is None or not schema.is_mutable:
-        return []
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | dict(kwargs or {})
-    return [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+def to_device(value: Any, device: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device), value)
+
+
+def with_tensors(value: Any, replacements: Iterable[Any]) -> Any:
+    """The inverse of `tensors`: `value` with its tensors replaced, in order."""
+    remaining = iter(replacements)
+    return map_tensors(lambda _: next(remaining), value)
 
 
 def _visit(function: Callable[[Tensor], Any], value: Any, seen: dict[int, Any]) -> Any:

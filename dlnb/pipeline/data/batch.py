@@ -1,4 +1,4 @@
-"""One batch, checked, and its chunks."""
+"""Checks a batch, cuts it into chunks (micro-batches), and joins the chunks' outputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.common.trees import map_tensors, tensors, with_tensors
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Batch:
     inputs: tuple[Any, ...]
     target: Any
     rows: int
-    keywords: dict[str, Any] = field(default_factory=dict)  # A mapping's items. Its labels are the target too.
+    keywords: dict[str, Any] = field(default_factory=dict)  # The items of a batch that is a mapping, labels included.
 
     @classmethod
     def of(cls, raw: Any, dtype: torch.dtype) -> "Batch":
@@ -47,7 +47,7 @@ class Batch:
 
     @property
     def raw(self) -> Any:
-        """In the form that the user gave it."""
+        """The batch in the form that the user gave it."""
         return self.keywords or (*self.inputs, self.target)
 
     def take(self, rows: slice | list[int]) -> "Batch":
@@ -56,7 +56,7 @@ class Batch:
         def cut(value: Any) -> Any:
             listed = isinstance(value, tuple | list) and len(value) == self.rows
             if listed and not any(map(self._has_rows, tensors(value))):
-                return type(value)(value[number] for number in numbers)  # Names or texts, one for each row.
+                return type(value)(value[number] for number in numbers)  # Such as strings, one for each row.
             if type(value) is dict:
                 return {key: cut(item) for key, item in value.items()}
             return map_tensors(lambda tensor: tensor[rows] if self._has_rows(tensor) else tensor, value)
@@ -67,7 +67,7 @@ class Batch:
         return Batch(tuple(map(cut, self.inputs)), cut(self.target), len(numbers))
 
     def spread(self, count: int) -> "Batch":
-        """Rows from all over the batch, which may be sorted by length or by class."""
+        """`count` rows from all over the batch, since it may be sorted by length or by class."""
         if count >= self.rows:
             return self
         return self.take([number * (self.rows - 1) // (count - 1) for number in range(count)])
@@ -86,13 +86,12 @@ class Batch:
 
 
 def join(outputs: list[Any]) -> Any:
-    """The chunks' outputs as the whole batch's."""
+    """Concatenates the chunks' outputs into the output for the whole batch."""
     if len(outputs) == 1:
         return outputs[0]
     if not all(tensor.dim() for tensor in tensors(outputs[0])):
-        raise BadValue("one of them is a single number for the whole batch")
-    columns = zip(*map(tensors, outputs), strict=True)
-    return map_tensors(lambda _: torch.cat(next(columns)), outputs[0])
+        raise BadValue("an output is a single number for the whole batch")
+    return with_tensors(outputs[0], map(torch.cat, zip(*map(tensors, outputs), strict=True)))
 
 
 def _target(keywords: dict[str, Any]) -> Any:
@@ -100,7 +99,7 @@ def _target(keywords: dict[str, Any]) -> Any:
 
 
 def _rows(items: Any, target: Any) -> int:
-    """The target's length, or else the first tensor's. Others, such as a causal mask, may have their own."""
+    """The number of rows: the target's length, or else the first tensor's. A causal mask may have another length."""
     found = tensors(items)
     if any(tensor.grad_fn for tensor in found):
         raise BadValue(

@@ -1,6 +1,5 @@
-"""Batches in order, and a position among them that can be restored."""
+"""Reads batches in order, and saves and restores a position in the data."""
 
-import hashlib
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -11,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from dlnb.core.errors import BadValue
-from dlnb.pipeline.common.digests import bytes_of
-from dlnb.pipeline.common.torch_internals import STOP_WORKERS
+from dlnb.pipeline.common.digests import exact_digest
+from dlnb.pipeline.common.torch_internals import LOADER_ITERATOR, PERSISTENT_WORKERS, STOP_WORKERS
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data import loader_state, sources
 from dlnb.pipeline.data.batch import Batch
@@ -20,10 +19,10 @@ from dlnb.pipeline.rng import generators
 
 
 class Feed:
-    """A position is the state of the generators and of the data at the epoch's start, and the batches trained since.
+    """A position is the state of the generators and the data at the epoch's start, and the number of batches since.
 
-    Restoring replays those batches, which repeats the shuffle and every augmentation. It also works where the data's
-    own state_dict would not, because it is ahead by what was prefetched, or is kept in a loader's workers.
+    Restoring replays those batches, which repeats the shuffle and every augmentation. That also works where the data's
+    own state_dict would not, because that state is ahead by the prefetched batches, or lives in a loader's workers.
     """
 
     def __init__(
@@ -35,26 +34,26 @@ class Feed:
         first_epoch: int | None = None,
         saved: bool = False,
     ) -> None:
-        """`set_epoch` counts from `first_epoch`, and is not called without one. Only if `saved` is there a position."""
+        """`set_epoch` is called only if there is a `first_epoch` to count from. `position` needs `saved` to be true."""
         self.source = source
         self.length = sources.length(source)
         self.one_shot = isinstance(source, Iterator)
         self.epoch = 0  # Whole epochs trained.
         self.done = 0  # Batches trained in this epoch.
         self._prepare, self._first_epoch, self._saved = prepare, first_epoch, saved
-        self._as_given = loader_state.fingerprint(source) if saved else {}
+        self._initial_fingerprint = loader_state.fingerprint(source) if saved else {}
         self._changed_earlier: set[str] = set()
         self._dtype = dtype
-        draws = prepare is not None or not isinstance(source, list | tuple | sources.Arrays)
+        is_random = prepare is not None or not isinstance(source, list | tuple | sources.Arrays)
         self._stream = stream
-        self._while_loading: AbstractContextManager[None] = stream if stream and draws else nullcontext()
+        self._while_loading: AbstractContextManager[None] = stream if stream and is_random else nullcontext()
         self._iterator: Iterator[Any] | None = None
         self._start: dict[str, Any] = {}
         self._waiting: Batch | None = None
         self._last: Batch | None = None
         self._unused: list[Any] = []  # The waiting batch, as the source gave it.
         self._first: Batch | None = None
-        self._earlier: dict[str, Any] | None = None  # How the last whole epoch began.
+        self._previous_epoch: dict[str, Any] | None = None  # How the last whole epoch began.
 
     def peek(self) -> Batch | None:
         """The next batch to train on, or None at the epoch's end. It stays next until `advance`."""
@@ -78,21 +77,21 @@ class Feed:
         self.done += 1
 
     def next_epoch(self) -> None:
-        self._earlier = {"start": self._start, "batch": self._first}
+        self._previous_epoch = {"start": self._start, "batch": self._first}
         self.close()
         self.epoch += 1
         self.done = 0
 
     def sample(self) -> Batch | None:
-        """A batch to plan with. None is lost."""
+        """A batch to plan with. Training still gets every batch."""
         return self._last or self.peek()
 
     def trained_batch(self) -> Batch | None:
-        """One that has been trained on, if any is still held."""
+        """A batch that has been trained on, if one is still held."""
         return self._last or self._first
 
     def give_back(self) -> None:
-        """Close, and keep a one-shot source's unused batch for the next feed on it."""
+        """Closes the feed. If the source is an iterator, its unused batch is kept for the next feed that reads it."""
         if self.one_shot and self._unused:
             sources.hold(self.source, self._unused.pop())
         self.close()
@@ -107,16 +106,16 @@ class Feed:
         with self._stream or nullcontext():
             shared = generators.capture()
         own = {path: generators.get_state(item) for path, item in sources.own_generators(self.source).items()}
-        return {"shared": shared, "own": own, "warm": getattr(self.source, "_iterator", None) is not None}
+        return {"shared": shared, "own": own, "warm": getattr(self.source, LOADER_ITERATOR, None) is not None}
 
     def set_random_state(self, state: dict[str, Any]) -> None:
         with self._stream or nullcontext():
-            # A persistent loader draws once more in its first epoch than in later ones.
-            if isinstance(self.source, DataLoader) and self.source.persistent_workers:
+            # A loader with persistent workers takes one more random number in its first epoch than in later epochs.
+            if _is_persistent(self.source):
                 if state["warm"]:
                     _iterate(self.source)
                 else:
-                    self.source._iterator = None
+                    setattr(self.source, LOADER_ITERATOR, None)
             generators.restore(state["shared"])
         for path, generator in sources.own_generators(self.source).items():
             if path in state["own"]:
@@ -127,7 +126,7 @@ class Feed:
         changed = {
             path: digest
             for path, digest in loader_state.fingerprint(self.source).items()
-            if digest != self._as_given.get(path, digest) or path in self._changed_earlier
+            if digest != self._initial_fingerprint.get(path, digest) or path in self._changed_earlier
         }
         position = {
             "epoch": self.epoch,
@@ -139,14 +138,17 @@ class Feed:
             "ahead": self._waiting is not None,  # The data's state has then counted one more batch.
             "changed": changed,
         }
-        if self._earlier and not self.done:
-            position["earlier"] = {"start": self._earlier["start"], "first": _digest(self._earlier["batch"])}
+        if self._previous_epoch and not self.done:
+            position["earlier"] = {
+                "start": self._previous_epoch["start"],
+                "first": _digest(self._previous_epoch["batch"]),
+            }
         return position
 
     def restore(self, position: dict[str, Any]) -> str:
-        """Goes to `position`. Returns why the batches from there are not those of the saved run, or nothing."""
+        """Goes to `position`. Returns why the batches from there differ from the saved run's, or "" if they don't."""
         self.close()
-        self.done, self._earlier, self._changed_earlier = 0, None, set(position["changed"])
+        self.done, self._previous_epoch, self._changed_earlier = 0, None, set(position["changed"])
         same = position["length"] == self.length
         # At an epoch's end there is nothing to replay. Other iterables may count how often they are started.
         if "earlier" in position and isinstance(self.source, list | tuple | sources.Arrays | DataLoader):
@@ -169,6 +171,8 @@ class Feed:
             if position["ahead"]:
                 self.peek()
             loader_state.load_state_dicts(self.source, position["data"])  # A callback may have changed it.
+        if _is_persistent(self.source) and PERSISTENT_WORKERS.problem:
+            return PERSISTENT_WORKERS.problem
         if drifts:
             return "the loader's persistent workers keep random generators of their own, which can't be restored"
         if not same or _digest(self._last) != position["last"]:
@@ -181,7 +185,7 @@ class Feed:
     def _begin_from(self, start: dict[str, Any]) -> None:
         self.close()
         self.set_random_state(start)
-        # A state that was taken after an epoch's last batch may mean that this epoch has nothing left.
+        # A state saved after an epoch's last batch may give no more batches. Then the epoch starts again.
         if loader_state.load_state_dicts(self.source, start["data"]) and self.peek() is None:
             self.close()
             self.set_random_state(start)
@@ -215,8 +219,4 @@ def _iterate(source: Iterable[Any]) -> Iterator[Any]:
 
 
 def _digest(batch: Batch | None) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for tensor in tensors(batch):
-        if tensor.layout is torch.strided:
-            digest.update(bytes_of(tensor))
-    return digest.hexdigest()
+    return exact_digest([tensor for tensor in tensors(batch) if tensor.layout is torch.strided])

@@ -1,4 +1,4 @@
-"""The state that data carries from one epoch to the next, in a loader, its sampler or its dataset."""
+"""Reads and restores the state that a loader, its sampler or its dataset carries from one epoch to the next."""
 
 import copy
 from collections import deque
@@ -15,7 +15,7 @@ from dlnb.pipeline.common.digests import exact_digest
 from dlnb.pipeline.common.serialization import Encoder
 from dlnb.pipeline.data.sources import parts
 
-_SAMPLED = 32  # Items of a sequence that stand for its order.
+_SAMPLED = 32  # How many items of a sequence are read to tell its order.
 
 
 def set_epoch(source: Any, epoch: int) -> None:
@@ -25,7 +25,7 @@ def set_epoch(source: Any, epoch: int) -> None:
 
 
 def state_dicts(source: Any) -> dict[str, Any]:
-    """Copies, by where each part was found. Without one that can't be stored, the batches may still repeat."""
+    """Copies of the parts' states, by path. A state that can't be stored is left out: a replay may not need it."""
     found = {}
     for path, part in _stateful(source).items():
         state = part.state_dict()
@@ -38,7 +38,7 @@ def state_dicts(source: Any) -> dict[str, Any]:
 
 
 def load_state_dicts(source: Any, states: dict[str, Any]) -> bool:
-    """Only into the parts that are in another state. Returns whether there was one."""
+    """Loads `states` into the parts whose state differs. Returns whether any did."""
     stateful, present = _stateful(source), state_dicts(source)
     differing = [
         path for path in states if path in present and exact_digest(states[path]) != exact_digest(present[path])
@@ -49,12 +49,12 @@ def load_state_dicts(source: Any, states: dict[str, Any]) -> bool:
 
 
 def fingerprint(source: Any) -> dict[str, str]:
-    """What can't be restored and may decide the batches: the order of each sequence, and each iterable's numbers."""
+    """Digests of what may decide the batches and can't be restored: sequences' order, and iterables' numbers."""
     return {path: exact_digest(value) for path, value in _unrestorable(source)}
 
 
 def _distinct(source: Any) -> dict[str, Any]:
-    """A loader reaches its sampler directly, and through its batch sampler too."""
+    """Each part once. A loader reaches its sampler directly, and through its batch sampler too."""
     first_paths = {id(part): (path, part) for path, part in reversed(parts(source).items())}
     return dict(reversed(first_paths.values()))
 
@@ -68,7 +68,8 @@ def _unrestorable(source: Any) -> Iterator[tuple[str, Any]]:
         named = [(f"{path}.{name}", value) for name, value in getattr(part, "__dict__", {}).items()]
         for place, value in [(path, part), *named]:
             if isinstance(value, list | deque | np.ndarray | Tensor):
-                if not any(item is None for item in _spread(value, _SAMPLED)):  # A cache that fills changes no batch.
+                # A list with None is a cache that fills, and changes no batch.
+                if not any(item is None for item in _spread(value, _SAMPLED)):
                     yield place, _sample(value, _SAMPLED)
             elif counts and type(value) in (int, float):
                 yield place, value
@@ -97,7 +98,7 @@ def _stateful(source: Any) -> dict[str, Any]:
         for path, part in _distinct(source).items()
         if hasattr(part, "state_dict")
         and hasattr(part, "load_state_dict")
-        and not isinstance(part, nn.Module)  # A transform's weights are no position.
-        # To give its state, torchdata's loader starts an epoch. It repeats its batches as any DataLoader does.
+        and not isinstance(part, nn.Module)  # A transform's weights are not a position in the data.
+        # torchdata's loader starts an epoch when asked for its state. Replaying works as for any DataLoader.
         and not any(kind.__name__ == "StatefulDataLoader" for kind in type(part).__mro__)
     }

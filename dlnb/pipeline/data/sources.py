@@ -1,4 +1,4 @@
-"""What users pass as data, as something that yields batches."""
+"""Turns what users pass as `data` or `val` into an iterable of batches."""
 
 import random
 import weakref
@@ -38,7 +38,7 @@ class Arrays:
 
 
 def batches(name: str, data: Any, batch_size: int | None, shuffle: torch.Generator | None) -> Iterable[Any]:
-    """The argument `name` as an iterable of batches. What we batch ourselves is shuffled by `shuffle`."""
+    """The argument called `name` as an iterable of batches. Data that is batched here is shuffled by `shuffle`."""
     if _is_arrays(data):
         lengths = [len(array) for array in data]
         if len(set(lengths)) > 1:
@@ -57,7 +57,7 @@ def batches(name: str, data: Any, batch_size: int | None, shuffle: torch.Generat
             f"`{name}` is a {type(data).__name__}. Pass an iterable of batches, such as a DataLoader, "
             "or with `batch_size` a Dataset or a tuple of arrays: (x, y)."
         )
-    if batch_size is None or name == "val":  # Validation may come batched beside training arrays.
+    if batch_size is None or name == "val":  # `val` may be in batches while `data` is arrays.
         return data  # type: ignore[no-any-return]
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, list | tuple):
         return _loader(data, batch_size, shuffle)  # A dataset that doesn't derive from torch's.
@@ -68,11 +68,11 @@ def batches(name: str, data: Any, batch_size: int | None, shuffle: torch.Generat
 
 
 def hold(source: Any, batch: Any) -> None:
-    """A batch can't be pushed back into an iterator, so it waits here."""
+    """Keeps `batch` for `take_back`, since it can't be pushed back into the iterator `source`."""
     _HELD[id(source)] = batch, None
     try:
         weakref.finalize(source, _HELD.pop, id(source), None)
-    except TypeError:  # Kept alive, so that no other object gets its id.
+    except TypeError:  # `source` takes no weak reference. Keep it alive, so that no other object gets its id.
         _HELD[id(source)] = batch, source
 
 
@@ -88,7 +88,7 @@ def length(source: Any) -> int | None:
 
 
 def parts(source: Any, path: str = "data", depth: int = 5) -> dict[str, Any]:
-    """A loader, and the samplers, datasets and transforms inside it, by where they were found."""
+    """A loader and the samplers, datasets and transforms inside it, by paths such as "data.sampler"."""
     found = {path: source}
     for name, value in getattr(source, "__dict__", {}).items() if depth else ():
         if name in ("sampler", "batch_sampler", "dataset", "transform", "collate_fn"):
@@ -100,7 +100,7 @@ def parts(source: Any, path: str = "data", depth: int = 5) -> dict[str, Any]:
 
 
 def own_generators(source: Any) -> dict[str, Any]:
-    """The generators that those parts keep, by where they were found."""
+    """The random generators that the parts of `source` keep, by path."""
     return {
         f"{path}.{name}": value
         for path, part in parts(source).items()

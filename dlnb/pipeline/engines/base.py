@@ -1,4 +1,4 @@
-"""What the trainer needs from whatever runs the stages, and what both engines do alike."""
+"""The interface between the trainer and an engine, and the code that the threaded and distributed engines share."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -13,7 +13,6 @@ from dlnb.core.events import Span, Validated
 from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.data.batch import Batch
-from dlnb.pipeline.loss.builtin_losses import is_stock
 from dlnb.pipeline.model.sandbox import sandboxed
 from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
 from dlnb.pipeline.optim.train_state import TrainState
@@ -23,14 +22,14 @@ from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode
 
 _MISCOUNTED = (
     "On some batches the model's loss divides by something other than its rows or labels. Those steps run again, "
-    "with the right weights or in one chunk. `loss_count` would spare that."
+    "with the right weights or in one chunk. Give `loss_count` to avoid that."
 )
 
 
 @dataclass(frozen=True)
 class Numerics:
     seed: int
-    earlier_steps: int  # Of earlier calls with this optimizer, whose draws this run must not repeat.
+    earlier_steps: int  # Steps of earlier calls with this optimizer, whose random numbers this run must not repeat.
     precision: torch.dtype | None
     clip: float | None
     scale: LossScale | None
@@ -42,14 +41,14 @@ class StepResult(NamedTuple):
     spans: tuple[Span, ...]
 
 
-# Takes chunks, and their weights if the objective's were wrong. Gives the loss, and the audit's correction.
+# attempt(chunks, corrected weights or None) runs a step. It returns the loss and `verify_count.correction`.
 Attempt = Callable[[list[Batch], list[float] | None], tuple[float, list[float] | None]]
 
 
 class Engine(ABC):
-    """Owns the weights and the optimizer's state from its making until `close`."""
+    """Owns the weights and the optimizer's state from its creation until `close`."""
 
-    sound = True  # Its state is that of a whole step, and can be had.
+    sound = True  # The engine's state is that of a completed step, and can be read.
 
     def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> None:
         self._train_state, self._numerics = train_state, numerics
@@ -60,12 +59,9 @@ class Engine(ABC):
     def _adopt(self, choice: ChosenPlan) -> None:
         self._blocks, self._plan, self._objective = choice.blocks, choice.plan, choice.objective
         self._least_rows = choice.behaviour.least_rows
-        # The loss draws as one more block.
-        plain = is_stock(self._train_state.loss) or choice.objective.is_own
-        self._draws = ChunkRng(
-            self._numerics.seed, [*choice.behaviour.guards, RngMode.NONE if plain else RngMode.WATCHED]
-        )
-        self.notes = choice.blocks.notes  # Warnings for the user, which the trainer takes out.
+        loss_mode = RngMode.WATCHED if choice.objective.is_custom else RngMode.NONE
+        self._draws = ChunkRng(self._numerics.seed, [*choice.behaviour.guards, loss_mode])
+        self.notes = choice.blocks.notes  # Warnings for the user. The trainer removes each as it shows it.
 
     @abstractmethod
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
@@ -77,7 +73,10 @@ class Engine(ABC):
 
     @abstractmethod
     def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
-        """The loss, leaving `scale` times its gradients on the weights. With `stilled`, all draws are alike."""
+        """A step without an update: returns the loss, and leaves `scale` times its gradients on the weights.
+
+        With `stilled`, every random number is the same constant.
+        """
 
     @abstractmethod
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated: ...
@@ -95,11 +94,11 @@ class Engine(ABC):
         """Leave the result in the user's model and optimizer."""
 
     def outcome(self, step: int) -> str:
-        """What the user's model holds, once closed after `step`."""
+        """A sentence that says what the user's model holds, once the engine is closed after `step`."""
         return f"The model is as it was after step {step:,}."
 
     def loading(self) -> AbstractContextManager[None]:
-        """Around the user's code that makes a batch."""
+        """The context for the user's code that makes a batch."""
         return nullcontext()
 
     @contextmanager
@@ -118,7 +117,7 @@ class Engine(ABC):
             self._restore_modes()
 
     def editing(self) -> AbstractContextManager[None]:
-        """Around the user's code that may read or change the weights, or the optimizer's state."""
+        """The context for the user's code that may read or change the weights or the optimizer's state."""
         return nullcontext()
 
     def set_optimizer_mode(self, training: bool) -> None:
@@ -133,11 +132,11 @@ class Engine(ABC):
             return self.rehearse(batch, 1.0)
 
     def weights_not_finite(self) -> list[str]:
-        """Those that are trained and hold NaN or inf."""
+        """The names of the trained weights that hold NaN or inf."""
         return not_finite({name: w.detach() for name, w in self._train_state.weights.items() if w.requires_grad})
 
     def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
-        """A copy of the model's state, but for frozen weights and the names `without`."""
+        """A copy of the model's state, except frozen weights and the names in `without`."""
         return self._train_state.snapshot(without)
 
     def put_back(self, weights: dict[str, Any]) -> None:
@@ -183,11 +182,12 @@ class Engine(ABC):
     def _chunks(self, batch: Batch) -> list[Batch]:
         chunks = batch.chunks(self._plan.chunks, self._least_rows)
         if len(chunks) > 1 and self._objective.own_count:
-            self._objective.own_count.review(self._train_state.model, batch)
+            self._objective.own_count.recheck(self._train_state.model, batch)
         return chunks
 
     def _chunks_to_judge(self, batch: Batch) -> list[Batch]:
-        return [batch] if self._miscounted else self._chunks(batch)  # Without a graph, there is no audit.
+        # Validation has no graph to verify the weights with.
+        return [batch] if self._miscounted else self._chunks(batch)
 
     def _audited(self, batch: Batch, attempt: Attempt, rewind: Callable[[], None]) -> float:
         chunks = self._chunks(batch)

@@ -16,37 +16,28 @@ from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Numerics
 from dlnb.pipeline.engines.threaded import ThreadsEngine
-from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model.sandbox import sandboxed
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng import generators
 
-_TOO_SHORT = 0.005  # Seconds, to be worth correcting.
-_WARM_ENOUGH = 2.0  # Beside a pass this long, warming up doesn't count.
+_TOO_SHORT = 0.005  # A step of fewer seconds is not worth a dry run.
+_WARM_ENOUGH = 2.0  # A pass of this many seconds needs no second pass, since warming up is a small part of it.
 
 
 def calibrated(
     choice: ChosenPlan, train_state: TrainState, batch: Batch, precision: torch.dtype | None, placement: Placement
 ) -> ChosenPlan:
-    plan, forecast = choice.plan, choice.plan.forecast
-    if (
-        not forecast
-        or plan.seats
-        or forecast.seconds < _TOO_SHORT
-        or choice.behaviour.unrepeatable
-        or choice.behaviour.counting
-    ):
+    plan, forecast, behaviour = choice.plan, choice.plan.forecast, choice.behaviour
+    if not forecast or plan.seats or forecast.seconds < _TOO_SHORT or behaviour.unrepeatable or behaviour.counting:
         return choice
     if plan not in choice.dry_runs:
-        with suppress(Exception):  # The first step will report it.
+        with suppress(Exception):  # The first step will raise the error again.
             choice.dry_runs[plan] = _dry_run(choice, train_state, batch, precision, placement)
     simulated = max(span.end for span in forecast.spans)
     measured = choice.dry_runs.get(plan, simulated)
-    spans = tuple(
-        span._replace(start=span.start * measured / simulated, end=span.end * measured / simulated)
-        for span in forecast.spans
-    )
+    factor = measured / simulated
+    spans = tuple(span._replace(start=span.start * factor, end=span.end * factor) for span in forecast.spans)
     forecast = dataclasses.replace(forecast, seconds=forecast.seconds - simulated + measured, spans=spans)
     return dataclasses.replace(choice, plan=dataclasses.replace(plan, forecast=forecast))
 
@@ -54,9 +45,7 @@ def calibrated(
 def _dry_run(
     choice: ChosenPlan, train_state: TrainState, batch: Batch, precision: torch.dtype | None, placement: Placement
 ) -> float:
-    if not (
-        builtin_losses.is_stock(train_state.loss) or choice.objective.is_own
-    ):  # The user's own waits for the first step.
+    if choice.objective.is_custom:  # The user's own loss is not timed before the first step.
         choice = dataclasses.replace(choice, objective=dataclasses.replace(choice.objective, loss=_stand_in))
     engine, times = ThreadsEngine(train_state, choice, Numerics(0, 0, precision, None, None), placement), list[float]()
     with generators.using(generators.capture()), sandboxed(*train_state.modules):

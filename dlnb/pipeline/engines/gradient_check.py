@@ -1,4 +1,4 @@
-"""`check`: one step of the pipeline beside one of the plain loop."""
+"""Implements `check`: compares the loss and the gradients of one pipeline step with those of the plain loop."""
 
 import math
 
@@ -19,7 +19,7 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.rng.per_chunk import ConstantRandom
-from dlnb.pipeline.split.blocks import unsplit
+from dlnb.pipeline.split.blocks import call_model
 
 _CONDITIONS = "Both ran with dropout off and BatchNorm on its running statistics."
 
@@ -34,9 +34,11 @@ def check(
             loss = engine.rehearse(part, scale)
             ours = {name: weight.grad.cpu() for name, weight in train_state.weights.items() if weight.grad is not None}
         with without_dropout(*train_state.modules), located("in the plain step of `check`"):
-            plain = _plain_step(train_state, choice, part, precision, scale)
+            with ConstantRandom():
+                plain = plain_loss(train_state, choice, part, precision)
+                (plain * scale).backward()
             theirs = {name: weight.grad for name, weight in train_state.weights.items() if weight.grad is not None}
-    # A gradient that is zero but for rounding is judged on the scale of the others.
+    # A gradient that is zero up to rounding is compared on the scale of the other gradients.
     floor = max(map(_size, theirs.values()), default=0) / 1000
     errors = {name: _difference(ours.get(name), theirs.get(name), floor) for name in theirs | ours}
     worst = max(errors, key=errors.__getitem__)
@@ -51,27 +53,17 @@ def check(
     )
     if not (errors[worst] <= allowed and math.isclose(loss, plain.item(), rel_tol=allowed, abs_tol=allowed / 100)):
         fix = "Use `chunks=1`" if choice.plan.chunks > 1 else "Use `stages=1`"
-        cause = (
-            "" if choice.behaviour.batch_norm else choice.behaviour.changed_by_chunks
-        )  # The check freezes BatchNorm.
+        # BatchNorm can't be the cause, since the check freezes it.
+        cause = "" if choice.behaviour.batch_norm else choice.behaviour.changed_by_chunks
         raise Mismatch(f"The check failed: {report} Nothing was trained. {fix}{cause and f', since {cause}'}.")
     return Noted(f"Check passed: {report}")
-
-
-def _plain_step(
-    train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None, scale: float
-) -> Tensor:
-    with ConstantRandom():
-        loss = plain_loss(train_state, choice, batch, precision)
-        (loss * scale).backward()
-    return loss.detach()
 
 
 def plain_loss(train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None) -> Tensor:
     device = next(train_state.model.parameters()).device
     values, target = copied((batch.arguments, batch.target), device)
     with across_devices(train_state.model), autocast(device, precision):
-        return choice.objective(unsplit(train_state.model).items[0].call(train_state.model, values)["output"], target)
+        return choice.objective(call_model(train_state.model, values)["output"], target)
 
 
 def _size(gradient: Tensor) -> float:

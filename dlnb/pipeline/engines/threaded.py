@@ -38,21 +38,21 @@ class ThreadsEngine(Engine):
         self._groups = groups = [choice.blocks.items[part] for part in ranges(choice.plan.balance)]
         assignment = [(block.module, d) for blocks, d in zip(groups, self._devices, strict=True) for block in blocks]
         placement.place(assignment + [(loss, self._devices[-1]) for loss in train_state.modules[1:]])
-        self._sharing = TiedWeights(groups, self._devices)
-        self._lanes, self._links = StageThreads(self._devices[: choice.plan.lanes]), DeviceCopier(self._devices)
+        self._tied_weights = TiedWeights(groups, self._devices)
+        self._threads, self._copier = StageThreads(self._devices[: choice.plan.lanes]), DeviceCopier(self._devices)
         statistics = Statistics(train_state.model)
-        self._conditions = StageContext(
-            self._draws, numerics.precision, statistics, choice.behaviour.writers, self._lanes.check
+        self._stage_context = StageContext(
+            self._draws, numerics.precision, statistics, choice.behaviour.writers, self._threads.check
         )
         self._with_buffers = [part for module in train_state.modules for part in module.modules() if part._buffers]
         names = {weight: name for name, weight in train_state.weights.items()}
         self._updater = Updater(train_state.optimizer, names, numerics.clip, numerics.scale)
         self._peaks: list[int] = []
-        self._counts = bool(choice.behaviour.counting or choice.behaviour.stateful_loss)
+        self._has_counters = bool(choice.behaviour.counting or choice.behaviour.stateful_loss)
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         buffers, scale = Buffers(self._with_buffers), self._numerics.scale
-        rewind_counters = attributes.keep_counters(self._train_state.modules if self._counts else ())
+        rewind_counters = attributes.keep_counters(self._train_state.modules if self._has_counters else ())
         try:
             for attempt in itertools.count():
                 self._keep_training()
@@ -60,7 +60,7 @@ class ThreadsEngine(Engine):
                 timeline = Timeline(self._devices, timed)
                 loss = self._backpropagate(batch, step, timeline, buffers, scale.value if scale else 1.0)
                 if self._draws.fingerprint(self._devices) != before:
-                    self._draws.distrust()  # Something drew unguarded, so the step could not be repeated.
+                    self._draws.distrust()  # A block used a global generator, so the step is run again, repeatably.
                 elif self._train_state.model.training or attempt:
                     break
                 buffers.restore()
@@ -77,7 +77,7 @@ class ThreadsEngine(Engine):
         self._updater.apply()
 
     def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
-        peaks, self._peaks, self._draws.stilled = self._peaks, [0], stilled  # Only a real step is weighed.
+        peaks, self._peaks, self._draws.stilled = self._peaks, [0], stilled  # Only real steps record memory.
         try:
             loss = self._backpropagate(batch, 0, Timeline(self._devices, False), Buffers(self._with_buffers), scale)
             synchronize(self._devices)
@@ -86,57 +86,61 @@ class ThreadsEngine(Engine):
             self._peaks, self._draws.stilled = peaks, False
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
-        judge = Evaluator(self._objective, metrics, self._devices[-1], step)
+        evaluator = Evaluator(self._objective, metrics, self._devices[-1], step)
         with self._evaluating():
             for number, batch in enumerate(batches):
                 chunks, key = self._chunks_to_judge(batch), ("val", number)
-                route = self._route(key, Timeline(self._devices, False), judge.when)
-                marked = marks(self._objective, batch, chunks, bool(metrics))
-                judge.add(Forward(route, self._blocks.enter(chunks)), marked, self._conditions, key)
-        return judge.result()
+                context = self._step_context(key, Timeline(self._devices, False), evaluator.when)
+                targets = marks(self._objective, batch, chunks, bool(metrics))
+                evaluator.add(Forward(context, self._blocks.enter(chunks)), targets, self._stage_context, key)
+        return evaluator.result()
 
     def memory(self) -> tuple[int, ...]:
         found, earlier = [], set[Tensor]()
         for blocks, peak, device in zip(self._groups, self._peaks, self._devices, strict=True):
-            held = {tensor for block in blocks for tensor in (*block.module.parameters(), *block.module.buffers())}
+            held = {tensor for block in blocks for tensor in block.tensors}
             own = held - earlier
             gradients = [tensor.grad for tensor in held if tensor.grad is not None]
             copies = [tensor for tensor in held & earlier if tensor.device != device]
-            found.append(
-                peak
-                + autograd_graphs.size([*own, *copies, *gradients, *state_tensors(self._train_state.optimizer, own)])
-            )
+            state = state_tensors(self._train_state.optimizer, own)
+            found.append(peak + autograd_graphs.size([*own, *copies, *gradients, *state]))
             earlier |= held
         return tuple(found)
 
     def abandon(self) -> None:
-        self._lanes.abandon()
+        self._threads.abandon()
 
     def close(self, keep_gradients: bool = False) -> None:
-        self._lanes.close()
+        self._threads.close()
         if not keep_gradients:
             self._train_state.drop_gradients()
 
-    def _route(self, key: object, timeline: Timeline, when: str, weigh: bool = False) -> StepContext:
-        parts = zip(self._sharing.lend(), self._devices, self._plan.segments, strict=True)
-        stages = [Stage(blocks, device, self._conditions, key, sizes, weigh) for blocks, device, sizes in parts]
-        return StepContext(self._plan, stages, self._lanes, self._links, timeline, when)
+    def _step_context(self, key: object, timeline: Timeline, when: str, record_memory: bool = False) -> StepContext:
+        parts = zip(self._tied_weights.blocks_by_stage(), self._devices, self._plan.segments, strict=True)
+        stages = [
+            Stage(blocks, device, self._stage_context, key, sizes, record_memory) for blocks, device, sizes in parts
+        ]
+        return StepContext(self._plan, stages, self._threads, self._copier, timeline, when)
 
     def _backpropagate(self, batch: Batch, step: int, timeline: Timeline, buffers: Buffers, scale: float) -> float:
         key = self._numerics.earlier_steps + step
-        loss = guarded_loss(self._objective, self._conditions, self._devices[-1], key)
+        loss = guarded_loss(self._objective, self._stage_context, self._devices[-1], key)
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
             self._train_state.drop_gradients()
-            inputs, aim = self._blocks.enter(chunks), LossTargets.of(self._objective, batch, chunks, weights)
-            again = len(chunks) > 1 or self._plan.recompute == "always" or self._sharing or self._blocks.traced
-            with self._conditions.statistics.deferred() if again else nullcontext():
-                route = self._route(key, timeline, f"at step {step}" if step else "in `check`", weigh=not self._peaks)
-                training = Training(route, inputs, aim, scale)
+            inputs, targets = self._blocks.enter(chunks), LossTargets.of(self._objective, batch, chunks, weights)
+            repeats_layers = (
+                len(chunks) > 1 or self._plan.recompute == "always" or self._tied_weights or self._blocks.traced
+            )
+            with self._stage_context.statistics.deferred() if repeats_layers else nullcontext():
+                context = self._step_context(
+                    key, timeline, f"at step {step}" if step else "in `check`", record_memory=not self._peaks
+                )
+                training = Training(context, inputs, targets, scale)
                 value = training.run(loss, buffers.restore)
-            self._sharing.collect()
-            self._peaks = self._peaks or [stage.peak for stage in route.stages]
-            return value, aim.correction(training.terms)
+            self._tied_weights.add_gradients()
+            self._peaks = self._peaks or [stage.peak for stage in context.stages]
+            return value, targets.correction(training.terms)
 
         with hooks.deferred(self._train_state.weights.values()):
             return self._audited(batch, attempt, buffers.restore)

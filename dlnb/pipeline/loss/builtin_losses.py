@@ -1,4 +1,4 @@
-"""The losses that we know by name, and how each splits over the chunks of a batch."""
+"""The losses of torch that dlnb knows, and how each of them splits over the chunks of a batch."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -34,7 +34,7 @@ BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 
 
 def resolve(loss: Any) -> Loss:
-    """The `loss` argument as a callable. torch's own functions become their modules, which we can read."""
+    """The `loss` argument as a callable. torch's functions become their modules, whose settings can be read."""
     if loss is None:
         return own
     if isinstance(loss, str):
@@ -71,13 +71,13 @@ def own(output: Any, _target: Any) -> Tensor:
 
 
 def logits(output: Any) -> Any:
-    """What torch's losses and metrics want of an output that has several parts."""
+    """The part of a model's output that torch's losses and metrics take."""
     found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     return output if found is None else found
 
 
 def is_stock(loss: Any) -> bool:
-    """A subclass or a hook could compute anything."""
+    """Whether `loss` is an unchanged loss of torch. A subclass or a hook could compute anything."""
     return type(loss) in _CLASSES.values() and not has_hooks(loss) and "forward" not in vars(loss)
 
 
@@ -89,13 +89,13 @@ def splits(loss: Any, output: Any, target: Any) -> bool:
         # With smoothing, a chunk whose labels all weigh nothing adds to the sum and not to the count.
         weightless = getattr(loss, "label_smoothing", 0) and loss.weight is not None and not loss.weight.all()
         return output.dim() > 1 and not weightless
-    # Broadcasting pairs each row with every other, and a weight with all dimensions has rows of its own.
+    # Unequal shapes broadcast each row against every other. A weight with the target's dimensions has its own rows.
     by_row = any(weight.dim() >= target.dim() and weight.dim() and len(weight) > 1 for weight in loss.buffers())
     return output.shape == target.shape and not by_row
 
 
 def count(loss: Any, target: Tensor) -> float:
-    """What a stock mean loss divides by, up to a factor that all chunks share."""
+    """What torch's mean loss divides by, up to a factor that is the same for all chunks."""
     if isinstance(loss, BY_CLASS) and not target.is_floating_point():
         kept = target != loss.ignore_index
         if loss.weight is None:

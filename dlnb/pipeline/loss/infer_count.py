@@ -1,10 +1,9 @@
-"""How a model's own loss is put together from chunks: by rows, by labelled tokens, by a mask, or as a sum.
+"""Finds out what a model's own loss is a mean over (rows, labelled tokens or a mask), or whether it is a sum.
 
-Many rules fit a batch without padding. So all that fit are kept, and tried again on the model when a
-batch tells them apart, or is uneven in a way that none before it was.
+The chunks' losses are weighted by that count. Many rules fit a batch without padding, so all rules that fit are kept.
+They are tested on the model again when a batch tells them apart, or is padded in a new way.
 """
 
-import copy
 import math
 from typing import Any, NamedTuple
 
@@ -19,22 +18,22 @@ from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model.deterministic import without_dropout
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.rng.per_chunk import ConstantRandom
-from dlnb.pipeline.split.blocks import unsplit
+from dlnb.pipeline.split.blocks import call_across_devices
 
 _IGNORED = -100
 _ROWS = 6
 _MOST_TIEBREAKS = 8
-_Mask = tuple[str, int]  # Where the batch's tensor of this name has another value than this.
+_Mask = tuple[str, int]  # (name, value) stands for the mask `batch[name] != value`.
 
 
 class Uncountable(BadValue):
-    pass
+    """No rule describes the model's own loss."""
 
 
 class _Rule(NamedTuple):
-    masks: tuple[_Mask, ...] = ()  # With none, it counts rows.
+    masks: tuple[_Mask, ...] = ()  # The rule counts items where all masks are true. With no mask, it counts rows.
     shifted: bool = False  # A language model has no label for its first token.
-    adds: bool = False
+    is_sum: bool = False
 
     def by_row(self, batch: Batch) -> Tensor:
         kept: Tensor | None = None
@@ -52,20 +51,17 @@ class _Rule(NamedTuple):
 class Count:
     def __init__(self) -> None:
         self._rules = [_Rule()]
-        self._even: list[_Mask] = []  # Masks that no trial has seen differ between rows.
+        self._uniform_masks: list[_Mask] = []  # Masks with the same count in every row that has been tested.
         self._tiebreaks = 0
 
     @property
-    def adds(self) -> bool:
-        return self._rules[0].adds
-
-    def copy(self) -> "Count":
-        return copy.copy(self)
+    def is_sum(self) -> bool:
+        return self._rules[0].is_sum
 
     def __call__(self, chunk: Batch) -> float:
         return float(self._rules[0].by_row(chunk).sum())
 
-    def begin(self, model: nn.Module, batch: Batch) -> None:
+    def infer(self, model: nn.Module, batch: Batch) -> None:
         if LOSS_NODES.problem:
             raise Uncountable(f"{LOSS_NODES.problem}. Give `loss_count`, or use `chunks=1`.")
         masks = _masks(batch, getattr(getattr(model, "config", None), "pad_token_id", None))
@@ -73,33 +69,35 @@ class Count:
         groups = [*((mask,) for mask in labels), (), *((mask,) for mask in masks if mask not in labels)]
         groups += [(label, mask) for label in labels for mask in masks if mask not in labels]
         rules = [_Rule(group, shifted) for group in groups for shifted in ((False, True) if group else (False,))]
-        self._rules, self._even = [*rules, _Rule(adds=True)], masks
+        self._rules, self._uniform_masks = [*rules, _Rule(is_sum=True)], masks
         try:
             if labels and batch.rows > 1:
-                self._try(model, _with_gaps(batch.spread(_ROWS), [name for name, _ in labels]), made_up=True)
-            self._try(model, batch)
+                self._test_rules(model, _with_gaps(batch.spread(_ROWS), [name for name, _ in labels]), synthetic=True)
+            self._test_rules(model, batch)
         except Uncountable:
             self._rules = [_Rule()]
             raise
 
-    def review(self, model: nn.Module, batch: Batch) -> None:
-        uneven = any(len(_Rule((mask,)).by_row(batch).unique()) > 1 for mask in self._even)
+    def recheck(self, model: nn.Module, batch: Batch) -> None:
+        uneven = any(len(_Rule((mask,)).by_row(batch).unique()) > 1 for mask in self._uniform_masks)
         if uneven or (self._tiebreaks < _MOST_TIEBREAKS and not self._agree(batch)):
             self._tiebreaks += not uneven
-            self._try(model, batch)
+            self._test_rules(model, batch)
 
     def _agree(self, batch: Batch) -> bool:
         counts = [rule.by_row(batch) for rule in self._rules] if len(self._rules) > 1 else []
         return all(torch.equal(each * counts[0].sum(), counts[0] * each.sum()) for each in counts[1:])
 
-    def _try(self, model: nn.Module, batch: Batch, made_up: bool = False) -> None:
-        """Keep the rules by which the losses of a few rows' pieces add up to their loss together."""
-        telling = torch.stack([rule.by_row(batch) for rule in (*self._rules, *(_Rule((m,)) for m in self._even))])
-        sample = batch.take(_varied(telling))
+    def _test_rules(self, model: nn.Module, batch: Batch, synthetic: bool = False) -> None:
+        """Keeps the rules by which the losses of the chunks of a few rows add up to the loss of those rows."""
+        by_rule = torch.stack(
+            [rule.by_row(batch) for rule in (*self._rules, *(_Rule((m,)) for m in self._uniform_masks))]
+        )
+        sample = batch.take(_varied(by_rule))
         try:
             whole, pieces, values = losses_of(model, sample)
         except Exception:
-            if made_up:  # The model takes no ignored labels.
+            if synthetic:  # The model takes no ignored labels.
                 return
             raise
         if len(pieces) < 2 or not math.isfinite(whole):
@@ -107,17 +105,14 @@ class Count:
         errors = []
         for rule in self._rules:
             counts = [float(rule.by_row(piece).sum()) for piece in pieces]
-            weights = [1.0 if rule.adds else count / (sum(counts) or 1) for count in counts]
+            weights = [1.0 if rule.is_sum else count / (sum(counts) or 1) for count in counts]
             total = sum(weight * value for weight, value in zip(weights, values, strict=True) if weight)
             errors.append(abs(total - whole) / max(abs(whole), 1e-12) if math.isfinite(total) else math.inf)
-        eps = max(
-            torch.finfo(w.dtype).eps
-            for w in (torch.zeros((), dtype=torch.float32), *model.parameters())
-            if w.is_floating_point()
-        )
-        noise = 1e-3 if torch.cuda.is_initialized() else 0.0  # Its kernels round more, and by the batch's size.
+        dtypes = [torch.float32, *(weight.dtype for weight in model.parameters() if weight.is_floating_point())]
+        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+        noise = 1e-3 if torch.cuda.is_initialized() else 0.0  # CUDA's kernels round more, depending on batch size.
         if min(errors) > max(noise, min(0.03, 100 * eps)):
-            if made_up:
+            if synthetic:
                 return
             raise Uncountable(
                 f"The model's loss on {sample.rows} rows, {whole:.6g}, is neither a mean over rows or labelled tokens "
@@ -126,16 +121,18 @@ class Count:
             )
         limit = max(4 * min(errors), min(0.004, 8 * eps))
         self._rules = [rule for rule, error in zip(self._rules, errors, strict=True) if error <= limit]
-        if not made_up:
-            self._even = [mask for mask in self._even if len(_Rule((mask,)).by_row(batch).unique()) == 1]
+        if not synthetic:
+            self._uniform_masks = [
+                mask for mask in self._uniform_masks if len(_Rule((mask,)).by_row(batch).unique()) == 1
+            ]
 
 
 def losses_of(model: nn.Module, sample: Batch) -> tuple[float, list[Batch], list[float]]:
-    """The model's own loss on `sample`, some pieces of it, and its loss on each."""
-    call, device = unsplit(model, spread=True).items[0].call, next(model.parameters()).device
+    """Returns the model's own loss on `sample`, some chunks of `sample`, and the loss on each chunk."""
+    device = next(model.parameters()).device
 
     def loss(part: Batch) -> float:
-        return float(builtin_losses.own(call(model, copied(part.arguments, device))["output"], None))
+        return float(builtin_losses.own(call_across_devices(model, copied(part.arguments, device))["output"], None))
 
     pieces = sample.chunks(3, 2 if sample.rows > 3 else 1)
     with generators.using(generators.capture()), without_dropout(model), ConstantRandom(), torch.no_grad():
@@ -156,7 +153,7 @@ def _masks(batch: Batch, pad: Any) -> list[_Mask]:
 
 
 def _varied(counts: Tensor) -> list[int]:
-    """Rows whose counts under the rules are as unlike as can be, the like ones side by side."""
+    """Picks a few rows whose `counts` differ as much as possible, ordered so that similar rows share a chunk."""
     columns = counts.T.tolist()
     chosen = {int(row) for each in counts if each.min() != each.max() for row in (each.argmin(), each.argmax())}
     chosen = set(sorted(chosen)[:_ROWS])

@@ -1,4 +1,4 @@
-"""From the model's outputs to the loss, in a way that equals the loss of the whole batch."""
+"""Computes the loss from the model's outputs, and weights the chunks so that they add up to the whole batch's loss."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Objective:
     loss: builtin_losses.Loss
     loss_count: Callable[[Any], Any] | None = None
     splits: bool = False  # If not, the loss sees the joined outputs of all chunks.
-    own_count: Count | None = None
+    own_count: Count | None = None  # For a model that returns its own loss, unless `loss_count` is given.
 
     def __call__(self, output: Any, target: Any) -> Tensor:
         value = self.loss(builtin_losses.logits(output) if builtin_losses.is_stock(self.loss) else output, target)
@@ -34,9 +34,14 @@ class Objective:
         return self.loss is builtin_losses.own
 
     @property
+    def is_custom(self) -> bool:
+        """Whether the loss is the user's code, outside the model."""
+        return not self.is_own and not builtin_losses.is_stock(self.loss)
+
+    @property
     def is_sum(self) -> bool:
         if self.own_count:
-            return self.own_count.adds
+            return self.own_count.is_sum
         return builtin_losses.is_stock(self.loss) and getattr(self.loss, "reduction", "") == "sum"
 
     def count(self, chunk: Batch) -> float:
@@ -55,7 +60,7 @@ class Objective:
         return count
 
     def weights(self, chunks: list[Batch]) -> list[float]:
-        """Each chunk's share. A chunk of share zero has no loss: its mean would be 0/0."""
+        """Each chunk's share of the batch's loss. A chunk with share zero is skipped, since its mean would be 0/0."""
         if len(chunks) == 1 or self.is_sum:
             return [1.0] * len(chunks)
         counts = [self.count(chunk) for chunk in chunks]

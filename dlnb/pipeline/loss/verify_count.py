@@ -1,22 +1,16 @@
 """Checks at every step that the chunks of a model's own loss were weighted by what it really divides by.
 
-A rule that was confirmed on a few rows can fail later: a class with its own weight turns up, or an
-answer outside the window. The last operations of the loss's graph hold its denominators.
+A rule that was confirmed on a few rows can fail later, as when a class with its own weight first appears, or an answer
+lies outside a question-answering model's window. The last nodes of the loss's graph hold the real denominators.
 """
 
 import math
 
-from torch import Tensor
-
-from dlnb.pipeline.common.torch_internals import Term, loss_terms
-
-
-def terms(loss: Tensor) -> list[Term]:
-    return list(loss_terms(loss.grad_fn))
+from dlnb.pipeline.common.torch_internals import Term
 
 
 def correction(weights: list[float], by_chunk: list[list[Term]]) -> list[float] | None:
-    """None if `weights` were right. Otherwise the right ones, or an empty list if no weights would be."""
+    """None if the chunks' `weights` were right. Otherwise the right weights, or [] if no weights would be right."""
     if len({len(found) for found in by_chunk}) > 1:
         return []
     shares: list[list[float] | None] = []
@@ -24,9 +18,9 @@ def correction(weights: list[float], by_chunk: list[list[Term]]) -> list[float] 
         counts = [math.prod(map(float, term.divisors)) for term in column]
         if column[0].kind == "sum":
             return []
-        # A constant may be a number of heads or of terms, and say nothing about the rows.
-        telling = column[0].kind == "labels" or (column[0].kind == "mean" and len(set(counts)) > 1)
-        shares.append([count / sum(counts) for count in counts] if telling and sum(counts) > 0 else None)
+        # A divisor that is equal in all chunks may count heads or terms, and so says nothing about the rows.
+        informative = column[0].kind == "labels" or (column[0].kind == "mean" and len(set(counts)) > 1)
+        shares.append([count / sum(counts) for count in counts] if informative and sum(counts) > 0 else None)
     if all(share is None or _same(share, weights) for share in shares):
         return None
     first = shares[0]

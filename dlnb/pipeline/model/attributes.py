@@ -1,4 +1,4 @@
-"""The state that a model keeps outside its weights and buffers, as values that can be compared."""
+"""Reads the state that a model keeps outside its weights and buffers, as values that can be compared."""
 
 import pickle
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,33 +14,34 @@ from torch import Tensor, nn
 from dlnb.pipeline.common.torch_internals import module_hooks
 from dlnb.pipeline.rng.generators import GENERATORS, get_state
 
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _ATOMS = frozenset([type(None), bool, int, str, bytes])
 _MOST_ITEMS = 32
+Key = TypeVar("Key")
 
 
 def plain(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, value in vars(module).items() if name not in _TORCHS_OWN)
+    return ((name, value) for name, value in vars(module).items() if name not in _MODULE_INTERNALS)
 
 
-def counters(model: nn.Module) -> dict[str, float]:
-    named = ((name, value) for module in model.modules() for name, value in plain(module))
-    return {f"{name}:{number}": value for number, (name, value) in enumerate(named) if type(value) in (int, float)}
+def counters(model: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    """The attributes that are plain numbers, by module and name."""
+    return {(m, name): value for m in model.modules() for name, value in plain(m) if type(value) in (int, float)}
 
 
 def keep_counters(roots: Iterable[nn.Module]) -> Callable[[], None]:
     """Returns a function that gives the modules' plain numbers the values that they have now."""
-    kept = {m: {n: v for n, v in plain(m) if type(v) in (int, float)} for root in roots for m in root.modules()}
+    kept = [item for root in roots for item in counters(root).items()]
 
     def restore() -> None:
-        for module, numbers in kept.items():
-            vars(module).update(numbers)
+        for (module, name), value in kept:
+            vars(module)[name] = value
 
     return restore
 
 
 def fingerprint(model: nn.Module) -> dict[str, Hashable]:
-    """Each module's attributes by their path, and the variables that its forward names."""
+    """Every module's attributes by their path, and the global and enclosing variables that its forward uses."""
     found: dict[str, Hashable] = {}
     seen: dict[int, Hashable] = {}
     for path, module in model.named_modules():
@@ -63,7 +64,7 @@ def of_callable(thing: Any) -> dict[str, Hashable]:
     return {name: _value(value, {}, 2) for name, value in named}
 
 
-def first_change(before: dict[str, Any], after: dict[str, Any]) -> str | None:
+def first_change(before: dict[Key, Any], after: dict[Key, Any]) -> Key | None:
     return next((name for name in before | after if before.get(name, ...) != after.get(name, ...)), None)
 
 

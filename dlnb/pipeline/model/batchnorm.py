@@ -1,7 +1,7 @@
-"""BatchNorm's running statistics, updated once a step from all chunks together."""
+"""Updates BatchNorm's running statistics once a step, from all chunks together."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,31 +22,40 @@ def batch_norms(model: nn.Module) -> list[BatchNorm]:
     return [norm for norm in norms if norm.training or norm.running_mean is None]
 
 
+@contextmanager
+def without_running_stats(norms: Collection[BatchNorm]) -> Iterator[None]:
+    try:
+        for norm in norms:
+            norm.track_running_stats = False
+        yield
+    finally:
+        for norm in norms:
+            norm.track_running_stats = True
+
+
 class Statistics:
     def __init__(self, model: nn.Module) -> None:
         self.norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
-        # By block and call within it, because one layer may be called several times in a forward pass.
+        # The moments so far, by block and by call within the block, since a layer may be called several times.
         self._seen: Seen | None = None
 
     def at(self, block: int | None, chunk: int) -> None:
-        """Say what this thread is about to run: a block's forward pass, or with None anything else."""
+        """Says which block and chunk this thread is about to run forward. None is for any other work."""
         if self.norms:
             _HERE.place = None if block is None or self._seen is None else [self._seen, block, chunk, 0]
 
     @contextmanager
     def deferred(self, pool: Callable[[Seen], None] = lambda seen: None) -> Iterator[None]:
-        """`pool` may add the moments of chunks that ran elsewhere."""
+        """Collects the chunks' moments inside, and updates at the end. `pool` may add the moments of other replicas."""
         norms = [norm for norm in self.norms if norm.training and norm.track_running_stats]
         seen = self._seen = {}
         hooks = [norm.register_forward_pre_hook(partial(_hook, norm), with_kwargs=True) for norm in norms]
         try:
-            for norm in norms:
-                norm.track_running_stats = False
-            yield
+            with without_running_stats(norms):
+                yield
         finally:
             self._seen = _HERE.place = None
-            for norm, hook in zip(norms, hooks, strict=True):
-                norm.track_running_stats = True
+            for hook in hooks:
                 hook.remove()
         pool(seen)
         for key in sorted(seen):
@@ -55,12 +64,12 @@ class Statistics:
 
 
 def observe(norm: BatchNorm, values: Tensor) -> None:
-    """Note a chunk's moments. A traced model calls this where the real one has a hook."""
+    """Records a chunk's moments. A traced model calls this function where the real model has a hook."""
     if place := getattr(_HERE, "place", None):
         seen, block, chunk, call = place
         place[3] += 1
         by_chunk = seen.setdefault((block, call), (norm, {}))[1]
-        if chunk not in by_chunk and values.dim() > 1:  # Not when it is recomputed.
+        if chunk not in by_chunk and values.dim() > 1:  # A recomputation must not count again.
             values = values.detach().to(torch.promote_types(values.dtype, torch.float32))
             variance, mean = torch.var_mean(values, [0, *range(2, values.dim())], correction=0)
             by_chunk[chunk] = values.numel() // values.size(1), mean, variance

@@ -1,4 +1,4 @@
-"""A model's buffers, which a forward pass may change, and how to put them back."""
+"""Copies a model's buffers, which a forward pass may change, and puts them back."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Buffers:
-    """The buffers of `modules` as they are now."""
+    """A copy of the buffers of `modules`."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._saved = [
@@ -40,7 +40,7 @@ class Buffers:
 
 
 def _overwrite(buffer: Tensor, values: Tensor) -> None:
-    """Through `data`, so that autograd sees no change. In the same memory if it can, so that views of it hold."""
+    """Writes through `.data`, so that autograd sees no change, and in place if possible, so that views stay valid."""
     alike = buffer.layout is torch.strided and (buffer.shape, buffer.dtype) == (values.shape, values.dtype)
     if alike and buffer.is_contiguous() and not buffer.is_inference():
         buffer.data.copy_(values)

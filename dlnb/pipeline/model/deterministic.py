@@ -1,4 +1,4 @@
-"""Training mode without chance and without BatchNorm's mixing, so that a batch and its chunks can be compared."""
+"""Runs a model in train mode with dropout off and BatchNorm frozen, so that a batch and its chunks can be compared."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from dlnb.pipeline.model.sandbox import sandboxed
 
 @contextmanager
 def without_dropout(*roots: nn.Module) -> Iterator[None]:
-    """Leaves no trace. The rest of the model stays in its mode, since a loss may have terms for training alone."""
+    """Undoes all changes at the end. Other layers keep their mode, since a loss may have terms for training only."""
     with sandboxed(*roots):
         for root in roots:
             for module in root.modules():

@@ -1,4 +1,4 @@
-"""The user's hooks on weights, which must see a step's whole gradient once, and not each chunk's."""
+"""Finds the user's hooks, and delays those on weights, which must see a step's whole gradient and not each chunk's."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from dlnb.pipeline.common.torch_internals import MODULE_HOOKS, module_hooks, wei
 
 @contextmanager
 def suspended(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Yields the weights that have hooks."""
+    """Turns the hooks on `weights` off inside. Yields the weights that have hooks."""
     hooked = [weight for weight in weights if any(weight_hooks(weight))]
     tables = [table for weight in hooked for table in weight_hooks(weight)]
     saved = [dict(table) for table in tables]
@@ -25,6 +25,7 @@ def suspended(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 @contextmanager
 def deferred(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Turns the hooks on `weights` off inside, and calls them at the end with the accumulated gradients."""
     with suspended(weights) as hooked:
         yield
     for weight in reversed(hooked):

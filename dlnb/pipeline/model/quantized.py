@@ -1,4 +1,4 @@
-"""The scales of bitsandbytes' 4-bit and 8-bit weights. A state_dict has them, and load_state_dict refuses them."""
+"""Loads the scales of bitsandbytes' quantized weights, which state_dict returns and load_state_dict refuses."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -26,7 +26,7 @@ def without_scales(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_scales(model: nn.Module, saved: dict[str, Any], own: dict[str, Any]) -> None:
-    """`own` is the model's state_dict."""
+    """Gives the model's quantized layers the scales in `saved`. `own` is the model's present state_dict."""
     for name, keys in scale_keys(model, saved).items():
         if all(key in own and torch.equal(saved[key].cpu(), own[key].cpu()) for key in keys):
             continue
@@ -41,7 +41,7 @@ def load_scales(model: nn.Module, saved: dict[str, Any], own: dict[str, Any]) ->
 
 
 def keep_trainable(model: nn.Module, cleanup: ExitStack) -> None:
-    """On some CPUs a 4-bit layer repacks its weight in eval mode, which rounds its scales and ends its gradients."""
+    """Stops the repacking of 4-bit weights in eval mode on some CPUs, which rounds scales and ends gradients."""
     for layer in model.modules():
         if vars(layer).get("support_avx512bf16_for_cpu"):
             layer.state_dict()  # Unpacks a weight that is packed already.

@@ -1,4 +1,4 @@
-"""Undoes whatever a trial changes in a model."""
+"""Undoes whatever a trial changes in a model. A trial is a run of the model that must not count as training."""
 
 import copy
 from collections import deque
@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dlnb.pipeline.common.torch_internals import DISPATCH_MODE
-from dlnb.pipeline.common.trees import tensors, written
+from dlnb.pipeline.common.torch_internals import DISPATCH_MODE, written
+from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.model.attributes import plain
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import suspended
@@ -20,7 +20,7 @@ _Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 
 
 class WriteGuard(_Mode):  # type: ignore[misc]
-    """Keeps weights and tensor attributes. Copying all would double the model, so it copies before a write."""
+    """Copies a weight or tensor attribute just before it is overwritten. Copying all would double the model's size."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class WriteGuard(_Mode):  # type: ignore[misc]
         self._copies: dict[int, Any] = {}
         self.writes = 0
 
-    # The base class also saves and restores process-wide flags, which two threads would leave set.
+    # Not the base class's methods: they save and restore process-wide flags, which two threads would leave set.
     def __enter__(self) -> Self:
         if DISPATCH_MODE.problem:
             self._copies = self._copy(self._by_address) | self._copies
@@ -69,7 +69,7 @@ class WriteGuard(_Mode):  # type: ignore[misc]
 
 @contextmanager
 def sandboxed(*roots: nn.Module) -> Iterator[WriteGuard]:
-    """Put back buffers, gradients, modes and attributes, and the weights that were written inside the vault."""
+    """Restores buffers, gradients, modes and attributes, and the weights overwritten under the yielded WriteGuard."""
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
     attributes = {module: dict(vars(module)) for module in modules}
     values = [value for module in modules for _, value in plain(module)]
@@ -104,17 +104,17 @@ def zeros_randomised(model: nn.Module, write_guard: WriteGuard | None = None) ->
 
     Inside `sandboxed`, pass its `write_guard`, which would otherwise put the noise back at its end.
     """
-    asleep = [weight.detach() for weight in model.parameters() if weight.requires_grad and not weight.any()]
+    zeros = [weight.detach() for weight in model.parameters() if weight.requires_grad and not weight.any()]
     noise = torch.Generator().manual_seed(0)
     try:
-        for weight in asleep:
+        for weight in zeros:
             size = 0.3 * weight[0].numel() ** -0.5 if weight.dim() > 1 and weight.numel() else 0.3
             weight.copy_(size * torch.randn(weight.shape, generator=noise, device="cpu"))
         yield
     finally:
         if write_guard:
             write_guard.restore()
-        for weight in asleep:
+        for weight in zeros:
             weight.zero_()
         if write_guard:
             write_guard.keep_current_values()

@@ -1,4 +1,4 @@
-"""How many stages there may be, and on which devices and in which lanes they would run."""
+"""Lists the numbers of stages that the planner considers, and the devices or ranks that the stages would run on."""
 
 from dataclasses import dataclass
 
@@ -11,100 +11,100 @@ from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.topology import Topology
 from dlnb.pipeline.runtime.stage_threads import threads_each
 from dlnb.pipeline.split.blocks import Blocks
-from dlnb.pipeline.split.export.traced_blocks import TracedBlocks
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    slots: tuple[int, ...]  # For each stage, its place among the given devices. Each has a budget of its own.
+class DeviceMap:
+    slots: tuple[int, ...]  # For each stage, an index into the given devices. Each index has its own memory budget.
     devices: tuple[torch.device, ...]
     lanes: int
-    threads: int  # For a stage on the CPU.
-    pipelines: tuple[tuple[int, ...], ...] = ()  # Among processes: each replica's ranks. `devices` are the trials'.
+    threads: int  # torch's number of threads for a stage on the CPU.
+    # In a distributed run, each replica's ranks. `devices` are then those that trials run on.
+    pipelines: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
-    def of(cls, given: tuple[torch.device, ...], stages: int, interleaved: bool) -> "Arrangement":
+    def of(cls, given: tuple[torch.device, ...], stages: int, interleaved: bool) -> "DeviceMap":
         lanes = min(stages, len(given) if len(given) > 1 else max(2, -(-stages // 2))) if interleaved else stages
         slots = tuple(stage % lanes * min(len(given), lanes) // lanes for stage in range(stages))
         chosen = tuple(given[slot] for slot in slots)
         return cls(slots, chosen, lanes, threads_each(chosen[:lanes]))
 
     @classmethod
-    def among(cls, topology: Topology, stages: int, side_by_side: bool) -> "Arrangement":
-        """Neighbouring ranks have the best links. They go to a pipeline's stages, or to a stage's replicas."""
+    def among(cls, topology: Topology, stages: int, replicas_adjacent: bool) -> "DeviceMap":
+        """Neighbouring ranks have the best links. They get consecutive stages, or else the replicas of one stage."""
         lanes = min(stages, len(topology.seats))
         count = len(topology.seats) // lanes
         pipelines = tuple(
-            tuple(lane * count + replica if side_by_side else replica * lanes + lane for lane in range(lanes))
+            tuple(lane * count + replica if replicas_adjacent else replica * lanes + lane for lane in range(lanes))
             for replica in range(count)
         )
         slots = tuple(pipelines[0][stage % lanes] for stage in range(stages))
-        own = [torch.device(seat.device if topology.local else "cpu") for seat in topology.seats]
+        own = [torch.device(rank.device if topology.local else "cpu") for rank in topology.seats]
         threads = threads_each(own[: lanes * count] if topology.local else [])
         return cls(slots, tuple(own[slot] for slot in slots), lanes, threads, pipelines)
 
 
-def given_devices(plan_options: PlanOptions) -> tuple[torch.device, ...]:
-    return plan_options.devices or devices.available()
+def given_devices(fixed: PlanOptions) -> tuple[torch.device, ...]:
+    return fixed.devices or devices.available()
 
 
-def wanted_stages(plan_options: PlanOptions) -> int:
-    """The most that the call asks for, or that its devices invite."""
-    count = len(plan_options.topology.seats if plan_options.topology else given_devices(plan_options))
-    if plan_options.topology and count == 1:
+def wanted_stages(fixed: PlanOptions) -> int:
+    """The most stages to consider: the number that the user asked for, or else that the devices suggest."""
+    count = len(fixed.topology.seats if fixed.topology else given_devices(fixed))
+    if fixed.topology and count == 1:
         return 1
-    if plan_options.starts:
-        return len(plan_options.starts) + 1
-    return plan_options.stages or (2 * max(2, count) if plan_options.schedule == "interleaved" else count)
+    if fixed.starts:
+        return len(fixed.starts) + 1
+    return fixed.stages or (2 * max(2, count) if fixed.schedule == "interleaved" else count)
 
 
-def processes(plan_options: PlanOptions, count: int, on_cpu: bool) -> int:
-    """How many to start for `count` devices. Some share a device if there are more stages."""
-    stages = len(plan_options.starts) + 1 if plan_options.starts else plan_options.stages
+def processes(fixed: PlanOptions, count: int, on_cpu: bool) -> int:
+    """How many processes to start for `count` devices. Some share a device if there are more stages than devices."""
+    stages = len(fixed.starts) + 1 if fixed.starts else fixed.stages
     if stages is None:
         return max(count, 1 + on_cpu)
-    interleaved = plan_options.schedule == "interleaved" or (not plan_options.schedule and stages > count > 1)
-    return max(count, Arrangement.of((devices.CPU,) * count, stages, interleaved).lanes)
+    interleaved = fixed.schedule == "interleaved" or (not fixed.schedule and stages > count > 1)
+    return max(count, DeviceMap.of((devices.CPU,) * count, stages, interleaved).lanes)
 
 
-def options(blocks: Blocks, plan_options: PlanOptions) -> list[Arrangement]:
-    """The one with the most devices comes first."""
-    given, most = given_devices(plan_options), min(wanted_stages(plan_options), len(blocks))
+def options(blocks: Blocks, fixed: PlanOptions) -> list[DeviceMap]:
+    """The device maps to consider. The map with the most devices comes first."""
+    given, most = given_devices(fixed), min(wanted_stages(fixed), len(blocks))
     counts = [most]
-    if plan_options.topology:
-        if not plan_options.stages and plan_options.schedule != "interleaved":
-            counts += [count for count in range(most - 1, 0, -1) if len(plan_options.topology.seats) % count == 0]
-        ways = (Arrangement.among(plan_options.topology, count, way) for count in counts for way in (False, True))
+    if fixed.topology:
+        if not fixed.stages and fixed.schedule != "interleaved":
+            counts += [count for count in range(most - 1, 0, -1) if len(fixed.topology.seats) % count == 0]
+        ways = (DeviceMap.among(fixed.topology, count, way) for count in counts for way in (False, True))
         return list(dict.fromkeys(ways))
-    if not plan_options.stages and plan_options.schedule != "interleaved":
-        if plan_options.devices is None and len(given) > 1:
+    if not fixed.stages and fixed.schedule != "interleaved":
+        if fixed.devices is None and len(given) > 1:
             counts += [2**power for power in range(most.bit_length()) if 2**power < most]
         elif given == (devices.CPU,) and len(blocks) > 1 and torch.get_num_threads() > 1:
             counts.append(2)
-    found = [Arrangement.of(given, count, plan_options.schedule == "interleaved") for count in counts]
-    if not plan_options.schedule and most > len(given) > 1:
-        found.append(Arrangement.of(given, most, True))
+    found = [DeviceMap.of(given, count, fixed.schedule == "interleaved") for count in counts]
+    if not fixed.schedule and most > len(given) > 1:
+        found.append(DeviceMap.of(given, most, True))
     return found
 
 
-def balance(blocks: Blocks, plan_options: PlanOptions) -> tuple[int, ...] | None:
+def balance(blocks: Blocks, fixed: PlanOptions) -> tuple[int, ...] | None:
     """The given balance as numbers of blocks. Refuses stages that these blocks can't make."""
     layers = plural(len(blocks), "layer")
     if blocks.why_unsplit:
-        if (plan_options.stages or 1) > 1 or plan_options.starts:
+        if (fixed.stages or 1) > 1 or fixed.starts:
             raise BadValue(f"This model can't be cut into stages: {blocks.why_unsplit}. Use `stages=1`.")
         return None
-    if plan_options.starts:
-        return _by_names(blocks, plan_options.starts)
-    if plan_options.balance and sum(plan_options.balance) != len(blocks):
+    if fixed.starts:
+        return _by_names(blocks, fixed.starts)
+    if fixed.balance and sum(fixed.balance) != len(blocks):
         listed = f": {_listed(blocks)}" if blocks.traced else ""
         raise BadValue(
-            f"`balance` adds up to {sum(plan_options.balance)}, and the model has {layers}{listed}. Give the number of "
+            f"`balance` adds up to {sum(fixed.balance)}, and the model has {layers}{listed}. Give the number of "
             "layers in each stage, or the names of those that begin stages, or leave it out to balance by time."
         )
-    if (plan_options.stages or 1) > len(blocks):
-        raise BadValue(f"`stages` is {plan_options.stages}, and the model has only {layers}. Use fewer.")
-    return plan_options.balance
+    if (fixed.stages or 1) > len(blocks):
+        raise BadValue(f"`stages` is {fixed.stages}, and the model has only {layers}. Use fewer.")
+    return fixed.balance
 
 
 def check_names(model: torch.nn.Module, names: tuple[str, ...]) -> None:
@@ -116,13 +116,10 @@ def check_names(model: torch.nn.Module, names: tuple[str, ...]) -> None:
 
 
 def _by_names(blocks: Blocks, names: tuple[str, ...]) -> tuple[int, ...]:
-    """The first stage's name may be left out."""
+    """The balance in which stages begin at the modules `names`. The name for the first stage may be left out."""
     edges = [0]
     for name in names:
-        start = (
-            blocks.start_of(name) if isinstance(blocks, TracedBlocks) else [b.name for b in blocks.items].index(name)
-        )
-        if start is None:
+        if (start := blocks.start_of(name)) is None:
             raise BadValue(f"`balance` names {name}, which the model never calls. Its layers are {_listed(blocks)}.")
         if start > edges[-1]:
             edges.append(start)

@@ -1,4 +1,4 @@
-"""A plan's memory, from its blocks' costs and the schedule that the engine will follow."""
+"""Predicts a plan's memory, from its blocks' costs and the schedule that the engine will follow."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from dlnb.pipeline.split.blocks import Block
 
 @dataclass(frozen=True)
 class Weights:
-    """The bytes of each block's weights and buffers, by tensor, since blocks may share them."""
+    """The bytes of each block's weights and buffers, by the tensors' ids, since blocks may share tensors."""
 
     sizes: list[dict[int, int]]
     trained: frozenset[int]
@@ -25,19 +25,18 @@ class Weights:
 
     @classmethod
     def of(cls, blocks: Sequence[Block], trained: Sequence[Tensor], update: Update) -> "Weights":
-        held = [[*block.module.parameters(), *block.module.buffers()] for block in blocks]
-        sizes = [{id(tensor): autograd_graphs.size([tensor]) for tensor in group} for group in held]
+        sizes = [{id(tensor): autograd_graphs.size([tensor]) for tensor in block.tensors} for block in blocks]
         return cls(sizes, frozenset(id(weight) for weight in trained if weight.requires_grad), update)
 
     def of_block(self, index: int) -> float:
         return sum(size * self._copies(key) for key, size in self.sizes[index].items())
 
     def of_stages(self, plan: Plan) -> list[tuple[float, float, float]]:
-        """For each stage: what it always holds, its largest trained weight, and all those together."""
+        """For each stage, in bytes: what it always holds, its largest trained weight, and all its trained weights."""
         found, owners = [], dict[int, str]()
         for part, device in zip(ranges(plan.balance), plan.devices, strict=True):
             sizes = {key: size for block in self.sizes[part] for key, size in block.items()}
-            # A later stage adds up a gradient of its own for a shared weight, and on another device has a copy.
+            # For a tied weight, a later stage holds its own gradient, and on another device also a copy of the weight.
             fixed = sum(
                 size * ((key in self.trained) + (owners[key] != device))
                 if key in owners and not plan.seats
@@ -54,7 +53,7 @@ class Weights:
 
 
 def segments(plan: Plan, costs: Costs) -> tuple[tuple[int, ...], ...]:
-    """For each stage, the runs of blocks whose recomputation, one run at a time, holds the least."""
+    """For each stage, the lengths of the segments that need the least memory when recomputed one at a time."""
     if plan.recompute != "always" or plan.schedule == "zero-bubble":
         return tuple((count,) for count in plan.balance)
     held = schedule.held(schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes))
@@ -68,7 +67,7 @@ def segments(plan: Plan, costs: Costs) -> tuple[tuple[int, ...], ...]:
 
 
 def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[list[int], list[int]]:
-    """For each stage, the most bytes that it holds, and that with the room that operations need to work in."""
+    """For each stage, the most bytes that it holds, and those bytes plus the workspace that operations need."""
     held = schedule.held(schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes))
     holds, needs = [], []
     stages = zip(ranges(plan.balance), weights.of_stages(plan), strict=True)

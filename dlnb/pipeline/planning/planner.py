@@ -1,5 +1,6 @@
-"""Chooses what the user left on "auto", and refuses what would train something other than their model."""
+"""Chooses what the user left on "auto", and refuses options that would give a wrong result."""
 
+import copy
 import dataclasses
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ from dlnb.pipeline.common import autograd_graphs, devices
 from dlnb.pipeline.common.compare_tensors import tolerance
 from dlnb.pipeline.common.devices import Placement
 from dlnb.pipeline.common.error_notes import located
-from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.common.torch_internals import SAVED_TENSORS
+from dlnb.pipeline.common.trees import to_device
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.infer_count import Count, Uncountable, losses_of
@@ -42,15 +44,15 @@ class ChosenPlan:
     blocks: Blocks
     objective: Objective
     behaviour: LayerBehaviour
-    plain_rows: int  # How many rows a plain step has room for.
+    plain_rows: int  # How many rows of the batch fit in memory in a step without chunks.
     dry_runs: dict[Plan, float]
 
 
-def refuse_early(model: nn.Module, plan_options: PlanOptions) -> None:
-    """What needs no batch."""
-    device_maps.check_names(model, plan_options.starts)
-    if _by_children(model, plan_options):
-        device_maps.balance(children(model), plan_options)
+def refuse_early(model: nn.Module, fixed: PlanOptions) -> None:
+    """Makes the checks that need no batch."""
+    device_maps.check_names(model, fixed.starts)
+    if _by_children(model, fixed):
+        device_maps.balance(children(model), fixed)
 
 
 @dataclass
@@ -58,100 +60,87 @@ class Planner:
     train_state: TrainState
     batch: Batch
     objective: Objective
-    plan_options: PlanOptions
+    fixed: PlanOptions
     placement: Placement
 
     def choose(self) -> ChosenPlan:
-        model, plan_options = self.train_state.model, self.plan_options
-        if _by_children(model, plan_options) and not self.batch.keywords:
-            return self._with(children(model))
+        model, fixed = self.train_state.model, self.fixed
+        if _by_children(model, fixed) and not self.batch.keywords:
+            return self._plan_for(children(model))
         # A trace takes seconds, and one stage needs it only to recompute a layer at a time.
-        if (
-            device_maps.wanted_stages(plan_options) == 1
-            and not plan_options.balance
-            and plan_options.recompute != "always"
-        ):
+        if device_maps.wanted_stages(fixed) == 1 and not fixed.balance and fixed.recompute != "always":
             try:
-                choice = self._with(unsplit(model))
-                if choice.plan.chunks == 1 or plan_options.chunks:  # Otherwise a trace shows whether chunks are safe.
+                choice = self._plan_for(unsplit(model))
+                if choice.plan.chunks == 1 or fixed.chunks:  # Otherwise a trace shows whether chunks are safe.
                     return choice
             except Exception as error:
                 if not (isinstance(error, _TooLarge) or devices.is_out_of_memory(error)):
                     raise
-        return self._with(self._traced())
+        return self._plan_for(self._traced())
 
     def _traced(self) -> Blocks:
-        model, plan_options, memory = (
-            self.train_state.model,
-            self.plan_options,
-            planning_cache.memory(self.train_state.model),
-        )
-        library = TraceCache(plan_options.precision, device_maps.wanted_stages(plan_options), plan_options.starts)
-        key = planning_cache.model_key(model), library.precision, library.least, library.named
-        library = memory.libraries.get(key, library)
+        model, fixed, cache = self.train_state.model, self.fixed, planning_cache.of(self.train_state.model)
+        traces = TraceCache(fixed.precision, device_maps.wanted_stages(fixed), fixed.starts)
+        key = planning_cache.model_key(model), traces.precision, traces.min_blocks, traces.named
+        traces = cache.traces.get(key, traces)
         try:
             with located("in a trial on the first batch before step 1"):
-                blocks = TracedBlocks(model, self.batch, library)
+                blocks = TracedBlocks(model, self.batch, traces)
         except Untraceable as error:
             return unsplit(model, str(error))
-        memory.keep(memory.libraries, (planning_cache.model_key(model), *key[1:]), library)
+        cache.keep(cache.traces, (planning_cache.model_key(model), *key[1:]), traces)
         return blocks
 
-    def _with(self, blocks: Blocks) -> ChosenPlan:
-        balance = device_maps.balance(blocks, self.plan_options)
-        if balance and self.plan_options.starts:
-            self.plan_options = self.plan_options.with_balance(balance)
-        options = device_maps.options(blocks, self.plan_options)
-        places = options[0].devices
-        sizes = [autograd_graphs.size([*block.module.parameters(), *block.module.buffers()]) for block in blocks.items]
-        cuts = balance or partition(sizes, len(places))
-        groups = zip(ranges(cuts), places, strict=True)
-        loss = [(module, places[-1]) for module in self.train_state.modules[1:]]
+    def _plan_for(self, blocks: Blocks) -> ChosenPlan:
+        balance = device_maps.balance(blocks, self.fixed)
+        if balance and self.fixed.starts:
+            self.fixed = self.fixed.with_balance(balance)
+        maps = device_maps.options(blocks, self.fixed)
+        stage_devices = maps[0].devices
+        sizes = [autograd_graphs.size(block.tensors) for block in blocks.items]
+        cuts = balance or partition(sizes, len(stage_devices))
+        groups = zip(ranges(cuts), stage_devices, strict=True)
+        loss = [(module, stage_devices[-1]) for module in self.train_state.modules[1:]]
         self.placement.place([(block.module, device) for part, device in groups for block in blocks.items[part]] + loss)
-        probe = Probe(blocks, cuts, places, self.plan_options.precision)
+        probe = Probe(blocks, cuts, stage_devices, self.fixed.precision)
         with sandboxed(*self.train_state.modules) as write_guard, torch.enable_grad():
             found = self._findings(blocks, probe, write_guard)
             if len(blocks) == 1 or not found.behaviour.uncuttable:
-                self._refuse(found, len(places))
-                search = self._search(found, probe, options, balance)
+                self._refuse_options(found, len(stage_devices))
+                search = self._search(found, probe, maps, balance)
                 best = search.best()
                 self._refuse_size(best, found)
-                plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.plan_options))
-                plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.plan_options, found))
+                plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.fixed))
+                plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.fixed, found))
                 return ChosenPlan(
                     plan, blocks, found.objective, found.behaviour, search.rows_for_a_plain_step(), found.dry_runs
                 )
-        return self._with(unsplit(blocks.model, found.behaviour.uncuttable))
+        return self._plan_for(unsplit(blocks.model, found.behaviour.uncuttable))
 
     def _findings(self, blocks: Blocks, probe: Probe, write_guard: WriteGuard) -> Findings:
-        model, memory = blocks.model, planning_cache.memory(blocks.model)
-        cut = (
-            tuple(block.name for block in blocks.items),
-            blocks.traced,
-            self.plan_options.precision,
-            probe.stage_devices[0],
-        )
+        model, cache = blocks.model, planning_cache.of(blocks.model)
+        cut = tuple(block.name for block in blocks.items), blocks.traced, self.fixed.precision, probe.stage_devices[0]
         key = planning_cache.model_key(model), planning_cache.call_key(self.batch, self.objective), cut
-        if key not in memory.findings:
-            found = self._settled(observe_layers(probe, self.batch, self.objective, write_guard), probe)
+        if key not in cache.findings:
+            found = self._resolve_loss(observe_layers(probe, self.batch, self.objective, write_guard), probe)
             found.behaviour.forget_tensors()
             key = planning_cache.model_key(model), *key[1:]  # A first call may have filled in its configuration.
             bare = dataclasses.replace(found.objective, loss=builtin_losses.own, loss_count=None)
-            memory.keep(memory.findings, key, dataclasses.replace(found, objective=bare))
-        known = memory.findings[key]
+            cache.keep(cache.findings, key, dataclasses.replace(found, objective=bare))
+        known = cache.findings[key]
         count = known.objective.own_count
-        objective = dataclasses.replace(self.objective, splits=known.objective.splits, own_count=count and count.copy())
+        objective = dataclasses.replace(self.objective, splits=known.objective.splits, own_count=copy.copy(count))
         return dataclasses.replace(known, objective=objective)
 
-    def _settled(self, found: LayerBehaviour, probe: Probe) -> Findings:
-        """How the loss is put together from chunks."""
+    def _resolve_loss(self, found: LayerBehaviour, probe: Probe) -> Findings:
+        """Finds out how the batch's loss is put together from its chunks' losses."""
         objective = self.objective
         if objective.is_own:
-            objective(found.output, None)  # Refuses a model that returns none.
+            objective(found.output, None)  # Raises if the model returns no loss.
             objective = dataclasses.replace(objective, splits=True, own_count=None if objective.loss_count else Count())
             try:
                 if objective.own_count and not found.unchunkable:
-                    objective.own_count.begin(probe.model, self.batch)
+                    objective.own_count.infer(probe.model, self.batch)
                 elif not found.unchunkable:
                     allowed = tolerance(self.train_state.dtype, torch.cuda.is_initialized())
                     objective.compare(found.sample, *losses_of(probe.model, found.sample), max(1e-4, allowed))
@@ -164,18 +153,18 @@ class Planner:
             objective, device = dataclasses.replace(objective, splits=True), probe.stage_devices[-1]
             if len(found.pieces) > 1 and not found.unchunkable:
                 with probe.seeded(probe.blocks[-1]), probe.autocast(device):
-                    objective.confirm(map_tensors(lambda tensor: tensor.to(device), found.sample), found.pieces)
+                    objective.confirm(to_device(found.sample, device), found.pieces)
         return Findings(found, objective)
 
     def _search(
-        self, found: Findings, probe: Probe, options: list[device_maps.Arrangement], balance: tuple[int, ...] | None
+        self, found: Findings, probe: Probe, maps: list[device_maps.DeviceMap], balance: tuple[int, ...] | None
     ) -> Search:
         optimizer, blocks, batch = self.train_state.optimizer, probe.source, self.batch
         kind = repr((type(optimizer), {name: value for name, value in optimizer.defaults.items() if name != "lr"}))
         if kind not in found.updates:
             found.updates[kind] = optimizer_cost.update(optimizer, probe.stage_devices[0])
         trained = [weight for weight in self.train_state.weights.values() if weight.requires_grad]
-        # What the model and the optimizer take now is part of every plan's need.
+        # The memory that the model and the optimizer take now counts as free, since every plan's need includes it.
         present = [*trained, *blocks.model.state_dict().values(), *devices.state_tensors(optimizer)]
         free = {
             device: free_on(device) + autograd_graphs.size(tensor for tensor in present if tensor.device == device)
@@ -187,39 +176,27 @@ class Planner:
             found.profile.add(probe, found.objective, found.behaviour.guards, chunk, threads, chunk.rows < batch.rows)
 
         weights = Weights.of(blocks.items, trained, found.updates[kind])
-        return Search(found, weights, self.plan_options, options, balance, batch.rows, free, measure)
+        return Search(found, weights, self.fixed, maps, balance, batch.rows, free, measure)
 
-    def _refuse(self, found: Findings, stages: int) -> None:
-        plan_options, behaviour = self.plan_options, found.behaviour
-        chunked = (plan_options.chunks or 1) > 1
+    def _refuse_options(self, found: Findings, stages: int) -> None:
+        fixed, behaviour = self.fixed, found.behaviour
+        chunked = (fixed.chunks or 1) > 1
         if chunked and behaviour.unchunkable:
             raise BadValue(f"A batch can't be cut into chunks: {behaviour.unchunkable}. Use `chunks=1`.")
-        if found.uncountable and (
-            chunked or (stages > 1 and not plan_options.chunks and not behaviour.changed_by_chunks)
-        ):
+        wants_chunks = chunked or (stages > 1 and not fixed.chunks and not behaviour.changed_by_chunks)
+        if found.uncountable and wants_chunks:
             raise BadValue(found.uncountable)
-        if behaviour.unrepeatable and plan_options.recompute not in (None, "never"):
-            raise BadValue(
-                f'Recomputation would give wrong gradients: {behaviour.unrepeatable}. Use `recompute="never"`.'
-            )
-        if (
-            behaviour.unrepeatable
-            and chunked
-            and not found.objective.splits
-            and plan_options.schedule not in (None, "gpipe")
-        ):
-            raise BadValue(
-                f"This loss needs two forward passes under {plan_options.schedule}, but {behaviour.unrepeatable}. "
-                'Use `schedule="gpipe"`.'
-            )
+        if reason := behaviour.unrepeatable:
+            if fixed.recompute not in (None, "never"):
+                raise BadValue(f'Recomputation would give wrong gradients: {reason}. Use `recompute="never"`.')
+            if chunked and not found.objective.splits and fixed.schedule not in (None, "gpipe"):
+                raise BadValue(
+                    f'This loss needs two forward passes under {fixed.schedule}, but {reason}. Use `schedule="gpipe"`.'
+                )
 
     def _refuse_size(self, best: Candidate, found: Findings) -> None:
         if not best.fits:
-            room = (
-                f"`memory` is {format_size(best.room)}"
-                if self.plan_options.memory
-                else f"{format_size(best.room)} is free"
-            )
+            room = f"`memory` is {format_size(best.room)}" if self.fixed.memory else f"{format_size(best.room)} is free"
             reason = found.behaviour.unchunkable or found.behaviour.unrepeatable
             raise _TooLarge(
                 f"No plan fits: {room}, and the smallest needs {format_size(best.need, up=True)} on a device "
@@ -229,55 +206,57 @@ class Planner:
 
 
 class _TooLarge(BadValue):
-    pass
+    """No plan fits in memory."""
 
 
-def _by_children(model: nn.Module, plan_options: PlanOptions) -> bool:
+def _by_children(model: nn.Module, fixed: PlanOptions) -> bool:
     """A Sequential needs no trace, unless a stage must begin inside one of its layers."""
     if not is_plain_sequential(model):
         return False
     nested = any(len(list(layer.children())) > 1 for layer in model.children())
-    too_few = nested and not plan_options.balance and (plan_options.stages or 1) > len(model._modules)
-    return not too_few and all(name in model._modules for name in plan_options.starts)
+    too_few = nested and not fixed.balance and (fixed.stages or 1) > len(model._modules)
+    return not too_few and all(name in model._modules for name in fixed.starts)
 
 
-def _layers(plan: Plan, blocks: Blocks, plan_options: PlanOptions) -> tuple[StageSummary, ...]:
+def _layers(plan: Plan, blocks: Blocks, fixed: PlanOptions) -> tuple[StageSummary, ...]:
     found = []
     for stage, (part, device) in enumerate(zip(ranges(plan.balance), plan.devices, strict=True)):
         items = blocks.items[part]
         size = sum(map(torch.numel, {weight for block in items for weight in block.module.parameters()}))
         first = items[0].name if blocks.traced else ""
-        if plan_options.topology:
+        if fixed.topology:
             names = dict.fromkeys(
-                plan_options.topology.seats[rank].name for rank in plan.seats[stage % plan.lanes :: plan.lanes]
+                fixed.topology.seats[rank].name for rank in plan.seats[stage % plan.lanes :: plan.lanes]
             )
             device = ", ".join(names) if len(names) < 4 else f"{len(names)} devices"
         found.append(StageSummary(tuple(block.kind for block in items), device, size, stage % plan.lanes, first))
     return tuple(found)
 
 
-def _notes(plan: Plan, blocks: Blocks, plan_options: PlanOptions, found: Findings) -> tuple[Noted, ...]:
+def _notes(plan: Plan, blocks: Blocks, fixed: PlanOptions, found: Findings) -> tuple[Noted, ...]:
     notes, behaviour = [], found.behaviour
-    if plan.stages == 1 and not plan_options.stages:
+    if plan.stages == 1 and not fixed.stages:
         if blocks.why_unsplit:
             notes.append(Noted(f"One stage, because {blocks.why_unsplit}."))
-        elif plan_options.topology:
-            if len(plan_options.topology.seats) > 1 and plan.replicas == 1:
+        elif fixed.topology:
+            if len(fixed.topology.seats) > 1 and plan.replicas == 1:
                 notes.append(Noted("One process: more would not be quicker. `stages` asks for them anyway."))
         elif plan.devices == ("cpu",):
             notes.append(Noted("One stage: on a CPU, more stages would share the same cores and rarely gain."))
-        elif len(device_maps.given_devices(plan_options)) > 1:
+        elif len(device_maps.given_devices(fixed)) > 1:
             notes.append(Noted("One stage: the model fits on one device, and more would not be quicker."))
     reason = behaviour.unchunkable or behaviour.changed_by_chunks or behaviour.counting
     if reason and plan.chunks > 1:
-        cause = "" if plan_options.chunks else " Memory needs that many."
+        cause = "" if fixed.chunks else " Memory needs that many."
         text = f"With {plural(plan.chunks, 'chunk')} the result differs from the plain loop's: {reason}.{cause}"
         notes.append(Noted(text, warning=True))
-    elif blocks.why_unsplit and plan.chunks > 1 and not plan_options.chunks:
+    elif blocks.why_unsplit and plan.chunks > 1 and not fixed.chunks:
         text = f"Memory needs {plan.chunks} chunks, which may change the result: {blocks.why_unsplit}."
         notes.append(Noted(text, warning=True))
-    elif reason and plan.stages > 1 and not plan_options.chunks:
+    elif reason and plan.stages > 1 and not fixed.chunks:
         notes.append(Noted(f"One chunk, so the stages take turns. More would change the result: {reason}."))
     if plan.chunks > 1 and not found.objective.splits and plan.schedule != "gpipe":
         notes.append(Noted("The loss sees the whole batch, which costs this schedule an extra forward pass."))
+    if SAVED_TENSORS.problem:
+        notes.append(Noted(f"The predicted memory leaves out the activations: {SAVED_TENSORS.problem}."))
     return tuple(notes)

@@ -1,4 +1,4 @@
-"""What trials found out about a model, remembered while the model, its loss and the batch's shapes stay the same."""
+"""Caches the results of trials, for as long as the model, its loss and the batch's shapes stay the same."""
 
 import contextlib
 import weakref
@@ -21,7 +21,7 @@ from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.split.export import trace
 from dlnb.pipeline.split.export.traced_blocks import TraceCache
 
-_MOST_REMEMBERED = 8
+_MOST_ENTRIES = 8
 
 
 @dataclass
@@ -37,22 +37,22 @@ class Findings:
 
 @dataclass
 class PlanningCache:
-    """For one model. It must not refer to the model, or to a loss that may, since that would keep the model alive."""
+    """The cache of one model. A reference to the model, or to a loss that holds it, would keep the model alive."""
 
-    libraries: dict[object, TraceCache] = field(default_factory=dict)
+    traces: dict[object, TraceCache] = field(default_factory=dict)
     findings: dict[object, Findings] = field(default_factory=dict)
 
     def keep(self, table: dict[object, Any], key: object, value: Any) -> None:
         table[key] = value
-        if len(table) > _MOST_REMEMBERED:
+        if len(table) > _MOST_ENTRIES:
             del table[next(iter(table))]
 
 
-_MEMORIES: weakref.WeakKeyDictionary[nn.Module, PlanningCache] = weakref.WeakKeyDictionary()
+_CACHES: weakref.WeakKeyDictionary[nn.Module, PlanningCache] = weakref.WeakKeyDictionary()
 
 
-def memory(model: nn.Module) -> PlanningCache:
-    return _MEMORIES.setdefault(model, PlanningCache())
+def of(model: nn.Module) -> PlanningCache:
+    return _CACHES.setdefault(model, PlanningCache())
 
 
 def model_key(model: nn.Module) -> object:
@@ -67,8 +67,7 @@ def call_key(batch: Batch, objective: Objective) -> object:
     return (
         trace.structure(values),
         shapes,
-        _identity(objective.loss),
-        _identity(objective.loss_count),
+        *map(_identity, [objective.loss, objective.loss_count]),
         torch.get_num_threads(),
     )
 

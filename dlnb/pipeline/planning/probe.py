@@ -1,11 +1,11 @@
-"""Runs blocks one at a time on a few rows, before training, and leaves no trace on the model."""
+"""Runs blocks one at a time on a few rows, for the planner's trials."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.error_notes import located
@@ -31,11 +31,11 @@ class Probe:
         self.model, self.stage_devices, self._precision = blocks.model, devices, precision
         self.source = blocks
         self._stage = [stage for stage, count in enumerate(balance) for _ in range(count)]
-        self._sharing = TiedWeights([blocks.items[part] for part in ranges(balance)], devices)
+        self._tied_weights = TiedWeights([blocks.items[part] for part in ranges(balance)], devices)
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for group in self._sharing.lend() for block in group]
+        return [block for group in self._tied_weights.blocks_by_stage() for block in group]
 
     def device(self, block: Block) -> torch.device:
         return self.stage_devices[self._stage[block.index]]
@@ -61,28 +61,29 @@ class Probe:
         with self._located(block), self.autocast(self.device(block)):
             return block.call(block.module, inputs)
 
-    def backward(self, block: Block, roots: list[Tensor], gradients: list[Tensor]) -> None:
+    @contextmanager
+    def differentiating(self, block: Block) -> Iterator[None]:
+        """The context for a backward pass of `block`. It drops the weights' gradients at the end."""
         try:
             with self._located(block):
-                torch.autograd.backward(roots, gradients)
+                yield
         finally:
-            for weight in block.module.parameters():
-                weight.grad = None
+            nn.Module.zero_grad(block.module)
 
     def whole(self) -> "Probe":
-        """For the model's own forward, with its weights where they are."""
+        """A probe that runs the model's own forward as one block, and leaves the weights where they are."""
         return Probe(unsplit(self.model, spread=True), (1,), self.stage_devices[:1], self._precision)
 
-    def traces(self, *batches: Batch) -> list[list[Values]]:
+    def block_outputs(self, *batches: Batch) -> list[list[Values]]:
         """Every block's outputs for each batch. The batches take turns at each block, as chunks would."""
-        traces: list[list[Values]] = [[self.start(batch)] for batch in batches]
+        by_batch: list[list[Values]] = [[self.start(batch)] for batch in batches]
         for block in self.blocks:
             before = Buffers(block.module.modules())
-            for trace in traces:
+            for outputs in by_batch:
                 with self.seeded(block):
-                    trace.append(self.enter(block, self.forward(block, self.enter(block, trace[-1]))))
+                    outputs.append(self.enter(block, self.forward(block, self.enter(block, outputs[-1]))))
                 before.restore()
-        return [trace[1:] for trace in traces]
+        return [outputs[1:] for outputs in by_batch]
 
     def _located(self, block: Block) -> AbstractContextManager[None]:
         stage = f"stage {self._stage[block.index] + 1} of {len(self.stage_devices)}"

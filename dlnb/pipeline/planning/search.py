@@ -1,4 +1,4 @@
-"""The quickest plan that fits, among those that the user left open and that keep the model's result."""
+"""Searches for the quickest plan that fits in memory, obeys the user's options and keeps the model's result."""
 
 import dataclasses
 import math
@@ -12,16 +12,16 @@ import torch
 from dlnb.core.events import Forecast
 from dlnb.pipeline.planning import memory_model, time_model
 from dlnb.pipeline.planning.costs import Costs
-from dlnb.pipeline.planning.device_maps import Arrangement
+from dlnb.pipeline.planning.device_maps import DeviceMap
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.planning.planning_cache import Findings
 from dlnb.pipeline.plans.options import PlanOptions
-from dlnb.pipeline.plans.partition import partition, with_tolls
+from dlnb.pipeline.plans.partition import partition, with_transfers
 from dlnb.pipeline.plans.plan import RECOMPUTE, Plan
 
-_GAIN = 1.15  # Timings are noisy, so on one device the plain way stands unless another is this much quicker,
-_SHORT = 0.01  # and always if its step takes fewer seconds than this.
-_LONG = 0.25  # Seconds of a trial from which larger chunks can be foretold.
+_GAIN = 1.15  # Timings are noisy, so on one device, stages or chunks must be this much quicker than the plain loop.
+_SHORT = 0.01  # A plain step of fewer seconds than this is always kept.
+_LONG = 0.25  # A trial of this many seconds is long enough to predict larger chunks from.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Candidate:
     plan: Plan
     threads: int
     rows: int  # In a chunk.
-    need: int  # Bytes, on the device that is shortest of room.
+    need: int  # Bytes, on the device with the least room to spare.
     room: int
     score: float = math.inf
 
@@ -42,32 +42,32 @@ class Candidate:
 class Search:
     findings: Findings
     weights: Weights
-    plan_options: PlanOptions
-    arrangements: list[Arrangement]
+    fixed: PlanOptions
+    device_maps: list[DeviceMap]
     balance: tuple[int, ...] | None
     rows: int
     free: dict[torch.device, int]
-    measure: Callable[[int, int], None]  # Adds a number of threads and of rows to the profile.
+    measure: Callable[[int, int], None]  # measure(threads, rows) adds a measurement to the profile.
 
     def best(self) -> Candidate:
-        """Measures few sizes at first, and then that of the best plan, until that is one which was measured."""
+        """Measures a few chunk sizes, and then that of the best plan so far, until the best plan's size is measured."""
         counts = self._chunk_counts()
-        if self.plan_options in self.findings.searched:
+        if self.fixed in self.findings.searched:
             return self._pick(measured=True)
-        topology = self.plan_options.topology
-        for threads in dict.fromkeys(each.threads for each in self.arrangements):
+        topology = self.fixed.topology
+        for threads in dict.fromkeys(each.threads for each in self.device_maps):
             self._measure(threads, min(-(-self.rows // counts[0]), 2))
             if topology and not topology.local:
                 self._measure_while_quick(threads, -(-self.rows // counts[0]))
                 return self._pick()
             if len(counts) > 1:
-                self._measure(threads, self._affordable(threads, -(-self.rows // max(4, counts[0]))))
+                self._measure(threads, self._rows_that_fit(threads, -(-self.rows // max(4, counts[0]))))
         for _ in range(3):
             best = self._pick()
             if not best.fits or self.findings.profile.has(best.threads, best.rows):
                 break
             self._measure(best.threads, best.rows)
-        self.findings.searched.add(self.plan_options)
+        self.findings.searched.add(self.fixed)
         return self._pick(measured=True) if best.fits else best
 
     def rows_for_a_plain_step(self) -> int:
@@ -81,15 +81,15 @@ class Search:
             self.measure(threads, rows)
 
     def _measure_while_quick(self, threads: int, most: int) -> None:
-        """This machine may be far smaller than the workers. But a few rows of a small model measure only noise."""
+        """Measures more rows only while trials are quick: this machine may be slow, but tiny trials are only noise."""
         for wanted in (4**power for power in range(1, 9)):
-            self._measure(threads, rows := self._affordable(threads, min(most, wanted)))
+            self._measure(threads, rows := self._rows_that_fit(threads, min(most, wanted)))
             costs = self.findings.profile.at(threads, rows)
             if rows < wanted or (costs.forward + costs.backward).sum() > _LONG:
                 return
 
-    def _affordable(self, threads: int, rows: int) -> int:
-        room = min(self.plan_options.memory or math.inf, *self.free.values())
+    def _rows_that_fit(self, threads: int, rows: int) -> int:
+        room = min(self.fixed.memory or math.inf, *self.free.values())
         while rows > 2:
             costs = self.findings.profile.at(threads, rows)
             if (costs.inputs + costs.saved + costs.overlap + 3 * costs.largest).max() < room / 2:
@@ -98,7 +98,7 @@ class Search:
         return rows
 
     def _pick(self, measured: bool = False) -> Candidate:
-        found = [candidate for arrangement in self.arrangements for candidate in self._candidates(arrangement)]
+        found = [candidate for device_map in self.device_maps for candidate in self._candidates(device_map)]
         fitting = [candidate for candidate in found if candidate.fits]
         if not fitting:
             return min(found, key=lambda candidate: candidate.need - candidate.room)
@@ -107,53 +107,55 @@ class Search:
         return min(fitting, key=lambda candidate: candidate.score)
 
     def _chunk_counts(self) -> list[int]:
-        plan_options, behaviour = self.plan_options, self.findings.behaviour
-        if plan_options.chunks or behaviour.unchunkable or behaviour.unrepeatable or self.findings.uncountable:
-            return [plan_options.chunks or 1]
-        first, most = plan_options.earlier_chunks or 1, max(1, self.rows // behaviour.least_rows)
+        fixed, behaviour = self.fixed, self.findings.behaviour
+        if fixed.chunks or behaviour.unchunkable or behaviour.unrepeatable or self.findings.uncountable:
+            return [fixed.chunks or 1]
+        first, most = fixed.earlier_chunks or 1, max(1, self.rows // behaviour.least_rows)
         return [first, *(count for count in sorted({*(2**n for n in range(most.bit_length())), most}) if count > first)]
 
-    def _candidates(self, arrangement: Arrangement) -> Iterator[Candidate]:
-        behaviour, threads, topology = self.findings.behaviour, arrangement.threads, self.plan_options.topology
-        # Replicas would each see a part of the loss's batch, or change their own buffers.
-        pipelines = arrangement.pipelines[: 1 if behaviour.writers or not self.findings.objective.splits else None]
-        names = (
-            tuple(topology.seats[slot].device for slot in arrangement.slots)
-            if topology
-            else tuple(map(str, arrangement.devices))
+    def _candidates(self, device_map: DeviceMap) -> Iterator[Candidate]:
+        behaviour, threads, topology = self.findings.behaviour, device_map.threads, self.fixed.topology
+        # No replicas if the loss needs the whole batch, or if each replica would change its own buffers.
+        pipelines = device_map.pipelines[: 1 if behaviour.writers or not self.findings.objective.splits else None]
+        names = tuple(
+            map(str, [topology.seats[n].device for n in device_map.slots] if topology else device_map.devices)
         )
-        # Chunks that change the result, or an earlier call's draws, are taken for memory's sake alone.
-        reluctant = bool(behaviour.changed_by_chunks or behaviour.counting or self.plan_options.earlier_chunks)
-        # In one stage they gain little, and the user's own code may do with them what no trial saw.
-        reluctant |= arrangement.lanes * (len(pipelines) or 1) == 1 and not behaviour.hookless
+        # More chunks are used only to save memory if they change the result, or an earlier call's random numbers.
+        avoid_chunks = bool(behaviour.changed_by_chunks or behaviour.counting or self.fixed.earlier_chunks)
+        # Likewise in one stage: chunks gain little there, and the user's code may react in a way that no trial saw.
+        avoid_chunks |= device_map.lanes * (len(pipelines) or 1) == 1 and not behaviour.only_torch_code
         fitted = False
-        easy = not topology  # A cluster's batch is large, and yet more chunks may spare it the recomputation.
+        cheap_plan_fits = not topology  # On a cluster, with its large batches, yet more chunks may avoid recomputation.
         for turn, chunks in enumerate(self._chunk_counts()):
-            if fitted and (reluctant or (easy and chunks > 8 * len(arrangement.devices) * (len(pipelines) or 1))):
+            if fitted and (
+                avoid_chunks or (cheap_plan_fits and chunks > 8 * len(device_map.devices) * (len(pipelines) or 1))
+            ):
                 return
             rows = -(-self.rows // max(1, min(chunks, self.rows // behaviour.least_rows)))
             costs, seats = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
-            for schedule in self._schedules(arrangement, chunks):
-                for balance in self._balances(arrangement, costs):
+            for schedule in self._schedules(device_map, chunks):
+                for balance in self._balances(device_map, costs):
                     for recompute in self._recomputations():
-                        plan = Plan(balance, names, chunks, schedule, recompute, arrangement.lanes, seats)
-                        candidate = self._judge(plan, arrangement, costs, threads, rows)
-                        yield dataclasses.replace(candidate, score=candidate.score * (4**turn if reluctant else 1))
+                        plan = Plan(balance, names, chunks, schedule, recompute, device_map.lanes, seats)
+                        candidate = self._predict(plan, device_map, costs, threads, rows)
+                        yield dataclasses.replace(candidate, score=candidate.score * (4**turn if avoid_chunks else 1))
                         if candidate.fits:
-                            fitted, easy = True, easy or recompute == self._recomputations()[0]
+                            fitted, cheap_plan_fits = True, cheap_plan_fits or recompute == self._recomputations()[0]
                             break
 
-    def _schedules(self, arrangement: Arrangement, chunks: int) -> list[str]:
+    def _schedules(self, device_map: DeviceMap, chunks: int) -> list[str]:
         behaviour = self.findings.behaviour
-        if self.plan_options.schedule or arrangement.lanes < len(arrangement.devices):
-            return [self.plan_options.schedule or "interleaved"]
+        if self.fixed.schedule or device_map.lanes < len(device_map.devices):
+            return [self.fixed.schedule or "interleaved"]
         if not self.findings.objective.splits:
             return ["gpipe"] if behaviour.unrepeatable or behaviour.counting else ["gpipe", "1f1b"]
         # A hook on an activation would be called in both halves of a backward pass.
-        return ["1f1b", "zero-bubble"] if arrangement.lanes > 1 and chunks > 1 and behaviour.hookless else ["1f1b"]
+        return (
+            ["1f1b", "zero-bubble"] if device_map.lanes > 1 and chunks > 1 and behaviour.only_torch_code else ["1f1b"]
+        )
 
-    def _balances(self, arrangement: Arrangement, costs: Costs) -> list[tuple[int, ...]]:
-        """By time, by memory, and between the two. Among processes also by time with their links and speeds."""
+    def _balances(self, device_map: DeviceMap, costs: Costs) -> list[tuple[int, ...]]:
+        """Balances by time, by memory, and by both. A distributed run adds one that counts links and ranks' speeds."""
         if self.balance:
             return [self.balance]
 
@@ -164,22 +166,22 @@ class Search:
 
         time = shares(costs.forward + costs.backward)
         size = shares(costs.saved + np.array([*map(self.weights.of_block, range(len(time))), 0]))
-        found = [partition(time * (1 - mix) + size * mix, len(arrangement.devices)) for mix in (0, 0.5, 1)]
-        if self.plan_options.topology:
-            slowness, links = time_model.wiring(
-                self.plan_options.topology, arrangement.pipelines, len(arrangement.devices)
+        found = [partition(time * (1 - mix) + size * mix, len(device_map.devices)) for mix in (0, 0.5, 1)]
+        if self.fixed.topology:
+            slowness, links = time_model.slowness_and_links(
+                self.fixed.topology, device_map.pipelines, len(device_map.devices)
             )
-            tolls = [np.array(list(map(link.seconds, costs.inputs))) for link in links]
-            found.append(with_tolls(time * (costs.forward + costs.backward).sum(), slowness, tolls))
+            transfers = [np.array(list(map(link.seconds, costs.inputs))) for link in links]
+            found.append(with_transfers(time * (costs.forward + costs.backward).sum(), slowness, transfers))
         return list(dict.fromkeys(found))
 
     def _recomputations(self) -> list[str]:
         behaviour = self.findings.behaviour
-        if self.plan_options.recompute or behaviour.unrepeatable or behaviour.counting:
-            return [self.plan_options.recompute or "never"]
+        if self.fixed.recompute or behaviour.unrepeatable or behaviour.counting:
+            return [self.fixed.recompute or "never"]
         return list(RECOMPUTE[::-1])
 
-    def _judge(self, plan: Plan, arrangement: Arrangement, costs: Costs, threads: int, rows: int) -> Candidate:
+    def _predict(self, plan: Plan, device_map: DeviceMap, costs: Costs, threads: int, rows: int) -> Candidate:
         whole = not self.findings.objective.splits
         real = dataclasses.replace(plan, chunks=-(-min(plan.chunks, self.rows) // plan.replicas))
         real = dataclasses.replace(real, segments=memory_model.segments(real, costs))
@@ -187,30 +189,26 @@ class Search:
         budgets = Counter[tuple[object, int]]()
         for replica in range(plan.replicas):
             for stage, need in enumerate(needs):
-                slot = plan.seats[replica * plan.lanes + stage % plan.lanes] if plan.seats else arrangement.slots[stage]
-                budgets[self._budget(slot, arrangement.devices[stage])] += need
+                slot = plan.seats[replica * plan.lanes + stage % plan.lanes] if plan.seats else device_map.slots[stage]
+                budgets[self._budget(slot, device_map.devices[stage])] += need
         need, room = max(((need, key[1]) for key, need in budgets.items()), key=lambda pair: pair[0] - pair[1])
         if need > room:
             return Candidate(plan, threads, rows, need, room)
-        seconds, idle, spans = time_model.time(real, costs, self.weights, whole, self.plan_options.topology)
+        seconds, idle, spans = time_model.time(real, costs, self.weights, whole, self.fixed.topology)
         plan = dataclasses.replace(plan, segments=real.segments, forecast=Forecast(seconds, idle, tuple(holds), spans))
         # Among plans that are as quick but for noise, the simplest wins.
         score = seconds * 1.01 ** math.log2(plan.chunks * plan.stages) * (1.03 if plan.schedule == "zero-bubble" else 1)
-        if (
-            len(set(arrangement.slots)) == 1
-            and not (self.plan_options.stages or plan.seats)
-            and plan.stages * plan.chunks > 1
-        ):
+        if len(set(device_map.slots)) == 1 and not (self.fixed.stages or plan.seats) and plan.stages * plan.chunks > 1:
             score = max(_SHORT, score * _GAIN) + seconds / 100
         return Candidate(plan, threads, rows, need, room, score)
 
     def _budget(self, slot: int, device: torch.device) -> tuple[object, int]:
-        """Which room a stage takes from, and its size."""
-        if self.plan_options.memory:
-            return slot, self.plan_options.memory
-        if not (topology := self.plan_options.topology):
+        """A key for the memory that a stage uses, and the size of that memory."""
+        if self.fixed.memory:
+            return slot, self.fixed.memory
+        if not (topology := self.fixed.topology):
             return device, self.free[device]
-        seat = topology.seats[slot]
-        # The model leaves a GPU of this machine before the ranks take it.
-        own = self.free.get(torch.device(seat.device)) if topology.local and seat.device != "cpu" else None
-        return seat.pool, own or min(each.free for each in topology.seats if each.pool == seat.pool)
+        rank = topology.seats[slot]
+        # On this machine's GPUs, the memory that the model takes now is freed before the ranks need it.
+        own = self.free.get(torch.device(rank.device)) if topology.local and rank.device != "cpu" else None
+        return rank.pool, own or min(each.free for each in topology.seats if each.pool == rank.pool)

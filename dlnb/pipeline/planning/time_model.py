@@ -1,4 +1,4 @@
-"""A plan's time, from its blocks' costs and the schedule that the engine will follow."""
+"""Predicts a plan's step time, from its blocks' costs and the schedule that the engine will follow."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,16 +15,16 @@ from dlnb.pipeline.plans.plan import Plan, ranges, recomputes
 from dlnb.pipeline.plans.schedule import Schedule, Task
 from dlnb.pipeline.plans.topology import Link, Topology
 
-_STEP = 2e-4  # Seconds that the engine spends on a step,
-_TASK = 6e-5  # and on each task, besides the layers.
+_STEP = 2e-4  # Seconds of the engine's overhead for each step.
+_TASK = 6e-5  # Seconds of the engine's overhead for each task.
 _HALVING = 1.08  # A backward pass in two halves takes this much longer.
-_LINK = 1e10  # Bytes a second between two devices.
-_ROUND = 3e-3  # Seconds in which a step's orders reach the ranks, and their reports come back,
-_MESSAGE = 3e-4  # and in which a rank packs or unpacks what crosses a cut.
+_BANDWIDTH = 1e10  # Bytes a second between two devices.
+_ROUND_TRIP = 3e-3  # Seconds for a step's commands to reach the ranks, and for their reports to come back.
+_MESSAGE = 3e-4  # Seconds for a rank to pack or unpack the values that pass between two stages.
 
 
-def play(tasks: Schedule, stages: int, seconds: Callable[[Task], tuple[float, float]]) -> list[Span]:
-    """When each task runs. `seconds` gives its work before its input has to be there, and after."""
+def simulate(tasks: Schedule, stages: int, seconds: Callable[[Task], tuple[float, float]]) -> list[Span]:
+    """When each task runs. `seconds(task)` is the task's work before it needs its input, and its work after that."""
     ends: dict[Task, float] = {}
     clocks, turns, spans = [0.0] * len(tasks), [0] * len(tasks), []
     while len(ends) < sum(map(len, tasks)):
@@ -47,16 +47,18 @@ def play(tasks: Schedule, stages: int, seconds: Callable[[Task], tuple[float, fl
     return spans
 
 
-def wiring(topology: Topology, pipelines: Sequence[Sequence[int]], stages: int) -> tuple[list[float], list[Link]]:
-    """Each stage's slowness and each cut's link, in the replica that has the worst."""
+def slowness_and_links(
+    topology: Topology, pipelines: Sequence[Sequence[int]], stages: int
+) -> tuple[list[float], list[Link]]:
+    """Each stage's slowness and the link after each stage but the last: the worst among the replicas."""
     ranks = [[pipeline[stage % len(pipeline)] for pipeline in pipelines] for stage in range(stages)]
     links = [[topology.among(*pair) for pair in zip(*neighbours, strict=True)] for neighbours in pairwise(ranks)]
     slowness = [max(topology.seats[rank].slowness for rank in each) for each in ranks]
     return slowness, [min(each, key=lambda link: link.bandwidth) for each in links]
 
 
-def _closing(plan: Plan, weights: Weights, topology: Topology, slowness: list[float]) -> float:
-    """The seconds in which the slowest rank adds up gradients with others, and updates its weights."""
+def _update_seconds(plan: Plan, weights: Weights, topology: Topology, slowness: list[float]) -> float:
+    """The seconds that the slowest rank takes to all-reduce its gradients and update its weights."""
     held = [dict[int, int]() for _ in range(plan.lanes)]
     for stage, part in enumerate(ranges(plan.balance)):
         held[stage % plan.lanes] |= {
@@ -67,8 +69,10 @@ def _closing(plan: Plan, weights: Weights, topology: Topology, slowness: list[fl
         sizes = Counter[tuple[int, ...]]()
         for key, size in own.items():
             sizes[tuple(rank for n, rank in enumerate(plan.seats) if key in held[n % plan.lanes])] += size
-        adding = sum(topology.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items())
-        found.append(adding + weights.update.seconds * slowness[lane] * sum(own.values()) / (total or 1))
+        all_reduce = sum(
+            topology.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items()
+        )
+        found.append(all_reduce + weights.update.seconds * slowness[lane] * sum(own.values()) / (total or 1))
     return max(found)
 
 
@@ -83,16 +87,20 @@ def time(
     forward = [float(costs.forward[part].sum()) for part in parts]
     backward = [float(costs.backward[part].sum()) for part in parts]
     backward[last] += costs.forward[-1] + costs.backward[-1]
-    ending = [float(costs.forward[part][-sizes[-1] :].sum()) for part, sizes in zip(parts, plan.segments, strict=True)]
-    hops = [_TASK + (len(set(plan.devices)) > 1) * costs.inputs[part.start] / _LINK for part in parts]
-    hops_back, closing = hops, weights.update.seconds
+    last_segment = [
+        float(costs.forward[part][-sizes[-1] :].sum()) for part, sizes in zip(parts, plan.segments, strict=True)
+    ]
+    hops = [_TASK + (len(set(plan.devices)) > 1) * costs.inputs[part.start] / _BANDWIDTH for part in parts]
+    hops_back, update = hops, weights.update.seconds
     if topology:
         pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
-        slowness, links = wiring(topology, pipelines, plan.stages)
-        forward, backward, ending = (np.multiply(each, slowness).tolist() for each in (forward, backward, ending))
+        slowness, links = slowness_and_links(topology, pipelines, plan.stages)
+        forward, backward, last_segment = (
+            np.multiply(each, slowness).tolist() for each in (forward, backward, last_segment)
+        )
         cuts = [_MESSAGE + link.seconds(costs.inputs[part.start]) for link, part in zip(links, parts[1:], strict=True)]
         hops, hops_back = [_TASK, *cuts], [*cuts, _TASK]
-        closing = _ROUND + _closing(plan, weights, topology, slowness)
+        update = _ROUND_TRIP + _update_seconds(plan, weights, topology, slowness)
 
     def seconds(task: Task) -> tuple[float, float]:
         stage = task.stage
@@ -106,23 +114,23 @@ def time(
         if task.action == "weights" or not recomputes(plan.recompute, task.chunk, plan.chunks):
             return 0.0, hop + own
         # The last stage runs its last segment once, unless the loss needs every output first.
-        again = 0.0 if stage == last and not (whole and plan.schedule == "gpipe") else ending[stage]
-        return again, hop + own + forward[stage] - ending[stage]
+        again = 0.0 if stage == last and not (whole and plan.schedule == "gpipe") else last_segment[stage]
+        return again, hop + own + forward[stage] - last_segment[stage]
 
     tasks = schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes)
-    spans = play(tasks, plan.stages, seconds)
+    spans = simulate(tasks, plan.stages, seconds)
     if whole and plan.chunks > 1 and plan.schedule != "gpipe":
-        extra = play(schedule.forward_only(tasks), plan.stages, seconds)
+        extra = simulate(schedule.forward_only(tasks), plan.stages, seconds)
         shift = max(span.end for span in extra)
         spans = extra + [span._replace(start=span.start + shift, end=span.end + shift) for span in spans]
     length = max(span.end for span in spans)
-    stretch = max(1.0, _crowding(plan, costs, spans) / length) if not topology or topology.local else 1.0
+    stretch = max(1.0, _contention_bound(plan, costs, spans) / length) if not topology or topology.local else 1.0
     timeline = tuple(span._replace(start=stretch * span.start, end=stretch * span.end) for span in spans)
-    return _STEP + stretch * length + closing, idle_share(timeline, plan.lanes), timeline
+    return _STEP + stretch * length + update, idle_share(timeline, plan.lanes), timeline
 
 
-def _crowding(plan: Plan, costs: Costs, spans: list[Span]) -> float:
-    """The least time that the work takes, where stages share a GPU or there are more than cores."""
+def _contention_bound(plan: Plan, costs: Costs, spans: list[Span]) -> float:
+    """The least time that the work can take if stages share a GPU, or if there are more stages than cores."""
     busy = Counter[str]()
     for span in spans:
         busy[plan.devices[span.stage]] += span.end - span.start  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""The arguments of `fit`, checked and grouped."""
+"""Checks the arguments of `fit`, and groups them: those that fix the plan, and those that say when to do what."""
 
 import math
 import numbers
@@ -60,27 +60,31 @@ def folder(value: Any) -> Path | None:
     if "://" in os.fspath(value):
         detached = "Only a detached job, with `on` and `background`, saves to s3://."
         raise BadValue(f"`save` must be a folder on this machine; got {value}. {detached}")
-    return Path(value).expanduser().absolute()  # A later change of directory must not move it.
+    return Path(value).expanduser().absolute()  # So that a later os.chdir doesn't move the checkpoint.
 
 
 def _is_auto(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value == "auto")
 
 
+def _choice_or_auto(name: str, value: Any, choices: tuple[str, ...]) -> str | None:
+    return None if _is_auto(value) else one_of(name, value, ("auto", *choices))
+
+
 @dataclass(frozen=True)
 class PlanOptions:
-    """What the user fixed of the plan. None is left to the planner."""
+    """The parts of the plan that the user gave. The planner chooses each part that is None."""
 
     stages: int | None
     balance: tuple[int, ...] | None
-    starts: tuple[str, ...]  # `balance`, where it names modules.
+    starts: tuple[str, ...]  # The modules that begin stages, if `balance` was given as names.
     chunks: int | None
     schedule: str | None
     recompute: str | None
     devices: tuple[torch.device, ...] | None
     memory: int | None
     precision: torch.dtype | None
-    earlier_chunks: int | None = None  # Of the call that this one continues.
+    earlier_chunks: int | None = None  # The `chunks` of the earlier call that this call continues.
     topology: Topology | None = None  # The processes of a distributed run.
 
     @classmethod
@@ -90,28 +94,25 @@ class PlanOptions:
             precision = None if precision is torch.float32 else _PRECISIONS[one_of("precision", precision, _PRECISIONS)]
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise BadValue("An autocast around the call would not reach every stage. Give `precision` instead.")
-        plan_options = cls(
-            None if _is_auto(given.stages) else whole_or_none("stages", given.stages),
-            None,
-            (),
-            None if _is_auto(given.chunks) else whole_or_none("chunks", given.chunks),
-            None if _is_auto(given.schedule) else one_of("schedule", given.schedule, ("auto", *schedules.NAMES)),
-            None if _is_auto(given.recompute) else one_of("recompute", given.recompute, ("auto", *plan.RECOMPUTE)),
-            None if given.devices is None else known_devices.resolve(given.devices),
-            None if _is_auto(given.memory) else _size("memory", given.memory),
-            precision,
+        options = cls(
+            stages=None if _is_auto(given.stages) else whole("stages", given.stages),
+            balance=None,
+            starts=(),
+            chunks=None if _is_auto(given.chunks) else whole("chunks", given.chunks),
+            schedule=_choice_or_auto("schedule", given.schedule, schedules.NAMES),
+            recompute=_choice_or_auto("recompute", given.recompute, plan.RECOMPUTE),
+            devices=None if given.devices is None else known_devices.resolve(given.devices),
+            memory=None if _is_auto(given.memory) else _size("memory", given.memory),
+            precision=precision,
         )
-        if _is_auto(given.balance):
-            return plan_options
-        balance = (
-            [name.strip() for name in given.balance.split(",")] if isinstance(given.balance, str) else given.balance
-        )
+        if _is_auto(balance := given.balance):
+            return options
         if not isinstance(balance, Iterable):
             raise BadType(f"`balance` lists the number of layers in each stage, like [3, 2]; got {balance!r}.")
-        balance = list(balance)
+        balance = [name.strip() for name in balance.split(",")] if isinstance(balance, str) else list(balance)
         if balance and all(isinstance(name, str) for name in balance):
-            return replace(plan_options, starts=tuple(balance))
-        return plan_options.with_balance(tuple(whole("balance", count) for count in balance))
+            return replace(options, starts=tuple(balance))
+        return options.with_balance(tuple(whole("balance", count) for count in balance))
 
     def with_balance(self, balance: tuple[int, ...]) -> "PlanOptions":
         if not balance or self.stages not in (None, len(balance)):
@@ -134,7 +135,7 @@ def _size(name: str, value: Any) -> int:
 
 @dataclass(frozen=True)
 class Every:
-    """Every so many steps, every so many seconds, or with neither at each epoch's end."""
+    """An interval of `steps` steps or of `seconds` seconds. With neither, the interval is one epoch."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -164,7 +165,7 @@ class Every:
 
 @dataclass(frozen=True)
 class Intervals:
-    """When the run ends, and when it does what."""
+    """How long the run is, and how often it validates, saves and steps the learning-rate scheduler."""
 
     epochs: int | None
     steps: int | None

@@ -1,4 +1,4 @@
-"""Cutting a row of costs into even parts."""
+"""Cuts a sequence of costs into consecutive parts that cost about the same."""
 
 from collections.abc import Sequence
 
@@ -6,40 +6,44 @@ import numpy as np
 
 
 def partition(weights: Sequence[float] | np.ndarray, parts: int) -> tuple[int, ...]:
-    """The sizes of `parts` consecutive runs whose heaviest is lightest; among those, the most even."""
-    sums = np.concatenate([[0], np.cumsum(weights, dtype=float)])
-    places = np.arange(len(sums))
-    runs = np.where(places[:, None] < places, sums - sums[:, None], np.inf)  # By start and stop.
-    worst = runs[0]
+    """The lengths of `parts` consecutive parts whose largest sum is least. Among ties, the most even parts win."""
+    sums = _sums_of_slices(weights)
+    worst = sums[0]
     for _ in range(parts - 1):
-        worst = np.maximum(worst[:, None], runs).min(0)
-    squares = np.where(runs <= worst[-1], runs**2, np.inf)
+        worst = np.maximum(worst[:, None], sums).min(0)
+    squares = np.where(sums <= worst[-1], sums**2, np.inf)
     best, starts = squares[0], []
     for _ in range(parts - 1):
         totals = best[:, None] + squares
         best = totals.min(0)
         starts.append(totals.argmin(0))
-    edges = [len(weights)]
+    return _lengths(starts, len(weights))
+
+
+def with_transfers(seconds: np.ndarray, slowness: Sequence[float], transfers: Sequence[np.ndarray]) -> tuple[int, ...]:
+    """The lengths of the parts whose longest time is least, if part k runs `slowness[k]` times as slowly.
+
+    `transfers[k][i]` is the time that ending part k before item i adds to the parts on both sides of that cut.
+    """
+    sums = _sums_of_slices(seconds)
+    free = np.zeros(len(sums))
+    worst, starts = np.array([0.0] + [np.inf] * len(seconds)), []
+    for slow, before, after in zip(slowness, [free, *transfers], [*transfers, free], strict=True):
+        totals = np.maximum(worst[:, None], sums * slow + before[:, None] + after)
+        worst = totals.min(0)
+        starts.append(totals.argmin(0))
+    return _lengths(starts[1:], len(seconds))
+
+
+def _sums_of_slices(values: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Entry [start, stop] is sum(values[start:stop]), or infinity if that slice is empty."""
+    sums = np.concatenate([[0], np.cumsum(values, dtype=float)])
+    return np.where(np.tri(len(sums), dtype=bool), np.inf, sums - sums[:, None])
+
+
+def _lengths(starts: list[np.ndarray], count: int) -> tuple[int, ...]:
+    """`starts` has a table for each part after the first: for each place where the part may stop, its best start."""
+    edges = [count]
     for start in reversed(starts):
         edges.append(int(start[edges[-1]]))
     return tuple(np.diff([0, *edges[::-1]]).tolist())
-
-
-def with_tolls(seconds: np.ndarray, slowness: Sequence[float], tolls: Sequence[np.ndarray]) -> tuple[int, ...]:
-    """The runs whose slowest is quickest, where run k is `slowness[k]` times as slow, and a cut costs both sides.
-
-    `tolls[k][i]` is the cost of ending run k before item i.
-    """
-    sums = np.concatenate([[0], np.cumsum(seconds, dtype=float)])
-    places = np.arange(len(sums))
-    runs = np.where(places[:, None] < places, sums - sums[:, None], np.inf)
-    free = np.zeros(len(sums))
-    worst, starts = np.where(places == 0, 0.0, np.inf), []
-    for slow, before, after in zip(slowness, [free, *tolls], [*tolls, free], strict=True):
-        totals = np.maximum(worst[:, None], runs * slow + before[:, None] + after)
-        worst = totals.min(0)
-        starts.append(totals.argmin(0))
-    edges = [len(seconds)]
-    for start in reversed(starts):
-        edges.append(int(start[edges[-1]]))
-    return tuple(np.diff(edges[::-1]).tolist())

@@ -19,9 +19,9 @@ class Plan:
     """What `dlnb.plan` returns, and `run.plan`.
 
     Attributes:
-        stages: How many there are.
+        stages: The number of stages.
         balance: How many layers each stage has.
-        chunks: The pieces of a batch, over all replicas.
+        chunks: The number of micro-batches in a batch, over all replicas.
     """
 
     balance: tuple[int, ...]
@@ -29,9 +29,10 @@ class Plan:
     chunks: int
     schedule: str
     recompute: str
-    lanes: int  # Threads or processes. Only the interleaved schedule has fewer than stages.
-    seats: tuple[int, ...] = ()  # Where lanes are processes: their ranks, replica after replica.
-    segments: tuple[tuple[int, ...], ...] = field(default=(), compare=False)  # Layers recomputed together.
+    lanes: int  # How many threads or processes run the stages. Only the interleaved schedule has fewer than stages.
+    seats: tuple[int, ...] = ()  # The ranks of a distributed run: `lanes` of them for each replica in turn.
+    # For each stage, the lengths of the runs of layers that are recomputed together.
+    segments: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
     forecast: Forecast | None = field(default=None, compare=False)
     layers: tuple[StageSummary, ...] = field(default=(), compare=False)
     notes: tuple[Noted, ...] = field(default=(), compare=False)
@@ -77,7 +78,7 @@ class Plan:
 
 
 def ranges(balance: tuple[int, ...]) -> list[slice]:
-    """Which blocks each stage has."""
+    """For each stage, the slice of the blocks that it runs."""
     return [slice(start, stop) for start, stop in pairwise(accumulate(balance, initial=0))]
 
 

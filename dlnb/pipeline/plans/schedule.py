@@ -12,9 +12,11 @@
                   stage 2   .. F1 F2 .. B1 F3 B2 W1 F4 B3 W2 B4 W3 W4
                   stage 3   .. .. F1 B1 F2 B2 F3 B3 W1 F4 B4 W2 W3 W4
 
-gpipe and 1f1b idle for the same time, but 1f1b holds fewer chunks at once. zero-bubble hands the
-inputs' gradients on first (B) and fills the gaps with the weights' (W). interleaved deals the stages
-out to fewer lanes in turn, so the pipeline fills in shorter hops.
+F is a chunk's forward pass and B its backward pass. gpipe and 1f1b idle for the same time, but 1f1b holds fewer chunks
+at once. zero-bubble computes the inputs' gradients first (B), and fills the gaps with the weights' gradients (W).
+
+A *lane* is the thread or process that runs a stage. interleaved gives each lane several shorter stages, round-robin,
+so that the pipeline fills sooner.
 
 Every stage takes its chunks in order, so gradients add up in the same order under any schedule.
 """
@@ -27,12 +29,13 @@ NAMES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
 
 class Task(NamedTuple):
-    action: Literal["forward", "backward", "weights", "recompute"]  # No schedule lists the last: backward implies it.
+    # No schedule lists "recompute": a backward task recomputes when it has to.
+    action: Literal["forward", "backward", "weights", "recompute"]
     stage: int
     chunk: int
 
 
-Schedule = tuple[tuple[Task, ...], ...]  # For each lane (a device, or a share of the cores), its tasks.
+Schedule = tuple[tuple[Task, ...], ...]  # For each lane, its tasks in order.
 
 
 @lru_cache(maxsize=64)
@@ -59,7 +62,7 @@ def forward_only(schedule: Schedule) -> Schedule:
 
 
 def held(schedule: Schedule) -> dict[int, int]:
-    """For each stage, the most chunks that it has begun and not finished."""
+    """For each stage, the most chunks that it has in flight at once: past their forward pass, and not finished."""
     last = "weights" if any(task.action == "weights" for task in schedule[0]) else "backward"
     now, most = Counter[int](), dict[int, int]()
     for task in (task for lane in schedule for task in lane):
@@ -69,7 +72,7 @@ def held(schedule: Schedule) -> dict[int, int]:
 
 
 def _interleaved(lane: int, stages: int, chunks: int, lanes: int) -> tuple[Task, ...]:
-    """Made for whole rounds of stages and groups of chunks. Leaving out the surplus adds no wait."""
+    """Builds the order with stages and chunks rounded up to multiples of `lanes`. Dropping the extra adds no wait."""
     own = range(lane, -(-stages // lanes) * lanes, lanes)
     groups = [range(first, first + lanes) for first in range(0, chunks, lanes)]
     forward = [Task("forward", stage, chunk) for group in groups for stage in own for chunk in group]

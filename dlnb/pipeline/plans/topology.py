@@ -9,25 +9,25 @@ class Link(NamedTuple):
     bandwidth: float  # Bytes a second.
 
     def seconds(self, size: float) -> float:
-        return 2 * self.latency + size / self.bandwidth  # The shapes go first.
+        return 2 * self.latency + size / self.bandwidth  # Two messages: the shapes, and then the data.
 
 
 class RankInfo(NamedTuple):
     name: str
     device: str
-    pool: str  # The same for seats that share their memory.
+    pool: str  # The same for ranks that share their memory.
     free: int
-    slowness: float = 1.0  # Beside the device of the trials.
+    slowness: float = 1.0  # Its time for some work, divided by the time on the device that the planner measures on.
 
 
 @dataclass(frozen=True)
 class Topology:
     seats: tuple[RankInfo, ...]  # By rank.
-    links: tuple[Link, ...]  # From each seat to the next.
-    local: bool  # The seats are this machine's devices, so trials run on them.
+    links: tuple[Link, ...]  # From each rank to the next.
+    local: bool  # The ranks use this machine's devices, so the planner can measure on them.
 
     def among(self, *ranks: int) -> Link:
-        """Only neighbours are measured, and the worst of the links between stands for a longer one."""
+        """The link among `ranks`. Only neighbours are measured, so it is the worst of the links between them."""
         between = self.links[min(ranks) : max(ranks)]
         if not between:
             return Link(0.0, float("inf"))

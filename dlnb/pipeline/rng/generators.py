@@ -22,10 +22,15 @@ def capture() -> State:
     return {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state(False)}
 
 
-def outside_torch() -> object:
-    """Changes with every draw from Python's or NumPy's generator."""
+def python_and_numpy() -> object:
+    """The state of Python's and NumPy's generators, as a value that can be compared."""
     numpy = np.random.get_state(False)["state"]
     return random.getstate(), [np.asarray(part).tobytes() for part in numpy.values()]
+
+
+def fingerprint() -> object:
+    """A value that changes whenever one of the three generators is used."""
+    return torch.get_rng_state().numpy().tobytes(), python_and_numpy()
 
 
 def restore(state: State) -> None:
@@ -43,17 +48,9 @@ def seeded(seed: int) -> State:
     }
 
 
-def same(first: State, second: State) -> bool:
-    def plain(state: State) -> object:
-        numpy = {name: np.asarray(part).tolist() for name, part in state["numpy"]["state"].items()}
-        return state["torch"].tolist(), state["python"], numpy
-
-    return plain(first) == plain(second)
-
-
 @contextmanager
 def using(state: State) -> Iterator[None]:
-    """Draw from `state` inside, and leave the generators as they were."""
+    """Inside, the three generators start from `state`. Afterwards they are as they were before."""
     before = capture()
     try:
         restore(state)
@@ -64,7 +61,7 @@ def using(state: State) -> Iterator[None]:
 
 @contextmanager
 def advancing() -> Iterator[None]:
-    """See that torch's generator ends in another state, so that the next run gets another seed from it."""
+    """Makes sure that torch's generator ends in a new state, so that the next run takes a new seed from it."""
     before = torch.get_rng_state()
     try:
         yield
@@ -74,7 +71,7 @@ def advancing() -> Iterator[None]:
 
 
 class Stream:
-    """A private copy of the generators, which stands in for them inside `with`. Re-entrant."""
+    """A private state of the generators, which replaces the global state inside `with`. Re-entrant."""
 
     def __init__(self, state: State) -> None:
         self.state = state

@@ -1,6 +1,6 @@
-"""Random draws that depend only on the seed, step, block and chunk.
+"""Makes a block's random numbers depend only on the seed, the step, the block and the chunk.
 
-Threads share torch's default generator, so a recomputed dropout would get another mask.
+Threads share torch's default generator. Without this module, a recomputed dropout would get another mask.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,11 +16,12 @@ from dlnb.pipeline.rng import generators, per_thread, random_ops
 from dlnb.pipeline.rng.per_thread import default_generator
 
 _NO_GUARD = nullcontext()
-_FILLS = {"aten::randn_like": "normal_", "aten::rand_like": "uniform_"}  # In older torch they take no generator.
+# Older torch takes no generator in these.
+_FILLS = {"aten::randn_like": "normal_", "aten::rand_like": "uniform_"}
 
 
 class RngMode(Enum):
-    """What a block needs for its draws to be repeatable, cheapest first."""
+    """What a block needs for its random numbers to be repeatable, cheapest first."""
 
     NONE = "built of torch's own layers, and draws nothing"
     WATCHED = "the user's code, and has drawn nothing so far"
@@ -29,71 +30,71 @@ class RngMode(Enum):
 
 
 def is_random(layer: nn.Module, at_any_rate: bool = False) -> bool:
-    """Whether this is one of torch's own layers, and draws random numbers. `at_any_rate` counts dropout that is off."""
+    """Whether this is one of torch's own random layers. With `at_any_rate`, dropout that is turned off counts too."""
     if not isinstance(layer, Dropout | nn.MultiheadAttention | nn.RNNBase | nn.RReLU):
         return isinstance(layer, nn.FractionalMaxPool2d | nn.FractionalMaxPool3d)
     return at_any_rate or (layer.training and bool(getattr(layer, "p", getattr(layer, "dropout", 1))))
 
 
 class ChunkRng:
+    """`guards` has the RngMode of each block, and last that of the loss."""
+
     def __init__(self, seed: int, guards: Iterable[RngMode]) -> None:
-        self.seed = seed
-        # The loss's guard is last.
-        self.guards = [
-            RngMode.EXCLUSIVE if RANDOM_OPS.problem and kind is not RngMode.NONE else kind for kind in guards
-        ]
-        self.stilled = False
-        self._upsets = 0
+        self.seed, self.guards = seed, list(guards)
+        if RANDOM_OPS.problem:
+            self.guards = [mode if mode is RngMode.NONE else RngMode.EXCLUSIVE for mode in self.guards]
+        self.stilled = False  # If set, every random number is a constant.
+        self._unguarded_losses = 0
 
     def guard(
-        self, block: int, key: tuple[object, ...], device: torch.device, drawn: int | None = None
+        self, block: int, key: tuple[object, ...], device: torch.device, calls: int | None = None
     ) -> AbstractContextManager[Any]:
-        """A traced model's blocks count their draws on from `drawn`, so that they equal the whole model's."""
-        kind = self.guards[block]
+        """The context to run a block in. A traced block counts its random calls on from `calls`, as if unsplit."""
+        mode = self.guards[block]
         if self.stilled:
             return ConstantRandom()
-        if kind is RngMode.PRIVATE:
-            return PrivateGenerators(generators.derive_seed(self.seed, block if drawn is None else 0, *key), drawn or 0)
-        if kind is RngMode.EXCLUSIVE:
+        if mode is RngMode.PRIVATE:
+            return PrivateGenerators(generators.derive_seed(self.seed, block if calls is None else 0, *key), calls or 0)
+        if mode is RngMode.EXCLUSIVE:
             return exclusive(generators.derive_seed(self.seed, block, *key), device)
         return _NO_GUARD
 
     @contextmanager
     def guard_loss(self, key: tuple[object, ...], device: torch.device) -> Iterator[None]:
-        """No trial calls the user's loss, so its draws from NumPy or `random` show only here."""
+        """Planning can't tell whether the user's loss uses NumPy's or Python's generator, so each call is watched."""
         watched = self.guards[-1] in (RngMode.WATCHED, RngMode.PRIVATE)
-        before = generators.outside_torch() if watched else None
+        before = generators.python_and_numpy() if watched else None
         with self.guard(-1, key, device):
             yield
-        if watched and generators.outside_torch() != before:
+        if watched and generators.python_and_numpy() != before:
             self.guards[-1] = RngMode.EXCLUSIVE
-            self._upsets += 1
+            self._unguarded_losses += 1
 
     def fingerprint(self, devices: Iterable[torch.device]) -> tuple[int, list[bytes]]:
-        """Changes when a watched block draws after all."""
+        """A value that changes when a WATCHED block or the loss turns out to use a global generator."""
         defaults = [default_generator(device) for device in (torch.device("cpu"), *devices)]
         watched = dict.fromkeys(defaults if RngMode.WATCHED in self.guards else [])
-        return self._upsets, [generator.get_state().numpy().tobytes() for generator in watched]
+        return self._unguarded_losses, [generator.get_state().numpy().tobytes() for generator in watched]
 
     def distrust(self) -> None:
-        self.guards = [RngMode.PRIVATE if kind is RngMode.WATCHED else kind for kind in self.guards]
+        self.guards = [RngMode.PRIVATE if mode is RngMode.WATCHED else mode for mode in self.guards]
 
 
 @contextmanager
 def exclusive(seed: int, device: torch.device) -> Iterator[None]:
-    lent = per_thread.standing_in(_generator(seed, device), default_generator(device))
-    with lent, generators.using(generators.seeded(seed)):
+    borrowed = per_thread.swapped_state(_generator(seed, device), default_generator(device))
+    with borrowed, generators.using(generators.seeded(seed)):
         yield
 
 
 class PrivateGenerators:
-    """Gives each of this thread's random operations a generator of its own, seeded by how many came before."""
+    """Gives each random operation of this thread its own generator, seeded by the number of random `calls` before."""
 
-    def __init__(self, seed: int, drawn: int = 0) -> None:
-        self._seed, self.drawn = seed, drawn
+    def __init__(self, seed: int, calls: int = 0) -> None:
+        self._seed, self.calls = seed, calls
 
     def __enter__(self) -> Self:
-        self._scope = random_ops.random_operators(self._draw)
+        self._scope = random_ops.random_operators(self._run_operator)
         self._scope.__enter__()
         return self
 
@@ -101,29 +102,29 @@ class PrivateGenerators:
         self._scope.__exit__(None, None, None)
         del self._scope
 
-    def _draw(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if random_ops.has_generator(args, kwargs):
             return func(*args, **kwargs)
-        generator = _generator(generators.derive_seed(self._seed, self.drawn), random_ops.device_of(args, kwargs))
+        generator = _generator(generators.derive_seed(self._seed, self.calls), random_ops.device_of(args, kwargs))
         before = generator.get_state()
         if not random_ops.with_generator(func) and (fill := _FILLS.get(func.name())):
             result = getattr(torch.ops.aten.empty_like(*args, **kwargs), fill)(generator=generator)
         else:
             result = per_thread.call_with(generator, func, args, kwargs)
-        self.drawn += not torch.equal(before, generator.get_state())  # Attention without dropout draws nothing.
+        self.calls += not torch.equal(before, generator.get_state())  # Attention without dropout doesn't count.
         return result
 
 
 class ConstantRandom(PrivateGenerators):
-    """Every draw gives the same number, so that a row's result doesn't depend on the rows before it."""
+    """Makes every random number the same constant, so that a row's result doesn't depend on the rows before it."""
 
     def __init__(self) -> None:
         super().__init__(0)
 
-    def _draw(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        before = self.drawn
-        result = super()._draw(func, args, kwargs)
-        if self.drawn > before and isinstance(result, torch.Tensor):
+    def _run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = self.calls
+        result = super()._run_operator(func, args, kwargs)
+        if self.calls > before and isinstance(result, torch.Tensor):
             result.detach().fill_(0.5 if result.is_floating_point() else result.dtype is torch.bool)
         return result
 

@@ -4,8 +4,8 @@ The run's loader and the notebook's cells both call `torch.rand`, `random.random
 at once. So while a background run trains, those functions look up which thread called them. The run's threads get the
 run's generators, and every other thread gets the process's.
 
-A GPU's fused dropout and attention take no generator, and read the device's default one. The run borrows that for one
-operation at a time, under a lock which the notebook's thread takes for its own draws on a GPU.
+A GPU's fused dropout and attention take no generator, and read the device's default one. The run borrows it for one
+operation at a time, under a lock which the notebook's thread takes for its own random operations on a GPU.
 """
 
 import os
@@ -23,15 +23,8 @@ import torch
 
 from dlnb.pipeline.rng import random_ops
 
-_GPU_FUNCTIONS = (
-    "manual_seed",
-    "manual_seed_all",
-    "seed",
-    "seed_all",
-    "initial_seed",
-    "get_rng_state",
-    "set_rng_state",
-)
+_GPU_SEEDING = ("manual_seed", "manual_seed_all")
+_GPU_FUNCTIONS = (*_GPU_SEEDING, "seed", "seed_all", "initial_seed", "get_rng_state", "set_rng_state")
 _HERE = threading.local()
 
 
@@ -46,7 +39,7 @@ _process = _Process()
 
 
 class Generators:
-    """One run's. They begin as copies of the process's."""
+    """The generators of one run. They begin as copies of the process-wide generators."""
 
     def __init__(self) -> None:
         self.python, self.numpy = random.Random(), np.random.RandomState()
@@ -67,7 +60,7 @@ def current() -> Generators | None:
 
 
 def default_generator(device: torch.device) -> torch.Generator:
-    """The one that this thread draws from on `device`."""
+    """The generator that this thread's random operations use on `device`."""
     own = current()
     return own.on(device) if own else _shared(device)
 
@@ -80,7 +73,7 @@ def using(generators: Generators | None) -> Iterator[None]:
         return
     outer, _HERE.generators = current(), generators
     try:
-        with random_ops.random_operators(_draw):
+        with random_ops.random_operators(_run_with_own_generator):
             yield
     finally:
         _HERE.generators = outer
@@ -88,7 +81,7 @@ def using(generators: Generators | None) -> Iterator[None]:
 
 @contextmanager
 def routing(devices: Iterable[torch.device]) -> Iterator[None]:
-    """For as long as a background run lives. The notebook's thread enters this, and any thread may leave it."""
+    """Routes the random functions by thread, while a run lasts. The notebook's thread enters, and any may leave."""
     with _process.counting:
         _process.runs += 1
         if _process.runs == 1:
@@ -97,7 +90,7 @@ def routing(devices: Iterable[torch.device]) -> Iterator[None]:
             sys.modules["numpy.random.mtrand"].__class__ = _Mtrand
     try:
         if any(device.type == "cuda" for device in devices):
-            random_ops.until_further_notice(_draw_in_turn)
+            random_ops.set_default_handler(_run_under_lock)
         yield
     finally:
         with _process.counting:
@@ -113,15 +106,15 @@ def call_with(generator: torch.Generator, operator: Any, args: tuple[Any, ...], 
     if overload := random_ops.with_generator(operator):
         return overload(*args, **{**kwargs, "generator": generator})
     if generator.device.type == "cpu" and current():
-        # On a CPU such an operator draws through others, which do take a generator.
+        # On a CPU, such an operator calls other random operators, which do take a generator.
         return random_ops.call_intercepting(operator, args, kwargs, partial(call_with, generator))
-    with standing_in(generator, _shared(generator.device)):
+    with swapped_state(generator, _shared(generator.device)):
         return operator(*args, **kwargs)
 
 
 @contextmanager
-def standing_in(generator: torch.Generator, default: torch.Generator) -> Iterator[None]:
-    """Inside, draws from `default` take their numbers from `generator`, and advance it."""
+def swapped_state(generator: torch.Generator, default: torch.Generator) -> Iterator[None]:
+    """Inside, `default` has the state of `generator`. At the end, `generator` takes the advanced state back."""
     with _process.borrowing:
         before = default.get_state()
         try:
@@ -139,16 +132,16 @@ def _shared(device: torch.device) -> torch.Generator:
     return torch.default_generator
 
 
-def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_with_own_generator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     own, device = current(), random_ops.device_of(args, kwargs)
     if own is None or device.type not in ("cpu", "cuda") or random_ops.has_generator(args, kwargs):
         return operator(*args, **kwargs)
     return call_with(own.on(device), operator, args, kwargs)
 
 
-def _draw_in_turn(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_under_lock(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not _process.runs:
-        random_ops.until_further_notice(None)
+        random_ops.set_default_handler(None)
     if random_ops.device_of(args, kwargs).type != "cuda":
         return operator(*args, **kwargs)
     with _process.borrowing:
@@ -156,7 +149,7 @@ def _draw_in_turn(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 class _Routed:
-    """Takes the place of a function such as `random.shuffle`. It equals that function, since Numba looks it up."""
+    """Replaces a function such as `random.shuffle`. It compares equal to the original, since Numba looks that up."""
 
     def __init__(self, module: ModuleType, name: str, call: Callable[..., Any]) -> None:
         self.__wrapped__, self._place, self._call = getattr(module, name), (module.__name__, name), call
@@ -192,14 +185,14 @@ def _from_numpy(function: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 def _from_gpus(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     own = current()
-    if own and not torch.cuda.is_initialized() and name in ("manual_seed", "manual_seed_all"):
+    if own and not torch.cuda.is_initialized() and name in _GPU_SEEDING:
         return None  # torch would keep the seed for whichever thread first uses a GPU.
     with _process.borrowing, ExitStack() as stack:
         if own and not getattr(_HERE, "on_gpus", False):  # These functions call each other.
             stack.callback(setattr, _HERE, "on_gpus", False)
             _HERE.on_gpus = True
             for default in torch.cuda.default_generators:
-                stack.enter_context(standing_in(own.on(default.device), default))
+                stack.enter_context(swapped_state(own.on(default.device), default))
         return function(*args, **kwargs)
 
 
@@ -215,10 +208,10 @@ def _routed_functions() -> list[_Routed]:
 
 
 def _replace_everywhere(replacements: dict[int, Any]) -> None:
-    """In every module, since `from random import shuffle` has made copies of the name."""
+    """Replaces objects, given by id, in every module, since `from random import shuffle` copies the name."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # Without waking a lazy module.
+            names = object.__getattribute__(module, "__dict__")  # Doesn't make a lazy module load.
             for name, value in names.copy().items():
                 if id(value) in replacements:
                     names[name] = replacements[id(value)]
@@ -241,7 +234,7 @@ class _Mtrand(ModuleType):
 
 
 def _after_fork() -> None:
-    """A loader's worker has one thread, and seeds the process's generators."""
+    """A DataLoader's worker has only one thread, and seeds the process-wide generators, so it must use those."""
     _HERE.generators, _process.borrowing, _process.counting = None, threading.RLock(), threading.Lock()
 
 

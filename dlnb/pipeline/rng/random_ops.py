@@ -1,4 +1,4 @@
-"""Sends one thread's random operators, and no others, to a function of ours.
+"""Sends one thread's random operators, and no others, to a handler function.
 
 A dispatch mode would take every operator through Python, which costs a transformer layer half a
 millisecond. So the random ones get a kernel under a dispatch key that a thread can switch on.
@@ -23,7 +23,7 @@ _INSTALLING = threading.Lock()
 
 @contextmanager
 def random_operators(handler: Handler | None) -> Iterator[None]:
-    """With None, the operators run as they are."""
+    """Inside, this thread's random operators go to `handler`. With None, they run unchanged."""
     if RANDOM_OPS.problem:
         yield
         return
@@ -37,8 +37,8 @@ def random_operators(handler: Handler | None) -> Iterator[None]:
         _HERE.handler = outer
 
 
-def until_further_notice(handler: Handler | None) -> None:
-    """Sends this thread's random operators to `handler` whenever it is in no `random_operators`. None ends that."""
+def set_default_handler(handler: Handler | None) -> None:
+    """From now on, sends this thread's random operators to `handler` outside `random_operators`. None ends that."""
     with _INSTALLING:
         _install()
     _HERE.handler = handler
@@ -46,7 +46,7 @@ def until_further_notice(handler: Handler | None) -> None:
 
 
 def call_intercepting(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], handler: Handler) -> Any:
-    """For a handler: runs the operator that it was given, and sends those that this one calls to `handler`."""
+    """Call this in a handler. It runs `operator`, and sends the random operators that it calls to `handler`."""
     with RANDOM_OPS.set_excluding(_KEY, False), random_operators(handler):
         return operator.redispatch(_HERE.keys.remove(_KEY), *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Copies between devices. On CUDA they run on streams of their own, beside the computation."""
+"""Copies tensors between devices. On CUDA the copies run on their own streams, beside the computation."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -15,7 +15,8 @@ from dlnb.pipeline.common.trees import detach, map_tensors
 class PendingCopy:
     value: Any
     device: torch.device
-    arrivals: list[tuple[Tensor, Any]] = field(default_factory=list)  # A copy, and the event of its end.
+    # Each copied tensor, and the CUDA event at its end.
+    arrivals: list[tuple[Tensor, Any]] = field(default_factory=list)
 
     def open(self) -> Any:
         """The value, as leaves that are safe to use on this thread's stream."""
@@ -41,21 +42,21 @@ class DeviceCopier:
 
     def send(self, value: Any, device: torch.device) -> PendingCopy:
         """Start copying `value` to `device`, cut off from the graph that made it."""
-        parcel = PendingCopy(None, device)
-        parcel.value = map_tensors(lambda tensor: self._copy(tensor, parcel), value)
-        return parcel
+        pending = PendingCopy(None, device)
+        pending.value = map_tensors(lambda tensor: self._copy(tensor, pending), value)
+        return pending
 
-    def _copy(self, tensor: Tensor, parcel: PendingCopy) -> Tensor:
-        if tensor.device == parcel.device:
+    def _copy(self, tensor: Tensor, pending: PendingCopy) -> Tensor:
+        if tensor.device == pending.device:
             return detach(tensor)
-        streams = self._streams.get((tensor.device, parcel.device), [])
+        streams = self._streams.get((tensor.device, pending.device), [])
         if streams and tensor.device.type == "cuda":
             streams[0].wait_stream(torch.cuda.current_stream(tensor.device))
-            tensor.record_stream(streams[0])  # Or the allocator could reuse its memory during the copy.
+            tensor.record_stream(streams[0])  # Otherwise the allocator could reuse its memory during the copy.
         with ExitStack() as stack:
             for stream in streams:
                 stack.enter_context(torch.cuda.stream(stream))
-            copy = tensor.detach().to(parcel.device, non_blocking=bool(streams))
+            copy = tensor.detach().to(pending.device, non_blocking=bool(streams))
         if streams:
-            parcel.arrivals.append((copy, streams[-1].record_event()))
+            pending.arrivals.append((copy, streams[-1].record_event()))
         return copy.requires_grad_(tensor.requires_grad)

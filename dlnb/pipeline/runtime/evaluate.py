@@ -1,4 +1,4 @@
-"""The loss and the measures of one batch, wherever the last stage runs."""
+"""Computes the loss and the metrics of a batch, in the process that runs the last stage."""
 
 import itertools
 from collections.abc import Callable
@@ -21,64 +21,59 @@ from dlnb.pipeline.runtime.stage import StageContext
 
 
 def guarded_loss(
-    objective: Objective, conditions: StageContext, device: torch.device, key: object, first: int = 0
+    objective: Objective, context: StageContext, device: torch.device, key: object, first: int = 0
 ) -> Callable[[int, Any, Any], Tensor]:
     def loss(part: int, output: Any, target: Any) -> Tensor:
-        conditions.statistics.at(len(conditions.draws.guards) - 1, first + part)  # It may call the model.
-        with autocast(device, conditions.precision), conditions.draws.guard_loss((key, first + part), device):
+        context.statistics.at(len(context.rng.guards) - 1, first + part)  # The loss may call the model.
+        with autocast(device, context.precision), context.rng.guard_loss((key, first + part), device):
             value = objective(output, target)
-        conditions.statistics.at(None, part)
+        context.statistics.at(None, part)
         return value
 
     return loss
 
 
 class EvalTarget(NamedTuple):
-    """What some outputs are judged by."""
+    """The target for the outputs of one chunk, or of a whole batch."""
 
     target: Any
     rows: int
-    items: float  # That the loss averages.
+    items: float  # How many items the loss averages.
 
 
-def marks(objective: Objective, batch: Batch, chunks: list[Batch], measured: bool) -> list[EvalTarget]:
-    """A metric sees whole batches, so that it doesn't depend on the chunks, unless the outputs can't be joined."""
-    parts = chunks if objective.is_own or (objective.splits and not measured) else [batch]
+def marks(objective: Objective, batch: Batch, chunks: list[Batch], has_metrics: bool) -> list[EvalTarget]:
+    """Metrics get the whole batch, so that chunks don't affect them, unless the model returns its own loss."""
+    parts = chunks if objective.is_own or (objective.splits and not has_metrics) else [batch]
     return [EvalTarget(part.target, part.rows, objective.count(part)) for part in parts]
 
 
 class Evaluator:
-    """Lives for one validation."""
+    """Accumulates the loss and the metrics over one validation."""
 
     def __init__(self, objective: Objective, metrics: dict[str, Any], device: torch.device, step: int) -> None:
-        self._score, self._tally, self._device, self._step = (
-            Score(objective),
-            MetricAccumulator(metrics, device),
-            device,
-            step,
-        )
-        self.when = validating(step)
+        self._score, self._metrics = Score(objective), MetricAccumulator(metrics, device)
+        self._device, self._step, self.when = device, step, validating(step)
 
-    def add(self, forward: Forward, marked: list[EvalTarget], conditions: StageContext, key: object) -> None:
+    def add(self, forward: Forward, targets: list[EvalTarget], context: StageContext, key: object) -> None:
         device, parts = self._device, itertools.count()
 
         def add(part: EvalTarget, output: Any) -> None:
             target = map_tensors(lambda tensor: tensor.detach().to(device), part.target)
-            guard = conditions.draws.guard_loss((key, next(parts)), device)
-            with located(f"in the loss, {self.when}"), autocast(device, conditions.precision), guard:
+            guard = context.rng.guard_loss((key, next(parts)), device)
+            with located(f"in the loss, {self.when}"), autocast(device, context.precision), guard:
                 self._score.add(output, target, part.items)
             with located(f"in a metric, {self.when}"):
-                self._tally.add(Part(output, target, part.rows, part.items, self._score.padding))
+                self._metrics.add(Part(output, target, part.rows, part.items, self._score.padding))
 
-        if len(marked) > 1:
-            forward.outputs(lambda chunk, output: add(marked[chunk], output), grad=False)
+        if len(targets) > 1:
+            forward.outputs(lambda chunk, output: add(targets[chunk], output), grad=False)
         else:
-            add(marked[0], join(forward.outputs(lambda _, output: output, grad=False)))
+            add(targets[0], join(forward.outputs(lambda _, output: output, grad=False)))
 
     def result(self) -> Validated:
         with located(f"in a metric, {self.when}"), torch.no_grad():
-            measures = self._tally.result()
-        return Validated(self._step, self._score.result() | measures, self._score.matrix.shown())
+            metrics = self._metrics.result()
+        return Validated(self._step, self._score.result() | metrics, self._score.matrix.shown())
 
 
 def validating(step: int) -> str:

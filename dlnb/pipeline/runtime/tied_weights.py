@@ -1,7 +1,7 @@
-"""Weights that several stages use.
+"""Handles weights that several stages use.
 
-The first stage owns the weight. Each later one gets a stand-in on its own device, and the gradients
-are added in stage order at the step's end, so that the sum is the same at every run.
+The first of those stages owns the weight. Each later stage gets a stand-in: a leaf with the same values, on its own
+device. The gradients are added in stage order at the end of the step, so that their sum is the same in every run.
 """
 
 import dataclasses
@@ -22,27 +22,29 @@ class TiedWeights:
         earlier: set[Tensor] = set()
         for blocks, device in zip(groups, devices, strict=True):
             weights = {weight for block in blocks for weight in block.module.parameters()}
-            afar = {buffer for block in blocks for buffer in block.module.buffers() if buffer.device != device}
-            self._borrowed.append((weights & earlier) | afar)
+            remote_buffers = {
+                buffer for block in blocks for buffer in block.module.buffers() if buffer.device != device
+            }
+            self._borrowed.append((weights & earlier) | remote_buffers)
             earlier |= weights
 
     def __bool__(self) -> bool:
         return any(self._borrowed)
 
-    def lend(self) -> list[Sequence[Block]]:
+    def blocks_by_stage(self) -> list[Sequence[Block]]:
         """Each stage's blocks, with stand-ins of the weights as they are now."""
         self._stand_ins = [
             {tensor: tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in borrowed}
             for borrowed, device in zip(self._borrowed, self._devices, strict=True)
         ]
         return [
-            [dataclasses.replace(block, module=twin(block.module, stand_ins)) for block in blocks]
+            [dataclasses.replace(block, module=with_stand_ins(block.module, stand_ins)) for block in blocks]
             if stand_ins
             else blocks
             for blocks, stand_ins in zip(self._groups, self._stand_ins, strict=True)
         ]
 
-    def collect(self) -> None:
+    def add_gradients(self) -> None:
         for stand_ins in self._stand_ins:
             for weight, stand_in in stand_ins.items():
                 if stand_in.grad is not None:
@@ -53,9 +55,11 @@ class TiedWeights:
                     weight.grad, stand_in.grad = gradient, None
 
 
-def twin(module: nn.Module, stand_ins: dict[Tensor, Tensor]) -> nn.Module:
-    """`module` with the stand-ins. A shallow copy, because another thread may be running the original."""
-    children = {name: child if child is None else twin(child, stand_ins) for name, child in module._modules.items()}
+def with_stand_ins(module: nn.Module, stand_ins: dict[Tensor, Tensor]) -> nn.Module:
+    """A shallow copy of `module` that uses `stand_ins`. Another thread may be running the original."""
+    children = {
+        name: child if child is None else with_stand_ins(child, stand_ins) for name, child in module._modules.items()
+    }
     swapped = {name: stand_ins[tensor] for name, tensor in own_tensors(module) if tensor in stand_ins}
     if not swapped and all(child is module._modules[name] for name, child in children.items()):
         return module

@@ -1,4 +1,4 @@
-"""When each stage worked during a step."""
+"""Records when each stage worked during a step."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The model as an ordered list of callables over named values."""
+"""Describes a model as a sequence of blocks. A block is the smallest part that can be given to a stage."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.hooks import has_hooks
 
-# All that later blocks need. The first block gets "inputs" and "keywords", and the last gives "output".
+# What one block passes to the next. The first block gets "inputs" and "keywords", and the last gives "output".
 Values = dict[str, Any]
 
 
@@ -24,19 +24,23 @@ class Block:
     index: int
     name: str  # As in the model's state_dict; "" for the whole model.
     kind: str
-    module: nn.Module  # Holds its weights.
+    module: nn.Module  # Holds the block's weights.
     call: Callable[[nn.Module, Values], Values]
 
     @property
     def label(self) -> str:
         return f"layer {self.name} ({self.kind})" if self.name else f"the model ({self.kind})"
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.module.parameters(), *self.module.buffers()]
+
 
 @dataclass
 class Blocks:
     model: nn.Module
     items: tuple[Block, ...]
-    why_unsplit: str = ""
+    why_unsplit: str = ""  # Why the whole model is one block, if it is.
     notes: list[str] = field(default_factory=list)  # Warnings that arise during a run.
 
     traced = False
@@ -45,8 +49,12 @@ class Blocks:
         return len(self.items)
 
     def enter(self, chunks: Sequence[Batch]) -> list[Values]:
-        """The first block's values for each chunk. Call it while no block runs."""
+        """The first block's values for each chunk. Don't call this while a block is running."""
         return [chunk.arguments for chunk in chunks]
+
+    def start_of(self, path: str) -> int | None:
+        """The index of the block in which the module `path` is first called."""
+        return [block.name for block in self.items].index(path)
 
 
 def is_plain_sequential(model: nn.Module) -> bool:
@@ -67,19 +75,24 @@ def children(model: nn.Module) -> Blocks:
 
 
 def unsplit(model: nn.Module, why: str = "", spread: bool = False) -> Blocks:
-    """With `spread`, the weights may be on several devices."""
-    call = _first_layer(model)
+    """The whole model as one block. With `spread`, its weights may be on several devices."""
+    call = call_across_devices if spread else _first_layer(model)
+    return Blocks(model, (Block(0, "", type(model).__name__, model, call),), why)
 
-    def across(module: nn.Module, values: Values) -> Values:
-        with across_devices(module):
-            return call(module, values)
 
-    return Blocks(model, (Block(0, "", type(model).__name__, model, across if spread else call),), why)
+def call_model(model: nn.Module, values: Values) -> Values:
+    """Calls the model's own forward with a batch's arguments."""
+    return _first_layer(model)(model, values)
+
+
+def call_across_devices(model: nn.Module, values: Values) -> Values:
+    with across_devices(model):
+        return call_model(model, values)
 
 
 def protected(values: Values) -> Values:
-    """Work in place is refused on a leaf, would spoil a recomputation's input, and would change the user's data."""
-    # A traced block knows which of its inputs it writes to.
+    """Clones the tensors. An in-place layer would fail on a leaf, spoil a recomputation, or change the user's data."""
+    # A traced block clones only the inputs that it writes to.
     return dict(values if "program" in values else map_tensors(torch.clone, values))
 
 
@@ -93,7 +106,7 @@ def _with_skips(call: Callable[[nn.Module, Values], Values], layer: nn.Module, v
 
 
 def _first_layer(module: nn.Module) -> Callable[[nn.Module, Values], Values]:
-    """Several inputs are the layer's arguments, or one tuple if it takes only one."""
+    """The call of a layer that gets the batch. Several inputs are passed as one tuple if it takes one argument."""
     try:
         arguments = inspect.signature(module.forward).parameters
     except ValueError:  # A scripted module has no signature.
@@ -102,14 +115,11 @@ def _first_layer(module: nn.Module) -> Callable[[nn.Module, Values], Values]:
     takes_one = len(kinds) == 1 and kinds[0] is not inspect.Parameter.VAR_POSITIONAL
     # A language model's cache of keys and values is for generating. In training it only takes memory.
     caches = getattr(getattr(module, "config", None), "use_cache", None) is True
-    extra = (
-        {"use_cache": False} if caches and ("use_cache" in arguments or inspect.Parameter.VAR_KEYWORD in kinds) else {}
-    )
+    takes_flag = "use_cache" in arguments or inspect.Parameter.VAR_KEYWORD in kinds
+    extra = {"use_cache": False} if caches and takes_flag else {}
 
     def call(layer: nn.Module, values: Values) -> Values:
-        inputs = values["inputs"]
-        return {
-            "output": layer(*((inputs,) if takes_one and len(inputs) > 1 else inputs), **extra | values["keywords"])
-        }
+        inputs = (values["inputs"],) if takes_one and len(values["inputs"]) > 1 else values["inputs"]
+        return {"output": layer(*inputs, **extra | values["keywords"])}
 
     return call

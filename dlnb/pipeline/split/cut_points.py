@@ -1,4 +1,4 @@
-"""Which of a model's modules begin blocks."""
+"""Chooses the modules at which a traced model is cut into blocks."""
 
 from collections.abc import Iterable
 
@@ -7,8 +7,8 @@ from torch import nn
 _LISTS = nn.ModuleList | nn.Sequential | nn.ModuleDict
 
 
-class Units:
-    """The repeated layers of a model, and the modules with weights around them. None lies inside another."""
+class CutPoints:
+    """`paths` names the model's repeated layers, and the modules with weights around them. None contains another."""
 
     def __init__(self, model: nn.Module, named: Iterable[str]) -> None:
         self._modules = dict(model.named_modules(remove_duplicate=False))
@@ -17,25 +17,27 @@ class Units:
         self.paths = self._inside("")
 
     def refine(self) -> bool:
-        """Open the largest unit that has parts. False if none has."""
+        """Replaces the largest module in `paths` by its children. Returns False if none has any with weights."""
         path = max((path for path in self.paths if self._parts(path)), key=self._size, default=None)
         if path is not None:
             self.paths = [each for each in self.paths if each != path] + self._inside(path)
         return path is not None
 
     def _inside(self, path: str) -> list[str]:
-        listed = isinstance(self._modules[path], _LISTS)
+        in_list = isinstance(self._modules[path], _LISTS)
         return [
-            unit for part in self._parts(path) for unit in (self._inside(part) if self._opens(part, listed) else [part])
+            unit
+            for part in self._parts(path)
+            for unit in (self._inside(part) if self._should_cut_inside(part, in_list) else [part])
         ]
 
-    def _opens(self, path: str, listed: bool) -> bool:
+    def _should_cut_inside(self, path: str, in_list: bool) -> bool:
         if not self._parts(path):
             return False
         if any(name.startswith(f"{path}.") for name in self._named):
             return True
         has_list = any(isinstance(part, nn.ModuleList | nn.Sequential) for part in self._modules[path].modules())
-        return self._size(path) > self._total / 2 or (has_list and (not listed or self._size(path) > self._total / 4))
+        return self._size(path) > self._total / 2 or (has_list and (not in_list or self._size(path) > self._total / 4))
 
     def _parts(self, path: str) -> list[str]:
         if type(self._modules[path]).__module__.startswith("torch.nn.utils.parametrize"):

@@ -1,4 +1,4 @@
-"""What a graph keeps, read in the way of this torch and in that of older ones."""
+"""The tensors that a graph keeps, read as this torch shows them and as torch 2.8 does."""
 
 import copy
 
@@ -7,14 +7,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.common import autograd_graphs, torch_internals
 from tests.support.plain import assert_same
 
 
 @pytest.fixture(autouse=True, params=["own", "older"])
 def reading(request, monkeypatch):
     if request.param == "older":
-        monkeypatch.setattr(autograd_graphs, "_SHOWS_PACKED", False)
+        monkeypatch.setattr(torch_internals, "_shows_data", lambda slot: False)
 
 
 class Square(torch.autograd.Function):

@@ -10,6 +10,7 @@ import dlnb.pipeline.api  # Imported while every name is there, for the tests th
 from dlnb.core.private_names import PrivateNames
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common import torch_internals as internals
+from dlnb.pipeline.data.feed import Feed
 from tests.support.plain import Apply, assert_same, assert_trains_like_the_plain_loop, batches, fit, mlp, sgd
 
 GROUPS = {name: each for name, each in vars(internals).items() if isinstance(each, PrivateNames)}
@@ -51,6 +52,7 @@ def test_so_do_the_base_classes_and_attributes():
     optimizer.step()
     assert hasattr(optimizer, internals.STEPPED) and hasattr(optimizer.step, internals.SCHEDULERS_WRAPPER)
     getattr(iter(DataLoader([1], num_workers=1)), internals.STOP_WORKERS)()
+    assert hasattr(torch, internals.DATA_SETTER_CHECK)
 
 
 def test_views_have_the_storage_of_their_base():
@@ -75,6 +77,7 @@ def test_fit_gives_the_plain_loops_result_without(name, remove):
         ("TRACING", {"stages": 2}),
         ("MODULE_HOOKS", {"stages": 2}),
         ("WEIGHT_HOOKS", {"chunks": 2}),
+        ("WEIGHT_HOOKS", {"stages": 2}),
         ("SAVED_TENSORS", {"memory": "1GB"}),
         ("LOSS_NODES", {"chunks": 2}),
         ("PIPELINING", {"engine": "distributed"}),
@@ -106,3 +109,21 @@ def test_trials_leave_overwritten_weights_as_they_were_without_dispatch_modes(re
     model, untried = mlp(Apply(lambda x: (model[0].bias.data.add_(1), x)[1])), mlp(nn.Identity())
     assert dlnb.plan(model, batches(), loss="cross_entropy", stages=2).chunks == 1
     assert_same(model, untried)
+
+
+def test_trials_leave_zero_weights_at_zero_without_dispatch_modes(remove):
+    remove("DISPATCH_MODE")
+    assert_trains_like_the_plain_loop(mlp(nn.LayerNorm(8)), batches())
+
+
+def test_a_plan_says_when_it_could_not_count_activations(remove, monkeypatch):
+    remove("SAVED_TENSORS")
+    monkeypatch.setattr(autograd_graphs, "saved_by", None)
+    notes = dlnb.plan(mlp(), batches(), loss="cross_entropy").notes
+    assert any("leaves out the activations" in note.text for note in notes)
+
+
+def test_a_position_among_persistent_workers_does_not_count_as_restored_if_they_are_unreadable(remove):
+    remove("PERSISTENT_WORKERS")
+    feed = Feed(DataLoader(batches(), None, num_workers=1, persistent_workers=True), None, torch.float64, saved=True)
+    assert "can't restore persistent workers" in feed.restore(feed.position())

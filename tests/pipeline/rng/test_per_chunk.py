@@ -110,9 +110,9 @@ def shuffled():
 
 
 def test_a_seeded_run_leaves_the_notebooks_generators_alone():
-    model, before = mlp(nn.Dropout(), Apply(LAYERS["python"]), Apply(LAYERS["numpy"])), generators.capture()
+    model, before = mlp(nn.Dropout(), Apply(LAYERS["python"]), Apply(LAYERS["numpy"])), generators.fingerprint()
     fit(model, shuffled(), val=shuffled(), stages=2, seed=3)
-    assert generators.same(generators.capture(), before)
+    assert generators.fingerprint() == before
 
 
 @pytest.mark.parametrize("seed", [None, 7])
@@ -140,7 +140,7 @@ def test_without_a_seed_torchs_generator_decides():
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.float64, "memory_format": torch.contiguous_format}])
 def test_where_torch_takes_no_generator_for_them_the_like_draws_are_the_same(draw, options, monkeypatch):
     monkeypatch.setattr(random_ops, "with_generator", lambda operator: None)
-    monkeypatch.setattr(per_thread, "standing_in", None)  # Another thread may be using the default generator.
+    monkeypatch.setattr(per_thread, "swapped_state", None)  # Another thread may be using the default generator.
     like = torch.zeros(9, 7).T
     with PrivateGenerators(3):
         found = draw(like, **options)
@@ -154,7 +154,7 @@ def test_operators_that_draw_nothing_run_the_same_kernels_beside_those_that_do()
     expected = model(x)
     with PrivateGenerators(0) as private:
         assert_same(model(x), expected, 0)
-    assert private.drawn == 0
+    assert private.calls == 0
 
 
 @both_engines

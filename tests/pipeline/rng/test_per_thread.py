@@ -153,7 +153,7 @@ def test_the_notebook_waits_to_draw_on_a_gpu_while_the_run_has_borrowed_its_gene
     borrowed, stand_in = threading.Event(), torch.Generator().manual_seed(1)
 
     def borrow():
-        with per_thread.standing_in(stand_in, torch.default_generator):
+        with per_thread.swapped_state(stand_in, torch.default_generator):
             borrowed.set()
             threading.Event().wait(0.2)
 
@@ -165,4 +165,4 @@ def test_the_notebook_waits_to_draw_on_a_gpu_while_the_run_has_borrowed_its_gene
         assert_same(torch.rand(3), expected, 0)
         thread.join()
     torch.rand(())
-    assert not torch._C._dispatch_tls_is_dispatch_key_included(per_thread.intercept._KEY)
+    assert not torch._C._dispatch_tls_is_dispatch_key_included(per_thread.random_ops._KEY)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.common.torch_internals import TRACING
-from dlnb.pipeline.common.trees import tensors, written
+from dlnb.pipeline.common.torch_internals import TRACING, written
+from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.model import batchnorm
 from dlnb.pipeline.split.export.trace import PREFIX, Trace, Untraceable
 
@@ -21,42 +21,44 @@ _HERE = threading.local()
 
 @dataclass(frozen=True)
 class Piece:
+    """The code of one block. Values pass between pieces by the names of their nodes in the trace."""
+
     code: fx.GraphModule
-    takes: list[str]
-    writes: frozenset[str]  # Those of `takes` that it changes in place.
+    inputs: list[str]
+    writes: frozenset[str]  # The inputs that the code changes in place.
     weights: list[str | Tensor]
     norms: list[str]
-    gives: list[str]
-    keeps: list[str]  # What later pieces need.
-    holders: list[str]  # The modules that begin in it.
+    outputs: list[str]
+    live_after: list[str]  # The values that later pieces need.
+    modules_begun: list[str]  # The modules that are first called in this piece.
 
     def run(self, live: dict[str, Any], weights: list[Any], device: torch.device) -> dict[str, Any]:
         _HERE.device = device
         live = live | {name: _copy(live[name]) for name in self.writes}
-        live.update(zip(self.gives, self.code.forward(*(live[name] for name in self.takes), *weights), strict=True))
-        return {name: live[name] for name in self.keeps}
+        live.update(zip(self.outputs, self.code.forward(*(live[name] for name in self.inputs), *weights), strict=True))
+        return {name: live[name] for name in self.live_after}
 
 
-def calls(trace: Trace, units: Collection[str]) -> dict[fx.Node, str]:
-    """The node at which each call of a unit begins, if it uses weights. A second call of x is named x@1."""
+def calls(trace: Trace, cut_points: Collection[str]) -> dict[fx.Node, str]:
+    """The first node and the name of each call of a cut point that uses weights. A second call of x is named x@1."""
     starts: dict[str, tuple[fx.Node, str]] = {}
-    weighty = set()
+    with_weights = set()
     for node in _operations(trace):
         for call, path in _stack(node).items():
-            if path in units:
+            if path in cut_points:
                 starts.setdefault(call, (node, path))
                 if any(isinstance(trace.weights.get(source), str) for source in node.all_input_nodes):
-                    weighty.add(call)
+                    with_weights.add(call)
                 break
     found, counts = {}, Counter[str]()
-    for node, path in (start for call, start in starts.items() if call in weighty):
+    for node, path in (start for call, start in starts.items() if call in with_weights):
         found[node] = f"{path}@{counts[path]}" if counts[path] else path
         counts[path] += 1
     return found
 
 
 def cut(trace: Trace, starts: dict[fx.Node, str], names: Sequence[str]) -> list[Piece]:
-    """A piece for each of `names`. It is empty if this trace doesn't call that unit in its turn."""
+    """A piece for each of `names`. A piece is empty if this trace doesn't call its module in that order."""
     groups: list[list[fx.Node]] = [[] for _ in names]
     current = 0
     for node in _operations(trace):
@@ -68,18 +70,18 @@ def cut(trace: Trace, starts: dict[fx.Node, str], names: Sequence[str]) -> list[
             _make_portable(module, trace.device)
     needed = dict.fromkeys(node for node in results(trace) if node not in trace.weights)
     pieces, begun = [], set[str]()
-    holders = []
+    modules_begun = []
     for group in groups:
         paths = dict.fromkeys(path for node in group for path in _stack(node).values())
-        holders.append([path for path in paths if path not in begun])
+        modules_begun.append([path for path in paths if path not in begun])
         begun.update(paths)
-    for group, begin in zip(groups[::-1], holders[::-1], strict=True):
+    for group, modules in zip(groups[::-1], modules_begun[::-1], strict=True):
         own = set(group)
         sources = dict.fromkeys(source for node in group for source in node.all_input_nodes if source not in own)
-        takes = [node for node in sources if node.op != "get_attr" and node not in trace.weights]
+        inputs = [node for node in sources if node.op != "get_attr" and node not in trace.weights]
         weights = [node for node in sources if node in trace.weights]
-        before = dict.fromkeys([*(node for node in needed if node not in own), *takes])
-        pieces.append(_piece(trace, group, takes, weights, list(needed), _written(group, before), begin))
+        before = dict.fromkeys([*(node for node in needed if node not in own), *inputs])
+        pieces.append(_piece(trace, group, inputs, weights, list(needed), _written(group, before), modules))
         needed = before
     return pieces[::-1]
 
@@ -92,7 +94,7 @@ def results(trace: Trace) -> list[fx.Node]:
 
 
 def _operations(trace: Trace) -> list[fx.Node]:
-    checks = TRACING.metadata_check  # They would hold the trace to its device.
+    checks = TRACING.metadata_check  # These would tie the trace to the device that it was made on.
     return [node for node in trace.root.graph.nodes if node.op == "call_function" and node.target is not checks]
 
 
@@ -121,14 +123,14 @@ def _written(group: list[fx.Node], live: Collection[fx.Node]) -> list[fx.Node]:
 def _piece(
     trace: Trace,
     group: list[fx.Node],
-    takes: list[fx.Node],
+    inputs: list[fx.Node],
     weights: list[fx.Node],
-    keeps: list[fx.Node],
+    live_after: list[fx.Node],
     writes: list[fx.Node],
-    holders: list[str],
+    modules_begun: list[str],
 ) -> Piece:
     graph = fx.Graph()
-    copies = {node: graph.placeholder(node.name) for node in (*takes, *weights)}
+    copies = {node: graph.placeholder(node.name) for node in (*inputs, *weights)}
     owners = {node: next(reversed(_stack(node).values()), "") for node in group}
     observed = [node for node in group if node.target is _aten.batch_norm.default and owners[node] in trace.norms]
     norms = {node: graph.placeholder(f"module_of_{node.name}") for node in observed}
@@ -137,19 +139,19 @@ def _piece(
             graph.call_function(batchnorm.observe, (norms[node], copies[node.all_input_nodes[0]]))
         copies[node] = graph.node_copy(node, lambda source: copies.get(source) or graph.get_attr(str(source.target)))
         copies[node].meta = {}
-    gives = [node for node in keeps if node in owners]
-    graph.output(tuple(copies[node] for node in gives))
+    outputs = [node for node in live_after if node in owners]
+    graph.output(tuple(copies[node] for node in outputs))
     code = fx.GraphModule(trace.root, graph)
     _make_portable(code, trace.device)
     return Piece(
         code,
-        [node.name for node in takes],
+        [node.name for node in inputs],
         frozenset(node.name for node in writes),
         [trace.weights[node] for node in weights],
         [owners[node] for node in observed],
-        [node.name for node in gives],
-        [node.name for node in keeps],
-        holders,
+        [node.name for node in outputs],
+        [node.name for node in live_after],
+        modules_begun,
     )
 
 
@@ -164,10 +166,10 @@ def _make_portable(module: fx.GraphModule, traced: torch.device) -> None:
             node.target = _aten.reshape.default
 
         def portable(item: Any, node: fx.Node = node) -> Any:
-            autocasts = node.target is torch.ops.higher_order.wrap_with_autocast and item == traced.type
+            autocasts = node.target is TRACING.with_autocast and item == traced.type
             if autocasts or (isinstance(item, torch.device) and item == traced):
                 with graph.inserting_before(node):
-                    return graph.call_function(_kind_of_device if autocasts else _device)
+                    return graph.call_function(_device_type if autocasts else _device)
             return item
 
         node.args, node.kwargs = tuple(map(portable, node.args)), {k: portable(v) for k, v in node.kwargs.items()}
@@ -178,7 +180,7 @@ def _device() -> torch.device:
     return _HERE.device  # type: ignore[no-any-return]
 
 
-def _kind_of_device() -> str:
+def _device_type() -> str:
     return _device().type
 
 

@@ -1,4 +1,4 @@
-"""One recording of the model's forward by torch.export, and the batches that it is right for."""
+"""Traces the model's forward with torch.export, and tells which batches a trace is valid for."""
 
 import contextlib
 import io
@@ -15,17 +15,17 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 
 from dlnb.pipeline.common.devices import CPU, autocast, own_tensors
-from dlnb.pipeline.common.torch_internals import expression
-from dlnb.pipeline.common.trees import map_tensors, tensors
-from dlnb.pipeline.model.batchnorm import batch_norms
+from dlnb.pipeline.common.torch_internals import shape_assumptions
+from dlnb.pipeline.common.trees import map_tensors, tensors, with_tensors
+from dlnb.pipeline.model.batchnorm import batch_norms, without_running_stats
 from dlnb.pipeline.rng import random_ops
-from dlnb.pipeline.split.blocks import Values, unsplit
+from dlnb.pipeline.split.blocks import Values, call_model
 
-PREFIX = "model."  # Of the model's own names, inside the wrapper that is exported.
+PREFIX = "model."  # The exported wrapper puts this before the model's own names.
 
 
 class Untraceable(Exception):
-    """Its text says where and why a split would fail or change the model."""
+    """The message says where and why a split would fail or would change the model."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,9 @@ class Shapes:
 
     def __init__(self, inputs: list[fx.Node]) -> None:
         sizes = [size for node in inputs for size in node.meta["val"].shape]
-        self._sizes = list(map(expression, sizes))
-        self._conditions: list[Any] = []
-        self._ranges: dict[Any, Any] = {}
+        self._sizes, self._conditions, substitutions, self._ranges = shape_assumptions(sizes)
+        self._conditions += [sympy.Eq(*pair) for pair in substitutions.items()]
         self._known: dict[tuple[int, ...], bool] = {}
-        if scope := next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None):
-            deferred = [check for checks in scope.deferred_runtime_asserts.values() for check in checks]
-            self._conditions = [check.expr for check in (*scope.guards, *deferred)]
-            self._conditions += [sympy.Eq(*pair) for pair in scope.replacements.items()]
-            self._ranges = dict(scope.var_to_range)
 
     def accept(self, found: list[Tensor]) -> bool:
         sizes = tuple(size for tensor in found for size in tensor.shape)
@@ -74,7 +68,7 @@ class Shapes:
 
 
 class _Unread:
-    """Stands for a text or a list in the batch. If the trace never looks at it, it may change freely."""
+    """Replaces a string or list of the batch while tracing. If the model never reads it, the trace fits any value."""
 
     __slots__ = ()
 
@@ -86,7 +80,7 @@ class _Unread:
 
 
 def hide(values: Values, rows: int, stand_in: Any) -> Values:
-    """`values` with `stand_in` for its texts, and for lists of one plain item for each row."""
+    """`values` with `stand_in` in place of its strings, and of its lists that have one plain item for each row."""
 
     def hidden(value: Any) -> Any:
         listed = isinstance(value, list | tuple) and len(value) == rows and not tensors(value)
@@ -97,7 +91,7 @@ def hide(values: Values, rows: int, stand_in: Any) -> Values:
 
 
 def structure(value: Any, seen: dict[int, int] | None = None) -> object:
-    """All of `value` that a trace fixes, but for sizes above one."""
+    """Everything about `value` that a trace depends on, except sizes above one."""
     seen = {} if seen is None else seen
     if isinstance(value, Tensor):
         return seen.setdefault(id(value), len(seen)), value.dtype, tuple(min(size, 2) for size in value.shape)
@@ -113,8 +107,8 @@ def structure(value: Any, seen: dict[int, int] | None = None) -> object:
 
 
 def record(model: nn.Module, values: Values, precision: torch.dtype | None, hidden_rows: int | None) -> Trace:
-    """Call this inside `untouched`. With `hidden_rows`, it fails if the model reads what `hide` hides."""
-    call, outputs = unsplit(model).items[0].call, []
+    """Call this inside `sandboxed`. With `hidden_rows`, tracing fails if the model reads a value that `hide` hides."""
+    outputs = []
 
     class Flat(nn.Module):
         def __init__(self) -> None:
@@ -122,9 +116,8 @@ def record(model: nn.Module, values: Values, precision: torch.dtype | None, hidd
             self.model = model
 
         def forward(self, flat: list[Tensor]) -> list[Tensor]:
-            given = iter(flat)
-            inputs = map_tensors(lambda _: next(given), values)
-            output = call(self.model, hide(inputs, hidden_rows, _Unread()) if hidden_rows else inputs)["output"]
+            inputs = with_tensors(values, flat)
+            output = call_model(self.model, hide(inputs, hidden_rows, _Unread()) if hidden_rows else inputs)["output"]
             outputs.append(output)
             return tensors(output)
 
@@ -132,14 +125,9 @@ def record(model: nn.Module, values: Values, precision: torch.dtype | None, hidd
     with _on_one_device(model) as device, _quiet(), autocast(device, precision), torch.enable_grad():
         flat = [tensor.detach().to(device).clone(memory_format=torch.contiguous_format) for tensor in tensors(values)]
         sizes = [{axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in flat]
-        try:
-            for norm in norms:
-                norm.track_running_stats = False
-            with random_ops.random_operators(None):  # A background run's generators must not enter the trace.
-                program = torch.export.export(Flat(), (flat,), dynamic_shapes=(sizes,), strict=False)
-        finally:
-            for norm in norms:
-                norm.track_running_stats = True
+        # A background run's generators must not enter the trace.
+        with without_running_stats(norms), random_ops.random_operators(None):
+            program = torch.export.export(Flat(), (flat,), dynamic_shapes=(sizes,), strict=False)
     if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
         raise Untraceable("the model replaces one of its buffers as it runs")
     inputs, weights = [], dict[fx.Node, str | Tensor]()
@@ -159,7 +147,7 @@ def record(model: nn.Module, values: Values, precision: torch.dtype | None, hidd
 
 @contextlib.contextmanager
 def _on_one_device(model: nn.Module) -> Iterator[torch.device]:
-    """Tracing reads no values, so weights that are spread get stand-ins whose memory is never touched."""
+    """Tracing reads no values, so weights on several devices are replaced by empty tensors on the CPU."""
     held = [(module, name, tensor) for module in model.modules() for name, tensor in own_tensors(module)]
     devices = {tensor.device for _, _, tensor in held}
     if len(devices) == 1 and ((device := devices.pop()) == CPU or device.type == "cuda"):
@@ -180,7 +168,7 @@ def _on_one_device(model: nn.Module) -> Iterator[torch.device]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """A failed export prints its whole graph, and we say what matters in a line."""
+    """Hides the whole graph that a failed export prints. `verify_trace.explain` gives the reason in one line."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

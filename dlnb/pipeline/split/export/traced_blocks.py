@@ -1,4 +1,4 @@
-"""Blocks for any model. Each chunk carries the program, a trace cut into pieces, that is right for it."""
+"""Makes blocks from any model. Each chunk carries its *program*: a trace that is valid for it, cut into pieces."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.pipeline.common.devices import autocast, is_out_of_memory, own_tensors
-from dlnb.pipeline.common.trees import copied, map_tensors, tensors
+from dlnb.pipeline.common.trees import copied, map_tensors, tensors, to_device, with_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model import attributes
 from dlnb.pipeline.model.sandbox import sandboxed, zeros_randomised
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.split.blocks import Block, Blocks, Values, unsplit
-from dlnb.pipeline.split.cut_points import Units
+from dlnb.pipeline.split.blocks import Block, Blocks, Values, call_across_devices
+from dlnb.pipeline.split.cut_points import CutPoints
 from dlnb.pipeline.split.export import cut_trace, trace, verify_trace
 from dlnb.pipeline.split.export.cut_trace import Piece
 from dlnb.pipeline.split.export.trace import Shapes, Trace, Untraceable
 
 _MOST_PROGRAMS = 16  # Each takes seconds to make.
-_ROWS = 2  # The fewest that leave the batch's size open.
+_ROWS = 2  # The fewest rows with which a trace keeps the batch size symbolic.
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class Program:
 
 @dataclass
 class TraceCache:
-    """The programs of one model. It doesn't refer to the model, so it can be remembered."""
+    """The programs of one model. It has no reference to the model, so caching it doesn't keep the model alive."""
 
     precision: torch.dtype | None
-    least: int  # Blocks.
+    min_blocks: int  # Modules are cut further until there are this many blocks.
     named: tuple[str, ...]  # Modules that must begin a block.
     names: list[str] = field(default_factory=list)
     first: list[Piece] = field(default_factory=list)
-    hiding: bool = True  # The model reads none of the batch's texts and lists.
-    fixes_rows: bool = False  # A trace holds for one number of rows only, as after len(x).
+    hides_values: bool = True  # The model reads none of the batch's strings and lists.
+    fixes_rows: bool = False  # Each trace is valid for one batch size only, as when the model calls len(x).
     programs: dict[object, list[Program]] = field(default_factory=dict)
 
 
@@ -56,22 +56,20 @@ class TracedBlocks(Blocks):
 
     traced = True
 
-    def __init__(self, model: nn.Module, batch: Batch, library: TraceCache) -> None:
+    def __init__(self, model: nn.Module, batch: Batch, cache: TraceCache) -> None:
         super().__init__(model, ())
-        self._library = library
+        self._cache = cache
         self._made, self.why_whole = 0, ""
         self._failed: set[object] = set()
-        self._forward = unsplit(model, spread=True).items[0].call
-        if not library.programs:
-            self._settle(batch)
-        if not library.programs or not library.fixes_rows:
+        if not cache.programs:
+            self._warm_up(batch)
+        if not cache.programs or not cache.fixes_rows:
             self._program(self._state(), batch, strict=True)
         self.items = self._blocks()
 
     def start_of(self, path: str) -> int | None:
-        """The block in which the module `path` is first called."""
-        for index, piece in enumerate(self._library.first):
-            if any(name == path or name.startswith(f"{path}.") for name in piece.holders):
+        for index, piece in enumerate(self._cache.first):
+            if any(name == path or name.startswith(f"{path}.") for name in piece.modules_begun):
                 return index
         return None
 
@@ -79,15 +77,15 @@ class TracedBlocks(Blocks):
         return list(map(self._values, self.programs(chunks), (chunk.arguments for chunk in chunks)))
 
     def programs(self, chunks: Sequence[Batch]) -> list[Program | None]:
-        """None where only the model's own forward is right, and `why_whole` then says why."""
+        """A program for each chunk, or None where the model's own forward must run. `why_whole` then says why."""
         for block in self.items:  # A callback may have given the model another tensor of the same name.
             for held in (block.module._parameters, block.module._buffers):
                 held.update({path: self.tensor(path) for path in held})  # type: ignore[misc]
         state = self._state()
         return [self._program(state, chunk) for chunk in chunks]
 
-    def _settle(self, batch: Batch) -> None:
-        """A first call may fill in the model's configuration, once, which is no change that a trace would miss."""
+    def _warm_up(self, batch: Batch) -> None:
+        """Calls the model once, since a first call may fill in its configuration. That must not count as a change."""
         device = next(self.model.parameters()).device
         values = copied(batch.spread(_ROWS).arguments, device)
         with (
@@ -96,12 +94,12 @@ class TracedBlocks(Blocks):
             suppress(Exception),
             write_guard,
             torch.no_grad(),
-            autocast(device, self._library.precision),
+            autocast(device, self._cache.precision),
         ):
-            self._forward(self.model, values)
+            call_across_devices(self.model, values)
 
     def _state(self) -> object:
-        """A trace has the model's plain attributes written into it, train or eval mode among them."""
+        """The model's plain attributes, such as `training`. A trace is valid only for the values it was made with."""
         return tuple(attributes.fingerprint(self.model).values())
 
     def _values(self, program: Program | None, raw: Values) -> Values:
@@ -110,9 +108,9 @@ class TracedBlocks(Blocks):
         return {"program": partial(run_piece, program, self), **program.entry(raw)}
 
     def _program(self, state: object, chunk: Batch, strict: bool = False) -> Program | None:
-        library, raw = self._library, chunk.arguments
-        key = state, trace.structure(trace.hide(raw, chunk.rows, ...) if library.hiding else raw)
-        for program in library.programs.get(key, []):
+        cache, raw = self._cache, chunk.arguments
+        key = state, trace.structure(trace.hide(raw, chunk.rows, ...) if cache.hides_values else raw)
+        for program in cache.programs.get(key, []):
             if program.shapes.accept(tensors(raw)):
                 return program
         if key in self._failed or self._made > _MOST_PROGRAMS:
@@ -120,11 +118,11 @@ class TracedBlocks(Blocks):
         try:
             self._made += 1
             if self._made > _MOST_PROGRAMS:
-                raise Untraceable("its attributes, its shapes or a value in the batch that is no tensor keep changing")
+                raise Untraceable("its attributes, its shapes or a non-tensor value in the batch keep changing")
             made = self._make(chunk, first=strict)
         except Untraceable as error:
-            if library.hiding and trace.structure(raw) != key[1] and self._made <= _MOST_PROGRAMS:
-                library.hiding = False
+            if cache.hides_values and trace.structure(raw) != key[1] and self._made <= _MOST_PROGRAMS:
+                cache.hides_values = False
                 return self._program(state, chunk, strict)
             if strict:
                 raise
@@ -133,17 +131,17 @@ class TracedBlocks(Blocks):
             self._failed.add(key)
             self.why_whole = str(error)
             return None
-        library.programs.setdefault(key, []).extend(made)
+        cache.programs.setdefault(key, []).extend(made)
         return made[-1]
 
     def _make(self, chunk: Batch, first: bool) -> list[Program]:
-        """From a few rows where that will do, since the comparison holds the whole model's activations."""
+        """Traces only a few rows if that is enough, since verifying a trace holds the whole model's activations."""
         made = []
-        if chunk.rows > _ROWS and not self._library.fixes_rows:
+        if chunk.rows > _ROWS and not self._cache.fixes_rows:
             try:
                 made.append(self._make_from(chunk.spread(_ROWS)))
-                self._library.fixes_rows = not made[0].shapes.accept(tensors(chunk.arguments))
-                if first or not self._library.fixes_rows:
+                self._cache.fixes_rows = not made[0].shapes.accept(tensors(chunk.arguments))
+                if first or not self._cache.fixes_rows:
                     return made
             except Exception as error:  # The model may need the whole batch.
                 if isinstance(error, Untraceable) or is_out_of_memory(error):
@@ -151,50 +149,47 @@ class TracedBlocks(Blocks):
         return [*made, self._make_from(chunk)]
 
     def _make_from(self, chunk: Batch) -> Program:
-        model, library, raw = self.model, self._library, chunk.arguments
+        model, cache, raw = self.model, self._cache, chunk.arguments
         verify_trace.check_hooks(model)
         device = next(model.parameters()).device
 
-        def run(function: Callable[[], Any]) -> Any:
-            with autocast(device, library.precision):
-                return function()
+        def run(forward: Callable[[Values], Any]) -> Any:
+            with autocast(device, cache.precision):
+                return forward(copied(raw, device))
 
+        hidden_rows = chunk.rows if cache.hides_values else None
         with generators.using(generators.capture()), zeros_randomised(model), torch.enable_grad():
             with sandboxed(model) as write_guard:
-                real = verify_trace.watch(
-                    model, partial(run, lambda: self._forward(model, copied(raw, device))), write_guard
-                )
+                real = verify_trace.watch(model, lambda: run(partial(call_across_devices, model)), write_guard)
             try:
                 with sandboxed(model):
-                    program = self._cut(
-                        trace.record(model, raw, library.precision, chunk.rows if library.hiding else None)
-                    )
+                    program = self._cut(trace.record(model, raw, cache.precision, hidden_rows))
                 with sandboxed(model):
-                    traced = verify_trace.results(
-                        model, partial(run, lambda: self._chain(program, copied(raw, device)))
-                    )
+                    traced = verify_trace.results(model, lambda: run(partial(self._chain, program)))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 raise Untraceable(verify_trace.explain(error)) from error
         dtypes = [weight.dtype for weight in model.parameters() if weight.is_floating_point()]
-        verify_trace.compare(real, traced, library.precision or max(dtypes, key=lambda each: torch.finfo(each).eps))
+        verify_trace.compare(real, traced, cache.precision or max(dtypes, key=lambda each: torch.finfo(each).eps))
         return program
 
     def _cut(self, recorded: Trace) -> Program:
-        library = self._library
-        units = Units(self.model, library.named)
-        while len(starts := cut_trace.calls(recorded, set(units.paths))) < library.least and units.refine():
+        cache = self._cache
+        cut_points = CutPoints(self.model, cache.named)
+        while (
+            len(starts := cut_trace.calls(recorded, set(cut_points.paths))) < cache.min_blocks and cut_points.refine()
+        ):
             pass
-        library.names = library.names or list(starts.values()) or [""]
-        pieces = cut_trace.cut(recorded, starts, library.names)
-        library.first = library.first or pieces
+        cache.names = cache.names or list(starts.values()) or [""]
+        pieces = cut_trace.cut(recorded, starts, cache.names)
+        cache.first = cache.first or pieces
         inputs, results = ([node.name for node in nodes] for nodes in (recorded.inputs, cut_trace.results(recorded)))
         return Program(Shapes(recorded.inputs), inputs, pieces, results, recorded.output)
 
     def _blocks(self) -> tuple[Block, ...]:
         items = []
-        for index, (name, piece) in enumerate(zip(self._library.names, self._library.first, strict=True)):
+        for index, (name, piece) in enumerate(zip(self._cache.names, self._cache.first, strict=True)):
             holder = nn.Module()
             used = [weight for weight in piece.weights if isinstance(weight, str)]
             beside = [f"{path}.{own}" for path in piece.norms for own, _ in own_tensors(self.model.get_submodule(path))]
@@ -218,12 +213,12 @@ class TracedBlocks(Blocks):
     def _run_whole(self, index: int, holder: nn.Module, live: Any) -> Values:
         """The first block does all the work, and the others hand its output on."""
         if index == 0:
-            live = self._forward(self.model, map_tensors(torch.clone, live))["output"]
+            live = call_across_devices(self.model, map_tensors(torch.clone, live))["output"]
         return {"live" if index < len(self.items) - 1 else "output": live}
 
 
 def run_piece(program: Program, blocks: TracedBlocks | None, index: int, holder: nn.Module, live: Any) -> Values:
-    """Without `blocks`, the pieces hold their layers, and the weights that `holder` lacks, in place of names."""
+    """Runs one block. In another process `blocks` is None, and the piece holds layers and weights, not their names."""
     piece, held = program.pieces[index], dict(own_tensors(holder))
     device = next(iter(held.values() or tensors(live))).device
 
@@ -233,11 +228,10 @@ def run_piece(program: Program, blocks: TracedBlocks | None, index: int, holder:
         return weight.to(device)
 
     norms = map(blocks.model.get_submodule, piece.norms) if blocks is not None else piece.norms
-    live = piece.run(map_tensors(lambda tensor: tensor.to(device), live), [*map(find, piece.weights), *norms], device)
+    live = piece.run(to_device(live, device), [*map(find, piece.weights), *norms], device)
     if index < len(program.pieces) - 1:
         return {"live": live}
-    results = iter(program.results)
-    return {"output": map_tensors(lambda _: live[next(results)], program.output)}
+    return {"output": with_tensors(program.output, [live[name] for name in program.results])}
 
 
 def _call(index: int, holder: nn.Module, values: Values) -> Values:

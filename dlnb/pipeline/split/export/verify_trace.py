@@ -1,4 +1,4 @@
-"""Whether a trace is the user's model. A trace is silent about what it drops, so we watch the real forward."""
+"""Checks that a trace computes what the model does. Tracing drops some things silently, so this watches the model."""
 
 import traceback
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from dlnb.pipeline.rng import generators
 from dlnb.pipeline.rng.per_chunk import PrivateGenerators
 from dlnb.pipeline.split.export.trace import Untraceable
 
-_OURS = (*torch.__path__, str(PACKAGE))
+_LIBRARY_PATHS = (*torch.__path__, str(PACKAGE))
 
 
 def check_hooks(model: nn.Module) -> None:
@@ -42,14 +42,14 @@ def check_hooks(model: nn.Module) -> None:
 
 def watch(model: nn.Module, forward: Callable[[], Any], write_guard: WriteGuard) -> dict[str, Any]:
     """Run the real forward and backward, refuse what a trace would freeze or drop, and return the results."""
-    state, hooks = attributes.fingerprint(model), _Hooks()
+    state, hooks = attributes.fingerprint(model), _HookDetector()
 
     def watched() -> Any:
-        before, writes = generators.capture(), write_guard.writes
+        before, writes = generators.fingerprint(), write_guard.writes
         with write_guard, hooks:
             output = forward()
         write_guard.restore()
-        if not generators.same(before, generators.capture()):
+        if generators.fingerprint() != before:
             raise Untraceable("the model draws from Python's or NumPy's generator, or sets torch's, which would freeze")
         if name := attributes.first_change(state, attributes.fingerprint(model)):
             raise Untraceable(f"{name} changes as the model runs, and would freeze")
@@ -57,18 +57,17 @@ def watch(model: nn.Module, forward: Callable[[], Any], write_guard: WriteGuard)
             raise Untraceable("the model changes its own weights or tensor attributes as it runs")
         if hooks.where:
             raise Untraceable(f"a tensor gets a hook in {hooks.where}, which a split would skip")
-        for node in filter(
-            autograd_graphs.is_custom, autograd_graphs.nodes(tensor.grad_fn for tensor in tensors(output))
-        ):
-            name = node.name().removesuffix("Backward")
-            raise Untraceable(f"the model uses {name}, whose own backward a split would skip")
+        for node in autograd_graphs.nodes(tensor.grad_fn for tensor in tensors(output)):
+            if autograd_graphs.is_custom(node):
+                name = node.name().removesuffix("Backward")
+                raise Untraceable(f"the model uses {name}, whose own backward a split would skip")
         return output
 
     return results(model, watched)
 
 
 def results(model: nn.Module, forward: Callable[[], Any]) -> dict[str, Any]:
-    """The output, the buffers, and a digest of each weight's gradient: whole ones might not fit twice."""
+    """The output, the buffers, and a digest of each weight's gradient. Two sets of whole gradients might not fit."""
     norms = set(batch_norms(model))
     before = Buffers(model.modules())
     try:
@@ -80,11 +79,11 @@ def results(model: nn.Module, forward: Callable[[], Any]) -> dict[str, Any]:
                 found[name] = buffer.clone()
         roots = [tensor for tensor in output if tensor.requires_grad]
         if roots:
-            torch.autograd.backward(roots, [_waves(root) for root in roots])
-        norms_of = {name: _digest(weight.grad) for name, weight in model.named_parameters() if weight.grad is not None}
-        # A gradient that is zero but for rounding is judged on the scale of the others.
-        floor = max((digest[0] for digest in norms_of.values()), default=0) / 100
-        found |= {f"gradient of {name}": torch.tensor([*digest, floor]) for name, digest in norms_of.items()}
+            torch.autograd.backward(roots, [_uneven_weights(root) for root in roots])
+        digests = {name: _digest(weight.grad) for name, weight in model.named_parameters() if weight.grad is not None}
+        # A gradient that is zero up to rounding is compared on the scale of the other gradients.
+        floor = max((digest[0] for digest in digests.values()), default=0) / 100
+        found |= {f"gradient of {name}": torch.tensor([*digest, floor]) for name, digest in digests.items()}
     finally:
         before.restore()
         model.zero_grad()
@@ -101,7 +100,9 @@ def explain(error: Exception) -> str:
     """Why export failed, in a line, with the place in the user's code."""
     if isinstance(error, Untraceable):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OURS)]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARY_PATHS)
+    ]
     frames = [frame for frame in frames if Path(frame.filename).name != "contextlib.py"]
     where = f" at `{frames[-1].line}` in {frames[-1].name}" if frames and frames[-1].line else ""
     if any("is_causal" in frame.name for frame in traceback.extract_tb(error.__traceback__)):
@@ -112,18 +113,18 @@ def explain(error: Exception) -> str:
     return f"torch.export fails{where} ({type(error).__name__}: {reason:.160})"
 
 
-class _Hooks(TorchFunctionMode):
+class _HookDetector(TorchFunctionMode):
     where = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("register_hook", "retain_grad"):
-            frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_OURS)]
+            frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_LIBRARY_PATHS)]
             self.where = f"`{frames[-1].line}`"
         return func(*args, **(kwargs or {}))
 
 
-def _waves(like: Tensor) -> Tensor:
-    """Uneven weights, since the plain sum of a softmax has no gradient."""
+def _uneven_weights(like: Tensor) -> Tensor:
+    """The gradient to start a backward pass with. It is uneven, since the plain sum of a softmax has no gradient."""
     steps = torch.arange(like.numel(), device="cpu") % 1009
     return (1 + steps.sin()).reshape(like.shape).to(like.dtype).to(like.device)
 
