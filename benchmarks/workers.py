@@ -74,7 +74,7 @@ def put() -> None:
             def fresh(action: Callable[[], Any], target: Path = target) -> Callable[[], float]:
                 def measure() -> float:
                     subprocess.run(["rm", "-rf", target], check=True)
-                    cluster._workers[0].hang_up()  # So that both pay for a new connection.
+                    cluster._workers[0].close_connections()  # So that both pay for a new connection.
                     return timed(action)()
 
                 return measure

@@ -9,12 +9,12 @@ from dlnb.core.checks import whole
 from dlnb.core.errors import BadValue
 from dlnb.workers import view
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.install.worker_setup import Wishes
+from dlnb.workers.install.worker_setup import WorkerSetup
 from dlnb.workers.launch import any_cluster, find_clusters
 from dlnb.workers.state import cluster_record
-from dlnb.workers.transport import ssh_command as addresses
+from dlnb.workers.transport import ssh_command
 
-_IDLE, _MAX_TIME = cluster_record.Unsaid("30m"), cluster_record.Unsaid("8h")
+_IDLE, _MAX_TIME = cluster_record.DefaultLimit("30m"), cluster_record.DefaultLimit("8h")
 
 
 def local(
@@ -23,10 +23,10 @@ def local(
     """`count` workers on this machine, which behave as remote ones do and cost nothing."""
     __tracebackhide__ = True
     with view.showing() as emit:
-        addresses.require()
+        ssh_command.require()
         count = whole("count", count)
         name = cluster_record.check_name(f"local-{count}" if name is None else name)
-        return any_cluster.on_hosts(name, "local", [""] * count, Wishes.of(requirements, env), emit)
+        return any_cluster.on_hosts(name, "local", [""] * count, WorkerSetup.of(requirements, env), emit)
 
 
 def ssh(
@@ -39,14 +39,16 @@ def ssh(
     """A worker on each of `hosts`, written as "user@host", "host:port" or a name from ~/.ssh/config."""
     __tracebackhide__ = True
     with view.showing() as emit:
-        addresses.require("ssh")
-        listed = [addresses.check(host) for host in (hosts if isinstance(hosts, list | tuple) else [hosts])]
+        ssh_command.require("ssh")
+        listed = [ssh_command.check(host) for host in (hosts if isinstance(hosts, list | tuple) else [hosts])]
         if not listed:
             raise BadValue("`hosts` is empty. Give at least one, such as user@host.")
         if name is None:
             first = re.sub(r"[^A-Za-z0-9.]+", "-", listed[0].rpartition("@")[2]).strip("-.")[:40]
             name = f"ssh-{first}-{hashlib.sha256(repr(listed).encode()).hexdigest()[:4]}"
-        return any_cluster.on_hosts(cluster_record.check_name(name), "ssh", listed, Wishes.of(requirements, env), emit)
+        return any_cluster.on_hosts(
+            cluster_record.check_name(name), "ssh", listed, WorkerSetup.of(requirements, env), emit
+        )
 
 
 def ec2(
@@ -81,7 +83,7 @@ def ec2(
     from dlnb.workers.launch import ec2_launch
 
     with view.showing() as emit:
-        return ec2_launch.launch(request.of(given), Wishes.of(requirements, env), emit)
+        return ec2_launch.launch(request.of(given), WorkerSetup.of(requirements, env), emit)
 
 
 def attach(name: str) -> Cluster:

@@ -17,7 +17,7 @@ from dlnb.workers.calls import payload, rank_layout
 from dlnb.workers.calls.module_state.changes import Tracker
 from dlnb.workers.calls.rank_processes import RankProcesses
 from dlnb.workers.calls.run_call import Call
-from dlnb.workers.cluster_status import Condition, condition_of
+from dlnb.workers.cluster_status import ClusterStatus, build_status
 from dlnb.workers.install import worker_setup
 from dlnb.workers.jobs import enqueue
 from dlnb.workers.jobs.job import Job
@@ -28,7 +28,7 @@ from dlnb.workers.results import fetch_results
 from dlnb.workers.state import job_archive
 from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.transport import transfers
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 _open: weakref.WeakValueDictionary[Path, "Cluster"] = weakref.WeakValueDictionary()
@@ -96,8 +96,8 @@ class Cluster:
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         if view.is_this_cell(self._shown_in):
             return {"text/plain": f"<cluster {self.name}>"}  # Its state would go stale below the live panel.
-        condition = self._condition()
-        return {"text/plain": view.summary(condition), "text/html": view.page(condition)}
+        status = self._condition()
+        return {"text/plain": view.summary(status), "text/html": view.page(status)}
 
     def run(self, function: Callable[..., Any], *args: Any, per_gpu: bool = False) -> list[Any]:
         """Calls `function(*args)` on every worker, or for every GPU, and returns the results by rank."""
@@ -117,7 +117,7 @@ class Cluster:
             emit(Stage(f"Running on {self.name}", prints=True))
             sizes = tuple(rank_layout.counts(workers, per_gpu))
             if sizes not in self._layouts:
-                ports = Round(workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 1))
+                ports = Parallel(workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 1))
                 self._layouts[sizes] = rank_layout.arrange(workers, sizes, ports)
             with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
                 packed = payload.pack(function, args, Path(scratch), imports, self._modules)
@@ -156,7 +156,7 @@ class Cluster:
         if kept and (self._ended or not self._record.is_kept):
             return list(map(self._job, kept))
         with view.showing() as emit:
-            queues = Round(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
+            queues = Parallel(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
         answers = [each for each in queues if isinstance(each, list)]
         numbers = {*kept, *(job["number"] for jobs in answers for job in jobs)}
         if any(worker.stopped for worker in self._workers):  # A listing is no reason to start one.
@@ -219,14 +219,16 @@ class Cluster:
         workers = self._ready(ignore, pickling=True)
         with contextlib.ExitStack() as work:
             work.enter_context(self._provider.expect_results(workers, note))
-            for worker, outcome in zip(workers, Round(workers).each(begin), strict=True):
+            for worker, outcome in zip(workers, Parallel(workers).each(begin), strict=True):
                 if outcome and not worker.gone:
                     raise outcome
-            crew = RankProcesses.on(workers, emit)
+            ranks = RankProcesses.on(workers, emit)
             # A worker that the run has lost is not asked, since it would only keep the notebook waiting.
-            work.callback(lambda: fetch_results.review_files([n.worker for n in crew.lines if n.worker and not n.lost]))
-            crew.on_close = work.pop_all().close
-        return crew
+            work.callback(
+                lambda: fetch_results.review_files([n.worker for n in ranks.lines if n.worker and not n.lost])
+            )
+            ranks.on_close = work.pop_all().close
+        return ranks
 
     def _get_quietly(self, src: str, dst: str) -> list[Path]:
         """A temporary copy, so the workers still count theirs as unfetched."""
@@ -235,7 +237,7 @@ class Cluster:
 
     def _forget(self, path: str) -> None:
         """What the workers have in `path` is no longer the only copy."""
-        Round(self._workers).each(lambda worker: worker.ask("forget", path=path))
+        Parallel(self._workers).each(lambda worker: worker.ask("forget", path=path))
 
     def _extend(self, by: str, emit: Emit) -> None:
         """Moves the end that `max_time` set. The idle limit begins anew."""
@@ -259,7 +261,7 @@ class Cluster:
             self._require_keys(emit)
         try:
             if fetch and self._record.ready and self._record.is_kept:
-                self._rescue(emit)
+                self._fetch_everything(emit)
             emit(Stage(f"Terminating {self.name}"))
             self._provider.terminate(self._workers, emit)
         except (Error, KeyboardInterrupt) as error:
@@ -273,25 +275,25 @@ class Cluster:
         self._ended = True
         for worker in self._workers:
             worker.gone = f"{self.name} is terminated."
-            worker.hang_up()
+            worker.close_connections()
 
     def _require_keys(self, emit: Emit) -> None:
         """Without them, nobody here can tell what the workers hold. A cluster that has ended holds nothing."""
         if self._record.is_kept or not self._record.cloud or not self._record.places:
             return
-        self._provider.reopen(self._workers, None, emit)
+        self._provider.reconnect(self._workers, None, emit)
         if not all(worker.gone for worker in self._workers):
             raise Unusable(
                 f"{self.name} has no keys on this machine, so its results can't be fetched here. Terminate it from the "
                 "machine that launched it. With `fetch=False` it is terminated here, and unfetched results are lost."
             )
 
-    def _rescue(self, emit: Emit) -> None:
+    def _fetch_everything(self, emit: Emit) -> None:
         """Cancels what still runs, which uploads its outputs, and fetches all that only the workers have."""
         try:
             if any(map(fetch_results.may_have_results, self._workers)):
                 self._wake(emit)
-            answers = Round(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
+            answers = Parallel(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
             self._require_answers(answers)
             queues = {w: jobs for w, jobs in zip(self._workers, answers, strict=True) if isinstance(jobs, list)}
             reports = [report for jobs in queues.values() for report in jobs]
@@ -303,7 +305,7 @@ class Cluster:
                 if not job._is_archived():
                     job._renewed()
                     self._require_answers(job._reports)
-                    job._collect(emit, parting=True)
+                    job._collect(emit, terminating=True)
             for worker in queues:
                 fetch_results.rescue(worker, emit)
         except Error as error:
@@ -342,15 +344,15 @@ class Cluster:
         worker_setup.renew(self._workers, emit)
         return self._workers
 
-    def _condition(self, ask: bool = True) -> Condition:
+    def _condition(self, ask: bool = True) -> ClusterStatus:
         ended = self._ended or (self._record.ready and not self._record.is_kept)
         usable = self._record.ready and not ended and self._seen != "ended"
-        answers = Round(self._workers).each(lambda worker: worker.ask("status")) if ask and usable else None
-        return condition_of(self._record, self._workers, answers, "terminated" if ended else self._seen)
+        answers = Parallel(self._workers).each(lambda worker: worker.ask("status")) if ask and usable else None
+        return build_status(self._record, self._workers, answers, "terminated" if ended else self._seen)
 
 
 def _paths(src: Any, dst: Any) -> tuple[str, str | None]:
-    return transfers.text_of(src, "src"), None if dst is None else transfers.text_of(dst, "dst")
+    return transfers.path_argument(src, "src"), None if dst is None else transfers.path_argument(dst, "dst")
 
 
 def provider_of(record: ClusterRecord) -> Provider:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dlnb.workers.protocol.job_status import ENDED, status_of
 from dlnb.workers.state import instance_list
-from dlnb.workers.state.cluster_record import ClusterRecord, Place
+from dlnb.workers.state.cluster_record import ClusterRecord, WorkerRecord
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport.worker import Worker
 
@@ -14,8 +14,8 @@ _OFF = ("stopped", "ended")
 
 
 @dataclass(frozen=True)
-class WorkerCondition:
-    place: Place
+class WorkerStatus:
+    place: WorkerRecord
     state: str  # "starting", "up", "up to fetch", "running job 2", "lost", "stopped" or "ended"
     why: str
     use: dict[str, Any] | None
@@ -23,11 +23,11 @@ class WorkerCondition:
 
 
 @dataclass(frozen=True)
-class Condition:
+class ClusterStatus:
     record: ClusterRecord
     # "up", "up to fetch", "half launched", "degraded", "lost", "stopped", "ended", "terminated", or a listing's remark.
     state: str
-    workers: list[WorkerCondition]
+    workers: list[WorkerStatus]
     jobs: list[tuple[int, str, str]]  # Number, title and status.
     holds: list[int]  # Ended jobs whose results are on the workers alone.
     holds_files: bool  # Calls or ranks have written files that are on the workers alone.
@@ -75,9 +75,9 @@ class Condition:
         return price * sum(each.seconds(record) for each in own) / 3600
 
 
-def condition_of(
+def build_status(
     record: ClusterRecord, workers: Sequence[Worker], answers: Sequence[Any] | None, seen: str
-) -> Condition:
+) -> ClusterStatus:
     """`answers` are the workers' to a request for their status, if they were asked."""
     heard = [each for each in answers or () if isinstance(each, dict)]
     rows = [_worker(worker, answers[worker.index] if answers else None, seen) for worker in workers]
@@ -93,24 +93,24 @@ def condition_of(
     warned = next((each["warned"] for each in heard if each["warned"] and working), "")
     holds_files = any("files" in each["holds"] for each in heard)
     state = _state(record, rows, "" if heard else seen)
-    return Condition(record, state, rows, jobs, holds, holds_files, idle_for, warned)
+    return ClusterStatus(record, state, rows, jobs, holds, holds_files, idle_for, warned)
 
 
-def _worker(worker: Worker, answer: Any, seen: str) -> WorkerCondition:
+def _worker(worker: Worker, answer: Any, seen: str) -> WorkerStatus:
     place, instance = worker.place, worker.instance or Instance()
     if worker.gone or seen == "terminated":
-        return WorkerCondition(place, "ended", "" if seen == "terminated" else worker.gone, None, instance)
+        return WorkerStatus(place, "ended", "" if seen == "terminated" else worker.gone, None, instance)
     if worker.stopped:
-        return WorkerCondition(place, "stopped", worker.stopped, None, instance)
+        return WorkerStatus(place, "stopped", worker.stopped, None, instance)
     if worker.lost or isinstance(answer, Exception):
-        return WorkerCondition(place, "lost", worker.lost or str(answer), None, instance)
+        return WorkerStatus(place, "lost", worker.lost or str(answer), None, instance)
     running = [job["number"] for job in (answer["jobs"] if answer else ()) if job["status"] == "running"]
     state = f"running job {running[0]}" if running else "up" if worker.record.ready else "starting"
     use = answer["use"] if answer else worker.use
-    return WorkerCondition(place, "up to fetch" if instance.fetch_until else state, "", use, instance)
+    return WorkerStatus(place, "up to fetch" if instance.fetch_until else state, "", use, instance)
 
 
-def _state(record: ClusterRecord, rows: Sequence[WorkerCondition], seen: str) -> str:
+def _state(record: ClusterRecord, rows: Sequence[WorkerStatus], seen: str) -> str:
     states = {row.state for row in rows}
     if seen == "from elsewhere":
         return f"{'stopped' if states <= {*_OFF} else 'up'}, {seen}"

@@ -85,7 +85,7 @@ def _ec2(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
         if not is_variable(out):
             raise BadValue(f"`out` takes a variable's name; got {out!r}.")
     with EC2.errors():
-        return _carry_out(command, options, out, shell.user_ns)
+        return _run_command(command, options, out, shell.user_ns)
 
 
 def _read(line: str, names: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -112,7 +112,7 @@ def _is_cluster(thing: Any) -> TypeGuard["Cluster"]:
     return (type(thing).__module__, type(thing).__name__) == ("dlnb.workers.cluster", "Cluster")
 
 
-def _carry_out(command: str, options: dict[str, Any], out: str, names: dict[str, Any]) -> Any:
+def _run_command(command: str, options: dict[str, Any], out: str, names: dict[str, Any]) -> Any:
     from dlnb.workers import api, view
     from dlnb.workers.launch import find_clusters
     from dlnb.workers.widgets import cell

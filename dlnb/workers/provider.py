@@ -8,7 +8,7 @@ from dlnb.core.events import Noted
 from dlnb.workers.protocol.events import Emit
 from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 
@@ -20,16 +20,16 @@ class Provider:
         """About a worker that can't be reached. Returns whether something was mended."""
         return False
 
-    def reopen(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
+    def reconnect(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
         """For a kernel that attaches, perhaps from another address."""
 
-    def tell(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:
+    def mark_states(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:
         """Only EC2 says which workers have stopped or ended."""
 
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
         """Only EC2 has a limit."""
 
-    def move_end(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
+    def set_deadline(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
         """Only EC2 has a limit."""
 
     def expect_results(self, workers: Sequence[Worker], emit: Emit, *, job: bool = False) -> ExitStack:
@@ -47,7 +47,7 @@ class Provider:
         """Call it before a fetch. It starts stopped EC2 workers for a few minutes, in which they run no work."""
 
     def terminate(self, workers: Sequence[Worker], emit: Emit) -> None:
-        outcomes = Round([each for each in workers if each.place.code]).each(lambda worker: worker.ask("dissolve"))
+        outcomes = Parallel([each for each in workers if each.place.code]).each(lambda worker: worker.ask("dissolve"))
         for outcome in outcomes:
             if isinstance(outcome, Error) and not isinstance(outcome, Missing):
                 emit(Noted(f"{outcome} Its jobs and files are left as they are.", warning=True))

@@ -94,7 +94,7 @@ class _Presigned(Place):
             keys.extend(decode(key.text or "") for key in listing.findall("{*}Contents/{*}Key"))
 
         for address in self._about.get("listings", ()):
-            _persist(partial(once, address))
+            _retry(partial(once, address))
         return keys
 
     def _sources(self) -> dict[str, str]:
@@ -107,7 +107,7 @@ class _Presigned(Place):
                 if file.tell() != int(reply.headers.get("Content-Length", file.tell())):
                     raise OSError("the download was cut short")
 
-        _persist(once)
+        _retry(once)
 
     def _put(self, path: Path, key: str) -> None:
         size, signed, boundary = path.stat().st_size, self._about["signed"], secrets.token_hex(16)
@@ -130,10 +130,10 @@ class _Presigned(Place):
             request = urllib.request.Request(signed["url"], body(), {"Content-Type": kind, "Content-Length": length})
             urllib.request.urlopen(request, timeout=120).close()
 
-        _persist(once)
+        _retry(once)
 
 
-def _persist(action: Callable[[], None]) -> None:
+def _retry(action: Callable[[], None]) -> None:
     """Its errors don't quote the address or S3's reply, which hold the signature."""
     for pause in (1, 2, 4, 0):
         try:

@@ -26,7 +26,7 @@ _FROZEN = 60.0
 _children: list[subprocess.Popen[bytes]] = []
 
 
-def revive(home: WorkerFolder) -> None:
+def ensure_running(home: WorkerFolder) -> None:
     """Starts an agent unless one is running. An agent that is frozen or runs an outdated dlnb is replaced."""
     (home.folder / "wanted").touch()
     _children[:] = [child for child in _children if child.poll() is None]
@@ -70,7 +70,7 @@ class _Agent:
                     files.replace(self._home.heartbeat, json.dumps(beat).encode(), durable=False)
                 if time.monotonic() > next_question and (address := self._home.settings["metadata"]):
                     next_question = time.monotonic() + 2
-                    if _is_reclaimed(address):
+                    if _has_spot_notice(address):
                         self._home.spot_notice.touch()
                 if not self._advance() and time.time() - (self._home.folder / "wanted").stat().st_mtime > linger:
                     return
@@ -115,7 +115,7 @@ class _Agent:
         _children.append(processes.detach(command, job.mark, self._home.folder / "agent.log", [lock]))
 
 
-def _is_reclaimed(address: str) -> bool:
+def _has_spot_notice(address: str) -> bool:
     from http.client import HTTPException
     from urllib.request import ProxyHandler, Request, build_opener
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dlnb.core.errors import Busy
 from dlnb.workers.agent.home import JobFolder, WorkerFolder
-from dlnb.workers.agent.job_requests import Queue
+from dlnb.workers.agent.job_requests import JobRequests
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.job_status import CHECKPOINT, MANIFEST
@@ -18,8 +18,8 @@ from dlnb.workers.protocol.wire import Wire
 _SAME_MOMENT = 1000  # Nanoseconds. A file's time travels as a float, which is not exact.
 
 
-class Files:
-    def __init__(self, home: WorkerFolder, wire: Wire, results: Results, queue: Queue) -> None:
+class FileRequests:
+    def __init__(self, home: WorkerFolder, wire: Wire, results: Results, queue: JobRequests) -> None:
         self._home, self._wire, self._results, self._queue = home, wire, results, queue
         self._last: dict[str, Stamp] = {}  # The files that were sent last, as they were then.
 
@@ -31,10 +31,10 @@ class Files:
             file_stream.receive(self._wire, target)
             return None
         inside = root in target.parents
-        with file_stream.draft_for(target) as draft:
+        with file_stream.staging_path(target) as draft:
             file_stream.unpack(self._wire, draft)
             names = list(no_overwrite.files_in(draft))
-            aside = no_overwrite.displace(draft, target, self._results.has_copy, with_neighbours=inside)
+            aside = no_overwrite.put_safely(draft, target, self._results.has_copy, with_neighbours=inside)
         self._results.record("sent", self._results.stamps(target / name for name in names))
         return str(aside.relative_to(root) if inside else aside) if aside else None
 
@@ -75,7 +75,7 @@ class Files:
     def get_save(self, number: int, have: dict[str, Stamp]) -> dict[str, list[str]]:
         """A detached run's latest save, without the files that the notebook's machine has already."""
         job = JobFolder(self._home, number)
-        with file_stream.draft_for(job.folder) as snapshot:
+        with file_stream.staging_path(job.folder) as snapshot:
             _snapshot(job.work / CHECKPOINT, snapshot)
             skipped = {
                 name

@@ -17,27 +17,30 @@ from typing import Any
 from dlnb.core import files
 from dlnb.core.errors import Error, Missing
 from dlnb.workers.agent import daemon, job_sync, processes
-from dlnb.workers.agent.file_requests import Files
+from dlnb.workers.agent.file_requests import FileRequests
 from dlnb.workers.agent.home import WorkerFolder, write
-from dlnb.workers.agent.job_requests import Queue
+from dlnb.workers.agent.job_requests import JobRequests
 from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.warm_processes import Calls
+from dlnb.workers.agent.warm_processes import WarmProcesses
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import FILES
 from dlnb.workers.protocol.wire import every_second, over_standard_streams
 
 # While these last, the machine is not idle.
 _WORK = ("configure", "wake", "put", "get", "get_save", "list_unfetched", "get_unfetched", "call", "stage", "fetch")
-_AFTER_CALL, _AT_STATUS = 0.005, 0.05  # Seconds that may go into looking for results, where an answer must be quick.
+_REVIEW_AFTER_CALL, _REVIEW_AT_STATUS = (
+    0.005,
+    0.05,
+)  # Seconds that may go into looking for results, where an answer must be quick.
 
 
 class Gateway:
     def __init__(self, folder: Path) -> None:
         self._home = WorkerFolder(folder)
         self._wire, source = over_standard_streams()
-        self._calls, self._results = Calls(self._home, self._wire, source), Results(self._home)
-        self._queue = Queue(self._home, self._wire, self._results)
-        self._files = Files(self._home, self._wire, self._results, self._queue)
+        self._calls, self._results = WarmProcesses(self._home, self._wire, source), Results(self._home)
+        self._queue = JobRequests(self._home, self._wire, self._results)
+        self._files = FileRequests(self._home, self._wire, self._results, self._queue)
         self._doing = ""
         self._listener: socket.socket | None = None
 
@@ -78,7 +81,7 @@ class Gateway:
         if (self._home.folder / "worker.json").exists() and self._doing != "dissolve":
             if self._doing in _WORK:
                 self._home.limits.mark_busy()
-            daemon.revive(self._home)
+            daemon.ensure_running(self._home)
 
     def _use(self) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, ValueError):
@@ -99,7 +102,7 @@ class Gateway:
             after["unrecorded_code"] = before["code"]
         write(home.folder / "worker.json", after)
         self.set_limits(limits)
-        daemon.revive(home)
+        daemon.ensure_running(home)
         hardware = Meter(home.folder, dict(os.environ) | settings["devices"] | (env or {})).hardware()
         return hardware | {"address": address[0], "problem": _cuda_problem(settings) if hardware["gpus"] else ""}
 
@@ -129,7 +132,7 @@ class Gateway:
 
     def status(self) -> dict[str, Any]:
         jobs = self._queue.list_jobs()  # First, so that the holds are no older than the end of any of these.
-        self._results.review(math.inf if self._results.needs_review() else _AT_STATUS)
+        self._results.review(math.inf if self._results.needs_review() else _REVIEW_AT_STATUS)
         limits, warned = self._home.limits, self._home.warned()
         about = {"idle_for": limits.age("busy"), "guard_age": limits.age("alive"), "holds": limits.holds()}
         return about | {"use": self._use(), "warned": warned and warned.reason, "jobs": jobs}
@@ -167,14 +170,14 @@ class Gateway:
     def call(self, envs: list[dict[str, str]], origin: str) -> dict[str, Any]:
         self.begin_work(origin)
         with tempfile.TemporaryDirectory(prefix="call-", dir=self._home.folder, ignore_cleanup_errors=True) as name:
-            parcel, results = Path(name, "parcel"), Path(name, "results")
-            file_stream.receive(self._wire, parcel)
+            payload, results = Path(name, "parcel"), Path(name, "results")
+            file_stream.receive(self._wire, payload)
             results.mkdir()
             with self._results.working():
-                outcome = self._calls.run(envs, parcel, results)
+                outcome = self._calls.run(envs, payload, results)
             self._wire.send({"results": True})
             file_stream.send(self._wire, file_stream.survey(results, skip=lambda path: path.suffix != ".pkl"))
-        self._results.review(_AFTER_CALL, jobs=False)
+        self._results.review(_REVIEW_AFTER_CALL, jobs=False)
         return outcome | {"has_files": FILES in self._home.limits.holds()}
 
     def dissolve(self) -> None:

@@ -25,7 +25,7 @@ from dlnb.workers.agent.limits import Limits
 _VERSION = 1
 
 
-class Warned(NamedTuple):
+class ShutdownNotice(NamedTuple):
     """The machine is about to end."""
 
     reason: str
@@ -113,14 +113,14 @@ class WorkerFolder:
         numbers = sorted(int(path.parent.name) for path in self.folder.glob("jobs/[0-9]*/state.json"))
         return [JobFolder(self, number) for number in numbers]
 
-    def warned(self) -> Warned | None:
+    def warned(self) -> ShutdownNotice | None:
         if self.limits.is_fetch_only():  # Its deadline is the one at which it stopped.
             return None
         if self.spot_notice.exists():
-            return Warned("AWS is taking the spot instance back", 70)
+            return ShutdownNotice("AWS is taking the spot instance back", 70)
         deadline, lead = self.limits.get("deadline"), self.settings["lead"]
         if deadline and (left := deadline - time.time()) < lead:
-            return Warned("the cluster is about to reach its max_time", max(0, 0.6 * left))
+            return ShutdownNotice("the cluster is about to reach its max_time", max(0, 0.6 * left))
         return None
 
     def require_working(self) -> None:

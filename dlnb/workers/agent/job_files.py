@@ -18,7 +18,7 @@ from dlnb.core.units import format_size
 from dlnb.workers.agent.home import JobFolder, WorkerFolder, read, write
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream
-from dlnb.workers.protocol.events import some
+from dlnb.workers.protocol.events import first_few
 from dlnb.workers.protocol.no_overwrite import stamp_of
 
 _SHARE_OF_ROOM = 0.5  # Of the free disk, what the copies may take. The rest is for the job's own files.
@@ -30,7 +30,7 @@ def provide(home: WorkerFolder, job: JobFolder) -> None:
     results, spares = Results(home), home.folder / "spares"
     spares.mkdir(exist_ok=True)
     taken = {*job.spec["outputs"], *(path.name for path in job.work.iterdir())}
-    shared = [path for path in home.files.iterdir() if not (path.name in taken or results.is_jobs(path.name))]
+    shared = [path for path in home.files.iterdir() if not (path.name in taken or results.is_job_folder(path.name))]
     found = _lay_out(home, job, results, shared)
     versions = {name: _version(name, about) for name, about in found.items()}
     for stale in {path.name for path in spares.iterdir()} - set(versions.values()):
@@ -40,7 +40,9 @@ def provide(home: WorkerFolder, job: JobFolder) -> None:
     if (size := sum(sizes[name] for name in sizes.keys() - linked)) > _SLOW:
         print(f"dlnb: copying {format_size(size)} of the workers' files for this job. Later jobs use the same copy.")
     if linked:
-        print(f"dlnb: the disk has no room for a copy of {some(sorted(linked))}, so this job must not write there.")
+        print(
+            f"dlnb: the disk has no room for a copy of {first_few(sorted(linked))}, so this job must not write there."
+        )
     given = {}
     for name, version in versions.items():
         with contextlib.suppress(FileNotFoundError):  # A call may have removed it meanwhile.
@@ -71,7 +73,7 @@ def take_back(home: WorkerFolder, job: JobFolder) -> list[str]:
                 own.unlink()
             own.symlink_to(shared)
         elif given["version"] is None and _state(own) == given["state"]:  # An output must not change with a later job.
-            with file_stream.draft_for(own) as draft:
+            with file_stream.staging_path(own) as draft:
                 Path(shutil.copy2(own, draft)).replace(own)
     return damaged
 
@@ -88,7 +90,7 @@ def _lay_out(home: WorkerFolder, job: JobFolder, results: Results, paths: list[P
             about = path.lstat()
             if stat.S_ISLNK(about.st_mode):
                 target = path.resolve()
-                inside = root in target.parents and not results.is_jobs(target.relative_to(root).parts[0])
+                inside = root in target.parents and not results.is_job_folder(target.relative_to(root).parts[0])
                 (job.work / name).symlink_to(job.work / target.relative_to(root) if inside else target)
             elif stat.S_ISREG(about.st_mode):
                 found[name] = about
@@ -138,6 +140,6 @@ def _refuse_after_damage(home: WorkerFolder) -> None:
     for earlier in home.jobs():
         if missing := [name for name in earlier.state().get("damaged", ()) if not (home.files / name).exists()]:
             raise OSError(
-                f"Job {earlier.number} changed {some(missing)}, and the disk had no room to keep the original. "
+                f"Job {earlier.number} changed {first_few(missing)}, and the disk had no room to keep the original. "
                 "Send it again with cluster.put, or use workers with a larger disk."
             )

@@ -13,7 +13,7 @@ from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.protocol.wire import Wire
 
 
-class Queue:
+class JobRequests:
     def __init__(self, home: WorkerFolder, wire: Wire, results: Results) -> None:
         self._home, self._wire, self._results = home, wire, results
 

@@ -75,10 +75,10 @@ def _must_go_beside(job: JobFolder, name: str, place: buckets.Place, private: di
     return bool(beside[name])
 
 
-def main(errand: str, folder: str, number: str) -> None:
+def main(step: str, folder: str, number: str) -> None:
     home = WorkerFolder(Path(folder))
     try:
-        {"prepare": prepare, "upload": upload}[errand](home, JobFolder(home, int(number)))
+        {"prepare": prepare, "upload": upload}[step](home, JobFolder(home, int(number)))
     except NotBuilt:
         sys.exit(1)  # pip has said why.
     except OSError as error:

@@ -11,7 +11,7 @@ import socket
 import time
 from typing import Any
 
-_JOINING = 120.0  # Seconds. The queues move in step, so a worker that takes longer is not coming.
+_JOIN_TIMEOUT = 120.0  # Seconds. The queues move in step, so a worker that takes longer is not coming.
 
 
 class _Peer:
@@ -24,12 +24,12 @@ class _Peer:
             if hasattr(socket, f"TCP_{name}"):
                 link.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
 
-    def tell(self, word: dict[str, Any]) -> None:
+    def send(self, message: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # `hear` finds out.
             self.link.settimeout(10)
-            self.link.sendall(json.dumps(word).encode() + b"\n")
+            self.link.sendall(json.dumps(message).encode() + b"\n")
 
-    def hear(self) -> list[Any] | None:
+    def receive(self) -> list[Any] | None:
         """None once it has gone."""
         try:
             self.link.setblocking(False)
@@ -43,93 +43,93 @@ class _Peer:
             return None
 
 
-class Gang:
+class JobSync:
     def __init__(self, plan: dict[str, Any] | None) -> None:
         """Without a plan, this worker is alone."""
         self._plan = plan or {"worker": 0, "size": 1}
         self.worker, self.size = self._plan["worker"], self._plan["size"]
-        self._words: list[dict[str, Any]] = []
+        self._messages: list[dict[str, Any]] = []
         self._unsent: list[dict[str, Any]] = []
         self._peers: list[_Peer] = []
         self._joined, self._gone = {self.worker}, set[int]()
-        self._limit = time.monotonic() + _JOINING
+        self._limit = time.monotonic() + _JOIN_TIMEOUT
         self._server: socket.socket | None = None
         if self.size > 1 and self.worker == 0:
             self._server = listen(self._plan["address"], self._plan["port"])
 
-    def say(self, turn: int, word: dict[str, Any]) -> None:
+    def send(self, phase: int, message: dict[str, Any]) -> None:
         """The first word in a turn stands."""
-        self._unsent.append(word | {"turn": turn, "worker": self.worker})
+        self._unsent.append(message | {"turn": phase, "worker": self.worker})
         self.poll()
 
-    def heard(self, turn: int) -> dict[int, dict[str, Any]]:
+    def received(self, phase: int) -> dict[int, dict[str, Any]]:
         """By worker. One that has gone is said to be lost."""
         self.poll()
-        words = {word["worker"]: word for word in reversed(self._words) if word.get("turn") == turn}
+        messages = {message["worker"]: message for message in reversed(self._messages) if message.get("turn") == phase}
         lost = {n: {"status": "lost", "reason": f"Worker {n} has gone.", "at": time.time()} for n in self._gone}
-        return lost | words
+        return lost | messages
 
-    def speakers(self) -> set[int]:
-        return {word["worker"] for word in self._words}
+    def senders(self) -> set[int]:
+        return {message["worker"] for message in self._messages}
 
     def poll(self) -> None:
         if self.worker == 0:
-            self._lead()
+            self._poll_as_leader()
         else:
-            self._follow()
+            self._poll_as_follower()
 
-    def _lead(self) -> None:
+    def _poll_as_leader(self) -> None:
         with contextlib.suppress(OSError):
             while self._server:
                 self._peers.append(_Peer(self._server.accept()[0]))
         news, self._unsent = self._unsent, []
         for peer in self._peers.copy():
-            words = peer.hear()
-            if words and peer.worker < 0:
-                words = words[1:] if self._admit(peer, words[0]) else None
-            if words is None:
+            messages = peer.receive()
+            if messages and peer.worker < 0:
+                messages = messages[1:] if self._admit(peer, messages[0]) else None
+            if messages is None:
                 self._peers.remove(peer)
                 peer.link.close()
-            news += [{"gone": peer.worker}] if words is None and peer.worker > 0 else words or []
+            news += [{"gone": peer.worker}] if messages is None and peer.worker > 0 else messages or []
         if time.monotonic() > self._limit:
             news += [{"gone": worker} for worker in set(range(self.size)) - self._joined - self._gone]
-        for word in news:
-            self._take(word)
+        for message in news:
+            self._record(message)
             for peer in self._peers:
                 if peer.worker > 0:
-                    peer.tell(word)
+                    peer.send(message)
 
-    def _admit(self, peer: _Peer, word: dict[str, Any]) -> bool:
-        if not hmac.compare_digest(ascii(word.get("token")), ascii(self._plan["token"])):
+    def _admit(self, peer: _Peer, message: dict[str, Any]) -> bool:
+        if not hmac.compare_digest(ascii(message.get("token")), ascii(self._plan["token"])):
             return False
-        peer.worker = word["worker"]
+        peer.worker = message["worker"]
         self._joined.add(peer.worker)
-        for earlier in self._words:
-            peer.tell(earlier)
+        for earlier in self._messages:
+            peer.send(earlier)
         return True
 
-    def _follow(self) -> None:
+    def _poll_as_follower(self) -> None:
         if 0 not in self._joined and time.monotonic() < self._limit:
             try:
                 self._peers = [_Peer(socket.create_connection((self._plan["address"], self._plan["port"]), 1))]
             except OSError:
                 return
-            self._peers[0].tell({"token": self._plan["token"], "worker": self.worker})
+            self._peers[0].send({"token": self._plan["token"], "worker": self.worker})
             self._joined.add(0)
-        for word in self._unsent:
-            self._take(word)
+        for message in self._unsent:
+            self._record(message)
             for leader in self._peers:
-                leader.tell(word)
+                leader.send(message)
         self._unsent = []
-        words = self._peers[0].hear() if self._peers else None
-        for word in [{"gone": n} for n in range(self.size) if n != self.worker] if words is None else words:
-            self._take(word)
+        messages = self._peers[0].receive() if self._peers else None
+        for message in [{"gone": n} for n in range(self.size) if n != self.worker] if messages is None else messages:
+            self._record(message)
 
-    def _take(self, word: dict[str, Any]) -> None:
-        if "gone" in word:
-            self._gone.add(word["gone"])
+    def _record(self, message: dict[str, Any]) -> None:
+        if "gone" in message:
+            self._gone.add(message["gone"])
         else:
-            self._words.append(word)
+            self._messages.append(message)
 
     def close(self) -> None:
         for link in filter(None, [self._server, *(peer.link for peer in self._peers)]):

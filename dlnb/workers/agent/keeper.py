@@ -17,17 +17,17 @@ from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import WorkerFolder
 from dlnb.workers.agent.resource_use import Meter
 from dlnb.workers.agent.results import Results
-from dlnb.workers.protocol.hide_secrets import Mask
+from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire, over_standard_streams
 
 _FROZEN = 7.0  # Seconds in which a process has neither spoken nor used a core.
 _ON_DISK = 120.0  # The same, for one that waits for its disk, as the first import on a new instance does.
-_DESERTED = 300.0  # Seconds without a word from the other end, as when a laptop is closed.
-_PARTING = 600.0  # Seconds that processes may then take to save.
+_NOTEBOOK_TIMEOUT = 300.0  # Seconds without a word from the other end, as when a laptop is closed.
+_SAVE_TIME = 600.0  # Seconds that processes may then take to save.
 
 
-class _Kept(ranks.Rank):
-    def __init__(self, module: str, env: dict[str, str], folder: Path, mask: Mask) -> None:
+class _RankProcess(ranks.Rank):
+    def __init__(self, module: str, env: dict[str, str], folder: Path, mask: SecretMask) -> None:
         self.socket, theirs = socket.socketpair()
         with contextlib.suppress(OSError):  # So that a batch passes in one turn.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
@@ -37,7 +37,7 @@ class _Kept(ranks.Rank):
         self.wire = Wire(self.socket.recv_into, self.socket.send)
         self.watched = psutil.Process(self.process.pid)
         self.heard, self.relaying = time.monotonic(), False
-        self.verdict = ""
+        self.failure = ""
         self._spent = 0.0
 
     def is_frozen(self) -> bool:
@@ -58,7 +58,7 @@ class Keeper:
         self._mark = os.environ.get(processes.MARK) or (home.mark("crew") if home else "")
         self._mark += f"{secrets.token_hex(6)}/"
         self._meter = Meter(Path.cwd(), dict(os.environ) | (home.settings["devices"] | home.env() if home else {}))
-        self._kept: dict[int, _Kept] = {}
+        self._ranks: dict[int, _RankProcess] = {}
         self._lock = threading.RLock()  # Held while the processes are replaced, or their pipes are read.
         self._heard = time.monotonic()
 
@@ -73,14 +73,14 @@ class Keeper:
                 self._wire.send({"gpus": len(self._meter.cards), "address": address})
                 while "end" not in (received := self._wire.receive())[0]:
                     self._heard = time.monotonic()
-                    self._obey(*received)
+                    self._handle(*received)
                 self._end()
-            self._part()
+            self._shut_down()
 
-    def _obey(self, message: dict[str, Any], body: bytearray) -> None:
+    def _handle(self, message: dict[str, Any], body: bytearray) -> None:
         if "to" in message:
             with contextlib.suppress(OSError):  # Its end is reported.
-                self._kept[message["to"]].wire.send(message, body)
+                self._ranks[message["to"]].wire.send(message, body)
         elif "start" in message:
             with self._lock:
                 self._end()
@@ -97,29 +97,29 @@ class Keeper:
             env["PYTHONPATH"] = processes.python_path(*path)
         env.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Or torch warns of each address that has no host name.
         folder = home.files if home else Path.cwd()
-        kept = _Kept(module, env | {processes.MARK: self._mark}, folder, Mask(home.env() if home else {}))
-        self._kept[kept.number] = kept
-        threading.Thread(target=self._relay, args=(kept,), daemon=True).start()
+        proc = _RankProcess(module, env | {processes.MARK: self._mark}, folder, SecretMask(home.env() if home else {}))
+        self._ranks[proc.number] = proc
+        threading.Thread(target=self._relay, args=(proc,), daemon=True).start()
 
-    def _relay(self, kept: _Kept) -> None:
+    def _relay(self, proc: _RankProcess) -> None:
         with contextlib.suppress(OSError, EOFError):
             while True:
-                message, body = kept.wire.receive()
-                kept.heard, kept.relaying = time.monotonic(), True
-                if "beat" not in message and self._kept.get(kept.number) is kept:
-                    self._say(message | {"from": kept.number}, body)
-                kept.relaying = False
+                message, body = proc.wire.receive()
+                proc.heard, proc.relaying = time.monotonic(), True
+                if "beat" not in message and self._ranks.get(proc.number) is proc:
+                    self._send(message | {"from": proc.number}, body)
+                proc.relaying = False
 
-    def _say(self, message: dict[str, Any], body: bytes | bytearray = b"") -> None:
+    def _send(self, message: dict[str, Any], body: bytes | bytearray = b"") -> None:
         with contextlib.suppress(OSError):
             self._wire.send(message, body)
 
     def _watch(self) -> None:
-        threading.Thread(target=self._await_desertion, daemon=True).start()
+        threading.Thread(target=self._watch_notebook, daemon=True).start()
         due = 0.0
         while True:
             with contextlib.suppress(OSError, ValueError):  # Its pipes were closed meanwhile.
-                ranks.wait(list(self._kept.values()))
+                ranks.wait(list(self._ranks.values()))
             with self._lock:
                 self._report()
                 if time.monotonic() > due:
@@ -127,48 +127,48 @@ class Keeper:
                     self._beat()
 
     def _report(self, last: bool = False) -> None:
-        for kept in self._kept.values():
-            ended = kept.process.poll() is not None
-            for _, text in ranks.printed([kept], last or ended):
-                self._say({"printed": text})
-            if ended and not kept.verdict:
-                self._lose(kept, kept.ending())
+        for proc in self._ranks.values():
+            ended = proc.process.poll() is not None
+            for _, text in ranks.printed([proc], last or ended):
+                self._send({"printed": text})
+            if ended and not proc.failure:
+                self._report_lost(proc, proc.ending())
 
-    def _lose(self, kept: _Kept, verdict: str) -> None:
-        kept.verdict = verdict
-        self._say({"lost": kept.number, "how": verdict})
-        kept.signal(signal.SIGKILL, group=True)
+    def _report_lost(self, proc: _RankProcess, failure: str) -> None:
+        proc.failure = failure
+        self._send({"lost": proc.number, "how": failure})
+        proc.signal(signal.SIGKILL, group=True)
 
     def _beat(self) -> None:
         use, warned = {}, None
         cards = self._meter.read()["gpus"] if self._meter.cards else []
-        for kept in [each for each in self._kept.values() if not each.verdict]:
-            if kept.is_frozen():
-                self._lose(kept, f"has been frozen for {_FROZEN:g} s")
+        for proc in [each for each in self._ranks.values() if not each.failure]:
+            if proc.is_frozen():
+                self._report_lost(proc, f"has been frozen for {_FROZEN:g} s")
             with contextlib.suppress(psutil.Error):
-                use[kept.number] = kept.watched.cpu_percent() / 100, kept.watched.memory_info().rss
+                use[proc.number] = proc.watched.cpu_percent() / 100, proc.watched.memory_info().rss
         if self._home:
             self._home.limits.mark_busy()
             with contextlib.suppress(Exception):  # The cluster is being terminated.
                 warned = self._home.warned()
-        self._say({"beat": use, "cards": cards, "warned": warned and warned.reason})
+        self._send({"beat": use, "cards": cards, "warned": warned and warned.reason})
 
-    def _await_desertion(self) -> None:
-        while not self._home or time.monotonic() - self._heard < _DESERTED:
+    def _watch_notebook(self) -> None:
+        while not self._home or time.monotonic() - self._heard < _NOTEBOOK_TIMEOUT:
             time.sleep(1)
-        self._part()
+        self._shut_down()
 
-    def _part(self) -> None:
+    def _shut_down(self) -> None:
         """The other end is gone. On a worker, the processes get the time to save."""
-        kept, limit = list(self._kept.values()), time.monotonic() + (_PARTING if self._home else 0)
-        for each in kept:
+        proc, limit = list(self._ranks.values()), time.monotonic() + (_SAVE_TIME if self._home else 0)
+        for each in proc:
             with contextlib.suppress(OSError):
                 each.socket.shutdown(socket.SHUT_RDWR)
         with contextlib.ExitStack() as saving:
             with contextlib.suppress(OSError):  # The cluster is being terminated.
                 if self._home:
                     saving.enter_context(Results(self._home).saving())
-            while time.monotonic() < limit and any(each.running() for each in kept):
+            while time.monotonic() < limit and any(each.running() for each in proc):
                 time.sleep(0.1)
         processes.end(self._mark)
         os._exit(0)
@@ -176,15 +176,15 @@ class Keeper:
     def _end(self) -> None:
         with self._lock:
             self._report(last=True)
-            ending, self._kept = self._kept, {}
-            for kept in ending.values():
-                kept.close()
-                kept.socket.close()
+            ending, self._ranks = self._ranks, {}
+            for proc in ending.values():
+                proc.close()
+                proc.socket.close()
 
 
 def join(home: WorkerFolder, address: str, port: int, token: str) -> None:
     """In a job: serves the process that leads it, on worker 0."""
-    limit = time.monotonic() + _PARTING
+    limit = time.monotonic() + _SAVE_TIME
     while True:
         try:
             line = socket.create_connection((address, port), 10)

@@ -6,14 +6,14 @@ import re
 import time
 from typing import IO
 
-from dlnb.workers.protocol.hide_secrets import Mask
+from dlnb.workers.protocol.hide_secrets import SecretMask
 
 _PATIENCE = 2.0  # Seconds that an unfinished line waits for its end.
 _LINES = re.compile(r"([^\r\n]*)(\r\n|\r|\n)")
 
 
 class Output:
-    def __init__(self, pipe: IO[bytes], name: str, mask: Mask) -> None:
+    def __init__(self, pipe: IO[bytes], name: str, mask: SecretMask) -> None:
         self.pipe, self.name, self.open = pipe, name, True
         self.prefix = ""
         os.set_blocking(pipe.fileno(), False)

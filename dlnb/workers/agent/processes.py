@@ -50,8 +50,8 @@ def keep_freed_memory() -> None:
 def end(mark: str, descendants: bool = False) -> None:
     """Kills all that carry `mark` and their descendants, and if asked this process's too. Never this process."""
     for _ in range(20):  # Until none has been born meanwhile.
-        found = _families(_marked(mark)) | (_families([psutil.Process()]) if descendants else set())
-        living = [process for process in found if process.pid != os.getpid() and _lives(process)]
+        found = _with_descendants(_marked(mark)) | (_with_descendants([psutil.Process()]) if descendants else set())
+        living = [process for process in found if process.pid != os.getpid() and _is_alive(process)]
         if not living:
             return
         for process in living:
@@ -66,15 +66,15 @@ def _marked(mark: str) -> Iterable[psutil.Process]:
                 yield process
 
 
-def _families(heads: Iterable[psutil.Process]) -> set[psutil.Process]:
+def _with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
     found = set()
-    for head in heads:
+    for root in roots:
         with contextlib.suppress(psutil.Error):
-            found |= {head, *head.children(recursive=True)}
+            found |= {root, *root.children(recursive=True)}
     return found
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     try:
         return bool(process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:

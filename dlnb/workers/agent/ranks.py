@@ -15,7 +15,7 @@ from dlnb.machine.cores import usable_cores
 from dlnb.workers.agent import processes
 from dlnb.workers.agent.home import WorkerFolder
 from dlnb.workers.agent.output import Output
-from dlnb.workers.protocol.hide_secrets import Mask
+from dlnb.workers.protocol.hide_secrets import SecretMask
 
 
 def interfaces(address: str) -> dict[str, str]:
@@ -44,7 +44,7 @@ def environment(home: WorkerFolder, rank: dict[str, str], python: str, modules: 
 
 class Rank:
     def __init__(
-        self, command: Sequence[str], env: dict[str, str], folder: Path, mask: Mask, keep: Sequence[int] = ()
+        self, command: Sequence[str], env: dict[str, str], folder: Path, mask: SecretMask, keep: Sequence[int] = ()
     ) -> None:
         pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self.process = subprocess.Popen(command, env=env, cwd=folder, start_new_session=True, pass_fds=keep, **pipes)

@@ -40,11 +40,11 @@ class Meter:
         }
 
 
-class Gauge:
+class CallMeter:
     """What the ranks of one call use, each with its children. A quick call pays for no reading."""
 
-    def __init__(self, home: WorkerFolder, team: Sequence[Rank]) -> None:
-        self._home, self._team = home, team
+    def __init__(self, home: WorkerFolder, procs: Sequence[Rank]) -> None:
+        self._home, self._procs = home, procs
         self._due = time.monotonic() + _FIRST
         self._trees: dict[int, tuple[processes.Tree, processes.Meter]] = {}
         self._read_at = 0.0
@@ -54,7 +54,7 @@ class Gauge:
         now, found = time.monotonic(), []
         if now < self._due:
             return []
-        for local, rank in enumerate(self._team):
+        for local, rank in enumerate(self._procs):
             with contextlib.suppress(psutil.Error, OSError, IndexError):  # It has just ended.
                 if rank.number in self._trees:
                     tree, meter = self._trees[rank.number]
@@ -71,7 +71,7 @@ class Gauge:
         """As the agent last read them. A rank that is alone has all."""
         with contextlib.suppress(OSError, ValueError, KeyError):
             cards = json.loads(self._home.heartbeat.read_bytes())["gpus"]
-            cards = cards if len(self._team) == 1 else cards[local : local + 1]
+            cards = cards if len(self._procs) == 1 else cards[local : local + 1]
             busy, held = ([card[name] for card in cards if card[name] is not None] for name in ("use", "memory"))
             return sum(busy) / len(busy) if busy else None, sum(held) if held else None
         return None, None

@@ -127,7 +127,7 @@ class Results:
     def of_calls(self, also_fetched: bool = False) -> Iterator[str]:
         """The unfetched files in the folder of calls."""
         root = self._home.files
-        return self._unfetched(root, self.walk(root, self.is_jobs), {}, also_fetched)
+        return self._unfetched(root, self.walk(root, self.is_job_folder), {}, also_fetched)
 
     def of_job(self, job: JobFolder, state: dict[str, Any], also_fetched: bool = False) -> Iterator[str]:
         """The unfetched files in its working folder that `wait` does not fetch."""
@@ -161,7 +161,7 @@ class Results:
             chosen.update(name for name in names(True) if PurePosixPath(name).parent in folders)
         return [file_stream.Entry(name, root / name, (root / name).stat().st_size) for name in sorted(chosen)]
 
-    def is_jobs(self, name: str) -> bool:
+    def is_job_folder(self, name: str) -> bool:
         """Whether this name in the folder of calls is a job's working folder."""
         found = re.fullmatch(r"job-(\d+)", name)
         return bool(found and JobFolder(self._home, int(found[1])).folder.exists())

@@ -22,13 +22,13 @@ from dlnb.workers.protocol import pickling
 _modules: dict[str, str] = {}  # Each local module's folder.
 
 
-def execute(parcel: Path, cache: Path, results: Path) -> bool:
+def execute(payload: Path, cache: Path, results: Path) -> bool:
     """Leaves RANK.pkl, or RANK.json with the error. Returns whether it went well."""
     stem = results / os.environ["RANK"]
     try:
-        about = json.loads((parcel / "about.json").read_bytes())
+        about = json.loads((payload / "about.json").read_bytes())
         learn(about, cache)
-        function, args = pickling.load(parcel / "work.pkl", on_worker=True)
+        function, args = pickling.load(payload / "work.pkl", on_worker=True)
         _keep(function(*args), stem)
     except BaseException as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)

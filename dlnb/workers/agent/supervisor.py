@@ -13,9 +13,9 @@ from typing import Any
 
 from dlnb.workers.agent import daemon, processes, ranks
 from dlnb.workers.agent.home import JobFolder, WorkerFolder
-from dlnb.workers.agent.job_sync import Gang
+from dlnb.workers.agent.job_sync import JobSync
 from dlnb.workers.protocol import file_stream
-from dlnb.workers.protocol.hide_secrets import Mask
+from dlnb.workers.protocol.hide_secrets import SecretMask
 
 Outcome = dict[str, Any]  # A status, and with any but the best, a reason and when it arose.
 _WORST_FIRST = ("cancelled", "stopped", "lost", "failed", "halted", "finished")  # Halted: for another worker's sake.
@@ -29,10 +29,10 @@ def _outcome(status: str, reason: str = "", **more: Any) -> Outcome:
 class Supervisor:
     def __init__(self, home: WorkerFolder, job: JobFolder) -> None:
         self._home, self._job, self._spec = home, job, job.spec
-        self._gang, self._turns = Gang(None), itertools.count()
+        self._sync, self._phases = JobSync(None), itertools.count()
         self._results = job.folder / "results"
         self._is_shell = bool(job.spec["script"]) and job.spec["script"][0].endswith(".sh")
-        self._next_pulse = 0.0
+        self._next_beat = 0.0
 
     def run(self, orphaned: bool) -> None:
         """If `orphaned`, an earlier supervisor died, and what is left to do is to upload."""
@@ -42,31 +42,31 @@ class Supervisor:
             if orphaned and self._home.limits.is_fetch_only():
                 outcome = _outcome("stopped", "Its worker stopped while it ran.")
             elif not orphaned:
-                self._gang = Gang(self._spec["gang"])
+                self._sync = JobSync(self._spec["gang"])
                 outcome = self._work()
         except Exception as error:
             outcome = _outcome("failed", f"The worker could not run it: {error}")
-            self._gang.close()
-            self._gang = Gang(None)
+            self._sync.close()
+            self._sync = JobSync(None)
         processes.end(self._job.mark, descendants=True)
         self._finish(outcome)
 
     def _work(self) -> Outcome:
-        outcome = self._turn([self._errand("prepare")], errand=True)
+        outcome = self._run_phase([self._step("prepare")], step=True)
         for attempt in range(1, self._spec["retries"] + 2):
             if outcome["status"] != "finished":
                 break
             self._job.update(attempt=attempt)
             shutil.rmtree(self._results, ignore_errors=True)
             self._results.mkdir()
-            outcome = self._turn([self._rank(env | {"DLNB_ATTEMPT": str(attempt)}) for env in self._spec["ranks"]])
+            outcome = self._run_phase([self._rank(env | {"DLNB_ATTEMPT": str(attempt)}) for env in self._spec["ranks"]])
             if outcome["status"] != "failed" or attempt > self._spec["retries"]:
                 break
             self._log(f"dlnb: attempt {attempt} failed, and attempt {attempt + 1} begins.\n")
-            outcome = self._turn([])  # Until every worker has freed its ports and GPUs.
+            outcome = self._run_phase([])  # Until every worker has freed its ports and GPUs.
         return outcome
 
-    def _errand(self, name: str) -> tuple[list[str], dict[str, str]]:
+    def _step(self, name: str) -> tuple[list[str], dict[str, str]]:
         command = processes.module("job_steps", name, self._home.folder, self._job.number)
         return command, ranks.environment(self._home, {}, sys.executable)
 
@@ -80,109 +80,109 @@ class Supervisor:
         return ["bash" if self._is_shell else python, f"./{script[0]}", *script[1:]], env
 
     def _start(self, commands: Sequence[tuple[list[str], dict[str, str]]]) -> list[ranks.Rank]:
-        return [ranks.Rank(command, env, self._job.work, Mask(self._home.env())) for command, env in commands]
+        return [ranks.Rank(command, env, self._job.work, SecretMask(self._home.env())) for command, env in commands]
 
-    def _turn(self, commands: Sequence[tuple[list[str], dict[str, str]]], errand: bool = False) -> Outcome:
+    def _run_phase(self, commands: Sequence[tuple[list[str], dict[str, str]]], step: bool = False) -> Outcome:
         """Runs the commands, and returns what all workers make of this turn."""
-        turn = next(self._turns)
-        mine = self._order()
-        team = [] if mine else self._start(commands)
-        while not (mine := mine or self._order() or self._result(team, errand)):
-            self._tick(team)
-            if (theirs := _worst(self._gang.heard(turn)))["status"] != "finished":
+        phase = next(self._phases)
+        mine = self._stop_request()
+        procs = [] if mine else self._start(commands)
+        while not (mine := mine or self._stop_request() or self._result(procs, step)):
+            self._tick(procs)
+            if (theirs := _worst(self._sync.received(phase)))["status"] != "finished":
                 mine = _outcome("halted", grace=theirs.get("grace", _GRACE))
-        self._gang.say(turn, mine)
-        self._stop(team, mine)
-        while len(heard := self._gang.heard(turn)) < self._gang.size:
+        self._sync.send(phase, mine)
+        self._stop(procs, mine)
+        while len(heard := self._sync.received(phase)) < self._sync.size:
             if self._job.cancel.exists():  # Every worker is told, so none need wait for another.
                 return _outcome("cancelled")
             self._tick([])
-        returned = bool(team) and not errand and all(rank.process.returncode == 0 for rank in team)
+        returned = bool(procs) and not step and all(rank.process.returncode == 0 for rank in procs)
         return _worst(heard) | {"clean": returned}
 
-    def _order(self) -> Outcome | None:
+    def _stop_request(self) -> Outcome | None:
         if self._job.cancel.exists():
             return _outcome("cancelled")
         warned = self._home.warned()
         return warned and _outcome("stopped", f"It was stopped, since {warned.reason}.", grace=warned.grace)
 
-    def _result(self, team: Sequence[ranks.Rank], errand: bool) -> Outcome | None:
-        failed = [self._failure(rank, errand) for rank in team if rank.process.poll()]
+    def _result(self, procs: Sequence[ranks.Rank], step: bool) -> Outcome | None:
+        failed = [self._failure(rank, step) for rank in procs if rank.process.poll()]
         if failed:
             return min(failed, key=lambda each: each["at"])
-        return _outcome("finished") if all(rank.process.returncode == 0 for rank in team) else None
+        return _outcome("finished") if all(rank.process.returncode == 0 for rank in procs) else None
 
-    def _failure(self, rank: ranks.Rank, errand: bool) -> Outcome:
+    def _failure(self, rank: ranks.Rank, step: bool) -> Outcome:
         self._copy_output([rank], last=True)
         path = self._results / f"{rank.number}.json"
-        if path.exists() and not errand:
+        if path.exists() and not step:
             error = json.loads(path.read_bytes())
-            error["traceback"] = Mask(self._home.env())(error["traceback"])[-20_000:]
+            error["traceback"] = SecretMask(self._home.env())(error["traceback"])[-20_000:]
             self._log("".join(f"{rank.outputs[0].prefix}{line}\n" for line in error["traceback"].splitlines()))
             return _outcome("failed", failure=error | {"rank": rank.number}) | {"at": error["at"]}
         recent, _ = file_stream.read_piece(self._job.log, -4000, 4000)
         tail = "\n".join(recent.decode(errors="replace").splitlines()[-15:])
-        what = "It could not be prepared" if errand else f"Rank {rank.number} {rank.ending()}"
+        what = "It could not be prepared" if step else f"Rank {rank.number} {rank.ending()}"
         return _outcome("failed", f"{what}." + (f" Its log ends:\n{tail}" if tail else ""))
 
-    def _stop(self, team: Sequence[ranks.Rank], outcome: Outcome) -> None:
+    def _stop(self, procs: Sequence[ranks.Rank], outcome: Outcome) -> None:
         if outcome["status"] == "stopped":
             self._log(f"dlnb: {outcome['reason']}\n")
         # Not to a Python's children: a loader whose processes died would break off the saving.
-        shell = self._is_shell and any(rank.running() for rank in team)
-        for rank in team:
+        shell = self._is_shell and any(rank.running() for rank in procs)
+        for rank in procs:
             rank.signal(signal.SIGTERM, group=shell)
         limit = time.monotonic() + outcome.get("grace", _GRACE)
-        while time.monotonic() < limit and any(rank.running(group=shell) for rank in team):
+        while time.monotonic() < limit and any(rank.running(group=shell) for rank in procs):
             if self._job.cancel.exists():
                 limit = min(limit, time.monotonic() + _GRACE)
-            self._tick(team)
-        if team:
+            self._tick(procs)
+        if procs:
             processes.end(self._job.mark, descendants=True)
-        self._copy_output(team, last=True)
-        for rank in team:
+        self._copy_output(procs, last=True)
+        for rank in procs:
             rank.close()
 
     def _finish(self, outcome: Outcome) -> None:
         self._job.update(outcome=outcome["status"])
         report = {"holds": True, "problems": ["The worker could not look at the job's outputs."]}
         with contextlib.suppress(Exception):
-            team = self._start([self._errand("upload")])
-            while team[0].running():
-                self._tick(team)
-            self._copy_output(team, last=True)
+            procs = self._start([self._step("upload")])
+            while procs[0].running():
+                self._tick(procs)
+            self._copy_output(procs, last=True)
             report = json.loads((self._job.folder / "uploaded.json").read_bytes())
         if not report["holds"]:
             self._home.limits.release(self._job.number)
         # Each learns who has something to fetch, since the others may be gone by then.
-        self._gang.say(-1, {"status": "finished", "holds": report["holds"], "clean": outcome.get("clean", False)})
+        self._sync.send(-1, {"status": "finished", "holds": report["holds"], "clean": outcome.get("clean", False)})
         limit = time.monotonic() + _GRACE
-        while len(heard := self._gang.heard(-1)) < self._gang.size:
+        while len(heard := self._sync.received(-1)) < self._sync.size:
             # One that never spoke was cancelled in its queue. The others' uploads keep the queues in step.
-            if outcome["status"] == "cancelled" and time.monotonic() > limit and self._gang.speakers() <= set(heard):
+            if outcome["status"] == "cancelled" and time.monotonic() > limit and self._sync.senders() <= set(heard):
                 break
             self._tick([])
-        self._gang.close()
-        empty = [worker for worker, word in heard.items() if word.get("holds") is False]
-        more = {"failure": outcome.get("failure"), "at": outcome["at"], "empty": empty if self._gang.size > 1 else []}
-        clean = all(word.get("clean") for word in heard.values())
+        self._sync.close()
+        empty = [worker for worker, message in heard.items() if message.get("holds") is False]
+        more = {"failure": outcome.get("failure"), "at": outcome["at"], "empty": empty if self._sync.size > 1 else []}
+        clean = all(message.get("clean") for message in heard.values())
         self._job.end(outcome["status"], outcome["reason"], clean=clean, **more, **report)
 
-    def _tick(self, team: Sequence[ranks.Rank]) -> None:
-        ranks.wait(team, seconds=0.05)
-        self._copy_output(team)
-        self._gang.poll()
-        if time.monotonic() > self._next_pulse:
-            self._next_pulse = time.monotonic() + 1
+    def _tick(self, procs: Sequence[ranks.Rank]) -> None:
+        ranks.wait(procs, seconds=0.05)
+        self._copy_output(procs)
+        self._sync.poll()
+        if time.monotonic() > self._next_beat:
+            self._next_beat = time.monotonic() + 1
             self._home.limits.mark_busy()
             if not self._job.folder.exists():
                 processes.end(self._job.mark, descendants=True)
                 sys.exit()
             with contextlib.suppress(OSError):
-                daemon.revive(self._home)
+                daemon.ensure_running(self._home)
 
-    def _copy_output(self, team: Sequence[ranks.Rank], last: bool = False) -> None:
-        self._log("".join(text for _, text in ranks.printed(team, last)))
+    def _copy_output(self, procs: Sequence[ranks.Rank], last: bool = False) -> None:
+        self._log("".join(text for _, text in ranks.printed(procs, last)))
 
     def _log(self, text: str) -> None:
         if text:
@@ -200,7 +200,7 @@ def main(folder: str, number: str, start: str) -> None:
     home = WorkerFolder(Path(folder))
     processes.adopt_orphans()
     Supervisor(home, JobFolder(home, int(number))).run(orphaned=start != "1")
-    daemon.revive(home)
+    daemon.ensure_running(home)
 
 
 if __name__ == "__main__":

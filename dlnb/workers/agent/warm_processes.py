@@ -11,8 +11,8 @@ from typing import Any
 
 from dlnb.workers.agent import processes, ranks
 from dlnb.workers.agent.home import WorkerFolder
-from dlnb.workers.agent.resource_use import Gauge
-from dlnb.workers.protocol.hide_secrets import Mask
+from dlnb.workers.agent.resource_use import CallMeter
+from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire
 
 _GRACE = 3.0  # Seconds that an interrupted call may take to stop, before its process is killed.
@@ -27,7 +27,7 @@ class _Runner(ranks.Rank):
             command = processes.module("runner", home.folder / "modules", theirs.fileno())
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Until it has started.
             try:
-                super().__init__(command, env, home.files, Mask(home.env()), [theirs.fileno()])
+                super().__init__(command, env, home.files, SecretMask(home.env()), [theirs.fileno()])
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -37,30 +37,30 @@ class _Runner(ranks.Rank):
         self.control.close()
 
 
-class Calls:
+class WarmProcesses:
     def __init__(self, home: WorkerFolder, wire: Wire, source: int) -> None:
         self._home, self._wire, self._source = home, wire, source
         self._mark = home.mark(f"calls-{secrets.token_hex(4)}")
         self._runners: dict[int, _Runner] = {}
         self._count = 0
 
-    def run(self, envs: list[dict[str, str]], parcel: Path, results: Path) -> dict[str, Any]:
+    def run(self, envs: list[dict[str, str]], payload: Path, results: Path) -> dict[str, Any]:
         """Returns the first `failure`, and the ranks whose processes are `gone`."""
         self._count += 1
-        team = [self._runner(local, env) for local, env in enumerate(envs)]
-        for runner, env in zip(team, envs, strict=True):
+        procs = [self._runner(local, env) for local, env in enumerate(envs)]
+        for runner, env in zip(procs, envs, strict=True):
             runner.assign(env)
             for output in runner.outputs:  # The cluster's `env` may be new.
-                output.mask = Mask(self._home.env())
+                output.mask = SecretMask(self._home.env())
             env = {name: value for name, value in self._home.env().items() if not name.endswith("PATH")} | env
             env |= {processes.MARK: f"{runner.mark}{self._count}/"}
-            call = {"env": env, "parcel": str(parcel), "results": str(results)}
+            call = {"env": env, "parcel": str(payload), "results": str(results)}
             runner.control.sendall(json.dumps(call).encode() + b"\n")
-        failure, stopped = self._watch(team, results)
-        self._relay(team, last=True)
-        for runner in team if stopped else ():
+        failure, stopped = self._watch(procs, results)
+        self._relay(procs, last=True)
+        for runner in procs if stopped else ():
             processes.end(f"{runner.mark}{self._count}/")
-        return {"failure": failure, "gone": [runner.number for runner in team if runner.process.poll() is not None]}
+        return {"failure": failure, "gone": [runner.number for runner in procs if runner.process.poll() is not None]}
 
     def _runner(self, local: int, env: dict[str, str]) -> _Runner:
         if local in self._runners and self._runners[local].process.poll() is not None:
@@ -69,14 +69,14 @@ class Calls:
             self._runners[local] = _Runner(self._home, env, self._mark)
         return self._runners[local]
 
-    def _watch(self, team: list[_Runner], results: Path) -> tuple[dict[str, Any] | None, bool]:
-        busy, failure, limit, warned = list(team), None, None, self._home.warned()
-        gauge = Gauge(self._home, team)
+    def _watch(self, procs: list[_Runner], results: Path) -> tuple[dict[str, Any] | None, bool]:
+        busy, failure, limit, warned = list(procs), None, None, self._home.warned()
+        meter = CallMeter(self._home, procs)
         while busy:
-            if use := gauge.read_if_due():
+            if use := meter.read_if_due():
                 self._wire.send({"use": use})
-            ready = ranks.wait(team, [self._source, *(runner.control for runner in busy)])
-            self._relay(team)
+            ready = ranks.wait(procs, [self._source, *(runner.control for runner in busy)])
+            self._relay(procs)
             stop = self._source in ready and self._wire.receive()[0].get("do") == "stop"
             for runner in [each for each in busy if each.control in ready or each.process.poll() is not None]:
                 busy.remove(runner)
@@ -108,10 +108,10 @@ class Calls:
             return None
         error = json.loads(path.read_bytes())
         path.unlink()
-        return {**error, "rank": runner.number, "traceback": Mask(self._home.env())(error["traceback"])}
+        return {**error, "rank": runner.number, "traceback": SecretMask(self._home.env())(error["traceback"])}
 
-    def _relay(self, team: list[_Runner], last: bool = False) -> None:
-        for name, text in ranks.printed(team, last):
+    def _relay(self, procs: list[_Runner], last: bool = False) -> None:
+        for name, text in ranks.printed(procs, last):
             self._wire.send({"stream": name}, text.encode())
 
     def close(self) -> None:

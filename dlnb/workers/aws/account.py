@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import Any
 
-import botocore.exceptions as faults
+import botocore.exceptions as aws_errors
 import botocore.loaders
 import botocore.session
 from botocore import xform_name
@@ -45,7 +45,7 @@ def _loader() -> Any:
 def profiles() -> list[str]:
     try:
         return list(botocore.session.Session().available_profiles)
-    except faults.BotoCoreError:
+    except aws_errors.BotoCoreError:
         return []
 
 
@@ -78,7 +78,7 @@ class Account:
         self._session.register_component("data_loader", _loader())
         try:
             region = region or os.environ.get("AWS_REGION") or self._session.get_config_variable("region")
-        except faults.BotoCoreError as error:
+        except aws_errors.BotoCoreError as error:
             raise BadValue(f"AWS's settings can't be read: {error}") from None
         self.region = region or ""
         self._clients: dict[tuple[str, str], Any] = {}
@@ -96,9 +96,9 @@ class Account:
             with _loading:
                 found = self._session.get_credentials()
             if found is None:
-                raise faults.NoCredentialsError
+                raise aws_errors.NoCredentialsError
             found.get_frozen_credentials()
-        except (faults.BotoCoreError, faults.ClientError) as error:
+        except (aws_errors.BotoCoreError, aws_errors.ClientError) as error:
             raise self._explain(error, "sts:GetCallerIdentity") from None
         return found
 
@@ -117,7 +117,7 @@ class Account:
     def call(self, service: str, operation: str, region: str | None = None, **parameters: Any) -> Any:
         try:
             return getattr(self.client(service, region), xform_name(operation))(**parameters)
-        except (faults.BotoCoreError, faults.ClientError) as error:
+        except (aws_errors.BotoCoreError, aws_errors.ClientError) as error:
             raise self._explain(error, f"{service}:{operation}") from None
 
     def every(self, service: str, operation: str, key: str, region: str | None = None, **parameters: Any) -> list[Any]:
@@ -130,18 +130,18 @@ class Account:
                 return found
             parameters["ContinuationToken" if service == "s3" else "NextToken"] = token
 
-    def _explain(self, fault: Exception, action: str) -> Error:
-        about = getattr(fault, "response", None) or {}
+    def _explain(self, cause: Exception, action: str) -> Error:
+        about = getattr(cause, "response", None) or {}
         code, said = (about.get("Error", {}).get(part, "") for part in ("Code", "Message"))
-        error = self._error(fault, code, said.partition(" Encoded authorization")[0], action)
-        vars(error)["code"] = code or type(fault).__name__
+        error = self._error(cause, code, said.partition(" Encoded authorization")[0], action)
+        vars(error)["code"] = code or type(cause).__name__
         return error
 
-    def _error(self, fault: Exception, code: str, said: str, action: str) -> Error:
+    def _error(self, cause: Exception, code: str, said: str, action: str) -> Error:
         login = "aws sso login" + (f" --profile {self.profile}" if self.profile else "")
-        if isinstance(fault, faults.NoCredentialsError | faults.PartialCredentialsError):
+        if isinstance(cause, aws_errors.NoCredentialsError | aws_errors.PartialCredentialsError):
             return Denied(f"No AWS credentials were found. {HOW_TO_LOG_IN}")
-        if code in _EXPIRED or any(word in type(fault).__name__ for word in ("SSO", "Token", "Login")):
+        if code in _EXPIRED or any(word in type(cause).__name__ for word in ("SSO", "Token", "Login")):
             return Denied(f"Your AWS login has expired. Run `{login}`, or renew your keys, and try again.")
         if code in _WRONG:
             causes = f"Check them, this machine's clock, and that {self.region or 'the region'} is enabled"
@@ -150,6 +150,6 @@ class Account:
             return Denied(f"AWS doesn't let you call {action}. dlnb's docs/ec2.md has the policy to ask for. {said}")
         if code in _FIXES:
             return Unusable(f"{_FIXES[code]} AWS says: {said}")
-        if isinstance(fault, faults.ConnectionError | faults.HTTPClientError):
+        if isinstance(cause, aws_errors.ConnectionError | aws_errors.HTTPClientError):
             return Lost(f"AWS did not answer {action} in {self.region}. Check the network and the region's name.")
-        return Unusable(f"AWS refused {action}: {f'{said} ({code})' if code else fault}")
+        return Unusable(f"AWS refused {action}: {f'{said} ({code})' if code else cause}")

@@ -36,15 +36,15 @@ def current() -> list[Bill]:
     with contextlib.suppress(Error):
         places += regions.used()
     answers = inventory.look(places)
-    seen = [each for each in answers.values() if isinstance(each, inventory.Seen)]
+    seen = [each for each in answers.values() if isinstance(each, inventory.RegionListing)]
     found = []
     for record in ({record.id: record for each in seen for record in inventory.from_tags(each)} | known).values():
         if (own := inventory.instances_of(record, seen)) is not None:
-            found.append(_bill(record, _confirmed(record, own), ""))
+            found.append(_bill(record, _from_aws(record, own), ""))
         else:
             answer = answers[record.ec2.profile, record.ec2.region]
             doubt = str(answer) if isinstance(answer, Error) else f"It is in the account {record.ec2.account}."
-            found.append(_bill(record, _believed(record), doubt.replace("`", "")))
+            found.append(_bill(record, _from_records(record), doubt.replace("`", "")))
     return [bill for bill in found if bill.workers or bill.stopped]
 
 
@@ -54,7 +54,7 @@ def _remembered(record: ClusterRecord) -> defaultdict[str, Instance]:
     return defaultdict(Instance)
 
 
-def _confirmed(record: ClusterRecord, own: list[dict[str, Any]]) -> list[Instance]:
+def _from_aws(record: ClusterRecord, own: list[dict[str, Any]]) -> list[Instance]:
     known = _remembered(record)
     return [
         replace(known[each["InstanceId"]], state=tags.state(each), monthly=tags.number(tags.of(each).get(tags.MONTHLY)))
@@ -62,7 +62,7 @@ def _confirmed(record: ClusterRecord, own: list[dict[str, Any]]) -> list[Instanc
     ]
 
 
-def _believed(record: ClusterRecord) -> list[Instance]:
+def _from_records(record: ClusterRecord) -> list[Instance]:
     """Each instance runs until its deadline. Then it has ended, unless it was set to stop."""
     known = _remembered(record)
     every = [known[place.instance] for place in record.places] or [Instance() for _ in range(record.ec2.order.count)]

@@ -12,7 +12,7 @@ _DRIVERS = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-
 
 
 @dataclass(frozen=True)
-class Kind:
+class InstanceType:
     name: str
     cpus: int
     memory: int  # MiB, as are the GPUs'.
@@ -32,10 +32,10 @@ class Image:
     disks: dict[str, int]  # GB, by device.
 
 
-def _kind(about: dict[str, Any]) -> Kind:
+def _kind(about: dict[str, Any]) -> InstanceType:
     gpu = (about.get("GpuInfo", {}).get("Gpus") or [{}])[0]
     supported = about["ProcessorInfo"]["SupportedArchitectures"]
-    return Kind(
+    return InstanceType(
         about["InstanceType"],
         about["VCpuInfo"]["DefaultVCpus"],
         about["MemoryInfo"]["SizeInMiB"],
@@ -49,19 +49,19 @@ def _kind(about: dict[str, Any]) -> Kind:
     )
 
 
-def kinds(account: Account) -> list[Kind]:
+def kinds(account: Account) -> list[InstanceType]:
     found = map(_kind, account.every("ec2", "DescribeInstanceTypes", "InstanceTypes", MaxResults=100))
     return [kind for kind in found if kind.architecture]
 
 
-def kind_named(account: Account, name: str) -> Kind:
+def kind_named(account: Account, name: str) -> InstanceType:
     with ignoring("InvalidInstanceType"), contextlib.suppress(IndexError):
         return _kind(account.call("ec2", "DescribeInstanceTypes", InstanceTypes=[name])["InstanceTypes"][0])
     hint = suggest(name, (kind.name for kind in kinds(account)))
     raise BadValue(f"{account.region} has no instance type {name}.{hint} %ec2 lists those that it has.")
 
 
-def image_for(account: Account, kind: Kind, chosen: str | None) -> Image:
+def image_for(account: Account, kind: InstanceType, chosen: str | None) -> Image:
     """Ubuntu, with NVIDIA's driver where there is a GPU."""
     name, found = chosen or _newest(account, kind), []
     with ignoring("InvalidAMIID"):
@@ -77,7 +77,7 @@ def image_for(account: Account, kind: Kind, chosen: str | None) -> Image:
     return Image(name, about["RootDeviceName"], disks)
 
 
-def _newest(account: Account, kind: Kind) -> str:
+def _newest(account: Account, kind: InstanceType) -> str:
     debian = kind.architecture.replace("x86_64", "amd64")
     path = (_DRIVERS if kind.nvidia else _UBUNTU).format(architecture=kind.architecture, debian=debian)
     with ignoring("ParameterNotFound"):

@@ -34,7 +34,7 @@ def _update(instance: Instance, described: dict[str, Any] | None, record: Cluste
         marks = tags.of(described)
         instance.can_stop, instance.monthly = tags.RESTARTS in marks, tags.number(marks.get(tags.MONTHLY))
     if state != "running":
-        instance.ran, instance.why = instance.seconds(record, _end_of(described)), tags.fate(described)
+        instance.ran, instance.why = instance.seconds(record, _end_of(described)), tags.why_off(described)
     elif instance.state == "stopped":  # It was started from outside dlnb, or by a kernel that has not noted it yet.
         note_start(instance)
     instance.state = state
@@ -55,7 +55,9 @@ def _end_of(described: dict[str, Any] | None) -> float | None:
 
 def _follow_addresses(record: ClusterRecord, described: dict[str, dict[str, Any]]) -> None:
     """An instance gets a new public address each time that it starts."""
-    hosts = {name: tags.host(each, record.ec2.order.private) for name, each in described.items() if tags.runs(each)}
+    hosts = {
+        name: tags.host(each, record.ec2.order.private) for name, each in described.items() if tags.is_running(each)
+    }
     if record.is_kept and any(hosts.get(place.instance) not in (None, "", place.host) for place in record.places):
         record.refresh()
         for place in record.places:

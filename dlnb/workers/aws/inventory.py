@@ -13,25 +13,25 @@ from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.provider import Ec2
 from dlnb.workers.protocol.events import Emit, Stage, ignore
 from dlnb.workers.state import instance_list, job_archive
-from dlnb.workers.state.cluster_record import Cloud, ClusterRecord, Order, Place
+from dlnb.workers.state.cluster_record import ClusterRecord, Ec2Record, InstanceSpec, WorkerRecord
 from dlnb.workers.state.instance_list import Instance
 
 Where = tuple[str | None, str]  # A profile and a region.
 
 
-class Seen(NamedTuple):
+class RegionListing(NamedTuple):
     account: Account
     instances: list[dict[str, Any]]
     groups: list[dict[str, Any]]
 
 
-class Sighting(NamedTuple):
+class FoundCluster(NamedTuple):
     record: ClusterRecord
     remark: str  # "unknown", "from elsewhere", "only a group is left", or empty where its instances say it all.
     instances: dict[str, Instance]
 
 
-def survey(known: list[ClusterRecord], profile: str | None, region: str | None, emit: Emit) -> list[Sighting]:
+def find_all(known: list[ClusterRecord], profile: str | None, region: str | None, emit: Emit) -> list[FoundCluster]:
     """A cluster in a region that can't be asked is "unknown", and never left out.
 
     Of the clusters that have keys here, it terminates the stopped instances that are known to hold nothing, and
@@ -47,18 +47,20 @@ def survey(known: list[ClusterRecord], profile: str | None, region: str | None, 
     answers = look(needed + asked)
     for where, answer in answers.items():
         # Without being asked for, the default region is only a guess, and so are regions that are not enabled.
-        guessed = where not in needed and (not (profile or region) or (region == "all" and _is_closed(answer, answers)))
+        guessed = where not in needed and (
+            not (profile or region) or (region == "all" and _is_disabled_region(answer, answers))
+        )
         if isinstance(answer, Error) and not guessed:
             emit(Noted(f"{where[1]} could not be asked, so something may be billing there. {answer}", warning=True))
-    seen = [each for each in answers.values() if isinstance(each, Seen)]
-    strangers = {record.id: record for each in seen for record in from_tags(each)}
-    others = [record for name, record in strangers.items() if name not in {each.id for each in known}]
-    return [sighting for record in known + others if (sighting := _sight(record, seen, emit))]
+    seen = [each for each in answers.values() if isinstance(each, RegionListing)]
+    tagged = {record.id: record for each in seen for record in from_tags(each)}
+    others = [record for name, record in tagged.items() if name not in {each.id for each in known}]
+    return [cluster_found for record in known + others if (cluster_found := _cluster_in(record, seen, emit))]
 
 
-def _is_closed(answer: Seen | Error, answers: dict[Where, Seen | Error]) -> bool:
+def _is_disabled_region(answer: RegionListing | Error, answers: dict[Where, RegionListing | Error]) -> bool:
     refused = isinstance(answer, Error) and code_of(answer) in ("AuthFailure", "InvalidClientTokenId", "OptInRequired")
-    return refused and any(isinstance(each, Seen) for each in answers.values())
+    return refused and any(isinstance(each, RegionListing) for each in answers.values())
 
 
 def _asked(profile: str | None, region: str | None) -> list[Where]:
@@ -71,69 +73,69 @@ def _asked(profile: str | None, region: str | None) -> list[Where]:
     return [(account.profile, each) for each in (account.regions() if region == "all" else [account.region]) if each]
 
 
-def look(places: list[Where]) -> dict[Where, Seen | Error]:
+def look(places: list[Where]) -> dict[Where, RegionListing | Error]:
     places = list(dict.fromkeys(places))
     with ThreadPoolExecutor(8, "dlnb-region") as pool:
         return dict(zip(places, pool.map(_look, places), strict=True))
 
 
-def _look(where: Where) -> Seen | Error:
+def _look(where: Where) -> RegionListing | Error:
     try:
         account = Account(*where)
-        return Seen(account, tags.instances(account) if account.number else [], tags.groups(account))
+        return RegionListing(account, tags.instances(account) if account.number else [], tags.groups(account))
     except Error as error:
         return error
 
 
-def _region_of(record: ClusterRecord, seen: list[Seen]) -> Seen | None:
+def _region_of(record: ClusterRecord, seen: list[RegionListing]) -> RegionListing | None:
     where = record.ec2.account, record.ec2.region
     return next((each for each in seen if (each.account.number, each.account.region) == where), None)
 
 
-def instances_of(record: ClusterRecord, seen: list[Seen]) -> list[dict[str, Any]] | None:
+def instances_of(record: ClusterRecord, seen: list[RegionListing]) -> list[dict[str, Any]] | None:
     """None if its account and region were not seen."""
     there = _region_of(record, seen)
     return None if there is None else [each for each in there.instances if tags.of(each)[tags.CLUSTER] == record.id]
 
 
-def _sight(record: ClusterRecord, seen: list[Seen], emit: Emit) -> Sighting | None:
+def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) -> FoundCluster | None:
     """None if nothing of it is left."""
     there, own = _region_of(record, seen), instances_of(record, seen)
     if there is None or own is None:
-        return Sighting(record, "unknown", instance_list.read(record))
+        return FoundCluster(record, "unknown", instance_list.read(record))
     if not record.is_kept:
-        remark = "from elsewhere" if any(map(tags.lives, own)) else "only a group is left"
-        return Sighting(record, remark, instance_states.observe(record, own))
+        remark = "from elsewhere" if any(map(tags.exists, own)) else "only a group is left"
+        return FoundCluster(record, remark, instance_states.observe(record, own))
     provider, emptied = Ec2(record), False
     try:
         emptied = provider.terminate_empty(there.account, own, emit)
     except Error as error:
         emit(Noted(f"A stopped worker of {record.name} holds no results, but could not be terminated. {error}", True))
-    over = not any(map(tags.lives, own)) if emptied else all(each["State"]["Name"] == "terminated" for each in own)
+    over = not any(map(tags.exists, own)) if emptied else all(each["State"]["Name"] == "terminated" for each in own)
     if record.ready and over:
         with contextlib.suppress(Error):
             provider.terminate([], ignore)
             job_archive.close(record)
-            emit(Noted(f"{record.name} {tags.fate(own[0] if own else None)}. Its group and keys are removed."))
+            emit(Noted(f"{record.name} {tags.why_off(own[0] if own else None)}. Its group and keys are removed."))
             return None
-    return Sighting(record, "", instance_states.observe(record, own))
+    return FoundCluster(record, "", instance_states.observe(record, own))
 
 
-def from_tags(seen: Seen) -> list[ClusterRecord]:
+def from_tags(seen: RegionListing) -> list[ClusterRecord]:
     """For clusters that have no record here. Tags can be edited, so none is trusted to be well formed."""
     members: dict[str, list[dict[str, Any]]] = {}
-    for thing in [*filter(tags.lives, seen.instances), *seen.groups]:
+    for thing in [*filter(tags.exists, seen.instances), *seen.groups]:
         if re.fullmatch(r"[\w-]+", cluster := tags.of(thing)[tags.CLUSTER]):
             members.setdefault(cluster, []).append(thing)
     found = []
     for cluster, things in members.items():
         marks, living = tags.of(things[0]), [each for each in things if "InstanceId" in each]
         count = _launched([each for each in seen.instances if tags.of(each)[tags.CLUSTER] == cluster]) if living else 0
-        order = Order(things[0].get("InstanceType", ""), count, things[0].get("InstanceLifecycle") == "spot")
+        order = InstanceSpec(things[0].get("InstanceType", ""), count, things[0].get("InstanceLifecycle") == "spot")
         deadline, hourly = tags.number(marks.get(tags.DEADLINE)), tags.number(marks.get(tags.HOURLY))
         account = seen.account
-        cloud = Cloud(account.profile, account.region, account.number, order, 0, 0, deadline or 0, None, hourly)
-        places = [Place(each.get("PublicIpAddress", ""), each["InstanceId"]) for each in living]
+        cloud = Ec2Record(account.profile, account.region, account.number, order, 0, 0, deadline or 0, None, hourly)
+        places = [WorkerRecord(each.get("PublicIpAddress", ""), each["InstanceId"]) for each in living]
         created = min((each["LaunchTime"].timestamp() for each in living), default=time.time())
         found.append(ClusterRecord(marks.get(tags.NAME, cluster), "ec2", places, cloud, cluster, created))
     return found

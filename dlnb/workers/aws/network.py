@@ -11,10 +11,10 @@ from typing import Any
 from dlnb.core.errors import BadValue, Error, Lost, Missing, Unusable
 from dlnb.workers.aws import tags
 from dlnb.workers.aws.account import Account, code_of
-from dlnb.workers.state.cluster_record import ClusterRecord, Order
+from dlnb.workers.state.cluster_record import ClusterRecord, InstanceSpec
 
 
-def subnets(account: Account, order: Order) -> list[dict[str, Any]]:
+def subnets(account: Account, order: InstanceSpec) -> list[dict[str, Any]]:
     """Those to try, one in each zone that has the type."""
     by, value = ("subnet-id", order.subnet) if order.subnet else ("default-for-az", "true")
     found = account.every("ec2", "DescribeSubnets", "Subnets", Filters=[{"Name": by, "Values": [value]}])

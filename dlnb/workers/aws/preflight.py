@@ -7,8 +7,8 @@ from typing import Any
 from dlnb.core.errors import AlreadyExists, BadValue, Error, Unusable
 from dlnb.workers.aws import catalog, network, prices, tags
 from dlnb.workers.aws.account import Account, ignoring
-from dlnb.workers.aws.catalog import Image, Kind
-from dlnb.workers.state.cluster_record import Order
+from dlnb.workers.aws.catalog import Image, InstanceType
+from dlnb.workers.state.cluster_record import InstanceSpec
 
 # By the letters that a type begins with: the quota's name, and its codes on demand and for spot.
 _QUOTAS = {
@@ -19,9 +19,9 @@ _QUOTAS = {
 
 
 @dataclass(frozen=True)
-class Outlook:
-    order: Order
-    kind: Kind
+class LaunchPlan:
+    order: InstanceSpec
+    kind: InstanceType
     image: Image
     disk: int
     subnets: list[dict[str, Any]]
@@ -60,7 +60,7 @@ def need_region(account: Account) -> None:
 def check_name(account: Account, name: str) -> None:
     """For a name that has no record here. Another machine, or another state folder, may have launched it."""
     if found := tags.named(account, name):
-        state, cluster = "up" if any(map(tags.runs, found)) else "stopped", tags.of(found[0])[tags.CLUSTER]
+        state, cluster = "up" if any(map(tags.is_running, found)) else "stopped", tags.of(found[0])[tags.CLUSTER]
         raise AlreadyExists(
             f"A cluster named {name} is {state} in {account.region}, and billing, but its keys are not on this machine."
             " Use it from the machine that launched it, or give another `name`. To end it and lose what it holds,"
@@ -68,31 +68,31 @@ def check_name(account: Account, name: str) -> None:
         )
 
 
-def look_ahead(account: Account, order: Order) -> Outlook:
+def plan_launch(account: Account, order: InstanceSpec) -> LaunchPlan:
     kind = catalog.kind_named(account, order.type)
     if order.spot and not kind.spot:
         raise BadValue(f"{kind.name} can't be had as spot. Leave out `spot`.")
     image = catalog.image_for(account, kind, order.image)
-    return Outlook(order, kind, image, catalog.disk_for(image, order.disk), network.subnets(account, order))
+    return LaunchPlan(order, kind, image, catalog.disk_for(image, order.disk), network.subnets(account, order))
 
 
-def quote(account: Account, outlook: Outlook, seconds: float) -> prices.Quote:
-    order = outlook.order
+def quote(account: Account, plan: LaunchPlan, seconds: float) -> prices.Quote:
+    order = plan.order
     spot = prices.spot(account, order.type) if order.spot else None
-    size = sum((outlook.image.disks | {outlook.image.root: outlook.disk}).values())
+    size = sum((plan.image.disks | {plan.image.root: plan.disk}).values())
     on_demand = prices.on_demand(account, order.type).get(order.type)
     return prices.quote(order, size, seconds, on_demand, spot, prices.disk(account))
 
 
-def check_permission(account: Account, outlook: Outlook) -> None:
-    trial = outlook.parameters(outlook.subnets[0]["SubnetId"], None, {tags.CLUSTER: "trial"})
+def check_permission(account: Account, plan: LaunchPlan) -> None:
+    trial = plan.parameters(plan.subnets[0]["SubnetId"], None, {tags.CLUSTER: "trial"})
     with ignoring("DryRunOperation"):
         account.call("ec2", "RunInstances", DryRun=True, **trial)
 
 
-def check_quota(account: Account, outlook: Outlook) -> str:
+def check_quota(account: Account, plan: LaunchPlan) -> str:
     """Raises if it is too low. Otherwise says what is left, or "" if that can't be told."""
-    order = outlook.order
+    order = plan.order
     family = next((each for each in _QUOTAS if re.match(rf"({each})\d", order.type)), None)
     if family is None:
         return ""
@@ -108,7 +108,7 @@ def check_quota(account: Account, outlook: Outlook) -> str:
         for each in others
         if re.match(rf"({family})\d", each["InstanceType"]) and (each.get("InstanceLifecycle") == "spot") == order.spot
     )
-    needed, what = order.count * outlook.kind.cpus, f"{'spot' if order.spot else 'on-demand'} {title} instances"
+    needed, what = order.count * plan.kind.cpus, f"{'spot' if order.spot else 'on-demand'} {title} instances"
     if used + needed > limit:
         ask = f"--region {account.region} --service-code ec2 --quota-code {code} --desired-value {used + needed}"
         raise Unusable(

@@ -8,7 +8,7 @@ from typing import Any
 from dlnb.core.errors import Error
 from dlnb.core.units import format_dollars
 from dlnb.workers.aws.account import Account
-from dlnb.workers.state.cluster_record import Order
+from dlnb.workers.state.cluster_record import InstanceSpec
 
 _ADDRESS = 0.005  # An hour of a public IPv4 address.
 _HOURS_IN_A_MONTH = 730
@@ -34,7 +34,7 @@ class Quote:
 
 
 def quote(
-    order: Order, disk: int, seconds: float, on_demand: float | None, spot: float | None, gb: float | None
+    order: InstanceSpec, disk: int, seconds: float, on_demand: float | None, spot: float | None, gb: float | None
 ) -> Quote:
     """`gb` is for a GB of disk in a month."""
     extra = disk * (gb or 0) / _HOURS_IN_A_MONTH + (0 if order.private else _ADDRESS)

@@ -20,11 +20,11 @@ from dlnb.workers.provider import Provider
 from dlnb.workers.state import instance_list
 from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
-from dlnb.workers.transport.parallel import Round, pauses
+from dlnb.workers.transport.parallel import Parallel, pauses
 from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 1200.0  # Seconds for instances to end.
-_PASSING = ("DependencyViolation", "InvalidInstanceID.NotFound", "InvalidGroup.NotFound")
+_TRANSIENT = ("DependencyViolation", "InvalidInstanceID.NotFound", "InvalidGroup.NotFound")
 
 
 def account_of(record: ClusterRecord) -> Account:
@@ -44,7 +44,7 @@ class Ec2(Provider):
     def __init__(self, record: ClusterRecord) -> None:
         super().__init__(record)
         self._asking = threading.Lock()
-        self._asked, self._mended = -60.0, False
+        self._asked, self._repaired = -60.0, False
         self._known: dict[str, Instance] = {}
         self._shutdown = Shutdown(record)
 
@@ -52,14 +52,14 @@ class Ec2(Provider):
         with self._asking:
             # One answer serves all workers, unless this one has failed for the first time since then.
             if time.monotonic() - self._asked > (10 if worker.lost or worker.stopped else 1):
-                self._mended = False
+                self._repaired = False
                 with contextlib.suppress(Error):
-                    self._mended = self._look(ignore)
+                    self._repaired = self._look(ignore)
                 self._asked = time.monotonic()
-            self.tell([worker])
-            return self._mended and not (worker.gone or worker.stopped)
+            self.mark_states([worker])
+            return self._repaired and not (worker.gone or worker.stopped)
 
-    def reopen(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
+    def reconnect(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
         if allow_from is not None:
             self.record.refresh()
             self.record.ec2.allow_from = request.network_of(allow_from)
@@ -71,9 +71,9 @@ class Ec2(Provider):
         else:
             if self.record.ready and self.record.is_kept:
                 self._shutdown.try_again(workers, emit)
-        self.tell(workers)
+        self.mark_states(workers)
 
-    def tell(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:
+    def mark_states(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:
         """Marks the workers that have stopped or ended, by what is `known` or else by what AWS said last."""
         self._known = self._known if known is None else known
         for worker in workers:
@@ -97,7 +97,7 @@ class Ec2(Provider):
     def _look(self, emit: Emit) -> bool:
         """Notes the instances' states, and admits this machine. Returns whether its address or theirs has changed."""
         account, cloud, hosts = account_of(self.record), self.record.ec2, [place.host for place in self.record.places]
-        running = [each for each in self._describe(account) if tags.runs(each)]
+        running = [each for each in self._describe(account) if tags.is_running(each)]
         if not running or not self.record.is_kept:
             return False
         private_address = running[0]["PrivateIpAddress"] if cloud.order.private else None
@@ -143,17 +143,17 @@ class Ec2(Provider):
                 return  # SSH needs no AWS login, and may work as it is.
             error.add_note(f"{self.record.name} is stopped, and only AWS can start it. It keeps its disks.")
             raise
-        self.tell(workers)
+        self.mark_states(workers)
         own = {worker: self._known[worker.place.instance] for worker in silent if not worker.gone}
         if needed := [w for w, each in own.items() if (not each.empty if w.stopped else each.fetch_until)]:
             try:
                 restart.start(self.record, account, needed, partial(self._look, emit), emit)
             finally:
-                self.tell(workers, instance_list.read(self.record))
+                self.mark_states(workers, instance_list.read(self.record))
             self._shutdown.check_later(needed)
             found = self._describe(account)
         if self.terminate_empty(account, found, emit):
-            self.tell(workers)
+            self.mark_states(workers)
 
     def terminate_empty(self, account: Account, found: list[dict[str, Any]], emit: Emit) -> bool:
         """Terminates stopped instances that are known to hold nothing, if there are any, and marks them in `found`."""
@@ -169,17 +169,17 @@ class Ec2(Provider):
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
         more = request.seconds("by", by, least=1)
         self.record.refresh()
-        self.move_end(workers, self.record.ec2.deadline + more, emit)
+        self.set_deadline(workers, self.record.ec2.deadline + more, emit)
         emit(Noted(f"{self.record.name} now ends at {format_moment(self.record.ec2.deadline)} at the latest."))
 
-    def move_end(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
+    def set_deadline(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
         """The guards first: they are what counts. A second try sets the same end, so none is extended twice."""
         known = instance_list.read(self.record)
         own = {worker: known[worker.place.instance] for worker in workers}
         if not (workers := [w for w, each in own.items() if each.state != "stopped" and not each.fetch_until]):
             self._require_working(list(own))
         reachable = [worker for worker in workers if worker.place.code]
-        answers = Round(reachable).each(lambda worker: worker.ask("set_limits", limits={"deadline": deadline}))
+        answers = Parallel(reachable).each(lambda worker: worker.ask("set_limits", limits={"deadline": deadline}))
         for worker, answer in zip(reachable, answers, strict=True):
             if isinstance(answer, Error) and (not _is_off(worker) or all(map(_is_off, reachable))):
                 answer.add_note(f"It still ends at {format_moment(self.record.ec2.deadline)}.")
@@ -202,7 +202,7 @@ class Ec2(Provider):
         for pause in pauses(PATIENCE):
             try:
                 found = [each for each in tags.instances(account, cluster) if each["State"]["Name"] != "terminated"]
-                if living := [each["InstanceId"] for each in found if tags.lives(each)]:
+                if living := [each["InstanceId"] for each in found if tags.exists(each)]:
                     account.call("ec2", "TerminateInstances", InstanceIds=living[:1000])
                     emit(Stage(f"Waiting for {self.record.name} to shut down"))
                 if not found:
@@ -210,7 +210,7 @@ class Ec2(Provider):
                         account.call("ec2", "DeleteSecurityGroup", GroupId=group["GroupId"])
                     return
             except Error as error:
-                if code_of(error) not in _PASSING:
+                if code_of(error) not in _TRANSIENT:
                     raise
             time.sleep(pause)
         raise TimedOut(f"After {PATIENCE / 60:g} minutes, AWS still has instances or the group of {self.record.name}.")

@@ -12,20 +12,20 @@ from dlnb.core.checks import whole
 from dlnb.core.errors import BadType, BadValue
 from dlnb.core.units import parse_duration, parse_size
 from dlnb.workers.state import cluster_record
-from dlnb.workers.state.cluster_record import Order
+from dlnb.workers.state.cluster_record import InstanceSpec
 from dlnb.workers.transport import ssh_command
 
 
 @dataclass(frozen=True)
 class Request:
-    order: Order
+    order: InstanceSpec
     name: str
     idle: float
     max_time: float
     profile: str | None
     region: str | None
     allow_from: str | None
-    unsaid: tuple[str, ...] = ()
+    defaulted: tuple[str, ...] = ()
 
 
 def of(given: Mapping[str, Any]) -> Request:
@@ -38,15 +38,15 @@ def of(given: Mapping[str, Any]) -> Request:
         raise BadValue(f"`region` is written like us-east-1; got {region!r}.")
     limits = seconds("idle", given["idle"], least=1), seconds("max_time", given["max_time"], least=5)
     allowed = None if given.get("allow_from") is None else network_of(given["allow_from"])
-    unsaid = tuple(limit for limit in ("idle", "max_time") if isinstance(given[limit], cluster_record.Unsaid))
-    return Request(order, cluster_record.check_name(name), *limits, given.get("profile"), region, allowed, unsaid)
+    defaulted = tuple(limit for limit in ("idle", "max_time") if isinstance(given[limit], cluster_record.DefaultLimit))
+    return Request(order, cluster_record.check_name(name), *limits, given.get("profile"), region, allowed, defaulted)
 
 
-def _order(given: Mapping[str, Any]) -> Order:
-    chosen = {name: given[name] for name in Order.__dataclass_fields__ if name in given}
+def _order(given: Mapping[str, Any]) -> InstanceSpec:
+    chosen = {name: given[name] for name in InstanceSpec.__dataclass_fields__ if name in given}
     chosen.update(type=str(given["type"]).strip().lower(), disk=_gigabytes(given.get("disk")))
     chosen["count"] = whole("count", given["count"])
-    order = Order(**chosen)
+    order = InstanceSpec(**chosen)
     if not re.fullmatch(r"[a-z0-9-]+\.[a-z0-9-]+", order.type):
         raise BadValue(f"{given['type']!r} is not an instance type. Write it like g5.xlarge. %ec2 lists them.")
     for name, value in {"spot": order.spot, "private": order.private}.items():

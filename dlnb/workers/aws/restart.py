@@ -17,7 +17,7 @@ from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.protocol.events import Emit, Moved, Stage
 from dlnb.workers.state import instance_list
 from dlnb.workers.state.cluster_record import ClusterRecord
-from dlnb.workers.transport.parallel import Round, pauses
+from dlnb.workers.transport.parallel import Parallel, pauses
 from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 900.0  # Seconds for an instance to stop, to start, or to answer.
@@ -44,8 +44,8 @@ def start(
         _await_addresses(record, account, names, emit)
         admit()
         emit(Stage("Waiting for SSH"))
-        turn, waiting = Round(workers, emit), set(workers)
-        turn.all(lambda worker: _meet(worker, account, turn, waiting))
+        parallel, waiting = Parallel(workers, emit), set(workers)
+        parallel.all(lambda worker: _wait_for_ssh(worker, account, parallel, waiting))
         instance_list.update(record, names, fetch_until=round(time.time() + instance_states.FETCH_TIME))
     if stopped:
         known = instance_list.read(record)
@@ -71,7 +71,7 @@ def _await(
     """The descriptions of those that have not ended, once each `is_there`."""
     for pause in pauses(PATIENCE):
         every = tags.instances(account, record.id)
-        found = [each for each in every if each["InstanceId"] in names and tags.lives(each)]
+        found = [each for each in every if each["InstanceId"] in names and tags.exists(each)]
         if all(map(is_there, found)):
             instance_states.observe(record, every)
             return found
@@ -102,7 +102,9 @@ def _await_addresses(record: ClusterRecord, account: Account, names: list[str], 
             instance_states.observe(record, tags.instances(account, record.id))
             if "Insufficient" in each.get("StateReason", {}).get("Code", ""):
                 raise _no_capacity(record, each)
-            raise Unusable(f"{each['InstanceId']} did not stay up: it {tags.fate(each)}. It keeps its disk. Try again.")
+            raise Unusable(
+                f"{each['InstanceId']} did not stay up: it {tags.why_off(each)}. It keeps its disk. Try again."
+            )
         return each["State"]["Name"] == "running" and bool(tags.host(each, private))
 
     _await(record, account, names, has_started, emit)
@@ -119,10 +121,10 @@ def _no_capacity(record: ClusterRecord, described: dict[str, Any]) -> Unusable:
     )
 
 
-def _meet(worker: Worker, account: Account, turn: Round, waiting: set[Worker]) -> None:
+def _wait_for_ssh(worker: Worker, account: Account, parallel: Parallel, waiting: set[Worker]) -> None:
     """Goes on visiting until the last has come, since each visit renews the short deadline."""
     problem, asked, name = "", time.monotonic(), worker.place.instance
-    worker.hang_up()
+    worker.close_connections()
     try:
         for pause in pauses(PATIENCE):
             try:
@@ -136,13 +138,13 @@ def _meet(worker: Worker, account: Account, turn: Round, waiting: set[Worker]) -
                 instance = instance_states.observe(worker.record, tags.instances(account, worker.record.id))[name]
                 if instance.state != "running":
                     raise Lost(f"{worker.title} {instance.why} before it answered. {problem}")
-            if not waiting or turn.stopping.wait(pause) or not waiting:
+            if not waiting or parallel.stopping.wait(pause) or not waiting:
                 return
         if worker in waiting:  # Its guard may not be running either, and then nothing else would stop it.
             waited = f"That is after {PATIENCE / 60:g} minutes."
             raise TimedOut(f"{problem} {waited} {_stop(worker, account)} It keeps its disk, so you can try again.")
     except BaseException:
-        turn.stopping.set()
+        parallel.stopping.set()
         raise
 
 

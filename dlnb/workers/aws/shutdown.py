@@ -23,7 +23,7 @@ from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.state import instance_list
 from dlnb.workers.state.cluster_record import ClusterRecord
 from dlnb.workers.state.instance_list import Instance
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 QUIET = 1.0  # Seconds after work, when a worker is asked whether it holds anything.
@@ -46,7 +46,7 @@ class Shutdown:
         """The caller holds `instances.at_work`."""
         known = instance_list.read(self._record)
         own = {worker: known[worker.place.instance] for worker in workers}
-        obstacle = self._obstacle(list(own.values()))
+        obstacle = self._why_cannot_stop(list(own.values()))
         if not obstacle and not job and time.monotonic() - self._refused_at < _RETRY:
             obstacle = self._refusal
         unset = [] if obstacle else [worker for worker, each in own.items() if each.on_shutdown != "stop"]
@@ -74,14 +74,14 @@ class Shutdown:
             own = {worker: known[worker.place.instance] for worker in workers}
             at_risk = {worker: it for worker, it in own.items() if it.state == "running" and not it.empty}
             exposed = [worker for worker, instance in at_risk.items() if instance.on_shutdown != "stop"]
-            if not exposed or self._obstacle(list(own.values())):
+            if not exposed or self._why_cannot_stop(list(own.values())):
                 return
             instance_list.update(self._record, [worker.place.instance for worker in exposed], on_shutdown="unknown")
             if not self._ask_to_stop(exposed, own):
                 self._refused_at = -math.inf
                 emit(Noted(f"The workers of {self._record.name} now stop at their limits, and keep their results."))
 
-    def _obstacle(self, own: list[Instance]) -> str:
+    def _why_cannot_stop(self, own: list[Instance]) -> str:
         if self._cloud.order.spot:
             return "A spot instance can't stop and keep its disk."
         if not all(each.can_stop for each in own):
@@ -104,7 +104,7 @@ class Shutdown:
             with contextlib.suppress(Lost):  # The work itself will report that.
                 self._tell_guard(worker)
 
-        for worker, outcome in zip(workers, Round(workers).each(change), strict=True):
+        for worker, outcome in zip(workers, Parallel(workers).each(change), strict=True):
             if isinstance(outcome, Error):
                 with contextlib.suppress(Lost):  # AWS also refuses for an instance that has ended, which needs no word.
                     worker.ask("ping")

@@ -45,34 +45,34 @@ def instances(account: Account, cluster: str | None = None) -> list[dict[str, An
 def named(account: Account, name: str) -> list[dict[str, Any]]:
     """The instances that run or are stopped, of every cluster that has this name, whoever launched it."""
     found = describe(account, {"Name": f"tag:{NAME}", "Values": [name]})
-    return [each for each in found if lives(each) and CLUSTER in of(each)]
+    return [each for each in found if exists(each) and CLUSTER in of(each)]
 
 
 def groups(account: Account, cluster: str | None = None) -> list[dict[str, Any]]:
     return account.every("ec2", "DescribeSecurityGroups", "SecurityGroups", Filters=[_filter(cluster)], MaxResults=1000)
 
 
-def lives(instance: dict[str, Any]) -> bool:
+def exists(instance: dict[str, Any]) -> bool:
     """A stopped one does: its disk is billed."""
     return instance["State"]["Name"] not in ("shutting-down", "terminated")
 
 
-def runs(instance: dict[str, Any]) -> bool:
+def is_running(instance: dict[str, Any]) -> bool:
     return instance["State"]["Name"] in ("pending", "running")
 
 
 def state(instance: dict[str, Any] | None) -> str:
-    return "ended" if instance is None or not lives(instance) else "running" if runs(instance) else "stopped"
+    return "ended" if instance is None or not exists(instance) else "running" if is_running(instance) else "stopped"
 
 
 def host(instance: dict[str, Any], private: bool) -> str:
     return str(instance.get("PrivateIpAddress" if private else "PublicIpAddress") or "")
 
 
-def fate(instance: dict[str, Any] | None) -> str:
+def why_off(instance: dict[str, Any] | None) -> str:
     """Why it doesn't run."""
     reason = instance.get("StateReason", {}) if instance else {}
-    if instance and lives(instance):
+    if instance and exists(instance):
         by_itself = reason.get("Code") == "Client.InstanceInitiatedShutdown"
         return "stopped itself, at its idle limit or its max_time" if by_itself else "was stopped"
     return {

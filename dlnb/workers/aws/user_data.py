@@ -11,7 +11,7 @@ from dlnb.core import files
 from dlnb.core.errors import BadValue, Failed
 from dlnb.workers.agent.limits import GUARD_FOLDER
 from dlnb.workers.aws.instance_states import FETCH_TIME
-from dlnb.workers.state.cluster_record import Cloud
+from dlnb.workers.state.cluster_record import Ec2Record
 
 _UNIT = """[Unit]
 Description=Ends this instance when it is idle or out of time
@@ -50,7 +50,7 @@ def key_pair(path: Path) -> tuple[str, str]:
     return path.read_text(), public.read_text().strip()
 
 
-def compose(cloud: Cloud, user_key: str, host_keys: tuple[str, str]) -> str:
+def compose(cloud: Ec2Record, user_key: str, host_keys: tuple[str, str]) -> str:
     values = {
         "FOLDER": GUARD_FOLDER,
         "USER": cloud.user,

@@ -45,7 +45,7 @@ def pack(
     try:
         pickler = pickling.dump(WithModuleChanges((function, args)), work)
     except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
-        culprit = _culprit(function, args, work)
+        culprit = _name_unpicklable(function, args, work)
         raise BadType(f"{culprit} can't be sent to the workers: {error}. Make it there instead.") from None
     cell = compile(args[1], args[0], "exec") if function is run_cell else None  # A remote cell goes as text.
     tracker = tracker or Tracker(training=False)
@@ -64,7 +64,7 @@ def needs(modules: set[str], codes: Sequence[CodeType]) -> tuple[set[str], dict[
     return modules.union(*map(local_modules.imported_by_code, codes)), lines
 
 
-def _culprit(function: Any, args: Sequence[Any], scratch: Path) -> str:
+def _name_unpicklable(function: Any, args: Sequence[Any], scratch: Path) -> str:
     name = getattr(function, "__name__", "the function")
     suspects: dict[str, Any] = {}
     for number, each in enumerate(args, 1):

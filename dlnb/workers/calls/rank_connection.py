@@ -55,10 +55,10 @@ class RankConnection:
             with contextlib.suppress(TimeoutError):
                 return self._socket.send(content)
 
-    def sever(self) -> None:
+    def disconnect(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.sever()
+        self.disconnect()
         self._close()

@@ -20,7 +20,7 @@ from dlnb.workers.calls.payload import Payload
 from dlnb.workers.calls.rank_connection import SILENCE, RankConnection
 from dlnb.workers.protocol.wire import parts
 from dlnb.workers.transport import ssh_command
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 _GATHERING = 600.0  # Seconds that a job waits for its other workers.
@@ -69,7 +69,7 @@ class RankProcesses:
             opened.append(RankConnection(worker.run_agent("keeper"), worker.title, worker))
 
         try:
-            outcomes = Round(workers).each(connect)
+            outcomes = Parallel(workers).each(connect)
             for worker, outcome in zip(workers, outcomes, strict=True):
                 if outcome and not (worker.gone and opened):
                     raise outcome
@@ -118,7 +118,7 @@ class RankProcesses:
         workers = [line.worker for line in self.lines if line.worker and not line.lost]
         modules = local_modules.local_modules(names) if workers else []
         for worker in workers if modules else ():
-            with worker.talk() as link:
+            with worker.connect() as link:
                 Payload([], modules).send_modules(worker, link)
         return {module.name: module.digest for module in modules}
 
@@ -183,9 +183,9 @@ class RankProcesses:
                 if isinstance(error, TimeoutError):
                     how = f"has been silent for {SILENCE:g} s"
                 else:
-                    how = f"has hung up: {line.link.last_words() if line.link else ''}".rstrip(": ")
+                    how = f"has hung up: {line.link.last_stderr() if line.link else ''}".rstrip(": ")
                 line.lost = f"{line.title or 'The keeper of the processes'} {how}."
-            line.sever()
+            line.disconnect()
             self._inbox.put(None)
 
     def _note(self, line: RankConnection, message: dict[str, Any], current: bool) -> None:

@@ -16,14 +16,14 @@ from dlnb.workers.protocol import file_stream, pickling
 from dlnb.workers.protocol.events import Emit, Printed
 from dlnb.workers.results import fetch_results
 from dlnb.workers.transport.connection import Connection
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 
 class Call:
-    def __init__(self, workers: Sequence[Worker], layout: Layout, parcel: Payload, results: Path, emit: Emit) -> None:
-        self._layout, self._parcel, self._results = layout, parcel, results
-        self._round = Round(workers, emit, awake=True)
+    def __init__(self, workers: Sequence[Worker], layout: Layout, payload: Payload, results: Path, emit: Emit) -> None:
+        self._layout, self._payload, self._results = layout, payload, results
+        self._parallel = Parallel(workers, emit, awake=True)
         self._lock = threading.Lock()
         self._running: set[Connection] = set()
         self._stopped = False
@@ -32,7 +32,7 @@ class Call:
 
     def run(self) -> list[Any]:
         self._results.mkdir()
-        outcomes = self._round.each(self._on, self._stop)
+        outcomes = self._parallel.each(self._on, self._stop)
         if self._use:
             publish(Used(tuple(self._use.values())))
         if self._first is not None:
@@ -44,27 +44,27 @@ class Call:
 
     def _on(self, worker: Worker) -> dict[str, Any]:
         try:
-            with worker.talk("calls") as link:
-                return self._converse(worker, link)
+            with worker.connect("calls") as link:
+                return self._call_on(worker, link)
         except BaseException:
             self._stop(worker.index)
             raise
 
-    def _converse(self, worker: Worker, link: Connection) -> dict[str, Any]:
+    def _call_on(self, worker: Worker, link: Connection) -> dict[str, Any]:
         late = 0
 
         def sent(count: int) -> None:
             nonlocal late
             late += count * self._stopped
             if late > 1 << 22:  # A small parcel is sent to its end, which keeps the worker's variables.
-                link.sever()
+                link.disconnect()
 
         if self._stopped:
             return {}
-        self._parcel.send_modules(worker, link)
+        self._payload.send_modules(worker, link)
         fetch_results.mark_files(worker)
         link.send({"do": "call", "envs": self._layout[worker.index], "origin": fetch_results.origin()})
-        file_stream.send(link, self._parcel.entries, sent)
+        file_stream.send(link, self._payload.entries, sent)
         with self._lock:
             self._running.add(link)
         if self._stopped:
@@ -73,19 +73,19 @@ class Call:
             if "failing" in received[0]:
                 self._stop(worker.index)
             elif "use" in received[0]:
-                self._tell_use(worker, received[0]["use"])
+                self._publish_use(worker, received[0]["use"])
             else:
-                self._round.emit(Printed(received[0]["stream"], received[1].decode()))
+                self._parallel.emit(Printed(received[0]["stream"], received[1].decode()))
         with self._lock:
             self._running.discard(link)
         file_stream.receive(link, self._results)
         outcome: dict[str, Any] = link.answer()
         fetch_results.mark_files(worker, outcome["has_files"])
         for rank in outcome["gone"]:
-            self._round.emit(Noted(f"Rank {rank}'s process has ended, so its variables are gone."))
+            self._parallel.emit(Noted(f"Rank {rank}'s process has ended, so its variables are gone."))
         return outcome
 
-    def _tell_use(self, worker: Worker, rows: list[list[Any]]) -> None:
+    def _publish_use(self, worker: Worker, rows: list[list[Any]]) -> None:
         """For a profiler. Each worker speaks for itself, and a reading of all goes out at the pace of one."""
         with self._lock:
             if any(rank in self._use for rank, *_ in rows):

@@ -100,7 +100,7 @@ def _parse(line: str) -> Requirement | None:
         return None
 
 
-def settle(lines: list[str], pins: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+def resolve(lines: list[str], pins: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     """The exact versions to have, and the lines that are left for pip. The user's choice beats the notebook's."""
     pins, rest, hashed = dict(pins), [], any("--hash" in line for line in lines)
     for line in lines:

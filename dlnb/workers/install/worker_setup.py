@@ -19,9 +19,9 @@ from dlnb.core.home import state_folder
 from dlnb.workers.install import requirements
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.events import Emit, Logged, Stage, ignore
-from dlnb.workers.protocol.hide_secrets import Mask, without_logins
+from dlnb.workers.protocol.hide_secrets import SecretMask, without_logins
 from dlnb.workers.state.cluster_record import ClusterRecord
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 MINOR = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -39,14 +39,14 @@ module.main()
 
 
 @dataclass(frozen=True)
-class Wishes:
+class WorkerSetup:
     pins: dict[str, str]
     requirements: list[str] = field(repr=False)
     env: dict[str, str] = field(repr=False)
 
     @classmethod
-    def of(cls, listed: Any, env: Any) -> "Wishes":
-        return cls(*requirements.settle(requirements.read(listed), requirements.of_notebook()), _checked(env))
+    def of(cls, listed: Any, env: Any) -> "WorkerSetup":
+        return cls(*requirements.resolve(requirements.read(listed), requirements.of_notebook()), _checked(env))
 
 
 def _checked(env: Any) -> dict[str, str]:
@@ -71,33 +71,33 @@ def renew(workers: Sequence[Worker], emit: Emit) -> None:
     if not all(map(is_current, running)):
         emit(Stage("Sending this version of dlnb"))
         workers[0].record.refresh()
-        Round(running).each(lambda worker: set_up(worker, None, ignore))
+        Parallel(running).each(lambda worker: set_up(worker, None, ignore))
         workers[0].record.save()
 
 
-def set_up(worker: Worker, wishes: Wishes | None, emit: Emit) -> None:
+def set_up(worker: Worker, setup: WorkerSetup | None, emit: Emit) -> None:
     """With no `wishes` only dlnb is renewed, so that a newer one can attach."""
-    record, place, mask = worker.record, worker.place, Mask(wishes.env if wishes else {})
+    record, place, mask = worker.record, worker.place, SecretMask(setup.env if setup else {})
     try:
-        found = _bootstrap(worker, wishes, lambda text: emit(Logged(worker.index, without_logins(mask(text)))))
+        found = _bootstrap(worker, setup, lambda text: emit(Logged(worker.index, without_logins(mask(text)))))
     except Failed as error:
         raise Failed(without_logins(mask(str(error)))) from None
     if (found["python"], found["code"]) != (place.python, place.code):
-        worker.hang_up()
+        worker.close_connections()
     place.folder, place.python, place.code = found["folder"], found["python"], found["code"]
-    settings = {name: found[name] for name in ("python", "code", "pip")} | _settings(record, worker.index, wishes)
+    settings = {name: found[name] for name in ("python", "code", "pip")} | _settings(record, worker.index, setup)
     limits = {"idle": record.cloud.idle, "deadline": record.cloud.deadline} if record.cloud else {}
-    has = worker.ask("configure", settings=settings, env=(wishes and wishes.env) or None, limits=limits)
+    has = worker.ask("configure", settings=settings, env=(setup and setup.env) or None, limits=limits)
     place.address, place.cpus, place.memory, place.gpus = has["address"], has["cpus"], has["memory"], has["gpus"]
     if has["problem"]:
         fix = "Choose an image with a newer driver, or another torch in `requirements`."
         emit(Noted(f"{worker.title} has a GPU that torch can't use: {has['problem']} {fix}", warning=True))
-    for name, extra in _CUDA_EXTRAS.items() if wishes and has["gpus"] and record.cloud and not worker.index else ():
-        if wishes and name in wishes.pins and not any(line.startswith(f"{name}[") for line in wishes.requirements):
+    for name, extra in _CUDA_EXTRAS.items() if setup and has["gpus"] and record.cloud and not worker.index else ():
+        if setup and name in setup.pins and not any(line.startswith(f"{name}[") for line in setup.requirements):
             emit(Noted(f'{name} uses the GPU only with "{name}[{extra}]" in `requirements`.', warning=True))
 
 
-def _bootstrap(worker: Worker, wishes: Wishes | None, say: Any) -> dict[str, str]:
+def _bootstrap(worker: Worker, setup: WorkerSetup | None, say: Any) -> dict[str, str]:
     record, local = worker.record, worker.record.provider == "local"
     known = [sys.executable, "/opt/pytorch/bin/python"]  # On a shared disk, and in AWS's images.
     request = {
@@ -105,9 +105,9 @@ def _bootstrap(worker: Worker, wishes: Wishes | None, say: Any) -> dict[str, str
         "worker": f"{record.id}-{worker.index}",
         "guarded": bool(record.cloud),
         "packages": {"dlnb": _digest(), "pip": f"pip-{metadata.version('pip')}"},
-        "env": wishes.env if wishes else {},
-        "python": None if wishes else worker.place.python,
-        "environment": wishes and [MINOR, wishes.pins, wishes.requirements, known],
+        "env": setup.env if setup else {},
+        "python": None if setup else worker.place.python,
+        "environment": setup and [MINOR, setup.pins, setup.requirements, known],
     }
     names = [f"dlnb.workers.{each}" for each in _FIRST]
     modules = [(name, _files("dlnb")[name.replace(".", "/") + ".py"].decode()) for name in names]
@@ -126,13 +126,13 @@ def _bootstrap(worker: Worker, wishes: Wishes | None, say: Any) -> dict[str, str
         link.close()
 
 
-def _settings(record: ClusterRecord, index: int, wishes: Wishes | None) -> dict[str, Any]:
+def _settings(record: ClusterRecord, index: int, setup: WorkerSetup | None) -> dict[str, Any]:
     cloud, local = record.cloud, record.provider == "local"
     asked = os.environ.get("DLNB_METADATA_URL", "http://169.254.169.254")
     return {
         "local": local,
         "guarded": bool(cloud),
-        "minor": MINOR if wishes else record.minor,
+        "minor": MINOR if setup else record.minor,
         "sharing": sum(place.host == record.places[index].host for place in record.places),
         "devices": _share_of_gpus(index, len(record.places)) if local else {},
         "metadata": asked if cloud and cloud.order.spot else None,

@@ -23,7 +23,7 @@ from dlnb.workers.protocol.file_stream import is_s3
 from dlnb.workers.provider import Provider
 from dlnb.workers.results import fetch_results
 from dlnb.workers.state import job_archive
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 _UNSIGNED: dict[str, Any] = {"inputs": {}, "outputs": {}, "expires": None}
@@ -77,7 +77,7 @@ class _Submission:
             if not is_s3(place):
                 job_spec.check_writable(place)
         lines = requirements.read(self._work.requirements if request.requirements is None else request.requirements)
-        self._pins, self._lines = requirements.settle(lines, self._record.pins)
+        self._pins, self._lines = requirements.resolve(lines, self._record.pins)
         self._signed: list[dict[str, Any]] = [_UNSIGNED] * len(workers)
         if any(map(is_s3, [*inputs.values(), *self._outputs.values()])):
             from dlnb.workers.jobs import s3
@@ -86,46 +86,46 @@ class _Submission:
 
     def send(self) -> int:
         sizes = rank_layout.counts(self._workers, self._request.per_gpu)
-        queues = Round(self._workers).all(lambda worker: worker.ask("list_jobs"))
+        queues = Parallel(self._workers).all(lambda worker: worker.ask("list_jobs"))
         number = 1 + max((job["number"] for jobs in queues for job in jobs), default=0)
-        ports = Round(self._workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 2))
-        ranks, gang = rank_layout.arrange(self._workers, sizes, ports), self._gang(ports[0][-1])
-        packed, led = self._work.parcel, bool(self._request.led)
+        ports = Parallel(self._workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 2))
+        ranks, sync = rank_layout.arrange(self._workers, sizes, ports), self._sync(ports[0][-1])
+        packed, led = self._work.payload, bool(self._request.led)
         size = file_stream.size_of([*self._files, *packed.entries]) * (1 if led else len(self._workers))
         self._emit(Stage(f"Sending {self._work.title}", size))
-        turn = Round(self._workers, self._emit, awake=True)
+        parallel = Parallel(self._workers, self._emit, awake=True)
 
         def stage(worker: Worker) -> None:
-            aside = led and worker.index > 0
-            signed, outputs = (_UNSIGNED, {}) if aside else (self._signed[worker.index], self._outputs)
+            is_follower = led and worker.index > 0
+            signed, outputs = (_UNSIGNED, {}) if is_follower else (self._signed[worker.index], self._outputs)
             about = {"title": self._work.title, "size": sum(sizes), "outputs": outputs, "led": led}
             about["origin"] = fetch_results.origin()
             spec = {
-                "about": about | {"expires": signed["expires"], "linked": bool(gang) or led},
+                "about": about | {"expires": signed["expires"], "linked": bool(sync) or led},
                 "script": self._work.script,
                 "modules": [module.digest for module in packed.modules],
                 "ranks": [each | {"DLNB_JOB": str(number)} for each in ranks[worker.index]],
                 "retries": self._request.retries,
                 "outputs": list(outputs),
-                "gang": gang and gang | {"worker": worker.index},
+                "gang": sync and sync | {"worker": worker.index},
             }
             changed = self._pins if self._lines or self._pins != self._record.pins else {}
             private = signed | {"requirements": self._lines, "pins": changed}
-            with worker.talk() as link:
+            with worker.connect() as link:
                 packed.send_modules(worker, link)
                 link.send({"do": "stage", "number": number, "spec": spec, "private": private})
-                for entries in (packed.entries, self._files[:1] if aside else self._files):
-                    file_stream.send(link, entries, lambda count: turn.emit(Moved(count)))
+                for entries in (packed.entries, self._files[:1] if is_follower else self._files):
+                    file_stream.send(link, entries, lambda count: parallel.emit(Moved(count)))
                 link.answer()
 
         earlier = self._earlier_outputs()
-        turn.all(stage)
+        parallel.all(stage)
         if earlier:
             job_archive.Entry(self._record, number, 0).update(earlier=earlier)
         self._record.unfetched(number).touch(0o600)
         self._enqueue(number)
         if not led:
-            self._emit(Noted(f"Job {number} is queued. {self._whereabouts()}"))
+            self._emit(Noted(f"Job {number} is queued. {self._locations()}"))
         return number
 
     def _earlier_outputs(self) -> dict[str, no_overwrite.Stamps]:
@@ -155,13 +155,15 @@ class _Submission:
                     worker.ask("cancel", number=number)
             raise
 
-    def _gang(self, port: int) -> dict[str, Any] | None:
+    def _sync(self, port: int) -> dict[str, Any] | None:
         leader, *others = self._workers
         address = leader.place.address
         if others and not self._record.linked:
-            with leader.talk() as link:
+            with leader.connect() as link:
                 link.ask("listen", port=port)
-                self._record.linked = all(Round(others).all(lambda each: each.ask("reach", address=address, port=port)))
+                self._record.linked = all(
+                    Parallel(others).all(lambda each: each.ask("reach", address=address, port=port))
+                )
                 link.ask("listen", port=None)
             if not self._record.linked and self._request.led:
                 raise Unusable(f"The workers can't reach {address}. They must reach each other, on any port.")
@@ -172,7 +174,7 @@ class _Submission:
             return None
         return {"address": address, "port": port, "token": secrets.token_hex(16), "size": len(self._workers)}
 
-    def _whereabouts(self) -> str:
+    def _locations(self) -> str:
         uploaded = [f"{name} goes to {place}" for name, place in self._outputs.items() if is_s3(place)]
         kept = [name for name, place in self._outputs.items() if not is_s3(place)]
         kept += ([] if self._work.script else ["what it returns"]) + ([] if self._outputs else ["files that it writes"])

@@ -12,12 +12,12 @@ from dlnb.core.lines import settled
 from dlnb.workers import view
 from dlnb.workers.calls import remote_errors
 from dlnb.workers.protocol import file_stream, pickling
-from dlnb.workers.protocol.events import Emit, Printed, Stage, some
+from dlnb.workers.protocol.events import Emit, Printed, Stage, first_few
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, Report, status_of
 from dlnb.workers.provider import Provider
 from dlnb.workers.results import fetch_checkpoints, fetch_results
 from dlnb.workers.state import job_archive
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 RECONNECTING = 60.0  # Seconds that `wait` tries to reach a silent worker.
@@ -87,7 +87,7 @@ class Job:
                 raise Lost(kept["gone"])
             piece, offset = file_stream.read_piece(entry.folder / ("journal" if journal else "log"), offset, most)
             return kept["report"] and kept["report"] | {"offset": offset}, piece
-        with worker.talk() as link:
+        with worker.connect() as link:
             link.send({"do": "read_job", "number": self._number, "offset": offset, "most": most, "journal": journal})
             message, body = link.receive()
             return link.answer() if "log" in message else None, bytes(body)
@@ -96,7 +96,7 @@ class Job:
         """Ends it, with every process that it started, and waits for that. Its outputs are still uploaded."""
         if self._is_archived():
             return
-        outcomes = Round(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
+        outcomes = Parallel(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
         for worker, outcome in zip(self._workers, outcomes, strict=True):
             if isinstance(outcome, Error) and not worker.gone:
                 outcome.add_note("The job is cancelled on the workers that answered.")
@@ -126,7 +126,7 @@ class Job:
             offsets[worker.index] = report["offset"] if report else 0
             return report
 
-        self._reports = Round(self._workers).each(ask)
+        self._reports = Parallel(self._workers).each(ask)
         self._title = next((each["title"] for each in self._reports if isinstance(each, dict)), self._title)
         return pieces
 
@@ -167,14 +167,14 @@ class Job:
     def _stop_the_rest(self) -> None:
         """For workers that can't tell each other."""
         if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
-            Round(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
+            Parallel(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
 
     def _wind_up(self, emit: Emit) -> str:
         """For a job that worker 0 has led to its end. Returns "cancelled", or why it ended early."""
         limit = time.monotonic() + 5
         while self._renewed() and not all(map(_is_over, self._reports)):
             if time.monotonic() > limit:  # They wait for a leader that never came.
-                Round(self._workers[1:]).each(lambda worker: worker.ask("cancel", number=self._number))
+                Parallel(self._workers[1:]).each(lambda worker: worker.ask("cancel", number=self._number))
             time.sleep(0.1)
         if not isinstance(report := self._reports[0], dict):
             raise report or Missing(f"There is no job {self._number}.")
@@ -186,15 +186,15 @@ class Job:
         leader, entry = self._workers[0], self._entries[0]
         with entry.lock():
             if not entry.read()["ended"] and (report := self._read(leader, 0, 0)[0]):
-                turn = Round([leader], emit)
-                turn.all(lambda worker: fetch_checkpoints.fetch(worker, report, turn))
+                parallel = Parallel([leader], emit)
+                parallel.all(lambda worker: fetch_checkpoints.fetch(worker, report, parallel))
         return self._saved_in()
 
     def _saved_in(self) -> Path | None:
         place = self._entries[0].read()["outputs"].get(CHECKPOINT)
         return Path(place) if place else None
 
-    def _collect(self, emit: Emit, parting: bool = False, quietly: bool = False) -> None:
+    def _collect(self, emit: Emit, terminating: bool = False, quietly: bool = False) -> None:
         """Fetches its outputs, its returned values and its log, from the workers on which it has ended.
 
         If `parting`, the workers are about to be terminated. If `quietly`, the caller says where a checkpoint went.
@@ -202,28 +202,32 @@ class Job:
         reports, is_new = list(self._reports), not self._is_archived()
         if is_new:
             emit(Stage(f"Fetching job {self._number}'s results"))
-        turn = Round([each for each in self._workers if _is_over(reports[each.index])], emit, awake=is_new)
-        turn.all(lambda worker: fetch_results.job(worker, self._number, reports[worker.index], turn, again=not parting))
+        parallel = Parallel([each for each in self._workers if _is_over(reports[each.index])], emit, awake=is_new)
+        parallel.all(
+            lambda worker: fetch_results.job(
+                worker, self._number, reports[worker.index], parallel, again=not terminating
+            )
+        )
         known = {worker: each for worker, each in zip(self._workers, reports, strict=True) if isinstance(each, dict)}
         for worker, report in known.items():
-            for note in fetch_results.whereabouts(worker, report):
+            for note in fetch_results.locations(worker, report):
                 if note.warning or not quietly:
                     emit(note)
-        if not parting:
-            self._remark(list(known.values()), emit)
+        if not terminating:
+            self._warn_about_outputs(list(known.values()), emit)
             if is_new:
                 fetch_results.review_marks(self._workers)
                 self._provider.results_fetched(self._workers)
             self._collected = self._is_archived()
 
-    def _remark(self, reports: list[dict[str, Any]], emit: Emit) -> None:
+    def _warn_about_outputs(self, reports: list[dict[str, Any]], emit: Emit) -> None:
         present = {name for each in reports for name in each.get("present", ())}
         missing = [name for name in (reports[0]["outputs"] if reports else ()) if name not in present]
         if missing and status_of(self._reports) == "finished":
             emit(Noted(f"Job {self._number} wrote no {', '.join(missing)} in its working folder.", warning=True))
         left = sorted({name for each in reports for name in each.get("left", ())})
         if left and self._workers[0].record.is_kept:
-            words = f"Job {self._number} also wrote {some(left)}, not among its outputs."
+            words = f"Job {self._number} also wrote {first_few(left)}, not among its outputs."
             emit(Noted(f"{words} cluster.get({f'job-{self._number}/{left[0]}'!r}) fetches it, and so does terminate."))
 
     def _returned(self) -> list[Any]:
@@ -240,18 +244,18 @@ class Job:
     def _verdict(self, emit: Emit) -> list[Any]:
         status, known = status_of(self._reports), [each for each in self._reports if isinstance(each, dict)]
         deciding = [each for each in known if each["status"] == status]
-        chief = min(deciding, key=lambda each: each.get("at", 0), default={})
+        decisive = min(deciding, key=lambda each: each.get("at", 0), default={})
         problems = [problem for each in known for problem in each.get("problems", ())]
         if status == "lost":
-            cause = next((each for each in self._reports if isinstance(each, Error)), chief.get("reason", ""))
+            cause = next((each for each in self._reports if isinstance(each, Error)), decisive.get("reason", ""))
             raise Lost(f"Job {self._number} is lost. {cause}")
-        if chief.get("failure"):
-            raise remote_errors.raised(chief["failure"], f"Job {self._number}: rank")
+        if decisive.get("failure"):
+            raise remote_errors.raised(decisive["failure"], f"Job {self._number}: rank")
         if status == "stopped" and all(each.get("clean") for each in known):
-            emit(Noted(f"Job {self._number} returned, but perhaps before its end. {chief['reason']}", warning=True))
+            emit(Noted(f"Job {self._number} returned, but perhaps before its end. {decisive['reason']}", warning=True))
         elif status != "finished":
             words = {"failed": "failed", "cancelled": "was cancelled", "stopped": "did not finish"}[status]
-            raise Failed(" ".join(filter(None, [f"Job {self._number} {words}.", chief.get("reason"), *problems])))
+            raise Failed(" ".join(filter(None, [f"Job {self._number} {words}.", decisive.get("reason"), *problems])))
         if problems and self._workers[0].record.is_kept:
             raise Failed(f"{problems[0]} It is still on the worker, and cluster.get fetches it.")
         if problems:

@@ -14,7 +14,7 @@ from dlnb.workers.calls import local_modules, payload
 from dlnb.workers.calls.payload import Payload
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.file_stream import is_s3
-from dlnb.workers.transport.transfers import text_of
+from dlnb.workers.transport.transfers import path_argument
 
 _ENTRIES = ("__main__.py", "main.py", "train.py")
 _LEFT_OUT = (".git", ".hg", ".ipynb_checkpoints", "__pycache__", "node_modules")
@@ -23,7 +23,7 @@ _LEFT_OUT = (".git", ".hg", ".ipynb_checkpoints", "__pycache__", "node_modules")
 @dataclass
 class Work:
     title: str
-    parcel: Payload
+    payload: Payload
     script: list[str] = field(default_factory=list)  # With its arguments. Empty for a function.
     files: list[file_stream.Entry] = field(default_factory=list)  # For the job's working folder.
     requirements: Path | None = None  # A project's own.
@@ -95,8 +95,8 @@ def places(given: Any, what: str) -> dict[str, str]:
     """Inputs or outputs: by its name in the job's folder, an s3:// address or an absolute path here."""
     pairs = []
     for each in [] if given is None else given if isinstance(given, list | tuple | set) else [given]:
-        named = each if isinstance(each, Mapping) else {_name_of(text_of(each, what)) or ".": each}
-        pairs += [(text_of(name, what), text_of(place, what)) for name, place in named.items()]
+        named = each if isinstance(each, Mapping) else {_name_of(path_argument(each, what)) or ".": each}
+        pairs += [(path_argument(name, what), path_argument(place, what)) for name, place in named.items()]
     found: dict[str, str] = {}
     for name, place in pairs:
         inner = PurePosixPath(name)

@@ -10,24 +10,24 @@ from dlnb.core.events import Noted
 from dlnb.core.units import plural
 from dlnb.workers.cluster import Cluster, cluster_of
 from dlnb.workers.install import worker_setup
-from dlnb.workers.install.worker_setup import Wishes
+from dlnb.workers.install.worker_setup import WorkerSetup
 from dlnb.workers.protocol.events import Emit, Moved, Stage
 from dlnb.workers.state import cluster_record
-from dlnb.workers.state.cluster_record import ClusterRecord, Place
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.state.cluster_record import ClusterRecord, WorkerRecord
+from dlnb.workers.transport.parallel import Parallel
 
 
-def on_hosts(name: str, provider: str, hosts: list[str], wishes: Wishes, emit: Emit) -> Cluster:
-    with alone_with(name, emit):
-        record = cluster_record.named(name) or ClusterRecord(name, provider, [Place(host) for host in hosts])
+def on_hosts(name: str, provider: str, hosts: list[str], setup: WorkerSetup, emit: Emit) -> Cluster:
+    with name_lock(name, emit):
+        record = cluster_record.named(name) or ClusterRecord(name, provider, [WorkerRecord(host) for host in hosts])
         if (record.provider, [place.host for place in record.places]) != (provider, hosts):
-            raise taken(record, "other workers")
+            raise name_taken(record, "other workers")
         record.save()
-        return complete(cluster_of(record), wishes, emit)
+        return finish_launch(cluster_of(record), setup, emit)
 
 
 @contextlib.contextmanager
-def alone_with(name: str, emit: Emit) -> Iterator[None]:
+def name_lock(name: str, emit: Emit) -> Iterator[None]:
     """Two kernels that launch the same name at once get one cluster."""
     cluster_record.root().mkdir(mode=0o700, parents=True, exist_ok=True)
     emit(Stage(f"Looking for {name}"))
@@ -41,22 +41,24 @@ def alone_with(name: str, emit: Emit) -> Iterator[None]:
         yield
 
 
-def taken(record: ClusterRecord, difference: str) -> AlreadyExists:
+def name_taken(record: ClusterRecord, difference: str) -> AlreadyExists:
     return AlreadyExists(f"A cluster named {record.name} is up, with {difference}. Terminate it, or give a `name`.")
 
 
-def complete(cluster: Cluster, wishes: Wishes, emit: Emit, start: Callable[[], None] = lambda: None) -> Cluster:
+def finish_launch(
+    cluster: Cluster, setup: WorkerSetup, emit: Emit, start: Callable[[], None] = lambda: None
+) -> Cluster:
     """`start` gets the machines. If a new cluster can't be completed, nothing of it is left."""
     record = cluster._record
     reused, cluster._launching = record.ready, True
     try:
         start()
         emit(Stage(f"Setting up {plural(len(cluster), 'worker')}"))
-        turn = Round(cluster._workers, emit, awake=True)
-        turn.all(lambda worker: worker_setup.set_up(worker, wishes, turn.emit))
+        parallel = Parallel(cluster._workers, emit, awake=True)
+        parallel.all(lambda worker: worker_setup.set_up(worker, setup, parallel.emit))
         if cluster._ended or not record.is_kept:
             raise Unusable(f"{record.name} was terminated while it was being launched.")
-        record.ready, record.minor, record.pins, cluster._seen = True, worker_setup.MINOR, wishes.pins, ""
+        record.ready, record.minor, record.pins, cluster._seen = True, worker_setup.MINOR, setup.pins, ""
         record.save()
     except BaseException as error:
         if not reused:

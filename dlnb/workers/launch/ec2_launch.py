@@ -12,39 +12,48 @@ from dlnb.core.events import Noted
 from dlnb.core.units import format_dollars, format_moment, format_span
 from dlnb.workers.aws import instance_states, network, preflight, regions, tags, user_data
 from dlnb.workers.aws.account import Account, code_of
-from dlnb.workers.aws.preflight import Outlook
+from dlnb.workers.aws.preflight import LaunchPlan
 from dlnb.workers.aws.prices import Quote
 from dlnb.workers.aws.provider import Ec2, account_of
 from dlnb.workers.aws.request import Request
 from dlnb.workers.cluster import Cluster, cluster_of
-from dlnb.workers.install.worker_setup import Wishes
+from dlnb.workers.install.worker_setup import WorkerSetup
 from dlnb.workers.launch import any_cluster, ec2_wait
 from dlnb.workers.protocol.events import Emit, Stage
 from dlnb.workers.state import cluster_record, instance_list
-from dlnb.workers.state.cluster_record import Cloud, ClusterRecord
+from dlnb.workers.state.cluster_record import ClusterRecord, Ec2Record
 
-_ELSEWHERE = ("InsufficientInstanceCapacity", "Unsupported", "InsufficientFreeAddressesInSubnet", "SpotMaxPriceTooLow")
+_TRY_NEXT_ZONE = (
+    "InsufficientInstanceCapacity",
+    "Unsupported",
+    "InsufficientFreeAddressesInSubnet",
+    "SpotMaxPriceTooLow",
+)
 _IN_DOUBT = 300.0  # Seconds for which an instance that was launched may not show in a listing.
 
 
-def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
+def launch(request: Request, setup: WorkerSetup, emit: Emit) -> Cluster:
     account = Account(request.profile, request.region)
     preflight.need_region(account)
-    with any_cluster.alone_with(request.name, emit):
+    with any_cluster.name_lock(request.name, emit):
         record = cluster_record.named(request.name, strict=True)
-        if record and (cluster := _take_up(record, request, account, emit)):
+        if record and (cluster := _reuse_existing(record, request, account, emit)):
             if record.ready:
-                return any_cluster.complete(cluster, wishes, emit, partial(_renew, cluster, request, emit))
-            return any_cluster.complete(cluster, wishes, emit, partial(_arrive, cluster, account, request, emit))
+                return any_cluster.finish_launch(cluster, setup, emit, partial(_renew, cluster, request, emit))
+            return any_cluster.finish_launch(
+                cluster, setup, emit, partial(_resume_launch, cluster, account, request, emit)
+            )
         emit(Stage("Checking credentials, permission and quota"))
-        cloud = Cloud(account.profile, account.region, account.number, request.order, request.idle, request.max_time, 0)
+        cloud = Ec2Record(
+            account.profile, account.region, account.number, request.order, request.idle, request.max_time, 0
+        )
         preflight.check_name(account, request.name)
-        outlook = preflight.look_ahead(account, request.order)
-        preflight.check_permission(account, outlook)
-        preflight.check_quota(account, outlook)
-        quote = preflight.quote(account, outlook, request.max_time)
+        plan = preflight.plan_launch(account, request.order)
+        preflight.check_permission(account, plan)
+        preflight.check_quota(account, plan)
+        quote = preflight.quote(account, plan, request.max_time)
         cloud.allow_from, cloud.hourly, cloud.user = request.allow_from, quote.hourly, user_data.login()
-        inside = outlook.subnets[0]["CidrBlock"].partition("/")[0] if request.order.private else None
+        inside = plan.subnets[0]["CidrBlock"].partition("/")[0] if request.order.private else None
         address = request.allow_from or network.own_address(inside)
         for other in cluster_record.every():
             if other.cloud and (other.cloud.deadline > time.time() or _may_be_stopped(other)):
@@ -54,10 +63,10 @@ def launch(request: Request, wishes: Wishes, emit: Emit) -> Cluster:
         cluster = cluster_of(ClusterRecord(request.name, "ec2", cloud=cloud))
 
         def start() -> None:
-            _run(cluster._record, account, outlook, quote, address, emit)
+            _run(cluster._record, account, plan, quote, address, emit)
             ec2_wait.await_all(cluster, account, emit)
 
-        return any_cluster.complete(cluster, wishes, emit, start)
+        return any_cluster.finish_launch(cluster, setup, emit, start)
 
 
 def _may_be_stopped(record: ClusterRecord) -> bool:
@@ -75,11 +84,11 @@ def _cost(quote: Quote, request: Request) -> str:
     return f"Cost: {format_dollars(quote.hourly)} an hour, and {most}, without {quote.without}.{disk}"
 
 
-def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Emit) -> Cluster | None:
+def _reuse_existing(record: ClusterRecord, request: Request, account: Account, emit: Emit) -> Cluster | None:
     """The cluster that has this name, or None once what was left of it is removed."""
     cloud = record.cloud
     if cloud is None:
-        raise any_cluster.taken(record, f"{record.provider} workers")
+        raise any_cluster.name_taken(record, f"{record.provider} workers")
     theirs, cluster = account_of(record), cluster_of(record)
     found = tags.instances(theirs, record.id)
     in_doubt = not found and not record.ready and cloud.attempt and time.time() - record.created < _IN_DOUBT
@@ -88,7 +97,7 @@ def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Em
     retired = [each for each in living if each.state == "stopped" or each.fetch_until]  # They run no more work.
     if not in_doubt and len(retired) == len(living) and all(each.empty for each in retired):
         if record.ready:
-            fate = "had stopped, and holds no results" if retired else tags.fate(found[0] if found else None)
+            fate = "had stopped, and holds no results" if retired else tags.why_off(found[0] if found else None)
             emit(Noted(f"The last {record.name} {fate}. This is a new one."))
         cluster._terminate(emit, fetch=False)
         return None
@@ -100,13 +109,17 @@ def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Em
     before = asdict(cloud.order) | {"region": cloud.region, "account": cloud.account}
     now = asdict(request.order) | {"region": account.region, "account": account.number}
     if different := [f"{name} {value}" for name, value in before.items() if now[name] != value]:
-        raise any_cluster.taken(record, " and ".join(different))
-    if found and (running := sum(map(tags.runs, found))) < cloud.order.count and (record.ready or running < len(found)):
-        fate = tags.fate(next((each for each in found if not tags.runs(each)), None))
+        raise any_cluster.name_taken(record, " and ".join(different))
+    if (
+        found
+        and (running := sum(map(tags.is_running, found))) < cloud.order.count
+        and (record.ready or running < len(found))
+    ):
+        fate = tags.why_off(next((each for each in found if not tags.is_running(each)), None))
         fix = f"dlnb.workers.attach({record.name!r}) reaches what is left. Terminate it, and launch again."
         raise Unusable(f"{record.name} has {running} of its {cloud.order.count} instances: one {fate}. {fix}")
     if in_doubt:
-        with contextlib.suppress(_NoRoom):
+        with contextlib.suppress(_NoCapacity):
             _send(record, account)  # With the same token, AWS launches nothing twice.
         if not cloud.attempt:
             cluster._terminate(emit, fetch=False)
@@ -117,8 +130,8 @@ def _take_up(record: ClusterRecord, request: Request, account: Account, emit: Em
 def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
     """New limits count. The same ones don't move the end, or running a cell again would keep a cluster for ever."""
     record, cloud = cluster._record, cluster._record.ec2
-    request = replace(request, **{name: getattr(cloud, name) for name in request.unsaid})
-    cluster._provider.reopen(cluster._workers, request.allow_from, emit)
+    request = replace(request, **{name: getattr(cloud, name) for name in request.defaulted})
+    cluster._provider.reconnect(cluster._workers, request.allow_from, emit)
     if request.max_time != cloud.max_time:
         if record.created + request.max_time < time.time() + 600:
             ran = format_span(time.time() - record.created)
@@ -126,44 +139,44 @@ def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
         before, end = cloud.deadline, record.created + request.max_time
         if request.max_time > cloud.max_time:  # It may have been extended further.
             end = max(end, before)
-        cluster._provider.move_end(cluster._workers, end, emit)
+        cluster._provider.set_deadline(cluster._workers, end, emit)
         moved = f" It was to end at {format_moment(before)}." * (cloud.deadline != before)
         emit(Noted(f"{record.name} now ends at {format_moment(end)} at the latest.{moved}", warning=end < before))
     cloud.idle, cloud.max_time = request.idle, request.max_time
 
 
-def _arrive(cluster: Cluster, account: Account, request: Request, emit: Emit) -> None:
+def _resume_launch(cluster: Cluster, account: Account, request: Request, emit: Emit) -> None:
     emit(Noted(f"{cluster.name} was half launched, and is taken up."))
-    cluster._provider.reopen([], request.allow_from, emit)
+    cluster._provider.reconnect([], request.allow_from, emit)
     ec2_wait.await_all(cluster, account, emit)
     _renew(cluster, request, emit)
 
 
-class _NoRoom(Exception):
+class _NoCapacity(Exception):
     pass
 
 
-def _run(record: ClusterRecord, account: Account, outlook: Outlook, quote: Quote, address: str, emit: Emit) -> None:
+def _run(record: ClusterRecord, account: Account, plan: LaunchPlan, quote: Quote, address: str, emit: Emit) -> None:
     cloud = record.ec2
     record.created = time.time()
     cloud.deadline = round(record.created + cloud.max_time)
     record.save()
     keys = user_data.key_pair(record.folder / "key")[1], user_data.key_pair(record.folder / "first-host-key")
     files.write_private(record.folder / "user-data", user_data.compose(cloud, *keys).encode())
-    group = network.group_for(account, record, outlook.subnets[0]["VpcId"])
+    group = network.group_for(account, record, plan.subnets[0]["VpcId"])
     network.admit(account, group, address, each_other=cloud.order.count > 1)
     marks = {"Name": f"dlnb {record.name}", tags.CLUSTER: record.id, tags.NAME: record.name}
     marks |= {tags.DEADLINE: f"{cloud.deadline:.0f}", tags.HOURLY: f"{cloud.hourly:.6f}" if cloud.hourly else "unknown"}
     marks |= {tags.COUNT: str(cloud.order.count), tags.RESTARTS: "yes"}
     marks[tags.MONTHLY] = f"{quote.monthly:.6f}" if quote.monthly else "unknown"
-    for subnet in outlook.subnets:
+    for subnet in plan.subnets:
         emit(Stage(f"Launching {cloud.order.count} {cloud.order.type} in {subnet['AvailabilityZone']}"))
         token = {"ClientToken": f"dlnb-{record.id}-{secrets.token_hex(8)}"}
-        cloud.attempt = outlook.parameters(subnet["SubnetId"], group["GroupId"], marks) | token
+        cloud.attempt = plan.parameters(subnet["SubnetId"], group["GroupId"], marks) | token
         record.save()
-        with contextlib.suppress(_NoRoom):
+        with contextlib.suppress(_NoCapacity):
             return _send(record, account)
-    zones = ", ".join(subnet["AvailabilityZone"] for subnet in outlook.subnets)
+    zones = ", ".join(subnet["AvailabilityZone"] for subnet in plan.subnets)
     fix = f"Try later, or {'without `spot`, or ' * cloud.order.spot}another type or region."
     raise Unusable(f"AWS has no room for {cloud.order.count} {cloud.order.type} in {zones}. {fix}")
 
@@ -175,11 +188,11 @@ def _send(record: ClusterRecord, account: Account) -> None:
             account.call("ec2", "RunInstances", **parameters)
             return
         except Error as error:
-            if code_of(error) in _ELSEWHERE:
+            if code_of(error) in _TRY_NEXT_ZONE:
                 if tags.instances(account, record.id):  # botocore's first try worked, and its reply was lost.
                     return
                 record.ec2.attempt = None
-                raise _NoRoom from None
+                raise _NoCapacity from None
             if code_of(error) != "InvalidGroup.NotFound" or not pause:  # A new group takes a moment to be known.
                 raise
             time.sleep(pause)

@@ -11,7 +11,7 @@ from dlnb.workers.state import cluster_record
 
 @dataclass(frozen=True)
 class Catalog:
-    kinds: list[catalog.Kind]
+    kinds: list[catalog.InstanceType]
     prices: dict[str, float]  # On demand.
 
 
@@ -28,7 +28,7 @@ class Review:
         return all(passed is not False for passed, _, _ in self.checks)
 
 
-def beginning(profile: str | None, region: str | None) -> tuple[str | None, str, list[str]]:
+def initial_choices(profile: str | None, region: str | None) -> tuple[str | None, str, list[str]]:
     """The profile and the region to begin with, and all regions."""
     account = Account(profile, region)
     region = account.region or "us-east-1"
@@ -44,9 +44,9 @@ def catalog_of(profile: str | None, region: str) -> Catalog:
 def review(request: Request) -> Review:
     account = Account(request.profile, request.region)
     checks: list[tuple[bool | None, str, str]] = [(True, "Credentials", f"account {account.number}")]
-    outlook = preflight.look_ahead(account, request.order)
+    plan = preflight.plan_launch(account, request.order)
     try:
-        preflight.check_permission(account, outlook)
+        preflight.check_permission(account, plan)
         checks.append((True, "Permission", "may launch"))
     except Error as error:
         checks.append((False, "Permission", str(error)))
@@ -60,9 +60,9 @@ def review(request: Request) -> Review:
             as_flags = str(error).replace("`name`", "--name").replace("`fetch=False`", "--fetch off")
             checks.append((False, "Name", as_flags))
         try:
-            left = preflight.check_quota(account, outlook)
+            left = preflight.check_quota(account, plan)
             checks.append((True if left else None, "Quota", left or "unknown, so the launch will tell"))
         except Error as error:
             checks.append((False, "Quota", str(error)))
-    quote = preflight.quote(account, outlook, request.max_time)
-    return Review(quote, request.max_time, outlook.disk, request.order.spot, checks)
+    quote = preflight.quote(account, plan, request.max_time)
+    return Review(quote, request.max_time, plan.disk, request.order.spot, checks)

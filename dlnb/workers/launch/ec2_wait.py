@@ -10,9 +10,9 @@ from dlnb.workers.aws import instance_states, tags
 from dlnb.workers.aws.account import Account
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.protocol.events import Emit, Logged, Moved, Stage
-from dlnb.workers.state.cluster_record import Place
+from dlnb.workers.state.cluster_record import WorkerRecord
 from dlnb.workers.transport import ssh_command
-from dlnb.workers.transport.parallel import Round, pauses
+from dlnb.workers.transport.parallel import Parallel, pauses
 from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 900.0  # Seconds. Metal and the largest GPU types take over ten minutes to boot.
@@ -27,12 +27,12 @@ def await_all(cluster: Cluster, account: Account, emit: Emit) -> None:
     emit(Stage("Waiting for the instances to start"))
     known = {place.instance: place for place in record.places}
     addresses = _addresses(cluster, account, emit)
-    record.places = [known.get(name) or Place(host, name) for name, host in addresses.items()]
+    record.places = [known.get(name) or WorkerRecord(host, name) for name, host in addresses.items()]
     record.save()
     emit(Stage("Waiting for SSH"))
-    turn = Round(cluster._workers, emit)
+    parallel = Parallel(cluster._workers, emit)
     waiting = {worker.index for worker in cluster._workers}
-    turn.all(lambda worker: _meet(worker, account, turn, waiting))
+    parallel.all(lambda worker: _wait_for_ssh(worker, account, parallel, waiting))
     for name in ("first-host-key", "first-host-key.pub", "user-data"):
         (record.folder / name).unlink(missing_ok=True)
 
@@ -42,8 +42,8 @@ def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]
     for pause in pauses(PATIENCE):
         found = tags.instances(account, cluster._record.id)
         for instance in found:
-            if not tags.runs(instance):
-                raise Unusable(f"{instance['InstanceId']} {tags.fate(instance)} before it was set up.")
+            if not tags.is_running(instance):
+                raise Unusable(f"{instance['InstanceId']} {tags.why_off(instance)} before it was set up.")
         found.sort(key=lambda each: (each.get("AmiLaunchIndex", 0), each["InstanceId"]))
         addresses = {each["InstanceId"]: tags.host(each, cloud.order.private) for each in found}
         if len(found) > cloud.order.count:
@@ -56,7 +56,7 @@ def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]
     raise TimedOut(f"The instances had no addresses after {PATIENCE / 60:g} minutes.")
 
 
-def _meet(worker: Worker, account: Account, turn: Round, waiting: set[int]) -> None:
+def _wait_for_ssh(worker: Worker, account: Account, parallel: Parallel, waiting: set[int]) -> None:
     """Goes on visiting until the last has come, since an instance that is left alone is idle."""
     record, instance = worker.record, worker.place.instance
     pinned, problem, asked = record.folder / f"{instance}.host", "", time.monotonic()
@@ -64,7 +64,7 @@ def _meet(worker: Worker, account: Account, turn: Round, waiting: set[int]) -> N
         files.write_private(pinned, f"{instance} {(record.folder / 'first-host-key.pub').read_text()}".encode())
     try:
         for pause in pauses(PATIENCE):
-            settled = ssh_command.is_settled(record, instance)
+            settled = ssh_command.has_own_host_key(record, instance)
             try:
                 key = _hello(worker)
             except Lost as error:
@@ -74,20 +74,20 @@ def _meet(worker: Worker, account: Account, turn: Round, waiting: set[int]) -> N
                     files.write_private(pinned, f"{instance} {key}\n".encode())
                     continue
                 if worker.index in waiting:
-                    turn.emit(Logged(worker.index, f"{instance} is up at {worker.place.host}, and guarded."))
+                    parallel.emit(Logged(worker.index, f"{instance} is up at {worker.place.host}, and guarded."))
                     waiting.discard(worker.index)
             if time.monotonic() - asked > 30 and worker.index in waiting:
                 asked, found = time.monotonic(), tags.instances(account, record.id)
                 for each in found:
-                    if not tags.runs(each):
-                        raise Unusable(f"{each['InstanceId']} {tags.fate(each)} before it was set up. {problem}")
-            if not waiting or turn.stopping.wait(pause) or not waiting:
+                    if not tags.is_running(each):
+                        raise Unusable(f"{each['InstanceId']} {tags.why_off(each)} before it was set up. {problem}")
+            if not waiting or parallel.stopping.wait(pause) or not waiting:
                 return
         if worker.index in waiting:
             causes = "SSH must be able to leave this network from `allow_from`. An `image` needs cloud-init and systemd"
             raise TimedOut(f"{problem} That is after {PATIENCE / 60:g} minutes. {causes}.")
     except BaseException:
-        turn.stopping.set()
+        parallel.stopping.set()
         raise
 
 

@@ -26,10 +26,10 @@ def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
 
     known = cluster_record.every()
     found = [cluster_of(record) for record in known if not record.cloud]
-    for sighting in inventory.survey([record for record in known if record.cloud], profile, region, emit):
-        found.append(cluster := cluster_of(sighting.record))
-        cluster._seen = sighting.remark
-        cluster._provider.tell(cluster._workers, sighting.instances)
+    for cluster_found in inventory.find_all([record for record in known if record.cloud], profile, region, emit):
+        found.append(cluster := cluster_of(cluster_found.record))
+        cluster._seen = cluster_found.remark
+        cluster._provider.mark_states(cluster._workers, cluster_found.instances)
     return found
 
 
@@ -60,7 +60,7 @@ def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
         return kept
     if cluster._record.is_kept:
         cluster._seen = ""
-        cluster._provider.reopen(cluster._workers, None, emit)
+        cluster._provider.reconnect(cluster._workers, None, emit)
         if start:
             cluster._provider.start_stopped(cluster._workers, emit)
     # A stopped worker is not gone, so its disk is never removed here.

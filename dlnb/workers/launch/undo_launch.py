@@ -32,7 +32,7 @@ def if_this_process_ends(name: str) -> Iterator[None]:
 
 def undo(name: str) -> None:
     """A cluster that is ready is left alone: it was up before, or a new kernel has completed it."""
-    with any_cluster.alone_with(name, ignore):
+    with any_cluster.name_lock(name, ignore):
         if (record := cluster_record.named(name)) and not record.ready:
             cluster_of(record)._terminate(ignore, fetch=False)
 

@@ -88,14 +88,14 @@ def _send_file(channel: Channel, entry: Entry, progress: Progress) -> bool:
 
 def receive(channel: Channel, target: Path) -> None:
     """For dlnb's own folders. It replaces files of the same name, so results go through `placing` instead."""
-    with draft_for(target) as draft:
+    with staging_path(target) as draft:
         unpack(channel, draft)
         for source, place in moves(draft, target.resolve()):
             source.replace(place)
 
 
 @contextlib.contextmanager
-def draft_for(target: Path) -> Iterator[Path]:
+def staging_path(target: Path) -> Iterator[Path]:
     """A free name on the target's own file system, even where that is a mount point. What is left there is removed."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)

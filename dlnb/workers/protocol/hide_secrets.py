@@ -7,7 +7,7 @@ _SECRET = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 
 
-class Mask:
+class SecretMask:
     def __init__(self, env: Mapping[str, str]) -> None:
         """Other values, such as MODE=training, would blot out ordinary words."""
         found = [value for name, value in env.items() if _SECRET.search(name) and not value.isdigit()]

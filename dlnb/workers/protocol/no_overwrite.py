@@ -15,7 +15,7 @@ from dlnb.workers.protocol import file_stream
 
 Stamp = list[int]  # A file's size, and the nanosecond of its last change.
 Stamps = Mapping[str, list[Stamp]]  # For each file's name, the versions that may be replaced.
-_LITTER = (".DS_Store", ".ipynb_checkpoints", "__pycache__")  # These appear in a folder that was only looked at.
+_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "__pycache__")  # These appear in a folder that was only looked at.
 
 
 def stamp_of(path: Path) -> Stamp:
@@ -76,7 +76,7 @@ def fits(new: Path, target: Path, may_grow: bool = False) -> bool:
     differing = [name for name in coming.keys() & there.keys() if not _same(coming[name], there[name])]
     if not differing and coming.keys() <= there.keys():
         return True
-    others = [name for name in there.keys() - coming.keys() if not set(PurePosixPath(name).parts) & set(_LITTER)]
+    others = [name for name in there.keys() - coming.keys() if not set(PurePosixPath(name).parts) & set(_CLUTTER)]
     return not others and all(may_grow and _continues(coming[name], there[name]) for name in differing)
 
 
@@ -106,7 +106,7 @@ def update(new: Path, target: Path, earlier: Stamps, staying: Iterable[str] = ()
             (target / name).unlink()
 
 
-def displace(new: Path, target: Path, has_copy: Callable[[Path], bool], with_neighbours: bool) -> Path | None:
+def put_safely(new: Path, target: Path, has_copy: Callable[[Path], bool], with_neighbours: bool) -> Path | None:
     """For `put`, whose files must get the very place that was asked for. A folder joins the one that is there.
 
     A file that is in the way, and of which there is no other copy, is moved aside first. Returns where to. If
@@ -151,7 +151,7 @@ def _move(source: Path, target: Path) -> None:
     if source.stat().st_dev == target.parent.stat().st_dev:
         source.replace(target)
     else:
-        with file_stream.draft_for(target) as draft:
+        with file_stream.staging_path(target) as draft:
             shutil.move(source, draft)
             for file in files_in(draft).values():
                 flush(file)

@@ -12,14 +12,14 @@ from dlnb.workers.protocol import no_overwrite
 from dlnb.workers.protocol.job_status import CHECKPOINT, MANIFEST
 from dlnb.workers.state import job_archive
 from dlnb.workers.transport import transfers
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 # pipeline/checkpoint.py reads this note. It imports torch, which `dlnb terminate` does without.
 _NOTE, _KIND, _VERSION = ".dlnb-job.json", "dlnb checkpoint's job", 1
 
 
-def fetch(worker: Worker, report: dict[str, Any], turn: Round) -> Path | None:
+def fetch(worker: Worker, report: dict[str, Any], parallel: Parallel) -> Path | None:
     """Returns the folder with the latest save, or None if the job has yet to save. The caller has the entry's lock."""
     entry = job_archive.Entry(worker.record, report["number"], worker.index)
     kept, wanted = entry.read(), Path(report["outputs"][CHECKPOINT])
@@ -28,16 +28,16 @@ def fetch(worker: Worker, report: dict[str, Any], turn: Round) -> Path | None:
         parts = [path for path in (place / MANIFEST, *place.glob("*.safetensors")) if path.exists()]
         earlier = {path.name: [no_overwrite.stamp_of(path)] for path in parts}
     while True:
-        if not _is_its_own(place, worker, report, earlier):
+        if not _belongs_to_job(place, worker, report, earlier):
             place, earlier = no_overwrite.unused(transfers.own_folder(worker, report) / wanted.name), {}
         unchanged = [name for name in earlier if no_overwrite.is_unchanged(place, name, earlier)]
         have = {name: no_overwrite.stamp_of(place / name) for name in unchanged}
         request, answer = {"do": "get_save", "number": report["number"], "have": have}, dict[str, Any]()
-        with transfers.download(worker, request, place, turn, answer.update) as new:
+        with transfers.download(worker, request, place, parallel, answer.update) as new:
             if not (new / MANIFEST).exists():
                 return None
             # The download took time, in which something else may have been saved there.
-            if _is_its_own(place, worker, report, earlier) and no_overwrite.can_update(new, place, earlier):
+            if _belongs_to_job(place, worker, report, earlier) and no_overwrite.can_update(new, place, earlier):
                 coming = {name: [no_overwrite.stamp_of(file)] for name, file in no_overwrite.files_in(new).items()}
                 both = earlier | {name: [*earlier.get(name, ()), *stamps] for name, stamps in coming.items()}
                 entry.update(outputs={CHECKPOINT: str(place)}, earlier={CHECKPOINT: both})  # In case of a kill.
@@ -58,7 +58,7 @@ def close(worker: Worker, report: dict[str, Any]) -> None:
             files.write_document(Path(place, _NOTE), _KIND, _VERSION, {"job": None})
 
 
-def _is_its_own(place: Path, worker: Worker, report: dict[str, Any], earlier: no_overwrite.Stamps) -> bool:
+def _belongs_to_job(place: Path, worker: Worker, report: dict[str, Any], earlier: no_overwrite.Stamps) -> bool:
     if not place.exists() or (place.is_dir() and not no_overwrite.files_in(place)):
         return True
     is_known = not (place / MANIFEST).exists() or no_overwrite.is_unchanged(place, MANIFEST, earlier)

@@ -12,14 +12,14 @@ from dlnb.core.errors import Error, Lost
 from dlnb.core.events import Noted
 from dlnb.workers.install import worker_setup
 from dlnb.workers.protocol import file_stream, no_overwrite
-from dlnb.workers.protocol.events import Emit, Stage, some
+from dlnb.workers.protocol.events import Emit, Stage, first_few
 from dlnb.workers.protocol.file_stream import is_s3
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES
 from dlnb.workers.provider import Provider
 from dlnb.workers.results import fetch_checkpoints
 from dlnb.workers.state import job_archive
 from dlnb.workers.transport import transfers
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 
@@ -52,7 +52,7 @@ def may_have_results(worker: Worker) -> bool:
 
 def review_files(workers: Sequence[Worker]) -> list[dict[str, Any] | Error]:
     """Renews the marks of `mark_files`, and returns each worker's status."""
-    answers: list[dict[str, Any] | Error] = Round(workers).each(lambda worker: worker.ask("status"))
+    answers: list[dict[str, Any] | Error] = Parallel(workers).each(lambda worker: worker.ask("status"))
     for worker, answer in zip(workers, answers, strict=True):
         if isinstance(answer, dict):
             mark_files(worker, FILES in answer["holds"])
@@ -70,7 +70,7 @@ def review_marks(workers: Sequence[Worker]) -> None:
             record.unfetched(number).unlink(missing_ok=True)
 
 
-def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, turn: Round, again: bool) -> None:
+def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, parallel: Parallel, again: bool) -> None:
     """Of a job that has ended on this worker: its local outputs, its returned values and its log.
 
     With `again`, an output that was fetched before and has been deleted here is fetched once more.
@@ -87,12 +87,12 @@ def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, turn
         for name, wanted in local_outputs(report, worker).items():
             known = entry.read()["outputs"].get(name)
             if is_new and not report.get("fetched") and (not known or report.get("led")):
-                _output(worker, report, name, wanted, turn)
+                _output(worker, report, name, wanted, parallel)
             elif again and worker.record.is_kept and not Path(known or wanted).exists():
                 with contextlib.suppress(*([] if is_new else [Error])):  # The worker need no longer have it.
-                    _output(worker, report, name, wanted, turn)
+                    _output(worker, report, name, wanted, parallel)
         if is_new:
-            with transfers.download(worker, {"do": "fetch", "number": number}, entry.folder, turn) as new:
+            with transfers.download(worker, {"do": "fetch", "number": number}, entry.folder, parallel) as new:
                 no_overwrite.update(new, entry.folder, {})
             entry.update(ended=True, report=report)
             if report.get("led"):
@@ -108,22 +108,22 @@ def local_outputs(report: dict[str, Any], worker: Worker) -> dict[str, Path]:
     return {name: Path(file_stream.for_worker(local[name], worker.index)) for name in written}
 
 
-def _output(worker: Worker, report: dict[str, Any], name: str, wanted: Path, turn: Round) -> None:
+def _output(worker: Worker, report: dict[str, Any], name: str, wanted: Path, parallel: Parallel) -> None:
     number = report["number"]
     entry = job_archive.Entry(worker.record, number, worker.index)
     if report.get("led") and name == CHECKPOINT:
-        place = fetch_checkpoints.fetch(worker, report, turn)
+        place = fetch_checkpoints.fetch(worker, report, parallel)
     else:
         own = partial(transfers.own_folder, worker, report)
-        with transfers.download(worker, {"do": "get", "path": f"job-{number}/{name}"}, wanted, turn) as new:
+        with transfers.download(worker, {"do": "get", "path": f"job-{number}/{name}"}, wanted, parallel) as new:
             earlier = entry.read()["earlier"].get(name, {})
-            if _follows_on(new, wanted, earlier):
+            if _continues_input(new, wanted, earlier):
                 backup = no_overwrite.unused(no_overwrite.tagged(own() / name, "before"))
                 for each in earlier:
                     (backup / each).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(wanted / each, backup / each)
                 no_overwrite.update(new, place := wanted, earlier)
-                turn.emit(Noted(f"{wanted} was also job {number}'s input. What it had then is now in {backup}."))
+                parallel.emit(Noted(f"{wanted} was also job {number}'s input. What it had then is now in {backup}."))
             else:
 
                 def places() -> Iterator[Path]:
@@ -135,13 +135,13 @@ def _output(worker: Worker, report: dict[str, Any], name: str, wanted: Path, tur
         entry.update(outputs=entry.read()["outputs"] | {name: str(place)})
 
 
-def _follows_on(new: Path, place: Path, earlier: no_overwrite.Stamps) -> bool:
+def _continues_input(new: Path, place: Path, earlier: no_overwrite.Stamps) -> bool:
     """Whether the job started from what is in `place`, so that the next job of such a chain expects `new` there."""
     unchanged = bool(earlier) and all(no_overwrite.is_unchanged(place, name, earlier) for name in earlier)
     return unchanged and not no_overwrite.fits(new, place) and no_overwrite.can_update(new, place, earlier)
 
 
-def whereabouts(worker: Worker, report: dict[str, Any]) -> Iterator[Noted]:
+def locations(worker: Worker, report: dict[str, Any]) -> Iterator[Noted]:
     """Where the job's outputs and rescued files are."""
     number = report["number"]
     kept = job_archive.Entry(worker.record, number, worker.index).read()
@@ -157,7 +157,7 @@ def whereabouts(worker: Worker, report: dict[str, Any]) -> Iterator[Noted]:
 
 
 def _rescued(number: int, names: list[str], folder: str) -> Noted:
-    return Noted(f"Job {number} also wrote {some(names)}, which only its worker had. That is now in {folder}.")
+    return Noted(f"Job {number} also wrote {first_few(names)}, which only its worker had. That is now in {folder}.")
 
 
 def rescue(worker: Worker, emit: Emit) -> None:
@@ -166,36 +166,38 @@ def rescue(worker: Worker, emit: Emit) -> None:
     for report in found["jobs"]:
         if report["status"] in ENDED:
             emit(Stage(f"Fetching job {report['number']}'s other files", report["unfetched"]))
-            turn = Round([worker], emit, awake=True)
-            turn.all(partial(_rescue_job, report=report, turn=turn))
+            parallel = Parallel([worker], emit, awake=True)
+            parallel.all(partial(_rescue_job, report=report, parallel=parallel))
     if found["size"] is not None:
         emit(Stage(f"Fetching the files that calls wrote on {worker.title.lower()}", found["size"]))
-        turn = Round([worker], emit, awake=True)
-        turn.all(partial(_rescue_calls, origin=found["origin"], turn=turn))
+        parallel = Parallel([worker], emit, awake=True)
+        parallel.all(partial(_rescue_calls, origin=found["origin"], parallel=parallel))
 
 
-def _rescue_job(worker: Worker, report: dict[str, Any], turn: Round) -> None:
+def _rescue_job(worker: Worker, report: dict[str, Any], parallel: Parallel) -> None:
     number = report["number"]
     entry = job_archive.Entry(worker.record, number, worker.index)
     with entry.lock():
         folder = transfers.own_folder(worker, report)
-        with transfers.download(worker, {"do": "get_unfetched", "number": number}, folder, turn) as new:
+        with transfers.download(worker, {"do": "get_unfetched", "number": number}, folder, parallel) as new:
             arrived = sorted(new.iterdir())
             names = [no_overwrite.place(each, no_overwrite.numbered(folder / each.name)).name for each in arrived]
             entry.update(rescued=sorted({*entry.read()["rescued"], *names}))
     if names:
-        turn.emit(_rescued(number, names, str(folder)))
+        parallel.emit(_rescued(number, names, str(folder)))
 
 
-def _rescue_calls(worker: Worker, origin: str | None, turn: Round) -> None:
+def _rescue_calls(worker: Worker, origin: str | None, parallel: Parallel) -> None:
     wanted = transfers.beside_notebook(worker, origin, "files")
-    with transfers.download(worker, {"do": "get_unfetched", "number": None}, wanted, turn) as new:
+    with transfers.download(worker, {"do": "get_unfetched", "number": None}, wanted, parallel) as new:
         if not (names := sorted(os.listdir(new))):  # noqa: PTH208
             return
         folder = no_overwrite.place(new, no_overwrite.numbered(wanted))
         job_archive.add_rescued(worker.record, folder)
     if own := [name for name in names if not name.startswith(".rescue-")]:
-        turn.emit(Noted(f"Calls wrote {some(own)}, which only {worker.title.lower()} had. That is now in {folder}."))
+        parallel.emit(
+            Noted(f"Calls wrote {first_few(own)}, which only {worker.title.lower()} had. That is now in {folder}.")
+        )
     if own != names:
         words = f"A run's ranks had saved a step by themselves. Their files are now in {folder}"
-        turn.emit(Noted(f"{words}, and `resume` takes them up from there."))
+        parallel.emit(Noted(f"{words}, and `resume` takes them up from there."))

@@ -16,12 +16,12 @@ from dlnb.core.home import state_folder
 _KIND, _VERSION = "dlnb cluster record", 1
 
 
-class Unsaid(str):
+class DefaultLimit(str):
     """A limit's default. A cluster that is up keeps its own."""
 
 
 @dataclass(frozen=True)
-class Order:
+class InstanceSpec:
     """What is asked of EC2. A cluster can't change it once it is launched."""
 
     type: str
@@ -35,11 +35,11 @@ class Order:
 
 
 @dataclass
-class Cloud:
+class Ec2Record:
     profile: str | None
     region: str
     account: str
-    order: Order
+    order: InstanceSpec
     idle: float
     max_time: float
     deadline: float  # Seconds since 1970.
@@ -56,7 +56,7 @@ class Cloud:
 
 
 @dataclass
-class Place:
+class WorkerRecord:
     """One worker."""
 
     host: str = ""  # What ssh connects to. Empty for a local worker.
@@ -74,8 +74,8 @@ class Place:
 class ClusterRecord:
     name: str
     provider: str  # "local", "ssh" or "ec2"
-    places: list[Place] = field(default_factory=list)
-    cloud: Cloud | None = None
+    places: list[WorkerRecord] = field(default_factory=list)
+    cloud: Ec2Record | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     created: float = field(default_factory=time.time)
     ready: bool = False  # Every worker has been set up once.
@@ -84,7 +84,7 @@ class ClusterRecord:
     linked: bool = False  # The workers have been seen to reach worker 0.
 
     @property
-    def ec2(self) -> Cloud:
+    def ec2(self) -> Ec2Record:
         """`cloud`, for code that only handles EC2 clusters."""
         assert self.cloud
         return self.cloud
@@ -134,8 +134,8 @@ def root() -> Path:
 def read(path: Path) -> ClusterRecord:
     body = files.read_document(path, _KIND, _VERSION)
     try:
-        cloud = body["cloud"] and Cloud(**body["cloud"] | {"order": Order(**body["cloud"]["order"])})
-        parts = {"cloud": cloud, "places": [Place(**each) for each in body["places"]]}
+        cloud = body["cloud"] and Ec2Record(**body["cloud"] | {"order": InstanceSpec(**body["cloud"]["order"])})
+        parts = {"cloud": cloud, "places": [WorkerRecord(**each) for each in body["places"]]}
         return ClusterRecord(**{name: parts.get(name, body[name]) for name in ClusterRecord.__dataclass_fields__})
     except (KeyError, TypeError) as error:
         raise BadValue(f"{path} is damaged ({error!r}). Restore it from a copy.") from None

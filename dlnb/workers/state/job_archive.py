@@ -13,7 +13,7 @@ import filelock
 from dlnb.core import files
 from dlnb.core.errors import Error, Notice
 from dlnb.core.home import state_folder
-from dlnb.workers.state.cluster_record import ClusterRecord, Place
+from dlnb.workers.state.cluster_record import ClusterRecord, WorkerRecord
 
 _CLUSTER, _JOB, _VERSION = "dlnb archived cluster", "dlnb archived job", 1
 _UNFETCHED: dict[str, Any] = {
@@ -80,7 +80,7 @@ def close(record: ClusterRecord) -> None:
 def named(name: str) -> ClusterRecord | None:
     """The latest cluster with this name or id of which a job is kept. Its workers can't be reached."""
     for about in sorted(_clusters(), key=lambda about: -about["created"]):
-        places = [Place() for _ in range(about["count"])]
+        places = [WorkerRecord() for _ in range(about["count"])]
         identity = {key: about[key] for key in ("name", "id", "provider", "created")}
         record = ClusterRecord(**identity, places=places, ready=True)
         if name in (record.name, record.id) and numbers(record):

@@ -22,20 +22,20 @@ _handing_over = threading.Lock()  # So that no connection is cut once another th
 
 class Connection:
     def __init__(self, command: Sequence[str], title: str, on_beat: Callable[[Any], None] = lambda use: None) -> None:
-        self._title, self._on_beat, self._severed = title, on_beat, False
+        self._title, self._on_beat, self._disconnected = title, on_beat, False
         self.socket, theirs = socket.socketpair()
-        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             theirs.setblocking(True)
             # In a session of its own, since an interrupt is sent to the kernel's whole group.
-            ends: dict[str, Any] = {"stdin": theirs, "stdout": theirs, "stderr": self._complaints}
+            ends: dict[str, Any] = {"stdin": theirs, "stdout": theirs, "stderr": self._stderr}
             self._process = subprocess.Popen(command, start_new_session=True, **ends)
         with contextlib.suppress(OSError):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
         self.socket.settimeout(SILENCE)
         self.wire = Wire(self.socket.recv_into, self.socket.send)
         self.used, self.pid = time.monotonic(), self._process.pid
-        self.close = weakref.finalize(self, _close, self.socket, self._process, self._complaints, os.getpid())
+        self.close = weakref.finalize(self, _close, self.socket, self._process, self._stderr, os.getpid())
 
     def greet(self, program: bytes = b"") -> None:
         _last_used[threading.current_thread()] = self
@@ -79,50 +79,50 @@ class Connection:
 
     @property
     def is_open(self) -> bool:
-        return self.close.alive and not self._severed and self._process.poll() is None
+        return self.close.alive and not self._disconnected and self._process.poll() is None
 
-    def sever(self) -> None:
+    def disconnect(self) -> None:
         """From any thread. The one that uses it gets an error, unless it has its answer already."""
-        self._severed = True
+        self._disconnected = True
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def _lost(self, error: BaseException) -> Lost:
         if isinstance(error, TimeoutError):
             return Lost(f"{self._title} has been silent for {SILENCE:g} s.")
-        return Lost(f"{self._title} can't be reached: {self.last_words() or 'the connection closed'}.")
+        return Lost(f"{self._title} can't be reached: {self.last_stderr() or 'the connection closed'}.")
 
-    def last_words(self) -> str:
+    def last_stderr(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         said = ""
         with contextlib.suppress(ValueError):
-            self._complaints.seek(0)
-            lines = self._complaints.read()[-4000:].decode(errors="replace").splitlines()
+            self._stderr.seek(0)
+            lines = self._stderr.read()[-4000:].decode(errors="replace").splitlines()
             changed = [line.strip("@ ") for line in lines if "HAS CHANGED" in line]
             said = " ".join([*changed, *[line.strip() for line in lines if line.strip()][-3:]])
         return said.rstrip(".")
 
 
-def sever(thread: threading.Thread) -> None:
+def disconnect(thread: threading.Thread) -> None:
     with _handing_over:
         if connection := _last_used.get(thread):
-            connection.sever()
+            connection.disconnect()
 
 
-def let_go() -> None:
+def release() -> None:
     """This thread has finished with its connection, which others may now use."""
     with _handing_over:
         _last_used.pop(threading.current_thread(), None)
 
 
-def _close(ours: socket.socket, process: subprocess.Popen[bytes], complaints: IO[bytes], owner: int) -> None:
+def _close(ours: socket.socket, process: subprocess.Popen[bytes], stderr: IO[bytes], owner: int) -> None:
     if os.getpid() != owner:  # A loader's forked process shares the socket.
         return
     with contextlib.suppress(OSError):
         ours.shutdown(socket.SHUT_RDWR)
     ours.close()
-    complaints.close()
+    stderr.close()
     try:
         process.wait(2)  # It ends what it has started.
     except subprocess.TimeoutExpired:

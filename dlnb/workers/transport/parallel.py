@@ -23,7 +23,7 @@ def pauses(limit: float) -> Iterator[float]:
         yield (pause := min(4.0, pause * 1.5))
 
 
-class Round:
+class Parallel:
     def __init__(self, workers: Sequence[Worker], emit: Emit = ignore, awake: bool = False) -> None:
         """If `awake`, an instance that has finished its part doesn't count as idle while the others work."""
         self._workers, self._show, self._awake = workers, emit, awake
@@ -88,14 +88,14 @@ class Round:
             stop()
         else:
             for thread in threads:
-                connection.sever(thread)
+                connection.disconnect(thread)
 
     def _work(self, action: Callable[[Worker], Any], worker: Worker, outcomes: dict[int, Any]) -> None:
         try:
             outcomes[worker.index] = action(worker)
         except BaseException as error:
             outcomes[worker.index] = error
-        connection.let_go()
+        connection.release()
         self._events.put(None)
         while self._awake and worker.record.cloud and worker.place.code and not self._finished.wait(10):
             with contextlib.suppress(Error):

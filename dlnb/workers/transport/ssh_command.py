@@ -63,7 +63,7 @@ def _pinned(record: ClusterRecord, instance: str) -> dict[str, str]:
         "UserKnownHostsFile": _quoted(record.folder / f"{instance}.host"),
         "GlobalKnownHostsFile": os.devnull,
         "HostKeyAlias": instance,
-        "HostKeyAlgorithms": "ssh-ed25519" if not is_settled(record, instance) else "ecdsa-sha2-nistp256",
+        "HostKeyAlgorithms": "ssh-ed25519" if not has_own_host_key(record, instance) else "ecdsa-sha2-nistp256",
         "StrictHostKeyChecking": "yes",
         "CheckHostIP": "no",
         "UpdateHostKeys": "no",
@@ -72,7 +72,7 @@ def _pinned(record: ClusterRecord, instance: str) -> dict[str, str]:
     }
 
 
-def is_settled(record: ClusterRecord, instance: str) -> bool:
+def has_own_host_key(record: ClusterRecord, instance: str) -> bool:
     """Its own host key has replaced the one that user data gave it."""
     path = record.folder / f"{instance}.host"
     return path.exists() and " ecdsa-" in path.read_text()
@@ -82,14 +82,14 @@ def _quoted(path: Path) -> str:
     return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
-def advice(complaint: str, host: str) -> str:
+def advice(stderr: str, host: str) -> str:
     """What to do about what ssh said."""
-    if "HOST IDENTIFICATION HAS CHANGED" in complaint:
+    if "HOST IDENTIFICATION HAS CHANGED" in stderr:
         return "Its host key has changed. Find out why before you trust it."
-    if "Host key verification failed" in complaint:
+    if "Host key verification failed" in stderr:
         return f"Connect to {host} once from a terminal, to check its host key and keep it."
-    if "Permission denied" in complaint:
+    if "Permission denied" in stderr:
         return f"dlnb can't type a password. Install your key there with ssh-copy-id {host}, or load it with ssh-add."
-    if re.search(r"python3: (command )?not found|command not found: python3", complaint):
+    if re.search(r"python3: (command )?not found|command not found: python3", stderr):
         return "Install python3 there, 3.8 or newer."
     return ""

@@ -14,11 +14,11 @@ from dlnb.core.events import Noted
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.events import Emit, Moved, Stage
 from dlnb.workers.state import job_archive
-from dlnb.workers.transport.parallel import Round
+from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 
-def text_of(path: Any, name: str) -> str:
+def path_argument(path: Any, name: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise BadType(f"`{name}` is a path; got {path!r}.")
     if not os.fspath(path):
@@ -33,17 +33,17 @@ def put(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) 
     if target is None or target.endswith("/") or target in (".", "~"):
         target = f"{target or '.'}/{path.name}"
     emit(Stage(f"Sending {path.name}", file_stream.size_of(entries) * len(workers)))
-    turn = Round(workers, emit, awake=True)
+    parallel = Parallel(workers, emit, awake=True)
 
     def send(worker: Worker) -> None:
-        with worker.talk() as link:
+        with worker.connect() as link:
             link.send({"do": "put", "path": target, "into": None if path.is_dir() else path.name})
-            file_stream.send(link, entries, lambda count: turn.emit(Moved(count)))
+            file_stream.send(link, entries, lambda count: parallel.emit(Moved(count)))
             if aside := link.answer():
                 words = f"{worker.title} had other content in {os.path.normpath(target)}, and no copy of it was fetched"
-                turn.emit(Noted(f"{words}. That is now in {aside} there.", warning=True))
+                parallel.emit(Noted(f"{words}. That is now in {aside} there.", warning=True))
 
-    turn.all(send)
+    parallel.all(send)
 
 
 def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, keep: bool = True) -> list[Path]:
@@ -52,11 +52,11 @@ def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, 
     Without `keep` the copy is temporary, so the workers still count theirs as the only one.
     """
     _refuse_s3(source, target)
-    found = Round(workers).each(lambda worker: worker.ask("look", path=source))
+    found = Parallel(workers).each(lambda worker: worker.ask("look", path=source))
     having = {worker: about for worker, about in zip(workers, found, strict=True) if isinstance(about, dict)}
     # A worker that has ended with nothing on it is not missed, as long as another answers.
     failed = {worker: each for worker, each in zip(workers, found, strict=True) if isinstance(each, Error)}
-    errors = [each for w, each in failed.items() if len(failed) == len(workers) or not _ended_empty(w)]
+    errors = [each for w, each in failed.items() if len(failed) == len(workers) or not _ended_without_results(w)]
     if not having:
         raise errors[0] if errors else Missing(f"No worker has {source}. Paths begin in the folder where calls run.")
     first, place = next(iter(having.values())), Path(target or ".").expanduser()
@@ -65,17 +65,17 @@ def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, 
     alone = len(having) == 1 and not errors
     places = {each: Path(file_stream.for_worker(str(place), 0 if alone else each.index)) for each in having}
     emit(Stage(f"Fetching {source}", sum(about["size"] for about in having.values())))
-    turn = Round(workers, emit, awake=True)
+    parallel = Parallel(workers, emit, awake=True)
 
     def fetch(worker: Worker) -> None:
         wanted = places[worker]
-        with download(worker, {"do": "get", "path": source}, wanted, turn, keep=keep) as new:
+        with download(worker, {"do": "get", "path": source}, wanted, parallel, keep=keep) as new:
             places[worker] = no_overwrite.place(new, no_overwrite.numbered(wanted), may_grow=True)
         if places[worker] != wanted:
             words = f"{wanted} holds something else, so {worker.title.lower()}'s {source}"
-            turn.emit(Noted(f"{words} is in {places[worker].absolute()}.", warning=True))
+            parallel.emit(Noted(f"{words} is in {places[worker].absolute()}.", warning=True))
 
-    turn.all(lambda worker: fetch(worker) if worker in places else None)
+    parallel.all(lambda worker: fetch(worker) if worker in places else None)
     if errors:
         errors[0].add_note(f"What the other workers had is fetched: {', '.join(map(str, places.values()))}")
         raise errors[0]
@@ -87,7 +87,7 @@ def download(
     worker: Worker,
     request: dict[str, Any],
     near: Path,
-    turn: Round,
+    parallel: Parallel,
     on_answer: Callable[[Any], None] = lambda answer: None,
     keep: bool = True,
 ) -> Iterator[Path]:
@@ -95,11 +95,11 @@ def download(
 
     Only when the block has ended well does the worker learn that its copy is no longer the only one.
     """
-    with worker.talk() as link:
+    with worker.connect() as link:
         link.send(request)
         try:
-            with file_stream.draft_for(near) as draft:
-                file_stream.unpack(link, draft, lambda count: turn.emit(Moved(count)), durable=True)
+            with file_stream.staging_path(near) as draft:
+                file_stream.unpack(link, draft, lambda count: parallel.emit(Moved(count)), durable=True)
                 on_answer(link.answer())
                 job_archive.root().mkdir(mode=0o700, parents=True, exist_ok=True)
                 with filelock.FileLock(job_archive.root() / ".lock"):  # Or two fetches could find the same place free.
@@ -133,7 +133,7 @@ def own_folder(worker: Worker, report: dict[str, Any]) -> Path:
     return folder
 
 
-def _ended_empty(worker: Worker) -> bool:
+def _ended_without_results(worker: Worker) -> bool:
     return bool(worker.gone and worker.instance and worker.instance.empty)
 
 

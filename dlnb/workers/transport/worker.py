@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlnb.core.errors import Lost
-from dlnb.workers.state.cluster_record import ClusterRecord, Place
+from dlnb.workers.state.cluster_record import ClusterRecord, WorkerRecord
 from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport import connection, ssh_command
 from dlnb.workers.transport.connection import Connection
@@ -30,12 +30,12 @@ class Worker:
         self.instance: Instance | None = None  # On EC2, once AWS has been asked.
         self.use: dict[str, Any] | None = None
         self.modules: set[str] = set()  # The digests of those that it has.
-        self._resting: dict[str, list[Connection]] = {}
+        self._idle: dict[str, list[Connection]] = {}
         self._lock = threading.Lock()
         self._answered = 0.0  # By the wall clock, which goes on while a laptop sleeps.
 
     @property
-    def place(self) -> Place:
+    def place(self) -> WorkerRecord:
         return self.record.places[self.index]
 
     @property
@@ -47,7 +47,7 @@ class Worker:
     def is_answering(self) -> bool:
         """Whether it answered a moment ago, over a connection that is still open. This asks nothing."""
         with self._lock:
-            is_open = any(link.is_open for links in self._resting.values() for link in links)
+            is_open = any(link.is_open for links in self._idle.values() for link in links)
         return is_open and not (self.lost or self.stopped) and time.time() - self._answered < _STALE
 
     def _require_running(self) -> None:
@@ -68,7 +68,7 @@ class Worker:
         return started
 
     @contextlib.contextmanager
-    def talk(self, line: str = "requests") -> Iterator[Connection]:
+    def connect(self, line: str = "requests") -> Iterator[Connection]:
         """A connection for this thread alone. It is kept for the next time, unless it ends in an error."""
         self._require_running()
         link = None
@@ -84,18 +84,18 @@ class Worker:
                 self.lost = self.gone or self.stopped or str(error)
                 raise Lost(self.lost) from None
             raise
-        connection.let_go()
+        connection.release()
         self.lost, self._answered = "", time.time()
         with self._lock:
-            self._resting.setdefault(line, []).append(link)
+            self._idle.setdefault(line, []).append(link)
 
     def ask(self, do: str, **arguments: Any) -> Any:
-        with self.talk() as link:
+        with self.connect() as link:
             return link.ask(do, **arguments)
 
     def _reuse(self, line: str) -> Connection | None:
         with self._lock:
-            link = self._resting[line].pop() if self._resting.get(line) else None
+            link = self._idle[line].pop() if self._idle.get(line) else None
         if link is None:
             return None
         with contextlib.suppress(Lost):
@@ -120,11 +120,11 @@ class Worker:
     def _hear(self, use: dict[str, Any] | None) -> None:
         self.use = use or self.use
 
-    def hang_up(self) -> None:
+    def close_connections(self) -> None:
         with self._lock:
-            resting, self._resting = self._resting, {}
-        links = [link for each in resting.values() for link in each]
+            idle, self._idle = self._idle, {}
+        links = [link for each in idle.values() for link in each]
         for link in links:
-            link.sever()
+            link.disconnect()
         for link in links:
             link.close()

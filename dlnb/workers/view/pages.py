@@ -10,14 +10,14 @@ from dlnb.core.units import format_dollars, format_moment, format_size, format_s
 from dlnb.ui import markup
 
 if TYPE_CHECKING:
-    from dlnb.workers.cluster_status import Condition, WorkerCondition
+    from dlnb.workers.cluster_status import ClusterStatus, WorkerStatus
 
 _COLUMNS = ("name", "state", "workers", "per hour", "spent", "ends by")
 _DISKS = "stopped disks"
 
 
-def what(condition: "Condition") -> str:
-    record = condition.record
+def what(status: "ClusterStatus") -> str:
+    record = status.record
     if not record.cloud:
         return plural(len(record.places), "local worker" if record.provider == "local" else "SSH host")
     order = record.cloud.order
@@ -25,56 +25,56 @@ def what(condition: "Condition") -> str:
     return f"{kind} in {record.cloud.region}"
 
 
-def summary(condition: "Condition") -> str:
-    cost = f", {format_dollars(condition.hourly)} an hour" if condition.hourly else ""
-    cost += f", {_disks(condition)} for disks" if condition.monthly else ""
-    return f"<cluster {condition.record.name}: {what(condition)}, {condition.state}{cost}>"
+def summary(status: "ClusterStatus") -> str:
+    cost = f", {format_dollars(status.hourly)} an hour" if status.hourly else ""
+    cost += f", {_disks(status)} for disks" if status.monthly else ""
+    return f"<cluster {status.record.name}: {what(status)}, {status.state}{cost}>"
 
 
-def page(condition: "Condition", state: str | None = None) -> str:
-    parts = [markup.heading(condition.record.name, state or condition.state, what(condition))]
-    if condition.record.cloud:
-        parts.append(markup.figures(_money(condition)))
-    if condition.workers:
+def page(status: "ClusterStatus", state: str | None = None) -> str:
+    parts = [markup.heading(status.record.name, state or status.state, what(status))]
+    if status.record.cloud:
+        parts.append(markup.figures(_money(status)))
+    if status.workers:
         header = ("worker", "host", "state", "CPU", "memory", "GPU")
-        parts.append(markup.table(header, (_row(index, each) for index, each in enumerate(condition.workers))))
-    parts += [markup.note(each.why, True) for each in condition.workers if each.why]
-    if condition.jobs:
-        parts.append(markup.table(("job", "what", "status"), [list(map(str, job)) for job in condition.jobs[-8:]]))
-    if any(title == "%gpipe" for _, title, _ in condition.jobs):
-        parts.append(markup.small(f"dlnb.last_run({condition.record.name!r}) shows the running or last %gpipe job."))
-    if condition.holds:
-        numbers = ", ".join(map(str, condition.holds))
+        parts.append(markup.table(header, (_row(index, each) for index, each in enumerate(status.workers))))
+    parts += [markup.note(each.why, True) for each in status.workers if each.why]
+    if status.jobs:
+        parts.append(markup.table(("job", "what", "status"), [list(map(str, job)) for job in status.jobs[-8:]]))
+    if any(title == "%gpipe" for _, title, _ in status.jobs):
+        parts.append(markup.small(f"dlnb.last_run({status.record.name!r}) shows the running or last %gpipe job."))
+    if status.holds:
+        numbers = ", ".join(map(str, status.holds))
         parts.append(markup.note(f"Results of job {numbers} are only on the workers. job.wait() fetches them.", True))
-    if condition.holds_files:
+    if status.holds_files:
         parts.append(markup.small("Files that calls write stay on the workers until cluster.get or terminate."))
-    if condition.warned:
-        parts.append(markup.note(f"Work is being stopped, since {condition.warned}.", True))
+    if status.warned:
+        parts.append(markup.note(f"Work is being stopped, since {status.warned}.", True))
     return markup.result("".join(parts))
 
 
-def _money(condition: "Condition") -> list[tuple[str, str]]:
-    if condition.is_over:
-        return [("spent", _spent(condition))] if condition.state == "terminated" else []
-    items = [("per hour", format_dollars(condition.hourly))] * bool(condition.running)
-    items += [(_DISKS, _disks(condition))] * bool(condition.stopped)
-    items.append(("spent so far", _spent(condition)))
-    if condition.idle_for is not None:
-        items.append(("idle", f"{format_span(condition.idle_for)} of {format_span(condition.record.ec2.idle)}"))
-    left = f"{format_moment(condition.deadline)}, in {format_span(condition.deadline - time.time())}"
-    return [*items, ("ends by", left)] if condition.deadline and condition.running else items
+def _money(status: "ClusterStatus") -> list[tuple[str, str]]:
+    if status.is_over:
+        return [("spent", _spent(status))] if status.state == "terminated" else []
+    items = [("per hour", format_dollars(status.hourly))] * bool(status.running)
+    items += [(_DISKS, _disks(status))] * bool(status.stopped)
+    items.append(("spent so far", _spent(status)))
+    if status.idle_for is not None:
+        items.append(("idle", f"{format_span(status.idle_for)} of {format_span(status.record.ec2.idle)}"))
+    left = f"{format_moment(status.deadline)}, in {format_span(status.deadline - time.time())}"
+    return [*items, ("ends by", left)] if status.deadline and status.running else items
 
 
-def _disks(condition: "Condition") -> str:
-    return "price unknown" if condition.monthly is None else f"{format_dollars(condition.monthly)} a month"
+def _disks(status: "ClusterStatus") -> str:
+    return "price unknown" if status.monthly is None else f"{format_dollars(status.monthly)} a month"
 
 
-def _spent(condition: "Condition") -> str:
-    is_bound = condition.spent is not None and any(each.instance.why or each.instance.ran for each in condition.workers)
-    return "at most " * is_bound + format_dollars(condition.spent)
+def _spent(status: "ClusterStatus") -> str:
+    is_bound = status.spent is not None and any(each.instance.why or each.instance.ran for each in status.workers)
+    return "at most " * is_bound + format_dollars(status.spent)
 
 
-def _row(index: int, worker: "WorkerCondition") -> list[str]:
+def _row(index: int, worker: "WorkerStatus") -> list[str]:
     place, use = worker.place, worker.use
     cpu, memory = (plural(place.cpus, "core"), format_size(place.memory)) if place.cpus else ("", "")
     models = Counter(each["name"] for each in place.gpus)
@@ -86,7 +86,7 @@ def _row(index: int, worker: "WorkerCondition") -> list[str]:
     return [str(index), place.host or "this machine", worker.state, cpu, memory, gpu or ("none" if place.cpus else "")]
 
 
-def listing(conditions: Sequence["Condition"]) -> tuple[str, str]:
+def listing(conditions: Sequence["ClusterStatus"]) -> tuple[str, str]:
     """As text and as HTML."""
     if not conditions:
         return "No cluster is up.", markup.result(markup.small("No cluster is up."))
@@ -103,10 +103,10 @@ def listing(conditions: Sequence["Condition"]) -> tuple[str, str]:
     return "\n".join([*columns([header, *rows]), *hints]), markup.result(html)
 
 
-def _line(condition: "Condition") -> list[str]:
-    cloud = condition.record.cloud
+def _line(status: "ClusterStatus") -> list[str]:
+    cloud = status.record.cloud
     money = ["", "", ""]
-    if cloud and cloud.order.count and not condition.is_over:
-        end = format_moment(condition.deadline) if condition.deadline else "unknown"
-        money = [format_dollars(condition.hourly), _spent(condition), end if condition.running else ""]
-    return [condition.record.name, condition.state, what(condition), *money]
+    if cloud and cloud.order.count and not status.is_over:
+        end = format_moment(status.deadline) if status.deadline else "unknown"
+        money = [format_dollars(status.hourly), _spent(status), end if status.running else ""]
+    return [status.record.name, status.state, what(status), *money]

@@ -19,7 +19,7 @@ _QUICK = 0.5  # Seconds. What is over by then is never shown.
 _LONG = 2.0  # The same for a stage that prints, whose output would be parted.
 
 
-class Waiting:
+class StageProgress:
     """The stage that an operation is in."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Showing:
     _control: Control  # Made with the first stage that is shown.
 
     def __init__(self) -> None:
-        self._waiting, self._slot = Waiting(), surfaces.Slot()
+        self._waiting, self._slot = StageProgress(), surfaces.Slot()
         self._in_notebook = surfaces.in_notebook()
         self._stoppable = self._in_notebook and in_main_thread()
         self._over = threading.Event()

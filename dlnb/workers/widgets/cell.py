@@ -19,7 +19,7 @@ _forms: "weakref.WeakValueDictionary[str, Form]" = weakref.WeakValueDictionary()
 def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
     if not surfaces.in_notebook():
         raise BadValue("The form needs a notebook. Here, write %ec2 launch TYPE.")
-    from dlnb.workers.install.worker_setup import Wishes
+    from dlnb.workers.install.worker_setup import WorkerSetup
     from dlnb.workers.widgets.form import Form
 
     def bind(cluster: Cluster, code: str) -> None:
@@ -27,7 +27,7 @@ def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
         html = markup.small(f"Bound to the variable {out}. The same in code:") + markup.code(code)
         slot.show({"text/plain": code, "text/html": markup.result(html)})
 
-    Wishes.of(given.get("requirements"), given.get("env"))  # The form has no field in which to mend these.
+    WorkerSetup.of(given.get("requirements"), given.get("env"))  # The form has no field in which to mend these.
     slot = surfaces.Slot()
     with deferred():
         _withdraw(out)

@@ -29,6 +29,6 @@ def plain(text: str, more_html: str = "") -> dict[str, str]:
     return {"text/plain": text, "text/html": markup.result(markup.small(text) + more_html)}
 
 
-def words_of(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     first = str(error) if isinstance(error, Error) else repr(error)
     return with_notes(first, error, " ").replace("`", "").strip()

@@ -10,12 +10,12 @@ from dlnb.ui import markup
 from dlnb.ui.surfaces import Slot
 from dlnb.workers.aws import account, request
 from dlnb.workers.cluster import Cluster
-from dlnb.workers.install.worker_setup import Wishes
+from dlnb.workers.install.worker_setup import WorkerSetup
 from dlnb.workers.launch import any_cluster, ec2_launch, ec2_review, undo_launch
 from dlnb.workers.launch.ec2_review import Catalog, Review
 from dlnb.workers.protocol.events import Emit
 from dlnb.workers.widgets import form_text, interruption
-from dlnb.workers.widgets.controls import close, hide, plain, row, words_of
+from dlnb.workers.widgets.controls import close, error_text, hide, plain, row
 from dlnb.workers.widgets.panel import Panel
 
 _STYLE = """<style>
@@ -36,9 +36,9 @@ class Form:
         """`given` are arguments of `ec2` to begin with. `bind` gets the cluster, and the code that gives it."""
         self._given, self._out, self._bind = given, out, bind
         self._catalog: Catalog | None = None
-        self._edition, self._lock = 0, threading.RLock()
+        self._revision, self._lock = 0, threading.RLock()
         self._chosen, self._listing = given.get("type"), False
-        profile, region, regions = ec2_review.beginning(given.get("profile"), given.get("region"))
+        profile, region, regions = ec2_review.initial_choices(given.get("profile"), given.get("region"))
         named = [each for each in account.profiles() if each != "default" or each == profile]
         profiles = [("(default)", ""), *((each, each) for each in named)]
         self._profile = _field(w.Dropdown, "Profile", 190, options=profiles, value=profile or "")
@@ -85,23 +85,23 @@ class Form:
 
     def _end(self, last: dict[str, str]) -> None:
         with self._lock:
-            self._edition, self._is_open = self._edition + 1, False
+            self._revision, self._is_open = self._revision + 1, False
             self._slot.show(last)
             close(self._widget, self._form)
 
     def _later(self, work: Callable[[], Any], show: Callable[[Any], None], delay: float = 0) -> None:
         """`show` gets the result or the error, unless the form has changed meanwhile."""
         with self._lock:
-            self._edition += 1
-            edition, self._launch.disabled = self._edition, True
+            self._revision += 1
+            revision, self._launch.disabled = self._revision, True
 
         def run() -> None:
             try:
-                result = work() if edition == self._edition else None
+                result = work() if revision == self._revision else None
             except Exception as error:
                 result = error
             with self._lock:
-                if edition == self._edition:
+                if revision == self._revision:
                     show(result)
 
         timer = threading.Timer(delay, run)
@@ -119,7 +119,7 @@ class Form:
     def _loaded(self, found: Catalog | Exception) -> None:
         self._arrange(not isinstance(found, Exception), True)
         if isinstance(found, Exception):
-            self._review.value = markup.result(markup.note(words_of(found), True))
+            self._review.value = markup.result(markup.note(error_text(found), True))
             return
         self._catalog = found
         self._list()
@@ -167,7 +167,7 @@ class Form:
 
     def _checked(self, review: Review | Exception | None) -> None:
         if isinstance(review, Exception):
-            self._review.value = markup.result(markup.note(words_of(review), True))
+            self._review.value = markup.result(markup.note(error_text(review), True))
         elif review:
             self._review.value = form_text.review(review, form_text.line_of_code(self._out, self._arguments()))
             self._launch.disabled = not review.passed
@@ -177,14 +177,14 @@ class Form:
             if not self._launch.disabled:  # A second click may be on its way.
                 self._launch.disabled, arguments = True, self._arguments()
                 asked, code = request.of(arguments), form_text.line_of_code(self._out, arguments)
-                self._start(asked.name, lambda emit: ec2_launch.launch(asked, self._wishes(), emit), code)
+                self._start(asked.name, lambda emit: ec2_launch.launch(asked, self._setup(), emit), code)
 
     def _start_local(self) -> None:
         name, code = "local-2", f"{self._out} = dlnb.workers.local(2)"
-        self._start(name, lambda emit: any_cluster.on_hosts(name, "local", ["", ""], self._wishes(), emit), code)
+        self._start(name, lambda emit: any_cluster.on_hosts(name, "local", ["", ""], self._setup(), emit), code)
 
-    def _wishes(self) -> Wishes:
-        return Wishes.of(self._given.get("requirements"), self._given.get("env"))
+    def _setup(self) -> WorkerSetup:
+        return WorkerSetup.of(self._given.get("requirements"), self._given.get("env"))
 
     def _start(self, name: str, start: Callable[[Emit], Cluster], code: str) -> None:
         def guarded(emit: Emit) -> Cluster:

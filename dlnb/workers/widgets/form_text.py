@@ -7,7 +7,7 @@ from typing import Any
 from dlnb.core.units import format_dollars, format_span
 from dlnb.ui import markup
 from dlnb.workers import api
-from dlnb.workers.aws.catalog import Kind
+from dlnb.workers.aws.catalog import InstanceType
 from dlnb.workers.launch.ec2_review import Catalog, Review
 from dlnb.workers.protocol.hide_secrets import without_logins
 
@@ -21,23 +21,23 @@ _TITLES = _columns("type", "GPUs", "vCPUs", "memory", "per hour")
 HEADER = f'<div class="dlnb-columns" style="opacity:0.72;padding-left:5px;overflow:hidden">{escape(_TITLES)}</div>'
 
 
-def _gpus(kind: Kind) -> str:
+def _gpus(kind: InstanceType) -> str:
     return f"{kind.gpus} \N{MULTIPLICATION SIGN} {kind.gpu} {kind.gpu_memory / 1024:.0f} GiB" if kind.gpus else "none"
 
 
 def options(catalog: Catalog, search: str) -> list[tuple[str, str]]:
     """Those with NVIDIA's GPUs first, and then the cheapest."""
 
-    def matches(kind: Kind) -> bool:
+    def matches(kind: InstanceType) -> bool:
         text = f"{kind.name} {kind.architecture} " + (f"{_gpus(kind)} gpus" if kind.gpus else "cpu")
         return all(word in text.lower() for word in search.lower().split())
 
-    def order(kind: Kind) -> tuple[Any, ...]:
+    def order(kind: InstanceType) -> tuple[Any, ...]:
         ordinary = kind.nvidia and kind.architecture == "x86_64" and not kind.shared
         price = catalog.prices.get(kind.name, 1e9)
         return kind.name != search.strip(), not ordinary, not kind.gpus, price, kind.cpus, kind.name
 
-    def label(kind: Kind) -> str:
+    def label(kind: InstanceType) -> str:
         price = format_dollars(catalog.prices.get(kind.name))
         return _columns(kind.name, _gpus(kind), str(kind.cpus), f"{kind.memory / 1024:g} GiB", price)
 

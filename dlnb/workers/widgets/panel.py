@@ -16,11 +16,11 @@ from dlnb.core.lines import settled
 from dlnb.ui import markup
 from dlnb.ui.slot import Slot
 from dlnb.workers.cluster import Cluster, being_launched
-from dlnb.workers.cluster_status import Condition
+from dlnb.workers.cluster_status import ClusterStatus
 from dlnb.workers.protocol.events import Emit, Event, Logged
 from dlnb.workers.view import pages
-from dlnb.workers.view.progress import Waiting
-from dlnb.workers.widgets.controls import close, hide, plain, row, words_of
+from dlnb.workers.view.progress import StageProgress
+from dlnb.workers.widgets.controls import close, error_text, hide, plain, row
 
 _COPY_EVERY = 30.0  # Seconds.
 _panels: weakref.WeakValueDictionary[str, "Panel"] = weakref.WeakValueDictionary()
@@ -42,11 +42,11 @@ class Panel:
             earlier._changed.set()
         self._name, self._replace, self._cluster = name, replace, cluster
         self._slot, self._copied, self._next_copy = slot, "", 0.0
-        self._waiting, self._notes = Waiting(), deque[Noted]()
+        self._waiting, self._notes = StageProgress(), deque[Noted]()
         self._logs: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=200))
         self._superseded, self._changed = False, threading.Event()
         _panels[name] = self
-        self._busy, self._calling_off = "", False
+        self._busy, self._cancelling = "", False
         self._page, self._status, self._log = w.HTML(), w.HTML(), w.HTML()
         style = {"description_width": "initial"}
         self._worker = w.Dropdown(description="Log of", layout={"width": "170px"}, style=style)
@@ -82,10 +82,10 @@ class Panel:
             try:
                 self._cluster = start(emit)
             except BaseException as error:
-                done(None, words_of(error).replace("KeyboardInterrupt()", "The launch was called off."))
+                done(None, error_text(error).replace("KeyboardInterrupt()", "The launch was called off."))
             else:
-                if self._calling_off:  # Too late for the launch to hear it.
-                    self._calling_off = False
+                if self._cancelling:  # Too late for the launch to hear it.
+                    self._cancelling = False
                     self._cluster._terminate(emit)
                 done(self._cluster, "")
 
@@ -99,7 +99,7 @@ class Panel:
     def _end(self) -> None:
         self._ask(False)
         if self._busy == "launching":
-            self._calling_off = True
+            self._cancelling = True
         else:
             self._do("terminating", self._live._terminate)
 
@@ -108,20 +108,20 @@ class Panel:
             try:
                 action(self._emit)
             except Exception as error:
-                self._notes.append(Noted(words_of(error), warning=True))
+                self._notes.append(Noted(error_text(error), warning=True))
             finally:
                 self._busy = ""
                 self._changed.set()
 
         if not self._busy:
-            self._busy, self._waiting = doing, Waiting()
+            self._busy, self._waiting = doing, StageProgress()
             self._notes.clear()
             self._changed.set()
             threading.Thread(target=work, name="dlnb-panel-work", daemon=True).start()
 
     def _emit(self, event: Event) -> None:
-        if self._calling_off:
-            self._calling_off = False
+        if self._cancelling:
+            self._cancelling = False
             raise KeyboardInterrupt  # The launch undoes itself, as at an interrupt.
         if isinstance(event, Noted):
             self._notes.append(event)
@@ -147,52 +147,52 @@ class Panel:
             if self._superseded and not busy:
                 return plain(f"This view has stopped. A newer one shows {self._name}.", self._noted())
             cluster = self._cluster or being_launched(self._name)
-            condition = cluster._condition(ask=not busy) if cluster else None
-            self._draw(condition)
-            if condition and condition.is_over and not (busy or self._busy):
-                html = pages.page(condition) + markup.result(self._noted()) + self._log.value
-                return {"text/plain": pages.summary(condition), "text/html": html}
+            status = cluster._condition(ask=not busy) if cluster else None
+            self._draw(status)
+            if status and status.is_over and not (busy or self._busy):
+                html = pages.page(status) + markup.result(self._noted()) + self._log.value
+                return {"text/plain": pages.summary(status), "text/html": html}
             self._changed.wait(0.5 if busy else 2)
 
     def _noted(self) -> str:
         return "".join(markup.note(each.text.replace("`", ""), each.warning) for each in self._notes.copy())
 
-    def _draw(self, condition: Condition | None) -> None:
-        busy, over = self._busy, bool(condition and condition.is_over)
+    def _draw(self, status: ClusterStatus | None) -> None:
+        busy, over = self._busy, bool(status and status.is_over)
         starting = markup.result(markup.heading(self._name, "launching", ""))
         state = busy if busy not in ("", "extending") else None
-        self._page.value = pages.page(condition, state) if condition else starting
+        self._page.value = pages.page(status, state) if status else starting
         waiting = self._waiting.html() if busy and self._waiting.stage.text else ""
         self._status.value = markup.result(self._noted() + waiting)
         self._extend.disabled, self._terminate.disabled = bool(busy), busy not in ("", "launching")
         for widget in (self._extend, self._by):
-            hide(widget, not (condition and condition.record.cloud))
-        options = tuple((f"worker {index}", index) for index in range(len(condition.workers) if condition else 0))
+            hide(widget, not (status and status.record.cloud))
+        options = tuple((f"worker {index}", index) for index in range(len(status.workers) if status else 0))
         if options != tuple(self._worker.options):
             self._worker.options = options
             self._worker.value = 0 if options else None
-        if not over and (text := self._log_of(self._worker.value or 0, condition)):
+        if not over and (text := self._log_of(self._worker.value or 0, status)):
             self._log.value = markup.code(text, height=160)
         hide(self._worker, not self._log.value)
-        self._keep_copy(condition)
+        self._keep_copy(status)
 
-    def _keep_copy(self, condition: Condition | None) -> None:
+    def _keep_copy(self, status: ClusterStatus | None) -> None:
         """What a notebook that is saved now shows. It changes seldom, since each change leaves the notebook unsaved."""
-        jobs = [status for *_, status in condition.jobs] if condition else []
-        news = f"{self._busy} {condition and condition.state} {jobs} {self._noted()}"
+        jobs = [job[-1] for job in status.jobs] if status else []
+        news = f"{self._busy} {status and status.state} {jobs} {self._noted()}"
         if news != self._copied or time.monotonic() >= self._next_copy:
             self._copied, self._next_copy = news, time.monotonic() + _COPY_EVERY
             line = f"%load_ext dlnb\n%ec2 attach {self._name}"
             onward = markup.onward([("This takes up the cluster again, if it is still there:", line)])
             html = self._page.value + markup.result(self._noted() + onward)
-            self.copy = {"text/plain": pages.summary(condition) if condition else self._name, "text/html": html}
+            self.copy = {"text/plain": pages.summary(status) if status else self._name, "text/html": html}
             self._slot.refresh(self.copy)
 
-    def _log_of(self, index: int, condition: Condition | None) -> str:
+    def _log_of(self, index: int, status: ClusterStatus | None) -> str:
         """Its latest job's, or before any, its set-up's."""
         text = "".join(self._logs[index].copy())
-        begun = [number for number, _, status in condition.jobs if status != "queued"] if condition else []
-        if begun and condition and condition.workers[index].state not in ("lost", "ended", "stopped"):
+        begun = [number for number, _, state in status.jobs if state != "queued"] if status else []
+        if begun and status and status.workers[index].state not in ("lost", "ended", "stopped"):
             with contextlib.suppress(Error):
                 text = f"job {begun[-1]}\n" + self._live._job(begun[-1])._tail(index)
         elif self._log.value and self._busy not in ("", "launching"):

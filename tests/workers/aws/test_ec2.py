@@ -68,7 +68,7 @@ def test_a_launch_is_locked_down_is_used_again_and_leaves_nothing(cloud, capsys)
 
     first, second = (folder / f"{place.instance}.host" for place in cluster._record.places)
     first.write_text(second.read_text().replace(second.stem, first.stem))
-    cluster._workers[0].hang_up()
+    cluster._workers[0].close_connections()
     with pytest.raises(ConnectionError, match="HOST IDENTIFICATION HAS CHANGED"):
         cluster.run(print)
     cluster.terminate()
@@ -78,12 +78,14 @@ def test_a_launch_is_locked_down_is_used_again_and_leaves_nothing(cloud, capsys)
 
 def test_the_user_data_fits_cloud_inits_schema_and_its_guard_needs_no_agent(cloud, tmp_path):
     from dlnb.workers.aws import user_data
-    from dlnb.workers.state.cluster_record import Cloud, Order
+    from dlnb.workers.state.cluster_record import Ec2Record, InstanceSpec
     from tests.support import cloud as fake
     from tests.support import sshd
 
     def compose(idle, seconds):
-        limits = Cloud(None, "", "", Order("m5.large"), idle, 0, time.time() + seconds, user=user_data.login())
+        limits = Ec2Record(
+            None, "", "", InstanceSpec("m5.large"), idle, 0, time.time() + seconds, user=user_data.login()
+        )
         keys = user_data.key_pair(tmp_path / "key")
         return user_data.compose(limits, keys[1], keys)
 
@@ -230,7 +232,7 @@ def test_terminate_loses_no_result(cloud, tmp_path):
 
     key = cluster._record.folder / "key"
     key.rename(tmp_path / "key")
-    cluster._workers[0].hang_up()
+    cluster._workers[0].close_connections()
     with pytest.raises(ConnectionError, match="Nothing is terminated"):
         cluster.terminate()
     (tmp_path / "key").rename(key)

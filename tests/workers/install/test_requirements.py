@@ -49,6 +49,6 @@ def test_refusals(given, words):
 def test_the_notebooks_versions_count_unless_the_user_chooses_another():
     pins = requirements.of_notebook()
     assert pins["torch"] == version("torch").partition("+")[0]
-    assert requirements.settle(["Pytest", "torch>=2"], pins) == (pins | {"pytest": version("pytest")}, [])
-    settled, lines = requirements.settle(["torch==1.0"], pins)
+    assert requirements.resolve(["Pytest", "torch>=2"], pins) == (pins | {"pytest": version("pytest")}, [])
+    settled, lines = requirements.resolve(["torch==1.0"], pins)
     assert pins.keys() - settled.keys() >= {"torch", "sympy"} and {"torch==1.0", "sympy"} <= set(lines)

@@ -57,9 +57,9 @@ def test_jobs_run_in_order_with_their_inputs_and_outputs(pair, here, capsys):
 
 def test_a_connection_that_was_cut_after_its_answer_is_not_used_again(pair):
     worker = pair._workers[0]
-    with worker.talk() as link:
+    with worker.connect() as link:
         link.ask("ping")
-        link.sever()
+        link.disconnect()
     assert worker.ask("ping") is None and not worker.lost
 
 
@@ -162,7 +162,7 @@ os.kill(os.getpid(), 9)
         first, second = cluster.jobs()
         until(lambda: first.logs() == "begun\n")
         agent, folder = agent_of(cluster), Path(cluster._record.places[0].folder)
-        cluster._workers[0].hang_up()
+        cluster._workers[0].close_connections()
         os.kill(agent, signal.SIGKILL)
         (here / "go").touch()
         until(lambda: json.loads((folder / "jobs/2/state.json").read_text())["status"] == "finished")
@@ -228,7 +228,7 @@ def test_a_job_of_the_first_format_is_fetched_and_an_agent_in_front_runs_the_nex
         assert (job.wait(), job.logs(), (here / "out").read_text()) == ([None], "epoch 1\n", "made")
 
         agent = agent_of(cluster)
-        cluster._workers[0].hang_up()  # Or the connection would start another.
+        cluster._workers[0].close_connections()  # Or the connection would start another.
         os.kill(agent, signal.SIGKILL)
         until(lambda: is_gone(agent))
         with subprocess.Popen([Path(sys.executable).with_name("dlnb"), "worker", home]) as front:

@@ -30,9 +30,9 @@ ROOT = Path(__file__).parents[3]
 @pytest.fixture(autouse=True)
 def without_ssh(cloud, monkeypatch):
     cloud.boots = False
-    monkeypatch.setattr(ec2_wait, "_meet", lambda *args: None)
+    monkeypatch.setattr(ec2_wait, "_wait_for_ssh", lambda *args: None)
     monkeypatch.setattr(worker_setup, "set_up", lambda *args: None)
-    monkeypatch.setattr(Cluster, "_rescue", lambda *args: None)
+    monkeypatch.setattr(Cluster, "_fetch_everything", lambda *args: None)
 
 
 def launch(**options):

@@ -46,7 +46,7 @@ def holds(cluster):
     return cluster._workers[0].ask("status")["holds"]
 
 
-def home_of(cluster):
+def module_of(cluster):
     return WorkerFolder(Path(cluster._record.places[0].folder))
 
 
@@ -96,7 +96,7 @@ def test_get_and_put_replace_only_what_has_another_copy(cluster, here, write, ca
     write({"ckpt/weights": "sent again"})
     cluster.put("ckpt")
     trained = {"ckpt.replaced/weights": "trained", "ckpt.replaced/state": "adam"}
-    assert read(home_of(cluster).files) == {"model.pt": "mine", "ckpt/weights": "sent again"} | trained
+    assert read(module_of(cluster).files) == {"model.pt": "mine", "ckpt/weights": "sent again"} | trained
     cluster.terminate()
     local = {"model.pt": "mine", "model.2.pt": "theirs", "ckpt/weights": "sent again"}
     assert read(here) == local | {f"one-files/{name}": text for name, text in trained.items()}
@@ -132,7 +132,7 @@ def test_without_room_for_a_copy_no_job_reads_what_another_has_changed(cluster, 
     cluster.put("large")
     cluster.put("small")
     cluster.submit(print).wait()
-    home = home_of(cluster)
+    home = module_of(cluster)
     job = JobFolder(home, 1)
     for folder in (job.work, home.folder / "spares"):
         shutil.rmtree(folder)
@@ -162,7 +162,9 @@ def test_holds_tell_whether_the_worker_has_the_only_copy_of_anything(here, write
         cluster.run(write, dict.fromkeys(caches, ""))
         cluster.submit(write, {"b/__pycache__/y.pyc": ""}).wait()
         assert holds(cluster) == [] and not list(cluster._record.folder.glob("*.unfetched"))
-        assert cluster.run(os.listdir, home_of(cluster).folder / "holds") == [["files"]], "A call holds while it runs."
+        assert cluster.run(os.listdir, module_of(cluster).folder / "holds") == [["files"]], (
+            "A call holds while it runs."
+        )
 
         cluster.run(write, {"ckpt/config": "same", "ckpt/model": "1"})
         assert holds(cluster) == ["files"]
@@ -170,8 +172,8 @@ def test_holds_tell_whether_the_worker_has_the_only_copy_of_anything(here, write
         assert holds(cluster) == []
         cluster.run(linger, here / "go")
         (here / "go").touch()
-        until((home_of(cluster).folder / "holds/files").exists)  # With nobody asking.
-        until(lambda: (home_of(cluster).files / "late").read_text())
+        until((module_of(cluster).folder / "holds/files").exists)  # With nobody asking.
+        until(lambda: (module_of(cluster).files / "late").read_text())
         cluster.run(write, {"ckpt/model": "two"})
 
         job = cluster.submit(lambda: write({"out": "declared", "plot": "scrap"}) or 7, outputs="out")
@@ -248,8 +250,8 @@ def test_a_worker_that_was_started_again_runs_nothing_and_gives_up_what_a_job_ha
 
     cut, queued = cluster.submit(work, outputs="ckpt"), cluster.submit(write, {"never": ""})
     until(lambda: "saved" in cut.logs())
-    home = home_of(cluster)
-    cluster._workers[0].hang_up()
+    home = module_of(cluster)
+    cluster._workers[0].close_connections()
     (home.folder / "fetch-until").touch()
     processes.end(home.mark())
     for job, words in [(cut, "stopped while it ran"), (queued, "stopped before it began")]:
@@ -264,7 +266,7 @@ def test_a_worker_that_was_started_again_runs_nothing_and_gives_up_what_a_job_ha
 
 
 def test_a_job_of_the_first_format_is_rescued_and_kept(cluster, here):
-    home = home_of(cluster)
+    home = module_of(cluster)
     shutil.copytree(SAMPLES / "job-v1", home.folder / "jobs/1")
     (home.files / "job-1").mkdir()
     (home.folder / "jobs/1/before.json").write_text("{}")
@@ -277,7 +279,7 @@ def test_a_job_of_the_first_format_is_rescued_and_kept(cluster, here):
 
 
 def test_the_archive_and_a_workers_lists_of_version_1_are_read(cluster, here, monkeypatch):
-    home = home_of(cluster)
+    home = module_of(cluster)
     shutil.copytree(SAMPLES / "worker-v1", home.folder, dirs_exist_ok=True)
     for name in ("job-1/data", "data"):
         (home.files / name).parent.mkdir(exist_ok=True)

@@ -85,7 +85,7 @@ def test_a_job_outlives_its_connections_and_a_silent_worker_is_lost(cluster, mac
     until(lambda: submitted.status == "running")
     monkeypatch.setattr(connection, "SILENCE", 3)
     monkeypatch.setattr(job, "RECONNECTING", 0)
-    cluster._workers[1].hang_up()
+    cluster._workers[1].close_connections()
     assert submitted.status == "running"
     frozen = machines[1].processes("agent.gateway")
     for process in frozen:

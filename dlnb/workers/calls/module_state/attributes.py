@@ -16,32 +16,32 @@ ABSENT: Any = object()
 DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
-class Kind(enum.Enum):
+class Origin(enum.Enum):
     NOTEBOOK = enum.auto()  # Its functions and classes are pickled whole.
     LOCAL = enum.auto()
     INSTALLED = enum.auto()
     OTHER = enum.auto()  # Python's and dlnb's own, and those without a file.
 
 
-def kind_of(name: Any) -> Kind:
+def origin_of(name: Any) -> Origin:
     if name == "__main__":
-        return Kind.NOTEBOOK
+        return Origin.NOTEBOOK
     package = name.partition(".")[0] if isinstance(name, str) else "dlnb"
     if package == "dlnb" or package in sys.stdlib_module_names:
-        return Kind.OTHER
+        return Origin.OTHER
     # Read from the dict, since a lazy module imports something for any attribute that it lacks.
     about = getattr(sys.modules.get(name), "__dict__", {})
     with contextlib.suppress(KeyError, TypeError):  # A namespace package may have lost its parent.
-        return _kind_at(about.get("__file__") or next(iter(about.get("__path__", ())), None))
-    return Kind.OTHER
+        return _origin_at(about.get("__file__") or next(iter(about.get("__path__", ())), None))
+    return Origin.OTHER
 
 
 @lru_cache(maxsize=16384)
-def _kind_at(location: str) -> Kind:
+def _origin_at(location: str) -> Origin:
     path = Path(location)
     if is_installed(path):
-        return Kind.INSTALLED
-    return Kind.LOCAL if path.is_absolute() and (path.suffix == ".py" or path.is_dir()) else Kind.OTHER
+        return Origin.INSTALLED
+    return Origin.LOCAL if path.is_absolute() and (path.suffix == ".py" or path.is_dir()) else Origin.OTHER
 
 
 def absolute(name: str, namespace: dict[str, Any]) -> str:
@@ -51,7 +51,7 @@ def absolute(name: str, namespace: dict[str, Any]) -> str:
     return name
 
 
-def home_of(thing: Any) -> str:
+def module_of(thing: Any) -> str:
     """The module in which a function was written, whatever `functools.wraps` says, or that of a class or an object."""
     if isinstance(thing, FunctionType):
         return str(thing.__globals__.get("__name__"))
@@ -73,26 +73,26 @@ def unwrapped(value: Any) -> Any:
 
 def is_users_code(value: Any) -> bool:
     inner = unwrapped(value)
-    return callable(inner) and kind_of(home_of(inner)) in (Kind.NOTEBOOK, Kind.LOCAL)
+    return callable(inner) and origin_of(module_of(inner)) in (Origin.NOTEBOOK, Origin.LOCAL)
 
 
-class Place(NamedTuple):
+class Attribute(NamedTuple):
     """A module's global, or an attribute of one of its classes or functions."""
 
     module: str
     path: tuple[str, ...]
 
     @classmethod
-    def of(cls, thing: Any) -> "Place | None":
+    def of(cls, thing: Any) -> "Attribute | None":
         """Where another process finds this class or function, if it does."""
-        place = cls(thing.__module__, tuple(thing.__qualname__.split(".")))
-        return place if unwrapped(place.read()) is thing else None
+        attr = cls(thing.__module__, tuple(thing.__qualname__.split(".")))
+        return attr if unwrapped(attr.read()) is thing else None
 
     def __str__(self) -> str:
         return ".".join([self.module, *self.path])
 
-    def below(self, name: str) -> "Place":
-        return Place(self.module, (*self.path, name))
+    def below(self, name: str) -> "Attribute":
+        return Attribute(self.module, (*self.path, name))
 
     def owner(self) -> Any:
         found: Any = sys.modules.get(self.module)

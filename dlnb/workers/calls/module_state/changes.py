@@ -8,10 +8,10 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from dlnb.core.errors import BadType, BadValue, Error
-from dlnb.workers.calls.module_state.attributes import ABSENT, Kind, Place, home_of, is_users_code, kind_of
-from dlnb.workers.calls.module_state.fingerprints import fingerprint, glance
+from dlnb.workers.calls.module_state.attributes import ABSENT, Attribute, Origin, is_users_code, module_of, origin_of
+from dlnb.workers.calls.module_state.fingerprints import fingerprint, quick_stamp
 from dlnb.workers.calls.module_state.originals import Originals
-from dlnb.workers.calls.module_state.reachable import Reach
+from dlnb.workers.calls.module_state.reachable import Reachable
 from dlnb.workers.protocol.pickling import Pickler
 
 _TORCHS_HOOKS = "torch.nn.modules.module"
@@ -52,60 +52,60 @@ class Tracker:
     def __init__(self, training: bool) -> None:
         """Training must match the kernel in all. A call runs the files as they are on disk, with the cells' changes."""
         self._training, self._originals = training, Originals(as_on_disk=training)
-        self._reached: set[Place] = set()
+        self._reached: set[Attribute] = set()
         self._marks: list[Hashable] = []
-        self._reach = Reach((), ())
+        self._reach = Reachable((), ())
 
     def changes(self, pickler: Pickler, try_out: Callable[[Any], object], code: CodeType | None = None) -> list[Change]:
         """For what `pickler` has met, and a cell's `code`. `try_out` raises for a value that can't be sent."""
         cell = [FunctionType(code, {"__name__": "__main__"})] if code else []
         # An object that an earlier call left on the workers still runs its module's code.
-        reach = Reach(pickler.by_name, [*pickler.by_value, *cell], self._reach)
-        if self._training and (place := next(self._originals.edited(reach.local), None)):
+        reach = Reachable(pickler.by_name, [*pickler.by_value, *cell], self._reach)
+        if self._training and (attr := next(self._originals.edited(reach.local), None)):
             raise BadValue(
-                f"{place} was edited in its file after this kernel imported it, so other processes would train other "
-                f"code. Reload it with importlib.reload({place.module}) and build the model again, or undo the edit."
+                f"{attr} was edited in its file after this kernel imported it, so other processes would train other "
+                f"code. Reload it with importlib.reload({attr.module}) and build the model again, or undo the edit."
             )
         changed = self._originals.changed(reach.local)
-        places = [place for place in changed if self._training or not self._originals.is_each_process_own(place)]
-        places += filter(self._originals.is_patched, reach.installed)
-        places += _global_hooks() if self._training else []
+        attrs = [attr for attr in changed if self._training or not self._originals.is_per_process(attr)]
+        attrs += filter(self._originals.is_patched, reach.installed)
+        attrs += _global_hooks() if self._training else []
         found = []
-        for place in sorted(set(places)):
-            value = place.read()
-            change = Change(sys.modules[place.module], place.path, fingerprint(value), _by_value(value))
+        for attr in sorted(set(attrs)):
+            value = attr.read()
+            change = Change(sys.modules[attr.module], attr.path, fingerprint(value), _by_value(value))
             try:
                 try_out(change.value)
             except (Error, OSError):
                 raise
             except Exception as error:
-                self._refuse_unless_harmless(place, reach, error)
+                self._refuse_unless_harmless(attr, reach, error)
             else:
                 found.append(change)
-        self._reach, self._reached = reach, {*reach.local, *places}
-        self._marks = self._glance()
+        self._reach, self._reached = reach, {*reach.local, *attrs}
+        self._marks = self._quick_stamps()
         return found
 
     def is_outdated(self) -> bool:
         """Whether something that the code reads has changed since `changes`."""
-        return self._glance() != self._marks
+        return self._quick_stamps() != self._marks
 
-    def _glance(self) -> list[Hashable]:
+    def _quick_stamps(self) -> list[Hashable]:
         copies = [namespace.get(name) for (_, name), namespace in self._reach.copied.items()]
-        return [glance(value) for value in (*(place.read() for place in self._reached), *copies)]
+        return [quick_stamp(value) for value in (*(attr.read() for attr in self._reached), *copies)]
 
-    def _refuse_unless_harmless(self, place: Place, reach: Reach, error: Exception) -> None:
+    def _refuse_unless_harmless(self, attr: Attribute, reach: Reachable, error: Exception) -> None:
         """Each process makes its own pool or connection, if the module does so at its import or at the first use."""
-        if place in reach.local:
-            if self._originals.was_empty(place):
-                is_harmless = place in reach.assigned or place.path[-1].startswith("_")
+        if attr in reach.local:
+            if self._originals.was_empty(attr):
+                is_harmless = attr in reach.assigned or attr.path[-1].startswith("_")
             else:
-                is_harmless = _is_handle(place.read())
-            if is_harmless or not self._originals.is_known(place):
+                is_harmless = _is_handle(attr.read())
+            if is_harmless or not self._originals.is_known(attr):
                 return
         instead = 'use `engine="threads"`' if self._training else "set it on the workers"
         raise BadType(
-            f"{place} has been changed in this kernel, and its value can't be sent to another process: {error}. "
+            f"{attr} has been changed in this kernel, and its value can't be sent to another process: {error}. "
             f"Put the change in the module's file, undo it, or {instead}."
         ) from None
 
@@ -113,15 +113,15 @@ class Tracker:
 def _is_handle(value: Any) -> bool:
     """An object of a library's, unless it only holds the user's values."""
     holds_values = isinstance(value, Collection | SimpleNamespace | argparse.Namespace) or callable(value)
-    return not holds_values and kind_of(home_of(value)) in (Kind.INSTALLED, Kind.OTHER)
+    return not holds_values and origin_of(module_of(value)) in (Origin.INSTALLED, Origin.OTHER)
 
 
-def _global_hooks() -> list[Place]:
+def _global_hooks() -> list[Attribute]:
     """torch's tables of the hooks for every module, if the user has put one there."""
     module = sys.modules.get(_TORCHS_HOOKS)
     tables = {name: each for name, each in vars(module).items() if name.startswith("_global_")} if module else {}
     hooks = [hook for table in tables.values() if isinstance(table, dict) for hook in table.values()]
-    return [Place(_TORCHS_HOOKS, (name,)) for name in tables] if any(map(is_users_code, hooks)) else []
+    return [Attribute(_TORCHS_HOOKS, (name,)) for name in tables] if any(map(is_users_code, hooks)) else []
 
 
 def _by_value(value: Any) -> Any:
@@ -142,20 +142,20 @@ class _Undo(NamedTuple):
     fingerprint: str  # Of the value that replaced it.
 
 
-_applied: dict[Place, _Undo] = {}
+_applied: dict[Attribute, _Undo] = {}
 
 
 def _apply(changes: list[Change]) -> None:
     """A value is set only when the kernel's has changed, so what this process does to it lasts until then."""
-    wanted = {Place(change.module.__name__, change.path): change for change in changes}
-    for place in [place for place, undo in _applied.items() if place not in wanted or undo.owner is not place.owner()]:
-        undo = _applied.pop(place)
+    wanted = {Attribute(change.module.__name__, change.path): change for change in changes}
+    for attr in [attr for attr, undo in _applied.items() if attr not in wanted or undo.owner is not attr.owner()]:
+        undo = _applied.pop(attr)
         with contextlib.suppress(AttributeError):  # This process's own code has deleted it.
-            name = place.path[-1]
+            name = attr.path[-1]
             delattr(undo.owner, name) if undo.original is ABSENT else setattr(undo.owner, name, undo.original)
-    for place, change in wanted.items():
-        earlier = _applied.get(place)
+    for attr, change in wanted.items():
+        earlier = _applied.get(attr)
         # It has no owner if an edit has removed its class from the file.
-        if (not earlier or earlier.fingerprint != change.fingerprint) and (owner := place.owner()) is not None:
-            _applied[place] = _Undo(owner, earlier.original if earlier else place.read(), change.fingerprint)
-            setattr(owner, place.path[-1], change.value)
+        if (not earlier or earlier.fingerprint != change.fingerprint) and (owner := attr.owner()) is not None:
+            _applied[attr] = _Undo(owner, earlier.original if earlier else attr.read(), change.fingerprint)
+            setattr(owner, attr.path[-1], change.value)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from dlnb.workers.calls.module_state.attributes import Kind, home_of, kind_of, members, unwrapped
+from dlnb.workers.calls.module_state.attributes import Origin, members, module_of, origin_of, unwrapped
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _MANY = 1000  # Items, from which on a collection is too long to go through at every step.
@@ -24,7 +24,7 @@ def fingerprint(value: Any, meet: Callable[[Any], None] = lambda thing: None) ->
 
 class _Reader:
     def __init__(self, meet: Callable[[Any], None]) -> None:
-        self._meet = meet
+        self._wait_for_ssh = meet
         self._seen: dict[int, tuple[Any, str]] = {}  # It holds each object, so that no other gets its id.
 
     def read(self, value: Any) -> str:
@@ -42,7 +42,7 @@ class _Reader:
     def _parts(self, value: Any) -> Iterator[Any]:
         kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
         if issubclass(kind, FunctionType | type | ModuleType):
-            self._meet(value)
+            self._wait_for_ssh(value)
             yield from _parts_of_code(value)
         elif kind in (list, tuple, dict) and len(value) > _MANY and (digest := self._of_table(value)):
             yield digest
@@ -67,7 +67,7 @@ class _Reader:
         elif kind in (staticmethod, classmethod, property):
             yield unwrapped(value)
         else:
-            self._meet(kind)
+            self._wait_for_ssh(kind)
             recipe = value.__reduce_ex__(4)
             if isinstance(recipe, str):  # It goes by its name, as a cached function does.
                 yield from (recipe, getattr(value, "__wrapped__", None))
@@ -97,21 +97,21 @@ def _parts_of_code(thing: Any) -> Iterator[Any]:
     if isinstance(thing, ModuleType):
         yield thing.__name__
         return
-    kind = kind_of(home := home_of(thing))
+    kind = origin_of(home := module_of(thing))
     if isinstance(thing, type):
         yield from (home, thing.__qualname__)
-        yield from (vars(thing)[name] for name in members(thing) if kind is Kind.NOTEBOOK)
+        yield from (vars(thing)[name] for name in members(thing) if kind is Origin.NOTEBOOK)
         return
     code = thing.__code__
     yield from (home, code.co_qualname, vars(thing).get("__wrapped__"))
-    if kind is Kind.NOTEBOOK:
+    if kind is Origin.NOTEBOOK:
         yield from (thing.__globals__.get(name) for name in code.co_names)
-    if kind is Kind.NOTEBOOK or (kind is Kind.LOCAL and "<" in code.co_qualname):
+    if kind is Origin.NOTEBOOK or (kind is Origin.LOCAL and "<" in code.co_qualname):
         yield from (code, thing.__defaults__, thing.__kwdefaults__)
         yield from (cell.cell_contents for cell in thing.__closure__ or ())
 
 
-def glance(value: Any, depth: int = 4) -> Hashable:
+def quick_stamp(value: Any, depth: int = 4) -> Hashable:
     """A mark that is cheap enough for every step. It changes with the value, unless deep inside a large one."""
     kind: type = type(value)
     torch = sys.modules.get("torch")
@@ -125,6 +125,6 @@ def glance(value: Any, depth: int = 4) -> Hashable:
         return id(value)
     if issubclass(kind, list | tuple | set | deque | dict):
         items = () if len(value) > _MANY else list(dict.values(value) if issubclass(kind, dict) else value)
-        return id(value), len(value), *(glance(each, depth - 1) for each in items)
+        return id(value), len(value), *(quick_stamp(each, depth - 1) for each in items)
     attributes = getattr(value, "__dict__", None)
-    return id(value), glance(attributes, depth) if type(attributes) is dict else None
+    return id(value), quick_stamp(attributes, depth) if type(attributes) is dict else None

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from dlnb.core.home import PACKAGE
-from dlnb.workers.calls.module_state.attributes import Place, members, unwrapped
+from dlnb.workers.calls.module_state.attributes import Attribute, members, unwrapped
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
 
 Fingerprints = dict[tuple[str, ...], str]  # By path.
@@ -63,15 +63,15 @@ def main(exchange: str) -> None:
     for name in names:
         with contextlib.suppress(Exception, SystemExit):
             module = importlib.import_module(name)
-            found[name] = {place.path: fingerprint(place.read()) for place in _places(module, Place(name, ()))}
+            found[name] = {attr.path: fingerprint(attr.read()) for attr in _attributes_in(module, Attribute(name, ()))}
     with really_open(file, "wb") as answer:
         marshal.dump(found, answer)
     os._exit(0)  # The modules may have started threads.
 
 
-def _places(owner: Any, place: Place) -> Iterator[Place]:
+def _attributes_in(owner: Any, attr: Attribute) -> Iterator[Attribute]:
     for name in members(owner):
-        yield (inner := place.below(name))
+        yield (inner := attr.below(name))
         value = unwrapped(inner.read())
-        if issubclass(type(value), type | FunctionType) and Place.of(value) == inner:
-            yield from _places(value, inner)
+        if issubclass(type(value), type | FunctionType) and Attribute.of(value) == inner:
+            yield from _attributes_in(value, inner)

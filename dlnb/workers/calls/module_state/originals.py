@@ -22,7 +22,15 @@ from uuid import UUID
 import psutil
 
 from dlnb.workers.calls.module_state import definitions, fresh_import
-from dlnb.workers.calls.module_state.attributes import Kind, Place, absolute, home_of, is_users_code, kind_of, unwrapped
+from dlnb.workers.calls.module_state.attributes import (
+    Attribute,
+    Origin,
+    absolute,
+    is_users_code,
+    module_of,
+    origin_of,
+    unwrapped,
+)
 from dlnb.workers.calls.module_state.definitions import Defined, Imported, Literal
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
 
@@ -66,100 +74,100 @@ class Originals:
         self._versions: dict[str, _Version] = {}
         self._local_files: tuple[Any, ...] | None = None
 
-    def changed(self, found: dict[Place, str]) -> list[Place]:
+    def changed(self, found: dict[Attribute, str]) -> list[Attribute]:
         """Among these places in local modules, which are given with their fingerprints."""
-        verdicts = {place: self._by_source(place) for place in found}
-        doubtful = {place.module for place, verdict in verdicts.items() if verdict is None}
+        verdicts = {attr: self._by_source(attr) for attr in found}
+        doubtful = {attr.module for attr, verdict in verdicts.items() if verdict is None}
         if unknown := sorted(name for name in doubtful if self._version(name).imported is None):
-            versions = {place.module: self._version(place.module) for place in found}
+            versions = {attr.module: self._version(attr.module) for attr in found}
             answer = fresh_import.fingerprints(
                 unknown, {name: each.code for name, each in versions.items() if each.code}
             )
             for name in unknown:
                 versions[name].imported = answer.get(name, {})
         return [
-            place
-            for place, verdict in verdicts.items()
-            if (self._imported(place) != found[place] if verdict is None else verdict)
+            attr
+            for attr, verdict in verdicts.items()
+            if (self._imported(attr) != found[attr] if verdict is None else verdict)
         ]
 
-    def is_each_process_own(self, place: Place) -> bool:
+    def is_per_process(self, attr: Attribute) -> bool:
         """Whether it differs from an import's without having been set, as a random generator, a seed or an id does.
 
         With the kernel's in its place, all ranks and all jobs would draw the same numbers, or use the same name.
         """
-        value, version = place.read(), self._version(place.module)
+        value, version = attr.read(), self._version(attr.module)
         is_generator = f"{type(value).__module__}.{type(value).__name__}".startswith(_GENERATORS)
         may_be_drawn = is_generator or isinstance(value, (*_SCALARS, Path, UUID, datetime))
-        if not may_be_drawn or not self._imported(place) or self._by_source(place) or _may_be_set(place.path[-1]):
+        if not may_be_drawn or not self._imported(attr) or self._by_source(attr) or _may_be_set(attr.path[-1]):
             return False
         if not is_generator and version.imported_again is None:
-            codes = {place.module: version.code} if version.code else {}
-            version.imported_again = fresh_import.fingerprints([place.module], codes).get(
-                place.module, version.imported
-            )
-        return is_generator or (version.imported_again or {}).get(place.path) != self._imported(place)
+            codes = {attr.module: version.code} if version.code else {}
+            version.imported_again = fresh_import.fingerprints([attr.module], codes).get(attr.module, version.imported)
+        return is_generator or (version.imported_again or {}).get(attr.path) != self._imported(attr)
 
-    def is_patched(self, place: Place) -> bool:
+    def is_patched(self, attr: Attribute) -> bool:
         """For an installed package, most of whose changes are its own caches: the user's code, or a new constant."""
-        value = place.read()
+        value = attr.read()
         if type(value) not in _SCALARS:
             return is_users_code(value)
-        if place.path[-1].startswith("_") or place.module.partition(".")[0] in ("torch", "numpy"):
+        if attr.path[-1].startswith("_") or attr.module.partition(".")[0] in ("torch", "numpy"):
             return False
-        said = self._version(place.module).definitions.get(place.path)
-        return isinstance(said, Literal) and fingerprint(said.value) != fingerprint(value)
+        definition = self._version(attr.module).definitions.get(attr.path)
+        return isinstance(definition, Literal) and fingerprint(definition.value) != fingerprint(value)
 
-    def was_empty(self, place: Place) -> bool:
+    def was_empty(self, attr: Attribute) -> bool:
         """As a cache is after the import. So is a name of which nothing is known."""
-        said = self._version(place.module).definitions.get(place.path)
-        original = fingerprint(said.value) if isinstance(said, Literal) else self._imported(place)
+        definition = self._version(attr.module).definitions.get(attr.path)
+        original = fingerprint(definition.value) if isinstance(definition, Literal) else self._imported(attr)
         return original is None or original in _EMPTY
 
-    def is_known(self, place: Place) -> bool:
-        return self._version(place.module).imported != {}
+    def is_known(self, attr: Attribute) -> bool:
+        return self._version(attr.module).imported != {}
 
-    def edited(self, places: Iterable[Place]) -> Iterator[Place]:
+    def edited(self, attrs: Iterable[Attribute]) -> Iterator[Attribute]:
         """Those with a function that its file no longer has in this form."""
-        for place in places:
-            value = unwrapped(place.read())
+        for attr in attrs:
+            value = unwrapped(attr.read())
             while issubclass(type(value), FunctionType):
-                module = sys.modules.get(home := home_of(value))
+                module = sys.modules.get(home := module_of(value))
                 # Another loader, such as pytest's, may have rewritten the code. What a decorator made has no file.
-                is_plain = type(getattr(module, "__loader__", None)) is SourceFileLoader and kind_of(home) is Kind.LOCAL
+                is_plain = (
+                    type(getattr(module, "__loader__", None)) is SourceFileLoader and origin_of(home) is Origin.LOCAL
+                )
                 is_from_file = is_plain and value.__code__.co_filename == (version := self._version(home)).file
                 if is_from_file and _signature(value.__code__) not in version.functions:
-                    yield place
+                    yield attr
                 value = vars(value).get("__wrapped__")
 
-    def _imported(self, place: Place) -> str | None:
-        return (self._version(place.module).imported or {}).get(place.path)
+    def _imported(self, attr: Attribute) -> str | None:
+        return (self._version(attr.module).imported or {}).get(attr.path)
 
-    def _by_source(self, place: Place) -> bool | None:
+    def _by_source(self, attr: Attribute) -> bool | None:
         """Whether it has changed, or None if only an import can tell."""
-        value, said = place.read(), self._version(place.module).definitions.get(place.path)
-        if value is sys.modules.get(str(place), ...):  # A package's submodule.
+        value, definition = attr.read(), self._version(attr.module).definitions.get(attr.path)
+        if value is sys.modules.get(str(attr), ...):  # A package's submodule.
             return False
-        if isinstance(said, Literal):
-            differs = fingerprint(said.value) != fingerprint(value)
+        if isinstance(definition, Literal):
+            differs = fingerprint(definition.value) != fingerprint(value)
             # The import itself may have filled a collection, and a class may have made something else of its fields.
-            return None if differs and not {type(value), type(said.value)} <= set(_SCALARS) else differs
-        if isinstance(said, Defined):
+            return None if differs and not {type(value), type(definition.value)} <= set(_SCALARS) else differs
+        if isinstance(definition, Defined):
             inner = unwrapped(value)
             name = inner.__code__.co_qualname if type(inner) is FunctionType else getattr(inner, "__qualname__", "")
-            if (home_of(inner), name) == (place.module, ".".join(place.path)) and not hasattr(value, "keywords"):
+            if (module_of(inner), name) == (attr.module, ".".join(attr.path)) and not hasattr(value, "keywords"):
                 return False
-        if isinstance(said, Imported):
-            name = absolute(said.module, vars(sys.modules[place.module]))
-            if said.name is None:
+        if isinstance(definition, Imported):
+            name = absolute(definition.module, vars(sys.modules[attr.module]))
+            if definition.name is None:
                 return False if value is sys.modules.get(name) else None
-            source = Place(name, (said.name,))
+            source = Attribute(name, (definition.name,))
             is_the_same = value is source.read() or (callable(value) and (value == source.read()) is True)
-            if is_the_same and kind_of(name) is not Kind.LOCAL:
+            if is_the_same and origin_of(name) is not Origin.LOCAL:
                 return is_users_code(value)
-            if is_the_same and source != place:
+            if is_the_same and source != attr:
                 return self._by_source(source)
-        return True if is_users_code(value) and home_of(unwrapped(value)) == "__main__" else None
+        return True if is_users_code(value) and module_of(unwrapped(value)) == "__main__" else None
 
     def _version(self, name: str) -> _Version:
         module = sys.modules[name]
@@ -169,7 +177,7 @@ class Originals:
             return _first_seen[name][1]
         if name not in self._versions:
             self._local_files = self._local_files or _local_files()
-            stamps = self._local_files if kind_of(name) is Kind.LOCAL else ()
+            stamps = self._local_files if origin_of(name) is Origin.LOCAL else ()
             self._versions[name] = _on_disk(_file(module), name, stamps)
         return self._versions[name]
 
@@ -194,7 +202,7 @@ def _local_files() -> tuple[Any, ...]:
     found = []
     for name, module in list(sys.modules.items()):
         with contextlib.suppress(OSError):
-            if kind_of(name) is Kind.LOCAL and (file := _file(module)):
+            if origin_of(name) is Origin.LOCAL and (file := _file(module)):
                 found.append((file, Path(file).stat().st_mtime_ns))
     return tuple(found)
 

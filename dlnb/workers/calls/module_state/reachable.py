@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from dlnb.workers.calls.module_state.attributes import (
     ABSENT,
-    Kind,
-    Place,
+    Attribute,
+    Origin,
     absolute,
-    home_of,
     is_users_code,
-    kind_of,
     members,
+    module_of,
+    origin_of,
     unwrapped,
 )
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
@@ -51,14 +51,14 @@ def _names(code: CodeType) -> _Names:
     return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))
 
 
-class Reach:
+class Reachable:
     """It follows all of the user's code. In installed packages it follows calls only within one file."""
 
-    def __init__(self, by_name: Iterable[Any], by_value: Iterable[Any], earlier: "Reach | None" = None) -> None:
+    def __init__(self, by_name: Iterable[Any], by_value: Iterable[Any], earlier: "Reachable | None" = None) -> None:
         """From the functions, classes and modules in a pickle. What an `earlier` one left behind may still be used."""
-        self.local: dict[Place, str] = {}  # With the fingerprint of each value.
-        self.installed: set[Place] = set()
-        self.assigned: set[Place] = set()  # By the code itself.
+        self.local: dict[Attribute, str] = {}  # With the fingerprint of each value.
+        self.installed: set[Attribute] = set()
+        self.assigned: set[Attribute] = set()  # By the code itself.
         self.copied: dict[tuple[int, str], Any] = {}  # What a pickle holds a copy of: its namespace, by id and name.
         self._by_value = {id(each): each for each in by_value}
         self._by_name: dict[int, Any] = (earlier._by_name if earlier else {}) | {id(each): each for each in by_name}
@@ -89,43 +89,43 @@ class Reach:
 
     def _read_attributes(self, module: str, values: dict[str, Any]) -> None:
         names = self._attributes & values.keys()
-        if kind_of(module) is Kind.LOCAL and not _BY_TEXT.isdisjoint(self._attributes):
+        if origin_of(module) is Origin.LOCAL and not _BY_TEXT.isdisjoint(self._attributes):
             plain = (name for name, value in list(values.items()) if type(value) in _PLAIN)
             names.update(values if module in self._whole else plain)
         for name in names:
             if name.isidentifier() and not name.startswith("__"):
-                self._add(Place(module, (name,)))
+                self._add(Attribute(module, (name,)))
 
     def _visit_class(self, cls: type) -> None:
         self._waiting += cls.__bases__
-        if kind_of(cls.__module__) is Kind.OTHER:
+        if origin_of(cls.__module__) is Origin.OTHER:
             return
-        place = None if id(cls) in self._by_value or cls.__module__ == "__main__" else Place.of(cls)
-        if kind_of(home := cls.__module__) is Kind.INSTALLED and home not in self._libraries:
+        attr = None if id(cls) in self._by_value or cls.__module__ == "__main__" else Attribute.of(cls)
+        if origin_of(home := cls.__module__) is Origin.INSTALLED and home not in self._libraries:
             self._libraries.add(home)  # Its layers may call their helpers through wrappers that can't be followed.
             for name in members(sys.modules[home]):
-                self._add_installed(Place(home, (name,)), follow=False)
+                self._add_installed(Attribute(home, (name,)), follow=False)
         for name in members(cls):
-            if place:
-                self._add(place.below(name))
+            if attr:
+                self._add(attr.below(name))
             elif is_users_code(cls):
                 self._add_copy(cls, name)
 
     def _visit_function(self, function: FunctionType) -> None:
-        kind, home, names = kind_of(home_of(function)), home_of(function), _names(function.__code__)
+        kind, home, names = origin_of(module_of(function)), module_of(function), _names(function.__code__)
         self._waiting += [vars(function).get("__wrapped__")]
-        if kind is Kind.INSTALLED:
+        if kind is Origin.INSTALLED:
             self._visit_installed(function, names)
-        if kind not in (Kind.LOCAL, Kind.NOTEBOOK):
+        if kind not in (Origin.LOCAL, Origin.NOTEBOOK):
             return
-        is_copied = id(function) in self._by_value or kind is Kind.NOTEBOOK  # With the globals that it reads.
+        is_copied = id(function) in self._by_value or kind is Origin.NOTEBOOK  # With the globals that it reads.
         self._attributes |= names.attributes | (names.read & _BY_TEXT)
-        self.assigned |= {Place(home, (name,)) for name in names.assigned}
+        self.assigned |= {Attribute(home, (name,)) for name in names.assigned}
         for name in names.read & function.__globals__.keys():
             if is_copied:
                 self._add_copy(function, name)
             elif not name.startswith("__"):
-                self._add(Place(home, (name,)))
+                self._add(Attribute(home, (name,)))
         imported = [absolute(name, function.__globals__) for name in names.imports]
         held = [sys.modules.get(each) for name in imported for each in (name, name.partition(".")[0])]
         if not is_copied and (names.read & {"globals", "eval"} or {"sys", "__name__"} <= names.read):
@@ -134,41 +134,41 @@ class Reach:
         if not _BY_TEXT.isdisjoint(names.attributes | names.read):
             held += map(function.__globals__.get, names.read)
             self._whole |= {each.__name__ for each in held if isinstance(each, ModuleType)}
-        if not is_copied and function.__module__ == home and (place := Place.of(function)):
+        if not is_copied and function.__module__ == home and (attr := Attribute.of(function)):
             for name in members(function):
-                self._add(place.below(name))
+                self._add(attr.below(name))
         if not is_copied:  # The functions that a decorator has wrapped are in its closure.
             fingerprint(function, self._waiting.append)
 
     def _visit_installed(self, function: FunctionType, names: _Names) -> None:
-        home = home_of(function)
-        places = [Place(home, (name,)) for name in names.read & function.__globals__.keys()]
+        home = module_of(function)
+        attrs = [Attribute(home, (name,)) for name in names.read & function.__globals__.keys()]
         opened = set[str]()
         for cell in function.__closure__ or ():  # A decorator keeps the function that it wraps there.
             with contextlib.suppress(ValueError):
                 self._waiting += [cell.cell_contents] * (type(cell.cell_contents) is FunctionType)
-        while places:
-            self._add_installed(place := places.pop(), follow=False)
-            value = place.read()
-            if isinstance(value, ModuleType) and kind_of(value.__name__) is Kind.INSTALLED:
+        while attrs:
+            self._add_installed(attr := attrs.pop(), follow=False)
+            value = attr.read()
+            if isinstance(value, ModuleType) and origin_of(value.__name__) is Origin.INSTALLED:
                 if value.__name__ not in opened:
                     opened.add(value.__name__)
-                    places += [Place(value.__name__, (name,)) for name in names.attributes & vars(value).keys()]
+                    attrs += [Attribute(value.__name__, (name,)) for name in names.attributes & vars(value).keys()]
             elif type(value) in (FunctionType, type) and value.__module__ == home:
                 self._waiting.append(value)
 
-    def _add(self, place: Place) -> None:
-        kind = kind_of(place.module)
-        if kind is Kind.INSTALLED:
-            self._add_installed(place, follow=True)
-        elif kind is Kind.LOCAL and place not in self.local and (value := place.read()) is not ABSENT:
-            self.local[place] = fingerprint(value, self._waiting.append)
+    def _add(self, attr: Attribute) -> None:
+        kind = origin_of(attr.module)
+        if kind is Origin.INSTALLED:
+            self._add_installed(attr, follow=True)
+        elif kind is Origin.LOCAL and attr not in self.local and (value := attr.read()) is not ABSENT:
+            self.local[attr] = fingerprint(value, self._waiting.append)
 
-    def _add_installed(self, place: Place, follow: bool) -> None:
-        value = place.read()
-        if place not in self.installed and is_users_code(value):
+    def _add_installed(self, attr: Attribute, follow: bool) -> None:
+        value = attr.read()
+        if attr not in self.installed and is_users_code(value):
             fingerprint(value, self._waiting.append)
-        self.installed.add(place)
+        self.installed.add(attr)
         inner = unwrapped(value)
         if follow and issubclass(type(inner), FunctionType | type | ModuleType) and id(inner) not in self._seen:
             self._waiting.append(inner)
