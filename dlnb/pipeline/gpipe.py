@@ -83,9 +83,8 @@ class GPipe(nn.Module):
             raise TooFew(f"There are {len(self.balance)} stages and only {len(given)} `devices`. Give one for each.")
         self.devices = list(known_devices.resolve(given)) if given else []
         layers: list[Any] = list(module._modules.items())
-        self.partitions = nn.ModuleList(
-            nn.Sequential(OrderedDict(layers[part])) for part in ranges(tuple(self.balance))
-        )
+        partitions = [nn.Sequential(OrderedDict(layers[part])) for part in ranges(tuple(self.balance))]
+        self.partitions = nn.ModuleList(partitions)
         known_devices.Placement([self], None).place(zip(self.partitions, self.devices, strict=True))
         self._deferred = deferred_batch_norm
 
@@ -131,16 +130,15 @@ class GPipe(nn.Module):
             # A weight that is tied to an earlier stage is copied here, and its gradient flows back through the copy.
             copies = {t: t.to(device) for t in (*partition.parameters(), *partition.buffers()) if t.device != device}
             layers += [with_stand_ins(layer, copies) if copies else layer for layer in partition]
-        blocks = children(nn.Sequential(*layers)).items
-        rng_modes = [RngMode.NONE if _is_deterministic(block.module) else RngMode.PRIVATE for block in blocks]
+        stages = children(nn.Sequential(*layers)).by_stage(tuple(self.balance))
+        rng_modes = [RngMode.NONE if _is_deterministic(layer) else RngMode.PRIVATE for layer in layers]
         seed = (
             generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in rng_modes else 0
         )
         kind = self.devices[0].type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         context = StageContext(ChunkRng(seed, rng_modes), precision, statistics, frozenset(), threads.check)
-        groups = zip(ranges(tuple(self.balance)), self.devices, strict=True)
-        return [Stage(blocks[part], device, context, 0) for part, device in groups]
+        return [Stage(own, device, context, 0) for own, device in zip(stages, self.devices, strict=True)]
 
     def _run(self, stages: Sequence[Stage], threads: StageThreads, inputs: list[Values]) -> list[Any]:
         outputs: list[Any] = []

@@ -40,9 +40,7 @@ def state_dicts(source: Any) -> dict[str, Any]:
 def load_state_dicts(source: Any, states: dict[str, Any]) -> bool:
     """Loads `states` into the parts whose state differs. Returns whether any did."""
     stateful, present = _stateful(source), state_dicts(source)
-    differing = [
-        path for path in states if path in present and exact_digest(states[path]) != exact_digest(present[path])
-    ]
+    differing = [key for key in states if key in present and exact_digest(states[key]) != exact_digest(present[key])]
     for path in differing:
         stateful[path].load_state_dict(copy.deepcopy(states[path]))
     return bool(differing)

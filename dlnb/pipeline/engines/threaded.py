@@ -21,7 +21,6 @@ from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
 from dlnb.pipeline.planning.planner import ChosenPlan
-from dlnb.pipeline.plans.plan import ranges
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
 from dlnb.pipeline.runtime.evaluate import Evaluator, guarded_loss, marks
 from dlnb.pipeline.runtime.forward_backward import Forward, LossTargets, StepContext, Training
@@ -35,13 +34,13 @@ class ThreadsEngine(Engine):
     def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> None:
         super().__init__(train_state, choice, numerics)
         self._devices = [torch.device(name) for name in choice.plan.devices]
-        self._groups = groups = [choice.blocks.items[part] for part in ranges(choice.plan.balance)]
+        self._groups = groups = choice.blocks.by_stage(choice.plan.balance)
         assignment = [(block.module, d) for blocks, d in zip(groups, self._devices, strict=True) for block in blocks]
         placement.place(assignment + [(loss, self._devices[-1]) for loss in train_state.modules[1:]])
         self._tied_weights = TiedWeights(groups, self._devices)
         self._threads, self._copier = StageThreads(self._devices[: choice.plan.lanes]), DeviceCopier(self._devices)
         statistics = Statistics(train_state.model)
-        self._stage_context = StageContext(
+        self._context = StageContext(
             self._draws, numerics.precision, statistics, choice.behaviour.writers, self._threads.check
         )
         self._with_buffers = [part for module in train_state.modules for part in module.modules() if part._buffers]
@@ -92,7 +91,7 @@ class ThreadsEngine(Engine):
                 chunks, key = self._chunks_to_judge(batch), ("val", number)
                 context = self._step_context(key, Timeline(self._devices, False), evaluator.when)
                 targets = marks(self._objective, batch, chunks, bool(metrics))
-                evaluator.add(Forward(context, self._blocks.enter(chunks)), targets, self._stage_context, key)
+                evaluator.add(Forward(context, self._blocks.enter(chunks)), targets, self._context, key)
         return evaluator.result()
 
     def memory(self) -> tuple[int, ...]:
@@ -117,25 +116,20 @@ class ThreadsEngine(Engine):
 
     def _step_context(self, key: object, timeline: Timeline, when: str, record_memory: bool = False) -> StepContext:
         parts = zip(self._tied_weights.blocks_by_stage(), self._devices, self._plan.segments, strict=True)
-        stages = [
-            Stage(blocks, device, self._stage_context, key, sizes, record_memory) for blocks, device, sizes in parts
-        ]
+        stages = [Stage(blocks, device, self._context, key, sizes, record_memory) for blocks, device, sizes in parts]
         return StepContext(self._plan, stages, self._threads, self._copier, timeline, when)
 
     def _backpropagate(self, batch: Batch, step: int, timeline: Timeline, buffers: Buffers, scale: float) -> float:
-        key = self._numerics.earlier_steps + step
-        loss = guarded_loss(self._objective, self._stage_context, self._devices[-1], key)
+        key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in `check`"
+        loss = guarded_loss(self._objective, self._context, self._devices[-1], key)
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
             self._train_state.drop_gradients()
             inputs, targets = self._blocks.enter(chunks), LossTargets.of(self._objective, batch, chunks, weights)
-            repeats_layers = (
-                len(chunks) > 1 or self._plan.recompute == "always" or self._tied_weights or self._blocks.traced
-            )
-            with self._stage_context.statistics.deferred() if repeats_layers else nullcontext():
-                context = self._step_context(
-                    key, timeline, f"at step {step}" if step else "in `check`", record_memory=not self._peaks
-                )
+            # Unless each BatchNorm runs once, as the user's own layer, its statistics are updated after the passes.
+            defer = len(chunks) > 1 or self._plan.recompute == "always" or self._tied_weights or self._blocks.traced
+            with self._context.statistics.deferred() if defer else nullcontext():
+                context = self._step_context(key, timeline, when, record_memory=not self._peaks)
                 training = Training(context, inputs, targets, scale)
                 value = training.run(loss, buffers.restore)
             self._tied_weights.add_gradients()

@@ -43,9 +43,8 @@ class _Rule(NamedTuple):
                 kept = mask if kept is None else kept & mask
         if kept is None:
             return torch.ones(batch.rows, dtype=torch.int64, device="cpu")
-        return (
-            (kept[:, 1:] if self.shifted and kept.dim() > 1 else kept).reshape(len(kept), -1).sum(1).expand(batch.rows)
-        )
+        kept = kept[:, 1:] if self.shifted and kept.dim() > 1 else kept
+        return kept.reshape(len(kept), -1).sum(1).expand(batch.rows)
 
 
 class Count:

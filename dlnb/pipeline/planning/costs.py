@@ -60,32 +60,26 @@ class Profile:
         return Costs(*np.maximum(0, points[high] + slope * (rows - high)))
 
     def add(
-        self,
-        probe: Probe,
-        objective: Objective,
-        rng_modes: Sequence[RngMode],
-        chunk: Batch,
-        threads: int,
-        accumulate: bool,
+        self, probe: Probe, objective: Objective, modes: Sequence[RngMode], chunk: Batch, threads: int, accumulate: bool
     ) -> None:
         """Measures `chunk`. With `accumulate`, gradients are added to existing ones. The first pass warms up."""
         with compute_threads(threads):
             began = time.perf_counter()
-            passes = [_measure(probe, objective, rng_modes, chunk, accumulate) for _ in range(2)]
+            passes = [_measure(probe, objective, modes, chunk, accumulate) for _ in range(2)]
             if accumulate or time.perf_counter() - began < 0.1:
-                passes.append(_measure(probe, objective, rng_modes, chunk, accumulate))
+                passes.append(_measure(probe, objective, modes, chunk, accumulate))
         typical = np.median(passes, axis=0) if len(passes) > 2 else np.min(passes, axis=0)
         typical[Costs._fields.index("cpu")] *= threads
         self.points.setdefault(threads, {})[chunk.rows] = typical
 
 
 def _measure(
-    probe: Probe, objective: Objective, rng_modes: Sequence[RngMode], chunk: Batch, accumulate: bool
+    probe: Probe, objective: Objective, modes: Sequence[RngMode], chunk: Batch, accumulate: bool
 ) -> np.ndarray:
     values, counted, rows = probe.start(chunk), list[bool](), []
     for block in probe.blocks:
         with probe.seeded(block):
-            cost, values, counted = _block(probe, block, rng_modes[block.index], values, counted, accumulate)
+            cost, values, counted = _block(probe, block, modes[block.index], values, counted, accumulate)
         rows.append(cost)
     output, device = values["output"], probe.device(block)
     output_size = size(tensors(output))
@@ -105,7 +99,7 @@ def _measure(
 
 
 def _block(
-    probe: Probe, block: Block, rng_mode: RngMode, values: Values, counted: list[bool], accumulate: bool
+    probe: Probe, block: Block, mode: RngMode, values: Values, counted: list[bool], accumulate: bool
 ) -> tuple[tuple[float, ...], Values, list[bool]]:
     """Returns the block's costs, its outputs, and which outputs are saved. `counted` says which inputs are saved."""
     weights, inputs = list(block.module.parameters()), protected(probe.enter(block, values))
@@ -114,7 +108,7 @@ def _block(
         weight.grad = torch.zeros_like(weight) if accumulate and weight.requires_grad else None
 
     def forward() -> Values:
-        with PrivateGenerators(0) if rng_mode is RngMode.PRIVATE else nullcontext():
+        with PrivateGenerators(0) if mode is RngMode.PRIVATE else nullcontext():
             return probe.call(block, inputs)
 
     def memory(made: list[Tensor], saved: list[Tensor]) -> tuple[list[int], list[bool]]:

@@ -28,6 +28,9 @@ class Weights:
         sizes = [{id(tensor): autograd_graphs.size([tensor]) for tensor in block.tensors} for block in blocks]
         return cls(sizes, frozenset(id(weight) for weight in trained if weight.requires_grad), update)
 
+    def in_blocks(self, part: slice) -> dict[int, int]:
+        return {key: size for block in self.sizes[part] for key, size in block.items()}
+
     def of_block(self, index: int) -> float:
         return sum(size * self._copies(key) for key, size in self.sizes[index].items())
 
@@ -35,7 +38,7 @@ class Weights:
         """For each stage, in bytes: what it always holds, its largest trained weight, and all its trained weights."""
         found, owners = [], dict[int, str]()
         for part, device in zip(ranges(plan.balance), plan.devices, strict=True):
-            sizes = {key: size for block in self.sizes[part] for key, size in block.items()}
+            sizes = self.in_blocks(part)
             # For a tied weight, a later stage holds its own gradient, and on another device also a copy of the weight.
             fixed = sum(
                 size * ((key in self.trained) + (owners[key] != device))
@@ -100,7 +103,5 @@ def _graph(costs: Costs, part: slice) -> float:
 def _recomputed(costs: Costs, first: int, sizes: tuple[int, ...], held: int) -> float:
     parts = [slice(first + part.start, first + part.stop) for part in ranges(sizes)]
     inputs = np.cumsum([costs.inputs[part.start] for part in parts])
-    own = max(
-        before - costs.inputs[part.start] + _graph(costs, part) for before, part in zip(inputs, parts, strict=True)
-    )
-    return float((held - 1) * inputs[-1] + own)
+    peaks = [upto - costs.inputs[part.start] + _graph(costs, part) for upto, part in zip(inputs, parts, strict=True)]
+    return float((held - 1) * inputs[-1] + max(peaks))

@@ -32,7 +32,7 @@ from dlnb.pipeline.planning.probe import Probe
 from dlnb.pipeline.planning.search import Candidate, Search
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.partition import partition
-from dlnb.pipeline.plans.plan import Plan, ranges
+from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.split.blocks import Blocks, children, is_plain_sequential, unsplit
 from dlnb.pipeline.split.export.trace import Untraceable
 from dlnb.pipeline.split.export.traced_blocks import TraceCache, TracedBlocks
@@ -99,9 +99,9 @@ class Planner:
         stage_devices = maps[0].devices
         sizes = [autograd_graphs.size(block.tensors) for block in blocks.items]
         cuts = balance or partition(sizes, len(stage_devices))
-        groups = zip(ranges(cuts), stage_devices, strict=True)
+        stages = zip(blocks.by_stage(cuts), stage_devices, strict=True)
         loss = [(module, stage_devices[-1]) for module in self.train_state.modules[1:]]
-        self.placement.place([(block.module, device) for part, device in groups for block in blocks.items[part]] + loss)
+        self.placement.place([(block.module, device) for stage, device in stages for block in stage] + loss)
         probe = Probe(blocks, cuts, stage_devices, self.fixed.precision)
         with sandboxed(*self.train_state.modules) as write_guard, torch.enable_grad():
             found = self._findings(blocks, probe, write_guard)
@@ -112,9 +112,8 @@ class Planner:
                 self._refuse_size(best, found)
                 plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.fixed))
                 plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.fixed, found))
-                return ChosenPlan(
-                    plan, blocks, found.objective, found.behaviour, search.rows_for_a_plain_step(), found.dry_runs
-                )
+                plain_rows = search.rows_for_a_plain_step()
+                return ChosenPlan(plan, blocks, found.objective, found.behaviour, plain_rows, found.dry_runs)
         return self._plan_for(unsplit(blocks.model, found.behaviour.uncuttable))
 
     def _findings(self, blocks: Blocks, probe: Probe, write_guard: WriteGuard) -> Findings:
@@ -128,9 +127,8 @@ class Planner:
             bare = dataclasses.replace(found.objective, loss=builtin_losses.own, loss_count=None)
             cache.keep(cache.findings, key, dataclasses.replace(found, objective=bare))
         known = cache.findings[key]
-        count = known.objective.own_count
-        objective = dataclasses.replace(self.objective, splits=known.objective.splits, own_count=copy.copy(count))
-        return dataclasses.replace(known, objective=objective)
+        splits, count = known.objective.splits, copy.copy(known.objective.own_count)
+        return dataclasses.replace(known, objective=dataclasses.replace(self.objective, splits=splits, own_count=count))
 
     def _resolve_loss(self, found: LayerBehaviour, probe: Probe) -> Findings:
         """Finds out how the batch's loss is put together from its chunks' losses."""
@@ -220,14 +218,12 @@ def _by_children(model: nn.Module, fixed: PlanOptions) -> bool:
 
 def _layers(plan: Plan, blocks: Blocks, fixed: PlanOptions) -> tuple[StageSummary, ...]:
     found = []
-    for stage, (part, device) in enumerate(zip(ranges(plan.balance), plan.devices, strict=True)):
-        items = blocks.items[part]
+    for stage, (items, device) in enumerate(zip(blocks.by_stage(plan.balance), plan.devices, strict=True)):
         size = sum(map(torch.numel, {weight for block in items for weight in block.module.parameters()}))
         first = items[0].name if blocks.traced else ""
         if fixed.topology:
-            names = dict.fromkeys(
-                fixed.topology.seats[rank].name for rank in plan.seats[stage % plan.lanes :: plan.lanes]
-            )
+            ranks = plan.seats[stage % plan.lanes :: plan.lanes]
+            names = dict.fromkeys(fixed.topology.seats[rank].name for rank in ranks)
             device = ", ".join(names) if len(names) < 4 else f"{len(names)} devices"
         found.append(StageSummary(tuple(block.kind for block in items), device, size, stage % plan.lanes, first))
     return tuple(found)

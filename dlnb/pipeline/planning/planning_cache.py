@@ -64,12 +64,8 @@ def model_key(model: nn.Module) -> object:
 def call_key(batch: Batch, objective: Objective) -> object:
     values = trace.hide({"inputs": (*batch.inputs, batch.target), "keywords": batch.keywords}, batch.rows, ...)
     shapes = tuple(tensor.shape for tensor in tensors(values))
-    return (
-        trace.structure(values),
-        shapes,
-        *map(_identity, [objective.loss, objective.loss_count]),
-        torch.get_num_threads(),
-    )
+    loss = _identity(objective.loss), _identity(objective.loss_count)
+    return trace.structure(values), shapes, loss, torch.get_num_threads()
 
 
 def _identity(function: Any) -> object:

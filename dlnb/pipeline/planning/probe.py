@@ -12,7 +12,6 @@ from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.buffers import Buffers
-from dlnb.pipeline.plans.plan import ranges
 from dlnb.pipeline.rng import generators, per_chunk
 from dlnb.pipeline.runtime.tied_weights import TiedWeights
 from dlnb.pipeline.split.blocks import Block, Blocks, Values, protected, unsplit
@@ -31,7 +30,7 @@ class Probe:
         self.model, self.stage_devices, self._precision = blocks.model, devices, precision
         self.source = blocks
         self._stage = [stage for stage, count in enumerate(balance) for _ in range(count)]
-        self._tied_weights = TiedWeights([blocks.items[part] for part in ranges(balance)], devices)
+        self._tied_weights = TiedWeights(blocks.by_stage(balance), devices)
 
     @property
     def blocks(self) -> list[Block]:

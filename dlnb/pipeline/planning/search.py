@@ -72,8 +72,8 @@ class Search:
 
     def rows_for_a_plain_step(self) -> int:
         costs = self.findings.profile.at(next(iter(self.findings.profile.points)), self.rows)
-        fixed = sum(map(self.weights.of_block, range(len(self.weights.sizes))))
-        share = (sum(self.free.values()) - fixed) / max(1, 2 * costs.saved.sum() + 4 * costs.largest.max())
+        weights = sum(map(self.weights.of_block, range(len(self.weights.sizes))))
+        share = (sum(self.free.values()) - weights) / max(1, 2 * costs.saved.sum() + 4 * costs.largest.max())
         return min(self.rows, max(2, int(self.rows * share)))
 
     def _measure(self, threads: int, rows: int) -> None:
@@ -117,19 +117,16 @@ class Search:
         behaviour, threads, topology = self.findings.behaviour, device_map.threads, self.fixed.topology
         # No replicas if the loss needs the whole batch, or if each replica would change its own buffers.
         pipelines = device_map.pipelines[: 1 if behaviour.writers or not self.findings.objective.splits else None]
-        names = tuple(
-            map(str, [topology.seats[n].device for n in device_map.slots] if topology else device_map.devices)
-        )
-        # More chunks are used only to save memory if they change the result, or an earlier call's random numbers.
+        devices = [topology.seats[slot].device for slot in device_map.slots] if topology else device_map.devices
+        names, replicas = tuple(map(str, devices)), len(pipelines) or 1
+        # If chunks change the result, or an earlier call's random numbers, more of them are used only to save memory.
         avoid_chunks = bool(behaviour.changed_by_chunks or behaviour.counting or self.fixed.earlier_chunks)
         # Likewise in one stage: chunks gain little there, and the user's code may react in a way that no trial saw.
-        avoid_chunks |= device_map.lanes * (len(pipelines) or 1) == 1 and not behaviour.only_torch_code
+        avoid_chunks |= device_map.lanes * replicas == 1 and not behaviour.only_torch_code
         fitted = False
         cheap_plan_fits = not topology  # On a cluster, with its large batches, yet more chunks may avoid recomputation.
         for turn, chunks in enumerate(self._chunk_counts()):
-            if fitted and (
-                avoid_chunks or (cheap_plan_fits and chunks > 8 * len(device_map.devices) * (len(pipelines) or 1))
-            ):
+            if fitted and (avoid_chunks or (cheap_plan_fits and chunks > 8 * len(devices) * replicas)):
                 return
             rows = -(-self.rows // max(1, min(chunks, self.rows // behaviour.least_rows)))
             costs, seats = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
@@ -150,9 +147,8 @@ class Search:
         if not self.findings.objective.splits:
             return ["gpipe"] if behaviour.unrepeatable or behaviour.counting else ["gpipe", "1f1b"]
         # A hook on an activation would be called in both halves of a backward pass.
-        return (
-            ["1f1b", "zero-bubble"] if device_map.lanes > 1 and chunks > 1 and behaviour.only_torch_code else ["1f1b"]
-        )
+        may_split = device_map.lanes > 1 and chunks > 1 and behaviour.only_torch_code
+        return ["1f1b", "zero-bubble"] if may_split else ["1f1b"]
 
     def _balances(self, device_map: DeviceMap, costs: Costs) -> list[tuple[int, ...]]:
         """Balances by time, by memory, and by both. A distributed run adds one that counts links and ranks' speeds."""
@@ -167,10 +163,8 @@ class Search:
         time = shares(costs.forward + costs.backward)
         size = shares(costs.saved + np.array([*map(self.weights.of_block, range(len(time))), 0]))
         found = [partition(time * (1 - mix) + size * mix, len(device_map.devices)) for mix in (0, 0.5, 1)]
-        if self.fixed.topology:
-            slowness, links = time_model.slowness_and_links(
-                self.fixed.topology, device_map.pipelines, len(device_map.devices)
-            )
+        if topology := self.fixed.topology:
+            slowness, links = time_model.slowness_and_links(topology, device_map.pipelines, len(device_map.devices))
             transfers = [np.array(list(map(link.seconds, costs.inputs))) for link in links]
             found.append(with_transfers(time * (costs.forward + costs.backward).sum(), slowness, transfers))
         return list(dict.fromkeys(found))

@@ -61,18 +61,14 @@ def _update_seconds(plan: Plan, weights: Weights, topology: Topology, slowness: 
     """The seconds that the slowest rank takes to all-reduce its gradients and update its weights."""
     held = [dict[int, int]() for _ in range(plan.lanes)]
     for stage, part in enumerate(ranges(plan.balance)):
-        held[stage % plan.lanes] |= {
-            k: size for b in weights.sizes[part] for k, size in b.items() if k in weights.trained
-        }
+        held[stage % plan.lanes] |= {k: size for k, size in weights.in_blocks(part).items() if k in weights.trained}
     total, found = sum({key: size for each in held for key, size in each.items()}.values()), []
     for lane, own in enumerate(held):
         sizes = Counter[tuple[int, ...]]()
         for key, size in own.items():
             sizes[tuple(rank for n, rank in enumerate(plan.seats) if key in held[n % plan.lanes])] += size
-        all_reduce = sum(
-            topology.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items()
-        )
-        found.append(all_reduce + weights.update.seconds * slowness[lane] * sum(own.values()) / (total or 1))
+        seconds = sum(topology.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items())
+        found.append(seconds + weights.update.seconds * slowness[lane] * sum(own.values()) / (total or 1))
     return max(found)
 
 
@@ -87,17 +83,13 @@ def time(
     forward = [float(costs.forward[part].sum()) for part in parts]
     backward = [float(costs.backward[part].sum()) for part in parts]
     backward[last] += costs.forward[-1] + costs.backward[-1]
-    last_segment = [
-        float(costs.forward[part][-sizes[-1] :].sum()) for part, sizes in zip(parts, plan.segments, strict=True)
-    ]
+    last_segment = [float(costs.forward[parts[n]][-sizes[-1] :].sum()) for n, sizes in enumerate(plan.segments)]
     hops = [_TASK + (len(set(plan.devices)) > 1) * costs.inputs[part.start] / _BANDWIDTH for part in parts]
     hops_back, update = hops, weights.update.seconds
     if topology:
         pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
         slowness, links = slowness_and_links(topology, pipelines, plan.stages)
-        forward, backward, last_segment = (
-            np.multiply(each, slowness).tolist() for each in (forward, backward, last_segment)
-        )
+        forward, backward, last_segment = np.multiply([forward, backward, last_segment], slowness).tolist()
         cuts = [_MESSAGE + link.seconds(costs.inputs[part.start]) for link, part in zip(links, parts[1:], strict=True)]
         hops, hops_back = [_TASK, *cuts], [*cuts, _TASK]
         update = _ROUND_TRIP + _update_seconds(plan, weights, topology, slowness)
@@ -137,6 +129,5 @@ def _contention_bound(plan: Plan, costs: Costs, spans: list[Span]) -> float:
     on_cpu = sum(seconds for device, seconds in busy.items() if device.startswith("cpu"))
     cores_each = costs.cpu.sum() / max(1e-9, (costs.forward + costs.backward).sum())
     on_gpus = [seconds for device, seconds in busy.items() if not device.startswith("cpu")]
-    return float(
-        max([plan.replicas * on_cpu * cores_each / usable_cores() if plan.lanes * plan.replicas > 1 else 0.0, *on_gpus])
-    )
+    on_cores = plan.replicas * on_cpu * cores_each / usable_cores() if plan.lanes * plan.replicas > 1 else 0.0
+    return float(max([on_cores, *on_gpus]))

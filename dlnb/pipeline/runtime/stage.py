@@ -79,11 +79,11 @@ class Stage:
                 context.check()
                 self.running = block
                 context.statistics.at(block.index, chunk)
-                rng_calls = values.get("drawn")
+                rng_calls = values.get("rng_calls")
                 with context.rng.guard(block.index, (self._step, chunk), self.device, rng_calls) as guard:
                     values = block.call(block.module, values)
                 if rng_calls is not None:
-                    values["drawn"] = guard.calls if isinstance(guard, PrivateGenerators) else rng_calls
+                    values["rng_calls"] = guard.calls if isinstance(guard, PrivateGenerators) else rng_calls
         context.statistics.at(None, chunk)
         self.running = None
         return values

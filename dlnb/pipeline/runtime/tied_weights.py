@@ -4,8 +4,8 @@ The first of those stages owns the weight. Each later stage gets a stand-in: a l
 device. The gradients are added in stage order at the end of the step, so that their sum is the same in every run.
 """
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +22,8 @@ class TiedWeights:
         earlier: set[Tensor] = set()
         for blocks, device in zip(groups, devices, strict=True):
             weights = {weight for block in blocks for weight in block.module.parameters()}
-            remote_buffers = {
-                buffer for block in blocks for buffer in block.module.buffers() if buffer.device != device
-            }
-            self._borrowed.append((weights & earlier) | remote_buffers)
+            remote = {buffer for block in blocks for buffer in block.module.buffers() if buffer.device != device}
+            self._borrowed.append((weights & earlier) | remote)
             earlier |= weights
 
     def __bool__(self) -> bool:
@@ -38,10 +36,8 @@ class TiedWeights:
             for borrowed, device in zip(self._borrowed, self._devices, strict=True)
         ]
         return [
-            [dataclasses.replace(block, module=with_stand_ins(block.module, stand_ins)) for block in blocks]
-            if stand_ins
-            else blocks
-            for blocks, stand_ins in zip(self._groups, self._stand_ins, strict=True)
+            [replace(block, module=with_stand_ins(block.module, own)) for block in blocks] if own else blocks
+            for blocks, own in zip(self._groups, self._stand_ins, strict=True)
         ]
 
     def add_gradients(self) -> None:
@@ -57,9 +53,7 @@ class TiedWeights:
 
 def with_stand_ins(module: nn.Module, stand_ins: dict[Tensor, Tensor]) -> nn.Module:
     """A shallow copy of `module` that uses `stand_ins`. Another thread may be running the original."""
-    children = {
-        name: child if child is None else with_stand_ins(child, stand_ins) for name, child in module._modules.items()
-    }
+    children = {name: m if m is None else with_stand_ins(m, stand_ins) for name, m in module._modules.items()}
     swapped = {name: stand_ins[tensor] for name, tensor in own_tensors(module) if tensor in stand_ins}
     if not swapped and all(child is module._modules[name] for name, child in children.items()):
         return module

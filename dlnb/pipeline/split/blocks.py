@@ -14,6 +14,7 @@ from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.hooks import has_hooks
+from dlnb.pipeline.plans.plan import ranges
 
 # What one block passes to the next. The first block gets "inputs" and "keywords", and the last gives "output".
 Values = dict[str, Any]
@@ -47,6 +48,9 @@ class Blocks:
 
     def __len__(self) -> int:
         return len(self.items)
+
+    def by_stage(self, balance: tuple[int, ...]) -> list[tuple[Block, ...]]:
+        return [self.items[part] for part in ranges(balance)]
 
     def enter(self, chunks: Sequence[Batch]) -> list[Values]:
         """The first block's values for each chunk. Don't call this while a block is running."""

@@ -17,19 +17,17 @@ class CutPoints:
         self.paths = self._inside("")
 
     def refine(self) -> bool:
-        """Replaces the largest module in `paths` by its children. Returns False if none has any with weights."""
+        """Replaces the largest of `paths` by its children. Returns False if no module can be cut further."""
         path = max((path for path in self.paths if self._parts(path)), key=self._size, default=None)
         if path is not None:
             self.paths = [each for each in self.paths if each != path] + self._inside(path)
         return path is not None
 
     def _inside(self, path: str) -> list[str]:
-        in_list = isinstance(self._modules[path], _LISTS)
-        return [
-            unit
-            for part in self._parts(path)
-            for unit in (self._inside(part) if self._should_cut_inside(part, in_list) else [part])
-        ]
+        in_list, found = isinstance(self._modules[path], _LISTS), []
+        for part in self._parts(path):
+            found += self._inside(part) if self._should_cut_inside(part, in_list) else [part]
+        return found
 
     def _should_cut_inside(self, path: str, in_list: bool) -> bool:
         if not self._parts(path):

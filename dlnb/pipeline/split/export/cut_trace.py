@@ -16,6 +16,7 @@ from dlnb.pipeline.model import batchnorm
 from dlnb.pipeline.split.export.trace import PREFIX, Trace, Untraceable
 
 _aten = torch.ops.aten
+_Nodes = list[fx.Node]
 _HERE = threading.local()
 
 
@@ -121,13 +122,7 @@ def _written(group: list[fx.Node], live: Collection[fx.Node]) -> list[fx.Node]:
 
 
 def _piece(
-    trace: Trace,
-    group: list[fx.Node],
-    inputs: list[fx.Node],
-    weights: list[fx.Node],
-    live_after: list[fx.Node],
-    writes: list[fx.Node],
-    modules_begun: list[str],
+    trace: Trace, group: _Nodes, inputs: _Nodes, weights: _Nodes, live_after: _Nodes, writes: _Nodes, modules: list[str]
 ) -> Piece:
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in (*inputs, *weights)}
@@ -151,7 +146,7 @@ def _piece(
         [owners[node] for node in observed],
         [node.name for node in outputs],
         [node.name for node in live_after],
-        modules_begun,
+        modules,
     )
 
 

@@ -57,10 +57,7 @@ class Shapes:
         pairs = list(zip(self._sizes, sizes, strict=True))
         values = {expected: sympy.Integer(size) for expected, size in pairs if getattr(expected, "is_Symbol", False)}
         return (
-            all(
-                (expected if isinstance(expected, int) else expected.xreplace(values)) == size
-                for expected, size in pairs
-            )
+            all((each if isinstance(each, int) else each.xreplace(values)) == size for each, size in pairs)
             and all(int(value) in self._ranges[symbol] for symbol, value in values.items() if symbol in self._ranges)
             # A condition on a size that depends on the data stays undecided here, and the graph checks it.
             and not any(condition.xreplace(values) in (sympy.false, False) for condition in self._conditions)

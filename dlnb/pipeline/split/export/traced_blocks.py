@@ -34,7 +34,7 @@ class Program:
     output: Any
 
     def entry(self, raw: Values) -> Values:
-        return {"drawn": 0, "live": dict(zip(self.inputs, tensors(raw), strict=True))}
+        return {"rng_calls": 0, "live": dict(zip(self.inputs, tensors(raw), strict=True))}
 
 
 @dataclass
@@ -104,7 +104,7 @@ class TracedBlocks(Blocks):
 
     def _values(self, program: Program | None, raw: Values) -> Values:
         if program is None:
-            return {"program": self._run_whole, "drawn": 0, "live": raw}
+            return {"program": self._run_whole, "rng_calls": 0, "live": raw}
         return {"program": partial(run_piece, program, self), **program.entry(raw)}
 
     def _program(self, state: object, chunk: Batch, strict: bool = False) -> Program | None:
@@ -236,4 +236,4 @@ def run_piece(program: Program, blocks: TracedBlocks | None, index: int, holder:
 
 def _call(index: int, holder: nn.Module, values: Values) -> Values:
     program = values["program"]
-    return {"program": program, "drawn": values["drawn"], **program(index, holder, values["live"])}
+    return {"program": program, "rng_calls": values["rng_calls"], **program(index, holder, values["live"])}

@@ -31,9 +31,8 @@ def check_hooks(model: nn.Module) -> None:
         raise Untraceable(problem)
     if has_global_hooks():
         raise Untraceable("there are global module hooks, which a split would skip")
-    if any(
-        on is True and name.endswith("_checkpointing") for part in model.modules() for name, on in vars(part).items()
-    ):
+    settings = (item for module in model.modules() for item in vars(module).items())
+    if any(on is True and name.endswith("_checkpointing") for name, on in settings):
         raise Untraceable('its gradient checkpointing is on; turn that off, and give `recompute="always"`')
     for name, module in model.named_modules():
         if has_hooks(module):
