@@ -1,4 +1,4 @@
-"""The ways to get a cluster."""
+"""The public functions that launch or find a cluster."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ _IDLE, _MAX_TIME = cluster_record.DefaultLimit("30m"), cluster_record.DefaultLim
 def local(
     count: int = 1, *, name: str | None = None, requirements: Any = None, env: Mapping[str, Any] | None = None
 ) -> Cluster:
-    """`count` workers on this machine, which behave as remote ones do and cost nothing."""
+    """Starts `count` workers on this machine. They behave like remote workers, and cost nothing."""
     __tracebackhide__ = True
     with view.showing() as emit:
         ssh_command.require()
@@ -36,7 +36,7 @@ def ssh(
     requirements: Any = None,
     env: Mapping[str, Any] | None = None,
 ) -> Cluster:
-    """A worker on each of `hosts`, written as "user@host", "host:port" or a name from ~/.ssh/config."""
+    """Starts a worker on each of `hosts`, written as "user@host", "host:port" or a name from ~/.ssh/config."""
     __tracebackhide__ = True
     with view.showing() as emit:
         ssh_command.require("ssh")
@@ -87,10 +87,10 @@ def ec2(
 
 
 def attach(name: str) -> Cluster:
-    """The cluster of that name, with its jobs.
+    """Returns the cluster of that name, with its jobs.
 
-    On EC2, SSH is opened to this machine's present address alone, and workers that have stopped are started for a few
-    minutes, so that their results can be fetched.
+    On EC2, SSH is opened to this machine's current address only. Stopped workers are started for a few minutes, so that
+    their results can be fetched.
     """
     __tracebackhide__ = True
     with view.showing() as emit:
@@ -98,7 +98,7 @@ def attach(name: str) -> Cluster:
 
 
 def clusters() -> list[Cluster]:
-    """All that are up, stopped or half launched. EC2 is asked in every region that was used, and in the default one.
+    """Lists all running, stopped or half-launched clusters. On EC2, it asks the default and every used region.
 
     A stopped worker that is known to hold no results is terminated.
     """

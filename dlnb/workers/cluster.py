@@ -1,4 +1,4 @@
-"""A cluster: workers of any provider, and what can be done with them."""
+"""The `Cluster` class: runs calls and jobs on local, SSH or EC2 workers, and moves files to and from them."""
 
 import contextlib
 import tempfile
@@ -35,7 +35,7 @@ _open: weakref.WeakValueDictionary[Path, "Cluster"] = weakref.WeakValueDictionar
 
 
 def cluster_of(record: ClusterRecord) -> "Cluster":
-    """The same object as before, so that running a cell again keeps the workers' variables."""
+    """Returns the record's existing `Cluster`, so that running a cell again keeps the workers' variables."""
     cluster = _open.get(record.folder)
     if cluster is None or cluster._ended:
         cluster = _open[record.folder] = Cluster(record)
@@ -68,11 +68,11 @@ class Cluster:
         self._known: list[Worker] = []
         self._jobs: dict[int, Job] = {}
         self._layouts: dict[tuple[int, ...], rank_layout.Layout] = {}
-        self._modules = Tracker(training=False)  # What the warm processes have been given.
+        self._modules = Tracker(training=False)  # The module changes that the workers' processes have received.
         self._calling = threading.Lock()
         self._launching = self._ended = False
-        self._shown_in: int | None = None  # The cell that has its panel.
-        self._seen = ""  # What a listing made of it.
+        self._shown_in: int | None = None  # The number of the cell that shows this cluster's panel.
+        self._seen = ""  # The last listing's remark, such as "from elsewhere".
 
     @property
     def name(self) -> str:
@@ -151,7 +151,7 @@ class Cluster:
             return self._job(enqueue.submit(workers, self._provider, request, emit))
 
     def jobs(self) -> list[Job]:
-        """All that were submitted, from any kernel, oldest first."""
+        """Lists the jobs that any kernel has submitted to this cluster, oldest first."""
         kept = job_archive.numbers(self._record)
         if kept and (self._ended or not self._record.is_kept):
             return list(map(self._job, kept))
@@ -159,14 +159,14 @@ class Cluster:
             queues = Parallel(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
         answers = [each for each in queues if isinstance(each, list)]
         numbers = {*kept, *(job["number"] for jobs in answers for job in jobs)}
-        if any(worker.stopped for worker in self._workers):  # A listing is no reason to start one.
+        if any(worker.stopped for worker in self._workers):  # Don't start a stopped worker just to list jobs.
             numbers.update(self._record.marked_jobs())
         elif not answers and isinstance(queues[0], Error) and not (kept and all(w.gone for w in self._workers)):
             raise queues[0]
         return list(map(self._job, sorted(numbers)))
 
     def _reports_of_leader(self, emit: Emit) -> list[dict[str, Any]]:
-        """Worker 0's account of each job. It is started only if it is stopped with something to fetch."""
+        """Worker 0's report on each job. A stopped worker 0 is started only if it may hold results."""
         numbers = job_archive.numbers(self._record)
         kept = [job_archive.Entry(self._record, number, 0).read()["report"] for number in numbers]
         leader = self._workers[0]
@@ -183,7 +183,7 @@ class Cluster:
         return self._jobs.setdefault(number, Job(self._workers, self._provider, number))
 
     def put(self, src: str | PathLike[str], dst: str | PathLike[str] | None = None) -> None:
-        """Copies a file or a folder to every worker. A relative `dst` begins in the folder where calls run."""
+        """Copies a file or a folder to every worker. A relative `dst` starts in the folder where calls run."""
         __tracebackhide__ = True
         with view.showing() as emit:
             transfers.put(self._ready(emit), *_paths(src, dst), emit)
@@ -213,7 +213,7 @@ class Cluster:
             fetch_results.mark_files(worker)
 
         def note(event: Any) -> None:
-            if isinstance(event, Noted):  # It is no warning here, since the run's saves go to this machine.
+            if isinstance(event, Noted):  # Not a warning here, since the run saves to this machine.
                 emit(Noted(event.text))
 
         workers = self._ready(ignore, pickling=True)
@@ -231,16 +231,16 @@ class Cluster:
         return ranks
 
     def _get_quietly(self, src: str, dst: str) -> list[Path]:
-        """A temporary copy, so the workers still count theirs as unfetched."""
+        """Makes a temporary copy. The workers go on counting their files as unfetched."""
         self._wake(ignore)
         return transfers.get(self._ready(ignore), src, dst, ignore, keep=False)
 
     def _forget(self, path: str) -> None:
-        """What the workers have in `path` is no longer the only copy."""
+        """Tells the workers that `path` is no longer the only copy of its contents."""
         Parallel(self._workers).each(lambda worker: worker.ask("forget", path=path))
 
     def _extend(self, by: str, emit: Emit) -> None:
-        """Moves the end that `max_time` set. The idle limit begins anew."""
+        """Moves the deadline that `max_time` set, and restarts the idle timer."""
         if not self._record.cloud:
             raise BadValue(f"{self.name} is not on EC2, so it has no time limit to extend.")
         self._provider.extend(self._ready(emit), by, emit)
@@ -278,7 +278,7 @@ class Cluster:
             worker.close_connections()
 
     def _require_keys(self, emit: Emit) -> None:
-        """Without them, nobody here can tell what the workers hold. A cluster that has ended holds nothing."""
+        """Raises if the SSH keys are not on this machine, unless the cluster has ended and so holds nothing."""
         if self._record.is_kept or not self._record.cloud or not self._record.places:
             return
         self._provider.reconnect(self._workers, None, emit)
@@ -289,7 +289,7 @@ class Cluster:
             )
 
     def _fetch_everything(self, emit: Emit) -> None:
-        """Cancels what still runs, which uploads its outputs, and fetches all that only the workers have."""
+        """Cancels the running jobs, which uploads their outputs, and fetches all that only the workers have."""
         try:
             if any(map(fetch_results.may_have_results, self._workers)):
                 self._wake(emit)
@@ -300,7 +300,7 @@ class Cluster:
             for number in sorted({each["number"] for each in reports if each["status"] not in ENDED}, reverse=True):
                 emit(Stage(f"Cancelling job {number}"))
                 self._job(number).cancel()
-            # The latest first, so that of several jobs with one output, the latest gets that place.
+            # Latest first, so that the latest of several jobs with the same output gets that path.
             for job in map(self._job, sorted({each["number"] for each in reports}, reverse=True)):
                 if not job._is_archived():
                     job._renewed()
@@ -317,7 +317,7 @@ class Cluster:
             emit(Noted(f"{words} job.wait(), job.logs(), `dlnb wait` and `dlnb logs` still give them."))
 
     def _require_answers(self, answers: Sequence[Any]) -> None:
-        """From each worker that may hold something. One whose folder is gone does not."""
+        """Raises if a worker that may hold results did not answer. A worker whose folder is gone holds none."""
         has_no_key = self._record.cloud and not (self._record.folder / "key").exists()
         for worker, answer in zip(self._workers, answers, strict=True):
             is_silent = isinstance(answer, Error) and not (worker.gone or isinstance(answer, Missing))

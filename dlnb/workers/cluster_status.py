@@ -1,4 +1,4 @@
-"""How a cluster is doing, as plain data for the views."""
+"""A cluster's status, as plain data for the views."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class WorkerStatus:
     state: str  # "starting", "up", "up to fetch", "running job 2", "lost", "stopped" or "ended"
     why: str
     use: dict[str, Any] | None
-    instance: Instance  # What is known of it on EC2.
+    instance: Instance  # What is known about the worker's EC2 instance.
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ class ClusterStatus:
 
     @property
     def spent(self) -> float | None:
-        """Dollars for running. Where AWS doesn't say when a worker ended, it counts until that was noticed."""
+        """Dollars spent on running. If AWS doesn't say when a worker ended, it counts until that was noticed."""
         record, cloud = self.record, self.record.cloud
         if cloud is None or (price := cloud.hourly_for(1)) is None:
             return None
         if self.workers and (len(self.workers) < cloud.order.count or record.created > cloud.deadline):
-            return None  # It is from elsewhere, and AWS no longer lists all that it did.
+            return None  # Another machine launched the cluster, and AWS no longer lists its full history.
         own = [each.instance for each in self.workers] or [Instance()] * cloud.order.count
         return price * sum(each.seconds(record) for each in own) / 3600
 
@@ -78,7 +78,7 @@ class ClusterStatus:
 def build_status(
     record: ClusterRecord, workers: Sequence[Worker], answers: Sequence[Any] | None, seen: str
 ) -> ClusterStatus:
-    """`answers` are the workers' to a request for their status, if they were asked."""
+    """`answers` are the workers' replies to a status request, or None if they were not asked."""
     heard = [each for each in answers or () if isinstance(each, dict)]
     rows = [_worker(worker, answers[worker.index] if answers else None, seen) for worker in workers]
     queues = [{job["number"]: job for job in it["jobs"]} if isinstance(it, dict) else it for it in answers or ()]
@@ -88,7 +88,7 @@ def build_status(
         for number, title in sorted(titles.items())
     ]
     holds = [n for n, _, status in jobs if status in ENDED and any(n in each["holds"] for each in heard)]
-    working = any(each.state not in (*_OFF, "up to fetch") for each in rows)  # Or else neither limit applies.
+    working = any(each.state not in (*_OFF, "up to fetch") for each in rows)  # Otherwise no limit applies.
     idle_for = max((each["idle_for"] or 0 for each in heard if working), default=None)
     warned = next((each["warned"] for each in heard if each["warned"] and working), "")
     holds_files = any("files" in each["holds"] for each in heard)

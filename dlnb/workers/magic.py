@@ -1,4 +1,4 @@
-"""`%ec2` and `%%remote`."""
+"""The `%ec2` and `%%remote` magics."""
 
 import ast
 import itertools
@@ -22,7 +22,7 @@ One that holds results stops, and keeps its disk until you fetch them.
     %ec2 [flags]                  the launch form, with prices and checks
     %ec2 launch TYPE [flags]      launch without the form
     %ec2 list                     all clusters that are up or stopped, in every region used
-    %ec2 attach NAME              take up a cluster in this kernel, and start it if it has stopped
+    %ec2 attach NAME              open a cluster in this kernel, and start it if it has stopped
     %ec2 extend NAME TIME         move the end that --max-time set
     %ec2 terminate NAME           fetch its results, end it, and remove its group and keys
 
@@ -31,17 +31,17 @@ From plain Python, use dlnb.workers.ec2. dlnb.workers.local(2) needs no AWS acco
 """
 _LAUNCH = (
     Flag("count", "value", "N", "How many instances. Default: 1."),
-    Flag("name", "literal", "NAME", "Default: after the type, so that the same line gives the same cluster."),
+    Flag("name", "literal", "NAME", "Default: made from the type, so that the same line gives the same cluster."),
     Flag("spot", "switch", "", "Cheaper, but AWS may take it back. A job gets SIGTERM first."),
     Flag("idle", "literal", "TIME", "End after this long without work. Default: 30m."),
     Flag("max_time", "literal", "TIME", "End after this long in any case. Default: 8h."),
     Flag("profile", "literal", "NAME", "One of your AWS profiles."),
     Flag("region", "literal", "NAME", "Default: the profile's. For list, also all."),
-    Flag("disk", "literal", "SIZE", "Default: 100GB, or the image's size and 50GB."),
+    Flag("disk", "literal", "SIZE", "Default: 100GB, or the image's size plus 50GB."),
     Flag("image", "literal", "AMI", "Default: Ubuntu, with NVIDIA's driver where there is a GPU."),
     Flag("subnet", "literal", "ID", "Default: the default VPC's, in a zone that has room."),
     Flag("private", "switch", "", "No public address. Connect through your VPN."),
-    Flag("allow_from", "literal", "CIDR", "Who may connect. Default: this machine's address."),
+    Flag("allow_from", "literal", "CIDR", "The addresses that may connect. Default: this machine's address."),
     Flag("instance_profile", "literal", "NAME", "The workers' IAM role, as for S3."),
     Flag("requirements", "literal", "FILE", "A file, packages with commas, or {a list}."),
     Flag("env", "value", "DICT", "Variables for all work. They are kept out of logs and records."),
@@ -89,7 +89,7 @@ def _ec2(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
 
 
 def _read(line: str, names: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A command's words are literal, so they are read as flags."""
+    """Parses a line of `%ec2`. A command's positional words are literals, so they are parsed as flags."""
     given = words(line)
     command = given.pop(0) if given and not given[0].startswith("-") else ""
     if command and command not in _COMMANDS:
@@ -162,7 +162,7 @@ def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | Non
 
 
 def _with_name_quoted(line: str, names: dict[str, Any]) -> str:
-    """A cluster's own name serves where no variable has it."""
+    """Quotes the first word if it is a cluster's name and not a variable."""
     from dlnb.workers.state import cluster_record
 
     first = "".join(line.split()[:1])

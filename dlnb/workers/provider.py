@@ -1,4 +1,4 @@
-"""What differs between kinds of cluster once they are up. This one serves local and SSH workers."""
+"""The operations that differ between kinds of cluster. This base class serves local and SSH workers."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,20 +17,20 @@ class Provider:
         self.record = record
 
     def diagnose(self, worker: Worker) -> bool:
-        """About a worker that can't be reached. Returns whether something was mended."""
+        """Looks into why a worker can't be reached. Returns whether it fixed something, so that a retry may work."""
         return False
 
     def reconnect(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
-        """For a kernel that attaches, perhaps from another address."""
+        """Restores access for a kernel that attaches, perhaps from another address."""
 
     def mark_states(self, workers: Sequence[Worker], known: dict[str, Instance] | None = None) -> None:
-        """Only EC2 says which workers have stopped or ended."""
+        """Marks the workers that have stopped or ended. Only EC2 knows that."""
 
     def extend(self, workers: Sequence[Worker], by: str, emit: Emit) -> None:
-        """Only EC2 has a limit."""
+        """Moves the deadline by a duration. Only EC2 has a deadline."""
 
     def set_deadline(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
-        """Only EC2 has a limit."""
+        """Sets the deadline. Only EC2 has one."""
 
     def expect_results(self, workers: Sequence[Worker], emit: Emit, *, job: bool = False) -> ExitStack:
         """Call it before work that can leave results, so that EC2 workers stop at their limits and keep their disks.

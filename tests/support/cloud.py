@@ -114,7 +114,7 @@ class Cloud:
         self.reset()
 
     def reset(self):
-        """Ends all that is there."""
+        """Ends every instance, and empties the fake account."""
         shutdown.finish_all()  # As at a program's exit, or its threads would outlive the test.
         with self._lock:
             for machine in self.machines.values():
@@ -156,7 +156,7 @@ class Cloud:
                 self.machines[instance.id].power_off()
 
     def states(self):
-        """Of all instances, once those whose guard has shut down are off."""
+        """The states of all instances, after switching off those whose guard has shut down."""
         with self._lock:
             self._obey_guards()
             return [each.state for each in self.instances(living=False)]
@@ -262,7 +262,7 @@ class Cloud:
         return Response(json.dumps({"PriceList": list(map(json.dumps, products))}))
 
     def _launch(self, request, form):
-        """With the idempotence and the limits that AWS has and moto lacks."""
+        """Handles RunInstances with the idempotence and the limits that AWS has and moto lacks."""
         if token := self._tokens.get(form.get("ClientToken")):
             return token[1] if token[0] == form else _refusal("IdempotentParameterMismatch")
         user_data = base64.b64decode(form.get("UserData", ""))

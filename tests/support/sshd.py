@@ -35,7 +35,7 @@ def make_key(path):
 
 
 def client_config(path, *lines):
-    """With it, ssh can't reach anything but loopback."""
+    """Builds an ssh configuration with which ssh can reach only loopback."""
     path.write_text("\n".join(["Host * !127.*", "ProxyCommand false", "Host *", "IdentityAgent none", *lines, ""]))
     return str(path)
 
@@ -69,7 +69,7 @@ class Machine:
             time.sleep(0.01)
 
     def processes(self, word=""):
-        """Those that were started on this machine, and have `word` in their command."""
+        """The processes that were started on this machine and have `word` in their command."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):

@@ -1,1 +1,1 @@
-"""What runs on a worker."""
+"""The code that runs on a worker."""

@@ -1,6 +1,6 @@
-"""The first thing that runs on a worker: it receives dlnb, and finds or builds the Python to run it with.
+"""The first code to run on a worker: receives dlnb, and finds or builds the Python that will run it.
 
-It arrives as text, and runs under whatever Python the machine has, from 3.8.
+This file is sent as text and runs under whatever Python the machine has, so it must work on Python 3.8.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def main() -> None:
 
     def beat() -> None:
         wire.send({"beat": None})
-        if request["guarded"]:  # Not reached once the notebook has gone.
+        if request["guarded"]:  # Once the notebook has gone, `send` raises, so the instance can become idle.
             Limits.of_instance().mark_busy()
 
     every_second(beat)
@@ -61,7 +61,7 @@ def _unpack(archive: bytearray, place: Path) -> None:
         zipfile.ZipFile(io.BytesIO(archive)).extractall(draft)
         draft.rename(place)
     except OSError:
-        if not place.exists():  # Or else another worker on this disk was quicker.
+        if not place.exists():  # If it exists, another worker on this disk unpacked it first.
             raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)

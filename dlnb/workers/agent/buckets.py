@@ -1,4 +1,4 @@
-"""A job's inputs and outputs in S3: through presigned addresses, or with the machine's own role."""
+"""Transfers a job's inputs and outputs to and from S3, with presigned URLs or the machine's own role."""
 
 import re
 import secrets
@@ -43,7 +43,7 @@ class Place(ABC):
             self._get(source, target / name)
 
     def upload(self, path: Path) -> None:
-        """Every file that can be, and then the first error."""
+        """Uploads every file that it can, giving up after three errors, and then raises the first error."""
         errors = []
         for entry in file_stream.survey(path, skip=file_stream.is_broken):
             try:
@@ -60,7 +60,7 @@ class Place(ABC):
         self._put(path, self._key + suffix)
 
     def beside(self, suffix: str) -> "Place":
-        """A presigned upload allows any key that begins with its own."""
+        """The location whose key is this key plus `suffix`. A presigned upload allows any such key."""
         return type(self)(self._about | {"url": self.url + suffix})
 
     def is_taken(self) -> bool:
@@ -70,7 +70,7 @@ class Place(ABC):
 
     @abstractmethod
     def _first_keys(self) -> list[str]:
-        """Two that begin with this key, and two that begin with it and a slash."""
+        """Up to two keys that begin with this key, and up to two that begin with this key and a slash."""
 
     @abstractmethod
     def _sources(self) -> dict[str, str]: ...
@@ -89,7 +89,7 @@ class _Presigned(Place):
         def once(address: str) -> None:
             with urllib.request.urlopen(address, timeout=60) as reply:
                 listing = ElementTree.parse(reply)
-            # boto3 has S3 encode the keys, and decodes them itself when it is the one to ask.
+            # boto3 signs a request for URL-encoded keys, and normally decodes them itself.
             decode = unquote_plus if listing.findtext("{*}EncodingType") == "url" else str
             keys.extend(decode(key.text or "") for key in listing.findall("{*}Contents/{*}Key"))
 
@@ -122,7 +122,7 @@ class _Presigned(Place):
         def body() -> Iterator[bytes]:
             yield start
             with path.open("rb") as file:
-                # No more than was announced, since a log may grow.
+                # Send no more than Content-Length, since a log may grow meanwhile.
                 yield from iter(lambda: file.read(min(1 << 20, size - file.tell())), b"")
             yield end
 
@@ -134,7 +134,7 @@ class _Presigned(Place):
 
 
 def _retry(action: Callable[[], None]) -> None:
-    """Its errors don't quote the address or S3's reply, which hold the signature."""
+    """Tries up to four times. The error quotes neither the URL nor S3's reply, since both hold the signature."""
     for pause in (1, 2, 4, 0):
         try:
             return action()

@@ -1,4 +1,4 @@
-"""Tells caches, which can be made again, from results. In doubt a folder is a result."""
+"""Recognizes cache folders, which are not results because they can be rebuilt. In doubt, a folder is a result."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -28,7 +28,7 @@ def run_cell(
 
 @cache
 def _shell() -> Any:
-    """For `!command` and magics. It takes a moment to start, so cells without them do without."""
+    """The IPython shell for `!command` and magics. It is slow to start, so it is made at first use."""
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 

@@ -1,6 +1,6 @@
-"""The agent. It starts queued jobs in order, writes heartbeats, and watches for new results and for a spot notice.
+"""A worker's agent: starts queued jobs in order, writes heartbeats, and watches for results and spot notices.
 
-It opens no port. It leaves when there is neither a job nor a connection, and either starts it again.
+It opens no port. It exits when there is no job and no connection. A connection or a running job restarts it.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ from dlnb.workers.agent.home import JobFolder, WorkerFolder, locked
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol.job_status import ENDED
 
-_LINGER = 60.0  # Seconds.
-_FROZEN = 60.0
+_LINGER = 60.0  # Seconds without a job or a connection, after which the agent exits.
+_FROZEN = 60.0  # Seconds without a heartbeat, after which the agent is replaced.
 _children: list[subprocess.Popen[bytes]] = []
 
 
@@ -63,7 +63,7 @@ class _Agent:
         threading.Thread(target=self._review, daemon=True).start()
         next_beat = next_question = 0.0
         while self._home.folder.exists():
-            with contextlib.suppress(OSError):  # A disk that is full now may not be in a moment.
+            with contextlib.suppress(OSError):  # A full disk may have room again in a moment.
                 if time.monotonic() > next_beat:
                     next_beat = time.monotonic() + 1
                     beat = {"pid": os.getpid(), "time": time.time(), **self._meter.read()}
@@ -77,7 +77,7 @@ class _Agent:
             time.sleep(0.1)
 
     def _review(self) -> None:
-        """A process that a call left running may write a result at any time. This takes a fiftieth of a core."""
+        """Keeps looking for results, which a process left by a call may write at any time. Uses 2% of a core."""
         results = Results(self._home)
         while True:
             began = time.monotonic()
@@ -86,7 +86,7 @@ class _Agent:
             time.sleep(max(2, 50 * (time.monotonic() - began)))
 
     def _advance(self) -> bool:
-        """Returns whether there is a job."""
+        """Starts the next job unless one is running. Returns whether any job is queued or running."""
         _children[:] = [child for child in _children if child.poll() is None]
         for job in self._home.jobs():
             if job.number in self._ended:
@@ -125,13 +125,13 @@ def _has_spot_notice(address: str) -> bool:
         with ask(Request(f"{address}/latest/api/token", headers=lifetime, method="PUT"), timeout=1) as reply:
             token = {"X-aws-ec2-metadata-token": reply.read().decode()}
         ask(Request(f"{address}/latest/meta-data/spot/instance-action", headers=token), timeout=1).close()
-    except (OSError, HTTPException):  # It is 404 until there is a notice.
+    except (OSError, HTTPException):  # The metadata service answers 404 until there is a notice.
         return False
     return True
 
 
 def serve_in_front(folder: Path) -> None:
-    """For `dlnb worker`. It stays until it is ended."""
+    """Runs the agent in the foreground until it is killed, for `dlnb worker`."""
     if not (folder / "worker.json").exists():
         raise Missing(f"{folder} is no worker's folder. A launch makes one in workers/ of dlnb's state folder.")
     home = WorkerFolder(folder.resolve())
@@ -143,4 +143,4 @@ def serve_in_front(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _Agent(WorkerFolder(Path(sys.argv[1]))).serve(_LINGER)  # The lock came with the process.
+    _Agent(WorkerFolder(Path(sys.argv[1]))).serve(_LINGER)  # This process inherited agent.lock.

@@ -1,6 +1,6 @@
-"""Finds or builds a Python that has given packages. What it builds is kept for the next time.
+"""Finds or builds a Python environment with the given packages, and caches what it builds.
 
-A worker's set-up runs this under whatever Python the machine has, from 3.8.
+A worker's set-up runs this file under whatever Python the machine has, so it must work on Python 3.8.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Environments:
         self._root, self._pip, self._say = root, pip, say
 
     def provide(self, minor: str, pins: dict[str, str], requirements: Sequence[str], known: Sequence[str]) -> str:
-        """The path of a Python of version `minor`. Those that are `known` are tried first."""
+        """Returns the path of a Python of version `minor` with the packages. `known` Pythons are tried first."""
         base = self._best(minor, pins, [*known, f"python{minor}", "python3"]) or _describe(self._fetch(minor), pins)
         if not base:
             raise NotBuilt(f"Python {minor} was fetched, but doesn't run on this machine. Install it there.")
@@ -83,12 +83,12 @@ class Environments:
     def _build(self, folder: Path, base: dict[str, Any], pins: dict[str, str], requirements: Sequence[str]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         self._run([base["python"], "-m", "venv", "--without-pip", str(folder)], "an environment")
-        # It sees what its base has, so that a job with one more package doesn't download torch again.
+        # The environment sees its base's packages, so that one more package doesn't mean downloading torch again.
         below = "".join(f"import site; site.addsitedir({path!r})\n" for path in base["sites"])
         (folder / "lib" / f"python{base['minor']}" / "site-packages" / "zz-base.pth").write_text(below)
         missing = [f"{name}=={version}" for name, version in pins.items() if base["versions"][name] != version]
         (folder / "pins.txt").write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
-        hashed = any("--hash" in line for line in requirements)  # Then pip takes no line without a hash.
+        hashed = any("--hash" in line for line in requirements)  # If one line has a hash, pip wants one on all.
         listed = folder / "requirements.txt"
         for lines in filter(None, [missing, requirements] if hashed else [["-c pins.txt", *missing, *requirements]]):
             self._say("Installing packages.")
@@ -97,11 +97,11 @@ class Environments:
                 install = ["install", "--progress-bar=off", "--no-input", "--no-warn-script-location", "-r"]
                 self._run([str(folder / "bin" / "python"), str(self._pip), *install, str(listed)], "the packages")
             finally:
-                listed.unlink()  # Its addresses may hold passwords.
+                listed.unlink()  # Its URLs may hold passwords.
         (folder / "built").touch()
 
     def _run(self, command: Sequence[str], what: str) -> str:
-        """Returns its last line."""
+        """Runs a command, relays its output, and returns the last line of that output."""
         last: deque[str] = deque([""], maxlen=8)
         pipe, joined = subprocess.PIPE, subprocess.STDOUT
         with subprocess.Popen(command, stdout=pipe, stderr=joined, errors="replace", env=_environment()) as process:

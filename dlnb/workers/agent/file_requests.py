@@ -1,4 +1,4 @@
-"""A connection's requests about files."""
+"""Answers a connection's requests about files. The gateway calls each public method by its name."""
 
 import contextlib
 import os
@@ -21,10 +21,10 @@ _SAME_MOMENT = 1000  # Nanoseconds. A file's time travels as a float, which is n
 class FileRequests:
     def __init__(self, home: WorkerFolder, wire: Wire, results: Results, queue: JobRequests) -> None:
         self._home, self._wire, self._results, self._queue = home, wire, results, queue
-        self._last: dict[str, Stamp] = {}  # The files that were sent last, as they were then.
+        self._last: dict[str, Stamp] = {}  # The stamps that the files of the last transfer had when they were sent.
 
     def put(self, path: str, into: str | None = None) -> str | None:
-        """A file that is sent to a folder goes `into` it under that name. Returns where results in its way went."""
+        """Receives a file, named `into` if `path` is a folder. Returns where any files in its way were moved."""
         target, root = self._home.place(path), self._home.files.resolve()
         target = (target / into if into and target.is_dir() else target).resolve()
         if target.parent == root.parent / "modules":
@@ -49,17 +49,17 @@ class FileRequests:
         self._send(file_stream.survey(self._home.place(path), skip=file_stream.is_broken))
 
     def got(self) -> None:
-        """What was sent last has found its place on the notebook's machine."""
+        """The notebook has stored the files of the last transfer, so they now count as fetched."""
         stamps, self._last = self._last, {}
         if stamps:
             self._results.record("fetched", stamps)
 
     def forget(self, path: str) -> None:
-        """The notebook's machine has what this folder held, in another form."""
+        """Counts a folder as fetched, because the notebook's machine has its contents in another form."""
         self._results.record("fetched", self._results.stamps(no_overwrite.files_in(self._home.place(path)).values()))
 
     def list_unfetched(self) -> dict[str, Any]:
-        """The jobs that have files to rescue, and the size of those that calls wrote, if there are any."""
+        """Lists the jobs with unfetched files, and the total size of the unfetched files that calls wrote."""
         self._results.await_saving()
         origin, jobs = self._results.origin(), []
         for report in self._queue.list_jobs():
@@ -73,7 +73,7 @@ class FileRequests:
         self._send([file_stream.Entry(".", self._home.files, None), *entries])
 
     def get_save(self, number: int, have: dict[str, Stamp]) -> dict[str, list[str]]:
-        """A detached run's latest save, without the files that the notebook's machine has already."""
+        """Sends a detached run's latest checkpoint, without the files that the notebook's machine already has."""
         job = JobFolder(self._home, number)
         with file_stream.staging_path(job.folder) as snapshot:
             _snapshot(job.work / CHECKPOINT, snapshot)
@@ -96,7 +96,7 @@ def _is_alike(one: Stamp, other: Stamp) -> bool:
 
 
 def _snapshot(checkpoint: Path, snapshot: Path) -> None:
-    """Hard links keep a save whole while it is sent, though the run goes on and deletes its files."""
+    """Hard-links a checkpoint's files, so that it stays complete while the run goes on and deletes them."""
     for _ in range(100):
         shutil.rmtree(snapshot, ignore_errors=True)
         snapshot.mkdir()
@@ -109,6 +109,6 @@ def _snapshot(checkpoint: Path, snapshot: Path) -> None:
                     (snapshot / entry.name).mkdir(exist_ok=True)
                 else:
                     os.link(entry.path, snapshot / entry.name)
-            if (checkpoint / MANIFEST).read_bytes() == manifest:  # So none of the files that it names was deleted.
+            if (checkpoint / MANIFEST).read_bytes() == manifest:  # Then no file that it names has been deleted.
                 return
     raise Busy("The run saves so often that no save could be read whole. Give it a longer `save_every`.")

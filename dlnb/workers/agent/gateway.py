@@ -1,4 +1,4 @@
-"""Answers one connection, over the standard streams that SSH or the notebook gave it."""
+"""Answers the requests of one connection, over stdin and stdout. A request names the method to call."""
 
 import contextlib
 import json
@@ -26,12 +26,12 @@ from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import FILES
 from dlnb.workers.protocol.wire import every_second, over_standard_streams
 
-# While these last, the machine is not idle.
+# The machine doesn't count as idle during these requests.
 _WORK = ("configure", "wake", "put", "get", "get_save", "list_unfetched", "get_unfetched", "call", "stage", "fetch")
 _REVIEW_AFTER_CALL, _REVIEW_AT_STATUS = (
     0.005,
     0.05,
-)  # Seconds that may go into looking for results, where an answer must be quick.
+)  # Seconds to look for results, where the answer must be quick.
 
 
 class Gateway:
@@ -51,13 +51,13 @@ class Gateway:
             while True:
                 request, _ = self._wire.receive()
                 self._doing = request.pop("do")
-                if self._doing != "stop":  # Or it came just after its call had ended.
+                if self._doing != "stop":  # A "stop" here arrived just after its call had ended.
                     self._answer(request)
                 self._doing = ""
         except (EOFError, BrokenPipeError, ConnectionResetError):
             pass
         except (Error, OSError) as error:
-            # What was under way may be half read, so the connection ends here.
+            # The request may be half read, so the connection can't be used again.
             kind = type(error).__name__ if isinstance(error, Error) else "Failed"
             self._wire.send({"error": kind, "text": str(error)})
         finally:
@@ -89,7 +89,7 @@ class Gateway:
         return None
 
     def configure(self, settings: dict[str, Any], env: dict[str, str] | None, limits: dict[str, float]) -> Any:
-        """An `env` of None leaves it as it is."""
+        """Stores the settings, starts the agent, and describes the hardware. `env=None` keeps the old `env`."""
         from dlnb.workers.agent.resource_use import Meter
 
         home = self._home
@@ -111,7 +111,7 @@ class Gateway:
         if not env:
             path.unlink(missing_ok=True)
             return None
-        if local and not path.exists():  # Its folder lies beside the records, which people back up.
+        if local and not path.exists():  # A local worker's folder is in the state folder, which people back up.
             descriptor, name = tempfile.mkstemp(prefix="dlnb-env-")
             os.close(descriptor)
             path = Path(name)
@@ -125,20 +125,20 @@ class Gateway:
             self._home.limits.mark_busy()
 
     def ping(self) -> None:
-        """Only to show that the connection lives."""
+        """Does nothing. The answer shows that the connection works."""
 
     def wake(self) -> None:
-        """Only so that the machine counts as busy."""
+        """Does nothing. The request makes the machine count as busy."""
 
     def status(self) -> dict[str, Any]:
-        jobs = self._queue.list_jobs()  # First, so that the holds are no older than the end of any of these.
+        jobs = self._queue.list_jobs()  # Before the review, so that the holds cover every job listed as ended.
         self._results.review(math.inf if self._results.needs_review() else _REVIEW_AT_STATUS)
         limits, warned = self._home.limits, self._home.warned()
         about = {"idle_for": limits.age("busy"), "guard_age": limits.age("alive"), "holds": limits.holds()}
         return about | {"use": self._use(), "warned": warned and warned.reason, "jobs": jobs}
 
     def ports(self, count: int) -> list[int]:
-        """Free now, and below those that the system hands out by itself, so that they stay free while a job waits."""
+        """Finds free ports below the system's ephemeral range, so that they stay free while a job is queued."""
         found: list[int] = []
         for port in random.sample(range(20_000, 32_000), 1000):
             with contextlib.suppress(OSError), socket.socket() as trial:
@@ -149,7 +149,7 @@ class Gateway:
         return found
 
     def listen(self, port: int | None) -> None:
-        """For a moment, so that the other workers can try to `reach` this one."""
+        """Opens a port, or closes it with None, so that the other workers can test that they `reach` this one."""
         if self._listener:
             self._listener.close()
         self._listener = job_sync.listen(self._home.settings["address"], port) if port else None
@@ -186,7 +186,7 @@ class Gateway:
         with contextlib.suppress(Error, OSError):
             if env := home.settings["env"]:
                 Path(env).unlink()
-        (home.folder / "worker.json").unlink(missing_ok=True)  # No other connection starts an agent now.
+        (home.folder / "worker.json").unlink(missing_ok=True)  # Keeps other connections from restarting the agent.
         for _ in range(20):
             processes.end(home.mark())
             shutil.rmtree(home.folder, ignore_errors=True)
@@ -196,7 +196,7 @@ class Gateway:
 
 
 def _cuda_problem(settings: dict[str, Any]) -> str:
-    """With a driver that is too old, torch falls back to the CPU without a word."""
+    """Why torch can't use the GPU, or "". With an old driver, torch silently falls back to the CPU."""
     code = "import torch; torch.cuda.init()"
     tried = subprocess.run([sys.executable, "-c", code], env=os.environ | settings["devices"], capture_output=True)
     return tried.stderr.decode(errors="replace").strip().rpartition("\n")[2] if tried.returncode else ""

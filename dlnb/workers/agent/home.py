@@ -1,12 +1,12 @@
-"""A worker's folder. All its state is here, so that any of its processes can die and be replaced.
+"""The layout of a worker's folder. All state is on disk, so any process can die and be replaced.
 
-worker.json   how it was set up
-files/        where calls run, and `put` and `get` begin. files/job-N is a job's working folder
+worker.json   the worker's settings
+files/        where calls run, and the base of paths in `put` and `get`. files/job-N is a job's working folder
 jobs/N/       job.json, state.json, the log, the function and its results
 modules/      the notebook's local modules, by digest
-copies.json   the files that `put` sent and that `get` fetched, which are therefore no unfetched results
+copies.json   the files that `put` sent and that `get` fetched, which are therefore not unfetched results
 origin.json   the folder of the notebook to which the files that calls wrote belong
-spares/       copies of what `put` sent, for the next job
+spares/       unchanged copies of the files in files/, kept for the next job
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _VERSION = 1
 
 
 class ShutdownNotice(NamedTuple):
-    """The machine is about to end."""
+    """A warning that the machine is about to shut down."""
 
     reason: str
     grace: float  # Seconds that work may take to save. The rest is for uploads.
@@ -59,9 +59,9 @@ class JobFolder:
         self.number, self.folder = number, home.folder / "jobs" / str(number)
         self.work = home.files / f"job-{number}"
         self.log, self.lock, self.cancel = (self.folder / name for name in ("log", "lock", "cancel"))
-        self.journal, self.stop = self.folder / "journal", self.folder / "stop"  # For a job that keeps and heeds them.
-        self.signed = self.folder / "signed.json"  # Presigned addresses, which are removed when the job ends.
-        self.before = self.folder / "before.json"  # The files in its working folder when it began.
+        self.journal, self.stop = self.folder / "journal", self.folder / "stop"  # Only a detached run uses these two.
+        self.signed = self.folder / "signed.json"  # Presigned S3 URLs. The file is removed when the job ends.
+        self.before = self.folder / "before.json"  # The stamps of the working folder's files when the job began.
         self.mark = home.mark(f"job-{number}")
 
     @cached_property
@@ -93,7 +93,7 @@ class WorkerFolder:
         return Limits.of_instance() if self.settings["guarded"] else Limits(self.folder)
 
     def mark(self, part: str = "") -> str:
-        """What the processes of one part carry in their environment, and so do their descendants."""
+        """The environment value that marks one part's processes and their descendants, for `processes.end`."""
         return f"{self.folder.name}/{part}/" if part else f"{self.folder.name}/"
 
     def env(self) -> dict[str, str]:
@@ -114,7 +114,7 @@ class WorkerFolder:
         return [JobFolder(self, number) for number in numbers]
 
     def warned(self) -> ShutdownNotice | None:
-        if self.limits.is_fetch_only():  # Its deadline is the one at which it stopped.
+        if self.limits.is_fetch_only():  # The stored deadline is the old one, at which the machine stopped.
             return None
         if self.spot_notice.exists():
             return ShutdownNotice("AWS is taking the spot instance back", 70)
@@ -126,10 +126,10 @@ class WorkerFolder:
     def require_working(self) -> None:
         if self.limits.is_fetch_only():
             raise Unusable(
-                "It had stopped, and was started again only so that its results can be fetched. "
+                "This worker had stopped, and was started again only so that its results can be fetched. "
                 "Terminate the cluster, which fetches them, and launch it again."
             )
 
     def place(self, path: str) -> Path:
-        """A path that the user gave."""
+        """Resolves a path that the user gave. A relative path starts in files/."""
         return self.files / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for a name such as ~draft.

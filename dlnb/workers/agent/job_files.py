@@ -1,10 +1,10 @@
-"""Gives a job its own copy of the files in the folder of calls, so that it can't change them for the next job.
+"""Gives a job its own copy of the files in files/, so that it can't change them for the next job.
 
-Permissions would not do, since root ignores them. Jobs run one at a time, so the copies that a job leaves unchanged
-are handed on to the next: a data set is copied once, and takes twice its size however many jobs read it.
+Read-only permissions would not work, since root ignores them. Jobs run one at a time, so unchanged copies are passed on
+to the next job: a data set is copied once, and takes twice its size however many jobs read it.
 
-A file for whose copy the disk has no room is hard-linked. If a job then writes into it, the file becomes that job's
-alone, and later jobs refuse to start until it is sent again.
+If the disk has no room for a copy, the file is hard-linked instead. If a job writes into such a file, the file becomes
+that job's result, and later jobs refuse to start until the user sends the file again.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.events import first_few
 from dlnb.workers.protocol.no_overwrite import stamp_of
 
-_SHARE_OF_ROOM = 0.5  # Of the free disk, what the copies may take. The rest is for the job's own files.
-_SLOW = 1 << 30  # Bytes whose copying takes long enough to be mentioned.
+_SHARE_OF_ROOM = 0.5  # The share of the free disk that copies may take. The rest is for the job's own files.
+_SLOW = 1 << 30  # Copying more bytes than this is slow enough to mention in the log.
 
 
 def provide(home: WorkerFolder, job: JobFolder) -> None:
@@ -57,7 +57,7 @@ def provide(home: WorkerFolder, job: JobFolder) -> None:
 
 
 def take_back(home: WorkerFolder, job: JobFolder) -> list[str]:
-    """After the job, links take the place of the unchanged copies. Returns the shared files that the job wrote into."""
+    """After the job, replaces unchanged copies with links. Returns the shared files that the job wrote into."""
     if not (job.folder / "shared.json").exists():
         return []
     damaged = []
@@ -67,7 +67,7 @@ def take_back(home: WorkerFolder, job: JobFolder) -> list[str]:
             damaged.append(name)
             _hand_over(shared, own)
         elif _state(own) == given["state"] and not any(map(PurePosixPath(name).is_relative_to, job.spec["outputs"])):
-            if given["version"] and own.stat().st_nlink == 1:  # With a second name, it may be part of a result.
+            if given["version"] and own.stat().st_nlink == 1:  # A copy with a second hard link may be part of a result.
                 own.rename(home.folder / "spares" / given["version"])
             else:
                 own.unlink()
@@ -79,7 +79,7 @@ def take_back(home: WorkerFolder, job: JobFolder) -> list[str]:
 
 
 def _lay_out(home: WorkerFolder, job: JobFolder, results: Results, paths: list[Path]) -> dict[str, os.stat_result]:
-    """Makes the folders and the links, and returns the files that need copies. All work shares the caches."""
+    """Creates the job's folders and links, and returns the files that need copies. Caches are shared."""
     caches, root, found = results.caches(home.files), home.files.resolve(), {}
     while paths:
         path = paths.pop()
@@ -103,7 +103,7 @@ def _lay_out(home: WorkerFolder, job: JobFolder, results: Results, paths: list[P
 
 
 def _without_room(home: WorkerFolder, results: Results, sizes: dict[str, int]) -> set[str]:
-    """The largest files, as far as needed. The only copy of a file is never among them."""
+    """Chooses the largest files to hard-link until the rest fit. A file without another copy is never chosen."""
     excess, linked = sum(sizes.values()) - shutil.disk_usage(home.files).free * _SHARE_OF_ROOM, set()
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         if excess > 0 and results.has_copy(home.files / name):

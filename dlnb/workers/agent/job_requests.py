@@ -1,4 +1,4 @@
-"""A connection's requests about jobs."""
+"""Answers a connection's requests about jobs. The gateway calls each public method by its name."""
 
 import shutil
 import time
@@ -18,7 +18,7 @@ class JobRequests:
         self._home, self._wire, self._results = home, wire, results
 
     def stage(self, number: int, spec: dict[str, Any], private: dict[str, Any]) -> None:
-        """Takes all that a job needs. It is no job until `enqueue`, so an upload that breaks off starts nothing."""
+        """Receives a job's files. The job exists only after `enqueue`, so a broken upload starts nothing."""
         self._home.require_working()
         self._results.set_origin(spec["about"]["origin"])  # A detached run's ranks work in the folder of calls.
         job = JobFolder(self._home, number)
@@ -45,11 +45,11 @@ class JobRequests:
         return {"number": job.number, **job.spec["about"], **job.state(), "log_size": job.log.stat().st_size}
 
     def read_job(self, number: int, offset: int, most: int, journal: bool = False) -> dict[str, Any] | None:
-        """Its state, after its log or its journal from `offset`, which counts from the end if it is negative."""
+        """Sends a piece of the job's log or journal, as `read_piece` cuts it, and returns the job's state."""
         job = JobFolder(self._home, number)
         if not (job.folder / "state.json").exists():
             return None
-        about = self._describe(job)  # First, so that an ended job's log is whole.
+        about = self._describe(job)  # Before reading, so that a job reported as ended has its full log.
         piece, offset = file_stream.read_piece(job.journal if journal else job.log, offset, most)
         self._wire.send({"log": True}, piece)
         return about | {"offset": offset}
@@ -67,14 +67,14 @@ class JobRequests:
                 job.end("cancelled")
 
     def fetch(self, number: int) -> None:
-        """Its returned values, its log and its journal."""
+        """Sends the job's return values, log and journal."""
         job = self._existing(number)
         found = [path for path in (*job.folder.glob("results/*.pkl"), job.log, job.journal) if path.exists()]
         entries = [file_stream.Entry(path.name, path, path.stat().st_size) for path in found]
         file_stream.send(self._wire, [file_stream.Entry(".", job.folder, None), *entries])
 
     def release(self, number: int) -> None:
-        """The notebook's machine has what `fetch` sends, and the job's local outputs."""
+        """Marks the job as fetched: the notebook's machine has its local outputs and all that `fetch` sends."""
         job = self._existing(number)
         job.update(fetched=True)
         self._results.review_job(job)

@@ -1,4 +1,4 @@
-"""What comes before and after a job's own code. Each runs as a process, so that it is logged and can be stopped."""
+"""The steps before and after a job's own code. Each is a process, so that it is logged and can be stopped."""
 
 import json
 import sys
@@ -22,13 +22,13 @@ def prepare(home: WorkerFolder, job: JobFolder) -> None:
     for name, source in private["inputs"].items():
         print(f"dlnb: downloading {source['url']}")
         buckets.choose(source).download(job.work / name)
-    if spec["outputs"] or not spec["about"].get("led"):  # Of a detached run, only worker 0 works in this folder.
+    if spec["outputs"] or not spec["about"].get("led"):  # In a detached run, only worker 0 uses this folder.
         job_files.provide(home, job)
     files.replace(job.before, json.dumps(dict(Results(home).walk(job.work))).encode(), durable=False)
 
 
 def upload(home: WorkerFolder, job: JobFolder) -> None:
-    """Sends outputs to S3, and notes what exists on this disk alone."""
+    """Uploads the job's outputs to S3, and records which results exist only on this disk."""
     outputs, private = job.spec["outputs"], read(job.signed)
     present = [name for name in outputs if (job.work / name).exists()]
     places = {name: buckets.choose(target) for name, target in private["outputs"].items()}
@@ -46,7 +46,7 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
             unsent.append(name)
             problems.append(f"{job.work.name}/{name} could not be uploaded to {url}: {error}")
             print(f"dlnb: {problems[-1]}")
-    if places and job.state()["outcome"] != "finished":  # The machine may be gone before anyone asks why.
+    if places and job.state()["outcome"] != "finished":  # The machine may be gone before the log is read.
         try:
             next(iter(places.values())).upload_beside(job.log, f".job-{job.number}.log")
         except Exception as error:
@@ -61,11 +61,11 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
 
 
 def _must_go_beside(job: JobFolder, name: str, place: buckets.Place, private: dict[str, Any]) -> bool:
-    """A job that goes on from its own input, as a detached run does, means to replace it."""
+    """Whether the output's address is taken. A job may replace its own input, as a detached run does."""
     if job.spec["about"].get("led") or place.url in (source["url"] for source in private["inputs"].values()):
         return False
     beside = job.state().get("beside", {})
-    if name not in beside:  # Or else this is a second try, which would take the first one's files for another job's.
+    if name not in beside:  # Decide once: a second try would mistake the first try's files for another job's.
         try:
             beside[name] = place.is_taken()
         except Exception as error:  # A role may be allowed to write, and not to list.
@@ -80,7 +80,7 @@ def main(step: str, folder: str, number: str) -> None:
     try:
         {"prepare": prepare, "upload": upload}[step](home, JobFolder(home, int(number)))
     except NotBuilt:
-        sys.exit(1)  # pip has said why.
+        sys.exit(1)  # pip has printed the reason.
     except OSError as error:
         sys.exit(f"dlnb: {error}")
 

@@ -1,7 +1,7 @@
-"""How the workers of one job agree while no notebook is there: on a failure, a retry, and the end.
+"""Lets a job's workers agree on failures, retries and the job's end, while no notebook is connected.
 
-Worker 0 listens, for as long as the job runs, and repeats every word to all. So all hear the same words, and each
-draws the same conclusion. A word is JSON, counts only after the job's token, and can't start anything.
+Worker 0 listens while the job runs and relays every message to all workers, so each reaches the same conclusion. A
+message is JSON, is accepted only after the job's token, and can't start anything.
 """
 
 import contextlib
@@ -11,26 +11,26 @@ import socket
 import time
 from typing import Any
 
-_JOIN_TIMEOUT = 120.0  # Seconds. The queues move in step, so a worker that takes longer is not coming.
+_JOIN_TIMEOUT = 120.0  # Seconds. All queues advance together, so a later worker is not coming.
 
 
 class _Peer:
     def __init__(self, link: socket.socket) -> None:
         self.link, self.worker, self._rest = link, -1, b""
         link.settimeout(10)
-        # The kernel notices a machine that has vanished, whatever its processes are doing.
+        # With keepalive, the operating system notices a machine that has vanished.
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in {"KEEPIDLE": 10, "KEEPINTVL": 5, "KEEPCNT": 10, "USER_TIMEOUT": 60_000}.items():
             if hasattr(socket, f"TCP_{name}"):
                 link.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
 
     def send(self, message: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):  # `hear` finds out.
+        with contextlib.suppress(OSError):  # `receive` will notice the closed connection.
             self.link.settimeout(10)
             self.link.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[Any] | None:
-        """None once it has gone."""
+        """Returns the messages that have arrived, or None once the peer has gone."""
         try:
             self.link.setblocking(False)
             if not (more := self.link.recv(1 << 16)) or len(self._rest) > 1 << 20:
@@ -45,7 +45,7 @@ class _Peer:
 
 class JobSync:
     def __init__(self, plan: dict[str, Any] | None) -> None:
-        """Without a plan, this worker is alone."""
+        """`plan` says how to reach worker 0. Without one, this worker runs the job alone."""
         self._plan = plan or {"worker": 0, "size": 1}
         self.worker, self.size = self._plan["worker"], self._plan["size"]
         self._messages: list[dict[str, Any]] = []
@@ -58,12 +58,12 @@ class JobSync:
             self._server = listen(self._plan["address"], self._plan["port"])
 
     def send(self, phase: int, message: dict[str, Any]) -> None:
-        """The first word in a turn stands."""
+        """Reports this worker's outcome of a phase. Only its first report in each phase counts."""
         self._unsent.append(message | {"turn": phase, "worker": self.worker})
         self.poll()
 
     def received(self, phase: int) -> dict[int, dict[str, Any]]:
-        """By worker. One that has gone is said to be lost."""
+        """Each worker's report for a phase. A worker that has gone without a report counts as lost."""
         self.poll()
         messages = {message["worker"]: message for message in reversed(self._messages) if message.get("turn") == phase}
         lost = {n: {"status": "lost", "reason": f"Worker {n} has gone.", "at": time.time()} for n in self._gone}

@@ -1,4 +1,4 @@
-"""Keeps a crew's processes on one machine: relays their messages and output, and sees when one is dead or frozen."""
+"""Supervises a distributed run's ranks on one machine: relays messages and output, and detects dead ranks."""
 
 import contextlib
 import os
@@ -20,16 +20,16 @@ from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire, over_standard_streams
 
-_FROZEN = 7.0  # Seconds in which a process has neither spoken nor used a core.
-_ON_DISK = 120.0  # The same, for one that waits for its disk, as the first import on a new instance does.
-_NOTEBOOK_TIMEOUT = 300.0  # Seconds without a word from the other end, as when a laptop is closed.
-_SAVE_TIME = 600.0  # Seconds that processes may then take to save.
+_FROZEN = 7.0  # Seconds without a message or CPU use, after which a rank counts as frozen.
+_ON_DISK = 120.0  # The limit for a rank that waits for its disk, as in the first import on a new instance.
+_NOTEBOOK_TIMEOUT = 300.0  # Seconds without a message from the notebook, as when a laptop is closed.
+_SAVE_TIME = 600.0  # Seconds that the ranks then get to save.
 
 
 class _RankProcess(ranks.Rank):
     def __init__(self, module: str, env: dict[str, str], folder: Path, mask: SecretMask) -> None:
         self.socket, theirs = socket.socketpair()
-        with contextlib.suppress(OSError):  # So that a batch passes in one turn.
+        with contextlib.suppress(OSError):  # A buffer that holds a whole batch saves context switches.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
         with theirs:
             command = [sys.executable, "-P", "-m", "dlnb.workers.agent.member", module, str(theirs.fileno())]
@@ -41,7 +41,7 @@ class _RankProcess(ranks.Rank):
         self._spent = 0.0
 
     def is_frozen(self) -> bool:
-        """Silence alone may be a long call that holds Python's lock."""
+        """Silence alone doesn't prove a freeze: a long call may be holding the GIL while it uses the CPU."""
         with contextlib.suppress(psutil.Error):
             before, self._spent = self._spent, sum(self.watched.cpu_times()[:2])
             if self.relaying or self._spent != before:
@@ -53,7 +53,7 @@ class _RankProcess(ranks.Rank):
 
 class Keeper:
     def __init__(self, wire: Wire, home: WorkerFolder | None) -> None:
-        """Without a `home`, it serves a notebook on this machine."""
+        """`home` is None if the ranks run on the notebook's own machine rather than on a worker."""
         self._wire, self._home = wire, home
         self._mark = os.environ.get(processes.MARK) or (home.mark("crew") if home else "")
         self._mark += f"{secrets.token_hex(6)}/"
@@ -63,7 +63,7 @@ class Keeper:
         self._heard = time.monotonic()
 
     def serve(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: None)  # The other end hears of its cause, and decides.
+        signal.signal(signal.SIGTERM, lambda *_: None)  # The driver gets the shutdown notice, and decides.
         processes.keep_freed_memory()
         address = self._home.settings["address"] if self._home else "127.0.0.1"
         threading.Thread(target=self._watch, daemon=True).start()
@@ -79,7 +79,7 @@ class Keeper:
 
     def _handle(self, message: dict[str, Any], body: bytearray) -> None:
         if "to" in message:
-            with contextlib.suppress(OSError):  # Its end is reported.
+            with contextlib.suppress(OSError):  # `_report` tells the driver of a dead rank.
                 self._ranks[message["to"]].wire.send(message, body)
         elif "start" in message:
             with self._lock:
@@ -95,7 +95,7 @@ class Keeper:
         else:
             env = os.environ | ranks.interfaces("127.0.0.1") | rank | {"PYTHONUNBUFFERED": "1", "MPLBACKEND": "agg"}
             env["PYTHONPATH"] = processes.python_path(*path)
-        env.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Or torch warns of each address that has no host name.
+        env.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Otherwise torch warns about each address without a host name.
         folder = home.files if home else Path.cwd()
         proc = _RankProcess(module, env | {processes.MARK: self._mark}, folder, SecretMask(home.env() if home else {}))
         self._ranks[proc.number] = proc
@@ -118,7 +118,7 @@ class Keeper:
         threading.Thread(target=self._watch_notebook, daemon=True).start()
         due = 0.0
         while True:
-            with contextlib.suppress(OSError, ValueError):  # Its pipes were closed meanwhile.
+            with contextlib.suppress(OSError, ValueError):  # Another thread closed the pipes meanwhile.
                 ranks.wait(list(self._ranks.values()))
             with self._lock:
                 self._report()
@@ -159,7 +159,7 @@ class Keeper:
         self._shut_down()
 
     def _shut_down(self) -> None:
-        """The other end is gone. On a worker, the processes get the time to save."""
+        """Ends the ranks after the driver has gone. On a worker, they first get time to save."""
         proc, limit = list(self._ranks.values()), time.monotonic() + (_SAVE_TIME if self._home else 0)
         for each in proc:
             with contextlib.suppress(OSError):
@@ -183,7 +183,7 @@ class Keeper:
 
 
 def join(home: WorkerFolder, address: str, port: int, token: str) -> None:
-    """In a job: serves the process that leads it, on worker 0."""
+    """In a detached job: connects to the driver process on worker 0, and serves it."""
     limit = time.monotonic() + _SAVE_TIME
     while True:
         try:

@@ -1,6 +1,6 @@
-"""The files by which a worker tells its guard when it may end. aws/guard.sh reads them.
+"""The files that tell an EC2 instance's guard, aws/guard.sh, when it may shut the machine down.
 
-A worker's set-up runs this under whatever Python the machine has, from 3.8.
+A worker's set-up runs this file under whatever Python the machine has, so it must work on Python 3.8.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Limits:
             (self.folder / "busy").touch()
 
     def hold(self, job: int | str) -> None:
-        """The machine has the only copy of a result: a job's, or under a name, of other files."""
+        """Sets a hold: a mark that this machine has the only copy of a job's results, or of other files."""
         (self.folder / "holds").mkdir(parents=True, exist_ok=True)
         (self.folder / "holds" / str(job)).touch()
 
@@ -43,7 +43,7 @@ class Limits:
         return (self.folder / "fetch-until").exists()
 
     def get(self, name: str) -> int | None:
-        """`deadline`, in seconds since 1970, or `idle`, in seconds."""
+        """Reads a limit, such as `deadline` in seconds since 1970, or `idle` in seconds."""
         try:
             return int((self.folder / name).read_text())
         except (OSError, ValueError):

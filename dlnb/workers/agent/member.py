@@ -1,4 +1,4 @@
-"""A crew's process. It listens and beats from its first moment, and hands over to the module that it was given."""
+"""The entry point of a distributed run's rank: starts its heartbeat at once, and then runs the given module."""
 
 import contextlib
 import importlib
@@ -23,7 +23,7 @@ class RankChannel:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def receive(self) -> tuple[int, bytearray] | None:
-        """A ticket and its message, or None once the other end is gone."""
+        """Waits for a request's number and body. Returns None once the driver has gone."""
         return self._inbox.get()
 
     def send(self, ticket: int, body: bytes) -> None:
@@ -54,7 +54,7 @@ def main(module: str, descriptor: str) -> None:
     vars(sys)["dlnb_member"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     sys.argv[:] = [""]
     importlib.import_module(module).serve(member)
-    os._exit(0)  # A process group's threads might wait for ever.
+    os._exit(0)  # A normal exit might wait forever for a process group's threads.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a process prints, as text with its rank before each line and without secrets."""
+"""Reads a process's output as text, with secrets hidden and the rank's number before each line."""
 
 import codecs
 import os
@@ -22,7 +22,7 @@ class Output:
         self._line, self._since, self._ending = "", 0.0, "\n"
 
     def read(self, last: bool = False) -> str:
-        """What has arrived. If `last`, nothing is held back."""
+        """Returns the new text. A partial line or a possible secret is held back, unless this read is `last`."""
         text = self.mask(self._undecided + self._decode(self._take()))
         clear = len(text) - (0 if last else self.mask.undecided(text))
         text, self._undecided = text[:clear], text[clear:]
@@ -37,7 +37,7 @@ class Output:
         return content
 
     def _by_line(self, text: str, last: bool) -> str:
-        """Whole lines, so that ranks don't cut into each other's."""
+        """Returns only complete lines, so that the ranks' lines don't interleave."""
         if not self._line:
             self._since = time.monotonic()
         text = self._line + text
@@ -46,6 +46,6 @@ class Output:
         if lines:
             self._since, self._ending = time.monotonic(), lines[-1][1]
         if self._line and (last or time.monotonic() - self._since > _PATIENCE):
-            lines.append((self._line, "\n" if last else self._ending))  # A progress bar goes on in its place.
+            lines.append((self._line, "\n" if last else self._ending))  # A progress bar keeps its \r.
             self._line = ""
         return "".join((self.prefix + line if line else "") + ending for line, ending in lines)

@@ -15,18 +15,18 @@ CODE = str(Path(__file__).parents[3])  # The folder that holds this copy of dlnb
 
 
 def python_path(*first: str) -> str:
-    """With this very dlnb."""
+    """A PYTHONPATH with `first`, then this copy of dlnb, then the inherited entries."""
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return os.pathsep.join(dict.fromkeys(filter(None, [*first, CODE, *inherited])))
 
 
 def module(name: str, *args: object, python: str = sys.executable) -> list[str]:
-    """The command that runs one of the agent's modules. With -P, no file of the user's can stand in for ours."""
+    """The command that runs one of the agent's modules. -P keeps the user's files from shadowing dlnb's."""
     return [python, "-P", "-m", f"dlnb.workers.agent.{name}", *map(str, args)]
 
 
 def detach(command: Sequence[str], mark: str, log: Path, keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
-    """A process that outlives this one, and the connection."""
+    """Starts a process that outlives both this process and the connection."""
     env = os.environ | {MARK: mark, "PYTHONPATH": python_path()}
     with log.open("ab") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
@@ -34,13 +34,13 @@ def detach(command: Sequence[str], mark: str, log: Path, keep: Sequence[int] = (
 
 
 def adopt_orphans() -> None:
-    """So that a descendant that has left its parent and cleared its environment is still found."""
+    """Becomes the parent of orphaned descendants, so that `end` finds even those without the mark."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
 
 
 def keep_freed_memory() -> None:
-    """Up to 64 MB. glibc would give back each step's buffers, and have them paged in again in the next."""
+    """Keeps up to 64 MB of freed memory. glibc would release each step's buffers, and page them in again."""
     if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).mallopt(-1, 1 << 26)  # M_TRIM_THRESHOLD
@@ -48,8 +48,8 @@ def keep_freed_memory() -> None:
 
 
 def end(mark: str, descendants: bool = False) -> None:
-    """Kills all that carry `mark` and their descendants, and if asked this process's too. Never this process."""
-    for _ in range(20):  # Until none has been born meanwhile.
+    """Kills the process trees that carry `mark`, and with `descendants` all below this process."""
+    for _ in range(20):  # Repeat, since a process may fork while others are killed.
         found = _with_descendants(_marked(mark)) | (_with_descendants([psutil.Process()]) if descendants else set())
         living = [process for process in found if process.pid != os.getpid() and _is_alive(process)]
         if not living:

@@ -1,4 +1,4 @@
-"""The processes that run the user's code."""
+"""Starts, watches and signals a process that runs the user's code as one rank."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from dlnb.workers.protocol.hide_secrets import SecretMask
 
 
 def interfaces(address: str) -> dict[str, str]:
-    """Without these gloo goes by the host's name, which Debian and Ubuntu resolve to loopback."""
+    """The variables that choose the network interface. gloo's default is loopback on Debian and Ubuntu."""
     address = "127.0.0.1" if address.startswith("127.") else address
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
@@ -63,13 +63,13 @@ class Rank:
                 (os.killpg if group else os.kill)(self.process.pid, number)
 
     def running(self, group: bool = False) -> bool:
-        """With `group`, so long as any process of its group is: a shell ends at once, while its child still saves."""
+        """With `group`, any process in the group counts: a shell exits at once, while its child is saving."""
         if self.process.poll() is None:
             return True
         return group and any(_group_of(process) == self.process.pid for process in psutil.process_iter())
 
     def ending(self) -> str:
-        """How it ended, in words."""
+        """Waits for the process, and describes how it ended."""
         code = self.process.wait()
         if code >= 0:
             return f"exited with status {code}"
@@ -91,7 +91,7 @@ def _group_of(process: psutil.Process) -> int | None:
 
 
 def wait(ranks: Sequence[Rank], others: Sequence[Any] = (), seconds: float = 0.1) -> list[Any]:
-    """Until a rank has printed, or one of `others` can be read. Returns those that can."""
+    """Waits until a rank has printed or one of `others` is readable. Returns the readable `others`."""
     pipes = [output.pipe for rank in ranks for output in rank.outputs if output.open]
     return [each for each in select.select([*pipes, *others], [], [], seconds)[0] if each in others]
 

@@ -1,4 +1,4 @@
-"""What a worker has, and how much of it is in use."""
+"""Measures a worker's CPUs, memory, disk and GPUs, and how much of them is in use."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from dlnb.machine.memory import free_memory, memory_limit
 from dlnb.workers.agent.home import WorkerFolder
 from dlnb.workers.agent.ranks import Rank
 
-_FIRST, _PACE = 0.1, 0.5  # Seconds.
+_FIRST, _PACE = 0.1, 0.5  # Seconds until a call's first reading, and between readings.
 
 
 class Meter:
@@ -41,7 +41,7 @@ class Meter:
 
 
 class CallMeter:
-    """What the ranks of one call use, each with its children. A quick call pays for no reading."""
+    """Measures what each rank of a call uses, with its children. A short call ends before the first reading."""
 
     def __init__(self, home: WorkerFolder, procs: Sequence[Rank]) -> None:
         self._home, self._procs = home, procs
@@ -55,7 +55,7 @@ class CallMeter:
         if now < self._due:
             return []
         for local, rank in enumerate(self._procs):
-            with contextlib.suppress(psutil.Error, OSError, IndexError):  # It has just ended.
+            with contextlib.suppress(psutil.Error, OSError, IndexError):  # The rank has just ended.
                 if rank.number in self._trees:
                     tree, meter = self._trees[rank.number]
                     tree.refresh()
@@ -68,7 +68,7 @@ class CallMeter:
         return found
 
     def _gpus(self, local: int) -> tuple[float | None, int | None]:
-        """As the agent last read them. A rank that is alone has all."""
+        """The GPU use and memory of one rank, from the agent's heartbeat. A single rank has all the GPUs."""
         with contextlib.suppress(OSError, ValueError, KeyError):
             cards = json.loads(self._home.heartbeat.read_bytes())["gpus"]
             cards = cards if len(self._procs) == 1 else cards[local : local + 1]

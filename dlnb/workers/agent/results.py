@@ -1,9 +1,8 @@
-"""What counts as a result on a worker, and whether this worker has the only copy of any.
+"""Finds the results of which this worker has the only copy, and sets the worker's holds to match.
 
-A result is a job's returned value, an output that is neither fetched nor in S3, or any other file that work wrote in a
-working folder. Caches are not results, and nor are files that are as `put` sent them or as `get` fetched them.
-
-The worker's holds follow from that. While a call or ranks run, it holds "files" whatever they have written so far.
+A result is a job's return value, an output that is neither fetched nor in S3, or any other file that work wrote in a
+working folder. Caches are not results, nor are files that are unchanged since `put` or `get`. A hold is a file that
+tells the guard of such results. A running call or rank always sets the hold "files".
 """
 
 import contextlib
@@ -24,7 +23,7 @@ from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES, UNSENT
 from dlnb.workers.protocol.no_overwrite import Stamp, stamp_of
 
-_QUICK_TO_READ = 1 << 18  # Bytes of JSON.
+_QUICK_TO_READ = 1 << 18  # Bytes of JSON that a review with a time limit may read.
 
 
 class _OutOfTime(Exception):
@@ -34,7 +33,7 @@ class _OutOfTime(Exception):
 class Results:
     def __init__(self, home: WorkerFolder) -> None:
         self._home = home
-        # While work runs it has a shared lock on this file. It leaves a token in it, which a review removes.
+        # Running work has a shared lock on this file, and writes a token into it. A full review removes the token.
         self._working = home.folder / "working.lock"
         self._copies_file, self._origin = home.folder / "copies.json", home.folder / "origin.json"
         self._loaded: tuple[Any, dict[str, Any]] = None, {"sent": {}, "fetched": {}}
@@ -42,7 +41,7 @@ class Results:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Around work that runs in the folder of calls."""
+        """Wraps work that runs in files/, and sets the "files" hold for it."""
         with locked(self._working, shared=True) as lock:
             assert lock
             os.pwrite(lock, secrets.token_bytes(8), 0)
@@ -50,7 +49,7 @@ class Results:
             yield
 
     def saving(self) -> contextlib.AbstractContextManager[object]:
-        """While deserted ranks write their rescue files."""
+        """Held while ranks that have lost their notebook write their rescue files."""
         return locked(self._home.folder / "saving.lock", shared=True)
 
     def await_saving(self) -> None:
@@ -58,11 +57,11 @@ class Results:
             pass
 
     def origin(self) -> str | None:
-        """The folder of the notebook whose work wrote the files in the folder of calls."""
+        """The folder of the notebook whose calls wrote the files in files/."""
         return read(self._origin)["folder"] if self._origin.exists() else None
 
     def set_origin(self, folder: str) -> None:
-        """Files that are still unfetched stay with the notebook that they have."""
+        """Records the notebook's folder, unless unfetched files still belong to another notebook."""
         if (origin := self.origin()) != folder and not (origin and FILES in self._home.limits.holds()):
             write(self._origin, {"folder": folder})
 
@@ -70,7 +69,7 @@ class Results:
         return {self._key(path): stamp_of(path) for path in paths}
 
     def record(self, how: str, stamps: dict[str, Stamp]) -> None:
-        """The notebook's machine has these files, since they were "sent" from it or "fetched" to it."""
+        """Records that the notebook's machine has these files. `how` is "sent" or "fetched"."""
         with locked(self._home.folder / "copies.lock"):
             copies = self._copies()
             write(self._copies_file, {"sent": copies["sent"], "fetched": copies["fetched"], how: copies[how] | stamps})
@@ -82,7 +81,7 @@ class Results:
                 self.review_job(job)
 
     def has_copy(self, file: Path) -> bool:
-        """Whether nothing is lost with this file."""
+        """Whether the file can be deleted without loss: the notebook's machine has it, or it is in a cache."""
         root = self._home.files.resolve()
         caches, key = self.caches(root), self._key(file)
         if any(stamp_of(file) == self._copies()[how].get(key) for how in ("sent", "fetched")):
@@ -90,7 +89,7 @@ class Results:
         return any(folder in caches for folder in file.parents if root in folder.parents)
 
     def review(self, seconds: float = math.inf, jobs: bool = True) -> None:
-        """Makes the holds true. What can't be looked at within `seconds` keeps the hold that it has."""
+        """Brings the holds up to date. A hold that can't be checked within `seconds` stays as it is."""
         self._limit = time.monotonic() + seconds
         try:
             with contextlib.suppress(_OutOfTime):
@@ -101,7 +100,7 @@ class Results:
             self._limit = math.inf
 
     def needs_review(self) -> bool:
-        """Whether work has run since the last whole review."""
+        """Whether work has run since the last complete review."""
         return self._working.exists() and bool(self._working.stat().st_size)
 
     def _review_files(self) -> None:
@@ -125,33 +124,33 @@ class Results:
             (limits.hold if holds else limits.release)(name)
 
     def of_calls(self, also_fetched: bool = False) -> Iterator[str]:
-        """The unfetched files in the folder of calls."""
+        """The unfetched files in files/, outside the jobs' working folders."""
         root = self._home.files
         return self._unfetched(root, self.walk(root, self.is_job_folder), {}, also_fetched)
 
     def of_job(self, job: JobFolder, state: dict[str, Any], also_fetched: bool = False) -> Iterator[str]:
-        """The unfetched files in its working folder that `wait` does not fetch."""
+        """The unfetched files in a job's working folder, apart from the outputs that `wait` fetches."""
         unsent = [name for name in job.spec["outputs"] if name in state.get("stranded", ())]
         for name in filter(lambda name: (job.work / name).exists(), unsent):
             for entry in file_stream.survey(job.work / name, name, file_stream.is_broken):
                 if entry.size is not None and (also_fetched or not self._is_fetched(entry.path)):
                     yield entry.name
-        if not job.before.exists():  # It never began.
+        if not job.before.exists():  # The job never started.
             return
         outputs = set(state.get("present", ()))
         if job.spec["about"].get("led") and CHECKPOINT in outputs:
-            outputs.add(UNSENT)  # S3 has the same.
+            outputs.add(UNSENT)  # S3 has a copy of this folder.
         before = self._load(job.before, lambda path: json.loads(path.read_bytes()))
         yield from self._unfetched(job.work, self.walk(job.work, outputs.__contains__), before, also_fetched)
 
     def stranded(self, job: JobFolder, state: dict[str, Any]) -> list[str]:
-        """The same, by the output or the topmost folder that each file is in."""
+        """Like `of_job`, but names only the output or the top-level folder that each file is in."""
         outputs = job.spec["outputs"]
         paths = map(PurePosixPath, self.of_job(job, state))
         return sorted({next(filter(path.is_relative_to, outputs), path.parts[0]) for path in paths})
 
     def to_rescue(self, job: JobFolder | None) -> list[file_stream.Entry]:
-        """The unfetched files. Those that were fetched come again if they share a folder with one, to keep it whole."""
+        """The files to fetch at terminate. A subfolder with an unfetched file is sent whole, to keep it usable."""
 
         def names(also_fetched: bool) -> Iterator[str]:
             return self.of_job(job, job.state(), also_fetched) if job else self.of_calls(also_fetched)
@@ -162,7 +161,7 @@ class Results:
         return [file_stream.Entry(name, root / name, (root / name).stat().st_size) for name in sorted(chosen)]
 
     def is_job_folder(self, name: str) -> bool:
-        """Whether this name in the folder of calls is a job's working folder."""
+        """Whether this name in files/ is a job's working folder."""
         found = re.fullmatch(r"job-(\d+)", name)
         return bool(found and JobFolder(self._home, int(found[1])).folder.exists())
 
@@ -222,7 +221,7 @@ class Results:
 
 
 def awaits_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bool:
-    """Whether it has a returned value, a local output or a log that is not fetched."""
+    """Whether the job has a return value, a local output or a log that `wait` has not fetched yet."""
     places = job.spec["about"]["outputs"]
     has_local = any(not file_stream.is_s3(places[name]) for name in state.get("present", ()))
     has_results = has_local or any(job.folder.glob("results/*.pkl")) or _keeps_log(home, job)
@@ -230,7 +229,7 @@ def awaits_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bo
 
 
 def _keeps_log(home: WorkerFolder, job: JobFolder) -> bool:
-    """What a job printed, or why it failed, is worth one stopped disk, but not a worker that goes on running."""
+    """Whether the log counts as a result. It is worth one stopped disk, but not a running instance."""
     is_first = job.spec["ranks"][0]["RANK"] == "0"
     if (
         not is_first

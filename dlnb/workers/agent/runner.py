@@ -1,4 +1,4 @@
-"""Runs a function that the notebook sent: once for a job, or call after call in a process that stays warm."""
+"""Runs a function that the notebook sent: once for a job, or call after call in a long-lived process."""
 
 import contextlib
 import importlib
@@ -23,7 +23,7 @@ _modules: dict[str, str] = {}  # Each local module's folder.
 
 
 def execute(payload: Path, cache: Path, results: Path) -> bool:
-    """Leaves RANK.pkl, or RANK.json with the error. Returns whether it went well."""
+    """Writes the return value to RANK.pkl, or the error to RANK.json. Returns whether the call succeeded."""
     stem = results / os.environ["RANK"]
     try:
         about = json.loads((payload / "about.json").read_bytes())
@@ -43,7 +43,7 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
 
 
 def learn(about: dict[str, dict[str, str]], cache: Path) -> None:
-    """Where the notebook's local modules are, and the lines of its cells for tracebacks."""
+    """Makes the notebook's local modules importable, and its cells' source available to tracebacks."""
     _use({name: str(cache / digest) for name, digest in about["modules"].items()})
     for name, text in about["sources"].items():
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
@@ -62,7 +62,7 @@ def _keep(result: Any, stem: Path) -> None:
 
 
 def _use(modules: dict[str, str]) -> None:
-    """Once a file was edited, all local modules are imported anew, since the others may hold parts of it."""
+    """Puts local modules on sys.path. If one was edited, all are reimported, since they may refer to it."""
     if any(_modules.get(name, folder) != folder for name, folder in modules.items()):
         for name in [name for name in sys.modules if name.partition(".")[0] in _modules]:
             del sys.modules[name]
@@ -100,7 +100,7 @@ def _serve(control: socket.socket, cache: Path) -> None:
 
 
 def _interrupter() -> Callable[[int, types.FrameType | None], None]:
-    """One call's handler. It lets an import finish, since half of torch can't be imported again."""
+    """Makes one call's SIGINT handler. It waits for imports, since a half-imported torch is unusable."""
 
     def again() -> None:
         if signal.getsignal(signal.SIGINT) is handle:
@@ -121,7 +121,7 @@ def _flush() -> None:
 
 
 def _leave(number: int, _frame: Any) -> NoReturn:
-    """So that `finally` and `with` get to save."""
+    """Turns SIGTERM into SystemExit, so that `finally` and `with` blocks can save."""
     raise SystemExit(128 + number)
 
 
@@ -135,7 +135,7 @@ def main(cache: str, *where: str) -> None:
         _serve(socket.socket(fileno=int(where[0])), Path(cache))
     elif not execute(Path(where[0]), Path(cache), Path(where[1])):
         _flush()
-        os._exit(1)  # Its threads, or a process group's, might wait for ever.
+        os._exit(1)  # A normal exit might wait forever for the job's threads or a process group's.
 
 
 if __name__ == "__main__":

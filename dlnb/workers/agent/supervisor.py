@@ -1,4 +1,4 @@
-"""Sees one job through on one worker: prepare, run, retry, upload. It needs neither the agent nor a connection."""
+"""Runs one job on one worker: prepare, run, retry, upload. It needs neither the agent nor a connection."""
 
 import contextlib
 import itertools
@@ -17,8 +17,8 @@ from dlnb.workers.agent.job_sync import JobSync
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.hide_secrets import SecretMask
 
-Outcome = dict[str, Any]  # A status, and with any but the best, a reason and when it arose.
-_WORST_FIRST = ("cancelled", "stopped", "lost", "failed", "halted", "finished")  # Halted: for another worker's sake.
+Outcome = dict[str, Any]  # A "status", the time "at" which it arose, and a "reason" unless the job finished.
+_WORST_FIRST = ("cancelled", "stopped", "lost", "failed", "halted", "finished")  # Halted: another worker failed.
 _GRACE = 5.0  # Seconds between SIGTERM and SIGKILL, where the machine is not about to end.
 
 
@@ -35,7 +35,7 @@ class Supervisor:
         self._next_beat = 0.0
 
     def run(self, orphaned: bool) -> None:
-        """If `orphaned`, an earlier supervisor died, and what is left to do is to upload."""
+        """`orphaned` means that an earlier supervisor of this job died, so only the upload is left to do."""
         self._home.limits.hold(self._job.number)
         try:
             outcome = _outcome("failed", "Its supervisor died, or the machine restarted.")
@@ -63,7 +63,7 @@ class Supervisor:
             if outcome["status"] != "failed" or attempt > self._spec["retries"]:
                 break
             self._log(f"dlnb: attempt {attempt} failed, and attempt {attempt + 1} begins.\n")
-            outcome = self._run_phase([])  # Until every worker has freed its ports and GPUs.
+            outcome = self._run_phase([])  # Waits until every worker has freed its ports and GPUs.
         return outcome
 
     def _step(self, name: str) -> tuple[list[str], dict[str, str]]:
@@ -83,7 +83,7 @@ class Supervisor:
         return [ranks.Rank(command, env, self._job.work, SecretMask(self._home.env())) for command, env in commands]
 
     def _run_phase(self, commands: Sequence[tuple[list[str], dict[str, str]]], step: bool = False) -> Outcome:
-        """Runs the commands, and returns what all workers make of this turn."""
+        """Runs the commands, waits for the other workers to finish the same phase, and returns the worst outcome."""
         phase = next(self._phases)
         mine = self._stop_request()
         procs = [] if mine else self._start(commands)
@@ -94,7 +94,7 @@ class Supervisor:
         self._sync.send(phase, mine)
         self._stop(procs, mine)
         while len(heard := self._sync.received(phase)) < self._sync.size:
-            if self._job.cancel.exists():  # Every worker is told, so none need wait for another.
+            if self._job.cancel.exists():  # Every worker gets the cancel request, so none has to wait for another.
                 return _outcome("cancelled")
             self._tick([])
         returned = bool(procs) and not step and all(rank.process.returncode == 0 for rank in procs)
@@ -128,7 +128,7 @@ class Supervisor:
     def _stop(self, procs: Sequence[ranks.Rank], outcome: Outcome) -> None:
         if outcome["status"] == "stopped":
             self._log(f"dlnb: {outcome['reason']}\n")
-        # Not to a Python's children: a loader whose processes died would break off the saving.
+        # Only a shell's children get SIGTERM. Killing a DataLoader's processes would abort the job's saving.
         shell = self._is_shell and any(rank.running() for rank in procs)
         for rank in procs:
             rank.signal(signal.SIGTERM, group=shell)
@@ -154,11 +154,11 @@ class Supervisor:
             report = json.loads((self._job.folder / "uploaded.json").read_bytes())
         if not report["holds"]:
             self._home.limits.release(self._job.number)
-        # Each learns who has something to fetch, since the others may be gone by then.
+        # Every worker learns which ones hold results, since those without may be gone when the notebook asks.
         self._sync.send(-1, {"status": "finished", "holds": report["holds"], "clean": outcome.get("clean", False)})
         limit = time.monotonic() + _GRACE
         while len(heard := self._sync.received(-1)) < self._sync.size:
-            # One that never spoke was cancelled in its queue. The others' uploads keep the queues in step.
+            # A worker that never reported was cancelled while queued. Wait for the others, to keep the queues in step.
             if outcome["status"] == "cancelled" and time.monotonic() > limit and self._sync.senders() <= set(heard):
                 break
             self._tick([])
@@ -191,7 +191,7 @@ class Supervisor:
 
 
 def _worst(heard: dict[int, Outcome]) -> Outcome:
-    """Among failures the earliest, since the others may follow from it."""
+    """The worst outcome. Among equals it is the earliest, since the later failures may follow from it."""
     outcomes = heard.values() or [_outcome("finished")]
     return min(outcomes, key=lambda each: (_WORST_FIRST.index(each["status"]), each["at"]))
 

@@ -1,4 +1,4 @@
-"""Runs calls in warm processes. They belong to one connection, and end with it."""
+"""Runs calls in processes that stay alive between calls. They belong to one connection, and end with it."""
 
 import json
 import secrets
@@ -25,7 +25,7 @@ class _Runner(ranks.Rank):
         with theirs:
             env = ranks.environment(home, rank, sys.executable) | {processes.MARK: self.mark}
             command = processes.module("runner", home.folder / "modules", theirs.fileno())
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Until it has started.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # The runner unblocks it.
             try:
                 super().__init__(command, env, home.files, SecretMask(home.env()), [theirs.fileno()])
             finally:
@@ -45,12 +45,12 @@ class WarmProcesses:
         self._count = 0
 
     def run(self, envs: list[dict[str, str]], payload: Path, results: Path) -> dict[str, Any]:
-        """Returns the first `failure`, and the ranks whose processes are `gone`."""
+        """Runs one call on every local rank. Returns the first `failure`, and the ranks that are `gone`."""
         self._count += 1
         procs = [self._runner(local, env) for local, env in enumerate(envs)]
         for runner, env in zip(procs, envs, strict=True):
             runner.assign(env)
-            for output in runner.outputs:  # The cluster's `env` may be new.
+            for output in runner.outputs:  # The cluster's `env` may have changed since the last call.
                 output.mask = SecretMask(self._home.env())
             env = {name: value for name, value in self._home.env().items() if not name.endswith("PATH")} | env
             env |= {processes.MARK: f"{runner.mark}{self._count}/"}
@@ -82,7 +82,7 @@ class WarmProcesses:
                 busy.remove(runner)
                 if (found := self._failure(runner, runner.control in ready, results)) and limit is None and not stop:
                     failure, stop = found, True
-                    self._wire.send({"failing": found["rank"]})  # The other workers need not wait for these ranks.
+                    self._wire.send({"failing": found["rank"]})  # So that the other workers stop at once.
             if stop and limit is None:
                 limit = time.monotonic() + _GRACE
                 for runner in busy:

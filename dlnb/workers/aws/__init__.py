@@ -1,1 +1,1 @@
-"""Workers on EC2, and files in S3."""
+"""The calls to AWS that launch, list, stop and terminate workers."""

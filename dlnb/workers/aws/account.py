@@ -1,4 +1,4 @@
-"""Every call to AWS goes through here, which turns its errors into a cause and a fix."""
+"""Makes every call to AWS, and turns its errors into messages with a cause and a fix."""
 
 import contextlib
 import os
@@ -33,12 +33,12 @@ _FIXES = {
     "AuthFailure.ServiceLinkedRoleCreationNotPermitted": "Spot needs a role that an administrator makes once:"
     " aws iam create-service-linked-role --aws-service-name spot.amazonaws.com",
 }
-_loading = threading.RLock()  # botocore's sessions and its loader are not safe in threads. Its clients are.
+_loading = threading.RLock()  # botocore's sessions and loader are not thread-safe. Its clients are.
 
 
 @cache
 def _loader() -> Any:
-    """Shared, since reading EC2's description takes longer than most calls."""
+    """One loader for all sessions, since reading EC2's service model takes longer than most calls."""
     return botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
@@ -50,7 +50,7 @@ def profiles() -> list[str]:
 
 
 def code_of(error: BaseException) -> str:
-    """AWS's own name for one of our errors, or that of botocore's class."""
+    """AWS's error code behind an error from `Account`, or else the name of botocore's exception class."""
     return str(vars(error).get("code", ""))
 
 
@@ -65,7 +65,7 @@ def ignoring(code: str) -> Iterator[None]:
 
 
 class Account:
-    """Short-lived, since a session keeps expired credentials even after a new login."""
+    """One AWS session. Don't keep it long: a session goes on using expired credentials after a new login."""
 
     def __init__(self, profile: str | None, region: str | None) -> None:
         self.profile = profile or os.environ.get("AWS_PROFILE") or None
@@ -108,7 +108,7 @@ class Account:
             if key not in self._clients:
                 signing: dict[str, Any] = {"signature_version": "s3v4"} if service == "s3" else {}
                 if signing and not any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ):
-                    # Or addresses are signed for the global host, which redirects for a new bucket.
+                    # Otherwise URLs are signed for the global host, which redirects for a new bucket.
                     signing["s3"] = {"addressing_style": "virtual"}
                 config = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"}, **signing)
                 self._clients[key] = self._session.create_client(*key, config=config)

@@ -1,4 +1,4 @@
-"""What is billing now. Unlike a listing, this changes nothing, so it can be asked while others work."""
+"""Lists what is billing now, for the status bar. Unlike `%ec2 list`, it changes nothing."""
 
 import contextlib
 import time
@@ -20,17 +20,17 @@ class Bill:
     type: str
     region: str
     profile: str | None
-    workers: int  # Those that run.
-    hourly: float | None  # For those.
+    workers: int  # The number of running workers.
+    hourly: float | None  # Dollars an hour for the running workers.
     stopped: int
-    monthly: float | None  # For the stopped ones' disks.
+    monthly: float | None  # Dollars a month for the stopped workers' disks.
     deadline: float
-    has_keys: bool  # Without them, this machine can't fetch its results.
-    doubt: str  # Why AWS has not confirmed it.
+    has_keys: bool  # Without the SSH keys, this machine can't fetch the results.
+    doubt: str  # Why AWS has not confirmed these figures, or "".
 
 
 def current() -> list[Bill]:
-    """Where AWS can't be asked, a record is believed."""
+    """The clusters that are billing. Where AWS can't be asked, the figures come from the local records."""
     known = {record.id: record for record in cluster_record.every() if record.cloud}
     places = [(record.ec2.profile, record.ec2.region) for record in known.values()]
     with contextlib.suppress(Error):
@@ -63,7 +63,7 @@ def _from_aws(record: ClusterRecord, own: list[dict[str, Any]]) -> list[Instance
 
 
 def _from_records(record: ClusterRecord) -> list[Instance]:
-    """Each instance runs until its deadline. Then it has ended, unless it was set to stop."""
+    """Assumes that each instance runs until its deadline, and then terminates unless it was set to stop."""
     known = _remembered(record)
     every = [known[place.instance] for place in record.places] or [Instance() for _ in range(record.ec2.order.count)]
     for each in every:

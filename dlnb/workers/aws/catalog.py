@@ -1,4 +1,4 @@
-"""Instance types, and the images to start them from."""
+"""Looks up instance types, and the images to launch them from."""
 
 import contextlib
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ _DRIVERS = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-
 class InstanceType:
     name: str
     cpus: int
-    memory: int  # MiB, as are the GPUs'.
+    memory: int  # In MiB, as is `gpu_memory`.
     gpus: int
     gpu: str
     gpu_memory: int
     nvidia: bool
     architecture: str
     spot: bool
-    shared: bool  # It has a part of a GPU.
+    shared: bool  # The type has only a fraction of a GPU.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def kind_named(account: Account, name: str) -> InstanceType:
 
 
 def image_for(account: Account, kind: InstanceType, chosen: str | None) -> Image:
-    """Ubuntu, with NVIDIA's driver where there is a GPU."""
+    """The `chosen` image, or by default Ubuntu, with NVIDIA's driver if the type has a GPU."""
     name, found = chosen or _newest(account, kind), []
     with ignoring("InvalidAMIID"):
         found = account.call("ec2", "DescribeImages", ImageIds=[name])["Images"]

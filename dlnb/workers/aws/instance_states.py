@@ -1,4 +1,4 @@
-"""Turns what AWS says of a cluster's instances into what this machine knows of them, and acts on the stopped ones."""
+"""Updates the local instance list from AWS's descriptions, and terminates stopped instances that are empty."""
 
 import contextlib
 import re
@@ -17,7 +17,7 @@ FETCH_TIME = 600  # Seconds for which a stopped instance runs when it is started
 
 
 def observe(record: ClusterRecord, found: list[dict[str, Any]]) -> defaultdict[str, Instance]:
-    """`found` is AWS's description of the cluster's instances."""
+    """Stores the states in `found`, AWS's descriptions of the cluster's instances, and returns the new list."""
     described = {each["InstanceId"]: each for each in found}
     with instance_list.changing(record) as known:
         for name in dict.fromkeys([*(place.instance for place in record.places), *described]):
@@ -46,7 +46,7 @@ def note_start(instance: Instance) -> None:
 
 
 def _end_of(described: dict[str, Any] | None) -> float | None:
-    """When it stopped or ended. AWS gives the time only for some causes, and only inside a sentence."""
+    """When the instance stopped or ended. AWS gives the time only for some causes, and inside a sentence."""
     if found := re.search(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", (described or {}).get("StateTransitionReason", "")):
         with contextlib.suppress(ValueError):
             return datetime.fromisoformat(found[0]).replace(tzinfo=UTC).timestamp()
@@ -54,7 +54,7 @@ def _end_of(described: dict[str, Any] | None) -> float | None:
 
 
 def _follow_addresses(record: ClusterRecord, described: dict[str, dict[str, Any]]) -> None:
-    """An instance gets a new public address each time that it starts."""
+    """Stores changed addresses. An instance gets a new public address each time it starts."""
     hosts = {
         name: tags.host(each, record.ec2.order.private) for name, each in described.items() if tags.is_running(each)
     }

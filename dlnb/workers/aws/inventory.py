@@ -32,10 +32,10 @@ class FoundCluster(NamedTuple):
 
 
 def find_all(known: list[ClusterRecord], profile: str | None, region: str | None, emit: Emit) -> list[FoundCluster]:
-    """A cluster in a region that can't be asked is "unknown", and never left out.
+    """Finds all EC2 clusters. One in a region that can't be asked is marked "unknown", and never left out.
 
-    Of the clusters that have keys here, it terminates the stopped instances that are known to hold nothing, and
-    removes what is left of those that have ended.
+    For clusters whose keys are on this machine, it also terminates stopped instances that are known to hold no results,
+    and removes the security group and keys of those that have ended.
     """
     needed = [(record.ec2.profile, record.ec2.region) for record in known]
     try:
@@ -46,7 +46,7 @@ def find_all(known: list[ClusterRecord], profile: str | None, region: str | None
     emit(Stage("Asking AWS"))
     answers = look(needed + asked)
     for where, answer in answers.items():
-        # Without being asked for, the default region is only a guess, and so are regions that are not enabled.
+        # Stay quiet about the default region unless the user asked, and about regions that are not enabled.
         guessed = where not in needed and (
             not (profile or region) or (region == "all" and _is_disabled_region(answer, answers))
         )
@@ -93,13 +93,13 @@ def _region_of(record: ClusterRecord, seen: list[RegionListing]) -> RegionListin
 
 
 def instances_of(record: ClusterRecord, seen: list[RegionListing]) -> list[dict[str, Any]] | None:
-    """None if its account and region were not seen."""
+    """The cluster's instances, or None if its account and region were not listed."""
     there = _region_of(record, seen)
     return None if there is None else [each for each in there.instances if tags.of(each)[tags.CLUSTER] == record.id]
 
 
 def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) -> FoundCluster | None:
-    """None if nothing of it is left."""
+    """Updates one cluster from the listings, and cleans up after it. Returns None if nothing is left of it."""
     there, own = _region_of(record, seen), instances_of(record, seen)
     if there is None or own is None:
         return FoundCluster(record, "unknown", instance_list.read(record))
@@ -122,7 +122,7 @@ def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) ->
 
 
 def from_tags(seen: RegionListing) -> list[ClusterRecord]:
-    """For clusters that have no record here. Tags can be edited, so none is trusted to be well formed."""
+    """Rebuilds records from tags, for clusters without a local record. Tags may have been edited by hand."""
     members: dict[str, list[dict[str, Any]]] = {}
     for thing in [*filter(tags.exists, seen.instances), *seen.groups]:
         if re.fullmatch(r"[\w-]+", cluster := tags.of(thing)[tags.CLUSTER]):

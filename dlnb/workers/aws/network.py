@@ -1,4 +1,4 @@
-"""Subnets, and the group that admits SSH from the user alone."""
+"""Chooses subnets, and manages the security group that admits SSH only from the user's address."""
 
 import ipaddress
 import os
@@ -15,7 +15,7 @@ from dlnb.workers.state.cluster_record import ClusterRecord, InstanceSpec
 
 
 def subnets(account: Account, order: InstanceSpec) -> list[dict[str, Any]]:
-    """Those to try, one in each zone that has the type."""
+    """The subnets to try, one in each zone that offers the instance type."""
     by, value = ("subnet-id", order.subnet) if order.subnet else ("default-for-az", "true")
     found = account.every("ec2", "DescribeSubnets", "Subnets", Filters=[{"Name": by, "Values": [value]}])
     if not found and order.subnet:
@@ -33,13 +33,13 @@ def subnets(account: Account, order: InstanceSpec) -> list[dict[str, Any]]:
 
 
 def own_address(toward: str | None = None) -> str:
-    """As the internet sees it; or with private addresses, the one that leads `toward` a host there."""
+    """This machine's public address, or with `toward` its address on the route to that private host."""
     try:
         if toward:
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
                 probe.connect((toward, 22))  # Sends nothing.
                 return f"{probe.getsockname()[0]}/32"
-        # Past any web proxy, as SSH goes.
+        # Bypass any web proxy, as SSH does.
         ask = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         with ask(os.environ.get("DLNB_ADDRESS_URL", "https://checkip.amazonaws.com"), timeout=10) as reply:
             return f"{ipaddress.IPv4Address(reply.read(100).decode().strip())}/32"
@@ -63,7 +63,7 @@ def group_for(account: Account, record: ClusterRecord, vpc: str) -> dict[str, An
 
 
 def admit(account: Account, group: dict[str, Any], address: str, each_other: bool) -> bool:
-    """SSH from `address` and from no earlier one. Returns whether that is a change."""
+    """Allows SSH from `address`, and revokes earlier addresses. Returns whether `address` is new."""
 
     def ssh(ranges: list[str]) -> dict[str, Any]:
         return {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": each} for each in ranges]}
@@ -80,7 +80,7 @@ def admit(account: Account, group: dict[str, Any], address: str, each_other: boo
         except Error as error:
             if code_of(error) == "InvalidPermission.Duplicate":
                 break
-            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # A new group takes a moment to be known.
+            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # AWS needs a moment to know a new group.
                 raise
             time.sleep(pause)
     if stale := [each for each in before if each != address]:

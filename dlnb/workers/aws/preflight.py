@@ -1,4 +1,4 @@
-"""All that can be known of a launch without making anything: the image, the cost, permission and quota."""
+"""Checks a launch without creating anything: its image, cost, permission and quota."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class LaunchPlan:
     subnets: list[dict[str, Any]]
 
     def parameters(self, subnet: str, group: str | None, marks: dict[str, str]) -> dict[str, Any]:
-        """RunInstances', but for the token and the user data."""
+        """The parameters of RunInstances, apart from the client token and the user data."""
         order, sizes = self.order, self.image.disks | {self.image.root: self.disk}
         disk = {"Encrypted": True, "DeleteOnTermination": True, "VolumeType": "gp3"}
         volumes = [{"DeviceName": name, "Ebs": disk | {"VolumeSize": size}} for name, size in sizes.items()]
@@ -53,12 +53,12 @@ class LaunchPlan:
 
 def need_region(account: Account) -> None:
     if not account.region:
-        account.credentials()  # Who has none needs to hear that first.
+        account.credentials()  # Missing credentials are the more important error.
         raise BadValue("No AWS region is set. Give a `region` such as us-east-1, or run `aws configure`.")
 
 
 def check_name(account: Account, name: str) -> None:
-    """For a name that has no record here. Another machine, or another state folder, may have launched it."""
+    """Raises if a cluster without a local record has this name, as after a launch from another machine."""
     if found := tags.named(account, name):
         state, cluster = "up" if any(map(tags.is_running, found)) else "stopped", tags.of(found[0])[tags.CLUSTER]
         raise AlreadyExists(
@@ -91,7 +91,7 @@ def check_permission(account: Account, plan: LaunchPlan) -> None:
 
 
 def check_quota(account: Account, plan: LaunchPlan) -> str:
-    """Raises if it is too low. Otherwise says what is left, or "" if that can't be told."""
+    """Raises if the vCPU quota is too low. Otherwise describes what is left, or returns "" if that is unknown."""
     order = plan.order
     family = next((each for each in _QUOTAS if re.match(rf"({each})\d", order.type)), None)
     if family is None:
@@ -100,7 +100,7 @@ def check_quota(account: Account, plan: LaunchPlan) -> str:
     try:
         quota = account.call("service-quotas", "GetServiceQuota", ServiceCode="ec2", QuotaCode=code)["Quota"]
         others = tags.describe(account, {"Name": "instance-state-name", "Values": ["pending", "running"]})
-    except Error:  # The launch itself will tell.
+    except Error:  # The launch itself will fail if the quota is too low.
         return ""
     limit = int(quota["Value"])
     used = sum(

@@ -1,4 +1,4 @@
-"""What a cluster costs, in US dollars. A price that AWS doesn't give is None, and never a guess."""
+"""Works out what a cluster costs, in US dollars. A price that AWS doesn't give is None, and never a guess."""
 
 import json
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dlnb.core.units import format_dollars
 from dlnb.workers.aws.account import Account
 from dlnb.workers.state.cluster_record import InstanceSpec
 
-_ADDRESS = 0.005  # An hour of a public IPv4 address.
+_ADDRESS = 0.005  # The hourly price of a public IPv4 address.
 _HOURS_IN_A_MONTH = 730
 _LINUX = {
     "operatingSystem": "Linux",
@@ -24,7 +24,7 @@ _LINUX = {
 @dataclass(frozen=True)
 class Quote:
     hourly: float | None
-    ceiling: float | None  # For the whole of max_time. A spot price can rise to the price on demand.
+    ceiling: float | None  # The cost of all of max_time at the on-demand price, to which a spot price can rise.
     without: str  # What the figures leave out.
     monthly: float | None  # For one instance's disks, which are billed while it is stopped too.
 
@@ -36,7 +36,7 @@ class Quote:
 def quote(
     order: InstanceSpec, disk: int, seconds: float, on_demand: float | None, spot: float | None, gb: float | None
 ) -> Quote:
-    """`gb` is for a GB of disk in a month."""
+    """`on_demand` and `spot` are one instance's hourly prices. `gb` is the monthly price of a GB of disk."""
     extra = disk * (gb or 0) / _HOURS_IN_A_MONTH + (0 if order.private else _ADDRESS)
     now = spot if order.spot else on_demand
     hourly = None if now is None else order.count * (now + extra)
@@ -46,7 +46,7 @@ def quote(
 
 
 def on_demand(account: Account, kind: str | None = None) -> dict[str, float]:
-    """By the hour, of one type or of all."""
+    """The hourly on-demand price of one instance type, or of all."""
     return _products(account, "instanceType", _LINUX | ({"instanceType": kind} if kind else {}))
 
 
@@ -55,7 +55,7 @@ def disk(account: Account) -> float | None:
 
 
 def spot(account: Account, kind: str) -> float | None:
-    """In the dearest zone, since the launch may end up in any."""
+    """The spot price in the most expensive zone, since the launch may end up in any zone."""
     asked: dict[str, Any] = {"InstanceTypes": [kind], "ProductDescriptions": ["Linux/UNIX"]}
     try:
         history = account.call("ec2", "DescribeSpotPriceHistory", StartTime=datetime.now(UTC), **asked)
@@ -78,6 +78,6 @@ def _products(account: Account, by: str, terms: dict[str, str]) -> dict[str, flo
         dimensions = [each for offer in offers for each in offer["priceDimensions"].values()]
         rates = [float(each["pricePerUnit"].get("USD", 0)) for each in dimensions]
         name = product["product"]["attributes"].get(by, "")
-        if max(rates, default=0) > 0:  # Nothing is free: 0 stands for a type that can't be had this way.
+        if max(rates, default=0) > 0:  # AWS lists a price of 0 for a type that is not offered this way.
             found[name] = max(found.get(name, 0), *rates)
     return found

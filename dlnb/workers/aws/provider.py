@@ -1,4 +1,4 @@
-"""What is done for an EC2 cluster once it is launched: find out why it is silent, stop, extend or terminate it."""
+"""Manages a launched EC2 cluster: finds out why a worker is silent, and restarts, extends or terminates it."""
 
 import contextlib
 import threading
@@ -28,11 +28,11 @@ _TRANSIENT = ("DependencyViolation", "InvalidInstanceID.NotFound", "InvalidGroup
 
 
 def account_of(record: ClusterRecord) -> Account:
-    """In another account the cluster would seem to be gone, while it bills."""
+    """The cluster's own AWS account. From another account it would seem to be gone while it still bills."""
     account = Account(record.ec2.profile, record.ec2.region)
     if account.number != record.ec2.account:
         where = f"{record.name} is in the AWS account {record.ec2.account}, and you are logged in to {account.number}"
-        raise Denied(f"{where}. Log in to the first.")
+        raise Denied(f"{where}. Log in to the cluster's account.")
     return account
 
 
@@ -50,7 +50,7 @@ class Ec2(Provider):
 
     def diagnose(self, worker: Worker) -> bool:
         with self._asking:
-            # One answer serves all workers, unless this one has failed for the first time since then.
+            # Reuse AWS's last answer, but for only a second if this worker has just failed for the first time.
             if time.monotonic() - self._asked > (10 if worker.lost or worker.stopped else 1):
                 self._repaired = False
                 with contextlib.suppress(Error):
@@ -95,7 +95,7 @@ class Ec2(Provider):
         return found
 
     def _look(self, emit: Emit) -> bool:
-        """Notes the instances' states, and admits this machine. Returns whether its address or theirs has changed."""
+        """Records the instances' states and opens SSH to this machine. Returns whether any address has changed."""
         account, cloud, hosts = account_of(self.record), self.record.ec2, [place.host for place in self.record.places]
         running = [each for each in self._describe(account) if tags.is_running(each)]
         if not running or not self.record.is_kept:
@@ -173,7 +173,7 @@ class Ec2(Provider):
         emit(Noted(f"{self.record.name} now ends at {format_moment(self.record.ec2.deadline)} at the latest."))
 
     def set_deadline(self, workers: Sequence[Worker], deadline: float, emit: Emit) -> None:
-        """The guards first: they are what counts. A second try sets the same end, so none is extended twice."""
+        """Sets the deadline on the guards first, since they enforce it. It is absolute, so a retry is harmless."""
         known = instance_list.read(self.record)
         own = {worker: known[worker.place.instance] for worker in workers}
         if not (workers := [w for w, each in own.items() if each.state != "stopped" and not each.fetch_until]):
@@ -196,7 +196,7 @@ class Ec2(Provider):
                 emit(Noted(f"{words} After that its outputs stay on the worker, for cluster.get.", warning=True))
 
     def terminate(self, workers: Sequence[Worker], emit: Emit) -> None:
-        """The group goes last. AWS keeps it while an instance has it, even one that no listing shows yet."""
+        """Deletes the security group last. AWS refuses that while any instance uses it, even an unlisted one."""
         account, cluster = account_of(self.record), self.record.id
         self._shutdown.finish(check=False)
         for pause in pauses(PATIENCE):

@@ -1,4 +1,4 @@
-"""The profiles and regions in which this machine has ever launched, so that a listing looks in all of them."""
+"""Remembers each profile and region in which this machine has launched, so that a listing checks them all."""
 
 import filelock
 

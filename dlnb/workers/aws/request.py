@@ -29,7 +29,7 @@ class Request:
 
 
 def of(given: Mapping[str, Any]) -> Request:
-    """From the arguments of `ec2`."""
+    """Builds the request from the arguments of `dlnb.workers.ec2`."""
     ssh_command.require("ssh", "ssh-keygen")
     order, name, region = _order(given), given.get("name"), given.get("region")
     if name is None:  # The same arguments give the same name, so a cell that runs again finds its cluster.
@@ -70,7 +70,7 @@ def _gigabytes(disk: Any) -> int | None:
 
 
 def seconds(name: str, given: Any, least: float) -> float:
-    """`least` is in minutes: a machine needs some to start."""
+    """Parses a duration. `least` is its minimum in minutes, since a machine needs that long to start."""
     if not isinstance(given, str | timedelta):
         raise BadType(f"`{name}` is a duration with its unit, such as 30m or 8h; got {given!r}.")
     try:

@@ -23,7 +23,7 @@ from dlnb.workers.transport.worker import Worker
 PATIENCE = 900.0  # Seconds for an instance to stop, to start, or to answer.
 _LAG = 30.0  # Seconds for which AWS may still list an instance as stopped after it was started.
 _BOOT = 300.0  # Seconds that a boot and a fetch need at least.
-# Answers only while the guard runs. It renews the short deadline, whose file also keeps the agent from running jobs.
+# This script answers only while the guard runs. It renews fetch-until, which also keeps the agent from running jobs.
 _HELLO = rf"""cd "${{DLNB_GUARD:-{GUARD_FOLDER}}}" && now=$(date +%s) && [ $((now - $(stat -c %Y alive))) -lt 10 ] && {{
 echo $((now + {instance_states.FETCH_TIME})) > .fetch-until && mv -f .fetch-until fetch-until; printf '\000dlnb\000'; }}
 """
@@ -68,21 +68,21 @@ def _check_guards(record: ClusterRecord, workers: Sequence[Worker]) -> None:
 def _await(
     record: ClusterRecord, account: Account, names: list[str], is_there: Callable[[dict[str, Any]], bool], emit: Emit
 ) -> list[dict[str, Any]]:
-    """The descriptions of those that have not ended, once each `is_there`."""
+    """Waits until `is_there` holds for each instance that has not ended, and returns their descriptions."""
     for pause in pauses(PATIENCE):
         every = tags.instances(account, record.id)
         found = [each for each in every if each["InstanceId"] in names and tags.exists(each)]
         if all(map(is_there, found)):
             instance_states.observe(record, every)
             return found
-        emit(Moved(0))  # A chance for the listener to call it off.
+        emit(Moved(0))  # Gives the listener a chance to cancel.
         time.sleep(pause)
     raise TimedOut(f"After {PATIENCE / 60:g} minutes, AWS is still stopping or starting {record.name}. Try again.")
 
 
 def _start(record: ClusterRecord, account: Account, described: dict[str, Any]) -> None:
     name = described["InstanceId"]
-    # One that was stopped from outside dlnb may be set to terminate, and its guard would then delete the results.
+    # An instance stopped from outside dlnb may be set to terminate, and its guard would then destroy the results.
     instance_list.update(record, [name], on_shutdown="unknown")
     instance_states.set_shutdown(account, name, "stop")
     instance_list.update(record, [name], on_shutdown="stop")
@@ -122,7 +122,7 @@ def _no_capacity(record: ClusterRecord, described: dict[str, Any]) -> Unusable:
 
 
 def _wait_for_ssh(worker: Worker, account: Account, parallel: Parallel, waiting: set[Worker]) -> None:
-    """Goes on visiting until the last has come, since each visit renews the short deadline."""
+    """Keeps connecting until all workers have answered, since each connection renews the short deadline."""
     problem, asked, name = "", time.monotonic(), worker.place.instance
     worker.close_connections()
     try:

@@ -1,7 +1,7 @@
-"""Keeps each instance's shutdown behavior at "stop" while it may hold results, and at "terminate" otherwise.
+"""Sets each instance's shutdown behavior to "stop" while it may hold results, and to "terminate" otherwise.
 
-The guard has no credentials, so all that it can do is shut down. The steps are ordered so that a kernel can die between
-any two: at worst an instance that holds nothing stops, or one that holds results is spared when idle.
+The guard has no credentials, so it can only shut down. The steps are ordered so that the kernel can die between any
+two. At worst, an empty instance stops, or an instance with results keeps running when idle.
 """
 
 import atexit
@@ -26,10 +26,10 @@ from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
-QUIET = 1.0  # Seconds after work, when a worker is asked whether it holds anything.
-LINGER = 120.0  # Seconds after work, when AWS is told. Cells that follow each other sooner don't wait for AWS.
-_RETRY = 60.0  # Seconds for which calls don't ask again for what AWS has refused.
-_LAST_MINUTES = 120  # Seconds left to an instance that was started again, once everything is fetched.
+QUIET = 1.0  # Seconds after work until a worker is asked whether it holds results.
+LINGER = 120.0  # Seconds after work until "terminate" is restored. A cell that comes sooner needn't wait for AWS.
+_RETRY = 60.0  # After AWS has refused a change, calls don't ask again for this many seconds.
+_LAST_MINUTES = 120  # Seconds that a restarted instance still runs once everything is fetched.
 _waiting: weakref.WeakSet["Shutdown"] = weakref.WeakSet()
 
 
@@ -38,12 +38,12 @@ class Shutdown:
         self._record, self._cloud = record, record.ec2
         self._refusal, self._refused_at, self._said = "", -math.inf, ""
         self._changed = threading.Condition()
-        self._checks: list[tuple[float, bool]] = []  # When each is due, and whether it tells AWS.
+        self._checks: list[tuple[float, bool]] = []  # When each check is due, and whether it changes AWS's setting.
         self._to_check: set[Worker] = set()
         self._thread: threading.Thread | None = None
 
     def set_to_stop(self, workers: Sequence[Worker], emit: Emit, job: bool) -> None:
-        """The caller holds `instances.at_work`."""
+        """Sets the workers to stop, or warns why they can't. The caller holds `instance_list.at_work`."""
         known = instance_list.read(self._record)
         own = {worker: known[worker.place.instance] for worker in workers}
         obstacle = self._why_cannot_stop(list(own.values()))
@@ -68,7 +68,7 @@ class Shutdown:
             emit(Noted(f"A worker that holds results stops at idle or max_time. It keeps {kept}, until you fetch."))
 
     def try_again(self, workers: Sequence[Worker], emit: Emit) -> None:
-        """For workers that were given work while AWS refused the change. The login or the policy may be mended now."""
+        """Retries "stop" for workers that got work while AWS refused it. The login or policy may be fixed now."""
         with instance_list.at_work(self._record):
             known = instance_list.read(self._record)
             own = {worker: known[worker.place.instance] for worker in workers}
@@ -89,7 +89,7 @@ class Shutdown:
         return ""
 
     def _ask_to_stop(self, workers: Sequence[Worker], before: dict[Worker, Instance]) -> str:
-        """Returns why that failed, or else nothing. Work goes on in any case, since SSH needs no AWS login."""
+        """Returns the reason for a failure, or "". The work runs either way, since SSH needs no AWS login."""
         try:
             account = Account(self._cloud.profile, self._cloud.region)
         except Error as error:
@@ -106,21 +106,21 @@ class Shutdown:
 
         for worker, outcome in zip(workers, Parallel(workers).each(change), strict=True):
             if isinstance(outcome, Error):
-                with contextlib.suppress(Lost):  # AWS also refuses for an instance that has ended, which needs no word.
+                with contextlib.suppress(Lost):  # AWS also refuses for an ended instance, which needs no warning.
                     worker.ask("ping")
                     return _not_set(outcome)
         return ""
 
     def _tell_guard(self, worker: Worker) -> None:
-        """Only once AWS is known to stop the instance may the guard shut down a worker that holds results."""
+        """Lets the guard shut down despite results. This is safe only once AWS is set to stop the instance."""
         worker.ask("set_limits", limits={"stops": 1})
         instance_list.update(self._record, [worker.place.instance], on_shutdown="stop")
 
     def check(self, workers: Sequence[Worker], tell_aws: bool = True) -> None:
-        """Notes which workers hold nothing, and with `tell_aws` sets those to terminate. A failure loses nothing."""
+        """Records which workers are empty, and with `tell_aws` sets those to terminate. A failure loses nothing."""
         for worker in workers:
             with contextlib.suppress(Error, OSError), instance_list.between_work(self._record) as is_free:
-                if not is_free:  # Whoever is at work checks afterwards.
+                if not is_free:  # The kernel that is at work will check afterwards.
                     return
                 self._check(worker, tell_aws)
 
@@ -141,14 +141,14 @@ class Shutdown:
         worker.ask("set_limits", limits={"stops": 0} | ({"fetch-until": end} if end else {}))
         try:
             instance_states.set_shutdown(Account(self._cloud.profile, self._cloud.region), name, "terminate")
-        except Denied:  # As when a login has expired. It still stops, so the next work needs nothing of AWS.
+        except Denied:  # As with an expired login. The instance still stops, so the next work needn't call AWS.
             if instance.on_shutdown == "stop":
                 self._tell_guard(worker)
             raise
         instance_list.update(self._record, [name], on_shutdown="terminate", fetch_until=end)
 
     def check_later(self, workers: Sequence[Worker]) -> None:
-        """In the background, once no work has been sent for a while."""
+        """Runs `check` in the background, once no work has been sent for a while."""
         if self._cloud.order.spot:
             return
         with self._changed:
@@ -173,7 +173,7 @@ class Shutdown:
             self.check(workers, tell_aws)
 
     def finish(self, check: bool) -> None:
-        """Ends the waiting. With `check`, what was waiting is done now."""
+        """Cancels the scheduled checks. With `check`, runs one last check now."""
         with self._changed:
             self._checks, thread = [(0.0, True)] if check and self._checks else [], self._thread
             self._changed.notify()
@@ -182,12 +182,12 @@ class Shutdown:
 
 
 def _not_set(error: Error) -> str:
-    again = "When that is mended, attach to the cluster, which tries again."
+    again = "When that is fixed, attach to the cluster, which tries again."
     return f"The workers could not be set to stop and keep their disks. {str(error).strip()} {again}"
 
 
 @atexit.register
 def finish_all() -> None:
-    """A script or a command ends before its checks are due."""
+    """Runs the pending checks at exit, since a script or a command ends before they are due."""
     for each in list(_waiting):
         each.finish(check=True)

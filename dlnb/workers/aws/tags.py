@@ -1,4 +1,4 @@
-"""How our things are marked in AWS. They are tagged by the call that makes them, so none is ever without."""
+"""Finds dlnb's instances and security groups by their tags, which are set by the call that creates them."""
 
 import contextlib
 import math
@@ -7,9 +7,9 @@ from typing import Any
 from dlnb.workers.aws.account import Account
 
 CLUSTER, NAME, DEADLINE, HOURLY = "dlnb:cluster", "dlnb:name", "dlnb:deadline", "dlnb:hourly"
-COUNT = "dlnb:count"  # The instances that were launched. HOURLY is for all of them.
+COUNT = "dlnb:count"  # The number of instances launched. HOURLY is the price of all of them.
 MONTHLY = "dlnb:monthly"  # Dollars for one instance's disks.
-RESTARTS = "dlnb:restarts"  # Its guard lets it start again after its deadline.
+RESTARTS = "dlnb:restarts"  # The instance's guard allows a restart after the deadline.
 
 
 def listed(tags: dict[str, str]) -> list[dict[str, str]]:
@@ -21,7 +21,7 @@ def of(thing: dict[str, Any]) -> dict[str, str]:
 
 
 def number(text: str | None) -> float | None:
-    """Tags can be edited, so none is trusted to be well formed."""
+    """Parses a tag's number, or returns None. Tags may have been edited by hand."""
     with contextlib.suppress(ValueError):
         found = float(text or "")
         return found if math.isfinite(found) and 0 <= found < 1e10 else None
@@ -53,7 +53,7 @@ def groups(account: Account, cluster: str | None = None) -> list[dict[str, Any]]
 
 
 def exists(instance: dict[str, Any]) -> bool:
-    """A stopped one does: its disk is billed."""
+    """Whether the instance is not terminated. A stopped instance exists, and its disk is billed."""
     return instance["State"]["Name"] not in ("shutting-down", "terminated")
 
 
@@ -70,7 +70,7 @@ def host(instance: dict[str, Any], private: bool) -> str:
 
 
 def why_off(instance: dict[str, Any] | None) -> str:
-    """Why it doesn't run."""
+    """Why the instance is not running, as words that follow its name."""
     reason = instance.get("StateReason", {}) if instance else {}
     if instance and exists(instance):
         by_itself = reason.get("Code") == "Client.InstanceInitiatedShutdown"

@@ -1,4 +1,4 @@
-"""What an instance does at its first boot: a user with our key, a host key that we know, and the guard."""
+"""Builds the cloud-init user data for an instance: a user with the cluster's key, a host key, and the guard."""
 
 import json
 import os
@@ -29,7 +29,7 @@ WantedBy=multi-user.target
 
 
 def login() -> str:
-    """A user of our own, since each image names its default one differently."""
+    """The name of the SSH user. dlnb creates its own, since images name their default user differently."""
     user = os.environ.get("DLNB_LOGIN", "dlnb")
     if not re.fullmatch(r"[a-z_][\w.-]*", user):
         raise BadValue(f"DLNB_LOGIN is {user!r}, which can't name a user.")
@@ -37,7 +37,7 @@ def login() -> str:
 
 
 def key_pair(path: Path) -> tuple[str, str]:
-    """The private key and the public one, made if they are not there."""
+    """Returns the private and the public key at `path`, and generates them if they don't exist."""
     public = path.with_suffix(".pub")
     if not public.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -1,4 +1,4 @@
-"""Finds the local modules that some code imports: those that are not installed, and so are not on the workers."""
+"""Finds the local modules that some code imports. A local module is one that is not installed."""
 
 import ast
 import dis
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dlnb.workers.protocol import file_stream
 
-_LARGEST_DATA = 1 << 20  # A package's other files go along up to this size: settings do, and weights don't.
+_LARGEST_DATA = 1 << 20  # A package's data files are sent up to this size, to include settings but not weights.
 
 
 class Module(NamedTuple):
@@ -25,7 +25,7 @@ class Module(NamedTuple):
 
 
 def imported_by_code(code: CodeType) -> set[str]:
-    """Within its body, where pickling doesn't see it."""
+    """The modules that are imported inside a function's body, where pickling doesn't see them."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"}
     return names.union(*(imported_by_code(each) for each in code.co_consts if isinstance(each, CodeType)))
 
@@ -40,7 +40,7 @@ def imported_by_text(text: str | bytes) -> set[str]:
 
 
 def local_modules(names: Iterable[str], beside: Path | None = None) -> list[Module]:
-    """With those that they import in turn. A script's are looked for `beside` it first."""
+    """The local modules among `names`, and those that they import. The folder `beside` is searched first."""
     waiting, seen, found = list(names), {"", "__main__", "dlnb"}, []
     while waiting:
         name = waiting.pop().partition(".")[0]
@@ -58,12 +58,12 @@ def _entries(name: str, beside: Path | None) -> Iterator[file_stream.Entry]:
     try:
         spec = beside and machinery.PathFinder.find_spec(name, [str(beside)])
         spec = spec if spec and spec.origin else _regular_first(spec or None, util.find_spec(name))
-    except (ImportError, ValueError):  # Made at run time, with no file.
+    except (ImportError, ValueError):  # The module was made at run time, and has no file.
         return
     if spec and spec.submodule_search_locations is not None:
         for folder in map(Path, spec.submodule_search_locations):
             if folder.is_dir() and not is_installed(folder):
-                code_only = not spec.origin  # A folder without __init__.py may well be the data.
+                code_only = not spec.origin  # A folder without __init__.py may be a data set.
                 yield from _files(folder, name, code_only)
     elif spec and spec.origin and spec.origin.endswith(".py") and not is_installed(Path(spec.origin)):
         yield from file_stream.survey(Path(spec.origin), f"{name}.py")

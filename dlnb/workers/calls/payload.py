@@ -1,4 +1,4 @@
-"""A function and its arguments, packed with the local modules and the lines of source that it needs."""
+"""Packs a function and its arguments for a worker, with the local modules and source lines that they need."""
 
 import json
 import linecache
@@ -40,14 +40,14 @@ def pack(
     imports: Iterable[str] = (),
     tracker: Tracker | None = None,
 ) -> Payload:
-    """With a `tracker`, it is for processes that stay, and keep what earlier parcels gave them."""
+    """Pass a `tracker` for long-lived processes, which keep the module changes of earlier payloads."""
     work = folder / "work.pkl"
     try:
         pickler = pickling.dump(WithModuleChanges((function, args)), work)
     except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
         culprit = _name_unpicklable(function, args, work)
         raise BadType(f"{culprit} can't be sent to the workers: {error}. Make it there instead.") from None
-    cell = compile(args[1], args[0], "exec") if function is run_cell else None  # A remote cell goes as text.
+    cell = compile(args[1], args[0], "exec") if function is run_cell else None  # A remote cell is sent as text.
     tracker = tracker or Tracker(training=False)
     if changes := tracker.changes(pickler, lambda value: pickling.dump(value, Path(os.devnull)), cell):
         pickler = pickling.dump(WithModuleChanges((function, args), changes), work)
@@ -59,7 +59,7 @@ def pack(
 
 
 def needs(modules: set[str], codes: Sequence[CodeType]) -> tuple[set[str], dict[str, str]]:
-    """For a pickle with these modules and this code: all that it imports, and the code's source by file."""
+    """Returns all modules that a pickle and its code import, and that code's source text by file name."""
     lines = {name: "".join(linecache.getlines(name)) for name in {code.co_filename for code in codes}}
     return modules.union(*map(local_modules.imported_by_code, codes)), lines
 

@@ -1,4 +1,4 @@
-"""A crew's connection to one machine's keeper."""
+"""The driver's connection to the process that supervises one machine's ranks, agent/keeper.py."""
 
 import contextlib
 import socket
@@ -14,7 +14,7 @@ from dlnb.workers.protocol.wire import Wire
 from dlnb.workers.transport.connection import Connection
 from dlnb.workers.transport.worker import Worker
 
-SILENCE = 11.0  # Seconds. A keeper beats every second, and is quicker than this to name a frozen process.
+SILENCE = 11.0  # Seconds. The supervising process beats every second, and reports a frozen rank sooner than this.
 
 
 class RankConnection:
@@ -40,7 +40,7 @@ class RankConnection:
         link = Connection(command, title or "This machine")
 
         def close() -> None:
-            with contextlib.suppress(psutil.Error):  # A keeper that is frozen can't.
+            with contextlib.suppress(psutil.Error):  # Kill the ranks here, since a frozen supervising process can't.
                 for child in psutil.Process(link.pid).children(recursive=True) if link.is_open else ():
                     child.kill()
             link.close()
@@ -51,7 +51,7 @@ class RankConnection:
         return connection
 
     def _write(self, content: memoryview) -> int:
-        while True:  # Only the silence of the other direction tells that it is lost.
+        while True:  # A slow write is no failure. Only a read that times out shows a lost machine.
             with contextlib.suppress(TimeoutError):
                 return self._socket.send(content)
 

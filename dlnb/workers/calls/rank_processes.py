@@ -1,4 +1,4 @@
-"""Processes that stay for a run and answer messages, on this machine or on workers. A keeper on each relays."""
+"""The driver's handle on a distributed run's rank processes, on this machine or on workers."""
 
 import contextlib
 import hmac
@@ -62,7 +62,7 @@ class RankProcesses:
 
     @classmethod
     def on(cls, workers: Sequence[Worker], emit: Emit) -> "RankProcesses":
-        """Without those that have ended for good, as a spot instance may have."""
+        """Connects to the workers. One that has ended for good, as a spot instance may, is left out."""
         opened: list[RankConnection] = []
 
         def connect(worker: Worker) -> None:
@@ -83,7 +83,7 @@ class RankProcesses:
 
     @classmethod
     def gathered(cls, home: Path, token: str, emit: Emit) -> "RankProcesses":
-        """In a job's process on worker 0, which the other workers' keepers join."""
+        """For a detached job's driver on worker 0: waits until every other worker has connected."""
         lines, address = {0: RankConnection.here("Worker 0", home)}, os.environ["MASTER_ADDR"]
         with job_sync.listen(address, int(os.environ["MASTER_PORT"])) as server:
             server.settimeout(_GATHERING)
@@ -103,7 +103,7 @@ class RankProcesses:
         return cls([lines[index] for index in sorted(lines)], emit)
 
     def start(self, module: str, posts: Sequence[RankConnection]) -> None:
-        """A process on each of `posts` calls `module.serve(member)`. Those of an earlier start are ended."""
+        """Starts a rank on each of `posts`, which calls `module.serve(channel)`. Earlier ranks are ended."""
         self._turn += 1
         self.posts, self._lost = list(posts), {}
         for line in self.lines:
@@ -114,7 +114,7 @@ class RankProcesses:
             line.outbox.put(({"start": module, "turn": self._turn, "ranks": ranks, "path": path}, b""))
 
     def provide(self, names: Iterable[str]) -> dict[str, str]:
-        """Sends the local modules among `names`, and returns their digests. Only workers lack them."""
+        """Sends the local modules among `names` to the workers, if there are any, and returns their digests."""
         workers = [line.worker for line in self.lines if line.worker and not line.lost]
         modules = local_modules.local_modules(names) if workers else []
         for worker in workers if modules else ():
@@ -129,7 +129,7 @@ class RankProcesses:
         self.posts[rank].outbox.put(({"to": rank, "abandon": ticket}, b""))
 
     def receive(self) -> Answer | None:
-        """Waits only for a moment."""
+        """Returns the next answer, or None if none arrives within 0.1 s."""
         self.check()
         try:
             return self._inbox.get(timeout=0.1)
@@ -149,7 +149,7 @@ class RankProcesses:
             line.outbox.put(({"end": True}, b""))
             line.outbox.put(None)
         limit = time.monotonic() + 5
-        for thread in self._threads:  # A keeper hangs up once it has sent the last output.
+        for thread in self._threads:  # Each machine closes its connection once it has sent the last output.
             thread.join(max(0, limit - time.monotonic()))
         for line in self.lines:
             line.close()

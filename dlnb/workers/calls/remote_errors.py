@@ -1,4 +1,4 @@
-"""An error in a worker's process, as an error here."""
+"""Turns a worker's description of an exception into an exception to raise in the notebook."""
 
 import builtins
 from functools import cache
@@ -8,7 +8,7 @@ from dlnb.core.errors import Failed
 
 
 def raised(failure: dict[str, Any], what: str = "Rank") -> Failed:
-    """It is also of the built-in class that was raised there, so that `except ValueError` works."""
+    """The error also inherits the built-in class that was raised remotely, so `except ValueError` works."""
     if "traceback" not in failure:
         return Failed(f"{what} {failure['rank']} {failure['ending']}.")
     error = _like(tuple(failure["kinds"]))(f"{what} {failure['rank']} failed.\n{failure['traceback'].rstrip()}")
@@ -20,7 +20,7 @@ def raised(failure: dict[str, Any], what: str = "Rank") -> Failed:
 
 @cache
 def _like(kinds: tuple[str, ...]) -> type[Failed]:
-    # These need other arguments, or would end a loop or the kernel.
+    # Skip the classes that need other arguments, or that would end a loop or the kernel.
     special = ("Unicode", "Stop", "Syntax", "Indentation", "Tab", "ExceptionGroup")
     for kind in (getattr(builtins, name, None) for name in kinds if not name.startswith(special)):
         if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(Failed, kind):

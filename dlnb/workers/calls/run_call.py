@@ -1,4 +1,4 @@
-"""One call on every worker, with its output as it is printed."""
+"""Runs one call on every worker, and streams its output."""
 
 import contextlib
 import threading
@@ -28,7 +28,7 @@ class Call:
         self._running: set[Connection] = set()
         self._stopped = False
         self._use: dict[int, Use] = {}
-        self._first: int | None = None  # The worker whose trouble came first. The others' may follow from it.
+        self._first: int | None = None  # The worker that failed first. Later failures may follow from it.
 
     def run(self) -> list[Any]:
         self._results.mkdir()
@@ -56,7 +56,7 @@ class Call:
         def sent(count: int) -> None:
             nonlocal late
             late += count * self._stopped
-            if late > 1 << 22:  # A small parcel is sent to its end, which keeps the worker's variables.
+            if late > 1 << 22:  # A small payload is sent to its end, since disconnecting loses the worker's variables.
                 link.disconnect()
 
         if self._stopped:
@@ -86,7 +86,7 @@ class Call:
         return outcome
 
     def _publish_use(self, worker: Worker, rows: list[list[Any]]) -> None:
-        """For a profiler. Each worker speaks for itself, and a reading of all goes out at the pace of one."""
+        """Collects the workers' readings for a profiler, and publishes them whenever a rank reports again."""
         with self._lock:
             if any(rank in self._use for rank, *_ in rows):
                 publish(Used(tuple(self._use.values())))

@@ -1,4 +1,4 @@
-"""What a worker must have installed: the user's list or file, and the notebook's own versions."""
+"""Works out the packages that a worker needs, from the user's requirements and the notebook's versions."""
 
 import os
 import re
@@ -17,11 +17,11 @@ from dlnb.workers.protocol.hide_secrets import without_logins
 # What dlnb needs on a worker, and what must match torch.
 _ALWAYS = """boto3 cloudpickle filelock ipython matplotlib numba numpy nvidia-ml-py packaging platformdirs psutil
 safetensors sympy torch torchaudio torchvision tqdm"""
-# Those that a worker gets if the notebook has imported them.
+# A worker gets these only if the notebook has imported them.
 _IF_IMPORTED = """accelerate datasets diffusers einops jax keras lightning pandas peft PIL scipy sklearn tensorflow timm
 tokenizers torchmetrics transformers"""
 _DISTRIBUTIONS = {"sklearn": "scikit-learn", "PIL": "pillow"}
-# With another version of the first, pip must be free to choose the others.
+# If the user asks for another version of a key, pip must be free to choose the versions of its values.
 _TIED = {
     "torch": ("torchaudio", "torchvision", "sympy"),
     "numpy": ("matplotlib", "numba", "pandas", "scikit-learn", "scipy"),
@@ -37,11 +37,11 @@ def of_notebook() -> dict[str, str]:
 
 
 def _installed(name: str) -> str:
-    return packages.version(name).partition("+")[0]  # The worker has other hardware, so not +cpu.
+    return packages.version(name).partition("+")[0]  # Drop +cpu or +cu124, since the worker has other hardware.
 
 
 def read(given: Any) -> list[str]:
-    """Lines for pip, from a list, a file or one requirement."""
+    """Turns a list, a file's path or a string of requirements into lines for pip."""
     if given is None:
         return []
     if isinstance(given, str | os.PathLike):
@@ -51,7 +51,7 @@ def read(given: Any) -> list[str]:
             return list(_file(path, ()))
         given = [given] if "\n" in str(given) else re.split(r",\s*(?=[A-Za-z])(?![^\[]*\])", str(given))
     if not isinstance(given, list | tuple | set) or not all(isinstance(each, str) for each in given):
-        raise BadType(f"`requirements` is a list of texts such as ['timm==1.0.3'], or a file's path; got {given!r}.")
+        raise BadType(f"`requirements` is a list of strings such as ['timm==1.0.3'], or a file's path; got {given!r}.")
     return list(_lines("\n".join(given), "`requirements`", Path(), ()))
 
 
@@ -74,7 +74,7 @@ def _lines(text: str, source: str, folder: Path, above: tuple[Path, ...]) -> Ite
         if included := re.fullmatch(r"(?:-r|--requirement)[ =]?(.+)", line):
             yield from _file(folder / included[1].strip("\"'").replace("\\", "/"), above)
         elif frozen := re.fullmatch(r"([\w.-]+) @ file://.*/work(?:/dist/.*)?", line):
-            yield frozen[1]  # pip freeze names conda-build's own folder for a package that conda built.
+            yield frozen[1]  # For a conda package, pip freeze writes conda-build's folder, which is useless.
         elif re.match(r"(-e |--editable[ =])?(git\+|https?://)", line):
             yield re.sub("^(-e |--editable[ =])", "", line)
         elif re.split("[ =]", line)[0] in _OPTIONS.split():
@@ -89,7 +89,7 @@ def _lines(text: str, source: str, folder: Path, above: tuple[Path, ...]) -> Ite
 
 
 def _variant(text: str) -> str:
-    """A version such as 2.6.0+cu124 is found only in an index of its own."""
+    """The replacement for a version such as 2.6.0+cu124: the suffix stays only if the file names an index."""
     return r"\g<0>" if re.search(r"^\s*(-[if]\b|--(extra-)?index-url|--find-links)", text, re.M) else r"\1"
 
 
@@ -101,7 +101,7 @@ def _parse(line: str) -> Requirement | None:
 
 
 def resolve(lines: list[str], pins: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """The exact versions to have, and the lines that are left for pip. The user's choice beats the notebook's."""
+    """Returns the versions to pin, and the remaining lines for pip. The user's versions beat the notebook's."""
     pins, rest, hashed = dict(pins), [], any("--hash" in line for line in lines)
     for line in lines:
         wanted = _parse(line)

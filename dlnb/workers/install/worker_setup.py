@@ -1,4 +1,4 @@
-"""Sets a worker up: sends this very dlnb, has it find or build its Python, and gives it its settings."""
+"""Sets up a worker: sends this copy of dlnb, has the worker find or build its Python, and sends its settings."""
 
 import hashlib
 import io
@@ -50,14 +50,14 @@ class WorkerSetup:
 
 
 def _checked(env: Any) -> dict[str, str]:
-    """No error quotes a value."""
+    """Validates `env`. No error message quotes a value, which may be a secret."""
     if env is not None and not isinstance(env, Mapping):
         raise BadType(f"`env` is a dict such as {{'HF_TOKEN': token}}; got a {type(env).__name__}.")
     for name, value in (env or {}).items():
         if not isinstance(name, str) or not name.isidentifier():
             raise BadValue("`env` has a key that can't name a variable. Use letters, digits and underscores.")
         if not isinstance(value, str | int | float | os.PathLike) or "\0" in str(value):
-            raise BadType(f"`env` has a {type(value).__name__} for {name}. Give it a text.")
+            raise BadType(f"`env` has a {type(value).__name__} for {name}. Give it a string.")
     return {name: str(value) for name, value in (env or {}).items()}
 
 
@@ -76,7 +76,7 @@ def renew(workers: Sequence[Worker], emit: Emit) -> None:
 
 
 def set_up(worker: Worker, setup: WorkerSetup | None, emit: Emit) -> None:
-    """With no `wishes` only dlnb is renewed, so that a newer one can attach."""
+    """With `setup=None` only dlnb's code is updated, as when a newer dlnb attaches."""
     record, place, mask = worker.record, worker.place, SecretMask(setup.env if setup else {})
     try:
         found = _bootstrap(worker, setup, lambda text: emit(Logged(worker.index, without_logins(mask(text)))))
@@ -99,7 +99,7 @@ def set_up(worker: Worker, setup: WorkerSetup | None, emit: Emit) -> None:
 
 def _bootstrap(worker: Worker, setup: WorkerSetup | None, say: Any) -> dict[str, str]:
     record, local = worker.record, worker.record.provider == "local"
-    known = [sys.executable, "/opt/pytorch/bin/python"]  # On a shared disk, and in AWS's images.
+    known = [sys.executable, "/opt/pytorch/bin/python"]  # For a shared disk, and for AWS's images.
     request = {
         "root": str(state_folder()) if local else None,
         "worker": f"{record.id}-{worker.index}",

@@ -1,1 +1,1 @@
-"""Queued work, which outlives the kernel."""
+"""Jobs: queued work that outlives the kernel."""

@@ -31,7 +31,7 @@ _UNSIGNED: dict[str, Any] = {"inputs": {}, "outputs": {}, "expires": None}
 
 @dataclass(frozen=True)
 class DetachedSpec:
-    """A job that is worker 0's: it alone has the files, the inputs and the outputs, and its outcome is the job's."""
+    """A detached training job. Only worker 0 has its files, inputs and outputs, and decides its outcome."""
 
     title: str
     files: list[file_stream.Entry]
@@ -144,7 +144,7 @@ class _Submission:
         return earlier
 
     def _enqueue(self, number: int) -> None:
-        """On all workers, or else cancelled on all."""
+        """Queues the job on all workers. If that fails on any, cancels it on all."""
         try:
             with deferred():
                 for worker in self._workers:

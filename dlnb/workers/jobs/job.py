@@ -1,4 +1,4 @@
-"""A submitted job. Its state is on the workers, and once it is fetched in the archive, so any kernel can ask for it."""
+"""A submitted job. Its state is on the workers, or in the archive once fetched, so any kernel can read it."""
 
 import codecs
 import time
@@ -21,7 +21,7 @@ from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
 RECONNECTING = 60.0  # Seconds that `wait` tries to reach a silent worker.
-_PIECE, _RECENT = 1 << 22, 8000  # Bytes of log: in one request, and shown of what came before `wait`.
+_PIECE, _RECENT = 1 << 22, 8000  # Bytes of log per request, and bytes of earlier output that `wait` shows.
 
 
 class Job:
@@ -44,12 +44,12 @@ class Job:
         return "stopped" if status == "lost" and self._stopped_workers() else status
 
     def _stopped_workers(self) -> list[Worker]:
-        """Those whose account of the job is missing because they are switched off."""
+        """The workers whose report is missing because they are switched off."""
         pairs = zip(self._workers, self._reports, strict=True)
         return [worker for worker, report in pairs if isinstance(report, Error) and worker.stopped and not worker.gone]
 
     def _is_archived(self) -> bool:
-        """Whether this machine has all that the workers could tell."""
+        """Whether the job is in the local archive, so that no worker has to be asked."""
         return all(entry.read()["ended"] for entry in self._entries)
 
     def _wake(self, emit: Emit) -> None:
@@ -93,7 +93,7 @@ class Job:
             return link.answer() if "log" in message else None, bytes(body)
 
     def cancel(self) -> None:
-        """Ends it, with every process that it started, and waits for that. Its outputs are still uploaded."""
+        """Ends the job and every process that it started, and waits for that. Its outputs are still uploaded."""
         if self._is_archived():
             return
         outcomes = Parallel(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
@@ -105,9 +105,9 @@ class Job:
             time.sleep(0.1)
 
     def wait(self) -> list[Any]:
-        """Shows its output until it ends, fetches its outputs, and returns its results by rank.
+        """Shows the job's output until it ends, fetches its outputs, and returns its results by rank.
 
-        Raises if it did not finish. An interrupt ends the waiting, and not the job.
+        Raises if the job did not finish. An interrupt stops only the waiting, and the job goes on.
         """
         __tracebackhide__ = True
         with view.showing() as emit:
@@ -118,7 +118,7 @@ class Job:
             return self._verdict(emit)
 
     def _poll(self, offsets: list[int], most: int) -> list[bytes]:
-        """Renews the reports, and moves `offsets` past the pieces of log that it returns."""
+        """Updates the reports, returns each worker's next piece of log, and advances `offsets` past it."""
         pieces = [b""] * len(self._workers)
 
         def ask(worker: Worker) -> Any:
@@ -165,15 +165,15 @@ class Job:
             raise
 
     def _stop_the_rest(self) -> None:
-        """For workers that can't tell each other."""
+        """After a failure, cancels the job on all workers if they can't reach each other to do so."""
         if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
             Parallel(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
 
     def _wind_up(self, emit: Emit) -> str:
-        """For a job that worker 0 has led to its end. Returns "cancelled", or why it ended early."""
+        """Collects a detached run that has ended on worker 0. Returns "cancelled", or why it ended early."""
         limit = time.monotonic() + 5
         while self._renewed() and not all(map(_is_over, self._reports)):
-            if time.monotonic() > limit:  # They wait for a leader that never came.
+            if time.monotonic() > limit:  # The other workers are waiting for a driver that never started.
                 Parallel(self._workers[1:]).each(lambda worker: worker.ask("cancel", number=self._number))
             time.sleep(0.1)
         if not isinstance(report := self._reports[0], dict):
@@ -182,7 +182,7 @@ class Job:
         return "cancelled" if report["status"] == "cancelled" else str(report["reason"])
 
     def _fetch_save(self, emit: Emit) -> Path | None:
-        """Of a detached run that may still be going on. Returns the folder with its latest save, if it has one."""
+        """Fetches the latest checkpoint of a detached run, which may still be running. Returns its folder or None."""
         leader, entry = self._workers[0], self._entries[0]
         with entry.lock():
             if not entry.read()["ended"] and (report := self._read(leader, 0, 0)[0]):
@@ -195,9 +195,9 @@ class Job:
         return Path(place) if place else None
 
     def _collect(self, emit: Emit, terminating: bool = False, quietly: bool = False) -> None:
-        """Fetches its outputs, its returned values and its log, from the workers on which it has ended.
+        """Fetches the job's outputs, return values and log from the workers on which it has ended.
 
-        If `parting`, the workers are about to be terminated. If `quietly`, the caller says where a checkpoint went.
+        `terminating` means that the workers are about to end. With `quietly`, the caller says where a checkpoint went.
         """
         reports, is_new = list(self._reports), not self._is_archived()
         if is_new:

@@ -1,4 +1,4 @@
-"""Turns what `submit` was given into what the workers need. All that can be refused is, before anything is sent."""
+"""Validates the arguments of `submit` before anything is sent, and turns them into what the workers need."""
 
 import os
 import shutil
@@ -24,9 +24,9 @@ _LEFT_OUT = (".git", ".hg", ".ipynb_checkpoints", "__pycache__", "node_modules")
 class Work:
     title: str
     payload: Payload
-    script: list[str] = field(default_factory=list)  # With its arguments. Empty for a function.
+    script: list[str] = field(default_factory=list)  # The script and its arguments. Empty for a function.
     files: list[file_stream.Entry] = field(default_factory=list)  # For the job's working folder.
-    requirements: Path | None = None  # A project's own.
+    requirements: Path | None = None  # A project folder's own requirements.txt.
 
 
 def work_of(given: Any, args: Sequence[Any], scratch: Path) -> Work:
@@ -38,7 +38,7 @@ def work_of(given: Any, args: Sequence[Any], scratch: Path) -> Work:
     path = Path(given).expanduser()
     for each in args:
         if not isinstance(each, str | int | float | os.PathLike):
-            raise BadType(f"A script's arguments are texts, numbers and paths; got a {type(each).__name__}.")
+            raise BadType(f"A script's arguments are strings, numbers and paths; got a {type(each).__name__}.")
     words = [str(each) for each in args]
     if path.is_dir():
         return _project(path, words, empty)
@@ -72,7 +72,7 @@ def _project(folder: Path, words: list[str], empty: list[file_stream.Entry]) -> 
 
 
 def _ignored(folder: Path) -> set[Path]:
-    """Outside a repository, or where git ignores the folder itself, its own .gitignore files count."""
+    """The paths that git ignores. Outside a repository, or in an ignored folder, its own .gitignore counts."""
     command = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
 
     def ask(*where: str) -> set[Path] | None:
@@ -92,7 +92,7 @@ def _ignored(folder: Path) -> set[Path]:
 
 
 def places(given: Any, what: str) -> dict[str, str]:
-    """Inputs or outputs: by its name in the job's folder, an s3:// address or an absolute path here."""
+    """Maps each input's or output's name in the job's folder to an s3:// URL or an absolute local path."""
     pairs = []
     for each in [] if given is None else given if isinstance(given, list | tuple | set) else [given]:
         named = each if isinstance(each, Mapping) else {_name_of(path_argument(each, what)) or ".": each}
@@ -112,13 +112,13 @@ def places(given: Any, what: str) -> dict[str, str]:
 
 
 def _name_of(place: str) -> str:
-    """A path below the working folder stays as it is, so that code runs unchanged."""
+    """The default name in the job's folder. A relative path is kept, so that the user's code runs unchanged."""
     path = PurePosixPath(place)
     return path.name if is_s3(place) or path.is_absolute() or {"..", "~"} & set(path.parts) else str(path)
 
 
 def check_writable(place: str) -> None:
-    """Now, and not after hours of training."""
+    """Raises now if the output could not be written, rather than after hours of training."""
     nearest = next(path for path in Path(place).parents if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BadValue(f"`outputs`: {place} could not be written, since {nearest} is no folder that you may write.")

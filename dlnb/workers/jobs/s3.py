@@ -1,4 +1,4 @@
-"""Gives a job its way into S3, without giving it credentials, and reads what it has put there."""
+"""Gives a job access to S3 without giving it credentials, and reads what a job has uploaded."""
 
 import shutil
 import time
@@ -76,12 +76,12 @@ def _list(account: Account, region: str, bucket: str, prefix: str) -> list[dict[
 
 
 def _for_worker(url: str, index: int) -> str:
-    """A whole bucket stands for a folder in it that has its name."""
+    """The URL for one worker's output. A bare s3://bucket means s3://bucket/bucket."""
     return file_stream.for_worker(url if "/" in url[5:] else f"{url}/{url[5:]}", index)
 
 
 def _expiry(account: Account, record: ClusterRecord, emit: Emit) -> float:
-    """A presigned address lasts no longer than the credentials that signed it."""
+    """When the job's presigned URLs expire. They last no longer than the credentials that signed them."""
     credentials, expires = account.credentials(), time.time() + _LONGEST
     cause = "S3 lets a presigned address last 7 days"
     if credentials.get_frozen_credentials().token:
@@ -99,7 +99,7 @@ def _expiry(account: Account, record: ClusterRecord, emit: Emit) -> float:
 
 class _Signer:
     def __init__(self, account: Account, expires: float | None) -> None:
-        """With no `expires` it only checks."""
+        """With `expires=None` it signs nothing, and only checks that the buckets and inputs exist."""
         self._account, self.expires = account, expires
         self._regions: dict[str, str] = {}
 

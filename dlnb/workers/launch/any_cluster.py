@@ -1,4 +1,4 @@
-"""Launches a cluster of any kind, or takes up the one that has its name."""
+"""The steps that launch a cluster of any kind, or reuse the cluster that already has its name."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ def on_hosts(name: str, provider: str, hosts: list[str], setup: WorkerSetup, emi
 
 @contextlib.contextmanager
 def name_lock(name: str, emit: Emit) -> Iterator[None]:
-    """Two kernels that launch the same name at once get one cluster."""
+    """Locks a cluster's name, so that two kernels that launch it at once get one cluster."""
     cluster_record.root().mkdir(mode=0o700, parents=True, exist_ok=True)
     emit(Stage(f"Looking for {name}"))
     lock = filelock.FileLock(cluster_record.root() / f"{name}.lock")
@@ -48,7 +48,7 @@ def name_taken(record: ClusterRecord, difference: str) -> AlreadyExists:
 def finish_launch(
     cluster: Cluster, setup: WorkerSetup, emit: Emit, start: Callable[[], None] = lambda: None
 ) -> Cluster:
-    """`start` gets the machines. If a new cluster can't be completed, nothing of it is left."""
+    """Calls `start` to get the machines, and sets them up. A new cluster that fails is removed completely."""
     record = cluster._record
     reused, cluster._launching = record.ready, True
     try:
@@ -72,7 +72,7 @@ def finish_launch(
 
 
 def _undo(cluster: Cluster, cause: BaseException, emit: Emit) -> None:
-    cluster._ended = False  # Another thread may have ended it before all was made.
+    cluster._ended = False  # Another thread may have terminated it before everything was created.
     try:
         cluster._terminate(emit, fetch=False)
     except (Error, KeyboardInterrupt) as error:

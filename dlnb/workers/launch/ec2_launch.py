@@ -1,4 +1,4 @@
-"""Launches a cluster on EC2. Each step is recorded before it is taken, so a launch can be cut anywhere and taken up."""
+"""Launches a cluster on EC2. Each step is recorded before it is taken, so an interrupted launch can resume."""
 
 import contextlib
 import secrets
@@ -85,7 +85,7 @@ def _cost(quote: Quote, request: Request) -> str:
 
 
 def _reuse_existing(record: ClusterRecord, request: Request, account: Account, emit: Emit) -> Cluster | None:
-    """The cluster that has this name, or None once what was left of it is removed."""
+    """Returns the existing cluster with this name. If it has ended, removes its remains and returns None."""
     cloud = record.cloud
     if cloud is None:
         raise any_cluster.name_taken(record, f"{record.provider} workers")
@@ -128,7 +128,7 @@ def _reuse_existing(record: ClusterRecord, request: Request, account: Account, e
 
 
 def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
-    """New limits count. The same ones don't move the end, or running a cell again would keep a cluster for ever."""
+    """Applies changed limits. Unchanged ones don't move the deadline, or rerunning a cell would extend it."""
     record, cloud = cluster._record, cluster._record.ec2
     request = replace(request, **{name: getattr(cloud, name) for name in request.defaulted})
     cluster._provider.reconnect(cluster._workers, request.allow_from, emit)
@@ -193,6 +193,6 @@ def _send(record: ClusterRecord, account: Account) -> None:
                     return
                 record.ec2.attempt = None
                 raise _NoCapacity from None
-            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # A new group takes a moment to be known.
+            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # AWS needs a moment to know a new group.
                 raise
             time.sleep(pause)

@@ -1,4 +1,4 @@
-"""What the launch form needs to know: what a region offers, and how a launch would go."""
+"""Gathers what the launch form shows: a region's instance types, and a launch's cost and checks."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,8 @@ class Review:
     seconds: float
     disk: int
     spot: bool
-    checks: list[tuple[bool | None, str, str]]  # Passed, failed or unknown; its name; what was found.
+    # Whether each check passed (None if unknown), its name, and its finding.
+    checks: list[tuple[bool | None, str, str]]
 
     @property
     def passed(self) -> bool:

@@ -1,4 +1,4 @@
-"""Waits for new instances until each can be reached, is guarded, and is known by a host key of its own."""
+"""Waits until each new instance answers over SSH, has its guard running, and has given its own host key."""
 
 import re
 import time
@@ -16,7 +16,7 @@ from dlnb.workers.transport.parallel import Parallel, pauses
 from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 900.0  # Seconds. Metal and the largest GPU types take over ten minutes to boot.
-# It says which key it has only when its guard runs, and keeps the guard from ending it meanwhile.
+# This script prints the host key only once the guard runs, and marks the instance as busy meanwhile.
 _HELLO = rf"""cd "${{DLNB_GUARD:-{GUARD_FOLDER}}}" && touch busy && test -e alive && key=$(cat host_key.pub) &&
 printf '\000dlnb\000%-300s' "$key"
 """
@@ -51,13 +51,13 @@ def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]
         if len(found) == cloud.order.count and all(addresses.values()):
             instance_states.observe(cluster._record, found)
             return addresses
-        emit(Moved(0))  # A chance for the listener to call it off.
+        emit(Moved(0))  # Gives the listener a chance to cancel.
         time.sleep(pause)
     raise TimedOut(f"The instances had no addresses after {PATIENCE / 60:g} minutes.")
 
 
 def _wait_for_ssh(worker: Worker, account: Account, parallel: Parallel, waiting: set[int]) -> None:
-    """Goes on visiting until the last has come, since an instance that is left alone is idle."""
+    """Keeps connecting until all workers have answered, since an instance that is left alone counts as idle."""
     record, instance = worker.record, worker.place.instance
     pinned, problem, asked = record.folder / f"{instance}.host", "", time.monotonic()
     if not pinned.exists():

@@ -34,7 +34,7 @@ def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
 
 
 def named(name: str, emit: Emit, profile: str | None = None, region: str | None = None) -> Cluster:
-    """By its name or its id. One that has no record here can only be terminated."""
+    """Finds a cluster by name or id. A cluster without a record on this machine can only be terminated."""
     if not isinstance(name, str):
         raise BadType(f"A cluster is found by its name; got a {type(name).__name__}.")
     if record := cluster_record.named(name):

@@ -1,4 +1,4 @@
-"""What work with a cluster tells whoever shows it."""
+"""The events that cluster operations emit, for a view to show."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,19 +7,19 @@ from dlnb.core.events import Noted
 
 
 class Stage(NamedTuple):
-    """What is being waited for."""
+    """The operation has begun a new step, which the user may have to wait for."""
 
     text: str
-    size: int | None = None  # Bytes that will move.
-    prints: bool = False  # It has output of its own, so only a notebook shows it, for the Stop button.
+    size: int | None = None  # The bytes that this step will transfer.
+    prints: bool = False  # The step prints output, so only a notebook shows this event, for its Stop button.
 
 
 class Moved(NamedTuple):
-    size: int
+    size: int  # The bytes transferred since the last such event.
 
 
 class Logged(NamedTuple):
-    """A line of a worker's set-up."""
+    """A line of output from a worker's set-up."""
 
     worker: int
     text: str
@@ -39,5 +39,5 @@ def ignore(event: Event) -> None:
 
 
 def first_few(names: Sequence[str]) -> str:
-    """The first few of what may be thousands."""
+    """Joins the first five names, and counts the rest."""
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -1,4 +1,4 @@
-"""Sends a file or a folder over a wire, a piece at a time. What arrives is put in place only when it is whole."""
+"""Sends a file or a folder over a connection in pieces, and puts it in place only once it is complete."""
 
 import contextlib
 import os
@@ -13,8 +13,8 @@ from dlnb.core.errors import BadValue, Busy, Missing
 from dlnb.core.files import flush
 
 _PIECE = 1 << 18
-PARTIAL = ".dlnb-partial"  # How the name of a folder begins in which files are still arriving.
-Progress = Callable[[int], None]  # Hears how many more bytes have moved.
+PARTIAL = ".dlnb-partial"  # The prefix of a temporary folder in which files are still arriving.
+Progress = Callable[[int], None]  # Called with the number of bytes transferred since the last call.
 
 
 class Channel(Protocol):
@@ -24,13 +24,13 @@ class Channel(Protocol):
 
 
 class Entry(NamedTuple):
-    name: str  # Its place within what is sent. "." is the whole.
+    name: str  # The path relative to what is being sent. "." is that file or folder itself.
     path: Path
     size: int | None  # None for a folder.
 
 
 def survey(path: Path, name: str = ".", skip: Callable[[Path], bool] = lambda path: False) -> list[Entry]:
-    """Links are followed, since their targets won't exist on the other side."""
+    """Lists the files and folders to send. Links are followed, since the other side lacks their targets."""
 
     def walk(path: Path, name: PurePosixPath, above: tuple[Path, ...]) -> Iterator[Entry]:
         try:
@@ -53,7 +53,7 @@ def survey(path: Path, name: str = ".", skip: Callable[[Path], bool] = lambda pa
 
 
 def is_broken(path: Path) -> bool:
-    """A link to a checkpoint that was rotated away must not hold up the others."""
+    """For `skip`: a link to a checkpoint that was rotated away must not stop the transfer of other files."""
     return not path.exists()
 
 
@@ -71,7 +71,7 @@ def send(channel: Channel, entries: Sequence[Entry], progress: Progress = lambda
 
 
 def _send_file(channel: Channel, entry: Entry, progress: Progress) -> bool:
-    """False if it changed meanwhile, so that the copy may be half old and half new."""
+    """Returns False if the file changed while it was read, since the copy may then mix old and new bytes."""
     with entry.path.open("rb", buffering=0) as file:
         before = os.fstat(file.fileno())
         channel.send({"file": entry.name})
@@ -87,7 +87,7 @@ def _send_file(channel: Channel, entry: Entry, progress: Progress) -> bool:
 
 
 def receive(channel: Channel, target: Path) -> None:
-    """For dlnb's own folders. It replaces files of the same name, so results go through `placing` instead."""
+    """Receives into one of dlnb's own folders, replacing files. Results go through `no_overwrite` instead."""
     with staging_path(target) as draft:
         unpack(channel, draft)
         for source, place in moves(draft, target.resolve()):
@@ -96,7 +96,7 @@ def receive(channel: Channel, target: Path) -> None:
 
 @contextlib.contextmanager
 def staging_path(target: Path) -> Iterator[Path]:
-    """A free name on the target's own file system, even where that is a mount point. What is left there is removed."""
+    """Yields a temporary path on the target's file system, even if the target is a mount point."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     stage = Path(tempfile.mkdtemp(prefix=f"{PARTIAL}-", dir=target if target.is_dir() else target.parent))
@@ -122,7 +122,7 @@ def unpack(channel: Channel, root: Path, progress: Progress = lambda count: None
                 opened.close()
                 if durable:
                     flush(path)
-                with contextlib.suppress(OSError):  # Some file systems keep neither.
+                with contextlib.suppress(OSError):  # Some file systems store neither times nor modes.
                     os.utime(path, (message["time"],) * 2)
                     path.chmod(message["mode"] & 0o777)
             else:
@@ -137,7 +137,7 @@ def _inside(root: Path, name: str) -> Path:
 
 
 def moves(source: Path, target: Path) -> list[tuple[Path, Path]]:
-    """The renames by which `source` joins `target`. So any clash is found before the first of them."""
+    """Lists the renames that merge `source` into `target`. A clash raises here, before any file has moved."""
     if target.exists() and source.is_dir() != target.is_dir():
         there, coming = ("folder", "file") if target.is_dir() else ("file", "folder")
         raise BadValue(f"{target} is a {there}, and a {coming} can't take its place. Move it, or choose another name.")
@@ -147,7 +147,7 @@ def moves(source: Path, target: Path) -> list[tuple[Path, Path]]:
 
 
 def for_worker(name: str, index: int) -> str:
-    """Where a further worker's copy goes, beside the first: model.worker1.pt."""
+    """The name for a worker's copy of a file: model.pt for worker 0, model.worker1.pt for worker 1."""
     if not index:
         return name
     head, slash, last = name.rstrip("/").rpartition("/")

@@ -9,7 +9,7 @@ _LOGIN = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 
 class SecretMask:
     def __init__(self, env: Mapping[str, str]) -> None:
-        """Other values, such as MODE=training, would blot out ordinary words."""
+        """Hides only values that look secret. Hiding the value of MODE=training would blot out an ordinary word."""
         found = [value for name, value in env.items() if _SECRET.search(name) and not value.isdigit()]
         found += [login for value in env.values() for login in _LOGIN.findall(value)]
         self._secrets = sorted((each for each in found if len(each) >= 6), key=len, reverse=True)

@@ -1,7 +1,7 @@
-"""The one rule for results: nothing replaces or deletes the only copy of a file.
+"""Decides where received files go, so that nothing replaces or deletes the only copy of a file.
 
-Every fetch, and `put`, first receives its files under a temporary name. This module then decides where they go, and
-returns that place, so that the caller can say it.
+Every fetch, and `put`, first receives its files under a temporary name. This module then moves them, and returns the
+path that it chose, so that the caller can tell the user.
 """
 
 import filecmp
@@ -15,7 +15,7 @@ from dlnb.workers.protocol import file_stream
 
 Stamp = list[int]  # A file's size, and the nanosecond of its last change.
 Stamps = Mapping[str, list[Stamp]]  # For each file's name, the versions that may be replaced.
-_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "__pycache__")  # These appear in a folder that was only looked at.
+_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "__pycache__")  # Merely opening a folder can create these.
 
 
 def stamp_of(path: Path) -> Stamp:
@@ -24,7 +24,7 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def files_in(path: Path) -> dict[str, Path]:
-    """By their names within `path`. If `path` is itself a file, its name is "."."""
+    """Maps each file's path relative to `path` to its full path. If `path` is a file, its name is "."."""
 
     def skip(inner: Path) -> bool:
         return inner.name.startswith(file_stream.PARTIAL) or file_stream.is_broken(inner)
@@ -50,7 +50,7 @@ def unused(path: Path) -> Path:
 
 
 def place(new: Path, places: Iterable[Path], may_grow: bool = False) -> Path:
-    """Moves `new` to the first of `places` where it `fits`, and returns that one."""
+    """Moves `new` to the first of `places` where it `fits`, and returns that path."""
     chosen = next(each for each in places if fits(new, each, may_grow))
     there, target = files_in(chosen), chosen.resolve()
     if not target.exists():
@@ -65,8 +65,8 @@ def place(new: Path, places: Iterable[Path], may_grow: bool = False) -> Path:
 def fits(new: Path, target: Path, may_grow: bool = False) -> bool:
     """Whether `target` can take `new` without losing anything, and without becoming a mix of two results.
 
-    So it must be free, or have all of `new` already, or have nothing but a part of `new`. With `may_grow`, a log that
-    has only gained lines counts as such a part.
+    That holds if `target` doesn't exist, already contains all of `new`, or contains only a part of `new`. With
+    `may_grow`, a log to which `new` has only added lines counts as such a part.
     """
     if not target.exists():
         return True
@@ -93,10 +93,10 @@ def can_update(new: Path, target: Path, earlier: Stamps) -> bool:
 
 
 def update(new: Path, target: Path, earlier: Stamps, staying: Iterable[str] = (), last: str = "") -> None:
-    """Replaces the `earlier` version of a result, where `can_update` allows that.
+    """Replaces the `earlier` version of a result. The caller has checked `can_update`.
 
-    The file named `last` is moved after the others, and the earlier files are removed after that. So a checkpoint
-    whose manifest is `last` can be read at every moment. `staying` are files of the new version that are there already.
+    The file named `last` moves after the others, and old files are removed only then. So a checkpoint whose manifest is
+    `last` is readable at every moment. `staying` names files of the new version that `target` already has.
     """
     coming, target = files_in(new), target.resolve()
     for name in sorted(coming, key=lambda name: name == last):
@@ -107,13 +107,13 @@ def update(new: Path, target: Path, earlier: Stamps, staying: Iterable[str] = ()
 
 
 def put_safely(new: Path, target: Path, has_copy: Callable[[Path], bool], with_neighbours: bool) -> Path | None:
-    """For `put`, whose files must get the very place that was asked for. A folder joins the one that is there.
+    """Moves `new` to exactly `target`, as `put` must. A folder is merged into an existing folder.
 
-    A file that is in the way, and of which there is no other copy, is moved aside first. Returns where to. If
-    `with_neighbours`, the other such files in its folder go along, so that a checkpoint stays whole.
+    A file in the way that has no other copy is moved aside first, and its new location is returned. With
+    `with_neighbours`, its folder's other files without a copy move along, so that a checkpoint stays complete.
     """
     target = target.resolve()
-    file_stream.moves(new, target)  # It refuses a file in a folder's place before anything has moved.
+    file_stream.moves(new, target)  # Raises for a file in a folder's place, before anything has moved.
     in_the_way = {
         name
         for name, file in files_in(new).items()
@@ -146,7 +146,7 @@ def _continues(longer: Path, shorter: Path) -> bool:
 
 
 def _move(source: Path, target: Path) -> None:
-    """In one step, also onto another file system."""
+    """Moves a file or a folder atomically, even to another file system."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.stat().st_dev == target.parent.stat().st_dev:
         source.replace(target)

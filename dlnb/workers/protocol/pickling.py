@@ -1,4 +1,4 @@
-"""cloudpickle, with tensors that arrive on the CPU and classes that stay their owner's."""
+"""cloudpickle, changed so that tensors arrive on the CPU and a class that comes back is the notebook's own."""
 
 import importlib
 import io
@@ -30,13 +30,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: set[str] = set()
         self.codes: list[CodeType] = []
         self.by_name: list[Any] = []  # The functions, classes and modules that the reader will import.
-        self.by_value: list[Any] = []  # The functions and classes that go whole.
+        self.by_value: list[Any] = []  # The functions and classes whose code is in the pickle.
 
     def reducer_override(self, thing: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch and type(thing) is torch.Tensor and _is_small_view(thing, torch):
             return _same, (thing.detach().clone().requires_grad_(thing.requires_grad),)
-        if isinstance(thing, CodeType):  # cloudpickle drops its file's name, and with it a traceback's lines.
+        if isinstance(thing, CodeType):  # cloudpickle drops the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(thing),)
         reduced = super().reducer_override(thing)
         if _is_special_module(thing) and reduced is NotImplemented:
@@ -53,19 +53,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(thing, FunctionType):
             self.codes.append(thing.__code__)
             self.by_value.append(thing)
-        elif hasattr(type(thing), "cache_info"):  # A cached function goes by its name, and is no FunctionType.
+        elif hasattr(type(thing), "cache_info"):  # A cached function is pickled by name, too.
             self.modules.add(getattr(thing, "__module__", ""))
             self.by_name.append(getattr(thing, "__wrapped__", None))
         return reduced
 
 
 def _is_special_module(thing: Any) -> bool:
-    """One of a class of its own, as torch.backends is. cloudpickle takes only plain ones."""
+    """Whether this is an instance of a module subclass, like torch.backends, which cloudpickle can't pickle."""
     return type(thing) is not ModuleType and isinstance(thing, ModuleType) and sys.modules.get(thing.__name__) is thing
 
 
 def _is_small_view(tensor: Any, torch: Any) -> bool:
-    """It would drag its whole storage along."""
+    """Whether the tensor is a small view, for which pickle would write the whole underlying storage."""
     plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     return bool(plain and tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size())
 
@@ -75,7 +75,7 @@ def _same(thing: Any) -> Any:
 
 
 def dump(thing: Any, path: Path) -> Pickler:
-    """The pickler knows the modules that it refers to, and the code that it carries."""
+    """Returns the pickler, which has recorded the modules that the pickle names and the code that it holds."""
     with path.open("wb") as file:
         pickler = Pickler(file)
         pickler.dump(thing)
@@ -99,15 +99,15 @@ class Unpickler(pickle.Unpickler):
 
     def _fill(self, fill: Callable[[Any, Any], None], thing: Any, state: Any) -> None:
         if not self._on_worker and isinstance(thing, type) and thing in _sent:
-            return  # Filled again, the notebook's own class would get methods that see a stale copy of its globals.
+            return  # Refilling would give the notebook's class methods that see a stale copy of its globals.
         fill(thing, state)
         if self._on_worker and thing.__module__ == "__main__" and thing.__qualname__.isidentifier():
-            # Plain pickle, in a loader's processes and in torch.save, looks for it there.
+            # Plain pickle, as in a DataLoader's processes and in torch.save, looks it up in `__main__`.
             lend(thing.__qualname__, thing)
 
 
 def lend(name: str, thing: Any) -> None:
-    """Puts one of the notebook's definitions in `__main__`, unless a remote cell has given its name another meaning."""
+    """Adds a notebook's definition to `__main__`, unless a remote cell has bound that name to something else."""
     names = vars(sys.modules["__main__"])
     if names.get(name) is _lent.get(name) or name not in names:
         names[name] = _lent[name] = thing

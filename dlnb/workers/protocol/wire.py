@@ -1,6 +1,6 @@
-"""Messages over a pair of byte streams. Each is a JSON object and a body of bytes.
+"""Sends messages over a pair of byte streams. A message is a JSON object and a body of bytes.
 
-A worker's set-up runs this under whatever Python the machine has, from 3.8.
+A worker's set-up runs this file under whatever Python the machine has, so it must work on Python 3.8.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-GREETING = b"\x00dlnb\x00"  # What comes before it was printed by a login script.
+GREETING = b"\x00dlnb\x00"  # The worker's first bytes. Anything before them was printed by a login script.
 _SIZES = struct.Struct(">II")
 
 
@@ -50,18 +50,18 @@ class Wire:
 
 
 def parts(body: bytes) -> Iterator[tuple[bool, Any]]:
-    """Pieces small enough to let heartbeats through, each after whether more follow."""
+    """Splits a body so that heartbeats can pass between the pieces. Yields (whether more follow, piece)."""
     size = 1 << 20
     for start in range(0, len(body) or 1, size):
         yield start + size < len(body), memoryview(body)[start : start + size]
 
 
 def over_standard_streams() -> tuple[Wire, int]:
-    """The worker's end, and the descriptor that it reads. A stray print or a child can no longer touch either."""
+    """Returns a wire over stdin and stdout, and its read descriptor. Prints and children can't reach them."""
     source, sink = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    with contextlib.suppress(OSError, AttributeError):  # With a larger pipe, a transfer takes fewer turns.
+    with contextlib.suppress(OSError, AttributeError):  # A larger pipe needs fewer context switches.
         import fcntl
 
         fcntl.fcntl(source, fcntl.F_SETPIPE_SZ, 1 << 20)
@@ -71,12 +71,12 @@ def over_standard_streams() -> tuple[Wire, int]:
 
 
 def every_second(action: Callable[[], None]) -> None:
-    """For as long as this process lives."""
+    """Calls `action` once a second in a background thread, until this process ends."""
 
     def repeat() -> None:
         while True:
             time.sleep(1)
-            with contextlib.suppress(OSError):  # A full disk must not stop the heart.
+            with contextlib.suppress(OSError):  # A full disk must not stop the heartbeat.
                 action()
 
     threading.Thread(target=repeat, name="dlnb-heart", daemon=True).start()

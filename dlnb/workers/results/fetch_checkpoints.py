@@ -1,7 +1,7 @@
-"""Fetches a detached run's checkpoint, save after save, while the job runs and at its end.
+"""Fetches a detached run's checkpoints, while the job runs and when it has ended.
 
-A save replaces the run's own earlier save, and nothing else. The folder has a note that names the job, and the archive
-knows which files came from it. If the checkpoint there is another, the job's saves go to a folder of its own.
+A checkpoint replaces only the same run's earlier checkpoint. A note in the folder names the job, and the archive
+records which files came from it. If the folder holds another checkpoint, the job gets a folder of its own.
 """
 
 from pathlib import Path
@@ -15,7 +15,7 @@ from dlnb.workers.transport import transfers
 from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
-# pipeline/checkpoint.py reads this note. It imports torch, which `dlnb terminate` does without.
+# dlnb.pipeline.checkpoints reads this note. That package imports torch, which `dlnb terminate` must not need.
 _NOTE, _KIND, _VERSION = ".dlnb-job.json", "dlnb checkpoint's job", 1
 
 
@@ -40,7 +40,7 @@ def fetch(worker: Worker, report: dict[str, Any], parallel: Parallel) -> Path | 
             if _belongs_to_job(place, worker, report, earlier) and no_overwrite.can_update(new, place, earlier):
                 coming = {name: [no_overwrite.stamp_of(file)] for name, file in no_overwrite.files_in(new).items()}
                 both = earlier | {name: [*earlier.get(name, ()), *stamps] for name, stamps in coming.items()}
-                entry.update(outputs={CHECKPOINT: str(place)}, earlier={CHECKPOINT: both})  # In case of a kill.
+                entry.update(outputs={CHECKPOINT: str(place)}, earlier={CHECKPOINT: both})  # In case of a kill midway.
                 place.mkdir(parents=True, exist_ok=True)
                 files.write_document(place / _NOTE, _KIND, _VERSION, {"job": _name_of(worker, report)})
                 no_overwrite.update(new, place, earlier, answer["skipped"], last=MANIFEST)
@@ -51,7 +51,7 @@ def fetch(worker: Worker, report: dict[str, Any], parallel: Parallel) -> Path | 
 
 
 def close(worker: Worker, report: dict[str, Any]) -> None:
-    """The last save is here, so its folder no longer waits for the job."""
+    """Clears the folder's note, now that the job's last checkpoint has been fetched."""
     fetched = job_archive.Entry(worker.record, report["number"], worker.index).read()["outputs"].get(CHECKPOINT)
     for place in filter(None, {fetched, report["outputs"].get(CHECKPOINT)}):
         if _awaited(Path(place)) == _name_of(worker, report):

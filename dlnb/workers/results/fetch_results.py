@@ -1,4 +1,4 @@
-"""Brings results from the workers to this machine, and says where they went. `placing` decides where that is."""
+"""Fetches results from the workers, and tells the user where they went. `no_overwrite` chooses the paths."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ from dlnb.workers.transport.worker import Worker
 
 
 def wake(workers: Sequence[Worker], provider: Provider, emit: Emit) -> None:
-    """Before a fetch. A stopped worker is started, and one that has another version of dlnb gets this one."""
+    """Prepares for a fetch: starts stopped workers, and updates dlnb on those that have another version."""
     if provider.record.is_kept:
         provider.start_stopped(workers, emit)
         worker_setup.renew(workers, emit)
@@ -34,7 +34,7 @@ def origin() -> str:
     """The folder to which the results of work that starts now belong."""
     try:
         return str(Path.cwd())
-    except FileNotFoundError:  # It was deleted under this kernel.
+    except FileNotFoundError:  # The current directory has been deleted.
         return ""
 
 
@@ -51,7 +51,7 @@ def may_have_results(worker: Worker) -> bool:
 
 
 def review_files(workers: Sequence[Worker]) -> list[dict[str, Any] | Error]:
-    """Renews the marks of `mark_files`, and returns each worker's status."""
+    """Updates the markers of `mark_files`, and returns each worker's status."""
     answers: list[dict[str, Any] | Error] = Parallel(workers).each(lambda worker: worker.ask("status"))
     for worker, answer in zip(workers, answers, strict=True):
         if isinstance(answer, dict):
@@ -60,7 +60,7 @@ def review_files(workers: Sequence[Worker]) -> list[dict[str, Any] | Error]:
 
 
 def review_marks(workers: Sequence[Worker]) -> None:
-    """Removes the marks of what no worker holds any longer."""
+    """Removes the markers of results that no worker holds any longer."""
     living = [worker for worker in workers if not worker.gone]
     answers = review_files(living)
     record = workers[0].record
@@ -71,9 +71,9 @@ def review_marks(workers: Sequence[Worker]) -> None:
 
 
 def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, parallel: Parallel, again: bool) -> None:
-    """Of a job that has ended on this worker: its local outputs, its returned values and its log.
+    """Fetches the local outputs, return values and log of a job that has ended on this worker.
 
-    With `again`, an output that was fetched before and has been deleted here is fetched once more.
+    With `again`, an output that was fetched before and has since been deleted here is fetched once more.
     """
     entry = job_archive.Entry(worker.record, number, worker.index)
     if isinstance(report, Error) and not worker.gone:
@@ -89,7 +89,7 @@ def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, para
             if is_new and not report.get("fetched") and (not known or report.get("led")):
                 _output(worker, report, name, wanted, parallel)
             elif again and worker.record.is_kept and not Path(known or wanted).exists():
-                with contextlib.suppress(*([] if is_new else [Error])):  # The worker need no longer have it.
+                with contextlib.suppress(*([] if is_new else [Error])):  # The worker may no longer have it.
                     _output(worker, report, name, wanted, parallel)
         if is_new:
             with transfers.download(worker, {"do": "fetch", "number": number}, entry.folder, parallel) as new:
@@ -102,7 +102,7 @@ def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, para
 
 
 def local_outputs(report: dict[str, Any], worker: Worker) -> dict[str, Path]:
-    """Of the outputs that the job wrote on this worker, the places that were asked for on this machine."""
+    """Maps each local output that the job wrote on this worker to the path that the user asked for."""
     local = {name: place for name, place in report["outputs"].items() if not is_s3(place)}
     written = [name for name in local if name in report.get("present", ())]
     return {name: Path(file_stream.for_worker(local[name], worker.index)) for name in written}
@@ -136,13 +136,13 @@ def _output(worker: Worker, report: dict[str, Any], name: str, wanted: Path, par
 
 
 def _continues_input(new: Path, place: Path, earlier: no_overwrite.Stamps) -> bool:
-    """Whether the job started from what is in `place`, so that the next job of such a chain expects `new` there."""
+    """Whether `place` was the job's input, so that the next job in such a chain expects `new` there."""
     unchanged = bool(earlier) and all(no_overwrite.is_unchanged(place, name, earlier) for name in earlier)
     return unchanged and not no_overwrite.fits(new, place) and no_overwrite.can_update(new, place, earlier)
 
 
 def locations(worker: Worker, report: dict[str, Any]) -> Iterator[Noted]:
-    """Where the job's outputs and rescued files are."""
+    """Yields notes that say where the job's outputs and other fetched files are."""
     number = report["number"]
     kept = job_archive.Entry(worker.record, number, worker.index).read()
     for name, wanted in local_outputs(report, worker).items():
@@ -161,7 +161,7 @@ def _rescued(number: int, names: list[str], folder: str) -> Noted:
 
 
 def rescue(worker: Worker, emit: Emit) -> None:
-    """Before the worker ends: the files that work wrote in its working folders, and that nobody has fetched."""
+    """Fetches all unfetched files in the worker's working folders, before the worker is terminated."""
     found = worker.ask("list_unfetched")
     for report in found["jobs"]:
         if report["status"] in ENDED:

@@ -1,4 +1,4 @@
-"""What this machine remembers of its clusters, so that another kernel can attach. No credential and no `env`."""
+"""Stores each cluster's record, so that another kernel can attach. It holds no credentials and no `env`."""
 
 import re
 import secrets
@@ -17,12 +17,12 @@ _KIND, _VERSION = "dlnb cluster record", 1
 
 
 class DefaultLimit(str):
-    """A limit's default. A cluster that is up keeps its own."""
+    """Marks a limit that the user did not pass, so that a running cluster keeps its current value."""
 
 
 @dataclass(frozen=True)
 class InstanceSpec:
-    """What is asked of EC2. A cluster can't change it once it is launched."""
+    """The instances to request from EC2. This can't change after the launch."""
 
     type: str
     count: int = 1
@@ -43,13 +43,13 @@ class Ec2Record:
     idle: float
     max_time: float
     deadline: float  # Seconds since 1970.
-    allow_from: str | None = None  # None follows this machine's address.
+    allow_from: str | None = None  # None means this machine's current address.
     hourly: float | None = None  # Dollars for the whole cluster.
     user: str = ""
-    attempt: dict[str, Any] | None = None  # A RunInstances that may have been carried out, saved before it is sent.
+    attempt: dict[str, Any] | None = None  # RunInstances' parameters, saved before the call, whose reply may be lost.
 
     def hourly_for(self, workers: int) -> float | None:
-        """Dollars for that many of its workers."""
+        """Dollars an hour for that many of the cluster's workers."""
         if not workers:
             return 0.0
         return self.hourly and self.hourly * workers / max(1, self.order.count)
@@ -57,7 +57,7 @@ class Ec2Record:
 
 @dataclass
 class WorkerRecord:
-    """One worker."""
+    """Where one worker is, and its hardware."""
 
     host: str = ""  # What ssh connects to. Empty for a local worker.
     instance: str = ""
@@ -79,7 +79,7 @@ class ClusterRecord:
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     created: float = field(default_factory=time.time)
     ready: bool = False  # Every worker has been set up once.
-    minor: str = ""  # Python's version.
+    minor: str = ""  # Python's version, such as "3.11".
     pins: dict[str, str] = field(default_factory=dict)
     linked: bool = False  # The workers have been seen to reach worker 0.
 
@@ -98,7 +98,7 @@ class ClusterRecord:
         return (self.folder / "cluster.json").exists()
 
     def unfetched(self, job: int | str) -> Path:
-        """A mark that tells, when a worker can't be asked, that it may have results."""
+        """The path of a marker file, which says that a worker may have results even when it can't be asked."""
         return self.folder / f"{job}.unfetched"
 
     def save(self) -> None:
@@ -109,7 +109,7 @@ class ClusterRecord:
         files.flush(root())
 
     def refresh(self) -> None:
-        """Takes in what other kernels have changed. Its parts stay the same objects."""
+        """Reloads what other kernels have changed. `cloud` and the `places` are updated in place."""
         if not self.is_kept:
             return
         stored = read(self.folder / "cluster.json")
@@ -120,7 +120,7 @@ class ClusterRecord:
         vars(self).update(vars(stored) | {"cloud": self.cloud, "places": self.places})
 
     def marked_jobs(self) -> list[int]:
-        """Those that may be `unfetched`."""
+        """The numbers of the jobs that have an `unfetched` marker."""
         return [int(path.stem) for path in self.folder.glob(self.unfetched("[0-9]*").name)]
 
     def remove(self) -> None:
@@ -142,7 +142,7 @@ def read(path: Path) -> ClusterRecord:
 
 
 def every(strict: bool = False) -> list[ClusterRecord]:
-    """If not `strict`, one that can't be read is warned of and left out."""
+    """All records, oldest first. An unreadable record raises if `strict`, and is otherwise a warning."""
     found = []
     for path in root().glob("*/cluster.json"):
         try:

@@ -1,4 +1,4 @@
-"""What this machine knows of each EC2 instance of a cluster. Every kernel reads it, and changes it under a lock."""
+"""Stores what is known about each EC2 instance of a cluster. All kernels share the file, under a lock."""
 
 import contextlib
 import os
@@ -21,16 +21,16 @@ class Instance:
 
     state: str = "running"  # Or "stopped" or "ended", as AWS last said.
     why: str = ""  # Why it doesn't run.
-    can_stop: bool = False  # Its guard lets it start again after its deadline.
-    on_shutdown: str = "terminate"  # Or "stop". It is "unknown" from before a change is sent until it is complete.
+    can_stop: bool = False  # Its guard allows a restart after the deadline.
+    on_shutdown: str = "terminate"  # Or "stop". "unknown" while a change in AWS is under way.
     empty: bool = False  # It was seen to have no results and no work, and has been given none since.
     fetch_until: float | None = None  # Set once it has been started again. It then runs no work.
     monthly: float | None = None  # Dollars for its disks.
-    ran: float = 0.0  # Seconds, before `since`.
+    ran: float = 0.0  # Seconds that it ran before `since`.
     since: float | None = None  # When it was last started again.
 
     def seconds(self, record: ClusterRecord, until: float | None = None) -> float:
-        """How long it has run at most."""
+        """An upper bound on how long the instance has run."""
         if self.state != "running":
             return self.ran
         end = min(until or time.time(), self.fetch_until or record.ec2.deadline)
@@ -38,13 +38,13 @@ class Instance:
 
 
 def monthly(stopped: Sequence[Instance]) -> float | None:
-    """Dollars for their disks, or None if a price is unknown."""
+    """Dollars a month for the disks of these instances, or None if a price is unknown."""
     prices = [each.monthly for each in stopped if each.monthly is not None]
     return sum(prices) if len(prices) == len(stopped) else None
 
 
 def read(record: ClusterRecord) -> defaultdict[str, Instance]:
-    """By instance id."""
+    """The cluster's instances, by instance id."""
     path = record.folder / "instances.json"
     try:
         stored = files.read_document(path, _KIND, _VERSION)["instances"]
@@ -77,12 +77,12 @@ def update(record: ClusterRecord, instances: Iterable[str], **changes: object) -
 
 
 def at_work(record: ClusterRecord) -> contextlib.AbstractContextManager[bool]:
-    """Held by every kernel that is giving the workers work. It ends with its process."""
+    """A shared lock, held by each kernel that is giving the workers work. It is released if the kernel dies."""
     return _locked(record.folder / "work.lock", shared=True, wait=True)
 
 
 def between_work(record: ClusterRecord) -> contextlib.AbstractContextManager[bool]:
-    """Yields False if a kernel is `at_work`. Otherwise none can begin until the block has ended."""
+    """Yields False if a kernel holds `at_work`. Otherwise no kernel can start work until the block ends."""
     return _locked(record.folder / "work.lock", shared=False, wait=False)
 
 
@@ -93,7 +93,7 @@ def _locked(path: Path, shared: bool, wait: bool) -> Iterator[bool]:
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             stack.callback(os.close, descriptor)
-            import fcntl  # Not sooner, since Windows can list clusters from elsewhere, which have no folder here.
+            import fcntl  # Not at the top: Windows lacks it, but can list clusters that have no folder here.
 
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except (FileNotFoundError, BlockingIOError):

@@ -1,4 +1,4 @@
-"""What this machine keeps of a cluster's jobs, so that they still answer after the cluster has ended.
+"""Stores fetched jobs on this machine, so that wait() and logs() still work after the cluster has ended.
 
 jobs/ID/cluster.json   the cluster's name and size, and the folders with the files that its calls wrote
 jobs/ID/N/W/           job N on worker W: job.json, the log, a detached run's journal, and each rank's returned value
@@ -18,12 +18,12 @@ from dlnb.workers.state.cluster_record import ClusterRecord, WorkerRecord
 _CLUSTER, _JOB, _VERSION = "dlnb archived cluster", "dlnb archived job", 1
 _UNFETCHED: dict[str, Any] = {
     "ended": False,  # The job has ended on this worker, and all that it left for `wait` is here.
-    "report": None,  # The worker's last account of it.
-    "gone": "",  # Why the worker gave none.
+    "report": None,  # The worker's last report on the job.
+    "gone": "",  # Why the worker gave no report.
     "outputs": {},  # Where each local output went.
     "earlier": {},  # For each output, the files in its place that are an earlier version of it.
-    "folder": None,  # Where files go that have no other place.
-    "rescued": [],  # The names of those that `terminate` put there.
+    "folder": None,  # The CLUSTER-job-N folder, for files that have no other destination.
+    "rescued": [],  # The names of the files that `terminate` put in that folder.
 }
 
 
@@ -63,13 +63,13 @@ class Entry:
 
 
 def numbers(record: ClusterRecord) -> list[int]:
-    """Of the jobs that were fetched after their end."""
+    """The numbers of the jobs that were fetched after they ended."""
     found = {(int(path.parts[-3]), int(path.parts[-2])) for path in folder_of(record).glob("*/*/job.json")}
     return sorted({number for number, worker in found if Entry(record, number, worker).read()["ended"]})
 
 
 def close(record: ClusterRecord) -> None:
-    """Removes an ended cluster's record. Unfetched jobs are kept as lost, or an earlier one would pass for the last."""
+    """Removes an ended cluster's record. Unfetched jobs are archived as lost, so the last job stays last."""
     for number in record.marked_jobs() if numbers(record) else ():
         for entry in (Entry(record, number, worker) for worker in range(len(record.places))):
             if not entry.read()["ended"]:
@@ -78,7 +78,7 @@ def close(record: ClusterRecord) -> None:
 
 
 def named(name: str) -> ClusterRecord | None:
-    """The latest cluster with this name or id of which a job is kept. Its workers can't be reached."""
+    """A record for the latest cluster with this name or id that has an archived job. It has no addresses."""
     for about in sorted(_clusters(), key=lambda about: -about["created"]):
         places = [WorkerRecord() for _ in range(about["count"])]
         identity = {key: about[key] for key in ("name", "id", "provider", "created")}
@@ -100,7 +100,7 @@ def rescued() -> list[list[Path]]:
 
 
 def _clusters() -> list[dict[str, Any]]:
-    """One that can't be read must not keep the others from answering."""
+    """The descriptions of all archived clusters. An unreadable one gives a warning, and is left out."""
     found = []
     for path in root().glob("*/cluster.json"):
         try:

@@ -1,1 +1,1 @@
-"""Reaches a worker, and moves requests and files."""
+"""Connects to workers, and carries requests and files."""

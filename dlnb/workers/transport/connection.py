@@ -1,4 +1,4 @@
-"""One process on a worker, and the wire to it."""
+"""A connection to one process on a worker, through its stdin and stdout."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from dlnb.workers.protocol.wire import GREETING, Wire
 
 SILENCE = 30.0  # Seconds without a heartbeat, after which a worker is lost.
 _last_used: weakref.WeakKeyDictionary[threading.Thread, "Connection"] = weakref.WeakKeyDictionary()
-_handing_over = threading.Lock()  # So that no connection is cut once another thread may have it.
+_handing_over = threading.Lock()  # Keeps `disconnect` from cutting a connection that another thread has taken.
 
 
 class Connection:
@@ -27,7 +27,7 @@ class Connection:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             theirs.setblocking(True)
-            # In a session of its own, since an interrupt is sent to the kernel's whole group.
+            # A new session, since Jupyter sends an interrupt to the kernel's whole process group.
             ends: dict[str, Any] = {"stdin": theirs, "stdout": theirs, "stderr": self._stderr}
             self._process = subprocess.Popen(command, start_new_session=True, **ends)
         with contextlib.suppress(OSError):
@@ -82,7 +82,7 @@ class Connection:
         return self.close.alive and not self._disconnected and self._process.poll() is None
 
     def disconnect(self) -> None:
-        """From any thread. The one that uses it gets an error, unless it has its answer already."""
+        """Safe from any thread. The thread that is using the connection gets an error, unless it has its answer."""
         self._disconnected = True
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
@@ -111,7 +111,7 @@ def disconnect(thread: threading.Thread) -> None:
 
 
 def release() -> None:
-    """This thread has finished with its connection, which others may now use."""
+    """Marks this thread as done with its connection, which other threads may now use."""
     with _handing_over:
         _last_used.pop(threading.current_thread(), None)
 
@@ -124,7 +124,7 @@ def _close(ours: socket.socket, process: subprocess.Popen[bytes], stderr: IO[byt
     ours.close()
     stderr.close()
     try:
-        process.wait(2)  # It ends what it has started.
+        process.wait(2)  # Give the process time to end its children.
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

@@ -1,4 +1,4 @@
-"""Does something with several workers at once, while the caller's thread shows progress and takes interrupts."""
+"""Runs an action for several workers in threads, while the calling thread shows progress and takes interrupts."""
 
 import contextlib
 import queue
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def pauses(limit: float) -> Iterator[float]:
-    """Growing ones, until `limit` seconds have passed."""
+    """Yields growing pauses for a retry loop, until `limit` seconds have passed."""
     end, pause = time.monotonic() + limit, 0.1
     while time.monotonic() < end:
         yield (pause := min(4.0, pause * 1.5))
@@ -25,18 +25,18 @@ def pauses(limit: float) -> Iterator[float]:
 
 class Parallel:
     def __init__(self, workers: Sequence[Worker], emit: Emit = ignore, awake: bool = False) -> None:
-        """If `awake`, an instance that has finished its part doesn't count as idle while the others work."""
+        """With `awake`, an instance that has finished its part doesn't count as idle while the others work."""
         self._workers, self._show, self._awake = workers, emit, awake
         self._events: queue.Queue[Event | None] = queue.Queue(256)
         self._finished = threading.Event()
         self.stopping = threading.Event()
 
     def emit(self, event: Event) -> None:
-        """From the workers' threads."""
+        """Passes an event from a worker's thread to the calling thread."""
         self._events.put(event)
 
     def all(self, action: Callable[[Worker], T]) -> list[T]:
-        """Raises the first error, once every worker has finished."""
+        """Returns each worker's result, or raises the first error once every worker has finished."""
         outcomes = self.each(action)
         for outcome in outcomes:
             if isinstance(outcome, Exception):
@@ -44,7 +44,10 @@ class Parallel:
         return [outcome for outcome in outcomes if not isinstance(outcome, Exception)]
 
     def each(self, action: Callable[[Worker], T], stop: Callable[[], None] | None = None) -> list[T | Error]:
-        """A result or one of our errors for each. At an interrupt connections are cut; with `stop`, at the second."""
+        """Returns a result or a dlnb error for each worker.
+
+        An interrupt cuts the connections. If `stop` is given, the first interrupt calls it, and the second cuts them.
+        """
         outcomes: dict[int, Any] = {}
         threads = [
             threading.Thread(target=self._work, args=(action, worker, outcomes), name="dlnb-worker", daemon=True)
@@ -80,7 +83,7 @@ class Parallel:
         try:
             return self._events.get(timeout=0.05)
         except queue.Empty:
-            return Moved(0)  # A chance for the listener to call it off.
+            return Moved(0)  # An empty event gives the listener a chance to cancel.
 
     def _interrupt(self, threads: Sequence[threading.Thread], stop: Callable[[], None] | None) -> None:
         self.stopping.set()

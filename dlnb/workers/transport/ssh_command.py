@@ -1,4 +1,4 @@
-"""The command that starts a program on a worker."""
+"""Builds the ssh command that starts a program on a worker."""
 
 import os
 import re
@@ -56,7 +56,7 @@ def command(record: ClusterRecord, index: int, words: Sequence[str]) -> list[str
 
 
 def _pinned(record: ClusterRecord, instance: str) -> dict[str, str]:
-    """Only the key that we know for this instance is trusted, whoever has its address now."""
+    """The options that trust only this instance's recorded host key, whichever machine has its address now."""
     return {
         "IdentityFile": _quoted(record.folder / "key"),
         "IdentitiesOnly": "yes",
@@ -73,7 +73,7 @@ def _pinned(record: ClusterRecord, instance: str) -> dict[str, str]:
 
 
 def has_own_host_key(record: ClusterRecord, instance: str) -> bool:
-    """Its own host key has replaced the one that user data gave it."""
+    """Whether the instance's own host key has replaced the temporary key from its user data."""
     path = record.folder / f"{instance}.host"
     return path.exists() and " ecdsa-" in path.read_text()
 
@@ -83,7 +83,7 @@ def _quoted(path: Path) -> str:
 
 
 def advice(stderr: str, host: str) -> str:
-    """What to do about what ssh said."""
+    """The fix for an error that ssh printed, or ""."""
     if "HOST IDENTIFICATION HAS CHANGED" in stderr:
         return "Its host key has changed. Find out why before you trust it."
     if "Host key verification failed" in stderr:

@@ -1,4 +1,4 @@
-"""`put` and `get`, and the download that every fetch begins with."""
+"""Implements `put` and `get`, and the download that every fetch of results uses."""
 
 import contextlib
 import itertools
@@ -47,14 +47,14 @@ def put(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) 
 
 
 def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, keep: bool = True) -> list[Path]:
-    """From those that have it. A worker that is lost doesn't keep the others' files from coming.
+    """Copies `source` from each worker that has it. A lost worker doesn't stop the others' transfers.
 
-    Without `keep` the copy is temporary, so the workers still count theirs as the only one.
+    Without `keep` the copy is temporary, so the workers go on counting their file as unfetched.
     """
     _refuse_s3(source, target)
     found = Parallel(workers).each(lambda worker: worker.ask("look", path=source))
     having = {worker: about for worker, about in zip(workers, found, strict=True) if isinstance(about, dict)}
-    # A worker that has ended with nothing on it is not missed, as long as another answers.
+    # Ignore a worker that ended without results, as long as another worker answers.
     failed = {worker: each for worker, each in zip(workers, found, strict=True) if isinstance(each, Error)}
     errors = [each for w, each in failed.items() if len(failed) == len(workers) or not _ended_without_results(w)]
     if not having:
@@ -91,9 +91,9 @@ def download(
     on_answer: Callable[[Any], None] = lambda answer: None,
     keep: bool = True,
 ) -> Iterator[Path]:
-    """Yields what the worker sends, under a temporary name. The block gives it to `placing`.
+    """Yields the temporary path of what the worker sent. The block must move it, with `no_overwrite`.
 
-    Only when the block has ended well does the worker learn that its copy is no longer the only one.
+    The worker counts the files as fetched only if the block ends without an error.
     """
     with worker.connect() as link:
         link.send(request)
@@ -102,7 +102,7 @@ def download(
                 file_stream.unpack(link, draft, lambda count: parallel.emit(Moved(count)), durable=True)
                 on_answer(link.answer())
                 job_archive.root().mkdir(mode=0o700, parents=True, exist_ok=True)
-                with filelock.FileLock(job_archive.root() / ".lock"):  # Or two fetches could find the same place free.
+                with filelock.FileLock(job_archive.root() / ".lock"):  # Two fetches must not pick the same free name.
                     yield draft
         except OSError as error:
             if isinstance(error, Error):
@@ -113,14 +113,14 @@ def download(
 
 
 def beside_notebook(worker: Worker, origin: str | None, what: str) -> Path:
-    """CLUSTER-`what` in the folder of the notebook that started the work, or if that is gone, in the working folder."""
+    """The path CLUSTER-`what` in the folder of the notebook that started the work, or else in the current one."""
     usable = origin and Path(origin).is_dir() and os.access(origin, os.W_OK)
     name = f"{worker.record.name}-{what}" + (f".worker{worker.index}" if worker.index else "")
     return (Path(origin) if origin and usable else Path.cwd()) / name
 
 
 def own_folder(worker: Worker, report: dict[str, Any]) -> Path:
-    """For a job's files that have no other place. No other job has it, not even one of a cluster with the same name."""
+    """Makes the job's CLUSTER-job-N folder. No other job shares it, even from a cluster of the same name."""
     entry = job_archive.Entry(worker.record, report["number"], worker.index)
     if (known := entry.read()["folder"]) and Path(known).is_dir():
         return Path(known)

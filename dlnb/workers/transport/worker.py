@@ -1,4 +1,4 @@
-"""One worker, as the notebook sees it."""
+"""The notebook's handle on one worker: its state, and its pool of connections."""
 
 import contextlib
 import threading
@@ -12,24 +12,24 @@ from dlnb.workers.state.instance_list import Instance
 from dlnb.workers.transport import connection, ssh_command
 from dlnb.workers.transport.connection import Connection
 
-_STALE = 20.0  # Seconds of rest, after which a connection is tried before it is trusted.
+_STALE = 20.0  # A connection that was unused for this many seconds is pinged before it is used again.
 
 
 class Worker:
     def __init__(
         self, record: ClusterRecord, index: int, diagnose: Callable[["Worker"], bool] = lambda worker: False
     ) -> None:
-        """`diagnose` is called when it can't be reached. It returns whether to try again, and may set `gone`.
+        """`diagnose` is called when the worker can't be reached. It returns whether to retry, and may set `gone`.
 
         It is also called before each use of a stopped worker, which another kernel may have started.
         """
         self.record, self.index, self._diagnose = record, index, diagnose
-        self.lost = ""  # Why it did not answer last time.
-        self.gone = ""  # Why it never will.
-        self.stopped = ""  # Why it is switched off. It still has its disk, so it is not gone.
+        self.lost = ""  # Why the worker did not answer last time.
+        self.gone = ""  # Why the worker will never answer again.
+        self.stopped = ""  # Why the worker is switched off. It still has its disk, so it is not `gone`.
         self.instance: Instance | None = None  # On EC2, once AWS has been asked.
         self.use: dict[str, Any] | None = None
-        self.modules: set[str] = set()  # The digests of those that it has.
+        self.modules: set[str] = set()  # The digests of the local modules that the worker already has.
         self._idle: dict[str, list[Connection]] = {}
         self._lock = threading.Lock()
         self._answered = 0.0  # By the wall clock, which goes on while a laptop sleeps.
@@ -45,7 +45,7 @@ class Worker:
 
     @property
     def is_answering(self) -> bool:
-        """Whether it answered a moment ago, over a connection that is still open. This asks nothing."""
+        """Whether the worker answered recently, over a connection that is still open. Sends nothing."""
         with self._lock:
             is_open = any(link.is_open for links in self._idle.values() for link in links)
         return is_open and not (self.lost or self.stopped) and time.time() - self._answered < _STALE
@@ -69,7 +69,7 @@ class Worker:
 
     @contextlib.contextmanager
     def connect(self, line: str = "requests") -> Iterator[Connection]:
-        """A connection for this thread alone. It is kept for the next time, unless it ends in an error."""
+        """Yields a connection for this thread alone. It returns to the pool unless the block raises."""
         self._require_running()
         link = None
         try:

@@ -1,4 +1,4 @@
-"""How workers look in a notebook and in a terminal."""
+"""Displays clusters and progress, in a notebook or a terminal."""
 
 from dlnb.ui.surfaces import is_this_cell
 from dlnb.workers.view.pages import listing, page, summary

@@ -1,4 +1,4 @@
-"""A cluster, and a list of them, as text and as HTML."""
+"""Formats a cluster's status, or a list of clusters, as text and as HTML."""
 
 import time
 from collections import Counter
@@ -87,7 +87,7 @@ def _row(index: int, worker: "WorkerStatus") -> list[str]:
 
 
 def listing(conditions: Sequence["ClusterStatus"]) -> tuple[str, str]:
-    """As text and as HTML."""
+    """The table of clusters, as text and as HTML."""
     if not conditions:
         return "No cluster is up.", markup.result(markup.small("No cluster is up."))
     header, rows = [*_COLUMNS], [_line(each) for each in conditions]

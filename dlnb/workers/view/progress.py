@@ -15,12 +15,12 @@ from dlnb.ui import markup, surfaces
 from dlnb.ui.stopping import Control
 from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Printed, Stage
 
-_QUICK = 0.5  # Seconds. What is over by then is never shown.
-_LONG = 2.0  # The same for a stage that prints, whose output would be parted.
+_QUICK = 0.5  # Seconds. A stage that ends sooner is never shown.
+_LONG = 2.0  # The delay for a stage that prints, since the display would split its output.
 
 
 class StageProgress:
-    """The stage that an operation is in."""
+    """The current stage of an operation, and how far it has come."""
 
     def __init__(self) -> None:
         self.stage, self.moved, self.since, self.line = Stage(""), 0, time.monotonic(), ""
@@ -72,13 +72,13 @@ class Showing:
                 self._slot.clear()
                 self._erase()
         if isinstance(error, Error | KeyboardInterrupt):
-            error.__traceback__ = None  # The message says it all, and our frames would bury the user's.
+            error.__traceback__ = None  # The message is enough, and dlnb's frames would bury the user's.
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, Printed):
             if event.text:
                 getattr(sys, event.stream).write(self._erasers[event.stream](event.text))
-                if not self._in_notebook:  # There it is flushed in batches, which a flood needs.
+                if not self._in_notebook:  # A notebook flushes in batches, which a flood of output needs.
                     getattr(sys, event.stream).flush()
         elif isinstance(event, Noted):
             self._erase()

@@ -27,7 +27,7 @@ def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
         html = markup.small(f"Bound to the variable {out}. The same in code:") + markup.code(code)
         slot.show({"text/plain": code, "text/html": markup.result(html)})
 
-    WorkerSetup.of(given.get("requirements"), given.get("env"))  # The form has no field in which to mend these.
+    WorkerSetup.of(given.get("requirements"), given.get("env"))  # Fail now: the form has no field for these.
     slot = surfaces.Slot()
     with deferred():
         _withdraw(out)

@@ -1,4 +1,4 @@
-"""What the form and the panel both do with ipywidgets."""
+"""Helpers for ipywidgets that the form and the panel share."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def row(*children: Any) -> Any:
 
 
 def close(*widgets: Any) -> None:
-    """With their children, layouts and styles, which ipywidgets would keep for the kernel's life."""
+    """Closes widgets with their children, layouts and styles, which ipywidgets would otherwise keep forever."""
     for widget in widgets:
         widget.close()
         parts = [getattr(widget, name) for name in ("layout", "style") if hasattr(widget, name)]

@@ -1,4 +1,4 @@
-"""The launch form. AWS is asked in the background, so the notebook stays free."""
+"""The EC2 launch form. It asks AWS in the background, so the notebook stays responsive."""
 
 import threading
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def _field(kind: Any, label: str, width: int, **more: Any) -> Any:
 
 class Form:
     def __init__(self, given: dict[str, Any], out: str, bind: Callable[[Cluster, str], None]) -> None:
-        """`given` are arguments of `ec2` to begin with. `bind` gets the cluster, and the code that gives it."""
+        """`given` holds initial arguments for `ec2`. `bind` is called with the cluster and the equivalent code."""
         self._given, self._out, self._bind = given, out, bind
         self._catalog: Catalog | None = None
         self._revision, self._lock = 0, threading.RLock()
@@ -78,7 +78,7 @@ class Form:
         self._slot.show_widget(self._widget, _COPY)
 
     def withdraw(self) -> None:
-        """Unless it has launched something."""
+        """Closes the form, unless it has launched a cluster."""
         with self._lock:
             if self._is_open:
                 self._end(plain(f"This form is closed. A later %ec2 sets the variable {self._out}."))
@@ -90,7 +90,7 @@ class Form:
             close(self._widget, self._form)
 
     def _later(self, work: Callable[[], Any], show: Callable[[Any], None], delay: float = 0) -> None:
-        """`show` gets the result or the error, unless the form has changed meanwhile."""
+        """Runs `work` in a thread, and passes its result or error to `show`, unless the form has changed since."""
         with self._lock:
             self._revision += 1
             revision, self._launch.disabled = self._revision, True

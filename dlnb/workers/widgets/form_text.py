@@ -13,7 +13,7 @@ from dlnb.workers.protocol.hide_secrets import without_logins
 
 
 def _columns(name: str, gpus: str, cpus: str, memory: str, price: str) -> str:
-    """A list keeps no runs of ordinary spaces."""
+    """Formats a row with no-break spaces, since an HTML select collapses ordinary ones."""
     return f"{name:<20} {gpus:<26} {cpus:>5} {memory:>10} {price:>10}".replace(" ", "\N{NO-BREAK SPACE}")
 
 
@@ -26,7 +26,7 @@ def _gpus(kind: InstanceType) -> str:
 
 
 def options(catalog: Catalog, search: str) -> list[tuple[str, str]]:
-    """Those with NVIDIA's GPUs first, and then the cheapest."""
+    """The instance types that match the search: those with NVIDIA GPUs first, and then by price."""
 
     def matches(kind: InstanceType) -> bool:
         text = f"{kind.name} {kind.architecture} " + (f"{_gpus(kind)} gpus" if kind.gpus else "cpu")
@@ -57,7 +57,7 @@ def review(found: Review, code: str) -> str:
 
 
 def line_of_code(out: str, arguments: dict[str, Any]) -> str:
-    """Without what is the default, and without the values in `env`."""
+    """The Python call that does the same launch, without default arguments and without the values in `env`."""
     words = [repr(arguments["type"])]
     for name, parameter in list(inspect.signature(api.ec2).parameters.items())[1:]:
         value = arguments.get(name, parameter.default)

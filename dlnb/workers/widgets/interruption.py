@@ -16,7 +16,7 @@ _launches: set[threading.Event] = set()
 
 @cache
 def listen() -> None:
-    """Call it from a cell. An idle kernel ignores an interrupt, and a busy one gives it to the cell alone."""
+    """Installs the hooks, from a cell. An idle kernel ignores interrupts, and a busy one tells only the cell."""
     shell: Any = get_ipython()
     kernel = getattr(shell, "kernel", None)
     before = getattr(kernel, "saved_sigint_handler", None)

@@ -37,7 +37,7 @@ class Panel:
 
         `replace` gets the static output that takes its place, when the cluster has ended or has a newer panel.
         """
-        if earlier := _panels.get(name):  # One that watches is enough.
+        if earlier := _panels.get(name):  # Only the newest panel of a cluster keeps polling.
             earlier._superseded = True
             earlier._changed.set()
         self._name, self._replace, self._cluster = name, replace, cluster
@@ -76,7 +76,7 @@ class Panel:
         threading.Thread(target=self._watch, name="dlnb-panel", daemon=True).start()
 
     def launch(self, start: Callable[[Emit], Cluster], done: Callable[[Cluster | None, str], None]) -> None:
-        """In the background. `done` gets the cluster, or else why there is none."""
+        """Runs `start` in the background. `done` gets the cluster, or None and the reason."""
 
         def work(emit: Emit) -> None:
             try:
@@ -84,7 +84,7 @@ class Panel:
             except BaseException as error:
                 done(None, error_text(error).replace("KeyboardInterrupt()", "The launch was called off."))
             else:
-                if self._cancelling:  # Too late for the launch to hear it.
+                if self._cancelling:  # The cancel came too late for the launch to notice.
                     self._cancelling = False
                     self._cluster._terminate(emit)
                 done(self._cluster, "")
@@ -138,7 +138,7 @@ class Panel:
             close(self.widget)
 
     def _draw_until_the_end(self) -> dict[str, str] | None:
-        """Returns what is left to show. After a failed launch that is nothing, since the form comes back."""
+        """Returns the final static output, or None after a failed launch, since the form then comes back."""
         while True:
             self._changed.clear()
             busy = self._busy
@@ -177,19 +177,19 @@ class Panel:
         self._keep_copy(status)
 
     def _keep_copy(self, status: ClusterStatus | None) -> None:
-        """What a notebook that is saved now shows. It changes seldom, since each change leaves the notebook unsaved."""
+        """Updates the static copy that a saved notebook shows. Rarely, since each update marks it as unsaved."""
         jobs = [job[-1] for job in status.jobs] if status else []
         news = f"{self._busy} {status and status.state} {jobs} {self._noted()}"
         if news != self._copied or time.monotonic() >= self._next_copy:
             self._copied, self._next_copy = news, time.monotonic() + _COPY_EVERY
             line = f"%load_ext dlnb\n%ec2 attach {self._name}"
-            onward = markup.onward([("This takes up the cluster again, if it is still there:", line)])
+            onward = markup.onward([("This attaches to the cluster again, if it still exists:", line)])
             html = self._page.value + markup.result(self._noted() + onward)
             self.copy = {"text/plain": pages.summary(status) if status else self._name, "text/html": html}
             self._slot.refresh(self.copy)
 
     def _log_of(self, index: int, status: ClusterStatus | None) -> str:
-        """Its latest job's, or before any, its set-up's."""
+        """The log of a worker's latest job, or of its set-up if no job has begun."""
         text = "".join(self._logs[index].copy())
         begun = [number for number, _, state in status.jobs if state != "queued"] if status else []
         if begun and status and status.workers[index].state not in ("lost", "ended", "stopped"):

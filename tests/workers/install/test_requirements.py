@@ -38,7 +38,7 @@ def test_a_text_may_list_several():
         (["dist/x-1-py3-none-any.whl"], "can't see this machine's files"),
         (["torch=2.1"], "timm==1.0.3"),
         (["--bad https://me:password@example.invalid"], r"://\*\*\*@"),
-        ({"torch": "2"}, "a list of texts"),
+        ({"torch": "2"}, "a list of strings"),
     ],
 )
 def test_refusals(given, words):

@@ -1,1 +1,1 @@
-"""Another process imports modules afresh. This package finds what the kernel has changed in them, and sends that."""
+"""Finds what the kernel has changed in imported modules, and sends it to processes that import them afresh."""

@@ -1,4 +1,4 @@
-"""Whose code a module is, and the places in it that hold a value."""
+"""Names a module's attributes, and tells whether a module is the notebook, a local file or an installed package."""
 
 import contextlib
 import enum
@@ -17,10 +17,10 @@ DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
 class Origin(enum.Enum):
-    NOTEBOOK = enum.auto()  # Its functions and classes are pickled whole.
+    NOTEBOOK = enum.auto()  # Its functions and classes are pickled by value.
     LOCAL = enum.auto()
     INSTALLED = enum.auto()
-    OTHER = enum.auto()  # Python's and dlnb's own, and those without a file.
+    OTHER = enum.auto()  # The standard library, dlnb, and modules without a file.
 
 
 def origin_of(name: Any) -> Origin:
@@ -45,14 +45,14 @@ def _origin_at(location: str) -> Origin:
 
 
 def absolute(name: str, namespace: dict[str, Any]) -> str:
-    """The module that an import in `namespace` means, if it means one."""
+    """Resolves a relative import in `namespace` to an absolute module name, if possible."""
     with contextlib.suppress(ImportError):
         return importlib.util.resolve_name(name, namespace.get("__package__"))
     return name
 
 
 def module_of(thing: Any) -> str:
-    """The module in which a function was written, whatever `functools.wraps` says, or that of a class or an object."""
+    """The module in which a function or class was written, ignoring `functools.wraps`. An object has its class's."""
     if isinstance(thing, FunctionType):
         return str(thing.__globals__.get("__name__"))
     return str(getattr(thing if issubclass(type(thing), type) else type(thing), "__module__", ""))
@@ -84,7 +84,7 @@ class Attribute(NamedTuple):
 
     @classmethod
     def of(cls, thing: Any) -> "Attribute | None":
-        """Where another process finds this class or function, if it does."""
+        """The attribute at which another process finds this class or function, or None."""
         attr = cls(thing.__module__, tuple(thing.__qualname__.split(".")))
         return attr if unwrapped(attr.read()) is thing else None
 
@@ -106,7 +106,7 @@ class Attribute(NamedTuple):
 
 
 def members(owner: ModuleType | type | FunctionType) -> Iterator[str]:
-    """The names of its attributes, without those in which Python keeps its own records."""
+    """Yields the names of the owner's attributes, without Python's own bookkeeping such as `__dict__`."""
     for name, value in list(vars(owner).items()):
         is_special = str(name)[:2] == str(name)[-2:] == "__"
         is_method = isinstance(owner, type) and isinstance(unwrapped(value), FunctionType)

@@ -18,7 +18,7 @@ _TORCHS_HOOKS = "torch.nn.modules.module"
 
 
 class Change(NamedTuple):
-    module: Any  # Pickled, it has the module sent and imported.
+    module: Any  # Pickling the module object makes the receiver get the module and import it.
     path: tuple[str, ...]
     fingerprint: str
     value: Any
@@ -47,17 +47,17 @@ def _second(_: None, thing: Any) -> Any:
 
 
 class Tracker:
-    """Follows the kernel's modules for one receiver: a run's ranks, a job, or a cluster's warm processes."""
+    """Tracks the kernel's module changes for one receiver: a run's ranks, a job, or a cluster's calls."""
 
     def __init__(self, training: bool) -> None:
-        """Training must match the kernel in all. A call runs the files as they are on disk, with the cells' changes."""
+        """Training must match the kernel exactly. A call runs the files on disk, plus the cells' changes."""
         self._training, self._originals = training, Originals(as_on_disk=training)
         self._reached: set[Attribute] = set()
         self._marks: list[Hashable] = []
         self._reach = Reachable((), ())
 
     def changes(self, pickler: Pickler, try_out: Callable[[Any], object], code: CodeType | None = None) -> list[Change]:
-        """For what `pickler` has met, and a cell's `code`. `try_out` raises for a value that can't be sent."""
+        """The changes that the pickled code or a cell's `code` can read. `try_out` raises for unsendable values."""
         cell = [FunctionType(code, {"__name__": "__main__"})] if code else []
         # An object that an earlier call left on the workers still runs its module's code.
         reach = Reachable(pickler.by_name, [*pickler.by_value, *cell], self._reach)
@@ -95,7 +95,7 @@ class Tracker:
         return [quick_stamp(value) for value in (*(attr.read() for attr in self._reached), *copies)]
 
     def _refuse_unless_harmless(self, attr: Attribute, reach: Reachable, error: Exception) -> None:
-        """Each process makes its own pool or connection, if the module does so at its import or at the first use."""
+        """Raises for an unsendable value, unless it is a pool or connection that each process makes for itself."""
         if attr in reach.local:
             if self._originals.was_empty(attr):
                 is_harmless = attr in reach.assigned or attr.path[-1].startswith("_")
@@ -111,7 +111,7 @@ class Tracker:
 
 
 def _is_handle(value: Any) -> bool:
-    """An object of a library's, unless it only holds the user's values."""
+    """Whether this is a library's object, such as a connection, rather than a container of the user's values."""
     holds_values = isinstance(value, Collection | SimpleNamespace | argparse.Namespace) or callable(value)
     return not holds_values and origin_of(module_of(value)) in (Origin.INSTALLED, Origin.OTHER)
 
@@ -125,7 +125,7 @@ def _global_hooks() -> list[Attribute]:
 
 
 def _by_value(value: Any) -> Any:
-    """A wrapper that took the name of what it replaces would be pickled by that name, and arrive as the original."""
+    """Forces a wrapper to be pickled by value. By its borrowed name, it would arrive as the original function."""
     if type(value) in (staticmethod, classmethod):
         return type(value)(_by_value(value.__func__))
     if type(value) is not FunctionType or value.__qualname__ == value.__code__.co_qualname:
@@ -139,14 +139,14 @@ def _by_value(value: Any) -> Any:
 class _Undo(NamedTuple):
     owner: Any
     original: Any
-    fingerprint: str  # Of the value that replaced it.
+    fingerprint: str  # The fingerprint of the value that replaced `original`.
 
 
 _applied: dict[Attribute, _Undo] = {}
 
 
 def _apply(changes: list[Change]) -> None:
-    """A value is set only when the kernel's has changed, so what this process does to it lasts until then."""
+    """Sets a value only when the kernel's has changed, so this process's own updates last until then."""
     wanted = {Attribute(change.module.__name__, change.path): change for change in changes}
     for attr in [attr for attr, undo in _applied.items() if attr not in wanted or undo.owner is not attr.owner()]:
         undo = _applied.pop(attr)
@@ -155,7 +155,7 @@ def _apply(changes: list[Change]) -> None:
             delattr(undo.owner, name) if undo.original is ABSENT else setattr(undo.owner, name, undo.original)
     for attr, change in wanted.items():
         earlier = _applied.get(attr)
-        # It has no owner if an edit has removed its class from the file.
+        # The owner is None if an edit has removed the attribute's class from the file.
         if (not earlier or earlier.fingerprint != change.fingerprint) and (owner := attr.owner()) is not None:
             _applied[attr] = _Undo(owner, earlier.original if earlier else attr.read(), change.fingerprint)
             setattr(owner, attr.path[-1], change.value)

@@ -1,4 +1,4 @@
-"""What a module's source says that its names hold, where that is plain without running it."""
+"""Reads from a module's source what each name is bound to, where that is clear without running the module."""
 
 import ast
 import contextlib
@@ -12,7 +12,7 @@ class Literal(NamedTuple):
 
 
 class Defined(NamedTuple):
-    """By `def` or `class`, with no decorator that could replace it."""
+    """A name bound by `def` or `class`, with no decorator that could replace the object."""
 
 
 class Imported(NamedTuple):
@@ -25,7 +25,7 @@ Definitions = dict[tuple[str, ...], Definition]
 
 
 def read(source: bytes) -> Definitions:
-    """By each one's path. A name is left out if it is bound under a condition, or twice in different ways."""
+    """The definitions by attribute path. A name that is bound conditionally, or in two ways, is left out."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):

@@ -1,4 +1,4 @@
-"""Tells whether two values are equal, also if they are in different processes."""
+"""Hashes values, so that they can be compared across processes and over time."""
 
 import contextlib
 import hashlib
@@ -13,19 +13,19 @@ from typing import Any
 from dlnb.workers.calls.module_state.attributes import Origin, members, module_of, origin_of, unwrapped
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
-_MANY = 1000  # Items, from which on a collection is too long to go through at every step.
-_ROW = 100  # Items, from which on a part of a table is read only once, however many rows share it.
+_MANY = 1000  # A collection with more items is too long to go through at every step.
+_ROW = 100  # A part of a table with this many items is hashed only once, however many rows share it.
 
 
 def fingerprint(value: Any, meet: Callable[[Any], None] = lambda thing: None) -> str:
-    """`meet` is called with each function, class and module inside. What can't be pickled counts by its type."""
+    """Calls `meet` with each function, class and module inside. An unpicklable value hashes by its type."""
     return _Reader(meet).read(value)
 
 
 class _Reader:
     def __init__(self, meet: Callable[[Any], None]) -> None:
         self._wait_for_ssh = meet
-        self._seen: dict[int, tuple[Any, str]] = {}  # It holds each object, so that no other gets its id.
+        self._seen: dict[int, tuple[Any, str]] = {}  # Keeps each object alive, so that its id is not reused.
 
     def read(self, value: Any) -> str:
         if type(value) in _ATOMS:
@@ -59,7 +59,7 @@ class _Reader:
             yield dense.flatten().view(torch.uint8).numpy().data
         elif numpy and kind in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
             yield from (str(value.dtype), value.shape)
-            if getattr(value, "mode", None) in ("r", "r+", "w+"):  # It shows a file, which may not fit in memory.
+            if getattr(value, "mode", None) in ("r", "r+", "w+"):  # A memory-mapped file may not fit in memory.
                 start = value.ctypes.data - numpy.frombuffer(value._mmap, "u1").ctypes.data
                 yield from (str(value.filename), value.offset, start, value.strides)
             else:
@@ -69,13 +69,13 @@ class _Reader:
         else:
             self._wait_for_ssh(kind)
             recipe = value.__reduce_ex__(4)
-            if isinstance(recipe, str):  # It goes by its name, as a cached function does.
+            if isinstance(recipe, str):  # The value is pickled by name, as a cached function is.
                 yield from (recipe, getattr(value, "__wrapped__", None))
             else:
                 yield from (*recipe[:3], *(list(items or ()) for items in recipe[3:5]))
 
     def _of_table(self, table: Any) -> str:
-        """The pickler goes through many small rows ten times as fast as `read`. It gives up if they form a cycle."""
+        """Hashes many small rows with pickle, ten times as fast as `read`. Returns "" if they form a cycle."""
 
         read, digest = self.read, hashlib.sha256()
 
@@ -85,7 +85,7 @@ class _Reader:
                 return None if is_plain or part is table else read(part)
 
         pickler = Pickler(SimpleNamespace(write=digest.update))
-        pickler.fast = True  # Or equal tables would differ by which of their items are one object.
+        pickler.fast = True  # Without the memo, the hash doesn't depend on which items are the same object.
         with contextlib.suppress(ValueError, RecursionError):
             pickler.dump(table)
             return digest.hexdigest()
@@ -93,7 +93,7 @@ class _Reader:
 
 
 def _parts_of_code(thing: Any) -> Iterator[Any]:
-    """Code in a file counts by its name. That of a cell may be defined again under the same name."""
+    """Code from a file hashes by name. A cell's code hashes by content, since a cell can redefine it."""
     if isinstance(thing, ModuleType):
         yield thing.__name__
         return
@@ -112,7 +112,7 @@ def _parts_of_code(thing: Any) -> Iterator[Any]:
 
 
 def quick_stamp(value: Any, depth: int = 4) -> Hashable:
-    """A mark that is cheap enough for every step. It changes with the value, unless deep inside a large one."""
+    """A check cheap enough for every step. It misses only changes deep inside a large value."""
     kind: type = type(value)
     torch = sys.modules.get("torch")
     if kind in _ATOMS:

@@ -19,12 +19,12 @@ from dlnb.core.home import PACKAGE
 from dlnb.workers.calls.module_state.attributes import Attribute, members, unwrapped
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
 
-Fingerprints = dict[tuple[str, ...], str]  # By path.
+Fingerprints = dict[tuple[str, ...], str]  # By attribute path.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(sys.argv[1])"
 
 
 def fingerprints(names: Collection[str], codes: dict[str, CodeType]) -> dict[str, Fingerprints]:
-    """Of those modules that can be imported. `codes` are run in place of their modules' files."""
+    """Fingerprints the attributes of each module that imports. `codes` are run in place of the modules' files."""
     paths = [*(each for each in sys.path if isinstance(each, str)), str(PACKAGE.parent)]
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         file = Path(scratch, "exchange")
@@ -41,12 +41,12 @@ def main(exchange: str) -> None:
     get_code, really_open = SourceFileLoader.get_code, io.open
 
     def spare_files(path: Any, mode: str = "r", *args: Any, **keywords: Any) -> Any:
-        """A module that opens its log as it is imported must not empty the kernel's."""
+        """Redirects writes to existing files, so that a module that opens a log doesn't empty the kernel's."""
         overwrites = not isinstance(path, int) and set(mode) & set("wa") and os.path.isfile(path)  # noqa: PTH113
         return really_open(os.devnull if overwrites else path, mode, *args, **keywords)
 
     def refuse_deleting(event: str, args: Any) -> None:
-        """Nor may one that clears its output folder delete what the kernel has put there since."""
+        """Blocks deletions, so that a module that clears its output folder doesn't delete the kernel's files."""
         count = {"os.remove": 1, "os.rename": 2}.get(event, 0)
         for path, folder in zip(args[:count], args[count:], strict=False):
             with contextlib.suppress(FileNotFoundError):

@@ -1,7 +1,7 @@
-"""Decides whether a place still holds what an import puts there.
+"""Decides whether a module's attribute still has the value that importing the module gives it.
 
-The source settles that for most. For the rest the module is imported once in a new process on this machine. A
-worker's own import would not do, since there a device or a path rightly has another value.
+The source usually settles that. Otherwise the module is imported in a new process on this machine. A worker's own
+import would not serve, since a device or a path may rightly differ there.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ from dlnb.workers.calls.module_state.definitions import Defined, Imported, Liter
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
 
 _SCALARS = (bool, int, float, str)
-_GENERATORS = ("numpy.random.", "torch._C.Generator", "random.Random")  # How their classes' full names begin.
+_GENERATORS = ("numpy.random.", "torch._C.Generator", "random.Random")  # Prefixes of their class names.
 _EMPTY = frozenset(map(fingerprint, (None, {}, [], set())))
 
 
@@ -45,7 +45,7 @@ class _Version:
 
     file: str
     source: bytes = b""
-    bytecode: CodeType | None = None  # Of a version whose source is gone.
+    bytecode: CodeType | None = None  # Set only if the source of this version is gone.
     imported: fresh_import.Fingerprints | None = None  # Empty if the import failed.
     imported_again: fresh_import.Fingerprints | None = None
 
@@ -69,13 +69,13 @@ _first_seen: dict[str, tuple[Any, _Version]] = {}  # With the module's spec, whi
 
 class Originals:
     def __init__(self, as_on_disk: bool) -> None:
-        """Compares with the files as they are now, or else as this process imported them."""
+        """Compares with the files now on disk if `as_on_disk`, and otherwise with the versions first imported."""
         self._as_on_disk = as_on_disk
         self._versions: dict[str, _Version] = {}
         self._local_files: tuple[Any, ...] | None = None
 
     def changed(self, found: dict[Attribute, str]) -> list[Attribute]:
-        """Among these places in local modules, which are given with their fingerprints."""
+        """Returns the changed attributes among `found`, which maps local modules' attributes to fingerprints."""
         verdicts = {attr: self._by_source(attr) for attr in found}
         doubtful = {attr.module for attr, verdict in verdicts.items() if verdict is None}
         if unknown := sorted(name for name in doubtful if self._version(name).imported is None):
@@ -92,9 +92,9 @@ class Originals:
         ]
 
     def is_per_process(self, attr: Attribute) -> bool:
-        """Whether it differs from an import's without having been set, as a random generator, a seed or an id does.
+        """Whether the value differs at every import without being set, as a random generator, seed or id does.
 
-        With the kernel's in its place, all ranks and all jobs would draw the same numbers, or use the same name.
+        If the kernel's value were sent, all ranks and jobs would draw the same numbers, or use the same name.
         """
         value, version = attr.read(), self._version(attr.module)
         is_generator = f"{type(value).__module__}.{type(value).__name__}".startswith(_GENERATORS)
@@ -107,7 +107,7 @@ class Originals:
         return is_generator or (version.imported_again or {}).get(attr.path) != self._imported(attr)
 
     def is_patched(self, attr: Attribute) -> bool:
-        """For an installed package, most of whose changes are its own caches: the user's code, or a new constant."""
+        """Whether the user put in code or a new constant. An installed package's other changes are its caches."""
         value = attr.read()
         if type(value) not in _SCALARS:
             return is_users_code(value)
@@ -117,7 +117,7 @@ class Originals:
         return isinstance(definition, Literal) and fingerprint(definition.value) != fingerprint(value)
 
     def was_empty(self, attr: Attribute) -> bool:
-        """As a cache is after the import. So is a name of which nothing is known."""
+        """Whether the import leaves this attribute empty, as it does a cache. An unknown name counts as empty."""
         definition = self._version(attr.module).definitions.get(attr.path)
         original = fingerprint(definition.value) if isinstance(definition, Literal) else self._imported(attr)
         return original is None or original in _EMPTY
@@ -126,7 +126,7 @@ class Originals:
         return self._version(attr.module).imported != {}
 
     def edited(self, attrs: Iterable[Attribute]) -> Iterator[Attribute]:
-        """Those with a function that its file no longer has in this form."""
+        """Yields the attributes that hold a function whose source has been edited since the import."""
         for attr in attrs:
             value = unwrapped(attr.read())
             while issubclass(type(value), FunctionType):
@@ -144,7 +144,7 @@ class Originals:
         return (self._version(attr.module).imported or {}).get(attr.path)
 
     def _by_source(self, attr: Attribute) -> bool | None:
-        """Whether it has changed, or None if only an import can tell."""
+        """Whether the attribute has changed, or None if only a fresh import can tell."""
         value, definition = attr.read(), self._version(attr.module).definitions.get(attr.path)
         if value is sys.modules.get(str(attr), ...):  # A package's submodule.
             return False
@@ -194,7 +194,7 @@ def _read(file: str) -> _Version:
 
 @lru_cache(maxsize=512)
 def _on_disk(file: str, _module: str, _stamps: tuple[Any, ...]) -> _Version:
-    """An edit of any local file may change what the import of another gives."""
+    """Cached by all local files' stamps, since an edit of one file may change what importing another gives."""
     return _read(file)
 
 
@@ -222,7 +222,7 @@ def _may_be_set(name: str) -> bool:
 
 
 def _before_an_edit(module: ModuleType) -> _Version | None:
-    """If the file was edited after this process imported it, Python's cached bytecode is the earlier version."""
+    """Recovers the imported version from Python's cached bytecode, if the file has been edited since."""
     if sys.dont_write_bytecode or type(vars(module).get("__loader__")) is not SourceFileLoader:
         return None
     with contextlib.suppress(OSError, KeyError, TypeError, ValueError, EOFError):
@@ -242,5 +242,5 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _signature(code: CodeType) -> tuple[str, str]:
-    """The same after an edit that only moves the function's lines."""
+    """Identifies a function's code. An edit that only moves its lines doesn't change this."""
     return code.co_qualname, fingerprint(code)

@@ -1,4 +1,4 @@
-"""Finds the places in modules that some code can read, by following the names in it."""
+"""Finds the module attributes that some code can read, by following the names in its bytecode."""
 
 import contextlib
 import dis
@@ -21,7 +21,7 @@ from dlnb.workers.calls.module_state.attributes import (
 )
 from dlnb.workers.calls.module_state.fingerprints import fingerprint
 
-# These read names that the code doesn't spell out.
+# Code that uses one of these can read names that it doesn't spell out.
 _BY_TEXT = frozenset(["getattr", "vars", "__dict__", "attrgetter", "globals", "eval", "*"])
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -52,14 +52,15 @@ def _names(code: CodeType) -> _Names:
 
 
 class Reachable:
-    """It follows all of the user's code. In installed packages it follows calls only within one file."""
+    """Follows all of the user's code. In installed packages it follows calls only within one file."""
 
     def __init__(self, by_name: Iterable[Any], by_value: Iterable[Any], earlier: "Reachable | None" = None) -> None:
-        """From the functions, classes and modules in a pickle. What an `earlier` one left behind may still be used."""
+        """Starts from a pickle's functions, classes and modules, and from those of the `earlier` pickles."""
         self.local: dict[Attribute, str] = {}  # With the fingerprint of each value.
         self.installed: set[Attribute] = set()
-        self.assigned: set[Attribute] = set()  # By the code itself.
-        self.copied: dict[tuple[int, str], Any] = {}  # What a pickle holds a copy of: its namespace, by id and name.
+        self.assigned: set[Attribute] = set()  # The globals that the code itself assigns.
+        # The namespace of each value that the pickle copies, by id and name.
+        self.copied: dict[tuple[int, str], Any] = {}
         self._by_value = {id(each): each for each in by_value}
         self._by_name: dict[int, Any] = (earlier._by_name if earlier else {}) | {id(each): each for each in by_name}
         self._waiting: list[Any] = [*self._by_name.values(), *self._by_value.values()]
@@ -118,7 +119,7 @@ class Reachable:
             self._visit_installed(function, names)
         if kind not in (Origin.LOCAL, Origin.NOTEBOOK):
             return
-        is_copied = id(function) in self._by_value or kind is Origin.NOTEBOOK  # With the globals that it reads.
+        is_copied = id(function) in self._by_value or kind is Origin.NOTEBOOK  # Then its globals are pickled with it.
         self._attributes |= names.attributes | (names.read & _BY_TEXT)
         self.assigned |= {Attribute(home, (name,)) for name in names.assigned}
         for name in names.read & function.__globals__.keys():
@@ -177,5 +178,5 @@ class Reachable:
         namespace = owner.__globals__ if isinstance(owner, FunctionType) else vars(owner)
         self.copied[id(namespace), name] = namespace
         inner = unwrapped(namespace[name])
-        if issubclass(type(inner), FunctionType | type | ModuleType):  # The pickle has met those that lie deeper.
+        if issubclass(type(inner), FunctionType | type | ModuleType):  # The pickler has listed any nested ones.
             self._waiting.append(inner)
