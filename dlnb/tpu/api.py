@@ -1,4 +1,4 @@
-"""`check` and `convert`. Keras is imported only once their arguments are known to be right."""
+"""The public functions `check` and `convert`. They import Keras only after checking their other arguments."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,7 @@ def check(
         model: A built and compiled Keras 3 model, or the path of a .keras or .h5 file.
         target: Such as "v5e-8". "auto" is the attached TPU, or else v5e-8. A list gives a report for each.
         batch_size: Rows in a step, over all devices.
-        sample: Some data, as x, (x, y) or a dataset, where the model doesn't tell its shapes and types.
+        sample: Some data, as x, (x, y) or a dataset, if shapes and types can't be inferred from the model.
         largest_batch: Also search for the largest batch that fits, which takes several compilations.
         progress: True for the live view, "plain" for one without widgets, or False for none.
     """
@@ -44,12 +44,12 @@ def check_as_converted(
     largest_batch: bool = False,
     progress: bool | str = True,
 ) -> Any:
-    """`%%tpu` reports on the model that it goes on to convert, in that one's `precision`."""
+    """`check` with a `precision`, so that `%%tpu` reports on the same model that it then converts."""
     batch_size = whole("batch_size", batch_size)
     several = isinstance(target, list | tuple)
-    chosen = [named(name) for name in (target if several else [target])]
+    chosen = [resolve_target(name) for name in (target if several else [target])]
     if not chosen:
-        raise BadValue("`target` is empty. Name one, such as v5e-8.")
+        raise BadValue("`target` is empty. Name a target, such as v5e-8.")
     mixed, accepted = is_mixed(precision), accept_model.accept(model)
     from dlnb.tpu.checking.run_check import Request, run
 
@@ -72,7 +72,7 @@ def convert(model: Any, *, replicas: int | None = None, precision: str | None = 
     return Converted(accepted, replicas, mixed)
 
 
-def named(name: Any) -> targets.Target:
+def resolve_target(name: Any) -> targets.Target:
     if name == "auto":
         tpu = local_tpu.find()
         name = (tpu and tpu.name) or targets.DEFAULT

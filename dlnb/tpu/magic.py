@@ -1,4 +1,4 @@
-"""`%%tpu` and `%tpu`."""
+"""The magics `%%tpu` and `%tpu`."""
 
 import ast
 import re
@@ -24,9 +24,9 @@ attached TPU, or else on local devices. From plain Python, use dlnb.tpu.check an
 """
 _NAMED = ("auto", "v2-8", "v3-8", "v4-8", "v5e-1", "v5e-4", "v5e-8", "v5p-8", "v6e-1", "v6e-4", "v6e-8", "tpu7x-8")
 _FLAGS = (
-    Flag("target", "literal", "NAME", "One TPU, or several with commas. Default: the attached, or v5e-8.", _NAMED),
-    Flag("batch_size", "value", "ROWS", "In a step, over all devices. Default: 128 for each device."),
-    Flag("sample", "value", "DATA", "x, (x, y) or a dataset, where the model doesn't tell its shapes."),
+    Flag("target", "literal", "NAME", "One TPU, or several with commas. Default: this TPU, or v5e-8.", _NAMED),
+    Flag("batch_size", "value", "ROWS", "Rows in a step, over all devices. Default: 128 for each device."),
+    Flag("sample", "value", "DATA", "x, (x, y) or a dataset, if shapes can't be inferred from the model."),
     Flag("precision", "literal", "bf16", "Compute in bfloat16, with float32 weights and outputs.", ("bf16",)),
     Flag("largest_batch", "switch", "", "Also search for the largest batch that fits."),
     Flag("replicas", "value", "N", "Default: all of the TPU's devices, or one local device."),
@@ -45,10 +45,10 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
     value, before = None, dict(shell.user_ns)
     if cell is not None:
         with TPU.errors(_USAGE):
-            # Flags may name what the cell defines, so at first only those that name nothing are read.
+            # A flag may name a variable that the cell defines, so only constant flags are checked before it runs.
             known = constants(line, _FLAGS, {*before, *(scope or ()), *re.findall(r"\w+", cell)})
         with TPU.errors():
-            _choices(known)
+            _check_options(known)
             accept_model.require()
             source = Source(shell, "\n" + cell)
             if source.awaits:
@@ -61,8 +61,8 @@ def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
             raise BadValue(f"A file's path needs quotes: %tpu {path[1]!r}")
         given, options = parse(line, () if cell is not None else ("MODEL",), _FLAGS, names)
     with TPU.errors():
-        _choices(options)
-        model = given[0] if given else _find(shell.user_ns, before, shell.transform_cell(cell), value)
+        _check_options(options)
+        model = given[0] if given else _find_model(shell.user_ns, before, shell.transform_cell(cell), value)
         converted = _check_and_convert(shell.user_ns, accept_model.accept(model), options)
     return converted if cell is None else None if accept_model.family(value) else value
 
@@ -73,22 +73,21 @@ def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any
     from dlnb.tpu import api, view
 
     chosen = _targets(options)
-    rows = options.get("batch_size", 128 * api.named(chosen[0]).devices)
+    rows = options.get("batch_size", 128 * api.resolve_target(chosen[0]).devices)
     passed = {name: options[name] for name in ("sample", "precision", "largest_batch", "progress") if name in options}
     out, converted = options.get("out", "tpu_model"), None
     try:
         reports = api.check_as_converted(model, chosen, rows, **passed)
     except KeyboardInterrupt as interrupt:
         for name in filter(names.__contains__, (_REPORT, out)):
-            interrupt.add_note(f"{name} is still that of an earlier cell.")
+            interrupt.add_note(f"{name} still has its value from an earlier cell.")
         raise
     names[_REPORT] = reports if len(reports) > 1 else reports[0]
     if all(each.compiles is False and each.fits is None for each in reports):
-        words = f"The model is not converted, and {out} is {'as it was' if out in names else 'not set'}."
+        words = f"The model is not converted, and {out} is {'unchanged' if out in names else 'not set'}."
     else:
-        names[out] = converted = api.convert(
-            model, replicas=options.get("replicas"), precision=options.get("precision")
-        )
+        converted = api.convert(model, replicas=options.get("replicas"), precision=options.get("precision"))
+        names[out] = converted
         words = f"{out} is the converted model, on {names[out]._setup().rstrip('.')}."
     if options.get("progress", True):
         display(view.remark(words), raw=True)
@@ -100,11 +99,11 @@ def _targets(options: dict[str, Any]) -> list[str]:
     return list(given) if isinstance(given, list | tuple) else str(given).split(",")
 
 
-def _choices(options: dict[str, Any]) -> None:
+def _check_options(options: dict[str, Any]) -> None:
     from dlnb.tpu import api
 
     for name in _targets(options):
-        api.named(name)
+        api.resolve_target(name)
     api.is_mixed(options.get("precision"))
     for name in ("batch_size", "replicas"):
         whole_or_none(name, options.get(name))
@@ -114,8 +113,8 @@ def _choices(options: dict[str, Any]) -> None:
         raise BadValue(f"{_REPORT} gets the report. Choose another `out`.")
 
 
-def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any) -> Any:
-    """The cell's last value; or else, of the models that it made or named, the one that is compiled and outermost."""
+def _find_model(names: dict[str, Any], before: dict[str, Any], code: str, value: Any) -> Any:
+    """Picks the cell's model: its last value, or else the compiled, outermost model that it made or named."""
     from dlnb.tpu.keras_step import accept_model
 
     if accept_model.family(value):
@@ -125,10 +124,10 @@ def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any) 
     made = {name: each for name, each in known.items() if before.get(name) is not each}
     found = {id(each): name for name, each in (made or {n: x for n, x in known.items() if n in named}).items()}
     found = {key: name for key, name in found.items() if getattr(known[name], "compiled", False)} or found
-    inner = {id(part) for name in found.values() for part in _parts(known[name])}
+    inner = {id(part) for name in found.values() for part in _inner_layers(known[name])}
     found = {key: name for key, name in found.items() if key not in inner}
     if not found:
-        raise BadValue("The cell made no model with a name of its own. End it with the model, or write %tpu MODEL.")
+        raise BadValue("The cell made no model that is in a variable. End it with the model, or write %tpu MODEL.")
     if len(found) > 1:
         raise BadValue(
             f"The cell has several models: {', '.join(found.values())}. End it with the name of one, and no semicolon."
@@ -136,7 +135,7 @@ def _find(names: dict[str, Any], before: dict[str, Any], code: str, value: Any) 
     return known[found.popitem()[1]]
 
 
-def _parts(model: Any) -> list[Any]:
+def _inner_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers(include_self=False)) if hasattr(model, "_flatten_layers") else []
 
 

@@ -1,6 +1,5 @@
-"""What a check found."""
+"""The results of a check, as the user gets them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Finding:
-    """Its `kind`, the name of the `layer` or None, the `evidence`, and `advice`."""
+    """A problem that was found: its `kind`, the name of its `layer` or None, the `evidence`, and `advice`."""
 
     kind: str
     layer: str | None
@@ -27,10 +26,10 @@ class Report:
 
     Attributes:
         compiles: True only if the TPU compiler said so. None if it could not be asked, and the report says why.
-        fits: The same, for the device's memory.
-        memory_bytes: What one device needs.
-        flops: In one step, over all devices. A loop's body counts once.
-        largest_batch: The largest that was shown to fit, if that was asked for.
+        fits: Whether the step fits in a device's memory. None if the compiler didn't say.
+        memory_bytes: The memory that one device needs.
+        flops: The operations in one step, over all devices. A loop's body counts once.
+        largest_batch: The largest batch size that was shown to fit, if that was asked for.
     """
 
     model: str
@@ -68,10 +67,7 @@ class Report:
 
 
 class Reports(list[Report]):
-    """Several targets, side by side."""
-
-    def __init__(self, reports: Sequence[Report] = ()) -> None:
-        super().__init__(reports)
+    """The reports for several targets, which are shown side by side."""
 
     def plot(self) -> "Figure":
         return view.memory(self)

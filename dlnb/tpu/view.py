@@ -66,7 +66,9 @@ class CheckBoard:
         return f"{self._doing}, after {time.monotonic() - self._start:.0f} s"
 
 
-class Shown:
+class CheckView:
+    """The live view of a check."""
+
     def __init__(self, live: Live) -> None:
         self.live = live
 
@@ -78,14 +80,14 @@ class Shown:
 
 
 @contextmanager
-def checking(model: str, progress: Any) -> Iterator[Shown]:
+def checking(model: str, progress: Any) -> Iterator[CheckView]:
     live = Live(CheckBoard(model), progress)
     with _open(live, [], lambda status, _: ("status", status)):
-        yield Shown(live)
+        yield CheckView(live)
 
 
 class Notes:
-    """Each is said once: in the view that is open, or else as a warning if it bears on the result."""
+    """Says each note only once, in the open view. With no view, a note that affects the result becomes a warning."""
 
     def __init__(self) -> None:
         self.emit: events.Emit | None = None
@@ -134,7 +136,7 @@ def verdict(report: "Report") -> str:
     return "is not checked" if report.compiles is None else "doesn't compile"
 
 
-def bundle(reports: Sequence["Report"], shown: Shown | None, plain: str) -> dict[str, str]:
+def bundle(reports: Sequence["Report"], shown: CheckView | None, plain: str) -> dict[str, str]:
     if shown and shown.live.is_in_this_cell:
         return {"text/plain": plain}
     return {"text/plain": plain, "text/html": markup.result(_html(reports))}
@@ -154,7 +156,7 @@ def memory(reports: Sequence["Report"]) -> "Figure":
     parts = [part for part in (*parts, ("use unknown", "none", unknown)) if any(part[2])]
     rows = [each.target if each.memory_bytes is not None else f"{each.target} {verdict(each)}" for each in reports]
     drawn = figure.stacked("memory of one device", rows, parts, "B")
-    if any(unknown):  # Only the outline of the capacity is known.
+    if any(unknown):  # Only the capacity is known, so its bar is hatched.
         (axes,) = drawn.axes
         for bar in axes.containers[-1]:
             bar.set(hatch="//", edgecolor=GREY, linewidth=0.6 * bool(bar.get_width()))
@@ -174,7 +176,7 @@ def text(reports: Sequence["Report"]) -> str:
 def _figures(report: "Report") -> dict[str, str]:
     found = {}
     if report.memory_bytes is not None:
-        found["memory a device"] = f"{format_size(report.memory_bytes)} of {format_size(report.capacity_bytes)}"
+        found["memory per device"] = f"{format_size(report.memory_bytes)} of {format_size(report.capacity_bytes)}"
     if report.flops is not None and report.step_seconds is not None:
         power = min(5, int(math.log10(max(report.flops, 1) * 1.0005)) // 3)
         found["a step"] = f"{report.flops / 1000**power:.3g} {' kMGTP'[power].strip()}FLOP"

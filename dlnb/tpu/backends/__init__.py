@@ -1,1 +1,1 @@
-"""What differs between JAX and TensorFlow."""
+"""The code that differs between Keras's JAX and TensorFlow backends."""

@@ -1,4 +1,4 @@
-"""What JAX and TensorFlow each provide."""
+"""Defines what each of the two backends must provide."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import keras
 
-from dlnb.tpu.compiler.local_tpu import Attached
+from dlnb.tpu.compiler.local_tpu import AttachedTpu
 from dlnb.tpu.keras_step.padding import Limits
 from dlnb.tpu.keras_step.step import Step
 
 
 @dataclass
 class Compiled:
-    """`run(batch, real)` takes one step, and `looped(count)` gives a function that takes a list of so many."""
+    """`run(batch, real)` takes one step. `looped(count)` returns a function that takes `count` steps in one call."""
 
     run: Callable[[Any, Any], Any]
     looped: Callable[[int], Callable[[list[Any]], Any]]
@@ -27,45 +27,45 @@ class Devices(Protocol):
     slices: bool  # Whether each replica runs the model's code on its own slice.
 
     def place(self, variables: list[Any]) -> None:
-        """Gives each Keras variable a value of its own on the devices, unless it has one."""
+        """Gives each Keras variable its own copy on the devices, unless it has one already."""
 
     def compile(self, step: Step, kind: str, batch: Any, split: bool) -> Compiled:
-        """Unless `split`, every replica runs the whole batch, and the model's code is left as it is."""
+        """Unless `split` is set, every replica runs the whole batch, and losses and metrics are left as they are."""
 
     def write(self, variables: list[Any], values: list[Any]) -> None: ...
 
     def wait(self, outputs: Any) -> None: ...
 
     def release(self, variables: list[Any]) -> None:
-        """Moves their values to the host."""
+        """Moves the variables' values to the host."""
 
 
 class Operation(NamedTuple):
     scope: str
-    kind: str  # Of the finding that it gives.
+    kind: str  # The kind of finding that the operation leads to.
     what: str
 
 
 class Traced(NamedTuple):
-    operations: Callable[[], Iterator[Operation]]  # Those that trouble a TPU.
-    lower: Callable[[], str]  # To StableHLO for one device, whose first arguments are the batch's.
+    operations: Callable[[], Iterator[Operation]]  # The operations that a TPU can't run, or runs badly.
+    lower: Callable[[], str]  # Returns StableHLO for one device. The batch's arrays are its first arguments.
     batch_arguments: int
 
 
 class Backend(Protocol):
-    def devices(self, replicas: int | None, tpu: Attached | None) -> Devices: ...
+    def devices(self, replicas: int | None, tpu: AttachedTpu | None) -> Devices: ...
 
     def trace(self, step: Step, batch: Any) -> Traced:
-        """The training step. The batch holds shapes and types only."""
+        """Traces the training step. The batch holds only shapes and types."""
 
     def trace_layer(self, layer: Any, args: Any, keywords: Any) -> Traced:
-        """Its forward and backward pass alone."""
+        """Traces one layer's forward and backward pass by itself."""
 
     def scope(self, name: str) -> AbstractContextManager[Any]: ...
 
 
-def slots(args: Any, keywords: Any) -> tuple[list[Any], Callable[[Any], Any]]:
-    """The tensors of a layer's call, and a function that gives its (args, keywords) with others in their places."""
+def tensor_arguments(args: Any, keywords: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Returns the tensors in a call's arguments, and a function that rebuilds (args, keywords) with other tensors."""
     flat = keras.tree.flatten((args, keywords))
     places = [place for place, each in enumerate(flat) if isinstance(each, keras.KerasTensor)]
 

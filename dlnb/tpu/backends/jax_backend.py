@@ -1,4 +1,4 @@
-"""The JAX backend. A step is written for the whole batch, and the compiler divides it among the devices."""
+"""Traces and runs steps on JAX. A step is written for the whole batch, and XLA divides it among the devices."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,15 +13,15 @@ from keras import ops
 
 from dlnb.core.errors import BadValue, Unusable
 from dlnb.core.interrupts import deferred
-from dlnb.tpu.backends.interface import Compiled, Operation, Traced, slots
-from dlnb.tpu.compiler.local_tpu import Attached
-from dlnb.tpu.keras_step.padding import Limits, Rows, seeing
-from dlnb.tpu.keras_step.step import Step, leaves, length, mapped, packed
+from dlnb.tpu.backends.interface import Compiled, Operation, Traced, tensor_arguments
+from dlnb.tpu.compiler.local_tpu import AttachedTpu
+from dlnb.tpu.keras_step.padding import Limits, Rows, using_rows
+from dlnb.tpu.keras_step.step import Step, leaves, map_leaves, packed, row_count
 
 scope = jax.named_scope
 
 
-class Mesh:
+class JaxDevices:
     slices = False
 
     def __init__(self, found: list[Any]) -> None:
@@ -29,10 +29,10 @@ class Mesh:
         spread = keras.distribution.DataParallel(devices=found)
         self._mesh, self._axis = spread.device_mesh.backend_mesh, spread.batch_dim_name
         self._everywhere = NamedSharding(self._mesh, PartitionSpec())
-        self._own: dict[int, Any] = {}  # Each variable's value, as we left it.
+        self._own: dict[int, Any] = {}  # The value that this object last gave each variable.
 
     def place(self, variables: list[Any]) -> None:
-        # A step reuses its state's memory, so a value that came from elsewhere is copied: another may hold it.
+        # A step donates its state's buffers. So a value that was set elsewhere is copied, as others may hold it.
         foreign = [each for each in variables if each._value is not self._own.get(id(each), self)]
         self.write(foreign, [each.value for each in foreign])
 
@@ -41,7 +41,7 @@ class Mesh:
         variables = [each for group in groups for each in group]
         watched = [each for group in _state(step.model, "train") for each in group]
         rows = PartitionSpec(self._axis) if split else PartitionSpec()
-        inputs = (mapped(_spec, batch), _spec(np.ones(length(batch), "float32")))
+        inputs = (map_leaves(_spec, batch), _spec(np.ones(row_count(batch), "float32")))
         state = [_spec(each) for each in variables]
 
         def build(function: Any, layout: Any, inputs: Any) -> Callable[..., Any]:
@@ -51,8 +51,8 @@ class Mesh:
 
             def run(inputs: Any) -> Any:
                 call = compiled()
-                self.place(watched)  # A callback may have assigned some.
-                with deferred():  # Between these lines, the state exists nowhere else.
+                self.place(watched)  # A callback may have assigned new values.
+                with deferred():  # An interrupt here would lose the state, whose old buffers are donated.
                     outputs, new = call([each._value for each in variables], inputs)
                     for each, value in zip(variables, new, strict=True):
                         each._value = self._own[id(each)] = value
@@ -88,23 +88,23 @@ class Mesh:
         self._own.clear()
 
 
-def devices(replicas: int | None, tpu: Attached | None) -> Mesh:
+def devices(replicas: int | None, tpu: AttachedTpu | None) -> JaxDevices:
     if tpu:
         found = _tpus(tpu)
         if replicas and replicas > len(found):
             raise BadValue(f"`replicas` is {replicas}, and this TPU has {len(found)} devices.")
-        return Mesh(found[:replicas])
+        return JaxDevices(found[:replicas])
     count = replicas or 1
     if len(jax.local_devices()) >= count:
-        return Mesh(jax.local_devices()[:count])
+        return JaxDevices(jax.local_devices()[:count])
     if len(jax.local_devices(backend="cpu")) < count:
-        # The number is fixed when the runtime starts, so it starts again. Arrays made before stay valid.
+        # JAX fixes the number of devices when it starts, so it is restarted. Existing arrays stay valid.
         jax.extend.backend.clear_backends()
         jax.config.update("jax_num_cpu_devices", max(8, count))
-    return Mesh(jax.local_devices(backend="cpu")[:count])
+    return JaxDevices(jax.local_devices(backend="cpu")[:count])
 
 
-def _tpus(tpu: Attached) -> list[Any]:
+def _tpus(tpu: AttachedTpu) -> list[Any]:
     if tpu.address != "local":
         raise Unusable(f"JAX can't use the TPU node at {tpu.address}. Use a TPU VM, or KERAS_BACKEND=tensorflow.")
     try:
@@ -117,13 +117,13 @@ def _tpus(tpu: Attached) -> list[Any]:
             fix = "Run pip install 'jax[tpu]', shut down any other kernel that holds the TPU, and restart this one."
         raise Unusable(f"This machine has a TPU, but JAX can't use it ({str(error)[:160]}). {fix}") from None
     if jax.process_count() > 1:
-        raise Unusable("This TPU spans several hosts, and a converted model drives one. Use a TPU with a single host.")
+        raise Unusable("This TPU spans several hosts, but a converted model can use only one. Use a single-host TPU.")
     return found
 
 
 def trace(step: Step, batch: Any) -> Traced:
     groups = _state(step.model, "train")
-    inputs = (mapped(_spec, batch), jax.ShapeDtypeStruct(leaves(batch)[0].shape[:1], "float32"))
+    inputs = (map_leaves(_spec, batch), jax.ShapeDtypeStruct(leaves(batch)[0].shape[:1], "float32"))
     with step.traced("train") as (_, limits):
         function = _function(step.model, "train", groups, limits)
         state = [_spec(each) for group in groups for each in group]
@@ -131,7 +131,7 @@ def trace(step: Step, batch: Any) -> Traced:
 
 
 def trace_layer(layer: Any, args: Any, keywords: Any) -> Traced:
-    tensors, fill = slots(args, keywords)
+    tensors, fill = tensor_arguments(args, keywords)
 
     def total(inputs: Any, state: Any) -> Any:
         own, named = fill(inputs)
@@ -178,7 +178,7 @@ def _function(model: Any, kind: str, groups: list[list[Any]], limits: Limits | N
     def step(flat: list[Any], inputs: Any) -> Any:
         values, (batch, real) = iter(flat), inputs
         state = tuple([next(values) for _ in group] for group in groups)
-        with seeing(Rows(real, limits) if limits else None):
+        with using_rows(Rows(real, limits) if limits else None):
             outputs, new = getattr(model, f"{kind}_step")(state, packed(batch))
         new = (state[0], new) if kind == "predict" else new
         return outputs, [value for group in new for value in group]

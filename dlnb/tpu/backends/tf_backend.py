@@ -1,25 +1,21 @@
-"""The TensorFlow backend's steps as graphs, for the checks."""
+"""Traces steps into TensorFlow graphs, for `check`."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from dlnb.tpu.backends.interface import Operation, Traced, slots
-from dlnb.tpu.backends.tf_replicas import devices, filled, specs
+from dlnb.tpu.backends.interface import Operation, Traced, tensor_arguments
+from dlnb.tpu.backends.tf_replicas import devices, replace_leaves, specs
 from dlnb.tpu.keras_step.keras_internals import TF_GRAPHS
-from dlnb.tpu.keras_step.padding import Rows, seeing
+from dlnb.tpu.keras_step.padding import Rows, using_rows
 from dlnb.tpu.keras_step.step import Step, leaves, packed
 
 __all__ = ["devices", "scope", "trace", "trace_layer"]
 _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
-_HARMLESS = ("Const", "Placeholder", "Identity", "StringFormat")  # The messages of assertions, which XLA drops.
+_HARMLESS = ("Const", "Placeholder", "Identity", "StringFormat")  # Their strings are for assertions, which XLA drops.
 _VALUE_SHAPED = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListDiff", "Ragged", "DenseBincount")
-
-
-def scope(name: str) -> contextlib.AbstractContextManager[Any]:
-    return tf.name_scope(name)  # type: ignore[no-any-return]
+scope = tf.name_scope
 
 
 def trace(step: Step, batch: Any) -> Traced:
@@ -27,15 +23,15 @@ def trace(step: Step, batch: Any) -> Traced:
     with step.traced("train") as (_, limits):
 
         def train(real: Any, *flat: Any) -> Any:
-            data = filled(batch, flat)
-            with seeing(Rows(real, limits)):
+            data = replace_leaves(batch, flat)
+            with using_rows(Rows(real, limits)):
                 return step.model.train_step(packed(data))
 
         return _traced(train, [tf.TensorSpec(leaves(batch)[0].shape[:1]), *specs(batch)])
 
 
 def trace_layer(layer: Any, args: Any, keywords: Any) -> Traced:
-    tensors, fill = slots(args, keywords)
+    tensors, fill = tensor_arguments(args, keywords)
 
     def both(*inputs: Any) -> Any:
         own, named = fill(inputs)

@@ -1,4 +1,4 @@
-"""The TensorFlow backend's replicas. Each keeps the whole state, and makes the same update from the mean gradient."""
+"""Runs steps on TensorFlow's replicas. Each holds the whole state, and makes the same update from the mean gradient."""
 
 import contextlib
 import functools
@@ -16,16 +16,16 @@ from keras import tree
 from dlnb.core.errors import BadValue, Unusable
 from dlnb.core.patches import Patches
 from dlnb.tpu.backends.interface import Compiled
-from dlnb.tpu.compiler.local_tpu import Attached
+from dlnb.tpu.compiler.local_tpu import AttachedTpu
 from dlnb.tpu.keras_step import accept_model, state_copy
 from dlnb.tpu.keras_step.keras_internals import OPTIMIZER_METHODS, TF_CPUS, TF_TRAINING
-from dlnb.tpu.keras_step.padding import Rows, seeing
-from dlnb.tpu.keras_step.step import Step, leaves, length, mapped, packed
+from dlnb.tpu.keras_step.padding import Rows, using_rows
+from dlnb.tpu.keras_step.step import Step, leaves, map_leaves, packed, row_count
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """In a notebook, TensorFlow would print a paragraph for each sum between replicas."""
+    """Hides TensorFlow's INFO log, which would print a paragraph in the notebook for each all-reduce."""
 
     def matters(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO
@@ -37,11 +37,11 @@ def _quietly() -> Iterator[None]:
         tf.get_logger().removeFilter(matters)
 
 
-class Replicas:
+class TensorFlowDevices:
     def __init__(self, strategy: Any, platform: str) -> None:
         self._strategy, self.platform, self.count = strategy, platform, int(strategy.num_replicas_in_sync)
         self.slices = self.count > 1
-        self._keys: dict[int, Any] = {}  # By which optimizers know each variable.
+        self._keys: dict[int, Any] = {}  # Each variable's original id, by which the optimizers know it.
 
     def place(self, variables: list[Any]) -> None:
         for variable in variables:
@@ -51,28 +51,29 @@ class Replicas:
             self._keys[id(variable)] = old._unique_id
             with self._strategy.scope():
                 variable._value = tf.Variable(old.numpy(), old.trainable, dtype=old.dtype, name="converted")
-            self._vary(variable)
+            self._vary_seed(variable)
 
     def write(self, variables: list[Any], values: list[Any]) -> None:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-            self._vary(variable)
+            self._vary_seed(variable)
 
-    def _vary(self, variable: Any) -> None:
-        if variable.name == "seed_generator_state" and self.slices:  # Or all replicas would drop the same units.
+    def _vary_seed(self, variable: Any) -> None:
+        """Gives each replica its own seed, or dropout would drop the same units in all of them."""
+        if variable.name == "seed_generator_state" and self.slices:
             for number, part in enumerate(variable.value.values):
                 part.assign_add(np.array([7919 * number, 0], part.dtype.as_numpy_dtype))
 
     @_quietly()
     def compile(self, step: Step, kind: str, batch: Any, split: bool) -> Compiled:
         model, strategy = step.model, self._strategy
-        self.place(state_copy.parts(model, keras.Variable))
+        self.place(state_copy.find_all(model, keras.Variable))
         count = self.count if split else 1
 
         def replica(inputs: Any) -> Any:
-            data = filled(batch, inputs[1:])
-            peers = _Peers(model, self.count) if count > 1 else None
-            with seeing(Rows(inputs[0], limits, peers) if split else None):
+            data = replace_leaves(batch, inputs[1:])
+            collectives = _Collectives(model, self.count) if count > 1 else None
+            with using_rows(Rows(inputs[0], limits, collectives) if split else None):
                 return getattr(model, f"{kind}_step")(packed(data))
 
         def everywhere(*flat: Any) -> Any:
@@ -83,10 +84,10 @@ class Replicas:
             outputs = strategy.experimental_local_results(strategy.run(replica, (inputs,)))
             if kind != "predict" or count == 1:
                 return outputs[0]
-            if any(each.shape[:1] != [length(batch) // count] for each in leaves(outputs[0])):
+            if any(each.shape[:1] != [row_count(batch) // count] for each in leaves(outputs[0])):
                 limits.no_slices = "an output whose first axis is not the batch"
                 return outputs[0]
-            return mapped(lambda *each: tf.concat(each, 0), *outputs)
+            return map_leaves(lambda *each: tf.concat(each, 0), *outputs)
 
         def looped(steps: int) -> Callable[[list[Any]], Any]:
             def loop(*stacked: Any) -> Any:
@@ -94,21 +95,21 @@ class Replicas:
 
             stacked = [tf.TensorSpec([steps, *each.shape], each.dtype) for each in signature]
             function = tf.function(loop, autograph=False).get_concrete_function(*stacked)
-            return lambda many: function(
-                *map(_stack, zip(*([real, *leaves(data)] for data, real in many), strict=True))
-            )
 
-        signature = [tf.TensorSpec([length(batch)]), *specs(batch)]
+            def run(many: list[Any]) -> Any:
+                columns = zip(*([real, *leaves(data)] for data, real in many), strict=True)
+                return function(*(tf.constant(np.stack(each)) for each in columns))
+
+            return run
+
+        signature = [tf.TensorSpec([row_count(batch)]), *specs(batch)]
         with step.traced(kind) as (patches, limits):
-            for optimizer in state_copy.parts(model, keras.Optimizer):
+            for optimizer in state_copy.find_all(model, keras.Optimizer):
                 self._adapt(patches, optimizer, model)
-            # TPUStrategy compiles by itself. MirroredStrategy's sums can't be inside a compiled function.
-            alone = (
-                self.platform != "tpu"
-                and self.count == 1
-                and all(each.supports_jit for each in accept_model.layers(model))
-            )
-            function = tf.function(everywhere, autograph=False, jit_compile=alone)
+            # TPUStrategy compiles with XLA by itself, and MirroredStrategy's all-reduce can't be inside XLA.
+            supports_jit = all(each.supports_jit for each in accept_model.layers(model))
+            use_xla = self.platform != "tpu" and self.count == 1 and supports_jit
+            function = tf.function(everywhere, autograph=False, jit_compile=use_xla)
             one = function.get_concrete_function(*signature)
         return Compiled(lambda data, real: one(*map(tf.constant, [real, *leaves(data)])), looped, limits)
 
@@ -128,37 +129,38 @@ class Replicas:
     def _adapt(self, patches: Patches, optimizer: Any, model: Any) -> None:
         own_key, apply = optimizer._var_key, optimizer.apply
         patches.put(optimizer, "_var_key", lambda variable: self._keys.get(id(variable)) or own_key(variable))
-        vars(optimizer)["_distribution_strategy"] = self._strategy  # Also between steps, as for its moving averages.
+        vars(optimizer)["_distribution_strategy"] = (
+            self._strategy
+        )  # Not a patch, since moving averages need it between steps.
         for name in OPTIMIZER_METHODS:
             if accept_model.is_keras(getattr(optimizer, name)):
                 patches.put(optimizer, name, getattr(TF_TRAINING.base_optimizer, name).__get__(optimizer))
 
         def averaged(gradients: Iterable[Any], trainable_variables: Any = None) -> Any:
-            # Keras treats an embedding's slices otherwise than their sum, so they stay slices where they can.
-            gradients = mapped(tf.convert_to_tensor, list(gradients)) if self.platform == "tpu" else list(gradients)
+            # Keras updates differently from sparse gradients, so they are made dense only on a TPU.
+            gradients = map_leaves(tf.convert_to_tensor, list(gradients)) if self.platform == "tpu" else list(gradients)
             if self.slices:
-                sums = _Peers(model, self.count).sum(leaves(gradients))
-                gradients = filled(
-                    gradients, [tf.math.scalar_mul(tf.cast(1 / self.count, each.dtype), each) for each in sums]
-                )
+                sums = _Collectives(model, self.count).sum(leaves(gradients))
+                means = [tf.math.scalar_mul(tf.cast(1 / self.count, each.dtype), each) for each in sums]
+                gradients = replace_leaves(gradients, means)
             return apply(gradients, trainable_variables)
 
         patches.put(optimizer, "apply", averaged)
 
 
-class _Peers:
+class _Collectives:
     def __init__(self, model: Any, count: int) -> None:
         self.count, self._layers = count, accept_model.layers(model)
 
     def sum(self, tensor: Any) -> Any:
-        return self._meet(lambda replica: replica.all_reduce("SUM", tensor))
+        return self._collective(lambda replica: replica.all_reduce("SUM", tensor))
 
     def gather(self, tensor: Any) -> Any:
-        whole = self._meet(lambda replica: replica.all_gather(tensor, 0))
+        whole = self._collective(lambda replica: replica.all_gather(tensor, 0))
         return tf.ensure_shape(whole, [tensor.shape[0] * self.count, *tensor.shape[1:]])
 
-    def _meet(self, collective: Callable[[Any], Any]) -> Any:
-        """Meanwhile the other replicas are traced, and leave their own losses on the layers."""
+    def _collective(self, collective: Callable[[Any], Any]) -> Any:
+        """Keeps this replica's `add_loss` values. During a collective, the others are traced and overwrite them."""
         losses = [list(layer._losses) for layer in self._layers]
         result = collective(tf.distribute.get_replica_context())
         for layer, own in zip(self._layers, losses, strict=True):
@@ -166,36 +168,35 @@ class _Peers:
         return result
 
 
-_on_tpu: weakref.WeakSet[Replicas] = weakref.WeakSet()
+_on_tpu: weakref.WeakSet[TensorFlowDevices] = weakref.WeakSet()
 
 
 @_quietly()
-def devices(replicas: int | None, tpu: Attached | None) -> Replicas:
+def devices(replicas: int | None, tpu: AttachedTpu | None) -> TensorFlowDevices:
     TF_TRAINING.require()
     if tpu:
-        _on_tpu.add(found := Replicas(_tpu_strategy(tpu, replicas), "tpu"))
+        _on_tpu.add(found := TensorFlowDevices(_tpu_strategy(tpu, replicas), "tpu"))
         return found
     count, gpus = replicas or 1, tf.config.list_logical_devices("GPU")
     if count == 1:
-        return Replicas(tf.distribute.get_strategy(), "gpu" if gpus else "cpu")
+        return TensorFlowDevices(tf.distribute.get_strategy(), "gpu" if gpus else "cpu")
     if len(gpus) < count and len(tf.config.list_logical_devices("CPU")) < count:
         try:
-            TF_CPUS.context().set_logical_cpu_devices(max(8, count))  # The public way works only before any operation.
+            TF_CPUS.context().set_logical_cpu_devices(
+                max(8, count)
+            )  # The public call fails once any operation has run.
         except RuntimeError:
             most = len(tf.config.list_logical_devices("CPU"))
-            raise Unusable(
-                f"TensorFlow has divided the CPU into {most} already. Restart the kernel to get {count}."
-            ) from None
+            fix = f"Restart the kernel to get {count}."
+            raise Unusable(f"TensorFlow has already divided the CPU into {most} devices. {fix}") from None
     found = gpus if len(gpus) >= count else tf.config.list_logical_devices("CPU")
     names, sums = [device.name for device in found[:count]], tf.distribute.ReductionToOneDevice()
-    return Replicas(tf.distribute.MirroredStrategy(names, sums), found[0].device_type.lower())
+    return TensorFlowDevices(tf.distribute.MirroredStrategy(names, sums), found[0].device_type.lower())
 
 
-def _tpu_strategy(tpu: Attached, replicas: int | None) -> Any:
-    builds = importlib.metadata.packages_distributions().get("tensorflow", [])
-    if tpu.address == "local" and not tf.config.list_physical_devices("TPU_SYSTEM") + tf.config.list_physical_devices(
-        "TPU"
-    ):
+def _tpu_strategy(tpu: AttachedTpu, replicas: int | None) -> Any:
+    if tpu.address == "local" and not any(map(tf.config.list_physical_devices, ("TPU_SYSTEM", "TPU"))):
+        builds = importlib.metadata.packages_distributions().get("tensorflow", [])
         raise Unusable(
             f"This machine has a TPU, but this TensorFlow ({', '.join(builds)} {tf.__version__}) sees none. Set "
             "KERAS_BACKEND=jax and restart the kernel, or install tensorflow-tpu in its place."
@@ -215,7 +216,7 @@ def _tpu_strategy(tpu: Attached, replicas: int | None) -> Any:
 
 @functools.cache
 def _started(address: str) -> tuple[Any, Any]:
-    """Once, since starting it again would wipe the models that are on it."""
+    """Starts the TPU only once, since starting it again would wipe the models that are on it."""
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(address)
     if address != "local":
         tf.config.experimental_connect_to_cluster(resolver)
@@ -226,11 +227,7 @@ def specs(batch: Any) -> list[Any]:
     return [tf.TensorSpec(each.shape, tf.as_dtype(each.dtype)) for each in leaves(batch)]
 
 
-def filled(structure: Any, flat: Iterable[Any]) -> Any:
-    """Its leaves that are not None, replaced in order."""
+def replace_leaves(structure: Any, flat: Iterable[Any]) -> Any:
+    """The structure, with its leaves that are not None replaced in order by the items of `flat`."""
     new = iter(flat)
     return tree.pack_sequence_as(structure, [None if each is None else next(new) for each in tree.flatten(structure)])
-
-
-def _stack(arrays: Any) -> Any:
-    return tf.constant(np.stack(arrays))

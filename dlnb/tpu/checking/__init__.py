@@ -1,1 +1,1 @@
-"""`check`: whether a model compiles for a TPU, and fits."""
+"""Implements `check`, which says whether a model compiles for a TPU and fits in its memory."""

@@ -1,6 +1,6 @@
-"""Tells that a model is as it was, without the seconds that tracing it takes.
+"""Hashes a model's structure and settings, so that a repeated check can skip the seconds that tracing takes.
 
-Only for models made of Keras's own parts: the user's code may read anything, so it is always traced.
+Only a model made of Keras's own parts gets a key. The user's code may read anything, so it is always traced again.
 """
 
 import enum
@@ -15,17 +15,17 @@ from keras import ops
 
 from dlnb.tpu.keras_step import accept_model
 
-# State, caches, and records of other models that share a layer.
+# Attributes that don't affect the trace: values, caches, and links to other models that share a layer.
 _SKIPPED = {"_value", "_tracker", "history", "_inbound_nodes", "_outbound_nodes", "_compile_config", "_jax_state"}
 _SKIPPED |= {"train_function", "test_function", "predict_function", "_losses", "_loss_ids", "_distribution_strategy"}
 _SKIPPED |= {"_keras_history", "_nodes", "build", "quantize", "_setattr_tracking", "_self_setattr_tracking"}
 
 
-class _Foreign(Exception):
+class _NotKeras(Exception):
     pass
 
 
-def of(model: Any) -> str | None:
+def fingerprint(model: Any) -> str | None:
     words: list[str] = [keras.backend.floatx(), str(keras.backend.epsilon()), keras.backend.image_data_format()]
     if keras.backend.backend() == "jax":
         import jax
@@ -45,7 +45,7 @@ def of(model: Any) -> str | None:
                 inside = _inside(each)
                 words.append(f"{type(each).__qualname__} {len(inside)}")
                 waiting += inside
-    except _Foreign:
+    except _NotKeras:
         return None
     return hashlib.sha256("\0".join(words).encode("utf-8", "replace")).hexdigest()
 
@@ -72,4 +72,4 @@ def _inside(thing: Any) -> list[Any]:
         return [str(array.dtype), *array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
     if type(thing).__name__ == "TensorShape":
         return [str(thing)]
-    raise _Foreign(type(thing))
+    raise _NotKeras(type(thing))

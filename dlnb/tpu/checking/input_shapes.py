@@ -1,4 +1,4 @@
-"""The shapes and types of a batch: from the user's sample, or else from the model and its losses."""
+"""Finds the shapes and types of a batch, from the user's sample or else from the model and its losses."""
 
 from typing import Any
 
@@ -9,21 +9,19 @@ from keras import tree
 from dlnb.core.errors import BadValue
 from dlnb.tpu.keras_step import accept_model, batches, host_layers
 from dlnb.tpu.keras_step.keras_internals import SHAPES
-from dlnb.tpu.keras_step.step import Step, mapped
-
-_PASS = "Pass `sample` with a few rows, as (x, y)."
+from dlnb.tpu.keras_step.step import Step, map_leaves
 
 
-class Unsized(Exception):
+class UnfixedLength(Exception):
     """An input has an axis of no fixed length."""
 
 
 def batch(step: Step, sample: Any) -> tuple[Any, ...]:
-    """A few rows as the device gets them, with the model's loss and optimizer built for them."""
+    """A few rows in the form in which the device gets them, after the host's layers."""
     model = step.model
     given = step.prepare((_inputs(model),) if sample is None else _first(model, sample))
     if len(given) == 1 and model._compile_loss is not None:
-        with step.rewired():
+        with step.patched():
             outputs = SHAPES.output_spec(model, shaped(given[0], 2), training=False)
         given = (given[0], _targets(model, outputs))
     return given
@@ -33,16 +31,14 @@ def shaped(given: Any, rows: int) -> Any:
     def spec(array: Any) -> Any:
         return keras.KerasTensor((rows, *array.shape[1:]), "string" if host_layers.is_text(array) else array.dtype.name)
 
-    return mapped(spec, given)
+    return map_leaves(spec, given)
 
 
 def _first(model: Any, sample: Any) -> tuple[Any, ...]:
     parts = sample if isinstance(sample, tuple) else (sample,)
     if not 1 <= len(parts) <= 3:
-        raise BadValue(
-            f"`sample` is x, (x, y) or a dataset; got a tuple of {len(parts)}. Put several inputs in a list."
-        )
-    for first in batches.Feed(keras.utils.unpack_x_y_sample_weight(parts), None, None).epoch():
+        raise BadValue(f"`sample` must be x, (x, y) or a dataset; got {len(parts)} parts. Put inputs in a list.")
+    for first in batches.BatchSource(keras.utils.unpack_x_y_sample_weight(parts), None, None).epoch():
         return first
     raise BadValue("`sample` has no rows.")
 
@@ -52,27 +48,23 @@ def _inputs(model: Any) -> Any:
 
     def make(shape: Any, dtype: str = "float32") -> Any:
         if None in shape[1:]:
-            raise Unsized
+            raise UnfixedLength
         return np.full((2, *shape[1:]), "a" if dtype == "string" else 0, object if dtype == "string" else dtype)
 
     functional = accept_model.functional(model)
     if hasattr(functional, "_inputs_struct"):
         return tree.map_structure(lambda x: make(x.shape, x.dtype), functional._inputs_struct)
     shapes = list((model._build_shapes_dict or {}).values())
-    if (
-        len(shapes) != 1
-        or shapes[0] is None
-        or any(isinstance(each, host_layers.TABLES) for each in model._flatten_layers())
-    ):
-        raise unsuited(model, False)
+    has_tables = any(isinstance(each, host_layers.TABLES) for each in accept_model.layers(model))
+    if len(shapes) != 1 or shapes[0] is None or has_tables:
+        raise sample_error(model, False)
 
     def plain(part: Any) -> Any:
-        """Keras keeps the shapes in tracked containers, which JAX doesn't take."""
+        """Copies the shapes out of Keras's tracked containers, which JAX doesn't accept."""
         if isinstance(part, dict):
             return {name: plain(each) for name, each in part.items()}
-        return (
-            make(tuple(part)) if all(each is None or isinstance(each, int) for each in part) else list(map(plain, part))
-        )
+        is_shape = all(each is None or isinstance(each, int) for each in part)
+        return make(tuple(part)) if is_shape else list(map(plain, part))
 
     return plain(shapes[0])
 
@@ -86,7 +78,7 @@ def _targets(model: Any, outputs: Any) -> Any:
         losses = {name: losses.get(name) for name in outputs}
     each = tree.flatten(losses) if tree.is_nested(losses) else [losses] * len(flat)
     if len(each) != len(flat) or any(None in output.shape for output in flat):
-        raise unsuited(model, False)
+        raise sample_error(model, False)
 
     def make(loss: Any, output: Any) -> Any:
         name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
@@ -96,21 +88,21 @@ def _targets(model: Any, outputs: Any) -> Any:
 
 
 def signature(model: Any, sample: Any) -> str:
-    """All of a sample that a check depends on. Texts decide how long their tokens are."""
-    first = _first(model, sample)
-    return str(
-        mapped(lambda each: str(each.tolist() if host_layers.is_text(each) else (each.shape[1:], each.dtype)), first)
-    )
+    """What a check depends on in a sample: shapes, types, and any strings, which decide the number of tokens."""
+
+    def describe(array: Any) -> str:
+        return str(array.tolist() if host_layers.is_text(array) else (array.shape[1:], array.dtype))
+
+    return str(map_leaves(describe, _first(model, sample)))
 
 
-def unsized(model: Any) -> list[tuple[str, tuple[Any, ...]]]:
+def unfixed_length(model: Any) -> list[tuple[str, tuple[Any, ...]]]:
     functional = accept_model.functional(model)
     inputs = tree.flatten(functional._inputs_struct) if hasattr(functional, "_inputs_struct") else []
     return [(each._keras_history[0].name, each.shape) for each in inputs if None in each.shape[1:]]
 
 
-def unsuited(model: Any, is_given: bool, why: str = "") -> BadValue:
-    words = (
-        "`sample` doesn't suit the model." if is_given else f"{model.name} doesn't tell the shapes of its data. {_PASS}"
-    )
+def sample_error(model: Any, is_given: bool, why: str = "") -> BadValue:
+    unknown = f"The shapes of {model.name}'s data can't be inferred. Pass `sample` with a few rows, as (x, y)."
+    words = "`sample` doesn't suit the model." if is_given else unknown
     return BadValue(f"{words} {why}".strip())

@@ -1,4 +1,4 @@
-"""Watches a trace, to know which layer made each operation, and which one raised."""
+"""Records the layers' calls during a trace, to tell which layer made an operation or raised an error."""
 
 import math
 import re
@@ -18,7 +18,7 @@ class Call(NamedTuple):
     args: Any  # With a KerasTensor for each tensor.
     keywords: Any
     outputs: list[Any]
-    name: str  # The layer's, or that of the layer of Keras's own that it is a piece of.
+    name: str  # For a piece of one of Keras's own layers, such as an LSTM's cell, the name of that whole layer.
 
     @property
     def bytes(self) -> int:
@@ -26,10 +26,10 @@ class Call(NamedTuple):
         return sum(math.prod(n or 1 for n in each.shape) * sizes.get(each.dtype, 4) for each in self.outputs)
 
 
-class Survey:
+class LayerCalls:
     def __init__(self) -> None:
-        self.calls: list[Call] = []  # Inner layers before those that hold them.
-        self.raised: Any = None  # The innermost layer, or a part's name.
+        self.calls: list[Call] = []  # Inner layers come before the layers that hold them.
+        self.raised: Any = None  # The innermost layer that raised, or words such as "the loss".
         self._parts: list[Any] = []
 
     def install(self, patches: Patches, model: Any) -> None:
@@ -56,8 +56,8 @@ class Survey:
         if model._compile_metrics is not None:
             patches.put(model._compile_metrics, "update_state", named("a metric", model._compile_metrics.update_state))
 
-    def maker(self, text: str) -> Any:
-        """The innermost part in the first scope that the text holds."""
+    def owner_of(self, text: str) -> Any:
+        """The layer, loss or metric whose name scope is innermost in the first path of scopes in `text`, or None."""
         path = re.search(r"\S*dlnb\d+_\S*", text)
         number = int(re.findall(r"dlnb(\d+)_", path[0])[-1]) if path else len(self._parts)
         return self._parts[number] if number < len(self._parts) else None

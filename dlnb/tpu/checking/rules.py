@@ -1,4 +1,4 @@
-"""What a trace shows to be wrong or wasteful on a TPU, and the fix."""
+"""Turns what a trace shows into findings: what fails or is wasteful on a TPU, and the fix."""
 
 import math
 import re
@@ -9,22 +9,22 @@ import keras
 
 from dlnb.core.units import format_size, plural
 from dlnb.tpu.backends.interface import Operation
-from dlnb.tpu.checking.layer_calls import Call, Survey
+from dlnb.tpu.checking.layer_calls import Call, LayerCalls
 from dlnb.tpu.compiler.client import Answer
 from dlnb.tpu.compiler.targets import Target
 from dlnb.tpu.keras_step import accept_model, host_layers
 from dlnb.tpu.report import Finding
 
-_LANES = 128
+_LANES = 128  # The width of a TPU's vector and matrix units.
 _ADVICE = {
-    "host-op": "A TPU can't. Write it with keras.ops, or move it into the dataset's map.",
+    "host-op": "A TPU can't do that. Write it with keras.ops, or move it into the dataset's map.",
     "dynamic-shape": (
         "A TPU needs every shape before it runs. Keep the shape, and mask the unwanted values with keras.ops.where."
     ),
     "float64": "A TPU has no float64 in hardware. Use float32.",
     "unsupported": "Rewrite that part with other keras.ops, or move it into the dataset's map.",
 }
-# By the words of an error that was raised while tracing.
+# A finding's kind, by the words of the error that JAX or TensorFlow raised while tracing.
 _CAUSES = {
     "dynamic-shape": r"NonConcreteBoolean|Concretization|must be static|compile-time constant|[Dd]ynamic (shape|dim)",
     "host-op": r"TracerArrayConversion|has no attribute 'numpy'|symbolic tf.Tensor|to a numpy array",
@@ -38,9 +38,9 @@ def finding(kind: str, part: Any, what: str, advice: str = "") -> Finding:
     return Finding(kind, name, f"{subject} {what}".rstrip(".") + ".", advice or _ADVICE[kind])
 
 
-def in_graph(operations: Iterable[Operation], survey: Survey, model: Any) -> Iterator[Finding]:
+def in_graph(operations: Iterable[Operation], layer_calls: LayerCalls, model: Any) -> Iterator[Finding]:
     for each in operations:
-        if (part := survey.maker(each.scope)) is not None or each.kind != "float64":
+        if (part := layer_calls.owner_of(each.scope)) is not None or each.kind != "float64":
             yield finding(each.kind, part or model, each.what)
 
 
@@ -58,13 +58,13 @@ def in_settings(model: Any, moved: list[Any]) -> Iterator[Finding]:
         if isinstance(layer, keras.layers.TextVectorization):
             config = layer.get_config()
             if config["output_mode"] == "int" and not config["output_sequence_length"]:
-                what = "pads each batch to its own longest text, and each new length is compiled anew"
+                what = "pads each batch to its own longest text, and each new length is compiled again"
                 yield finding("dynamic-shape", layer, what, "Give it an output_sequence_length.")
 
 
-def unsized(name: str, shape: tuple[Any, ...]) -> Finding:
+def unfixed_length(name: str, shape: tuple[Any, ...]) -> Finding:
     advice = "Give the Input a fixed shape and pad the data to it, or pass a sample of the one size that you train on."
-    return Finding("dynamic-shape", name, f"{name} has the shape {shape}, and each new size is compiled anew.", advice)
+    return Finding("dynamic-shape", name, f"{name} has the shape {shape}, and each new size is compiled again.", advice)
 
 
 def raised(error: BaseException, part: Any) -> Finding:
@@ -76,10 +76,10 @@ def raised(error: BaseException, part: Any) -> Finding:
         "dynamic-shape": "needs a tensor's values to know a shape or a branch",
         "host-op": "takes a tensor's values into Python",
     }.get(kind, "can't be traced")
-    return finding(kind or "unsupported", part, f"{what}: {gist(text)}")
+    return finding(kind or "unsupported", part, f"{what}: {summarise(text)}")
 
 
-def gist(text: str) -> str:
+def summarise(text: str) -> str:
     text = re.sub(r"\x1b\[\d+m|Exception encountered when calling \S+|dlnb\d+_/?", "", text)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     first = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
@@ -88,21 +88,21 @@ def gist(text: str) -> str:
 
 
 def padding(calls: list[Call], target: Target, rows: int) -> Iterator[Finding]:
-    """Layers whose width leaves much of the matrix unit idle. The last layers' widths are given by the task."""
+    """Finds widths that leave much of the matrix unit idle. The output's width is exempt, since the task fixes it."""
     products = [(call, width) for call in calls if (width := _width(call.layer))]
     costs = [_products(call) for call, _ in products]
     last = {each.shape[-1] for each in calls[-1].outputs if each.shape} if calls else set()
     wastes = []
     for (call, width), cost in zip(products, costs, strict=True):
         wide = -(-width // _LANES) * _LANES
-        # The compiler lays a narrow convolution's batch along the lanes.
+        # A narrow convolution wastes nothing, since the compiler fills the lanes with its batch.
         if width < 0.8 * wide and width not in last and (width > _LANES or not hasattr(call.layer, "filters")):
             wastes.append((cost * (wide / width - 1), call.layer, width, wide))
     total = sum(costs) + sum(waste for waste, *_ in wastes)
     for waste, layer, width, wide in sorted(wastes, key=lambda each: -each[0])[:3]:
         if waste > 0.05 * total:
             what = f"is {width} wide, which is padded to {wide}, so {1 - width / wide:.0%} of its products are wasted"
-            fewer = f", and {wide - _LANES} less" if wide > _LANES else ""
+            fewer = f", and one of {wide - _LANES} would cost less" if wide > _LANES else ""
             yield finding("padding", layer, what, f"A width of {wide} would cost the same{fewer}.")
     if (each := -(-rows // target.devices)) % 8 and each < 32:
         padded = -(-each // 8) * 8
@@ -118,9 +118,8 @@ def uneven(rows: int, target: Target) -> Iterator[Finding]:
 
 
 def too_large(answer: Answer, calls: list[Call], target: Target, mixed: bool) -> Finding:
-    more = (
-        f"{format_size(answer.need - target.capacity)} " if (answer.need or 0) > target.capacity and answer.need else ""
-    )
+    excess = (answer.need or 0) - target.capacity
+    more = f"{format_size(excess)} " if excess > 0 else ""
     evidence = f"A device needs {more}more than its {format_size(target.capacity)}."
     leaves = [call for call in calls if not call.layer._layers] or calls
     if not leaves:
@@ -128,7 +127,7 @@ def too_large(answer: Answer, calls: list[Call], target: Target, mixed: bool) ->
     sizes = [sum(math.prod(each.shape) * 4 for each in call.layer.weights) for call in leaves]
     if 3 * sum(sizes) > sum(call.bytes for call in leaves) / target.devices:
         size, call = max(zip(sizes, leaves, strict=True), key=lambda each: each[0])
-        evidence += f" The most weights are in {call.name}, {format_size(size)}, and every device holds all."
+        evidence += f" The most weights are in {call.name}, {format_size(size)}, and each device holds all of them."
         advice = "Use a smaller model, an optimizer with less state such as Adafactor, or a TPU with more memory."
     else:
         call = max(leaves, key=lambda call: call.bytes)
@@ -144,6 +143,6 @@ def _width(layer: Any) -> int:
 
 
 def _products(call: Call) -> int:
-    """About: each weight is used once at each place of the input."""
+    """Estimates a layer's multiplications, as if each weight were used once at each position of the input."""
     first = call.args[0] if isinstance(call.layer, keras.layers.RNN) and call.args else call.outputs[0]
     return sum(math.prod(each.shape) for each in call.layer.weights) * math.prod(n or 1 for n in first.shape[:-1])

@@ -1,4 +1,4 @@
-"""A check: trace the step, read the trace, ask the compiler, and explain its answer."""
+"""Runs a check: traces the training step, reads the trace, asks the TPU compiler, and explains its answer."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from dlnb.core.patches import Patches
 from dlnb.tpu import view
 from dlnb.tpu.backends.select import current_backend
 from dlnb.tpu.checking import cache_key, input_shapes, rules
-from dlnb.tpu.checking.layer_calls import Survey
+from dlnb.tpu.checking.layer_calls import LayerCalls
 from dlnb.tpu.compiler import batch_search, client
 from dlnb.tpu.compiler.client import Answer, Compiler
 from dlnb.tpu.compiler.targets import Target
@@ -22,9 +22,9 @@ from dlnb.tpu.keras_step import accept_model, host_layers, state_copy
 from dlnb.tpu.keras_step.step import Step
 from dlnb.tpu.report import Finding, Report, Reports
 
-_SUSPECTS = 40  # Layers that are compiled alone, to find the one that the compiler refuses.
+_SUSPECTS = 40  # The most layers to compile by themselves, in search of the one that the compiler refuses.
 _BLOCKING = ("host-op", "dynamic-shape")
-_recent: weakref.WeakKeyDictionary[Any, dict[Any, Report]] = weakref.WeakKeyDictionary()
+_cached_reports: weakref.WeakKeyDictionary[Any, dict[Any, Report]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Request:
 
 @dataclass
 class Attempt:
-    """The step at one batch size."""
+    """The result of tracing the step at one batch size."""
 
-    survey: Survey
+    layer_calls: LayerCalls
     findings: list[Finding]
     module: str = ""
     batch_arguments: int = 0
@@ -48,14 +48,14 @@ class Attempt:
 
 def run(model: Any, request: Request, targets: list[Target], progress: Any) -> Reports:
     reports = Reports()
-    with view.checking(model.name, progress) as shown, contextlib.closing(Compiler()) as asked:
-        check, mark = _Check(model, request, asked, shown.doing), cache_key.of(model)
+    with view.checking(model.name, progress) as shown, contextlib.closing(Compiler()) as compiler:
+        check, fingerprint = _Check(model, request, compiler, shown.doing), cache_key.fingerprint(model)
         shapes = None if request.sample is None else input_shapes.signature(model, request.sample)
         for target in targets:
-            key = (mark, shapes, target, request.rows, request.mixed, request.largest, client.absence())
-            known = _recent.setdefault(model, {})
+            key = (fingerprint, shapes, target, request.rows, request.mixed, request.largest, client.absence())
+            known = _cached_reports.setdefault(model, {})
             report = known.get(key) or check.report(target)
-            if mark and report.compiles is not None:
+            if fingerprint and report.compiles is not None:
                 known[key] = report
             reports.append(dataclasses.replace(report, findings=list(report.findings), _shown=shown))
             shown.add(reports[-1])
@@ -63,15 +63,15 @@ def run(model: Any, request: Request, targets: list[Target], progress: Any) -> R
 
 
 class _Check:
-    def __init__(self, model: Any, request: Request, asked: Compiler, doing: Callable[[str], None]) -> None:
-        self._model, self._request, self._compiler, self._doing = model, request, asked, doing
-        self._twin: state_copy.Twin | None = None
+    def __init__(self, model: Any, request: Request, compiler: Compiler, doing: Callable[[str], None]) -> None:
+        self._model, self._request, self._compiler, self._doing = model, request, compiler, doing
+        self._state: state_copy.StateCopy | None = None
         self._attempts: dict[int, Attempt] = {}
 
     def report(self, target: Target) -> Report:
-        is_first, self._twin = self._twin is None, self._twin or state_copy.Twin(self._model)
-        with self._twin.in_place():
-            if is_first:  # The attempts are shared, and so is what they found out about the host's layers.
+        is_first, self._state = self._state is None, self._state or state_copy.StateCopy(self._model)
+        with self._state.in_place():
+            if is_first:  # All targets share the attempts, and so the Step, which knows the host's layers.
                 self._step = Step(self._model, self._request.mixed)
             return self._report(target)
 
@@ -80,10 +80,11 @@ class _Check:
         report = Report(model.name, target.name, target.devices, rows, target.capacity)
         size = -(-rows // target.devices) * target.devices
         attempt = self._attempt(size)
-        found = [*attempt.findings, *rules.in_settings(model, self._step.host.layers), *self._unsized()]
-        advice = [*rules.uneven(rows, target), *rules.padding(attempt.survey.calls, target, rows)]
+        found = [*attempt.findings, *rules.in_settings(model, self._step.host.layers)]
+        found += [rules.unfixed_length(*each) for each in input_shapes.unfixed_length(model)]
+        advice = [*rules.uneven(rows, target), *rules.padding(attempt.layer_calls.calls, target, rows)]
         facts: dict[str, Any]
-        if isinstance(attempt.error, input_shapes.Unsized):
+        if isinstance(attempt.error, input_shapes.UnfixedLength):
             facts = {"reason": "The input has no fixed size to compile for."}
         elif attempt.error:
             facts = {"compiles": False}
@@ -93,10 +94,10 @@ class _Check:
             answer = self._ask(size, target)
             facts = _facts(answer, target)
             if facts.get("fits") is False:
-                found.insert(0, rules.too_large(answer, attempt.survey.calls, target, self._request.mixed))
+                found.insert(0, rules.too_large(answer, attempt.layer_calls.calls, target, self._request.mixed))
             elif answer.error and not any(each.kind in _BLOCKING for each in attempt.findings):
-                what = f"is refused by the TPU compiler: {rules.gist(answer.error)}"
-                culprit = attempt.survey.maker(answer.error) or self._culprit(attempt.survey, target)
+                what = f"is refused by the TPU compiler: {rules.summarise(answer.error)}"
+                culprit = attempt.layer_calls.owner_of(answer.error) or self._culprit(attempt.layer_calls, target)
                 found.insert(0, rules.finding("unsupported", culprit, what))
             if self._request.largest and facts.get("fits") is not None:
                 facts["largest_batch"] = batch_search.largest(lambda size: self._need(size, target), size, target)
@@ -109,37 +110,37 @@ class _Check:
         if size in self._attempts:
             return self._attempts[size]
         self._doing(f"Tracing a step of {size:,} rows")
-        attempt = self._attempts[size] = Attempt(Survey(), [])
+        attempt = self._attempts[size] = Attempt(LayerCalls(), [])
         try:
             with Patches() as patches:
-                attempt.survey.install(patches, self._model)
+                attempt.layer_calls.install(patches, self._model)
                 batch = input_shapes.shaped(input_shapes.batch(self._step, self._request.sample), size)
                 self._step.build(batch)
-                attempt.survey.calls.clear()
-                attempt.survey.raised = None
+                attempt.layer_calls.calls.clear()
+                attempt.layer_calls.raised = None
                 traced = current_backend().trace(self._step, batch)
-        except input_shapes.Unsized as error:
+        except input_shapes.UnfixedLength as error:
             attempt.error = error
             return attempt
         except Error:
             raise
         except Exception as error:
             attempt.error = error
-            attempt.findings += self._untraceable(attempt.survey, error)
+            attempt.findings += self._untraceable(attempt.layer_calls, error)
             return attempt
-        attempt.findings += rules.in_graph(traced.operations(), attempt.survey, self._model)
+        attempt.findings += rules.in_graph(traced.operations(), attempt.layer_calls, self._model)
         try:
             attempt.module, attempt.batch_arguments = traced.lower(), traced.batch_arguments
         except Exception as error:
             attempt.error = error
             if not any(each.kind in _BLOCKING for each in attempt.findings):
-                part = attempt.survey.maker(str(error)) or self._culprit(attempt.survey, None)
+                part = attempt.layer_calls.owner_of(str(error)) or self._culprit(attempt.layer_calls, None)
                 attempt.findings.append(rules.raised(error, part))
         return attempt
 
-    def _untraceable(self, survey: Survey, error: Exception) -> list[Finding]:
-        """A batch that doesn't suit the model, or a fault of ours, says nothing about TPUs."""
-        model, part = self._model, survey.raised
+    def _untraceable(self, layer_calls: LayerCalls, error: Exception) -> list[Finding]:
+        """Explains an error in tracing, or raises if the fault is the batch's or dlnb's and not the model's."""
+        model, part = self._model, layer_calls.raised
         if isinstance(part, host_layers.TABLES):
             return []
         in_model = part or accept_model.overrides(model, "call", "train_step", "compute_loss", "compute_metrics")
@@ -148,12 +149,9 @@ class _Check:
         found = rules.raised(error, part or model)
         own_targets = accept_model.overrides(model, "train_step", "compute_loss")
         is_guessed = self._request.sample is None and (own_targets or not host_layers.graph(model))
-        if found.kind == "unsupported" and (isinstance(part, str) or is_guessed or not _code(part or model)):
-            raise input_shapes.unsuited(model, self._request.sample is not None, found.evidence) from None
+        if found.kind == "unsupported" and (isinstance(part, str) or is_guessed or not _user_code_id(part or model)):
+            raise input_shapes.sample_error(model, self._request.sample is not None, found.evidence) from None
         return [found]
-
-    def _unsized(self) -> list[Finding]:
-        return [rules.unsized(*each) for each in input_shapes.unsized(self._model)]
 
     def _ask(self, size: int, target: Target) -> Answer:
         attempt = self._attempt(size)
@@ -166,14 +164,14 @@ class _Check:
         answer = self._ask(size, target)
         return _facts(answer, target).get("fits") is True, answer.need
 
-    def _culprit(self, survey: Survey, target: Target | None) -> Any:
-        """The first layer that fails by itself. The user's own are tried first, and inner ones before outer."""
+    def _culprit(self, layer_calls: LayerCalls, target: Target | None) -> Any:
+        """Finds a layer that fails by itself. It tries the user's layers first, and inner ones before outer ones."""
         calls = {
-            (type(call.layer), str(call.outputs and call.outputs[0].shape), _code(call.layer)): call
-            for call in survey.calls
+            (type(call.layer), str(call.outputs and call.outputs[0].shape), _user_code_id(call.layer)): call
+            for call in layer_calls.calls
         }
         suspects = [call for call in calls.values() if call.layer is not self._model]
-        for call in sorted(suspects, key=lambda call: not _code(call.layer))[:_SUSPECTS]:
+        for call in sorted(suspects, key=lambda call: not _user_code_id(call.layer))[:_SUSPECTS]:
             self._doing(f"Trying {call.layer.name} by itself")
             try:
                 traced = current_backend().trace_layer(call.layer, call.args, call.keywords)
@@ -188,17 +186,17 @@ class _Check:
         return self._model
 
 
-def _code(layer: Any) -> int:
-    """0 for Keras's own."""
+def _user_code_id(layer: Any) -> int:
+    """Tells layers with the user's code apart. It is 0 for all of Keras's own, which are alike if their shapes are."""
     return id(layer) if not accept_model.is_keras(layer) or isinstance(layer, keras.layers.Lambda) else 0
 
 
 def _facts(answer: Answer, target: Target) -> dict[str, Any]:
     if answer.unavailable:
-        return {"reason": rules.gist(answer.unavailable)}
+        return {"reason": rules.summarise(answer.unavailable)}
     if answer.error:
         return {"compiles": False} | ({"fits": False, "memory_bytes": answer.need} if answer.is_too_large else {})
-    # At the least, a device does its arithmetic, and reads and writes its state once.
+    # A lower bound: a device must do its arithmetic, and must read and write its state once.
     seconds = max((answer.flops or 0) / target.peak, 2 * (answer.state or 0) / target.bandwidth)
     figures = {"memory_bytes": answer.memory, "flops": (answer.flops or 0) * target.devices, "step_seconds": seconds}
     return {"compiles": True, "fits": True, **figures}

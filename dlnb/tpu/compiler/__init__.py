@@ -1,1 +1,1 @@
-"""Google's TPU compiler, which takes StableHLO and says whether it fits. Nothing here imports Keras."""
+"""Runs Google's TPU compiler, which takes StableHLO and says whether it compiles and fits. It needs no Keras."""

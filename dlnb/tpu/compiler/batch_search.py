@@ -1,17 +1,20 @@
-"""The largest batch that fits, in few compilations."""
+"""Searches for the largest batch that fits on a target, with few compilations."""
 
 from collections.abc import Callable
 
 from dlnb.tpu.compiler.targets import Target
 
 _TRIES = 9
-_CLOSE = 1.07
-_MOST = 2**17  # Rows on a device.
+_CLOSE = 1.07  # The search ends once a batch that is only this much larger doesn't fit.
+_MOST = 2**17  # The most rows on one device.
 
 
 def largest(need: Callable[[int], tuple[bool, int | None]], first: int, target: Target) -> int | None:
-    """`need` tells whether a batch fits, and its bytes. Memory is near a line, but only what compiled is believed."""
-    low, high, size = 0, 0, first // target.devices  # Rows on a device. No `high` is known at first.
+    """`need` compiles a batch size, and returns whether it fits and the bytes that it needs.
+
+    Memory is nearly linear in the batch size, which guides the guesses. The result is always a size that was compiled.
+    """
+    low, high, size = 0, 0, first // target.devices  # Rows on one device: `low` fits, and `high` doesn't, unless 0.
     points: list[tuple[int, int]] = []
     for _ in range(_TRIES):
         fits, needed = need(size * target.devices)

@@ -1,4 +1,4 @@
-"""The kernel's end of the TPU compiler, and the cache of its answers."""
+"""Sends steps to the TPU compiler's process, and caches its answers on disk."""
 
 import contextlib
 import hashlib
@@ -25,11 +25,11 @@ _SERVER = Path(__file__).with_name("server.py")
 _FORMAT, _KEPT = "dlnb compiler answer", 500
 _ENVIRONMENT = {
     **local_tpu.OFFLINE,
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # It takes no device, so it needs no lock.
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Compiling uses no TPU, so it needn't hold libtpu's lock.
     "TPU_LOG_DIR": "disabled",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "JAX_PLATFORMS": "cpu",
-    "JAX_ENABLE_X64": "1",  # So that a module's types stay as they are.
+    "JAX_ENABLE_X64": "1",  # Otherwise JAX would narrow a module's 64-bit types.
     "JAX_ENABLE_COMPILATION_CACHE": "0",
 }
 _UNITS = {"": 1, "B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -37,13 +37,13 @@ _UNITS = {"": 1, "B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 @dataclass(frozen=True)
 class Answer:
-    """Figures are for one device."""
+    """The compiler's answer for one step. The figures are for one device."""
 
     memory: int | None = None
     state: int | None = None  # Bytes of weights and optimizer state.
     flops: float | None = None
-    error: str = ""  # The compiler's refusal.
-    unavailable: str = ""  # Why it said nothing.
+    error: str = ""  # The compiler's message, if it refused the step.
+    unavailable: str = ""  # Why the compiler gave no verdict, if it gave none.
 
     @property
     def is_too_large(self) -> bool:
@@ -65,7 +65,7 @@ def absence() -> str:
 
 
 class Compiler:
-    """Its process starts at the first question that the cache can't answer."""
+    """The compiler's process, which starts only when the cache has no answer."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -102,7 +102,7 @@ class Compiler:
         self._end()
         lines = log.read_text("utf-8", "replace").splitlines()
         last = next((line for line in lines if "Check failed" in line), "".join(lines[-1:]))
-        words = "It was killed, perhaps for want of this machine's memory." if status == -9 else last[-300:]
+        words = "It was killed, perhaps because this machine ran out of memory." if status == -9 else last[-300:]
         return {"unavailable": f"The TPU compiler crashed, with status {status}. {words}"}
 
     def _end(self) -> None:
@@ -114,7 +114,7 @@ class Compiler:
 
 
 def _start(log: Path) -> "subprocess.Popen[str]":
-    # A TPU machine's own settings describe its own topology.
+    # A TPU machine's TPU_ variables describe its own topology, and not the target's.
     kept = {name: value for name, value in os.environ.items() if not name.startswith("TPU_") or "LIBRARY" in name}
     with log.open("w") as errors:
         return subprocess.Popen(
@@ -124,13 +124,13 @@ def _start(log: Path) -> "subprocess.Popen[str]":
             stderr=errors,
             text=True,
             env=kept | _ENVIRONMENT,
-            start_new_session=True,  # The notebook's interrupt is for us, and we end it.
+            start_new_session=True,  # An interrupt reaches only the kernel, which then ends this process.
         )
 
 
 def _key(module: str, request: dict[str, Any]) -> str:
-    """Without what differs between two traces of one computation: places in the source, and functions' numbers."""
-    scopes = re.findall(r"dlnb\d+_", module)  # A refusal names them.
+    """The cache key. It leaves out source locations and function numbers, which differ between two traces."""
+    scopes = re.findall(r"dlnb\d+_", module)  # The layers' scopes count, since a cached error message names them.
     bare = re.sub(r" loc\((?:#loc\d*|unknown|\"[^\"]*\")\)|^#loc.*\n|(?<=^module )@\S+", "", module, flags=re.M)
     names: dict[str, str] = {}
     bare = re.sub(r"(?<!custom_call )@[\w.$]+", lambda name: names.setdefault(name[0], f"@{len(names)}"), bare)

@@ -1,4 +1,4 @@
-"""How to install what the TPU checks need."""
+"""Says how to install what the TPU check needs."""
 
 import platform
 import sys
@@ -8,5 +8,5 @@ def libtpu_exists_here() -> bool:
     return (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
-# The extra's packages by name, since whoever installed a wheel has no folder to take the extra from.
+# This names the packages of the extra `tpu`, since a user who installed a wheel has no folder for '.[tpu]'.
 INSTALL = "Run: pip install 'keras>=3.16' 'jax>=0.7'" + " libtpu" * libtpu_exists_here()

@@ -1,7 +1,8 @@
-"""The compiler's own process. Each line on its input asks for one compilation, and is answered with one line.
+"""Runs the TPU compiler, as a script in its own process. It answers each line of its input with one line.
 
-It takes a StableHLO module for one device, from either backend, and compiles it with the batch divided among a target's
-devices. All use of JAX's semi-private interfaces is here. They were tried with JAX 0.10.
+A request names a StableHLO module for one device, from either backend. The module is compiled with its batch divided
+among the target's devices. All use of JAX's unstable interfaces is here, and was tried with JAX 0.10. If one of them
+changes, the answer is "unavailable", and the report says "not checked".
 """
 
 import json
@@ -20,7 +21,7 @@ _TYPES = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "comple
 def devices(topology: str, count: int) -> list[Any]:
     from jax.experimental import topologies
 
-    joined = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}  # As a rented v4 has its cores.
+    joined = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}  # A rented v4 joins its cores.
     return list(topologies.get_topology_desc(topology, "tpu", **joined).devices[:count])
 
 
@@ -32,7 +33,7 @@ def build(text: str, batch_arguments: int, found: list[Any]) -> dict[str, Any]:
     from jax.interpreters import mlir
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    # TensorFlow's copies are identities, which the compiler doesn't take.
+    # The compiler doesn't accept TensorFlow's copy operations. They change nothing, so a conversion can replace them.
     text = re.sub(r"\bmhlo\.copy (%[\w#]+) : (tensor<\S*>)", r"stablehlo.convert \1 : \2", text)
     text = re.sub(r"\bmhlo\.copy (%[\w#]+) (\{.*\}) :", r"stablehlo.convert \1 :", text)
 
@@ -94,7 +95,7 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     answers, requests = os.fdopen(os.dup(1), "w"), queue.SimpleQueue[str]()
-    os.dup2(2, 1)  # The compiler prints too.
+    os.dup2(2, 1)  # The compiler's own output must not get among the answers.
 
     def listen() -> None:
         for line in sys.stdin:

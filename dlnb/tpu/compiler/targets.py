@@ -1,4 +1,4 @@
-"""The TPUs that can be rented, by Google Cloud's names."""
+"""Lists the TPUs that can be rented, by Google Cloud's names."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from dlnb.core.errors import BadValue, suggest
 
 @dataclass(frozen=True)
 class Target:
-    """The figures are of one device. That is a chip, but half of one on v2, v3 and tpu7x."""
+    """The figures are for one device. A device is a chip, except on v2, v3 and tpu7x, where it is half a chip."""
 
     name: str
     devices: int
@@ -21,7 +21,8 @@ class Target:
 _FLAT = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
 _PAIRED = {chips: _FLAT[chips] for chips in (4, 16, 64, 128, 256)}
-# Shapes by their chips; a chip's count in the name, and its devices; a device's GiB, peak and bandwidth.
+# The topology for each number of chips; what a chip counts in the name; devices in a chip; then for one device,
+# its GiB of memory, its peak FLOPs a second, and its bandwidth.
 _GENERATIONS = {
     "v2": (_PAIRED, 2, 2, 7.48, 23e12, 358e9),
     "v3": (_PAIRED, 2, 2, 15.48, 70e12, 450e9),
@@ -40,16 +41,16 @@ TARGETS = {
 DEFAULT = "v5e-8"
 
 
-def spelled(name: str) -> str:
+def normalise(name: str) -> str:
     return name.strip().lower().replace("v5litepod", "v5e").replace("v5lite", "v5e").replace("v7x", "tpu7x")
 
 
 def find(name: Any) -> Target:
-    if isinstance(name, str) and spelled(name) in TARGETS:
-        return TARGETS[spelled(name)]
+    if isinstance(name, str) and normalise(name) in TARGETS:
+        return TARGETS[normalise(name)]
     sizes = {
         generation: [each.partition("-")[2] for each in TARGETS if each.startswith(f"{generation}-")]
         for generation in _GENERATIONS
     }
     known = "; ".join(f"{generation}-{', -'.join(each)}" for generation, each in sizes.items())
-    raise BadValue(f"There is no target {name!r:.60}.{suggest(spelled(str(name)), TARGETS)}\nKnown: {known}.")
+    raise BadValue(f"There is no target {name!r:.60}.{suggest(normalise(str(name)), TARGETS)}\nKnown: {known}.")

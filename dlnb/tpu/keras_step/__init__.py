@@ -1,1 +1,1 @@
-"""Keras's own training step, with the static shapes that a TPU needs."""
+"""Adapts Keras's own training step to the static shapes that a TPU needs."""

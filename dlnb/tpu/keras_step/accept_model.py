@@ -1,4 +1,4 @@
-"""Turns what the user gave into a built Keras 3 model, or says why it is none."""
+"""Checks that the user gave a built and compiled Keras 3 model, and loads it if they gave a path."""
 
 import importlib.util
 import os
@@ -16,7 +16,7 @@ OLDEST_KERAS = (3, 16)
 
 
 def require() -> None:
-    """Without importing Keras, whose backend may be yet to choose."""
+    """Raises unless Keras is installed. It doesn't import Keras, since the cell may still choose a backend."""
     if importlib.util.find_spec("keras") is None:
         raise NotInstalled(f"This needs Keras. {INSTALL}")
 
@@ -37,7 +37,7 @@ def keras() -> ModuleType:
 
 
 def family(model: Any) -> str:
-    """keras, keras 2, torch or "", without importing any of them."""
+    """Returns "keras", "keras 2", "torch" or "", without importing any of those libraries."""
     bases = {(base.__module__, base.__name__) for base in type(model).__mro__}
     if any(module.endswith(".engine.training") and name == "Model" for module, name in bases):
         return "keras 2"
@@ -49,19 +49,19 @@ def family(model: Any) -> str:
 def accept(given: Any) -> Any:
     kind = family(given)
     if kind == "torch":
-        raise BadType(
-            "This is a PyTorch model, and the TPU cell takes Keras 3. To train it on several GPUs, use %gpipe."
-        )
+        raise BadType("This is a PyTorch model, and dlnb.tpu takes Keras 3. To train it on several GPUs, use %gpipe.")
     if kind == "keras 2":
         raise BadType(
-            "This is a Keras 2 model. Build it with Keras 3: import keras, and leave out tf_keras and "
+            "This is a Keras 2 model. Build it with Keras 3: import keras, and don't use tf_keras or "
             "TF_USE_LEGACY_KERAS. Or save it as .h5, and pass that path."
         )
     if not kind and not isinstance(given, str | os.PathLike):
         what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
         raise BadType(f"`model` must be a keras.Model, or the path of a .keras or .h5 file; got {what}.")
     if (backend := keras().backend.backend()) not in ("tensorflow", "jax"):
-        raise BadValue(f"Keras's {backend} backend has no TPUs. Set KERAS_BACKEND to jax or tensorflow, and restart.")
+        raise BadValue(
+            f"Keras's {backend} backend can't use TPUs. Set KERAS_BACKEND to jax or tensorflow, and restart."
+        )
     STEP.require()
     model = given if kind else _load(Path(given).expanduser())
     has_only_a_step = overrides(model, "train_step") and model.layers and all(each.built for each in model.layers)
@@ -73,9 +73,7 @@ def accept(given: Any) -> Any:
     for layer in layers(model):
         for name, value in vars(layer).items():
             if type(value).__module__.startswith("tensorflow.") and hasattr(value, "assign"):
-                raise BadValue(
-                    f"{layer.name}.{name} is a tf.Variable, which Keras 3 doesn't track. Use self.add_weight."
-                )
+                raise BadValue(f"{layer.name}.{name} is a tf.Variable, which Keras 3 doesn't track. Use add_weight.")
     return model
 
 
@@ -85,16 +83,17 @@ def is_keras(thing: Any) -> bool:
 
 
 def overrides(model: Any, *methods: str) -> list[str]:
+    """Those of the named methods that the user has overridden."""
     return [name for name in methods if not is_keras(getattr(model, name))]
 
 
 def functional(model: Any) -> Any:
-    """A Sequential keeps its graph in one."""
+    """The Functional model in which a Sequential keeps its graph. Any other model is returned as it is."""
     return getattr(model, "_functional", None) or model
 
 
 def layers(model: Any) -> list[Any]:
-    """At any depth, with the model first."""
+    """The model, followed by all its layers at any depth."""
     return list(model._flatten_layers())
 
 
@@ -104,7 +103,7 @@ def _load(path: Path) -> Any:
     if not path.exists():
         raise Missing(f"There is no file {path}. Check the path.")
     try:
-        # An absolute path, since Keras downloads from one that begins like an address.
+        # The path is made absolute, since Keras would download one that looks like a URL.
         model = keras().saving.load_model(path.absolute(), safe_mode=True)
     except Exception as error:
         cause = error
@@ -117,7 +116,6 @@ def _load(path: Path) -> Any:
         ) from None
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and optimizer.built and not optimizer._trainable_variables:
-        model.optimizer = type(optimizer).from_config(
-            optimizer.get_config()
-        )  # From .h5, Keras builds it for no weights.
+        # From an .h5 file, Keras builds the optimizer for no weights, so it could not train.
+        model.optimizer = type(optimizer).from_config(optimizer.get_config())
     return model

@@ -1,6 +1,6 @@
-"""Losses and BatchNorm over the real rows of the whole batch, however that is padded and sliced.
+"""Computes losses and BatchNorm statistics over the real rows of the whole batch, however it is padded and sliced.
 
-A replica's loss is scaled so that the replicas' mean is the batch's loss. Their gradients are then averaged.
+Each replica's loss is scaled so that the mean over replicas is the batch's loss. Their gradients are then averaged.
 """
 
 import functools
@@ -12,7 +12,7 @@ from keras import ops, tree
 from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model
 from dlnb.tpu.keras_step.keras_internals import STEP
-from dlnb.tpu.keras_step.padding import Rows, current, seeing
+from dlnb.tpu.keras_step.padding import Rows, current, on_whole_batch, using_rows
 
 
 def install(patches: Patches, model: Any) -> None:
@@ -20,7 +20,7 @@ def install(patches: Patches, model: Any) -> None:
 
     def call(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         rows = current()
-        with seeing(None):
+        with using_rows(None):
             if rows and loss.reduction not in (None, "none"):
                 return _loss(loss, rows, y_true, y_pred, sample_weight)
             if rows and not accept_model.overrides(model, "train_step", "compute_loss"):
@@ -32,7 +32,7 @@ def install(patches: Patches, model: Any) -> None:
     for name in ("scale_loss_for_distribution", "unscale_loss_for_distribution"):
         patches.put(STEP.reductions, name, lambda value: value)
     if accept_model.overrides(model, "compute_loss"):
-        patches.put(model, "compute_loss", functools.partial(_on_the_whole_batch, model.compute_loss))
+        patches.put(model, "compute_loss", functools.partial(on_whole_batch, "compute_loss", model.compute_loss))
     for layer in accept_model.layers(model):
         patches.put(layer, "add_loss", functools.partial(_add_loss, layer, layer.add_loss))
         if isinstance(layer, keras.layers.BatchNormalization):
@@ -40,7 +40,7 @@ def install(patches: Patches, model: Any) -> None:
 
 
 def is_rowwise(part: Any) -> bool:
-    """Whether a loss or a metric is known to judge each row alone."""
+    """Whether a loss or a metric is known to treat each row independently of the others."""
     function = getattr(part, "fn", None) or getattr(part, "_fn", part)
     if isinstance(function, keras.Loss) or "circle" in str(getattr(function, "__name__", "")):
         return False
@@ -55,14 +55,14 @@ def _loss(loss: Any, rows: Rows, y_true: Any, y_pred: Any, weight: Any, whole: b
     masks = [mask for mask in map(STEP.get_mask, (y_pred, values)) if mask is not None]
     mask = functools.reduce(ops.logical_and, masks) if masks else None
     values = ops.convert_to_tensor(values, loss.dtype)
-    if not rows.lead(values) or loss.name.startswith("circle"):
-        if rows.peers:
+    if not rows.is_batched(values) or loss.name.startswith("circle"):
+        if rows.collectives:
             return _loss(loss, rows, y_true, y_pred, weight, whole=True)
         rows.refuse_padding(f"the loss {loss.name}")
         return STEP.reductions.reduce_weighted_values(values, weight, mask, loss.reduction, loss.dtype)
 
     def total(tensor: Any) -> Any:
-        return ops.sum(tensor * rows.like(tensor)) if rows.lead(tensor) else ops.sum(tensor)
+        return ops.sum(tensor * rows.mask_for(tensor)) if rows.is_batched(tensor) else ops.sum(tensor)
 
     weight = None if weight is None else ops.convert_to_tensor(weight, loss.dtype)
     weight = STEP.reductions.apply_mask(weight, mask, values.dtype, "sum")
@@ -79,14 +79,6 @@ def _loss(loss: Any, rows: Rows, y_true: Any, y_pred: Any, weight: Any, whole: b
     return ops.divide_no_nan(total(values) * rows.replicas, rows.sum(count))
 
 
-def _on_the_whole_batch(compute: Any, *args: Any, **keywords: Any) -> Any:
-    if rows := current():
-        rows.refuse_padding("the model's own compute_loss")
-        _, (args, keywords) = rows.gathered((args, keywords))
-    with seeing(None):
-        return compute(*args, **keywords)
-
-
 def _add_loss(layer: Any, add: Any, loss: Any) -> None:
     if rows := current():
         rows.refuse_padding(f"the loss that {layer.name} adds")
@@ -97,16 +89,16 @@ def _add_loss(layer: Any, add: Any, loss: Any) -> None:
 
 def _moments(layer: Any, plain: Any, inputs: Any, mask: Any) -> Any:
     rows, axes = current(), layer._reduction_axes
-    if rows and not (rows.lead(inputs) and 0 in axes):
+    if rows and not (rows.is_batched(inputs) and 0 in axes):
         rows.refuse_padding(f"{layer.name}, whose first axis is not the batch,")
-        rows = Rows(ops.ones(inputs.shape[:1]), rows.limits, rows.peers) if 0 in axes else None
+        rows = Rows(ops.ones(inputs.shape[:1]), rows.limits, rows.collectives) if 0 in axes else None
     if rows is None:
         return plain(inputs, mask)
-    weights, inner = rows.like(inputs), [axis for axis in axes if axis]
+    weights, inner = rows.mask_for(inputs), [axis for axis in axes if axis]
     kept = None if mask is None else ops.cast(ops.expand_dims(mask, -1), inputs.dtype)
 
     def total(values: Any) -> Any:
-        """Each row is summed before it is weighed, which spares a pass over the whole tensor."""
+        """Each row is summed before it is weighted, which saves a pass over the whole tensor."""
         values = values if kept is None else values * kept
         values = ops.sum(values, inner, keepdims=True) if inner else values
         return rows.sum(ops.sum(values * weights, 0, keepdims=True))

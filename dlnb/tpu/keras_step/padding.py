@@ -1,4 +1,4 @@
-"""Which rows of the batch a traced step sees, and which of them are padding."""
+"""Tells the code that is being traced which rows of the batch it has, and which of those are padding."""
 
 import threading
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from keras import ops, tree
 from dlnb.tpu.keras_step.keras_internals import STEP
 
 
-class Peers(Protocol):
-    """The replicas that each run a slice. JAX has none: its step is written for the whole batch."""
+class Collectives(Protocol):
+    """Collective operations between replicas that each run a slice. JAX needs none: its step has the whole batch."""
 
     count: int
 
@@ -23,18 +23,18 @@ class Peers(Protocol):
 
 @dataclass
 class Limits:
-    """What a trace found. Each names the first part of the model that is the cause."""
+    """What tracing found that rules out an exact result. Each field names the first part of the model that does."""
 
-    no_padding: str = ""
-    no_slices: str = ""
-    assumed_mean: str = ""
+    no_padding: str = ""  # Padding would change this part's result.
+    no_slices: str = ""  # So would giving each replica a slice of the batch.
+    assumed_mean: str = ""  # With slices, this part is exact only if it is a mean over rows.
 
 
 @dataclass(frozen=True)
 class Rows:
     real: Any  # 1 for each real row and 0 for padding.
     limits: Limits
-    peers: Peers | None = None
+    collectives: Collectives | None = None
 
     @property
     def size(self) -> int:
@@ -42,38 +42,38 @@ class Rows:
 
     @property
     def replicas(self) -> int:
-        return self.peers.count if self.peers else 1
+        return self.collectives.count if self.collectives else 1
 
     def sum(self, tensor: Any) -> Any:
-        return self.peers.sum(tensor) if self.peers else tensor
+        return self.collectives.sum(tensor) if self.collectives else tensor
 
-    def lead(self, tensor: Any) -> bool:
-        """Whether its first axis is these rows."""
+    def is_batched(self, tensor: Any) -> bool:
+        """Whether the tensor's first axis is the batch."""
         return len(tensor.shape) > 0 and tensor.shape[0] == self.size
 
-    def like(self, tensor: Any, dtype: Any = None) -> Any:
-        """`real`, shaped to multiply that tensor."""
+    def mask_for(self, tensor: Any, dtype: Any = None) -> Any:
+        """The mask `real`, shaped to broadcast against the tensor."""
         return ops.cast(ops.reshape(self.real, (-1,) + (1,) * (len(tensor.shape) - 1)), dtype or tensor.dtype)
 
     def refuse_padding(self, cause: str) -> None:
         self.limits.no_padding = self.limits.no_padding or cause
 
     def gathered(self, structure: Any) -> tuple["Rows", Any]:
-        """The whole batch, on every replica."""
-        if (peers := self.peers) is None:
+        """Gathers the replicas' slices, so that each has the whole batch. Returns its rows and its tensors."""
+        if (collectives := self.collectives) is None:
             return self, structure
 
         def gather(tensor: Any) -> Any:
-            if not (ops.is_tensor(tensor) and self.lead(tensor)):
+            if not (ops.is_tensor(tensor) and self.is_batched(tensor)):
                 return tensor
-            whole = peers.gather(tensor)
+            whole = collectives.gather(tensor)
             if (mask := STEP.get_mask(tensor)) is not None:
-                STEP.set_mask(whole, ops.cast(peers.gather(ops.cast(mask, "int32")), "bool"))
+                STEP.set_mask(whole, ops.cast(collectives.gather(ops.cast(mask, "int32")), "bool"))
             if (logits := getattr(tensor, "_keras_logits", None)) is not None:
-                whole._keras_logits = peers.gather(logits)
+                whole._keras_logits = collectives.gather(logits)
             return whole
 
-        return Rows(peers.gather(self.real), self.limits), tree.map_structure(gather, structure)
+        return Rows(collectives.gather(self.real), self.limits), tree.map_structure(gather, structure)
 
 
 _local = threading.local()  # TensorFlow traces each replica in a thread.
@@ -84,10 +84,19 @@ def current() -> Rows | None:
 
 
 @contextmanager
-def seeing(rows: Rows | None) -> Iterator[None]:
-    """With None, Keras behaves as it always does."""
+def using_rows(rows: Rows | None) -> Iterator[None]:
+    """Sets what `current` returns. With None, the patched losses and metrics behave as plain Keras does."""
     outer, _local.rows = current(), rows
     try:
         yield
     finally:
         _local.rows = outer
+
+
+def on_whole_batch(name: str, method: Any, *args: Any, **keywords: Any) -> Any:
+    """Calls a method that the user's model overrides with the whole batch, which must then have no padding."""
+    if rows := current():
+        rows.refuse_padding(f"the model's own {name}")
+        args, keywords = rows.gathered((args, keywords))[1]
+    with using_rows(None):
+        return method(*args, **keywords)

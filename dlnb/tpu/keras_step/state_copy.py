@@ -1,7 +1,7 @@
-"""A second state for one model's objects.
+"""Gives a model a second state, which can be swapped in and out without changing the original.
 
-Keras can clone only what it can serialise, which leaves out many subclassed models and lambdas. So we keep other
-contents for the same objects' attributes, and put them in place while we work. The original always gets its own back.
+Keras can clone only what it can serialise, which leaves out many subclassed models and lambdas. So this module copies
+every dict, list and set that the model's objects hold, and swaps the copies' contents in while dlnb works.
 """
 
 from collections.abc import Iterator
@@ -14,24 +14,31 @@ from dlnb.core.interrupts import deferred
 from dlnb.tpu.keras_step.keras_internals import STEP, TF_LISTS
 
 Contents = list[tuple[Any, Any]]
-_ENTERED = (keras.Operation, keras.Variable, keras.Optimizer, keras.Metric, keras.Loss, keras.random.SeedGenerator)
+_KERAS_OBJECTS = (
+    keras.Operation,
+    keras.Variable,
+    keras.Optimizer,
+    keras.Metric,
+    keras.Loss,
+    keras.random.SeedGenerator,
+)
 _PLAIN = {str, int, float, bool, type(None)}
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 
-class Twin:
+class StateCopy:
     def __init__(self, model: Any) -> None:
         self.model, self.is_in_place = model, False
         self._contents = _read(model)
         with self.in_place():
-            vars(model).update(dict.fromkeys(_FUNCTIONS))  # They hold the original's variables.
+            vars(model).update(dict.fromkeys(_FUNCTIONS))  # These functions hold the original's variables.
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         if self.is_in_place:
             yield
             return
-        theirs = [(box, _kind(box).copy(box)) for box, _ in self._contents]
+        original = [(container, _builtin_type(container).copy(container)) for container, _ in self._contents]
         try:
             with deferred():
                 _write(self._contents)
@@ -40,27 +47,29 @@ class Twin:
         finally:
             with deferred():
                 self._contents = _read(self.model)
-                _write(theirs)
+                _write(original)
                 self.is_in_place = False
 
 
-def parts(model: Any, kind: Any) -> list[Any]:
-    """The model's objects of that class, such as all of its optimizers."""
-    return [each for each in _reach(model) if isinstance(each, kind)]
+def find_all(model: Any, kind: Any) -> list[Any]:
+    """All the model's objects of one class, such as its optimizers."""
+    return [each for each in _reachable(model) if isinstance(each, kind)]
 
 
-def _reach(model: Any) -> Iterator[Any]:
+def _reachable(model: Any) -> Iterator[Any]:
     seen, waiting = {}, [model]
     while waiting:
         each = waiting.pop()
         if type(each) in _PLAIN or id(each) in seen:
             continue
         seen[id(each)] = each
-        if isinstance(each, (*_ENTERED, STEP.tracker)):
+        if isinstance(each, (*_KERAS_OBJECTS, STEP.tracker)):
             waiting.append(vars(each))
         elif type(each).__module__.startswith("tensorflow.") and isinstance(each, list | dict):
             TF_LISTS.require()
-            waiting.append(getattr(each, "_storage" if isinstance(each, list) else "__wrapped__"))  # Tracked.
+            waiting.append(
+                getattr(each, "_storage" if isinstance(each, list) else "__wrapped__")
+            )  # The real container.
             continue
         elif isinstance(each, dict):
             waiting += each.values()
@@ -71,18 +80,18 @@ def _reach(model: Any) -> Iterator[Any]:
         yield each
 
 
-def _kind(box: Any) -> Any:
-    """The base's methods pass by Keras's tracking. An OrderedDict has an order of its own, which they would break."""
-    kind = next((kind for kind in (dict, list, set) if issubclass(type(box), kind)), None)
-    return None if hasattr(type(box), "move_to_end") else kind
+def _builtin_type(container: Any) -> Any:
+    """The built-in base, whose methods bypass Keras's tracking. None for an OrderedDict, which they would break."""
+    kind = next((kind for kind in (dict, list, set) if issubclass(type(container), kind)), None)
+    return None if hasattr(type(container), "move_to_end") else kind
 
 
 def _read(model: Any) -> Contents:
-    return [(box, kind.copy(box)) for box in _reach(model) if (kind := _kind(box))]
+    return [(container, kind.copy(container)) for container in _reachable(model) if (kind := _builtin_type(container))]
 
 
 def _write(contents: Contents) -> None:
-    for box, content in contents:
+    for container, content in contents:
         kind = type(content)
-        kind.clear(box)
-        (list.extend if kind is list else kind.update)(box, content)
+        kind.clear(container)
+        (list.extend if kind is list else kind.update)(container, content)

@@ -1,4 +1,4 @@
-"""A model's step as a TPU runs it. `check` compiles what `convert` trains with."""
+"""Prepares a model's step for tracing. `check` and `convert` share it, so what is checked is what trains."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,24 +14,24 @@ from dlnb.tpu.keras_step.padding import Limits
 
 
 class Step:
-    """A batch is a tuple of x and perhaps y and sample weights. Use it while the model's twin is in place."""
+    """Use it only while the model's `StateCopy` is in place. A batch is (x,), (x, y) or (x, y, sample_weight)."""
 
     def __init__(self, model: Any, mixed: bool) -> None:
         self.model, self._mixed = model, mixed
         self.host = host_layers.split(model)
         self.is_stateful = any(getattr(layer, "stateful", False) for layer in accept_model.layers(model))
-        vars(model)["built"] = True  # One with a train_step and no call never says so.
+        vars(model)["built"] = True  # Keras never marks a model as built if it has a train_step but no call.
 
     def prepare(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
         return (self.host.prepare(batch[0]), *batch[1:])
 
     def build(self, batch: tuple[Any, ...]) -> None:
-        """The loss, the metrics and the optimizer make their variables when they first see a batch."""
-        with self.rewired():
+        """Lets the loss, the metrics and the optimizer create their variables, for which they need a batch."""
+        with self.patched():
             self.model._symbolic_build(data_batch=batch)
 
     @contextmanager
-    def rewired(self) -> Iterator[Patches]:
+    def patched(self) -> Iterator[Patches]:
         with Patches() as patches:
             self.host.install(patches)
             if self._mixed:
@@ -44,27 +44,27 @@ class Step:
         limits = Limits()
         if kind != "predict" and accept_model.overrides(self.model, f"{kind}_step"):
             limits.no_padding = limits.assumed_mean = f"the model's own {kind}_step"
-        with self.rewired() as patches:
+        with self.patched() as patches:
             if kind != "predict":
                 losses.install(patches, self.model)
                 metrics.install(patches, self.model)
             yield patches, limits
 
     def has_own_code(self) -> bool:
-        """Code that is not Keras's may mix the rows of a batch."""
+        """Whether the model has code that is not Keras's own, and so may mix the rows of a batch."""
         model = self.model
-        judges = [each.loss for each in getattr(model._compile_loss, "_flat_losses", None) or ()]
-        judges += model._compile_metrics.metrics if model._compile_metrics else []
+        scorers = [each.loss for each in getattr(model._compile_loss, "_flat_losses", None) or ()]
+        scorers += model._compile_metrics.metrics if model._compile_metrics else []
         graphs = filter(None, map(host_layers.graph, accept_model.layers(model)))
         steps = [node.operation for graph in graphs for node in host_layers.nodes(graph)]
-        return not all(map(losses.is_rowwise, judges)) or not all(
+        return not all(map(losses.is_rowwise, scorers)) or not all(
             accept_model.is_keras(each) and isinstance(each, keras.Layer) and not isinstance(each, keras.layers.Lambda)
             for each in [*accept_model.layers(model), *steps]
         )
 
 
 def packed(batch: tuple[Any, ...]) -> Any:
-    """As Keras hands it to a step."""
+    """The batch in the form in which Keras passes it to a step."""
     return batch if len(batch) > 1 else keras.utils.pack_x_y_sample_weight(batch[0])
 
 
@@ -72,20 +72,24 @@ def leaves(batch: Any) -> list[Any]:
     return [each for each in tree.flatten(batch) if each is not None]
 
 
-def mapped(function: Any, *batches: Any) -> Any:
+def map_leaves(function: Any, *batches: Any) -> Any:
     return tree.map_structure(lambda *each: None if each[0] is None else function(*each), *batches)
 
 
-def length(batch: Any) -> int:
+def row_count(batch: Any) -> int:
     return len(leaves(batch)[0])
 
 
 def padded(batch: Any, size: int, source: Any = None) -> tuple[Any, Any]:
-    """With real rows again, since made-up ones could give NaN, which no weight of 0 removes. Also which are real."""
-    rows = length(batch)
+    """Returns the batch padded to `size` rows, and a mask of the real rows.
+
+    The padding repeats real rows, from `source` if that is given. Made-up rows could give NaN, which a weight of 0
+    doesn't remove.
+    """
+    rows = row_count(batch)
     real = (np.arange(size) < rows).astype("float32")
     if rows == size:
         return batch, real
     source = batch if source is None else source
-    again = np.arange(size - rows) % length(source)
-    return mapped(lambda own, other: np.concatenate([own, other[again]]), batch, source), real
+    again = np.arange(size - rows) % row_count(source)
+    return map_leaves(lambda own, other: np.concatenate([own, other[again]]), batch, source), real

@@ -1,1 +1,1 @@
-"""`convert`: a model that trains on TPU devices."""
+"""Implements `convert`, which gives a model that trains on TPU devices."""

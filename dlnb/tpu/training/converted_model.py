@@ -1,4 +1,4 @@
-"""The model on its devices."""
+"""Defines the model that `convert` returns, with Keras's `fit`, `evaluate` and `predict`."""
 
 import os
 import time
@@ -18,7 +18,7 @@ from dlnb.tpu import view
 from dlnb.tpu.backends.select import current_backend
 from dlnb.tpu.compiler import local_tpu
 from dlnb.tpu.keras_step import batches, state_copy
-from dlnb.tpu.keras_step.batches import Feed
+from dlnb.tpu.keras_step.batches import BatchSource
 from dlnb.tpu.keras_step.keras_internals import TRAINING
 from dlnb.tpu.keras_step.step import Step
 from dlnb.tpu.training.loops import Epochs, Loops
@@ -31,13 +31,13 @@ class Converted:
     def __init__(self, model: Any, replicas: int | None, mixed: bool) -> None:
         TRAINING.require()
         self._devices = current_backend().devices(replicas, local_tpu.find())
-        self._model, self._twin, self._mixed = model, state_copy.Twin(model), mixed
+        self._model, self._state, self._mixed = model, state_copy.StateCopy(model), mixed
         self._notes = view.Notes()
-        with self._twin.in_place():
+        with self._state.in_place():
             step = Step(model, mixed)
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
-            self._devices.place(state_copy.parts(model, keras.Variable))
+            self._devices.place(state_copy.find_all(model, keras.Variable))
         self._runner: Runner | None = Runner(step, self._devices, self._notes.add)
 
     @property
@@ -46,7 +46,7 @@ class Converted:
 
     @property
     def platform(self) -> str:
-        """tpu, gpu or cpu."""
+        """The kind of device: "tpu", "gpu" or "cpu"."""
         return self._devices.platform
 
     def fit(
@@ -68,18 +68,18 @@ class Converted:
         validation_batch_size: int | None = None,
         validation_freq: int | Sequence[int] = 1,
     ) -> Any:
-        """As Keras's, with the live view. `verbose` 0 shows nothing, and "plain" needs no widgets."""
+        """Train, as Keras's `fit` does, with the live view. `verbose=0` shows nothing, and "plain" uses no widgets."""
         batch_size = whole_or_none("batch_size", batch_size)
         steps_per_epoch = whole_or_none("steps_per_epoch", steps_per_epoch)
         validation_batch_size = whole_or_none("validation_batch_size", validation_batch_size)
         data = (x, y, sample_weight)
         if validation_split and validation_data is None:
-            data, validation_data = batches.parted(data, validation_split)
-        training = Feed(data, batch_size, steps_per_epoch, shuffle=shuffle, class_weight=class_weight)
+            data, validation_data = batches.split_validation(data, validation_split)
+        training = BatchSource(data, batch_size, steps_per_epoch, shuffle=shuffle, class_weight=class_weight)
         validation = None
         if validation_data is not None:
             held = keras.utils.unpack_x_y_sample_weight(validation_data)
-            validation = Feed(held, validation_batch_size or batch_size, validation_steps)
+            validation = BatchSource(held, validation_batch_size or batch_size, validation_steps)
         total = training.count and training.count * max(0, epochs - initial_epoch)
         started = events.Started("tpu", self._setup(), (), total, epochs)
         with self._working() as runner, view.training(started, verbose, self._notes) as emit:
@@ -97,9 +97,9 @@ class Converted:
         callbacks: Any = None,
         return_dict: bool = False,
     ) -> Any:
-        """As Keras's. It prints nothing."""
+        """Compute the loss and the metrics, as Keras's `evaluate` does. It prints nothing."""
         batch_size, steps = whole_or_none("batch_size", batch_size), whole_or_none("steps", steps)
-        data = Feed((x, y, sample_weight), batch_size, steps)
+        data = BatchSource((x, y, sample_weight), batch_size, steps)
         with self._working() as runner:
             logs = Loops(self._model, runner, callbacks, steps=data.count).evaluate(data)
             return logs if return_dict else self._model._flatten_metrics_in_order(logs)
@@ -112,9 +112,9 @@ class Converted:
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        """As Keras's. It prints nothing."""
+        """Compute the outputs, as Keras's `predict` does. It prints nothing."""
         batch_size, steps = whole_or_none("batch_size", batch_size), whole_or_none("steps", steps)
-        data = Feed((x, None, None), batch_size, steps)
+        data = BatchSource((x, None, None), batch_size, steps)
         with self._working() as runner:
             return Loops(self._model, runner, callbacks, steps=data.count).predict(data)
 
@@ -126,7 +126,7 @@ class Converted:
         draft = target.with_name(f"{target.stem}.partial-{time.time_ns()}{target.suffix}")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with self._twin.in_place():
+            with self._state.in_place():
                 self._model.save(draft)
             files.flush(draft)
             draft.replace(target)
@@ -139,13 +139,13 @@ class Converted:
     def sync_to_cpu(self) -> Any:
         """Copy the weights and the optimizer's state into the original model, and return that."""
         model = self._model
-        if self._twin.is_in_place:
+        if self._state.is_in_place:
             raise Busy("sync_to_cpu can't be called from a callback. Use save there, or self.model.get_weights().")
-        with self._twin.in_place():
+        with self._state.in_place():
             weights = [(each, ops.convert_to_numpy(each)) for each in model.variables]
             states = [
                 (each, list(each._trainable_variables), list(map(ops.convert_to_numpy, each.variables)))
-                for each in state_copy.parts(model, keras.Optimizer)
+                for each in state_copy.find_all(model, keras.Optimizer)
                 if each.built
             ]
         for optimizer, trained, values in states:
@@ -160,7 +160,7 @@ class Converted:
         """Free the devices. The trained state moves to the host, where save and sync_to_cpu still find it."""
         if self._runner:
             with self._working():
-                self._devices.release(state_copy.parts(self._model, keras.Variable))
+                self._devices.release(state_copy.find_all(self._model, keras.Variable))
             self._runner = None
 
     def __repr__(self) -> str:
@@ -173,6 +173,6 @@ class Converted:
     @contextmanager
     def _working(self) -> Iterator[Runner]:
         if self._runner is None:
-            raise Busy("This model was shut down. Call dlnb.tpu.convert(it.sync_to_cpu()) to go on.")
-        with self._twin.in_place():
+            raise Busy("This model was shut down. To go on, pass the result of its sync_to_cpu() to dlnb.tpu.convert.")
+        with self._state.in_place():
             yield self._runner

@@ -1,4 +1,4 @@
-"""Epochs, validation and Keras's callbacks around the runner."""
+"""Runs the loops of `fit`, `evaluate` and `predict`, with their epochs, validation and Keras callbacks."""
 
 import time
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from keras import ops
 
 from dlnb.core import broadcast, events
 from dlnb.core.errors import BadValue
-from dlnb.tpu.keras_step.batches import Feed
+from dlnb.tpu.keras_step.batches import BatchSource
 from dlnb.tpu.keras_step.keras_internals import TRAINING
-from dlnb.tpu.keras_step.step import mapped
+from dlnb.tpu.keras_step.step import map_leaves
 from dlnb.tpu.training.runner import Runner
 
-_EVERY = 0.05  # Seconds between two readings of the loss, each of which waits for the device.
+_EVERY = 0.05  # Seconds between two readings of the loss. Each reading waits for the device.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Loops:
         self._model, self._runner = model, runner
         self._callbacks = keras.callbacks.CallbackList(callbacks, "epochs" in params, model=model, verbose=0, **params)
 
-    def fit(self, feed: Feed, validation: Feed | None, epochs: Epochs, emit: events.Emit) -> Any:
+    def fit(self, feed: BatchSource, validation: BatchSource | None, epochs: Epochs, emit: events.Emit) -> Any:
         model, callbacks, curve = self._model, self._callbacks, _Curve(self._model, emit)
         model.stop_training, logs = False, {}
         callbacks.on_train_begin()
@@ -61,7 +61,7 @@ class Loops:
         callbacks.on_train_end(logs)
         return model.history
 
-    def evaluate(self, feed: Feed) -> dict[str, Any]:
+    def evaluate(self, feed: BatchSource) -> dict[str, Any]:
         model, logs = self._model, {}
         model.stop_evaluating = False
         feed.rewind()
@@ -74,7 +74,7 @@ class Loops:
         self._callbacks.on_test_end(result)
         return result
 
-    def predict(self, feed: Feed) -> Any:
+    def predict(self, feed: BatchSource) -> Any:
         self._model.stop_predicting, parts = False, []
         self._callbacks.on_predict_begin()
         for _, _, logs in self._calls("predict", feed, None):
@@ -82,18 +82,18 @@ class Loops:
             if self._model.stop_predicting:
                 break
         self._callbacks.on_predict_end()
-        return mapped(lambda *each: np.concatenate(each) if each[0].ndim else np.stack(each), *parts)
+        return map_leaves(lambda *each: np.concatenate(each) if each[0].ndim else np.stack(each), *parts)
 
-    def _calls(self, kind: str, feed: Feed, left: int | None) -> Any:
+    def _calls(self, kind: str, feed: BatchSource, left: int | None) -> Any:
         names = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
         hooks = names + ["on_batch_begin", "on_batch_end"] * (kind == "train")
-        heard = not all(
+        has_batch_callbacks = not all(
             TRAINING.is_default(getattr(each, name)) for each in self._callbacks.callbacks for name in hooks
         )
         instead = _publish if kind == "train" else lambda *_: None
-        begin, end = (getattr(self._callbacks, name) if heard else instead for name in names)
+        begin, end = (getattr(self._callbacks, name) if has_batch_callbacks else instead for name in names)
         done = 0
-        for steps, rows, logs in self._runner.calls(kind, feed, heard or kind == "predict", left, begin):
+        for steps, rows, logs in self._runner.calls(kind, feed, has_batch_callbacks or kind == "predict", left, begin):
             done += steps
             if kind == "predict":
                 logs = {"outputs": logs}
@@ -108,27 +108,27 @@ def _publish(number: int, logs: Any = None) -> None:
 
 
 class _Curve:
-    """Keras keeps the epoch's mean loss. The view gets that of the steps since the last reading."""
+    """Sends the view the mean loss since the last reading, worked out from Keras's running mean over the epoch."""
 
     def __init__(self, model: Any, emit: events.Emit) -> None:
         self._model, self._emit, self._start = model, emit, time.perf_counter()
-        self.step = self._rows = self._told = 0
+        self.step = self._rows = self._rows_reported = 0
         self._sum = self._due = 0.0
 
     def add(self, epoch: int, steps: int, rows: int, logs: Any) -> None:
         self.step, self._rows = self.step + steps, self._rows + rows
         if time.perf_counter() >= self._due or self.step < 50:
-            self._tell(epoch, logs)
+            self._report(epoch, logs)
 
     def end_epoch(self, epoch: int, logs: Any) -> None:
-        if self._rows > self._told:
-            self._tell(epoch, logs)
-        self._rows = self._told = 0
+        if self._rows > self._rows_reported:
+            self._report(epoch, logs)
+        self._rows = self._rows_reported = 0
         self._sum = 0.0
 
-    def _tell(self, epoch: int, logs: Any) -> None:
+    def _report(self, epoch: int, logs: Any) -> None:
         loss = logs.get("loss", next(iter(logs.values()), np.nan))
-        total, rows = float(np.mean(ops.convert_to_numpy(loss))) * self._rows, self._rows - self._told
+        total, rows = float(np.mean(ops.convert_to_numpy(loss))) * self._rows, self._rows - self._rows_reported
         rate, now = float(ops.convert_to_numpy(self._model.optimizer.learning_rate)), time.perf_counter()
         self._emit(events.Stepped(self.step, epoch + 1, (total - self._sum) / rows, rate, rows, now - self._start))
-        self._sum, self._told, self._due = total, self._rows, now + _EVERY
+        self._sum, self._rows_reported, self._due = total, self._rows, now + _EVERY

@@ -1,6 +1,8 @@
 """The real TPU compiler, on models that pass and on models that must fail."""
 
+import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,7 +18,7 @@ from keras import layers, ops
 
 import dlnb
 from dlnb.tpu import api
-from dlnb.tpu.compiler import client
+from dlnb.tpu.compiler import client, targets
 from tests.support.keras_models import ON_JAX, X, Y, assert_close, classifier, mlp, state, text_model
 
 needs_libtpu = pytest.mark.skipif(bool(client.absence()), reason="needs libtpu")
@@ -151,6 +153,39 @@ def test_it_works_while_another_process_holds_libtpu():
         holder.stdout.readline()
         assert check(wide(640)).fits
         holder.communicate(b"\n")
+
+
+def test_the_compilers_process_starts_and_answers_without_libtpu():
+    with contextlib.closing(client.Compiler()) as compiler:
+        reason = compiler.ask("not StableHLO", 0, targets.find("v5e-1")).unavailable
+    assert reason.startswith("libtpu can't describe this target" if client.absence() else "JAX ")
+
+
+def test_a_whole_check_with_xlas_cpu_compiler_in_place_of_libtpu(tmp_path, monkeypatch):
+    """Where libtpu can't be installed, this is the only test of the path from a trace to a verdict."""
+    (script := tmp_path / "server.py").write_text(
+        "import jax\nfrom dlnb.tpu.compiler import server\njax.config.update('jax_num_cpu_devices', 4)\n"
+        "server.devices = lambda _, count: jax.devices('cpu')[:count]\nserver.main()"
+    )
+    monkeypatch.setattr(client, "_SERVER", script)
+    monkeypatch.setattr(client, "absence", lambda: "")
+    report = check(wide(), "v5e-4", 1024)
+    assert (report.compiles, report.fits, report.findings) == (True, True, []), str(report)
+    assert report.flops == pytest.approx(2 * 2 * 1024**3, rel=0.1) and report.memory_bytes > 4 * 1024**2
+
+
+def test_a_step_that_does_not_fit_names_its_layer_and_the_largest_batch(monkeypatch):
+    def answer(self, module, batch_arguments, target):
+        rows = int(re.search(r"tensor<(\d+)x8xf32>", module.partition("@main")[2])[1])
+        size = rows * target.capacity // 1000
+        return client.Answer(size) if rows <= 1000 else client.Answer(error=f"RESOURCE_EXHAUSTED: Used {size}B")
+
+    monkeypatch.setattr(client.Compiler, "ask", answer)
+    monkeypatch.setattr(client, "absence", lambda: "")
+    model = classifier([keras.Input((8,)), layers.Dense(128, name="blown")])
+    report = check(model, "v5e-1", 2000, largest_batch=True)
+    assert (report.compiles, report.fits, kinds(report)) == (False, False, [("out-of-memory", "blown")])
+    assert "needs 16.9 GB more than its 16.9 GB" in str(report) and 1000 / 1.07 <= report.largest_batch <= 1000
 
 
 def test_a_sample_that_does_not_suit_is_no_verdict():

@@ -72,7 +72,7 @@ def test_epochs_of_a_fixed_length_go_on_through_the_data():
 
 
 def test_quick_steps_are_joined_with_the_same_result(monkeypatch):
-    monkeypatch.setattr("dlnb.tpu.training.steps_per_call.Pace.steps", lambda *_: 5)
+    monkeypatch.setattr("dlnb.tpu.training.steps_per_call.StepsPerCall.steps", lambda *_: 5)
     converted, _ = assert_as_one_device(mlp, replicas=1, batch_size=16)
     assert any(program.loops for program in converted._runner._programs.values())
 
