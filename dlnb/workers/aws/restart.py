@@ -43,9 +43,7 @@ def start(
             _start(record, account, each)
         _await_addresses(record, account, names, emit)
         admit()
-        emit(Stage("Waiting for SSH"))
-        parallel, waiting = Parallel(workers, emit), set(workers)
-        parallel.all(lambda worker: _wait_for_ssh(worker, account, parallel, waiting))
+        _wait_for_ssh(record, account, workers, emit)
         instance_list.update(record, names, fetch_until=round(time.time() + instance_states.FETCH_TIME))
     if stopped:
         known = instance_list.read(record)
@@ -121,31 +119,23 @@ def _no_capacity(record: ClusterRecord, described: dict[str, Any]) -> Unusable:
     )
 
 
-def _wait_for_ssh(worker: Worker, account: Account, parallel: Parallel, waiting: set[Worker]) -> None:
-    """Keeps connecting until all workers have answered, since each connection renews the short deadline."""
-    problem, asked, name = "", time.monotonic(), worker.place.instance
-    worker.close_connections()
-    try:
-        for pause in pauses(PATIENCE):
-            try:
-                worker.start(["sh", "-c", _HELLO]).close()
-                waiting.discard(worker)
-                worker.lost = ""
-            except Lost as error:
-                problem = str(error)
-            if worker in waiting and time.monotonic() - asked > 30:
-                asked = time.monotonic()
-                instance = instance_states.observe(worker.record, tags.instances(account, worker.record.id))[name]
-                if instance.state != "running":
-                    raise Lost(f"{worker.title} {instance.why} before it answered. {problem}")
-            if not waiting or parallel.stopping.wait(pause) or not waiting:
-                return
-        if worker in waiting:  # Its guard may not be running either, and then nothing else would stop it.
-            waited = f"That is after {PATIENCE / 60:g} minutes."
-            raise TimedOut(f"{problem} {waited} {_stop(worker, account)} It keeps its disk, so you can try again.")
-    except BaseException:
-        parallel.stopping.set()
-        raise
+def _wait_for_ssh(record: ClusterRecord, account: Account, workers: Sequence[Worker], emit: Emit) -> None:
+    def greet(worker: Worker) -> None:
+        worker.start(["sh", "-c", _HELLO]).close()
+        worker.lost = ""
+
+    def check(worker: Worker, problem: str) -> None:
+        instance = instance_states.observe(record, tags.instances(account, record.id))[worker.place.instance]
+        if instance.state != "running":
+            raise Lost(f"{worker.title} {instance.why} before it answered. {problem}")
+
+    emit(Stage("Waiting for SSH"))
+    for worker in workers:
+        worker.close_connections()
+    if silent := Parallel(workers, emit).until_all_answer(greet, check, PATIENCE):
+        # A silent worker's guard may not be running either, and then nothing else would stop the instance.
+        outcomes = " ".join(f"{problem} {_stop(worker, account)}" for worker, problem in silent.items())
+        raise TimedOut(f"Gave up after {PATIENCE / 60:g} minutes. {outcomes} It keeps its disk, so you can try again.")
 
 
 def _stop(worker: Worker, account: Account) -> str:

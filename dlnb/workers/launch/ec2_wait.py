@@ -2,6 +2,7 @@
 
 import re
 import time
+from typing import Any
 
 from dlnb.core import files
 from dlnb.core.errors import Lost, TimedOut, Unusable
@@ -29,21 +30,22 @@ def await_all(cluster: Cluster, account: Account, emit: Emit) -> None:
     addresses = _addresses(cluster, account, emit)
     record.places = [known.get(name) or WorkerRecord(host, name) for name, host in addresses.items()]
     record.save()
-    emit(Stage("Waiting for SSH"))
-    parallel = Parallel(cluster._workers, emit)
-    waiting = {worker.index for worker in cluster._workers}
-    parallel.all(lambda worker: _wait_for_ssh(worker, account, parallel, waiting))
+    _wait_for_ssh(cluster, account, emit)
     for name in ("first-host-key", "first-host-key.pub", "user-data"):
         (record.folder / name).unlink(missing_ok=True)
+
+
+def _running(cluster: Cluster, account: Account, ssh_error: str = "") -> list[dict[str, Any]]:
+    for each in (found := tags.instances(account, cluster._record.id)):
+        if not tags.is_running(each):
+            raise Unusable(f"{each['InstanceId']} {tags.why_off(each)} before it was set up. {ssh_error}".strip())
+    return found
 
 
 def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]:
     cloud = cluster._record.ec2
     for pause in pauses(PATIENCE):
-        found = tags.instances(account, cluster._record.id)
-        for instance in found:
-            if not tags.is_running(instance):
-                raise Unusable(f"{instance['InstanceId']} {tags.why_off(instance)} before it was set up.")
+        found = _running(cluster, account)
         found.sort(key=lambda each: (each.get("AmiLaunchIndex", 0), each["InstanceId"]))
         addresses = {each["InstanceId"]: tags.host(each, cloud.order.private) for each in found}
         if len(found) > cloud.order.count:
@@ -56,39 +58,24 @@ def _addresses(cluster: Cluster, account: Account, emit: Emit) -> dict[str, str]
     raise TimedOut(f"The instances had no addresses after {PATIENCE / 60:g} minutes.")
 
 
-def _wait_for_ssh(worker: Worker, account: Account, parallel: Parallel, waiting: set[int]) -> None:
-    """Keeps connecting until all workers have answered, since an instance that is left alone counts as idle."""
-    record, instance = worker.record, worker.place.instance
-    pinned, problem, asked = record.folder / f"{instance}.host", "", time.monotonic()
-    if not pinned.exists():
-        files.write_private(pinned, f"{instance} {(record.folder / 'first-host-key.pub').read_text()}".encode())
-    try:
-        for pause in pauses(PATIENCE):
-            settled = ssh_command.has_own_host_key(record, instance)
-            try:
-                key = _hello(worker)
-            except Lost as error:
-                problem = str(error)
-            else:
-                if not settled:
-                    files.write_private(pinned, f"{instance} {key}\n".encode())
-                    continue
-                if worker.index in waiting:
-                    parallel.emit(Logged(worker.index, f"{instance} is up at {worker.place.host}, and guarded."))
-                    waiting.discard(worker.index)
-            if time.monotonic() - asked > 30 and worker.index in waiting:
-                asked, found = time.monotonic(), tags.instances(account, record.id)
-                for each in found:
-                    if not tags.is_running(each):
-                        raise Unusable(f"{each['InstanceId']} {tags.why_off(each)} before it was set up. {problem}")
-            if not waiting or parallel.stopping.wait(pause) or not waiting:
-                return
-        if worker.index in waiting:
-            causes = "SSH must be able to leave this network from `allow_from`. An `image` needs cloud-init and systemd"
-            raise TimedOut(f"{problem} That is after {PATIENCE / 60:g} minutes. {causes}.")
-    except BaseException:
-        parallel.stopping.set()
-        raise
+def _wait_for_ssh(cluster: Cluster, account: Account, emit: Emit) -> None:
+    record, parallel, announced = cluster._record, Parallel(cluster._workers, emit), set()
+
+    def greet(worker: Worker) -> None:
+        instance = worker.place.instance
+        if not (pinned := record.folder / f"{instance}.host").exists():
+            files.write_private(pinned, f"{instance} {(record.folder / 'first-host-key.pub').read_text()}".encode())
+        if not ssh_command.has_own_host_key(record, instance):
+            files.write_private(pinned, f"{instance} {_hello(worker)}\n".encode())
+        _hello(worker)
+        if instance not in announced:
+            announced.add(instance)
+            parallel.emit(Logged(worker.index, f"{instance} is up at {worker.place.host}, and guarded."))
+
+    emit(Stage("Waiting for SSH"))
+    if silent := parallel.until_all_answer(greet, lambda _, error: _running(cluster, account, error), PATIENCE):
+        causes = "SSH must be able to leave this network from `allow_from`, and an `image` needs cloud-init and systemd"
+        raise TimedOut(f"Gave up after {PATIENCE / 60:g} minutes. {next(iter(silent.values()))} {causes}.")
 
 
 def _hello(worker: Worker) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from dlnb.core.errors import Error
+from dlnb.core.errors import Error, Lost
 from dlnb.core.interrupts import Interrupts
 from dlnb.workers.protocol.events import Emit, Event, Moved, ignore
 from dlnb.workers.transport import connection
@@ -29,7 +29,7 @@ class Parallel:
         self._workers, self._show, self._awake = workers, emit, awake
         self._events: queue.Queue[Event | None] = queue.Queue(256)
         self._finished = threading.Event()
-        self.stopping = threading.Event()
+        self._stopping = threading.Event()
 
     def emit(self, event: Event) -> None:
         """Passes an event from a worker's thread to the calling thread."""
@@ -79,6 +79,37 @@ class Parallel:
                 raise outcome
         return found
 
+    def until_all_answer(
+        self, greet: Callable[[Worker], None], check: Callable[[Worker, str], object], limit: float
+    ) -> dict[Worker, str]:
+        """Repeats `greet` for booting workers until all have answered, since a worker left alone would shut down.
+
+        Every 30 s, `check` gets a silent worker and its last error, and may raise. Returns the last error of each
+        worker that is still silent after `limit` seconds.
+        """
+        silent = dict.fromkeys(self._workers, "")
+
+        def poll(worker: Worker) -> None:
+            checked = time.monotonic()
+            try:
+                for pause in pauses(limit):
+                    try:
+                        greet(worker)
+                        silent.pop(worker, None)
+                    except Lost as error:
+                        silent.update({worker: str(error)} if worker in silent else {})
+                    if worker in silent and time.monotonic() - checked > 30:
+                        checked = time.monotonic()
+                        check(worker, silent[worker])
+                    if not silent or self._stopping.wait(pause) or not silent:
+                        return
+            except BaseException:
+                self._stopping.set()
+                raise
+
+        self.all(poll)
+        return silent
+
     def _next(self) -> Event | None:
         try:
             return self._events.get(timeout=0.05)
@@ -86,7 +117,7 @@ class Parallel:
             return Moved(0)  # An empty event gives the listener a chance to cancel.
 
     def _interrupt(self, threads: Sequence[threading.Thread], stop: Callable[[], None] | None) -> None:
-        self.stopping.set()
+        self._stopping.set()
         if stop:
             stop()
         else:

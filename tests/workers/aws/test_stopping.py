@@ -15,6 +15,7 @@ import dlnb
 from dlnb.workers.aws import bills, restart, shutdown, tags, user_data
 from dlnb.workers.protocol.events import ignore
 from dlnb.workers.state import instance_list
+from dlnb.workers.transport import parallel
 from tests.support.cloud import ticks
 from tests.support.waiting import until
 
@@ -270,17 +271,19 @@ def test_a_worker_that_cannot_stop_says_so_and_is_spared_when_idle(cloud, kind, 
     assert [job.wait() for job in jobs] == [["precious"]] * 2 and cloud.states() == ["terminated"]
 
 
-def test_one_that_is_started_and_never_answers_is_stopped_again(cloud, monkeypatch):
-    cluster = dlnb.workers.ec2("m5.large")
+def test_every_restarted_worker_that_never_answers_is_stopped_again(cloud, monkeypatch):
+    cluster = dlnb.workers.ec2("m5.large", 2)
     cluster.submit(lambda: "precious")
-    cloud.stop(cloud.instances()[0])
-    (cloud.guard(cluster) / "no-systemd").touch()  # So it comes up with no guard.
-    os.utime(cloud.guard(cluster) / "alive", (1, 1))
-    pauses = restart.pauses
-    monkeypatch.setattr(restart, "pauses", lambda limit: itertools.islice(pauses(limit), 3))
+    for instance in cloud.instances():
+        cloud.stop(instance)
+    for guard in (cloud.guard(cluster, 0), cloud.guard(cluster, 1)):
+        (guard / "no-systemd").touch()  # So it comes up with no guard.
+        os.utime(guard / "alive", (1, 1))
+    pauses, tries = parallel.pauses, [1, 4]  # One worker gives up long before the other.
+    monkeypatch.setattr(parallel, "pauses", lambda limit: itertools.islice(pauses(limit), tries.pop()))
     with pytest.raises(TimeoutError, match="It is stopped again. It keeps its disk"):
         dlnb.workers.attach(cluster.name)
-    assert cloud.states() == ["stopped"]
+    assert cloud.states() == ["stopped"] * 2
 
 
 def launch_as_released(patch):
