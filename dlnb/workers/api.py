@@ -46,9 +46,8 @@ def ssh(
         if name is None:
             first = re.sub(r"[^A-Za-z0-9.]+", "-", listed[0].rpartition("@")[2]).strip("-.")[:40]
             name = f"ssh-{first}-{hashlib.sha256(repr(listed).encode()).hexdigest()[:4]}"
-        return any_cluster.on_hosts(
-            cluster_record.check_name(name), "ssh", listed, WorkerSetup.of(requirements, env), emit
-        )
+        name = cluster_record.check_name(name)
+        return any_cluster.on_hosts(name, "ssh", listed, WorkerSetup.of(requirements, env), emit)
 
 
 def ec2(

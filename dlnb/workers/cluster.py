@@ -109,7 +109,9 @@ class Cluster:
         self, function: Callable[..., Any], args: Any, per_gpu: bool, emit: Emit, imports: Iterable[str] = ()
     ) -> list[Any]:
         if not callable(function):
-            raise BadType(f"run takes a function, then its arguments; got a {type(function).__name__}. Don't call it.")
+            raise BadType(
+                f"run takes a function, then its arguments; got a {type(function).__name__}. Pass f, not f()."
+            )
         workers = self._ready(emit, pickling=True)
         if not self._calling.acquire(blocking=False):
             raise Busy(f"Another thread's call is running on {self.name}. Wait for it, or use submit, which queues.")
@@ -224,9 +226,7 @@ class Cluster:
                     raise outcome
             ranks = RankProcesses.on(workers, emit)
             # A worker that the run has lost is not asked, since it would only keep the notebook waiting.
-            work.callback(
-                lambda: fetch_results.review_files([n.worker for n in ranks.lines if n.worker and not n.lost])
-            )
+            work.callback(lambda: fetch_results.review_files(ranks.live_workers()))
             ranks.on_close = work.pop_all().close
         return ranks
 
@@ -335,9 +335,11 @@ class Cluster:
         if self._ended:
             raise Unusable(f"{self.name} is terminated. Launch it again.")
         if not record.is_kept:
-            raise Unusable(f"{self.name} has no keys here: it was terminated, or launched from another machine.")
+            raise Unusable(
+                f"{self.name} has no SSH keys on this machine: it was terminated, or launched from another machine."
+            )
         if not record.ready:
-            raise Unusable(f"{self.name} is half launched. {again} to finish it, or terminate it.")
+            raise Unusable(f"{self.name} is half launched. {again} to finish the launch, or terminate it.")
         if pickling and record.minor != worker_setup.MINOR:
             versions = f"{self.name} has Python {record.minor}, and this is {worker_setup.MINOR}"
             raise Unusable(f"{versions}. {again} to change it.")

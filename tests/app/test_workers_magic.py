@@ -100,7 +100,7 @@ def test_the_commands_of_the_magic_and_of_the_terminal_share_a_cluster(cloud, tm
     assert dlnb("submit", "mine", "train.py", "--sleep", "600") == "2\n"
     assert dlnb("cancel", "mine") == "Job 2 is cancelled.\n" and "'0'] fast" in dlnb("logs", "mine", "1")
     assert re.search("1 +train.py +finished\n2 +train.py +cancelled", dlnb("list", "mine"))
-    assert "is no worker's folder" in dlnb("worker", ".", status=2)
+    assert "is not a worker's folder" in dlnb("worker", ".", status=2)
     with kernels.start(tmp_path) as kernel:
         assert re.search(r"mine +up +1 . m5.large in us-east-1 +\$0.112", kernel.run("%load_ext dlnb\n%ec2 list").text)
         assert "now ends at" in str(kernel.run("%ec2 extend mine 90m").displays)

@@ -38,7 +38,7 @@ class Place(ABC):
             raise OSError(f"There is nothing at {self._about['url']}.")
         for name, source in found.items():
             if name.startswith("/") or ".." in Path(name).parts:
-                raise OSError(f"The key {name} in {self._about['url']} is no path within a folder.")
+                raise OSError(f"The key {name} in {self._about['url']} would land outside the input's folder.")
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             self._get(source, target / name)
 

@@ -104,7 +104,7 @@ class _Agent:
         state = job.state()
         start = state["starts"] + 1
         if start == 1 and self._home.limits.is_fetch_only():
-            job.end("stopped", "Its worker stopped before it began.")
+            job.end("stopped", "Its worker stopped before the job began.")
             return
         if start > 2:
             processes.end(job.mark)
@@ -133,12 +133,12 @@ def _has_spot_notice(address: str) -> bool:
 def serve_in_front(folder: Path) -> None:
     """Runs the agent in the foreground until it is killed, for `dlnb worker`."""
     if not (folder / "worker.json").exists():
-        raise Missing(f"{folder} is no worker's folder. A launch makes one in workers/ of dlnb's state folder.")
+        raise Missing(f"{folder} is not a worker's folder. Those are in workers/ in dlnb's state folder.")
     home = WorkerFolder(folder.resolve())
     (home.folder / "wanted").touch()
     with locked(home.folder / "agent.lock", wait=False) as lock:
         if not lock:
-            raise Busy(f"An agent is at work in {folder} already.")
+            raise Busy(f"An agent is already running in {folder}.")
         _Agent(home).serve(float("inf"))
 
 

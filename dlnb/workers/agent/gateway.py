@@ -65,7 +65,7 @@ class Gateway:
 
     def _answer(self, request: dict[str, Any]) -> None:
         if not self._home.folder.exists():
-            raise Missing("Its folder is gone, so the cluster was terminated. Launch it again.")
+            raise Missing("The worker's folder is gone, so the cluster was terminated. Launch it again.")
         server = next(each for each in (self, self._queue, self._files) if hasattr(each, self._doing))
         answer = getattr(server, self._doing)(**request)
         if self._doing in _WORK:

@@ -40,9 +40,8 @@ def provide(home: WorkerFolder, job: JobFolder) -> None:
     if (size := sum(sizes[name] for name in sizes.keys() - linked)) > _SLOW:
         print(f"dlnb: copying {format_size(size)} of the workers' files for this job. Later jobs use the same copy.")
     if linked:
-        print(
-            f"dlnb: the disk has no room for a copy of {first_few(sorted(linked))}, so this job must not write there."
-        )
+        names = first_few(sorted(linked))
+        print(f"dlnb: the disk has no room for a copy of {names}, so this job must not write there.")
     given = {}
     for name, version in versions.items():
         with contextlib.suppress(FileNotFoundError):  # A call may have removed it meanwhile.

@@ -1,4 +1,4 @@
-"""Updates the local instance list from AWS's descriptions, and terminates stopped instances that are empty."""
+"""Updates the local instance list from AWS's descriptions of a cluster's instances."""
 
 import contextlib
 import re
@@ -55,9 +55,8 @@ def _end_of(described: dict[str, Any] | None) -> float | None:
 
 def _follow_addresses(record: ClusterRecord, described: dict[str, dict[str, Any]]) -> None:
     """Stores changed addresses. An instance gets a new public address each time it starts."""
-    hosts = {
-        name: tags.host(each, record.ec2.order.private) for name, each in described.items() if tags.is_running(each)
-    }
+    private = record.ec2.order.private
+    hosts = {name: tags.host(each, private) for name, each in described.items() if tags.is_running(each)}
     if record.is_kept and any(hosts.get(place.instance) not in (None, "", place.host) for place in record.places):
         record.refresh()
         for place in record.places:
@@ -69,14 +68,3 @@ def set_shutdown(account: Account, instance: str, behavior: str) -> None:
     """Chooses whether the guard's shutdown stops the instance or terminates it."""
     attribute = "instanceInitiatedShutdownBehavior"
     account.call("ec2", "ModifyInstanceAttribute", InstanceId=instance, Attribute=attribute, Value=behavior)
-
-
-def terminate_empty(record: ClusterRecord, account: Account, found: list[dict[str, Any]]) -> list[str]:
-    """Terminates the instances of `found` that are stopped and known to hold nothing, and returns their ids."""
-    stopped = [each["InstanceId"] for each in found if tags.state(each) == "stopped"]
-    if not stopped:
-        return []
-    with instance_list.changing(record) as known:
-        if empty := [name for name in stopped if known[name].empty]:
-            account.call("ec2", "TerminateInstances", InstanceIds=empty)
-    return empty

@@ -47,10 +47,8 @@ def find_all(known: list[ClusterRecord], profile: str | None, region: str | None
     answers = look(needed + asked)
     for where, answer in answers.items():
         # Stay quiet about the default region unless the user asked, and about regions that are not enabled.
-        guessed = where not in needed and (
-            not (profile or region) or (region == "all" and _is_disabled_region(answer, answers))
-        )
-        if isinstance(answer, Error) and not guessed:
+        was_asked = (profile or region) and not (region == "all" and _is_disabled_region(answer, answers))
+        if isinstance(answer, Error) and (where in needed or was_asked):
             emit(Noted(f"{where[1]} could not be asked, so something may be billing there. {answer}", warning=True))
     seen = [each for each in answers.values() if isinstance(each, RegionListing)]
     tagged = {record.id: record for each in seen for record in from_tags(each)}

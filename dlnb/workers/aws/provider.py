@@ -36,10 +36,6 @@ def account_of(record: ClusterRecord) -> Account:
     return account
 
 
-def _is_off(worker: Worker) -> bool:
-    return bool(worker.gone or worker.stopped)
-
-
 class Ec2(Provider):
     def __init__(self, record: ClusterRecord) -> None:
         super().__init__(record)
@@ -57,7 +53,7 @@ class Ec2(Provider):
                     self._repaired = self._look(ignore)
                 self._asked = time.monotonic()
             self.mark_states([worker])
-            return self._repaired and not (worker.gone or worker.stopped)
+            return self._repaired and not worker.is_off
 
     def reconnect(self, workers: Sequence[Worker], allow_from: str | None, emit: Emit) -> None:
         if allow_from is not None:
@@ -128,7 +124,7 @@ class Ec2(Provider):
 
     def results_fetched(self, workers: Sequence[Worker]) -> None:
         if not self.record.ec2.order.spot:
-            self._shutdown.check([worker for worker in workers if not (worker.gone or worker.stopped)])
+            self._shutdown.check([worker for worker in workers if not worker.is_off])
 
     def start_stopped(self, workers: Sequence[Worker], emit: Emit) -> None:
         silent = [worker for worker in workers if not (worker.gone or worker.is_answering)]
@@ -157,8 +153,12 @@ class Ec2(Provider):
 
     def terminate_empty(self, account: Account, found: list[dict[str, Any]], emit: Emit) -> bool:
         """Terminates stopped instances that are known to hold nothing, if there are any, and marks them in `found`."""
-        if not (names := instance_states.terminate_empty(self.record, account, found)):
+        if not (stopped := [each["InstanceId"] for each in found if tags.state(each) == "stopped"]):
             return False
+        with instance_list.changing(self.record) as known:
+            if not (names := [name for name in stopped if known[name].empty]):
+                return False
+            account.call("ec2", "TerminateInstances", InstanceIds=names)
         emit(Noted(f"Terminated {plural(len(names), 'stopped worker')} of {self.record.name} that held no results."))
         for each in found:  # AWS's own listing may lag behind.
             if each["InstanceId"] in names:
@@ -181,12 +181,12 @@ class Ec2(Provider):
         reachable = [worker for worker in workers if worker.place.code]
         answers = Parallel(reachable).each(lambda worker: worker.ask("set_limits", limits={"deadline": deadline}))
         for worker, answer in zip(reachable, answers, strict=True):
-            if isinstance(answer, Error) and (not _is_off(worker) or all(map(_is_off, reachable))):
+            if isinstance(answer, Error) and (not worker.is_off or all(each.is_off for each in reachable)):
                 answer.add_note(f"It still ends at {format_moment(self.record.ec2.deadline)}.")
                 raise answer
         self.record.ec2.deadline = round(deadline)
         self.record.save()
-        living = [worker for worker in workers if not _is_off(worker)]
+        living = [worker for worker in workers if not worker.is_off]
         with contextlib.suppress(Error):  # The tag only informs other machines.
             marks = tags.listed({tags.DEADLINE: f"{deadline:.0f}"})
             account_of(self.record).call("ec2", "CreateTags", Resources=[w.place.instance for w in living], Tags=marks)

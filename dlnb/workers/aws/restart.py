@@ -100,9 +100,8 @@ def _await_addresses(record: ClusterRecord, account: Account, names: list[str], 
             instance_states.observe(record, tags.instances(account, record.id))
             if "Insufficient" in each.get("StateReason", {}).get("Code", ""):
                 raise _no_capacity(record, each)
-            raise Unusable(
-                f"{each['InstanceId']} did not stay up: it {tags.why_off(each)}. It keeps its disk. Try again."
-            )
+            why = tags.why_off(each)
+            raise Unusable(f"{each['InstanceId']} did not stay up: it {why}. It keeps its disk. Try again.")
         return each["State"]["Name"] == "running" and bool(tags.host(each, private))
 
     _await(record, account, names, has_started, emit)

@@ -63,8 +63,8 @@ class Shutdown:
             fate = f"{self._record.name} terminates at its max_time, {end}, and results not fetched by then are lost"
             emit(Noted(f"{obstacle} {fate}. Until then, a worker that holds results is not ended when idle.", True))
         elif job:
-            cost = format_dollars(next(iter(own.values())).monthly) if own else "unknown"
-            kept = "its disk, which AWS bills for" if cost == "unknown" else f"its disk, for {cost} a month"
+            cost = next((each.monthly for each in own.values()), None)
+            kept = "its disk, which AWS bills for" if cost is None else f"its disk, for {format_dollars(cost)} a month"
             emit(Noted(f"A worker that holds results stops at idle or max_time. It keeps {kept}, until you fetch."))
 
     def try_again(self, workers: Sequence[Worker], emit: Emit) -> None:

@@ -46,7 +46,7 @@ def pack(
         pickler = pickling.dump(WithModuleChanges((function, args)), work)
     except (pickle.PicklingError, TypeError, AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
         culprit = _name_unpicklable(function, args, work)
-        raise BadType(f"{culprit} can't be sent to the workers: {error}. Make it there instead.") from None
+        raise BadType(f"{culprit} can't be sent to the workers: {error}. Create it on the workers instead.") from None
     cell = compile(args[1], args[0], "exec") if function is run_cell else None  # A remote cell is sent as text.
     tracker = tracker or Tracker(training=False)
     if changes := tracker.changes(pickler, lambda value: pickling.dump(value, Path(os.devnull)), cell):

@@ -48,7 +48,7 @@ class RankProcesses:
         self._lost: dict[int, str] = {}
         self._turn, self._closing = 0, False
         self._threads = [
-            threading.Thread(target=work, args=(line,), name="dlnb-crew", daemon=True)
+            threading.Thread(target=work, args=(line,), name="dlnb-ranks", daemon=True)
             for line in lines
             for work in (self._read, self._write)
         ]
@@ -113,9 +113,12 @@ class RankProcesses:
             path = [] if line.title else [os.path.abspath(each) for each in sys.path]  # noqa: PTH100
             line.outbox.put(({"start": module, "turn": self._turn, "ranks": ranks, "path": path}, b""))
 
+    def live_workers(self) -> list[Worker]:
+        return [line.worker for line in self.lines if line.worker and not line.lost]
+
     def provide(self, names: Iterable[str]) -> dict[str, str]:
         """Sends the local modules among `names` to the workers, if there are any, and returns their digests."""
-        workers = [line.worker for line in self.lines if line.worker and not line.lost]
+        workers = self.live_workers()
         modules = local_modules.local_modules(names) if workers else []
         for worker in workers if modules else ():
             with worker.connect() as link:
@@ -184,7 +187,7 @@ class RankProcesses:
                     how = f"has been silent for {SILENCE:g} s"
                 else:
                     how = f"has hung up: {line.link.last_stderr() if line.link else ''}".rstrip(": ")
-                line.lost = f"{line.title or 'The keeper of the processes'} {how}."
+                line.lost = f"{line.title or 'The process that supervises the ranks'} {how}."
             line.disconnect()
             self._inbox.put(None)
 

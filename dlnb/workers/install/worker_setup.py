@@ -67,7 +67,7 @@ def is_current(worker: Worker) -> bool:
 
 def renew(workers: Sequence[Worker], emit: Emit) -> None:
     """Sends this version of dlnb to the workers that have another."""
-    running = [worker for worker in workers if not (worker.gone or worker.stopped)]
+    running = [worker for worker in workers if not worker.is_off]
     if not all(map(is_current, running)):
         emit(Stage("Sending this version of dlnb"))
         workers[0].record.refresh()

@@ -161,9 +161,8 @@ class _Submission:
         if others and not self._record.linked:
             with leader.connect() as link:
                 link.ask("listen", port=port)
-                self._record.linked = all(
-                    Parallel(others).all(lambda each: each.ask("reach", address=address, port=port))
-                )
+                reached = Parallel(others).all(lambda worker: worker.ask("reach", address=address, port=port))
+                self._record.linked = all(reached)
                 link.ask("listen", port=None)
             if not self._record.linked and self._request.led:
                 raise Unusable(f"The workers can't reach {address}. They must reach each other, on any port.")

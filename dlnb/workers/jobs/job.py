@@ -150,7 +150,7 @@ class Job:
                 is_unreachable = bool(silent) and status_of(self._reports) == "lost"
                 heard = heard if is_unreachable else time.monotonic()
                 if time.monotonic() - heard > RECONNECTING or (silent and not isinstance(silent[0], Lost)):
-                    silent[0].add_note("The job may well go on. job.wait() tries again.")
+                    silent[0].add_note("The job may still be running. job.wait() tries again.")
                     raise silent[0]
                 if (
                     all(map(_is_over, self._reports))
@@ -203,11 +203,8 @@ class Job:
         if is_new:
             emit(Stage(f"Fetching job {self._number}'s results"))
         parallel = Parallel([each for each in self._workers if _is_over(reports[each.index])], emit, awake=is_new)
-        parallel.all(
-            lambda worker: fetch_results.job(
-                worker, self._number, reports[worker.index], parallel, again=not terminating
-            )
-        )
+        again = not terminating
+        parallel.all(lambda worker: fetch_results.job(worker, self._number, reports[worker.index], parallel, again))
         known = {worker: each for worker, each in zip(self._workers, reports, strict=True) if isinstance(each, dict)}
         for worker, report in known.items():
             for note in fetch_results.locations(worker, report):

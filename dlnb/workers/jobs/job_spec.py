@@ -34,7 +34,7 @@ def work_of(given: Any, args: Sequence[Any], scratch: Path) -> Work:
     if callable(given):
         return Work(getattr(given, "__name__", type(given).__name__), payload.pack(given, args, scratch))
     if not isinstance(given, str | os.PathLike):
-        raise BadType(f"submit takes a function, a script or a folder; got a {type(given).__name__}. Don't call it.")
+        raise BadType(f"submit takes a function, a script or a folder; got a {type(given).__name__}. Pass f, not f().")
     path = Path(given).expanduser()
     for each in args:
         if not isinstance(each, str | int | float | os.PathLike):
@@ -102,7 +102,7 @@ def places(given: Any, what: str) -> dict[str, str]:
         inner = PurePosixPath(name)
         if "://" in name or inner.is_absolute() or ".." in inner.parts or not inner.parts:
             example = "{'data': 's3://bucket/data'}"
-            raise BadValue(f"`{what}`: {name!r} is no path within the job's folder. Name one, as in {example}.")
+            raise BadValue(f"`{what}`: {name!r} is not a path within the job's folder. Name it, as in {example}.")
         if "://" in place and (not place.startswith("s3://") or not place[5:].strip("/")):
             raise BadValue(f"`{what}` takes local paths and s3://bucket/key; got {place!r}.")
         if clashes := [each for each in found if inner.is_relative_to(each) or Path(each).is_relative_to(inner)]:
@@ -121,4 +121,4 @@ def check_writable(place: str) -> None:
     """Raises now if the output could not be written, rather than after hours of training."""
     nearest = next(path for path in Path(place).parents if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise BadValue(f"`outputs`: {place} could not be written, since {nearest} is no folder that you may write.")
+        raise BadValue(f"`outputs`: {place} could not be written, since {nearest} is not a writable folder.")

@@ -38,15 +38,11 @@ def launch(request: Request, setup: WorkerSetup, emit: Emit) -> Cluster:
     with any_cluster.name_lock(request.name, emit):
         record = cluster_record.named(request.name, strict=True)
         if record and (cluster := _reuse_existing(record, request, account, emit)):
-            if record.ready:
-                return any_cluster.finish_launch(cluster, setup, emit, partial(_renew, cluster, request, emit))
-            return any_cluster.finish_launch(
-                cluster, setup, emit, partial(_resume_launch, cluster, account, request, emit)
-            )
+            resume = partial(_renew, cluster) if record.ready else partial(_resume_launch, cluster, account)
+            return any_cluster.finish_launch(cluster, setup, emit, partial(resume, request, emit))
         emit(Stage("Checking credentials, permission and quota"))
-        cloud = Ec2Record(
-            account.profile, account.region, account.number, request.order, request.idle, request.max_time, 0
-        )
+        limits = request.idle, request.max_time
+        cloud = Ec2Record(account.profile, account.region, account.number, request.order, *limits, deadline=0)
         preflight.check_name(account, request.name)
         plan = preflight.plan_launch(account, request.order)
         preflight.check_permission(account, plan)
@@ -146,7 +142,7 @@ def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
 
 
 def _resume_launch(cluster: Cluster, account: Account, request: Request, emit: Emit) -> None:
-    emit(Noted(f"{cluster.name} was half launched, and is taken up."))
+    emit(Noted(f"{cluster.name} was half launched. Its launch now continues."))
     cluster._provider.reconnect([], request.allow_from, emit)
     ec2_wait.await_all(cluster, account, emit)
     _renew(cluster, request, emit)
@@ -178,7 +174,7 @@ def _run(record: ClusterRecord, account: Account, plan: LaunchPlan, quote: Quote
             return _send(record, account)
     zones = ", ".join(subnet["AvailabilityZone"] for subnet in plan.subnets)
     fix = f"Try later, or {'without `spot`, or ' * cloud.order.spot}another type or region."
-    raise Unusable(f"AWS has no room for {cloud.order.count} {cloud.order.type} in {zones}. {fix}")
+    raise Unusable(f"AWS has no capacity for {cloud.order.count} {cloud.order.type} in {zones}. {fix}")
 
 
 def _send(record: ClusterRecord, account: Account) -> None:

@@ -140,7 +140,7 @@ def moves(source: Path, target: Path) -> list[tuple[Path, Path]]:
     """Lists the renames that merge `source` into `target`. A clash raises here, before any file has moved."""
     if target.exists() and source.is_dir() != target.is_dir():
         there, coming = ("folder", "file") if target.is_dir() else ("file", "folder")
-        raise BadValue(f"{target} is a {there}, and a {coming} can't take its place. Move it, or choose another name.")
+        raise BadValue(f"{target} is a {there}, so a {coming} can't replace it. Move it, or choose another name.")
     if target.is_dir():
         return [move for inner in source.iterdir() for move in moves(inner, target / inner.name)]
     return [(source, target)]

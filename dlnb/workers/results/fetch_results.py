@@ -195,9 +195,8 @@ def _rescue_calls(worker: Worker, origin: str | None, parallel: Parallel) -> Non
         folder = no_overwrite.place(new, no_overwrite.numbered(wanted))
         job_archive.add_rescued(worker.record, folder)
     if own := [name for name in names if not name.startswith(".rescue-")]:
-        parallel.emit(
-            Noted(f"Calls wrote {first_few(own)}, which only {worker.title.lower()} had. That is now in {folder}.")
-        )
+        words = f"Calls wrote {first_few(own)}, which only {worker.title.lower()} had"
+        parallel.emit(Noted(f"{words}. That is now in {folder}."))
     if own != names:
         words = f"A run's ranks had saved a step by themselves. Their files are now in {folder}"
-        parallel.emit(Noted(f"{words}, and `resume` takes them up from there."))
+        parallel.emit(Noted(f"{words}, and `resume` reads them from there."))

@@ -58,7 +58,11 @@ def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, 
     failed = {worker: each for worker, each in zip(workers, found, strict=True) if isinstance(each, Error)}
     errors = [each for w, each in failed.items() if len(failed) == len(workers) or not _ended_without_results(w)]
     if not having:
-        raise errors[0] if errors else Missing(f"No worker has {source}. Paths begin in the folder where calls run.")
+        raise (
+            errors[0]
+            if errors
+            else Missing(f"No worker has {source}. Relative paths start in the folder where calls run.")
+        )
     first, place = next(iter(having.values())), Path(target or ".").expanduser()
     if target is None or target.endswith("/") or target in (".", "~") or (place.is_dir() and not first["folder"]):
         place /= Path(source).name or first["name"]

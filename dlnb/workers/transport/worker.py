@@ -44,6 +44,10 @@ class Worker:
         return f"Worker {self.index}" + (f" ({where})" if where else "")
 
     @property
+    def is_off(self) -> bool:
+        return bool(self.gone or self.stopped)
+
+    @property
     def is_answering(self) -> bool:
         """Whether the worker answered recently, over a connection that is still open. Sends nothing."""
         with self._lock:
@@ -53,7 +57,7 @@ class Worker:
     def _require_running(self) -> None:
         if self.stopped and not self.gone:
             self._diagnose(self)
-        if self.gone or self.stopped:
+        if self.is_off:
             raise Lost(self.gone or self.stopped)
 
     def start(self, words: list[str], program: bytes = b"") -> Connection:

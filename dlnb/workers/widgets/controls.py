@@ -31,4 +31,5 @@ def plain(text: str, more_html: str = "") -> dict[str, str]:
 
 def error_text(error: BaseException) -> str:
     first = str(error) if isinstance(error, Error) else repr(error)
+    first = "The launch was called off." if isinstance(error, KeyboardInterrupt) else first
     return with_notes(first, error, " ").replace("`", "").strip()

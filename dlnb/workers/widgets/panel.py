@@ -82,7 +82,7 @@ class Panel:
             try:
                 self._cluster = start(emit)
             except BaseException as error:
-                done(None, error_text(error).replace("KeyboardInterrupt()", "The launch was called off."))
+                done(None, error_text(error))
             else:
                 if self._cancelling:  # The cancel came too late for the launch to notice.
                     self._cancelling = False

@@ -138,7 +138,7 @@ def test_other_ways_to_fail(pair, work, words):
 def test_what_cant_be_sent_is_named(pair):
     with pytest.raises(TypeError, match="Argument 2 can't be sent.*generator"):
         pair.run(print, 1, (each for each in "ab"))
-    with pytest.raises(TypeError, match="Don't call it"):
+    with pytest.raises(TypeError, match=r"Pass f, not f\(\)"):
         pair.run(None)
 
 

@@ -152,7 +152,7 @@ def test_without_its_keys_a_cluster_is_found_by_its_tags_and_terminated_only_wit
     dlnb.workers.cluster._open.clear()
     (found,) = dlnb.workers.clusters()
     assert "2 \N{MULTIPLICATION SIGN} g5.xlarge in eu-west-1, up, from elsewhere, $2.04 an hour" in repr(found)
-    with pytest.raises(dlnb.Error, match="no keys here"):
+    with pytest.raises(dlnb.Error, match="no SSH keys on this machine"):
         found.run(print)
     with pytest.raises(FileExistsError, match=f"is up in eu-west-1.*terminate {found._record.id} with `fetch=False`"):
         launch()

@@ -254,7 +254,7 @@ def test_a_worker_that_was_started_again_runs_nothing_and_gives_up_what_a_job_ha
     cluster._workers[0].close_connections()
     (home.folder / "fetch-until").touch()
     processes.end(home.mark())
-    for job, words in [(cut, "stopped while it ran"), (queued, "stopped before it began")]:
+    for job, words in [(cut, "stopped while it ran"), (queued, "stopped before the job began")]:
         with pytest.raises(dlnb.Error, match=words):
             job.wait()
         assert job.status == "stopped"

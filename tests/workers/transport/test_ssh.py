@@ -90,7 +90,7 @@ def test_a_job_outlives_its_connections_and_a_silent_worker_is_lost(cluster, mac
     frozen = machines[1].processes("agent.gateway")
     for process in frozen:
         process.suspend()
-    with pytest.raises(ConnectionError, match=r"(?s)Worker 1 .* has been silent for 3 s.*may well go on"):
+    with pytest.raises(ConnectionError, match=r"(?s)Worker 1 .* has been silent for 3 s.*may still be running"):
         submitted.wait()
     assert "degraded" in repr(cluster)
     monkeypatch.undo()

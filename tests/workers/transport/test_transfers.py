@@ -51,7 +51,7 @@ def test_folders_join_links_are_followed_and_a_clash_changes_nothing(pair, here)
     pair.put("two", "joined")
     pair.put("one/a", "joined/c")
     plant(here / "clash", {"a": b"3", "c": b"3"})
-    with pytest.raises(ValueError, match="is a folder, and a file can't take its place"):
+    with pytest.raises(ValueError, match="is a folder, so a file can't replace it"):
         pair.put("clash", "joined")
     pair.get("joined")
     assert read(here / "joined") == {"a": b"1", "b": b"2", "c": {"a": b"1"}, "link": b"1"}

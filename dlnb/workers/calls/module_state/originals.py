@@ -80,9 +80,8 @@ class Originals:
         doubtful = {attr.module for attr, verdict in verdicts.items() if verdict is None}
         if unknown := sorted(name for name in doubtful if self._version(name).imported is None):
             versions = {attr.module: self._version(attr.module) for attr in found}
-            answer = fresh_import.fingerprints(
-                unknown, {name: each.code for name, each in versions.items() if each.code}
-            )
+            codes = {name: each.code for name, each in versions.items() if each.code}
+            answer = fresh_import.fingerprints(unknown, codes)
             for name in unknown:
                 versions[name].imported = answer.get(name, {})
         return [
@@ -132,9 +131,8 @@ class Originals:
             while issubclass(type(value), FunctionType):
                 module = sys.modules.get(home := module_of(value))
                 # Another loader, such as pytest's, may have rewritten the code. What a decorator made has no file.
-                is_plain = (
-                    type(getattr(module, "__loader__", None)) is SourceFileLoader and origin_of(home) is Origin.LOCAL
-                )
+                loader = getattr(module, "__loader__", None)
+                is_plain = type(loader) is SourceFileLoader and origin_of(home) is Origin.LOCAL
                 is_from_file = is_plain and value.__code__.co_filename == (version := self._version(home)).file
                 if is_from_file and _signature(value.__code__) not in version.functions:
                     yield attr
