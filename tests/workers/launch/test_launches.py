@@ -251,7 +251,7 @@ def test_a_cluster_that_has_ended_is_launched_anew_and_one_that_has_lost_a_worke
 @pytest.mark.parametrize(
     ("code", "words"),
     [
-        ("InsufficientInstanceCapacity", "no room for 2 g5.xlarge in eu-west-1a, eu-west-1b"),
+        ("InsufficientInstanceCapacity", "no capacity for 2 g5.xlarge in eu-west-1a, eu-west-1b"),
         ("VcpuLimitExceeded", "Service Quotas console"),
         ("UnauthorizedOperation", "doesn't let you call ec2:RunInstances"),
         ("RequestExpired", "aws sso login"),
