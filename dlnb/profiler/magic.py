@@ -102,9 +102,7 @@ class Dperf:
         options = parse(flags, (), _FLAGS, self._shell.user_ns)[1]
         name = options.get("out", "_")
         if not is_variable(name):
-            raise BadValue(
-                f"`out` takes a variable's name; got {name!r}. To write a file, call the recording's save()."
-            )
+            raise BadValue(f"`out` takes a variable's name; got {name!r}. For a file, use the recording's save().")
         return options, rest
 
     def _source(self, statement: str, cell: str | None, scope: dict[str, Any] | None) -> "Source":
@@ -113,9 +111,7 @@ class Dperf:
         if cell is not None:
             return Source(self._shell, "\n" + cell)  # So that lines have the numbers that the editor shows.
         if statement.isidentifier() and statement not in {**self._shell.user_ns, **(scope or {})}:
-            raise BadValue(
-                f"{statement} is neither a variable nor one of on, off and last.{suggest(statement, _COMMANDS)}"
-            )
+            raise BadValue(f"{statement} is not a variable, nor on, off or last.{suggest(statement, _COMMANDS)}")
         return Source(self._shell, statement, scope)
 
     @contextmanager

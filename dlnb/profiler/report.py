@@ -104,12 +104,8 @@ def notes(history: History) -> list[str]:
         found.append(f"GPU: {_UNAVAILABLE}, since {facts['no_gpu']}.")
     elif facts.get("cards") and facts.get("visible") == {}:
         found.append("GPU: CUDA_VISIBLE_DEVICES shows none.")
-    if (
-        facts.get("asked_ops")
-        and "ops" not in facts
-        and not {"Steps", "Operators"} & failed.keys()
-        and history.status != "running"
-    ):
+    lacks_ops = facts.get("asked_ops") and "ops" not in facts and history.status != "running"
+    if lacks_ops and "Steps" not in failed and "Operators" not in failed:
         found.append("No operators were timed, since no torch loop reached its third step.")
     return found
 

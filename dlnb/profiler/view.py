@@ -11,7 +11,7 @@ from dlnb.profiler.findings.evidence import Finding, cards
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import PHASES, Record, Sample, Steps
 from dlnb.ui import markup, notebook
-from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Chart, Gantt, Line, TimeAxis
+from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Board, Chart, Line, TimeAxis
 from dlnb.ui.live import Live
 from dlnb.ui.series import Series
 from dlnb.ui.slot import Footer
@@ -51,7 +51,7 @@ class View:
         return self._live.bundle()
 
 
-class ProfileBoard:
+class ProfileBoard(Board):
     def __init__(self) -> None:
         self._history = History()
         self._findings: list[Finding] = []
@@ -90,9 +90,6 @@ class ProfileBoard:
             charts += [Chart(title, "time", lines, percent=unit == "%", unit=unit, wide=True, axis=axis)] * bool(lines)
         return charts
 
-    def gantt(self) -> Gantt | None:
-        return None
-
     def figure(self) -> "Figure":
         from dlnb.ui import figure
 
@@ -105,9 +102,6 @@ class ProfileBoard:
         for table in report.tables(history):
             parts += [markup.table(table.header, table.rows), markup.small(table.caption) if table.caption else ""]
         return "".join(parts + [markup.small(text) for text in report.notes(history)])
-
-    def detail(self) -> str:
-        return ""
 
     def bar(self) -> tuple[str, int, int | None, str]:
         words = [f"{name} {value}" for name, value in report.figures(self._history) if name in ("CPU", "peak memory")]

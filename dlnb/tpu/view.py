@@ -11,7 +11,7 @@ from dlnb.core import events
 from dlnb.core.errors import Notice, in_brief
 from dlnb.core.units import format_duration, format_size, plural
 from dlnb.ui import markup
-from dlnb.ui.board import BLUE, GREY, RED, Chart, Gantt
+from dlnb.ui.board import BLUE, GREY, RED, Board
 from dlnb.ui.live import Live
 from dlnb.ui.training import TrainingBoard
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dlnb.tpu.report import Report
 
 
-class CheckBoard:
+class CheckBoard(Board):
     def __init__(self, model: str) -> None:
         self._model, self._status, self._doing = model, "running", "Starting"
         self._reports: list[Report] = []
@@ -39,21 +39,12 @@ class CheckBoard:
             return _html(self._reports)
         return markup.heading("tpu", self._status, self._model) + markup.small(self._progress())
 
-    def charts(self) -> list[Chart]:
-        return []
-
-    def gantt(self) -> Gantt | None:
-        return None
-
     def figure(self) -> "Figure":
         from dlnb.ui import figure
 
         return figure.blank(1)
 
     def bottom(self) -> str:
-        return ""
-
-    def detail(self) -> str:
         return ""
 
     def bar(self) -> tuple[str, int, int | None, str]:

@@ -1,18 +1,15 @@
 """Turns the events of a %gpipe run into step records, and into the working time of each stage."""
 
 from collections.abc import Callable
-from typing import Any
 
 from dlnb.core.broadcast import Spent
 from dlnb.core.events import Started, Timed
 from dlnb.core.interrupts import in_main_thread
-from dlnb.profiler.store.records import Steps
+from dlnb.profiler.store.records import ReportFacts, Steps
 
 
 class PipelineSteps:
-    def __init__(
-        self, started: Started, emit: Callable[[Steps], None], report_facts: Callable[[dict[str, Any]], None]
-    ) -> None:
+    def __init__(self, started: Started, emit: Callable[[Steps], None], report_facts: ReportFacts) -> None:
         self._stages, self._emit, self._report_facts = started.stages, emit, report_facts
         self._busy: dict[int, float] = {}
         self._timings = 0

@@ -54,9 +54,7 @@ class _Hooks:
         self._patches.enter_context(broadcast.listening(self._on_event))
         for thread, started in broadcast.claims().items():
             self._claim(thread, started)
-        for thread in (
-            self.timer.self_reporting - broadcast.claims().keys()
-        ):  # A run that ended while this loop claimed the others.
+        for thread in self.timer.self_reporting - broadcast.claims().keys():  # These runs have ended meanwhile.
             self._release(thread)
         self._patches.when_imported("torch", self._hook_torch)
         self._patches.when_imported("keras", self._hook_keras)
@@ -110,9 +108,7 @@ class _Hooks:
             self._claim(thread, event.started) if event.claimed else self._release(thread)
         elif isinstance(event, events.Used):
             self._publish(*self._ranks.on_event(event))
-        elif (pipeline := self._pipelines.get(thread)) and any(
-            thread not in each.ignored_threads for each in self.listeners
-        ):
+        elif (pipeline := self._pipelines.get(thread)) and self._listeners_of(thread):
             pipeline.on_event(event)
 
     def _claim(self, thread: int, started: events.Started | None) -> None:
@@ -202,10 +198,12 @@ class _Hooks:
                 inspection.close()
 
     def _publish(self, *new: Steps | Facts | Sample) -> None:
-        for listener in self.listeners:
-            if not (listener.ignored_threads and threading.get_ident() in listener.ignored_threads):
-                for record in new:
-                    listener.take(record)
+        for listener in self._listeners_of(threading.get_ident()):
+            for record in new:
+                listener.take(record)
+
+    def _listeners_of(self, thread: int) -> list[Listener]:
+        return [each for each in self.listeners if thread not in each.ignored_threads]
 
     def _report(self, facts: dict[str, Any]) -> None:
         self._publish(Facts(facts))

@@ -7,9 +7,10 @@ from typing import Any
 from dlnb.core import broadcast
 from dlnb.core.patches import Patches
 from dlnb.profiler.capture.step_timer import StepTimer
+from dlnb.profiler.store.records import ReportFacts
 
 
-def install(patches: Patches, timer: StepTimer, report_facts: Callable[[dict[str, Any]], None]) -> None:
+def install(patches: Patches, timer: StepTimer, report_facts: ReportFacts) -> None:
     import keras
 
     first = 0

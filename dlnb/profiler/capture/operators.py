@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.nn import Module
 from torch.profiler import ProfilerActivity, record_function
 
@@ -33,8 +33,8 @@ class OperatorProfiler:
 
     def label(self, module: Module, call: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a module's call, so that torch.profiler lists it under its path in the outermost module."""
-        if torch.jit.is_tracing():  # The label would become part of the traced graph.
-            return call
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return call  # A label would become part of the traced graph.
         if id(module) not in self._names:
             for path, part in module.named_modules():
                 self._names.setdefault(id(part), f"{path} ({type(part).__name__})" if path else type(part).__name__)

@@ -23,9 +23,7 @@ class StepTimer:
         self.owner = get_ident()  # The thread that is timed.
         self.busy = False  # Whether a phase is running inside which no other phase can begin.
         self.self_reporting: set[int] = set()  # Threads whose loops report their own steps, as %gpipe's does.
-        self.compiled_optimizer: object = (
-            None  # An optimizer that stepped in compiled code, which can't call the timer.
-        )
+        self.compiled_optimizer: object = None  # One that stepped in compiled code, which can't call the timer.
         self.counts_steps = True  # False while Keras, and not an optimizer, says where steps end.
         self.mark_gpu: Callable[[int], None] | None = None  # Is called with each phase that ends.
         self._emit = emit
@@ -44,17 +42,10 @@ class StepTimer:
         self._has_loader = self._had_loader = self.busy = False  # A loader gave a batch in this step; in the last step.
         self.has_loader_rows = False
         self._had_backward = self._had_batch = False  # Both are since an optimizer last stepped.
-        self._batch_start, self._batch_rows, self._no_grad_seconds, self._trained = (
-            0.0,
-            0,
-            0.0,
-            False,
-        )  # See `_end_batch`.
+        self._begin_batch(0.0)
         self._is_first_step, self._stepped_inside_phase = True, False
         self._outside_loop = [0.0] * len(PHASES)
-        self._loader_start: tuple[float, int, float] | None = (
-            None  # The state when a loader began, until a backward pass.
-        )
+        self._loader_start: tuple[float, int, float] | None = None  # Saved when a loader begins, until a backward pass.
         self._loader_ended = False
         self._counter = StepCounter()
 
@@ -69,11 +60,8 @@ class StepTimer:
         if self._start is None:
             self._start = self._since = self._batch_start = now
         elif outer == OTHER:
-            if (
-                phase == BACKWARD
-                or is_loss
-                or (phase == FORWARD and self._last == FORWARD and with_grad and self._with_grad)
-            ):
+            continues_forward = phase == FORWARD and self._last == FORWARD and with_grad and self._with_grad
+            if phase == BACKWARD or is_loss or continues_forward:
                 ended = FORWARD
             elif phase == FORWARD and self._last == _LOOP_START:
                 ended = DATA
@@ -127,7 +115,7 @@ class StepTimer:
         if self._loader_start:
             (start, self._loader_rows, aside), self._loader_start = self._loader_start, None
             self._aside, self.rows, self.wants_rows = aside + self._since - start, 0, True
-            self._batch_start, self._batch_rows, self._no_grad_seconds, self._trained = self._since, 0, 0.0, False
+            self._begin_batch(self._since)
 
     def leave_loader(self, rows: int, restart: bool) -> None:
         seconds = self.leave(OTHER)  # This also ends the phase of an optimizer that raised.
@@ -179,18 +167,13 @@ class StepTimer:
             self._switch(perf_counter(), self.phase, self.phase)
         end = self._since
         self._end_batch(end)
-        seconds = tuple(
-            map(operator.sub, self._seconds, self._outside_loop) if self._is_first_step or not count else self._seconds
-        )
+        is_at_edge = self._is_first_step or not count
+        seconds = tuple(map(operator.sub, self._seconds, self._outside_loop) if is_at_edge else self._seconds)
         longest = max(0.0, sum(seconds) - self._aside) / count if count else 0
         # If a loader reads ahead, the rows of its last batch were counted in an earlier step.
         rows = self._loader_rows or (0 if self._loader_ended and self._had_loader else self.rows)
-        self._is_first_step, self._loader_ended, self._loader_start, self._outside_loop = (
-            False,
-            False,
-            None,
-            [0.0] * len(PHASES),
-        )
+        self._is_first_step = self._loader_ended = False
+        self._loader_start, self._outside_loop = None, [0.0] * len(PHASES)
         step = Steps(self._start, end, count, seconds, rows if count else 0, self._aside, longest, 0, self._restarts)
         self._start, self._seconds, self._aside, self._restarts = end, [0.0] * len(PHASES), 0.0, 0.0
         self._loader_rows = self.rows = 0
@@ -220,6 +203,9 @@ class StepTimer:
         else:
             self._aside += self._no_grad_seconds
             self._loader_rows += self._batch_rows
+        self._begin_batch(now)
+
+    def _begin_batch(self, now: float) -> None:
         self._batch_start, self._batch_rows, self._no_grad_seconds, self._trained = now, 0, 0.0, False
 
     def _catch_up(self) -> None:

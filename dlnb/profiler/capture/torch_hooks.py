@@ -22,7 +22,7 @@ from dlnb.core.patches import Patches
 from dlnb.profiler.capture import torch_internals
 from dlnb.profiler.capture.step_timer import StepTimer
 from dlnb.profiler.capture.torch_internals import COMPILED_CALL, LOADERS, MODULE_CALLS, RUN_BACKWARD, STEPS
-from dlnb.profiler.store.records import BACKWARD, DATA, FORWARD, OPTIMIZER
+from dlnb.profiler.store.records import BACKWARD, DATA, FORWARD, OPTIMIZER, ReportFacts
 
 
 class ForwardHook:
@@ -62,12 +62,8 @@ class ForwardHook:
         timer, with_grad = self._timer, is_grad_enabled()
         outer = timer.enter(FORWARD, with_grad, isinstance(module, self._loss))
         try:
-            if (
-                with_grad
-                and timer.wants_rows
-                and not timer.has_loader_rows
-                and (not timer.rows or id(module) == self._counted_module)
-            ):
+            wants_rows = with_grad and timer.wants_rows and not timer.has_loader_rows
+            if wants_rows and (not timer.rows or id(module) == self._counted_module):
                 timer.rows += _rows(args or keywords)
                 timer.wants_rows, self._counted_module = False, id(module)
             return call(*args, **keywords)
@@ -75,9 +71,7 @@ class ForwardHook:
             timer.leave(outer)
 
 
-def hook_steps(
-    patches: Patches, timer: StepTimer, report_facts: Callable[[dict[str, Any]], None], new_loader: list[Any]
-) -> None:
+def hook_steps(patches: Patches, timer: StepTimer, report_facts: ReportFacts, new_loader: list[Any]) -> None:
     """Hooks backward passes and optimizers. A backward pass shows that the loader in `new_loader` is trained on."""
     run_backward = getattr(torch.autograd, RUN_BACKWARD)
     has_nested_steps = False  # Whether an optimizer has called another.
@@ -105,9 +99,7 @@ def hook_steps(
 
     def after_step(optimizer: Any, *_: Any) -> None:
         if is_dynamo_compiling():
-            timer.compiled_optimizer = (
-                optimizer  # torch.compile replays an assignment, where a call would break the graph.
-            )
+            timer.compiled_optimizer = optimizer  # torch.compile replays an assignment, with no graph break.
         elif not (has_nested_steps and _within_a_step()):
             timer.leave_optimizer(optimizer)
 
@@ -116,9 +108,7 @@ def hook_steps(
     patches.callback(register_optimizer_step_post_hook(after_step).remove)
 
 
-def hook_loaders(
-    patches: Patches, timer: StepTimer, report_facts: Callable[[dict[str, Any]], None], new_loader: list[Any]
-) -> None:
+def hook_loaders(patches: Patches, timer: StepTimer, report_facts: ReportFacts, new_loader: list[Any]) -> None:
     """Hooks DataLoaders. `new_loader` gets the settings of each loader that is begun with gradients on."""
     begin, fetch = DataLoader.__iter__, LOADERS.iterator.__next__
 
@@ -190,7 +180,7 @@ def _rows(batch: Any, depth: int = 3) -> int:
         batch = batch[0]
     if type(batch) is Tensor:
         try:
-            return 0 if torch.jit.is_tracing() else batch.shape[0]
+            return 0 if torch.jit.is_tracing() else batch.shape[0]  # type: ignore[attr-defined]
         except (IndexError, RuntimeError):  # A scalar, or a nested tensor.
             return 0
     if depth and isinstance(batch, tuple | list | Mapping):

@@ -1,6 +1,7 @@
 """Defines the records of a recording, whose fields are stored as they are. Times are seconds from its start."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -70,6 +71,9 @@ class Facts(NamedTuple):
     """Values that seldom change, such as the number of cores. Each replaces the earlier value of that name."""
 
     values: dict[str, Any]
+
+
+ReportFacts = Callable[[dict[str, Any]], None]
 
 
 class Mark(NamedTuple):

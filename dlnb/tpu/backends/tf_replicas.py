@@ -129,9 +129,7 @@ class TensorFlowDevices:
     def _adapt(self, patches: Patches, optimizer: Any, model: Any) -> None:
         own_key, apply = optimizer._var_key, optimizer.apply
         patches.put(optimizer, "_var_key", lambda variable: self._keys.get(id(variable)) or own_key(variable))
-        vars(optimizer)["_distribution_strategy"] = (
-            self._strategy
-        )  # Not a patch, since moving averages need it between steps.
+        vars(optimizer)["_distribution_strategy"] = self._strategy  # It stays: moving averages need it between steps.
         for name in OPTIMIZER_METHODS:
             if accept_model.is_keras(getattr(optimizer, name)):
                 patches.put(optimizer, name, getattr(TF_TRAINING.base_optimizer, name).__get__(optimizer))
@@ -182,9 +180,7 @@ def devices(replicas: int | None, tpu: AttachedTpu | None) -> TensorFlowDevices:
         return TensorFlowDevices(tf.distribute.get_strategy(), "gpu" if gpus else "cpu")
     if len(gpus) < count and len(tf.config.list_logical_devices("CPU")) < count:
         try:
-            TF_CPUS.context().set_logical_cpu_devices(
-                max(8, count)
-            )  # The public call fails once any operation has run.
+            TF_CPUS.context().set_logical_cpu_devices(max(8, count))  # The public call fails once TensorFlow has run.
         except RuntimeError:
             most = len(tf.config.list_logical_devices("CPU"))
             fix = f"Restart the kernel to get {count}."

@@ -59,9 +59,7 @@ def accept(given: Any) -> Any:
         what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
         raise BadType(f"`model` must be a keras.Model, or the path of a .keras or .h5 file; got {what}.")
     if (backend := keras().backend.backend()) not in ("tensorflow", "jax"):
-        raise BadValue(
-            f"Keras's {backend} backend can't use TPUs. Set KERAS_BACKEND to jax or tensorflow, and restart."
-        )
+        raise BadValue(f"Keras's {backend} backend can't use TPUs. Restart with KERAS_BACKEND=jax or tensorflow.")
     STEP.require()
     model = given if kind else _load(Path(given).expanduser())
     has_only_a_step = overrides(model, "train_step") and model.layers and all(each.built for each in model.layers)

@@ -13,14 +13,8 @@ from dlnb.tpu.keras_step import accept_model
 from dlnb.tpu.keras_step.keras_internals import HOST_LAYERS
 
 _L = keras.layers
-TABLES = (
-    _L.TextVectorization,
-    _L.StringLookup,
-    _L.IntegerLookup,
-    _L.Hashing,
-    _L.HashedCrossing,
-    keras.utils.FeatureSpace,
-)
+_LOOKUPS = (_L.TextVectorization, _L.StringLookup, _L.IntegerLookup)
+TABLES = (*_LOOKUPS, _L.Hashing, _L.HashedCrossing, keras.utils.FeatureSpace)
 
 
 def graph(model: Any) -> Any:

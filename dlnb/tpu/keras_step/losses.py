@@ -12,7 +12,7 @@ from keras import ops, tree
 from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model
 from dlnb.tpu.keras_step.keras_internals import STEP
-from dlnb.tpu.keras_step.padding import Rows, current, on_whole_batch, using_rows
+from dlnb.tpu.keras_step.padding import Rows, current, give_whole_batch, using_rows
 
 
 def install(patches: Patches, model: Any) -> None:
@@ -31,8 +31,7 @@ def install(patches: Patches, model: Any) -> None:
     patches.put(keras.Loss, "__call__", call)
     for name in ("scale_loss_for_distribution", "unscale_loss_for_distribution"):
         patches.put(STEP.reductions, name, lambda value: value)
-    if accept_model.overrides(model, "compute_loss"):
-        patches.put(model, "compute_loss", functools.partial(on_whole_batch, "compute_loss", model.compute_loss))
+    give_whole_batch(patches, model, "compute_loss")
     for layer in accept_model.layers(model):
         patches.put(layer, "add_loss", functools.partial(_add_loss, layer, layer.add_loss))
         if isinstance(layer, keras.layers.BatchNormalization):

@@ -10,7 +10,7 @@ from keras import ops, tree
 from dlnb.core.patches import Patches
 from dlnb.tpu.keras_step import accept_model, losses, state_copy
 from dlnb.tpu.keras_step.keras_internals import STEP
-from dlnb.tpu.keras_step.padding import Rows, current, on_whole_batch, using_rows
+from dlnb.tpu.keras_step.padding import Rows, current, give_whole_batch, using_rows
 
 
 def install(patches: Patches, model: Any) -> None:
@@ -19,10 +19,7 @@ def install(patches: Patches, model: Any) -> None:
         if not isinstance(metric, (STEP.compile_metrics, STEP.metrics_list)):
             update = _update_mean if id(metric) in trackers or type(metric) is keras.metrics.Mean else _update
             patches.put(metric, "update_state", functools.partial(_update_state, update, metric, metric.update_state))
-    if accept_model.overrides(model, "compute_metrics"):
-        patches.put(
-            model, "compute_metrics", functools.partial(on_whole_batch, "compute_metrics", model.compute_metrics)
-        )
+    give_whole_batch(patches, model, "compute_metrics")
     for layer in accept_model.layers(model)[1:]:
         if layer._metrics and not isinstance(layer, keras.Model):
             patches.put(layer, "call", functools.partial(_with_own_metrics, layer, layer.call))

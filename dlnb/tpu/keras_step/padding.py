@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from keras import ops, tree
 
+from dlnb.core.patches import Patches
+from dlnb.tpu.keras_step import accept_model
 from dlnb.tpu.keras_step.keras_internals import STEP
 
 
@@ -93,10 +95,16 @@ def using_rows(rows: Rows | None) -> Iterator[None]:
         _local.rows = outer
 
 
-def on_whole_batch(name: str, method: Any, *args: Any, **keywords: Any) -> Any:
-    """Calls a method that the user's model overrides with the whole batch, which must then have no padding."""
-    if rows := current():
-        rows.refuse_padding(f"the model's own {name}")
-        args, keywords = rows.gathered((args, keywords))[1]
-    with using_rows(None):
-        return method(*args, **keywords)
+def give_whole_batch(patches: Patches, model: Any, name: str) -> None:
+    """If the user has overridden this method of the model, it gets the whole batch, and rules out padding."""
+    method = getattr(model, name)
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        if rows := current():
+            rows.refuse_padding(f"the model's own {name}")
+            args, keywords = rows.gathered((args, keywords))[1]
+        with using_rows(None):
+            return method(*args, **keywords)
+
+    if accept_model.overrides(model, name):
+        patches.put(model, name, call)

@@ -14,14 +14,7 @@ from dlnb.core.interrupts import deferred
 from dlnb.tpu.keras_step.keras_internals import STEP, TF_LISTS
 
 Contents = list[tuple[Any, Any]]
-_KERAS_OBJECTS = (
-    keras.Operation,
-    keras.Variable,
-    keras.Optimizer,
-    keras.Metric,
-    keras.Loss,
-    keras.random.SeedGenerator,
-)
+_STATEFUL = (keras.Operation, keras.Variable, keras.Optimizer, keras.Metric, keras.Loss, keras.random.SeedGenerator)
 _PLAIN = {str, int, float, bool, type(None)}
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -63,13 +56,11 @@ def _reachable(model: Any) -> Iterator[Any]:
         if type(each) in _PLAIN or id(each) in seen:
             continue
         seen[id(each)] = each
-        if isinstance(each, (*_KERAS_OBJECTS, STEP.tracker)):
+        if isinstance(each, (*_STATEFUL, STEP.tracker)):
             waiting.append(vars(each))
         elif type(each).__module__.startswith("tensorflow.") and isinstance(each, list | dict):
             TF_LISTS.require()
-            waiting.append(
-                getattr(each, "_storage" if isinstance(each, list) else "__wrapped__")
-            )  # The real container.
+            waiting.append(getattr(each, "_storage" if isinstance(each, list) else "__wrapped__"))  # Unwrap it.
             continue
         elif isinstance(each, dict):
             waiting += each.values()

@@ -85,15 +85,13 @@ class Loops:
         return map_leaves(lambda *each: np.concatenate(each) if each[0].ndim else np.stack(each), *parts)
 
     def _calls(self, kind: str, feed: BatchSource, left: int | None) -> Any:
-        names = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"]
+        names, callbacks = [f"on_{kind}_batch_begin", f"on_{kind}_batch_end"], self._callbacks.callbacks
         hooks = names + ["on_batch_begin", "on_batch_end"] * (kind == "train")
-        has_batch_callbacks = not all(
-            TRAINING.is_default(getattr(each, name)) for each in self._callbacks.callbacks for name in hooks
-        )
+        is_hooked = not all(TRAINING.is_default(getattr(each, name)) for each in callbacks for name in hooks)
         instead = _publish if kind == "train" else lambda *_: None
-        begin, end = (getattr(self._callbacks, name) if has_batch_callbacks else instead for name in names)
+        begin, end = (getattr(self._callbacks, name) if is_hooked else instead for name in names)
         done = 0
-        for steps, rows, logs in self._runner.calls(kind, feed, has_batch_callbacks or kind == "predict", left, begin):
+        for steps, rows, logs in self._runner.calls(kind, feed, is_hooked or kind == "predict", left, begin):
             done += steps
             if kind == "predict":
                 logs = {"outputs": logs}

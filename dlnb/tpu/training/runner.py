@@ -133,9 +133,7 @@ class Runner:
         elif alike or changed or not all(np.allclose(a, b, 1e-6, 1e-7, True) for a, b in zip(*results, strict=True)):
             limits.no_padding = "code that may mix the rows of a batch"
             if self._devices.slices and not alike:
-                self._note(
-                    "Some code mixes a batch's rows. If it is in a layer, it sees only one replica's rows.", True
-                )
+                self._note("Some code mixes a batch's rows. In a layer, it sees only one replica's rows.", True)
 
     def _dry_run(self, program: Program, batch: Any, real: Any) -> tuple[list[Any], bool]:
         """Runs a step and undoes it. Returns its outputs, and whether it changed the state of a user's layer."""
@@ -165,6 +163,5 @@ def _two_paddings(batch: Any, size: int, earlier: Any) -> tuple[int, list[Any]]:
         earlier, batch = batch, map_leaves(lambda each: each[:-1], batch)
     if earlier is None or [each.shape[1:] for each in leaves(earlier)] != [each.shape[1:] for each in leaves(batch)]:
         earlier = batch
-    return row_count(batch), [
-        padded(batch, size, source) for source in (batch, map_leaves(lambda each: each[-1:], earlier))
-    ]
+    sources = batch, map_leaves(lambda each: each[-1:], earlier)
+    return row_count(batch), [padded(batch, size, source) for source in sources]
