@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from tests.support import installs, lab
 
 expect.set_options(timeout=60_000)
+LONGER_TIMEOUTS = "{ const real = AbortSignal.timeout.bind(AbortSignal); AbortSignal.timeout = ms => real(30 * ms) }"
 
 
 @pytest.fixture(scope="package")
@@ -51,6 +52,8 @@ def server(python, tmp_path, request):
 @pytest.fixture
 def page(browser):
     with contextlib.closing(browser.new_context(viewport={"width": 1100, "height": 1600})) as context:
+        # anywidget gives a widget two seconds to load, and then never draws it. A loaded machine can need longer.
+        context.add_init_script(LONGER_TIMEOUTS)
         yield context.new_page()
 
 
