@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -284,6 +285,20 @@ def test_every_restarted_worker_that_never_answers_is_stopped_again(cloud, monke
     with pytest.raises(TimeoutError, match="It is stopped again. It keeps its disk"):
         dlnb.workers.attach(cluster.name)
     assert cloud.states() == ["stopped"] * 2
+
+
+def test_a_fetch_restores_terminate_even_during_a_background_check(cloud, monkeypatch):
+    cluster, checking, check = dlnb.workers.ec2("m5.large"), threading.Event(), shutdown.Shutdown._check
+
+    def slow_check(self, worker, tell_aws):
+        if not tell_aws:
+            checking.set()
+            time.sleep(3)
+        check(self, worker, tell_aws)
+
+    monkeypatch.setattr(shutdown.Shutdown, "_check", slow_check)
+    job = cluster.submit(lambda: 1)
+    assert checking.wait(60) and job.wait() == [1] and cloud.behaviors() == ["terminate"]
 
 
 def launch_as_released(patch):

@@ -218,7 +218,7 @@ def test_a_folder_outside_a_repository_obeys_its_gitignore(tmp_path):
     assert {entry.name for entry in job_spec.work_of(tmp_path, (), tmp_path).files} == {".", ".gitignore", "main.py"}
 
 
-def test_a_job_of_the_first_format_is_fetched_and_an_agent_in_front_runs_the_next(here):
+def test_a_job_of_the_first_format_is_fetched_and_a_foreground_agent_runs_the_next(here):
     with dlnb.workers.local(name="older") as cluster:
         home = Path(cluster._record.places[0].folder)
         shutil.copytree(Path(__file__).parents[2] / "samples/job-v1", home / "jobs/1")

@@ -128,6 +128,6 @@ def test_an_unknown_or_changed_host_key_and_a_wrong_login_get_their_fix(machines
 
 
 @pytest.mark.parametrize("host", ["-oProxyCommand=true", "a b", "host; true", "", None])
-def test_a_host_stays_text(host):
+def test_a_host_cannot_pass_options_to_ssh(host):
     with pytest.raises(ValueError, match="is not a host"):
         dlnb.workers.ssh([host])
