@@ -120,7 +120,8 @@ class StepTimer:
     def leave_loader(self, rows: int, restart: bool) -> None:
         seconds = self.leave(OTHER)  # This also ends the phase of an optimizer that raised.
         self._had_batch = self._has_loader = True
-        self._batch_rows, self.has_loader_rows = self._batch_rows + rows, rows > 0
+        self._batch_rows += rows
+        self.has_loader_rows = rows > 0
         if restart:
             self._restarts += seconds
 

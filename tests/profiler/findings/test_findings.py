@@ -81,7 +81,7 @@ def test_memory_growth():
         kept[-1].write(bytes(3_000_000))
 
     found = first("memory-growth", loops.train, steady(), loops.repeated(BATCH, 3), after=keep)
-    assert re.search(r"or [23](\.\d+)? MB a step\. At this rate .* lasts", found.evidence)
+    assert re.search(r"or [23](\.\d+)? MB a step\. At this rate, .* runs out in", found.evidence)
 
 
 def test_near_a_containers_limit(tmp_path, monkeypatch):
