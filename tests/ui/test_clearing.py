@@ -2,10 +2,12 @@
 
 import json
 import random
+from unittest import mock
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbclient.output_widget import OutputWidget
 
 from tests.support.kernel import WIDGET
 
@@ -38,7 +40,10 @@ USERS = [
 
 def executed(tmp_path, cells):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in [TOOLS, *cells]])
-    NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": tmp_path}}).execute()
+    client = NotebookClient(notebook, timeout=300, kernel_name="python3", resources={"metadata": {"path": tmp_path}})
+    # nbclient echoes an Output widget's content on the socket where it awaits the cell's reply, and can then miss that.
+    with mock.patch.object(OutputWidget, "send"):
+        client.execute()
     return notebook
 
 

@@ -103,7 +103,7 @@ def test_a_call_while_python_exits():
 
 def test_an_install_where_no_cache_can_be_written(tmp_path):
     shutil.copytree(Path(dlnb.__file__).parent, tmp_path / "dlnb", ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = tmp_path / "dlnb/kernels/__pycache__"
+    blocked = tmp_path / "dlnb/kernels/cpu/__pycache__"
     blocked.touch()  # A file in the folder's place stops root too, where permissions would not.
     env = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     report = "from dlnb.kernels.cpu import jit; print(dlnb.__file__, all(jit._ready.values()))"
