@@ -109,7 +109,7 @@ def release(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session")
 def warm_crew():
-    from tests.support.crews import WarmCrew
+    from tests.support.ranks import WarmCrew
 
     lender = WarmCrew()
     yield lender

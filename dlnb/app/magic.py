@@ -7,7 +7,7 @@ from typing import Any
 from dlnb.core.errors import BadValue, suggest
 from dlnb.ui import markup
 from dlnb.ui.magic import Magic
-from dlnb.ui.words import words
+from dlnb.ui.split_words import words
 
 _ABOUT = """
 List dlnb's magics, or say what this machine can do.

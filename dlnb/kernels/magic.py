@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dlnb.ui.line import Flag
+from dlnb.ui.magic_line import Flag
 from dlnb.ui.magic import PROGRESS, Magic
 
 _ABOUT = """

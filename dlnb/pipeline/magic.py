@@ -5,7 +5,7 @@ from typing import Any
 from dlnb.pipeline.plans import plan, schedule
 from dlnb.pipeline.training.run import latest
 from dlnb.ui import statement
-from dlnb.ui.line import Flag
+from dlnb.ui.magic_line import Flag
 from dlnb.ui.magic import PROGRESS, Magic
 
 _ABOUT = """

@@ -12,9 +12,9 @@ from dlnb.core.interrupts import in_main_thread
 from dlnb.ui import statement, static_output
 from dlnb.ui.board import Board
 from dlnb.ui.live import Live
-from dlnb.ui.stopping import Background
+from dlnb.ui.stop_button import Background
 from dlnb.ui.training import TrainingBoard
-from dlnb.ui.words import words
+from dlnb.ui.split_words import words
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

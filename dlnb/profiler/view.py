@@ -15,7 +15,7 @@ from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Board, Chart, 
 from dlnb.ui.live import Live
 from dlnb.ui.series import Series
 from dlnb.ui.slot import Footer
-from dlnb.ui.stopping import Background
+from dlnb.ui.stop_button import Background
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,7 @@ from typing import Any
 from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadValue
 from dlnb.tpu.compiler import local_tpu
-from dlnb.ui.line import Flag, constants, is_variable, parse
+from dlnb.ui.magic_line import Flag, constants, is_variable, parse
 from dlnb.ui.magic import PROGRESS, Magic
 
 _ABOUT = """
@@ -40,7 +40,7 @@ _USAGE = "\nUsage: %tpu MODEL [flags], or %%tpu [flags] above a cell. %tpu? list
 def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) -> Any:
     __tracebackhide__ = True
     from dlnb.tpu.keras_step import accept_model
-    from dlnb.ui.source import Source
+    from dlnb.ui.cell_code import Source
 
     value, before = None, dict(shell.user_ns)
     if cell is not None:

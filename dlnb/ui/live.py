@@ -13,7 +13,7 @@ from dlnb.ui import markup, notebook, static_output, surfaces
 from dlnb.ui.board import Board
 from dlnb.ui.markup import Onward
 from dlnb.ui.slot import Slot
-from dlnb.ui.stopping import Background, Control
+from dlnb.ui.stop_button import Background, Control
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

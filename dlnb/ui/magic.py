@@ -12,8 +12,8 @@ from typing import Any
 
 from dlnb.core.errors import BadValue, Error, Refusal, user_frames, with_notes
 from dlnb.ui import completion, statement
-from dlnb.ui.line import Flag, parse
-from dlnb.ui.words import words
+from dlnb.ui.magic_line import Flag, parse
+from dlnb.ui.split_words import words
 
 PROGRESS = Flag(
     "progress", "switch", "on|plain|off", "How to show progress. plain works without widgets.", ("on", "plain", "off")

@@ -4,7 +4,7 @@ import os
 import signal
 
 from tests.support import kernel as kernels
-from tests.support.crews import ranks
+from tests.support.ranks import ranks
 from tests.support.waiting import is_gone, until
 
 _CELL = """

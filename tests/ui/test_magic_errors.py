@@ -12,7 +12,7 @@ from tests.support import kernel as kernels
 
 FAILING = """
 from dlnb.core.errors import BadValue, Lost
-from dlnb.ui.line import Flag
+from dlnb.ui.magic_line import Flag
 from dlnb.ui.magic import Magic
 
 def fail(kind):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from dlnb.workers.agent import keeper, runner
-from dlnb.workers.agent.home import JobFolder, WorkerFolder
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.calls.rank_processes import RankProcesses
 
 

@@ -17,7 +17,7 @@ import psutil
 from dlnb.core import files
 from dlnb.core.errors import Busy, Error, Missing
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.home import JobFolder, WorkerFolder, locked
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, locked
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol.job_status import ENDED
 

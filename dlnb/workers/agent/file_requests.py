@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Busy
-from dlnb.workers.agent.home import JobFolder, WorkerFolder
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.agent.job_requests import JobRequests
 from dlnb.workers.agent.results import Results
 from dlnb.workers.protocol import file_stream, no_overwrite

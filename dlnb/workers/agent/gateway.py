@@ -18,7 +18,7 @@ from dlnb.core import files
 from dlnb.core.errors import Error, Missing
 from dlnb.workers.agent import daemon, job_sync, processes
 from dlnb.workers.agent.file_requests import FileRequests
-from dlnb.workers.agent.home import WorkerFolder, write
+from dlnb.workers.agent.worker_folder import WorkerFolder, write
 from dlnb.workers.agent.job_requests import JobRequests
 from dlnb.workers.agent.results import Results
 from dlnb.workers.agent.warm_processes import WarmProcesses

@@ -8,7 +8,7 @@ from typing import Any
 from dlnb.core import files
 from dlnb.workers.agent import buckets, job_files
 from dlnb.workers.agent.environments import Environments, NotBuilt
-from dlnb.workers.agent.home import JobFolder, WorkerFolder, read
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, read
 from dlnb.workers.agent.results import Results, awaits_wait
 
 

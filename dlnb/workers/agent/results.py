@@ -18,7 +18,7 @@ from typing import Any
 
 from dlnb.core.errors import Missing
 from dlnb.workers.agent.caches import Caches
-from dlnb.workers.agent.home import JobFolder, WorkerFolder, locked, read, write
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, locked, read, write
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES, UNSENT
 from dlnb.workers.protocol.no_overwrite import Stamp, stamp_of

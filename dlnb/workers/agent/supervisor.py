@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.workers.agent import daemon, processes, ranks
-from dlnb.workers.agent.home import JobFolder, WorkerFolder
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.agent.job_sync import JobSync
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.hide_secrets import SecretMask

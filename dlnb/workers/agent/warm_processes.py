@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.workers.agent import processes, ranks
-from dlnb.workers.agent.home import WorkerFolder
+from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.agent.resource_use import CallMeter
 from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire

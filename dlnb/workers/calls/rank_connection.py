@@ -1,4 +1,4 @@
-"""The driver's connection to the process that supervises one machine's ranks, agent/keeper.py."""
+"""The driver's connection to the process that supervises one machine's ranks, agent/rank_supervisor.py."""
 
 import contextlib
 import socket

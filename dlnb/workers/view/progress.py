@@ -12,7 +12,7 @@ from dlnb.core.interrupts import deferred, in_main_thread
 from dlnb.core.lines import Eraser
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import markup, surfaces
-from dlnb.ui.stopping import Control
+from dlnb.ui.stop_button import Control
 from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Printed, Stage
 
 _QUICK = 0.5  # Seconds. A stage that ends sooner is never shown.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlnb
-from tests.support.crews import Trap, ranks
+from tests.support.ranks import Trap, ranks
 from tests.support.plain import assert_same, batches, fit, mlp
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import dlnb
 from dlnb.pipeline.distributed.protocol import torch_settings
 from tests.support.counting import in_new_python
-from tests.support.crews import LINE
+from tests.support.ranks import LINE
 from tests.support.modules import written
 from tests.support.plain import Apply, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check

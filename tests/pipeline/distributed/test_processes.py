@@ -20,7 +20,7 @@ from dlnb.pipeline.distributed.driver import weight_sync
 from dlnb.pipeline.distributed.driver.ranks import RankClient
 from dlnb.pipeline.planning.costs import Profile
 from dlnb.pipeline.plans.topology import Link
-from tests.support.crews import Trap
+from tests.support.ranks import Trap
 from tests.support.plain import Apply, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
 

@@ -147,12 +147,12 @@ def test_after_max_time_it_runs_no_jobs_and_stops_again_if_its_client_dies(cloud
 
 
 def test_a_detached_runs_checkpoint_outlasts_max_time(cloud, tmp_path):
-    from tests.support.crews import assert_unbroken
+    from tests.support.ranks import assert_unbroken
     from tests.support.plain import mlp
 
     program = f"""
 import os, time, dlnb
-from tests.support.crews import DATA, LINE
+from tests.support.ranks import DATA, LINE
 from tests.support.plain import mlp, sgd
 
 def prepare(batch):

@@ -12,7 +12,7 @@ import pytest
 
 import dlnb
 from dlnb.workers.agent import job_files, processes
-from dlnb.workers.agent.home import JobFolder, WorkerFolder
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.agent.results import Results
 from dlnb.workers.state import job_archive
 from tests.support.waiting import until
