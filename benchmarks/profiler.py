@@ -156,7 +156,7 @@ def shares() -> None:
         return [source, *cells, f"{max(abs(a - b) for a, b in zip(planted, found, strict=True)):.1f}"]
 
     cases = [((4, 8, 12, 4, 2), "DataLoader"), ((20, 3, 3, 1, 10), "DataLoader"), ((10, 5, 5, 2, 10), "iterator")]
-    print_table(["Planted / found, in %", *PHASES, "Worst, in points"], (row(*case) for case in cases))
+    print_table(["Slept / reported, in %", *PHASES, "Largest error, in points"], (row(*case) for case in cases))
 
 
 def day() -> None:

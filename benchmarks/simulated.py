@@ -9,11 +9,11 @@ from torch import nn
 from benchmarks.timing import print_table
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss.objective import Objective
-from dlnb.pipeline.optim.optimizer_cost import Update
+from dlnb.pipeline.optim.optimizer_cost import OptimizerCost
 from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
 from dlnb.pipeline.planning.memory_model import Weights
-from dlnb.pipeline.planning.planning_cache import Findings
+from dlnb.pipeline.planning.planning_cache import TrialResults
 from dlnb.pipeline.planning.search import Search
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.plan import Plan
@@ -43,13 +43,13 @@ def _costs(rows: int) -> np.ndarray:
 
 
 def _plan(gpus: int, between: Link) -> Plan:
-    seats = tuple(RankInfo("", f"cuda:{rank % 8}", str(rank), _ROOM) for rank in range(gpus))
-    topology = Topology(seats, tuple(_INSIDE if rank % 8 else between for rank in range(1, gpus)), local=False)
+    ranks = tuple(RankInfo("", f"cuda:{rank % 8}", str(rank), _ROOM) for rank in range(gpus))
+    topology = Topology(ranks, tuple(_INSIDE if rank % 8 else between for rank in range(1, gpus)), local=False)
     plan_options = PlanOptions(None, None, (), None, None, None, None, None, torch.bfloat16, topology=topology)
     options = device_maps.options(children(nn.Sequential(*(nn.Identity() for _ in _COUNTS))), plan_options)
-    findings = Findings(LayerBehaviour(Batch((), None, 0)), Objective(nn.CrossEntropyLoss(), splits=True))
+    findings = TrialResults(LayerBehaviour(Batch((), None, 0)), Objective(nn.CrossEntropyLoss(), splits=True))
     findings.profile.points = {each.threads: {rows: _costs(rows) for rows in (1, 2, 4)} for each in options}
-    update = Update(state=2, seconds=28 * sum(_COUNTS) / _MEMORY_SPEED)
+    update = OptimizerCost(state=2, seconds=28 * sum(_COUNTS) / _MEMORY_SPEED)
     weights = Weights([{n: 4 * count} for n, count in enumerate(_COUNTS)], frozenset(range(len(_COUNTS))), update)
     return (
         Search(findings, weights, plan_options, options, None, _ROWS, {torch.device("cpu"): 1 << 50}, print).best().plan

@@ -51,7 +51,7 @@ def drawing() -> None:
     def board_after(steps: int) -> TrainingBoard:
         board = TrainingBoard()
         for step in range(1, steps + 1):
-            board.fold(events.Stepped(step, 1, 2 + math.sin(step), 0.1, 32, step / 50))
+            board.apply(events.Stepped(step, 1, 2 + math.sin(step), 0.1, 32, step / 50))
         return board
 
     def seconds(draw: partial[object]) -> float:
@@ -65,7 +65,7 @@ def drawing() -> None:
     for name, draw in ways.items():
         short, long = in_turn({n: partial(seconds, partial(draw, board)) for n, board in boards.items()}, 15).values()
         rows.append([name, f"{1000 * statistics.median(long):.1f} ms", spread(ratios(long, short))])
-    print_table(["Drawing", "After a million steps", "Its time over that after a thousand"], rows)
+    print_table(["Drawing", "After a million steps", "Relative to after a thousand steps"], rows)
 
 
 def loading() -> None:

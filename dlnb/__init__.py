@@ -24,7 +24,7 @@ _LOCATIONS = {
     "plan": "pipeline.api",
     "profile": "profiler.api",
 }
-__getattr__, __dir__ = public.lazily(__name__, _LOCATIONS, ("pipeline", "profiler", "tpu", "workers"))
+__getattr__, __dir__ = public.lazy_names(__name__, _LOCATIONS, ("pipeline", "profiler", "tpu", "workers"))
 
 
 def load_ipython_extension(shell: Any) -> None:

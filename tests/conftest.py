@@ -34,20 +34,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def is_thinned_out(item):
-    """A run in processes costs ten in threads. So there, a test takes every third layout, and its name says which."""
-    from tests.support.plain import LAYOUTS
+def is_left_out_in_processes(item):
+    from tests.support.plain import LAYOUTS, LAYOUTS_IN_PROCESSES
 
     given = getattr(getattr(item, "callspec", None), "params", {})
-    if given.get("engine") != "distributed" or given.get("layout") not in LAYOUTS or os.environ.get("ALL_LAYOUTS"):
+    if given.get("engine") != "distributed" or item.get_closest_marker("all_layouts") or os.environ.get("ALL_LAYOUTS"):
         return False
-    others = [index for name, index in item.callspec.indices.items() if name == "loss"]
-    return bool((LAYOUTS.index(given["layout"]) + len(item.originalname) + sum(others)) % 3)
+    return given.get("layout") in LAYOUTS and given["layout"] not in LAYOUTS_IN_PROCESSES
 
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that the workers end together."""
-    items[:] = [item for item in items if not is_thinned_out(item)]
+    items[:] = [item for item in items if not is_left_out_in_processes(item)]
     longest = ("test_notebooks.py", "test_packaging.py", "test_any_model.py", "test_launches.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
@@ -108,20 +106,20 @@ def release(tmp_path_factory, worker_id):
 
 
 @pytest.fixture(scope="session")
-def warm_crew():
-    from tests.support.ranks import WarmCrew
+def warm_ranks():
+    from tests.support.ranks import WarmRanks
 
-    lender = WarmCrew()
+    lender = WarmRanks()
     yield lender
     lender.end()
 
 
 @pytest.fixture
-def processes(warm_crew, monkeypatch):
+def processes(warm_ranks, monkeypatch):
     """`fit` of tests.support.plain uses the distributed engine, with ranks that have imported torch already."""
     from tests.support import plain
 
-    monkeypatch.setattr("dlnb.workers.calls.rank_processes.RankProcesses.here", warm_crew.lend)
+    monkeypatch.setattr("dlnb.workers.calls.rank_processes.RankProcesses.here", warm_ranks.lend)
     monkeypatch.setitem(plain.DEFAULTS, "engine", "distributed")
 
 

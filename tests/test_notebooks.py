@@ -10,7 +10,7 @@ from dlnb.tpu.compiler import client
 from tests.support import kernel as kernels
 
 ROOT = Path(__file__).parents[1]
-FITS = "is not checked" if client.absence() else "compiles and fits"
+FITS = "is not checked" if client.why_unavailable() else "compiles and fits"
 
 
 def run(name, folder, edit=lambda source: source):
@@ -85,7 +85,7 @@ def test_two_local_workers_train_one_model(tmp_path):
 
 def test_the_tour_takes_down_five_walls(tmp_path):
     text = run("tour.ipynb", tmp_path)
-    slow, mended = re.findall(r"dperf finished.*\ndata (\d+)%", text)
+    slow, mended = re.findall(r"dperf finished.*\n(?:.*\n)*?data (\d+)%", text)
     assert "imbalance 33.6 to 1" in text and int(slow) > 2 * int(mended)
     assert "gpipe finished: 2 stages" in text and "distributed" in text and f"pumps {FITS}" in text
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", text)[1]) > 97

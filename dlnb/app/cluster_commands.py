@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb import workers
 from dlnb.core.errors import BadValue, Error, Missing, Refusal, with_notes
-from dlnb.core.lines import columns
+from dlnb.core.lines import format_table
 from dlnb.workers.magic import EC2
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dlnb.workers.jobs.job import Job
 
 Options = argparse.Namespace
+UNFETCHED = 3  # The exit status of a `dlnb terminate` that could not fetch the results, and so terminated nothing.
 _FLAGS = {flag.keyword: flag for flag in EC2.flags if flag.keyword not in ("env", "out", "fetch")}
 _FOR_ANY_WORKER = ("name", "requirements", "env")  # The flags that local and SSH workers take too.
 
@@ -70,6 +71,8 @@ def _run_and_report_errors(run: Callable[[Options], object], options: Options) -
         text = with_notes(str(error) or "Interrupted.", error)
         text = EC2.reword(text.replace("`fetch=False`", "--no-fetch")).replace("`%ec2 ", "`dlnb ")
         print(f"dlnb {options.command}: {text}", file=sys.stderr)
+        if isinstance(error, Error) and error._left_unfetched:
+            sys.exit(UNFETCHED)
         sys.exit(2 if isinstance(error, Refusal) else 1 if isinstance(error, Error) else 130)
 
 
@@ -112,12 +115,12 @@ def _list(options: Options) -> None:
     if cluster._ended:
         print(*cluster.jobs(), sep="\n")
         return
-    condition = cluster._condition()
+    condition = cluster._status()
     rows = [("worker", "host", "state")]
     for number, worker in enumerate(condition.workers):
         rows.append((str(number), worker.place.host or "this machine", f"{worker.state} {worker.why}"))
     jobs = [("job", "what", "status"), *([*map(str, job)] for job in condition.jobs)]
-    print(*columns(rows), "", *columns(jobs), sep="\n")
+    print(*format_table(rows), "", *format_table(jobs), sep="\n")
 
 
 def _submit(options: Options) -> None:

@@ -83,7 +83,7 @@ def _tpu() -> Iterator[Check]:
         return
     choose = "" if "tensorflow" in backends else " Set KERAS_BACKEND=jax before importing Keras."
     yield Check(True, "%%tpu", f"Keras {keras}, with {' or '.join(backends)}.{choose}")
-    lack, tpu = client.absence(), local_tpu.find()
+    lack, tpu = client.why_unavailable(), local_tpu.find()
     yield Check(not lack, "TPU compiler", lack or "Models can be checked with no TPU.")
     absent = "None is attached. Converted models train on local devices."
     yield Check(bool(tpu), "TPU", f"{tpu.name or 'One'} is attached." if tpu else absent)

@@ -7,7 +7,7 @@ from typing import Any
 from dlnb.core.errors import BadValue, suggest
 from dlnb.ui import markup
 from dlnb.ui.magic import Magic
-from dlnb.ui.split_words import words
+from dlnb.ui.split_words import split_words
 
 _ABOUT = """
 List dlnb's magics, or say what this machine can do.
@@ -35,7 +35,7 @@ class _Overview:
 def _run(magics: Sequence[Magic], line: str, cell: str | None, scope: Any) -> Any:
     __tracebackhide__ = True
     with DLNB.errors("\nUsage: %dlnb or %dlnb doctor."):
-        given = words(line)
+        given = split_words(line)
         if cell is not None:
             raise BadValue("%dlnb takes one percent sign.")
         if given not in ([], ["doctor"]):

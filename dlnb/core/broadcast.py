@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dlnb.core.events import Started
 
 
-class Spent(NamedTuple):
+class StepTimes(NamedTuple):
     """Where a step's time went, in seconds. `start` and `end` are by `time.perf_counter`."""
 
     start: float
@@ -27,7 +27,7 @@ class KerasBatch(NamedTuple):
     logs: object = None
 
 
-class Claimed(NamedTuple):
+class ReportsOwnSteps(NamedTuple):
     """While `claimed` is true, the publishing thread reports its own steps, so a profiler ignores its torch calls."""
 
     claimed: bool
@@ -38,7 +38,7 @@ _listeners: list[Callable[[object], None]] = []
 _claims: dict[int, Started | None] = {}
 
 
-def claims() -> dict[int, Started | None]:
+def self_reporting_threads() -> dict[int, Started | None]:
     """The threads that report their own steps, each with its run's first event, for a listener that starts late."""
     return _claims.copy()
 
@@ -59,12 +59,12 @@ def listening(listener: Callable[[object], None]) -> Iterator[None]:
 
 
 @contextmanager
-def claimed(started: Started | None = None) -> Iterator[None]:
+def reporting_own_steps(started: Started | None = None) -> Iterator[None]:
     thread = threading.get_ident()
     try:
         _claims[thread] = started
-        publish(Claimed(True, started))
+        publish(ReportsOwnSteps(True, started))
         yield
     finally:
         _claims.pop(thread, None)
-        publish(Claimed(False))
+        publish(ReportsOwnSteps(False))

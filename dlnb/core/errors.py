@@ -12,6 +12,8 @@ from types import TracebackType
 class Error(Exception):
     """The base of every error that dlnb raises."""
 
+    _left_unfetched = False  # A cluster was not terminated, because its results could not be fetched.
+
 
 class Refusal(Error):
     """A call that can't be carried out as it was made. A magic shows it as a usage error, with no traceback."""
@@ -107,7 +109,7 @@ def one_of(name: str, value: object, choices: Iterable[str]) -> str:
     raise BadValue(f"`{name}` is one of {', '.join(choices)}; got {value!r}.{suggest(str(value), choices)}")
 
 
-def in_brief(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:200]
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 
 
-def settled(text: str) -> str:
+def final_lines(text: str) -> str:
     """The text as a terminal would leave it, with only the last state of each progress bar."""
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
 
 
-class Eraser:
+class BarPadder:
     """Pads a line that overwrites another rank's longer progress bar, so that the rest of the bar doesn't show."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Eraser:
         return padded + ending
 
 
-def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
     """A table as text."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from dlnb.core.errors import NotInstalled, in_brief
+from dlnb.core.errors import NotInstalled, one_line
 
 
 class PrivateNames:
@@ -29,7 +29,7 @@ class PrivateNames:
                 return ""
             cause = "they no longer give the expected result"
         except Exception as error:
-            cause = in_brief(error)
+            cause = one_line(error)
         library = f"{self.library} {getattr(sys.modules.get(self.library), '__version__', '')}".strip()
         return f"dlnb can't {self.purpose} with {library}, whose private names have changed ({cause})"
 

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 
-def lazily(
+def lazy_names(
     package: str, locations: dict[str, str], modules: tuple[str, ...] = ()
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """The package's `__getattr__` and `__dir__`. `locations` maps names to modules; `modules` are public modules."""
@@ -23,6 +23,6 @@ def lazily(
     return find, lambda: [*sys.modules[package].__all__, *modules]
 
 
-def without(*private: str) -> Callable[[object], list[str]]:
+def dir_without(*private: str) -> Callable[[object], list[str]]:
     """A `__dir__` method that hides the fields that a result carries only for dlnb's own use."""
     return lambda self: [name for name in object.__dir__(self) if name not in private]

@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from dlnb.pipeline.gpipe import GPipe, is_checkpointing, is_recomputing
 
 __all__ = ["GPipe", "is_checkpointing", "is_recomputing"]
-__getattr__, __dir__ = public.lazily(__name__, dict.fromkeys(__all__, "gpipe"), ("balance", "skip"))
+__getattr__, __dir__ = public.lazy_names(__name__, dict.fromkeys(__all__, "gpipe"), ("balance", "skip"))

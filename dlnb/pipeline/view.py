@@ -12,9 +12,9 @@ from dlnb.core.interrupts import in_main_thread
 from dlnb.ui import statement, static_output
 from dlnb.ui.board import Board
 from dlnb.ui.live import Live
+from dlnb.ui.split_words import split_words
 from dlnb.ui.stop_button import Background
 from dlnb.ui.training import TrainingBoard
-from dlnb.ui.split_words import words
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,10 +40,12 @@ class View:
         background = Background(stop, hint) if stop and needs_stop_button else None
         if cluster:
             found = "The job goes on without a kernel. This shows it:", f"%load_ext dlnb\ndlnb.last_run({cluster!r})"
-            onward = [found]
+            next_steps = [found]
         else:
-            onward = [("While its kernel lives, this shows the latest run:", "dlnb.last_run()"), *self._resume_hint]
-        self._live.open([event for event in events if not self._handled_elsewhere(event)], background, onward=onward)
+            next_steps = [("While its kernel lives, this shows the latest run:", "dlnb.last_run()"), *self._resume_hint]
+        self._live.open(
+            [event for event in events if not self._handled_elsewhere(event)], background, next_steps=next_steps
+        )
 
     def emit(self, event: Event) -> None:
         if not self._handled_elsewhere(event):
@@ -77,7 +79,7 @@ def _resume_hint(running: statement.Statement | None) -> list[tuple[str, str]]:
     how = "In a new kernel, make the model and the data again. Then"
     if running is None:
         return [(f"{how} call dlnb.fit as before, with resume=True, to go on from the last save.", "")]
-    given = words(running.line)
+    given = split_words(running.line)
     for index, word in enumerate(given):
         if re.fullmatch(r"--(no[-_])?resume(=.*)?", word):
             # A word after the flag is its value, unless MODEL or DATA is still to come.
@@ -92,7 +94,7 @@ def planned(started: Started, notes: Iterable[Noted]) -> Board:
     board = TrainingBoard()
     events: list[Event] = [started, *notes, Ended("planned", 0.0)]
     for event in events:
-        board.fold(event)
+        board.apply(event)
     return board
 
 

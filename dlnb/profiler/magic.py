@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, suggest
 from dlnb.core.interrupts import deferred
-from dlnb.ui.magic_line import Flag, is_variable, parse
 from dlnb.ui.magic import PROGRESS, Magic
+from dlnb.ui.magic_line import Flag, is_variable, parse
 
 if TYPE_CHECKING:
     from dlnb.profiler.cells import CellWatcher
-    from dlnb.ui.cell_code import Source
+    from dlnb.ui.cell_code import CellCode
 
 _ABOUT = """
 Plot a cell live as it runs, and say what slows it down.
@@ -105,14 +105,14 @@ class Dperf:
             raise BadValue(f"`out` takes a variable's name; got {name!r}. For a file, use the recording's save().")
         return options, rest
 
-    def _source(self, statement: str, cell: str | None, scope: dict[str, Any] | None) -> "Source":
-        from dlnb.ui.cell_code import Source
+    def _source(self, statement: str, cell: str | None, scope: dict[str, Any] | None) -> "CellCode":
+        from dlnb.ui.cell_code import CellCode
 
         if cell is not None:
-            return Source(self._shell, "\n" + cell)  # So that lines have the numbers that the editor shows.
+            return CellCode(self._shell, "\n" + cell)  # So that lines have the numbers that the editor shows.
         if statement.isidentifier() and statement not in {**self._shell.user_ns, **(scope or {})}:
             raise BadValue(f"{statement} is not a variable, nor on, off or last.{suggest(statement, _COMMANDS)}")
-        return Source(self._shell, statement, scope)
+        return CellCode(self._shell, statement, scope)
 
     @contextmanager
     def _profiled(self, profile: Any, options: dict[str, Any]) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dlnb.core.lines import columns
+from dlnb.core.lines import format_table
 from dlnb.core.units import format_count, format_duration, format_size, plural
 from dlnb.profiler.findings.evidence import Finding, cards
 from dlnb.profiler.store import origin
@@ -19,7 +19,7 @@ class Table(NamedTuple):
     caption: str = ""
 
     def lines(self) -> list[str]:
-        return columns([self.header, *self.rows])
+        return format_table([self.header, *self.rows])
 
 
 def peak_memory(history: History) -> int | None:

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from dlnb.core import broadcast
-from dlnb.core.errors import in_brief
+from dlnb.core.errors import one_line
 from dlnb.machine import gpus
 from dlnb.machine.processes import own_peak
 from dlnb.profiler.capture import cuda_stats, install
@@ -41,7 +41,9 @@ class Session:
 
     def open(self, origin: Origin, meanwhile: Callable[[], None], every_run: bool) -> None:
         """Calls `meanwhile` while the sampler starts. With `every_run`, earlier background runs count too."""
-        self.ignored_threads = set() if every_run else broadcast.claims().keys() - {threading.get_ident()}
+        self.ignored_threads = (
+            set() if every_run else broadcast.self_reporting_threads().keys() - {threading.get_ident()}
+        )
         self._facts |= origin | ({"beside_a_run": True} if self.ignored_threads else {})
         with ExitStack() as stack:
             self._start_time, self._peak = time.perf_counter(), own_peak()
@@ -151,7 +153,7 @@ class Session:
                 if number is not None:
                     values |= {f"{key}.{name}": size for name, size in cuda_stats.memory(number).items()}
         except Exception as error:
-            facts["no_torch_memory"] = in_brief(error)
+            facts["no_torch_memory"] = one_line(error)
         now = round(self.now(), 4)
         start, self._torch_read = self._torch_read, now
         changed = {name: value for name, value in facts.items() if self.history.facts.get(name) != value}

@@ -34,9 +34,9 @@ class View:
 
     def open(self, stop: Callable[[], None] | None = None) -> None:
         """A monitor passes `stop`, for its stop button, since interrupting a cell doesn't end it."""
-        onward = [("This shows the recording, even if the kernel was killed:", "%dperf last")]
+        next_steps = [("This shows the recording, even if the kernel was killed:", "%dperf last")]
         background = Background(stop, "%dperf off stops it") if stop else None
-        self._live.open([], background, listed=self.is_shown, onward=onward)
+        self._live.open([], background, listed=self.is_shown, next_steps=next_steps)
 
     def show(self, records: list[Record], findings: list[Finding] | None) -> None:
         self._live.emit((records, findings))
@@ -57,7 +57,7 @@ class ProfileBoard(Board):
         self._findings: list[Finding] = []
         self._series: dict[str, Series] = defaultdict(lambda: Series(_POINTS))
 
-    def fold(self, event: tuple[list[Record], list[Finding] | None]) -> None:
+    def apply(self, event: tuple[list[Record], list[Finding] | None]) -> None:
         records, findings = event
         self._findings = self._findings if findings is None else findings
         for record in records:

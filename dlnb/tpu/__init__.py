@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from dlnb.tpu.api import check, convert
 
 __all__ = ["check", "convert"]
-__getattr__, __dir__ = public.lazily(__name__, dict.fromkeys(__all__, "api"))
+__getattr__, __dir__ = public.lazy_names(__name__, dict.fromkeys(__all__, "api"))

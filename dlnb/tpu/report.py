@@ -47,7 +47,7 @@ class Report:
     reason: str = ""
     _shown: Any = field(default=None, compare=False)
 
-    __dir__ = public.without("model", "target", "devices", "batch_size", "capacity_bytes", "step_seconds", "reason")
+    __dir__ = public.dir_without("model", "target", "devices", "batch_size", "capacity_bytes", "step_seconds", "reason")
 
     def plot(self) -> "Figure":
         """Memory against capacity, as a matplotlib Figure."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core import events
-from dlnb.core.errors import Notice, in_brief
+from dlnb.core.errors import Notice, one_line
 from dlnb.core.units import format_duration, format_size, plural
 from dlnb.ui import markup
 from dlnb.ui.board import BLUE, GREY, RED, Board
@@ -27,7 +27,7 @@ class CheckBoard(Board):
         self._reports: list[Report] = []
         self._start = time.monotonic()
 
-    def fold(self, event: tuple[str, Any]) -> None:
+    def apply(self, event: tuple[str, Any]) -> None:
         kind, value = event
         if kind == "report":
             self._reports.append(value)
@@ -114,7 +114,7 @@ def _open(live: Live, first: list[Any], ending: Callable[[str, str], Any]) -> It
         status = "interrupted"
         raise
     except BaseException as error:
-        status, words = "failed", in_brief(error)
+        status, words = "failed", one_line(error)
         raise
     finally:
         live.emit(ending(status, words))

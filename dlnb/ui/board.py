@@ -52,7 +52,7 @@ class Gantt:
 class Board(Protocol):
     """The state of one view, whose size is bounded however many events come. A subclass inherits the parts it lacks."""
 
-    def fold(self, event: Any) -> None:
+    def apply(self, event: Any) -> None:
         """Updates the state with one event."""
 
     def top(self) -> str:

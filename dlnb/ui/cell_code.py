@@ -29,7 +29,7 @@ def compiling(shell: Any) -> Iterator[None]:
         raise NotPython(shell, error) from error
 
 
-class Source:
+class CellCode:
     def __init__(self, shell: Any, text: str, scope: dict[str, Any] | None = None) -> None:
         """Compiles at once, so that a syntax error is raised before anything is measured."""
         self._globals, self._locals = shell.user_global_ns, shell.user_ns if scope is None else scope

@@ -11,9 +11,9 @@ from dlnb.core.errors import BadValue, Notice, suggest
 from dlnb.core.interrupts import deferred
 from dlnb.ui import markup, notebook, static_output, surfaces
 from dlnb.ui.board import Board
-from dlnb.ui.markup import Onward
+from dlnb.ui.markup import NextSteps
 from dlnb.ui.slot import Slot
-from dlnb.ui.stop_button import Background, Control
+from dlnb.ui.stop_button import Background, StopButton
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,24 +34,28 @@ class Live:
         self._lock = threading.RLock()
         self._closing = threading.Event()
         self._surface: surfaces.Surface | None = None
-        self._control: Control | None = None
+        self._stop_button: StopButton | None = None
         self._draw_thread: threading.Thread | None = None
 
     def open(
-        self, events: Iterable[Any], background: Background | None = None, listed: bool = True, onward: Onward = ()
+        self,
+        events: Iterable[Any],
+        background: Background | None = None,
+        listed: bool = True,
+        next_steps: NextSteps = (),
     ) -> None:
         """Starts the view. If `listed`, the side panel lists the run, even if the cell shows nothing.
 
-        `onward` tells the reader of a notebook that was saved in mid-run how to continue.
+        `next_steps` tells the reader of a notebook that was saved in mid-run how to continue.
         """
         try:
             with deferred():
                 self._events.extend(events)
-                self._control = Control(background) if listed else None
+                self._stop_button = StopButton(background) if listed else None
                 with self.current() as board:
                     if self._progress:
-                        stop, plain = self._control.html() if self._control else "", self._progress == "plain"
-                        self._surface = surfaces.choose(board, plain, self.slot, stop, onward or _AGAIN)
+                        stop, plain = self._stop_button.html() if self._stop_button else "", self._progress == "plain"
+                        self._surface = surfaces.choose(board, plain, self.slot, stop, next_steps or _AGAIN)
                 self._draw_thread = threading.Thread(target=self._draw_loop, name="dlnb-view", daemon=True)
                 self._draw_thread.start()
         except BaseException:
@@ -93,7 +97,7 @@ class Live:
         """The board with all queued events applied. It doesn't change inside the block."""
         with self._lock:
             for _ in range(len(self._events)):
-                self._board.fold(self._events.popleft())
+                self._board.apply(self._events.popleft())
             yield self._board
 
     def _draw_loop(self) -> None:
@@ -105,13 +109,13 @@ class Live:
                 self._post()
                 frames += 1
         finally:
-            if self._control:
-                self._control.close()
+            if self._stop_button:
+                self._stop_button.close()
 
     def _post(self) -> None:
-        if self._control:
+        if self._stop_button:
             with suppress(Exception), self.current() as board:  # If the board has a bug, `_show` reports it.
-                self._control.update(board.bar)
+                self._stop_button.update(board.bar)
 
     def _show(self, action: Callable[[surfaces.Surface, Board], None]) -> bool:
         """A fault in drawing must not cost the user their run."""

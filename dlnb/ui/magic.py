@@ -13,7 +13,7 @@ from typing import Any
 from dlnb.core.errors import BadValue, Error, Refusal, user_frames, with_notes
 from dlnb.ui import completion, statement
 from dlnb.ui.magic_line import Flag, parse
-from dlnb.ui.split_words import words
+from dlnb.ui.split_words import split_words
 
 PROGRESS = Flag(
     "progress", "switch", "on|plain|off", "How to show progress. plain works without widgets.", ("on", "plain", "off")
@@ -33,7 +33,7 @@ class Magic:
         def magic(line: str, local_ns: dict[str, Any] | None = None) -> Any:
             __tracebackhide__ = True
             with self.errors(f"\nUsage: {self.usage}. %{self.name}? lists the flags."):
-                if "--out" in words(line):
+                if "--out" in split_words(line):
                     raise BadValue(f"There is no flag --out. Write NAME = %{self.name} ...")
                 args, keywords = parse(line, self.positionals, self.flags, {**shell.user_ns, **(local_ns or {})})
             with self.errors(), statement.running(line) as running:

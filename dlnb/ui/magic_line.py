@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dlnb.core.errors import BadValue, suggest
-from dlnb.ui.split_words import words
+from dlnb.ui.split_words import split_words
 
 _SWITCH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _DEVICES = re.compile(r"(cpu|cuda|mps|xpu|gpu)(:\d+)?(\s*,\s*[\w:]+)*")
@@ -45,7 +45,7 @@ def parse(
     line: str, positionals: Sequence[str], flags: Sequence[Flag], namespace: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The whole line is checked before any of it is evaluated."""
-    positional, texts = _assign(words(line), len(positionals), flags)
+    positional, texts = _assign(split_words(line), len(positionals), flags)
     if len(positional) < len(positionals):
         raise BadValue(f"{positionals[len(positional)]} is missing.")
     if len(positionals) == 1 and _is_expression(" ".join(positional)):
@@ -61,7 +61,7 @@ def parse(
 
 def constants(line: str, flags: Sequence[Flag], variables: Container[str]) -> dict[str, Any]:
     """Checks a line of flags, and returns the values that are constants. `variables` are names that may be defined."""
-    positional, texts = _assign(words(line), 0, flags)
+    positional, texts = _assign(split_words(line), 0, flags)
     if positional:
         raise BadValue(f"{positional[0]} is one word too many. Above a cell, the line takes only flags.")
     plain = {flag: text for flag, text in texts.items() if text.isdigit() or flag.kind == "literal"}

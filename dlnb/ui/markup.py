@@ -19,7 +19,7 @@ _MUTED = "opacity:0.72"
 _NO_MATH = "mathjax_ignore tex2jax_ignore"  # Otherwise MathJax sets text between dollar signs as a formula.
 
 # Ways to continue from a view whose kernel is gone: each is a sentence and a line of code.
-Onward = Sequence[tuple[str, str]]
+NextSteps = Sequence[tuple[str, str]]
 
 
 def result(inside: str) -> str:
@@ -44,7 +44,7 @@ def stop(run: str, hint: str) -> str:
     return f'<div style="float:right;margin-left:8px;position:relative;z-index:1">{button}{words}</div>'
 
 
-def onward(ways: Onward) -> str:
+def next_steps(ways: NextSteps) -> str:
     """The time and the ways to continue, for a live view. A notebook that is saved now will reopen with them."""
     first = small(f"As of {time.strftime('%H:%M:%S %Z on %d %b %Y')}. If this view no longer moves:")
     rest = "".join(small(words) + (code(line) if line else "") for words, line in ways)

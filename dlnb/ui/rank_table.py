@@ -1,7 +1,7 @@
 """The table of a distributed run's processes: what each uses, and what they have printed."""
 
 from dlnb.core import events
-from dlnb.core.lines import settled
+from dlnb.core.lines import final_lines
 from dlnb.core.units import format_size
 from dlnb.ui import markup
 from dlnb.ui.stage_table import stages_of
@@ -20,7 +20,7 @@ class RankTable:
         self._now: dict[int, events.Use] = {}
         self._overall: dict[int, tuple[int, events.Use]] = {}  # How many readings, their means and their peaks.
 
-    def fold(self, event: events.Used | events.Printed) -> None:
+    def apply(self, event: events.Used | events.Printed) -> None:
         if isinstance(event, events.Printed):
             self._printed += event.text
             if len(self._printed) > _MOST_TEXT:
@@ -45,7 +45,7 @@ class RankTable:
         return found + self._output().splitlines()
 
     def _output(self) -> str:
-        return settled(self._printed.partition("\n")[2] if self._cut else self._printed).rstrip("\n")
+        return final_lines(self._printed.partition("\n")[2] if self._cut else self._printed).rstrip("\n")
 
     def _table(self, ended: bool) -> tuple[list[str], list[tuple[str, ...]]]:
         ranks = sorted(self._now.keys() & self._stages.keys())

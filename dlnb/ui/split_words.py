@@ -5,7 +5,7 @@ from dlnb.core.errors import BadValue
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
-def words(line: str) -> list[str]:
+def split_words(line: str) -> list[str]:
     found: list[str] = []
     word, quote, escaped = "", "", False
     open_brackets: list[str] = []

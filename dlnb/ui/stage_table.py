@@ -21,7 +21,7 @@ class StageTable:
         self._recent: deque[tuple[float, float]] = deque(maxlen=15)  # Seconds and idle shares.
         self._memory: tuple[int, ...] = ()
 
-    def fold(self, event: events.Timed | events.Weighed) -> None:
+    def apply(self, event: events.Timed | events.Weighed) -> None:
         if isinstance(event, events.Weighed):
             self._memory = event.memory
             self._recent.clear()  # That was the first step, which warms up.

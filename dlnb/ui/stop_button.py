@@ -23,7 +23,7 @@ class Background(NamedTuple):
     hint: str  # How to stop it without the button.
 
 
-class Control:
+class StopButton:
     """Lists a run with the server, and acts on Stop. Create it in the thread that starts the work, in a notebook."""
 
     def __init__(self, background: Background | None = None) -> None:

@@ -8,11 +8,9 @@ from typing import Protocol
 from dlnb.ui import markup, static_output
 from dlnb.ui.board import Board
 from dlnb.ui.frames import Frames
-from dlnb.ui.markup import Onward
-from dlnb.ui.notebook import cell_number, in_notebook, is_this_cell
+from dlnb.ui.markup import NextSteps
+from dlnb.ui.notebook import in_notebook
 from dlnb.ui.slot import Slot
-
-__all__ = ["Slot", "Surface", "cell_number", "choose", "has_widget", "in_notebook", "is_this_cell"]
 
 _COPY_EVERY = 2.0  # Seconds.
 
@@ -30,21 +28,21 @@ def has_widget() -> bool:
     return (Path(__file__).parent / "static" / "widget.js").exists()
 
 
-def choose(board: Board, plain: bool, slot: Slot, stop: str, onward: Onward) -> Surface:
+def choose(board: Board, plain: bool, slot: Slot, stop: str, next_steps: NextSteps) -> Surface:
     """`stop` is the HTML of the Stop button."""
     if not in_notebook():
         return Terminal(board)
-    return (Widget if has_widget() and not plain else Plain)(board, slot, stop, onward)
+    return (Widget if has_widget() and not plain else Plain)(board, slot, stop, next_steps)
 
 
 class Widget:
     interval = 0.25
 
-    def __init__(self, board: Board, slot: Slot, stop: str, onward: Onward) -> None:
+    def __init__(self, board: Board, slot: Slot, stop: str, next_steps: NextSteps) -> None:
         from dlnb.ui.widget import LiveWidget
 
         self._frames, self._widget = Frames(), LiveWidget(cover=slot.cover)
-        self._slot, self._stop, self._onward = slot, stop, onward
+        self._slot, self._stop, self._next_steps = slot, stop, next_steps
         slot.show_widget(self._widget, self._copy(board))
 
     def draw(self, board: Board) -> None:
@@ -63,15 +61,15 @@ class Widget:
 
     def _copy(self, board: Board) -> dict[str, str]:
         self._next_copy = time.monotonic() + _COPY_EVERY
-        return static_output.quick_bundle(board, self._stop, markup.onward(self._onward))
+        return static_output.quick_bundle(board, self._stop, markup.next_steps(self._next_steps))
 
 
 class Plain:
     interval = 1.0
 
-    def __init__(self, board: Board, slot: Slot, stop: str, onward: Onward) -> None:
+    def __init__(self, board: Board, slot: Slot, stop: str, next_steps: NextSteps) -> None:
         self._png, self._next_picture = "", time.perf_counter()
-        self._slot, self._stop, self._onward = slot, stop, onward
+        self._slot, self._stop, self._next_steps = slot, stop, next_steps
         self._show(board)
 
     def draw(self, board: Board) -> None:
@@ -86,7 +84,9 @@ class Plain:
         self._slot.show(static_output.bundle(board, static_output.picture(board)))
 
     def _show(self, board: Board) -> None:
-        self._slot.show(static_output.bundle(board, self._png, self._stop, markup.onward(self._onward)), live=True)
+        self._slot.show(
+            static_output.bundle(board, self._png, self._stop, markup.next_steps(self._next_steps)), live=True
+        )
 
 
 class Terminal:

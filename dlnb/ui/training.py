@@ -32,7 +32,7 @@ class TrainingBoard(Board):
         self._saved: events.Saved | None = None
         self._notes: deque[events.Noted] = deque(maxlen=12)
 
-    def fold(self, event: events.Event) -> None:
+    def apply(self, event: events.Event) -> None:
         match event:
             case events.Stepped(step, epoch, loss, lr, rows, elapsed):
                 self._add(step, {"loss": loss, "lr": lr})
@@ -57,9 +57,9 @@ class TrainingBoard(Board):
                 self._run, self._stages = event, StageTable(event)
                 self._ranks.start(event)
             case events.Timed() | events.Weighed():
-                self._stages.fold(event)
+                self._stages.apply(event)
             case events.Used() | events.Printed():
-                self._ranks.fold(event)
+                self._ranks.apply(event)
             case events.Saved():
                 self._saved = event
             case events.Noted():

@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from dlnb.workers.api import attach, clusters, ec2, local, ssh
 
 __all__ = ["attach", "clusters", "ec2", "local", "ssh"]
-__getattr__, __dir__ = public.lazily(__name__, dict.fromkeys(__all__, "api"))
+__getattr__, __dir__ = public.lazy_names(__name__, dict.fromkeys(__all__, "api"))

@@ -39,7 +39,7 @@ def cluster_of(record: ClusterRecord) -> "Cluster":
     cluster = _open.get(record.folder)
     if cluster is None or cluster._ended:
         cluster = _open[record.folder] = Cluster(record)
-    elif not record.is_kept and not cluster._launching:
+    elif not record.exists_here and not cluster._launching:
         vars(cluster._record).update(vars(record))
     elif not cluster._launching:
         cluster._record.refresh()
@@ -49,7 +49,7 @@ def cluster_of(record: ClusterRecord) -> "Cluster":
 def from_archive(name: str) -> "Cluster | None":
     """The latest cluster of this name that has ended, if any of its jobs is kept on this machine."""
     record = job_archive.named(name)
-    if record is None or record.is_kept:
+    if record is None or record.exists_here:
         return None
     cluster = Cluster(record)
     cluster._end()
@@ -91,12 +91,12 @@ class Cluster:
         raise BadType("a cluster stays in its own process, and dlnb.workers.attach(name) opens it in another")
 
     def __repr__(self) -> str:
-        return view.summary(self._condition(ask=False))
+        return view.summary(self._status(ask=False))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         if view.is_this_cell(self._shown_in):
             return {"text/plain": f"<cluster {self.name}>"}  # Its state would go stale below the live panel.
-        status = self._condition()
+        status = self._status()
         return {"text/plain": view.summary(status), "text/html": view.page(status)}
 
     def run(self, function: Callable[..., Any], *args: Any, per_gpu: bool = False) -> list[Any]:
@@ -155,7 +155,7 @@ class Cluster:
     def jobs(self) -> list[Job]:
         """Lists the jobs that any kernel has submitted to this cluster, oldest first."""
         kept = job_archive.numbers(self._record)
-        if kept and (self._ended or not self._record.is_kept):
+        if kept and (self._ended or not self._record.exists_here):
             return list(map(self._job, kept))
         with view.showing() as emit:
             queues = Parallel(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
@@ -167,17 +167,17 @@ class Cluster:
             raise queues[0]
         return list(map(self._job, sorted(numbers)))
 
-    def _reports_of_leader(self, emit: Emit) -> list[dict[str, Any]]:
+    def _reports_of_worker0(self, emit: Emit) -> list[dict[str, Any]]:
         """Worker 0's report on each job. A stopped worker 0 is started only if it may hold results."""
         numbers = job_archive.numbers(self._record)
         kept = [job_archive.Entry(self._record, number, 0).read()["report"] for number in numbers]
         leader = self._workers[0]
-        if self._record.is_kept and fetch_results.may_have_results(leader):
+        if self._record.exists_here and fetch_results.may_have_results(leader):
             self._wake(emit)
         try:
             return list(self._ready(emit)[0].ask("list_jobs"))
         except Error:
-            if any(kept) and (leader.gone or leader.stopped or not self._record.is_kept):
+            if any(kept) and (leader.gone or leader.stopped or not self._record.exists_here):
                 return list(filter(None, kept))
             raise
 
@@ -260,7 +260,7 @@ class Cluster:
         if fetch:
             self._require_keys(emit)
         try:
-            if fetch and self._record.ready and self._record.is_kept:
+            if fetch and self._record.ready and self._record.exists_here:
                 self._fetch_everything(emit)
             emit(Stage(f"Terminating {self.name}"))
             self._provider.terminate(self._workers, emit)
@@ -279,14 +279,16 @@ class Cluster:
 
     def _require_keys(self, emit: Emit) -> None:
         """Raises if the SSH keys are not on this machine, unless the cluster has ended and so holds nothing."""
-        if self._record.is_kept or not self._record.cloud or not self._record.places:
+        if self._record.exists_here or not self._record.cloud or not self._record.places:
             return
         self._provider.reconnect(self._workers, None, emit)
         if not all(worker.gone for worker in self._workers):
-            raise Unusable(
+            error = Unusable(
                 f"{self.name} has no keys on this machine, so its results can't be fetched here. Terminate it from the "
                 "machine that launched it. With `fetch=False` it is terminated here, and unfetched results are lost."
             )
+            error._left_unfetched = True
+            raise error
 
     def _fetch_everything(self, emit: Emit) -> None:
         """Cancels the running jobs, which uploads their outputs, and fetches all that only the workers have."""
@@ -303,13 +305,14 @@ class Cluster:
             # Latest first, so that the latest of several jobs with the same output gets that path.
             for job in map(self._job, sorted({each["number"] for each in reports}, reverse=True)):
                 if not job._is_archived():
-                    job._renewed()
+                    job._poll_status()
                     self._require_answers(job._reports)
                     job._collect(emit, terminating=True)
             for worker in queues:
                 fetch_results.rescue(worker, emit)
         except Error as error:
             error.add_note("Nothing is terminated. `fetch=False` terminates anyway, and loses the unfetched results.")
+            error._left_unfetched = True
             raise
         if any(not each.get("fetched") for each in reports):
             folder = job_archive.folder_of(self._record)
@@ -334,7 +337,7 @@ class Cluster:
         record, again = self._record, "Run the line that launched it again"
         if self._ended:
             raise Unusable(f"{self.name} is terminated. Launch it again.")
-        if not record.is_kept:
+        if not record.exists_here:
             raise Unusable(
                 f"{self.name} has no SSH keys on this machine: it was terminated, or launched from another machine."
             )
@@ -346,8 +349,8 @@ class Cluster:
         worker_setup.renew(self._workers, emit)
         return self._workers
 
-    def _condition(self, ask: bool = True) -> ClusterStatus:
-        ended = self._ended or (self._record.ready and not self._record.is_kept)
+    def _status(self, ask: bool = True) -> ClusterStatus:
+        ended = self._ended or (self._record.ready and not self._record.exists_here)
         usable = self._record.ready and not ended and self._seen != "ended"
         answers = Parallel(self._workers).each(lambda worker: worker.ask("status")) if ask and usable else None
         return build_status(self._record, self._workers, answers, "terminated" if ended else self._seen)

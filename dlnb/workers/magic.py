@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from dlnb.core.errors import BadType, BadValue, Failed, suggest
 from dlnb.core.events import Noted
-from dlnb.ui.magic_line import Flag, is_variable, parse
 from dlnb.ui.magic import Magic
-from dlnb.ui.split_words import words
+from dlnb.ui.magic_line import Flag, is_variable, parse
+from dlnb.ui.split_words import split_words
 
 if TYPE_CHECKING:
     from dlnb.workers.cluster import Cluster
@@ -90,7 +90,7 @@ def _ec2(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) 
 
 def _read(line: str, names: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Parses a line of `%ec2`. A command's positional words are literals, so they are parsed as flags."""
-    given = words(line)
+    given = split_words(line)
     command = given.pop(0) if given and not given[0].startswith("-") else ""
     if command and command not in _COMMANDS:
         hint = f" Did you mean launch {command}?" if "." in command else suggest(command, _COMMANDS)

@@ -30,7 +30,9 @@ def test_the_manuals_examples_run(kernel):
     examples = re.findall(r"```ipython\n(.*?)```", (Path(__file__).parents[2] / "docs/tpu.md").read_text("utf-8"), re.S)
     cells = list(map(kernel.run, examples))
     assert [cell.status for cell in cells] == ["ok"] * 4, [cell.text for cell in cells]
-    verdict, flags = ("not checked", "(None, None, ") if client.absence() else ("compiles and fits", "(True, True, ")
+    verdict, flags = (
+        ("not checked", "(None, None, ") if client.why_unavailable() else ("compiles and fits", "(True, True, ")
+    )
     assert verdict in cells[0].displays[-2]["text/html"] and flags in cells[2].text
     assert "No TPU is in use" in cells[0].displays[-1]["text/plain"]
 

@@ -1,4 +1,4 @@
-"""For tests of the distributed engine. `WarmCrew` keeps real ranks between runs, since each takes seconds to start."""
+"""For tests of the distributed engine. `WarmRanks` keeps real ranks between runs, since each takes seconds to start."""
 
 import contextlib
 
@@ -36,7 +36,7 @@ def ranks(below=None, within=None):
 
 class _Kept(RankProcesses):
     def start(self, module, posts):
-        if len(posts) > len(self.posts) or self._lost:
+        if len(posts) > len(self.rank_connections) or self._lost:
             super().start(module, [posts[0]] * max(4, len(posts)))
         while not self._inbox.empty():
             self._inbox.get()
@@ -45,26 +45,26 @@ class _Kept(RankProcesses):
         self.emit, self.on_beat = lambda event: None, lambda: None
 
 
-class WarmCrew:
+class WarmRanks:
     def __init__(self):
-        self._crew = None
+        self._processes = None
 
     def lend(self, emit):
         try:
-            self._crew and self._crew.check()
+            self._processes and self._processes.check()
         except Lost:
             self.end()
-        if self._crew is None:
-            self._crew = _Kept([RankConnection.here()], emit)
-            for thread in self._crew._threads:
+        if self._processes is None:
+            self._processes = _Kept([RankConnection.here()], emit)
+            for thread in self._processes._threads:
                 thread.name = "kept"  # They outlive a test on purpose.
-        self._crew.emit = emit
-        return self._crew
+        self._processes.emit = emit
+        return self._processes
 
     def end(self):
-        if self._crew:
-            RankProcesses.close(self._crew)
-        self._crew = None
+        if self._processes:
+            RankProcesses.close(self._processes)
+        self._processes = None
 
 
 class Trap(nn.Module):

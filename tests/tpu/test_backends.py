@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 
 def test_libtpu_is_there_to_be_tested():
     """The cases' own skips would go unseen, in their processes."""
-    if lack := client.absence():
+    if lack := client.why_unavailable():
         pytest.skip(f"NO TPU VERDICT IS TESTED. {lack}")
     assert importlib.metadata.version("libtpu")
 

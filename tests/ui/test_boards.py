@@ -23,9 +23,9 @@ from tests.support.plain import batches, fit, mlp
 def board_after(steps, name="Linear", total=None):
     board = TrainingBoard()
     stages = tuple(events.StageSummary((name,), "cpu", 10, lane) for lane in (0, 1))
-    board.fold(events.Started("gpipe", "2 stages", stages, total, None))
+    board.apply(events.Started("gpipe", "2 stages", stages, total, None))
     for step in range(1, steps + 1):
-        board.fold(events.Stepped(step, 1, 2 + math.sin(step), 0.1, 32, step / 4))
+        board.apply(events.Stepped(step, 1, 2 + math.sin(step), 0.1, 32, step / 4))
     return board
 
 
@@ -52,7 +52,7 @@ def test_deltas_add_up_to_the_snapshot(bursts):
     board, frames, lines, step = board_after(0), Frames(), {}, 0
     for burst in bursts:
         for step in range(step + 1, step + burst + 1):  # noqa: B020
-            board.fold(events.Stepped(step, 1, math.exp(-step / 200), 0.1, 1, step))
+            board.apply(events.Stepped(step, 1, math.exp(-step / 200), 0.1, 1, step))
         for key, delta in json.loads(json.dumps(frames.next(board)))["lines"].items():
             lines[key] = lines.get(key, [])[: delta["start"]] + delta["points"]
     for key, whole in Frames().next(board)["lines"].items():
@@ -61,14 +61,14 @@ def test_deltas_add_up_to_the_snapshot(bursts):
 
 def test_speed_time_left_and_idle_share():
     board = board_after(100, total=400)
-    board.fold(events.Timed(100, (Span(0, "forward", 0, 0, 0.006), Span(1, "backward", 0, 0.002, 0.01)), 0.012))
+    board.apply(events.Timed(100, (Span(0, "forward", 0, 0, 0.006), Span(1, "backward", 0, 0.002, 0.01)), 0.012))
     assert "samples/s 128, time left 1 min 15 s" in board.text()
     assert board.gantt().title == "timeline of step 100: 10 ms, 30% idle"
 
 
 def test_numbers_that_are_not_finite_are_shown_but_not_drawn():
     board = board_after(3)
-    board.fold(events.Validated(3, {"val_loss": math.nan}))
+    board.apply(events.Validated(3, {"val_loss": math.nan}))
     assert "val loss nan" in board.text()
     assert json.dumps(Frames().next(board), allow_nan=False) and static_output.picture(board)
 
@@ -82,7 +82,7 @@ def test_the_users_text_stays_text():
         events.Validated(3, {text: 1}),
         events.Ended("failed", 1, text),
     ):
-        board.fold(event)
+        board.apply(event)
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(static_output.bundle(board, static_output.picture(board))["text/html"])
@@ -105,7 +105,7 @@ def test_a_fault_in_drawing_does_not_cost_the_run(monkeypatch):
 
 def test_the_sketch_is_an_svg_with_each_point_in_its_place_and_names_as_text():
     board = board_after(40)
-    board.fold(events.Validated(40, {"<b>&": 0.5}))
+    board.apply(events.Validated(40, {"<b>&": 0.5}))
     svg = ElementTree.fromstring(base64.b64decode(svg_charts.source(board.charts()).partition(",")[2]))
     assert "<b>&" in svg.itertext() and svg_charts.source(board_after(0).charts()) == ""
     x, y = np.array([pair.split(",") for pair in svg.find(".//{*}polyline").get("points").split()], float).T
@@ -117,5 +117,5 @@ def test_the_sketch_is_an_svg_with_each_point_in_its_place_and_names_as_text():
 def test_any_losses_can_be_sketched(losses):
     board = board_after(0)
     for step, loss in enumerate(losses, 1):
-        board.fold(events.Stepped(step, 1, loss, 0.0, 1, step))
+        board.apply(events.Stepped(step, 1, loss, 0.0, 1, step))
     assert not re.search(rb"nan|inf", base64.b64decode(svg_charts.source(board.charts()).partition(",")[2]))

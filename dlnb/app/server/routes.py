@@ -147,9 +147,9 @@ class _Terminate(_Route):
         bill = next((each for each in await _in_daemon_thread(self.bills.current, 60) if each.id == cluster), None)
         if bill is None:
             raise web.HTTPError(404, "That cluster has ended.")
-        error, said = await _in_daemon_thread(workers.terminate, bill, fetch)
+        outcome = await _in_daemon_thread(workers.terminate, bill, fetch)
         self.bills.forget()
-        self.reply(error=error, unfetched="--no-fetch" in error, said=said)
+        self.reply(**outcome._asdict())
 
 
 class _Examples(_Route):

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from dlnb.app.cluster_commands import UNFETCHED
 from dlnb.workers.state import cluster_record
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def _stamps() -> list[tuple[str, int]]:
 
 class Outcome(NamedTuple):
     error: str  # The error with its notes. Empty if the cluster is terminated.
+    unfetched: bool  # Whether the error is that the results could not be fetched.
     said: list[str]  # The command's other output, such as where it put the results.
 
 
@@ -66,4 +68,4 @@ def terminate(bill: "Bill", fetch: bool) -> Outcome:
             error = f"{error[-2000:]}\nThe command ended with status {ended.returncode}, so {bill.name} may be billing."
     routine = f"{bill.name} is terminated."
     said = [line for line in text.splitlines() if line.strip() and line != routine and not line.endswith("...")]
-    return Outcome(error.strip(), said)
+    return Outcome(error.strip(), ended.returncode == UNFETCHED, said)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dlnb.core.lines import columns
+from dlnb.core.lines import format_table
 from dlnb.core.units import plural
 from dlnb.kernels.labels.summary import Counted, Summary
 from dlnb.ui import markup
@@ -41,7 +41,7 @@ class CountBoard(Board):
     def __init__(self) -> None:
         self._latest = Counted(Summary(np.zeros(0, np.int64)))
 
-    def fold(self, event: Counted) -> None:
+    def apply(self, event: Counted) -> None:
         self._latest = event
 
     def top(self) -> str:
@@ -70,7 +70,7 @@ class CountBoard(Board):
         header, rows = self._table()
         lines = [f"bincount {self._latest.status}: {self._source()}"]
         lines += [", ".join(f"{name} {value}" for name, value in self._figures()), *self._warnings()]
-        return "\n".join(lines + columns([header, *rows]))
+        return "\n".join(lines + format_table([header, *rows]))
 
     def _source(self) -> str:
         latest = self._latest

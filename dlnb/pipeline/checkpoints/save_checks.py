@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from dlnb.core.errors import BadType, Error, in_brief
-from dlnb.pipeline.common.digests import digest_of
+from dlnb.core.errors import BadType, Error, one_line
+from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.serialization import Encoder, decode
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.optim import lr_scheduling, optimizer_cost
@@ -59,11 +59,11 @@ def _check_optimizer(train_state: TrainState, saved: dict[str, Any]) -> None:
 
 
 def _digests(entry: Any) -> set[str]:
-    return {digest_of({0: tensor.to_dense()}) for tensor in tensors(entry)}
+    return {quick_digest({0: tensor.to_dense()}) for tensor in tensors(entry)}
 
 
 def _unreadable(what: str, error: Exception) -> Error:
-    cause = in_brief(error) + "".join(str(error).splitlines()[1:2]).replace("\t", " ")[:200]
+    cause = one_line(error) + "".join(str(error).splitlines()[1:2]).replace("\t", " ")[:200]
     return BadType(
         f"A checkpoint could not be loaded again, since {what} refuses its own state_dict() ({cause}). "
         "Fix its load_state_dict(), or train without `save`."

@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 from dlnb.core import files
 from dlnb.core.errors import BadValue, Busy, Missing, WriteFailed
 from dlnb.pipeline.checkpoints import migration
-from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.serialization import Encoder, decode
 from dlnb.pipeline.optim.train_state import split_snapshot
 from dlnb.pipeline.run_state.history import History
@@ -101,7 +101,7 @@ class CheckpointFolder:
             "best": rest.pop("best_weights"),
             "state": rest,
         }
-        digests = {part: digest_of(parts[part]) for part in ("frozen", "best")}
+        digests = {part: quick_digest(parts[part]) for part in ("frozen", "best")}
         digests |= {part: f"steps {start + 1} to {stop}" for part, (start, stop) in spans.items()}
         manifest: dict[str, Any] = {"step": state["step"], "result": rest.pop("result")}
         try:
@@ -236,7 +236,7 @@ def _spans(step: int) -> dict[str, tuple[int, int]]:
 def _verify(file: Path, tensors: dict[str, torch.Tensor]) -> None:
     with safe_open(file, "pt") as stored:
         for name, tensor in tensors.items():
-            if digest_of({name: stored.get_tensor(name)}) != digest_of({name: tensor}):
+            if quick_digest({name: stored.get_tensor(name)}) != quick_digest({name: tensor}):
                 raise OSError(f"{name} reads back differently")
 
 

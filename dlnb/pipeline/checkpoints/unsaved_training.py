@@ -12,7 +12,7 @@ from torch import nn
 
 from dlnb.core.errors import BadValue
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
-from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.digests import quick_digest
 
 # For each model and each checkpoint's place: the digests of the model's weights whenever it was saved or loaded.
 _SAVED_DIGESTS: weakref.WeakKeyDictionary[nn.Module, dict[str, set[str]]] = weakref.WeakKeyDictionary()
@@ -50,4 +50,4 @@ def _exists(key: str) -> bool:
 
 
 def _digest(model: nn.Module) -> str:
-    return digest_of(dict(model.named_parameters()))
+    return quick_digest(dict(model.named_parameters()))

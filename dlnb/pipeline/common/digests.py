@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 
-def digest_of(content: dict[Any, Any]) -> str:
+def quick_digest(content: dict[Any, Any]) -> str:
     """Hashes sums of the tensors' bits, which is quick on any device and notices even a write through `.data`."""
     digest = hashlib.blake2b(digest_size=8)
     for name, value in content.items():

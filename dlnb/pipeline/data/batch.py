@@ -66,7 +66,7 @@ class Batch:
             return Batch((), _target(keywords), len(numbers), keywords)
         return Batch(tuple(map(cut, self.inputs)), cut(self.target), len(numbers))
 
-    def spread(self, count: int) -> "Batch":
+    def sample_rows(self, count: int) -> "Batch":
         """`count` rows from all over the batch, since it may be sorted by length or by class."""
         if count >= self.rows:
             return self

@@ -30,7 +30,7 @@ class Feed:
         source: Iterable[Any],
         prepare: Callable[[Any], Any] | None,
         dtype: torch.dtype,
-        stream: generators.Stream | None = None,
+        stream: generators.PrivateState | None = None,
         first_epoch: int | None = None,
         saved: bool = False,
     ) -> None:

@@ -39,7 +39,7 @@ def find(place: Any) -> Run:
         raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
     with workers_view.showing() as emit:
         cluster = find_clusters.attach(place, emit) if isinstance(place, str) else place
-        found = [job for job in cluster._reports_of_leader(emit) if job.get("led")]
+        found = [job for job in cluster._reports_of_worker0(emit) if job.get("led")]
     if not found:
         raise Missing(f"{cluster.name} has had no detached run. `%gpipe … --on cluster --background` starts one.")
     chosen = next((job for job in found if job["status"] not in ENDED), found[-1])  # Later ones are still queued.
@@ -184,7 +184,7 @@ class DetachedRun(Run):
         try:
             over, self._unreachable = self._poll(job), None
         except Error as error:
-            over = bool(worker0.gone) or not worker0.record.is_kept
+            over = bool(worker0.gone) or not worker0.record.exists_here
             if not (over or isinstance(error, Lost)):
                 raise
             if not (over or self._unreachable):
@@ -218,7 +218,7 @@ class DetachedRun(Run):
                     with contextlib.suppress(Missing):
                         self._read_bucket(worker0.record)
             else:
-                cause = job._wind_up(self._show_notes)
+                cause = job._collect_detached(self._show_notes)
             self._load_result(job, cause)
 
     def _load_result(self, job: Job, cause: str) -> None:

@@ -88,7 +88,7 @@ def _still_running(folder: CheckpointFolder, emit: Emit) -> Job | None:
         return None
     job = _job_of(about, emit)
     if job:
-        status, worker0 = job._renewed(), job._workers[0]
+        status, worker0 = job._poll_status(), job._workers[0]
         if isinstance(job._reports[0], Error) and not worker0.gone:
             job._reports[0].add_note(f"Its job {job._number} may have a later checkpoint than {folder.title}.")
             raise job._reports[0]
@@ -114,7 +114,7 @@ def _job_of(about: dict[str, Any], emit: Emit) -> Job | None:
             try:
                 find_clusters.attach(record.id, emit)
             except Lost:
-                if record.is_kept:  # Otherwise the cluster has ended.
+                if record.exists_here:  # Otherwise the cluster has ended.
                     raise
         job._wake(emit)
         return job

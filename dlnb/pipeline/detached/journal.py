@@ -11,7 +11,7 @@ from dlnb.core.errors import BadValue
 from dlnb.pipeline.plans.plan import Plan
 
 NAME = "run.jsonl"
-_KIND, _VERSION = "dlnb journal", 2  # Version 2 added `best` to Ended.
+_KIND, _VERSION = "dlnb journal", 2  # Version 2 added `best` to Ended, and renamed Plan's `seats` to `ranks`.
 
 
 class Raised(NamedTuple):
@@ -70,6 +70,6 @@ def _encoded(thing: Any) -> Any:
 
 def _decoded(thing: Any) -> Any:
     if isinstance(thing, dict):
-        fields = {name: _decoded(value) for name, value in thing.items()}
+        fields = {"ranks" if name == "seats" else name: _decoded(value) for name, value in thing.items()}
         return _KINDS[fields.pop("is")](**fields) if "is" in fields else dict(fields["pairs"])
     return tuple(map(_decoded, thing)) if isinstance(thing, list) else thing

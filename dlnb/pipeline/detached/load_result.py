@@ -36,7 +36,7 @@ class ResultLoader:
         if not lr_scheduling.is_scheduler_factory(request.lr_scheduler):
             lr_scheduling.load_state(request.lr_scheduler, saved)
         if saved["result"] == "best":
-            train_state.put_back(saved["best_weights"])
+            train_state.load_snapshot(saved["best_weights"])
         unsaved_training.mark_saved(train_state.model, saved_in or str(request.bucket))
         steps = saved["earlier_steps"] + saved["step"]
         # The job's RNG state stayed on the worker. A new seed keeps a later call from repeating its shuffles.

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from dlnb.workers.agent import keeper, runner
+from dlnb.workers.agent import rank_supervisor, runner
 from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.calls.rank_processes import RankProcesses
 
@@ -11,10 +11,10 @@ from dlnb.workers.calls.rank_processes import RankProcesses
 def run_worker(place: str, lines: dict[str, str], secret: str) -> None:
     home = WorkerFolder(Path.cwd().parents[1])
     if int(os.environ["GROUP_RANK"]):
-        keeper.join(home, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), secret)
-    runner.learn({"modules": {}, "sources": lines}, home.folder)
+        rank_supervisor.join(home, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), secret)
+    runner.use_local_modules({"modules": {}, "sources": lines}, home.folder)
     # Connect first, so that the other workers learn of this process's end, whatever ends it.
-    rank_processes = RankProcesses.gathered(home.folder, secret, lambda event: None)
+    rank_processes = RankProcesses.in_job(home.folder, secret, lambda event: None)
     try:
         from dlnb.pipeline.detached.main_rank0 import run_fit
 

@@ -30,7 +30,7 @@ def run_fit(home: WorkerFolder, job: JobFolder, rank_processes: RankProcesses, p
     view = _JournalView(home, job)
     signal.signal(signal.SIGTERM, view.on_signal)
     if target := read(job.signed)["outputs"].get(CHECKPOINT):
-        folder: CheckpointFolder = UploadingFolder(job.work, buckets.choose(target), place, job.journal, view.emit)
+        folder: CheckpointFolder = UploadingFolder(job.work, buckets.location_of(target), place, job.journal, view.emit)
     else:
         folder = CheckpointFolder(job.work / CHECKPOINT, f"{place}, once it is fetched from worker 0")
         folder.path.mkdir(exist_ok=True)
@@ -83,7 +83,7 @@ class _JournalView(View):
         return False
 
     def close(self, ended: Ended) -> None:
-        if ended.status == "stopped" and (warned := self._home.warned()):
+        if ended.status == "stopped" and (warned := self._home.shutdown_notice()):
             self.emit(Noted(f"The run stopped early, since {warned.reason}. `resume` goes on with it.", warning=True))
         self.ended = ended
         super().close(ended)

@@ -88,11 +88,11 @@ def _submit(
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         emit(Stage("Packing the model and the data"))
         packer = pack_arguments.pack(sent, Path(scratch))
-        names, lines = payload.needs(packer.modules, packer.codes)
-        led = enqueue.DetachedSpec(TITLE, file_stream.survey(Path(scratch))[1:], names)
+        names, lines = payload.imports_and_sources(packer.modules, packer.codes)
+        detached = enqueue.DetachedSpec(TITLE, file_stream.list_entries(Path(scratch))[1:], names)
         inputs = {UNSENT: place} if resumes else None
         if resumes and (folder := request.folder):  # The user's other files in it stay here.
             inputs = {f"{CHECKPOINT}/{name}": f"{place}/{name}" for name in (MANIFEST, *folder.files(False))}
         args = place, lines, secrets.token_hex(16)
-        job = enqueue.Request(main.run_worker, args, inputs=inputs, outputs={CHECKPOINT: place}, led=led)
+        job = enqueue.Request(main.run_worker, args, inputs=inputs, outputs={CHECKPOINT: place}, detached=detached)
         return enqueue.submit(workers, cluster._provider, job, emit)

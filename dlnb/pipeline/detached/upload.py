@@ -11,12 +11,12 @@ from typing import Any
 from dlnb.core.events import Emit, Noted
 from dlnb.pipeline.checkpoints.save_load import MANIFEST, CheckpointFolder
 from dlnb.pipeline.detached import journal
-from dlnb.workers.agent.buckets import Place
+from dlnb.workers.agent.buckets import S3Location
 from dlnb.workers.protocol.job_status import CHECKPOINT, UNSENT
 
 
 class UploadingFolder(CheckpointFolder):
-    def __init__(self, work: Path, place: Place, title: str, events: Path, emit: Emit) -> None:
+    def __init__(self, work: Path, place: S3Location, title: str, events: Path, emit: Emit) -> None:
         super().__init__(work / UNSENT, title)
         self._place, self._events, self._emit = place, events, emit
         # This empty folder is the job's output. While it is missing, the worker counts as holding an unsent result.

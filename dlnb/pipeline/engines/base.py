@@ -48,7 +48,7 @@ Attempt = Callable[[list[Batch], list[float] | None], tuple[float, list[float] |
 class Engine(ABC):
     """Owns the weights and the optimizer's state from its creation until `close`."""
 
-    sound = True  # The engine's state is that of a completed step, and can be read.
+    is_consistent = True  # The engine's state is that of a completed step, and can be read.
 
     def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> None:
         self._train_state, self._numerics = train_state, numerics
@@ -58,9 +58,9 @@ class Engine(ABC):
 
     def _adopt(self, choice: ChosenPlan) -> None:
         self._blocks, self._plan, self._objective = choice.blocks, choice.plan, choice.objective
-        self._least_rows = choice.behaviour.least_rows
+        self._min_rows = choice.behaviour.min_rows
         loss_mode = RngMode.WATCHED if choice.objective.is_custom else RngMode.NONE
-        self._draws = ChunkRng(self._numerics.seed, [*choice.behaviour.guards, loss_mode])
+        self._rng = ChunkRng(self._numerics.seed, [*choice.behaviour.rng_modes, loss_mode])
         self.notes = choice.blocks.notes  # Warnings for the user. The trainer removes each as it shows it.
 
     @abstractmethod
@@ -72,10 +72,10 @@ class Engine(ABC):
         """Apply those gradients."""
 
     @abstractmethod
-    def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
+    def dry_run(self, batch: Batch, scale: float, constant_rng: bool = True) -> float:
         """A step without an update: returns the loss, and leaves `scale` times its gradients on the weights.
 
-        With `stilled`, every random number is the same constant.
+        With `constant_rng`, every random number is the same constant.
         """
 
     @abstractmethod
@@ -102,7 +102,7 @@ class Engine(ABC):
         return nullcontext()
 
     @contextmanager
-    def whole(self, evaluating: bool) -> Iterator[None]:
+    def calling_model(self, evaluating: bool) -> Iterator[None]:
         """Inside, the user's code can call the model."""
         model = self._train_state.model
         try:
@@ -129,7 +129,7 @@ class Engine(ABC):
 
     def loss_without_training(self, batch: Batch) -> float:
         with sandboxed(*self._train_state.modules):
-            return self.rehearse(batch, 1.0)
+            return self.dry_run(batch, 1.0)
 
     def weights_not_finite(self) -> list[str]:
         """The names of the trained weights that hold NaN or inf."""
@@ -139,8 +139,8 @@ class Engine(ABC):
         """A copy of the model's state, except frozen weights and the names in `without`."""
         return self._train_state.snapshot(without)
 
-    def put_back(self, weights: dict[str, Any]) -> None:
-        self._train_state.put_back(weights)
+    def load_snapshot(self, weights: dict[str, Any]) -> None:
+        self._train_state.load_snapshot(weights)
 
     def state(self) -> dict[str, Any]:
         """Weights and optimizer state by name, the same under any plan."""
@@ -180,16 +180,16 @@ class Engine(ABC):
                 set_modes(self._modes)
 
     def _chunks(self, batch: Batch) -> list[Batch]:
-        chunks = batch.chunks(self._plan.chunks, self._least_rows)
+        chunks = batch.chunks(self._plan.chunks, self._min_rows)
         if len(chunks) > 1 and self._objective.own_count:
             self._objective.own_count.recheck(self._train_state.model, batch)
         return chunks
 
-    def _chunks_to_judge(self, batch: Batch) -> list[Batch]:
+    def _validation_chunks(self, batch: Batch) -> list[Batch]:
         # Validation has no graph to verify the weights with.
         return [batch] if self._miscounted else self._chunks(batch)
 
-    def _audited(self, batch: Batch, attempt: Attempt, rewind: Callable[[], None]) -> float:
+    def _with_verified_weights(self, batch: Batch, attempt: Attempt, rewind: Callable[[], None]) -> float:
         chunks = self._chunks(batch)
         value, weights = attempt(chunks, None)
         if weights is None:

@@ -25,11 +25,11 @@ _TOO_SHORT = 0.005  # A step of fewer seconds is not worth a dry run.
 _WARM_ENOUGH = 2.0  # A pass of this many seconds needs no second pass, since warming up is a small part of it.
 
 
-def calibrated(
+def with_measured_time(
     choice: ChosenPlan, train_state: TrainState, batch: Batch, precision: torch.dtype | None, placement: Placement
 ) -> ChosenPlan:
     plan, forecast, behaviour = choice.plan, choice.plan.forecast, choice.behaviour
-    if not forecast or plan.seats or forecast.seconds < _TOO_SHORT or behaviour.unrepeatable or behaviour.counting:
+    if not forecast or plan.ranks or forecast.seconds < _TOO_SHORT or behaviour.unrepeatable or behaviour.counting:
         return choice
     if plan not in choice.dry_runs:
         with suppress(Exception):  # The first step will raise the error again.
@@ -52,7 +52,7 @@ def _dry_run(
         try:
             while len(times) < 2 and sum(times) < _WARM_ENOUGH:
                 start = time.perf_counter()
-                engine.rehearse(batch, 1.0, stilled=False)
+                engine.dry_run(batch, 1.0, constant_rng=False)
                 times.append(time.perf_counter() - start)
         finally:
             engine.close()

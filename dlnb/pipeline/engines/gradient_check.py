@@ -27,11 +27,11 @@ _CONDITIONS = "Both ran with dropout off and BatchNorm on its running statistics
 def check(
     engine: Engine, train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None
 ) -> Noted:
-    part = batch if choice.behaviour.unchunkable else batch.spread(choice.plain_rows)
+    part = batch if choice.behaviour.unchunkable else batch.sample_rows(choice.plain_rows)
     scale = 256.0 if precision is torch.float16 else 1.0
     with generators.using(generators.capture()), torch.enable_grad():
         with without_dropout(*train_state.modules):
-            loss = engine.rehearse(part, scale)
+            loss = engine.dry_run(part, scale)
             ours = {name: weight.grad.cpu() for name, weight in train_state.weights.items() if weight.grad is not None}
         with without_dropout(*train_state.modules), located("in the plain step of `check`"):
             with ConstantRandom():

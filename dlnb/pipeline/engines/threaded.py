@@ -22,7 +22,7 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
-from dlnb.pipeline.runtime.evaluate import Evaluator, guarded_loss, marks
+from dlnb.pipeline.runtime.evaluate import Evaluator, eval_targets, loss_with_rng
 from dlnb.pipeline.runtime.forward_backward import Forward, LossTargets, StepContext, Training
 from dlnb.pipeline.runtime.stage import Stage, StageContext
 from dlnb.pipeline.runtime.stage_threads import StageThreads
@@ -41,7 +41,7 @@ class ThreadsEngine(Engine):
         self._threads, self._copier = StageThreads(self._devices[: choice.plan.lanes]), DeviceCopier(self._devices)
         statistics = Statistics(train_state.model)
         self._context = StageContext(
-            self._draws, numerics.precision, statistics, choice.behaviour.writers, self._threads.check
+            self._rng, numerics.precision, statistics, choice.behaviour.buffer_writers, self._threads.check
         )
         self._with_buffers = [part for module in train_state.modules for part in module.modules() if part._buffers]
         names = {weight: name for name, weight in train_state.weights.items()}
@@ -55,11 +55,12 @@ class ThreadsEngine(Engine):
         try:
             for attempt in itertools.count():
                 self._keep_training()
-                before = self._draws.fingerprint(self._devices)
+                before = self._rng.fingerprint(self._devices)
                 timeline = Timeline(self._devices, timed)
                 loss = self._backpropagate(batch, step, timeline, buffers, scale.value if scale else 1.0)
-                if self._draws.fingerprint(self._devices) != before:
-                    self._draws.distrust()  # A block used a global generator, so the step is run again, repeatably.
+                if self._rng.fingerprint(self._devices) != before:
+                    # A block used a global generator, so the step is run again, repeatably.
+                    self._rng.give_private_generators()
                 elif self._train_state.model.training or attempt:
                     break
                 buffers.restore()
@@ -75,22 +76,22 @@ class ThreadsEngine(Engine):
     def update(self) -> None:
         self._updater.apply()
 
-    def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
-        peaks, self._peaks, self._draws.stilled = self._peaks, [0], stilled  # Only real steps record memory.
+    def dry_run(self, batch: Batch, scale: float, constant_rng: bool = True) -> float:
+        peaks, self._peaks, self._rng.constant_rng = self._peaks, [0], constant_rng  # Only real steps record memory.
         try:
             loss = self._backpropagate(batch, 0, Timeline(self._devices, False), Buffers(self._with_buffers), scale)
             synchronize(self._devices)
             return loss
         finally:
-            self._peaks, self._draws.stilled = peaks, False
+            self._peaks, self._rng.constant_rng = peaks, False
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
         evaluator = Evaluator(self._objective, metrics, self._devices[-1], step)
         with self._evaluating():
             for number, batch in enumerate(batches):
-                chunks, key = self._chunks_to_judge(batch), ("val", number)
+                chunks, key = self._validation_chunks(batch), ("val", number)
                 context = self._step_context(key, Timeline(self._devices, False), evaluator.when)
-                targets = marks(self._objective, batch, chunks, bool(metrics))
+                targets = eval_targets(self._objective, batch, chunks, bool(metrics))
                 evaluator.add(Forward(context, self._blocks.enter(chunks)), targets, self._context, key)
         return evaluator.result()
 
@@ -121,7 +122,7 @@ class ThreadsEngine(Engine):
 
     def _backpropagate(self, batch: Batch, step: int, timeline: Timeline, buffers: Buffers, scale: float) -> float:
         key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in `check`"
-        loss = guarded_loss(self._objective, self._context, self._devices[-1], key)
+        loss = loss_with_rng(self._objective, self._context, self._devices[-1], key)
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
             self._train_state.drop_gradients()
@@ -137,4 +138,4 @@ class ThreadsEngine(Engine):
             return value, targets.correction(training.terms)
 
         with hooks.deferred(self._train_state.weights.values()):
-            return self._audited(batch, attempt, buffers.restore)
+            return self._with_verified_weights(batch, attempt, buffers.restore)

@@ -36,7 +36,7 @@ BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 def resolve(loss: Any) -> Loss:
     """The `loss` argument as a callable. torch's functions become their modules, whose settings can be read."""
     if loss is None:
-        return own
+        return models_own_loss
     if isinstance(loss, str):
         return _NAMES[one_of("loss", loss.removesuffix("_loss"), _NAMES)]()
     if isinstance(loss, type):
@@ -52,12 +52,12 @@ def resolve(loss: Any) -> Loss:
     for known, kind in _CLASSES.items():
         if function is known:
             loss = kind(**keywords)
-    if is_stock(loss) and loss.reduction == "none":
+    if is_builtin(loss) and loss.reduction == "none":
         raise BadValue("`loss` has reduction='none', and training needs one number. Use 'mean' or 'sum'.")
     return loss  # type: ignore[no-any-return]
 
 
-def own(output: Any, _target: Any) -> Tensor:
+def models_own_loss(output: Any, _target: Any) -> Tensor:
     """The loss of a model that returns it: alone, as `loss`, or first in a tuple."""
     value = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
     if isinstance(value, tuple | list) and value:
@@ -76,14 +76,14 @@ def logits(output: Any) -> Any:
     return output if found is None else found
 
 
-def is_stock(loss: Any) -> bool:
+def is_builtin(loss: Any) -> bool:
     """Whether `loss` is an unchanged loss of torch. A subclass or a hook could compute anything."""
     return type(loss) in _CLASSES.values() and not has_hooks(loss) and "forward" not in vars(loss)
 
 
 def splits(loss: Any, output: Any, target: Any) -> bool:
     """Whether the batch's loss is known to be a weighted sum of its chunks' losses."""
-    if not (is_stock(loss) and isinstance(output, Tensor) and isinstance(target, Tensor) and target.dim()):
+    if not (is_builtin(loss) and isinstance(output, Tensor) and isinstance(target, Tensor) and target.dim()):
         return False
     if isinstance(loss, BY_CLASS):
         # With smoothing, a chunk whose labels all weigh nothing adds to the sum and not to the count.

@@ -71,7 +71,9 @@ class Count:
         self._rules, self._uniform_masks = [*rules, _Rule(is_sum=True)], masks
         try:
             if labels and batch.rows > 1:
-                self._test_rules(model, _with_gaps(batch.spread(_ROWS), [name for name, _ in labels]), synthetic=True)
+                self._test_rules(
+                    model, _with_gaps(batch.sample_rows(_ROWS), [name for name, _ in labels]), synthetic=True
+                )
             self._test_rules(model, batch)
         except Uncountable:
             self._rules = [_Rule()]
@@ -131,7 +133,9 @@ def losses_of(model: nn.Module, sample: Batch) -> tuple[float, list[Batch], list
     device = next(model.parameters()).device
 
     def loss(part: Batch) -> float:
-        return float(builtin_losses.own(call_across_devices(model, copied(part.arguments, device))["output"], None))
+        return float(
+            builtin_losses.models_own_loss(call_across_devices(model, copied(part.arguments, device))["output"], None)
+        )
 
     pieces = sample.chunks(3, 2 if sample.rows > 3 else 1)
     with generators.using(generators.capture()), without_dropout(model), ConstantRandom(), torch.no_grad():

@@ -22,7 +22,7 @@ class Objective:
     own_count: Count | None = None  # For a model that returns its own loss, unless `loss_count` is given.
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        value = self.loss(builtin_losses.logits(output) if builtin_losses.is_stock(self.loss) else output, target)
+        value = self.loss(builtin_losses.logits(output) if builtin_losses.is_builtin(self.loss) else output, target)
         if not isinstance(value, Tensor):
             raise BadType(f"`loss` must return a tensor with one number; it returned a {type(value).__name__}.")
         if value.numel() != 1:
@@ -31,18 +31,18 @@ class Objective:
 
     @property
     def is_own(self) -> bool:
-        return self.loss is builtin_losses.own
+        return self.loss is builtin_losses.models_own_loss
 
     @property
     def is_custom(self) -> bool:
         """Whether the loss is the user's code, outside the model."""
-        return not self.is_own and not builtin_losses.is_stock(self.loss)
+        return not self.is_own and not builtin_losses.is_builtin(self.loss)
 
     @property
     def is_sum(self) -> bool:
         if self.own_count:
             return self.own_count.is_sum
-        return builtin_losses.is_stock(self.loss) and getattr(self.loss, "reduction", "") == "sum"
+        return builtin_losses.is_builtin(self.loss) and getattr(self.loss, "reduction", "") == "sum"
 
     def count(self, chunk: Batch) -> float:
         """How many items the loss averages in `chunk`."""

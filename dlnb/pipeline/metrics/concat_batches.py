@@ -12,7 +12,7 @@ from dlnb.pipeline.common.trees import map_tensors, tensors
 IGNORED = -100  # The label that torch's losses and Hugging Face's metrics skip.
 
 
-class Part(NamedTuple):
+class BatchOutputs(NamedTuple):
     output: Any
     target: Any
     rows: int
@@ -23,28 +23,28 @@ class Part(NamedTuple):
     def pair(self) -> tuple[Any, Any]:
         return self.output, self.target
 
-    def with_pair(self, pair: tuple[Any, Any]) -> "Part":
+    def with_pair(self, pair: tuple[Any, Any]) -> "BatchOutputs":
         return self._replace(output=pair[0], target=pair[1])
 
 
-def concat(parts: Sequence[Part]) -> Part:
+def concat(parts: Sequence[BatchOutputs]) -> BatchOutputs:
     """Raises ValueError if the batches' shapes differ in anything but the number of rows."""
     if len(parts) == 1:
         return parts[0]
     output, target = _join([part.output for part in parts], parts), _join([part.target for part in parts], parts)
-    return Part(output, target, sum(part.rows for part in parts), sum(part.items for part in parts))
+    return BatchOutputs(output, target, sum(part.rows for part in parts), sum(part.items for part in parts))
 
 
-def pad_to_longest(parts: Sequence[Part]) -> list[Part]:
+def pad_to_longest(parts: Sequence[BatchOutputs]) -> list[BatchOutputs]:
     """Pads integer tensors with the label that the loss skips, and other tensors with 0."""
     return _resized(parts, max)
 
 
-def crop_to_shortest(parts: Sequence[Part]) -> list[Part]:
+def crop_to_shortest(parts: Sequence[BatchOutputs]) -> list[BatchOutputs]:
     return _resized(parts, min)
 
 
-def _join(values: list[Any], parts: Sequence[Part]) -> Any:
+def _join(values: list[Any], parts: Sequence[BatchOutputs]) -> Any:
     first = values[0]
     if isinstance(first, Tensor):
         return _join_tensors(values, parts)
@@ -62,14 +62,14 @@ def _join(values: list[Any], parts: Sequence[Part]) -> Any:
     return first
 
 
-def _has_one_item_per_row(values: list[Any], parts: Sequence[Part]) -> bool:
+def _has_one_item_per_row(values: list[Any], parts: Sequence[BatchOutputs]) -> bool:
     """True for lists of strings or of boxes. False for a model's several outputs, which each hold all the rows."""
     pairs = [(value, part.rows) for value, part in zip(values, parts, strict=True)]
     has_rows = (any(tensor.shape[:1] == (rows,) for tensor in tensors(value)) for value, rows in pairs)
     return all(len(value) == rows for value, rows in pairs) and not all(has_rows)
 
 
-def _join_tensors(values: list[Tensor], parts: Sequence[Part]) -> Tensor:
+def _join_tensors(values: list[Tensor], parts: Sequence[BatchOutputs]) -> Tensor:
     if not values[0].dim():  # A scalar is the model's own loss, or a term of that loss.
         weights = torch.tensor([part.items for part in parts], dtype=torch.float64, device=values[0].device)
         terms = torch.where(weights > 0, torch.stack(values) * weights, 0)
@@ -80,7 +80,7 @@ def _join_tensors(values: list[Tensor], parts: Sequence[Part]) -> Tensor:
         raise ValueError(str(error)) from None
 
 
-def _axis_of_rows(values: list[Tensor], parts: Sequence[Part]) -> int:
+def _axis_of_rows(values: list[Tensor], parts: Sequence[BatchOutputs]) -> int:
     """The axis is 0, or 1 for a sequence whose first axis is time."""
 
     def holds_rows(axis: int) -> bool:
@@ -89,14 +89,14 @@ def _axis_of_rows(values: list[Tensor], parts: Sequence[Part]) -> int:
     return int(values[0].dim() > 2 and not holds_rows(0) and holds_rows(1))
 
 
-def _resized(parts: Sequence[Part], choose: Any) -> list[Part]:
+def _resized(parts: Sequence[BatchOutputs], choose: Any) -> list[BatchOutputs]:
     columns = [list(column) for column in zip(*(tensors(part.pair) for part in parts), strict=True)]
     sizes: list[list[int | None]] = []
     for column in columns:
         own = [choose(lengths) for lengths in zip(*(tensor.shape for tensor in column), strict=True)]
         sizes.append([None if axis == _axis_of_rows(column, parts) else size for axis, size in enumerate(own)])
 
-    def resize(part: Part) -> Part:
+    def resize(part: BatchOutputs) -> BatchOutputs:
         wanted, padding = iter(sizes), parts[-1].padding
         return part.with_pair(map_tensors(lambda tensor: _pad_or_crop(tensor, next(wanted), padding), part.pair))
 

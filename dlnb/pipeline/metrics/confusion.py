@@ -28,7 +28,7 @@ class ConfusionCounter:
                 return
             self._counts = counts if self._counts is None else self._counts.add_(counts)
 
-    def shown(self) -> Confusion | None:
+    def result(self) -> Confusion | None:
         if not self._valid or self._counts is None or not torch.any(self._counts):
             return None
         counts = self._counts.cpu().numpy()

@@ -14,7 +14,7 @@ from dlnb.pipeline.metrics.confusion import ConfusionCounter
 _OVER_CLASSES = {"cross_entropy", "nll_loss", "log_softmax", "softmax"}
 
 
-class Score:
+class LossAndAccuracy:
     """A loss that splits into chunks gets its exact value on all rows. Any other loss is averaged by rows."""
 
     def __init__(self, objective: Objective) -> None:

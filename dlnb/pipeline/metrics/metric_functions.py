@@ -18,7 +18,7 @@ from dlnb.machine import memory
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.metrics import concat_batches
-from dlnb.pipeline.metrics.concat_batches import Part
+from dlnb.pipeline.metrics.concat_batches import BatchOutputs
 
 Metric = Callable[[Any, Any], Any]
 
@@ -35,11 +35,11 @@ class FunctionMetrics:
 
     def __init__(self, metrics: dict[str, Metric], device: torch.device) -> None:
         self._metrics, self._device, self._memory_limit = metrics, device, memory_limit()
-        self._kept: list[Part] = []
+        self._kept: list[BatchOutputs] = []
         self._size = 0
         self._means: dict[str, _Mean] = {}  # Empty until the outputs prove too large to keep.
 
-    def add(self, part: Part) -> None:
+    def add(self, part: BatchOutputs) -> None:
         if len(self._kept) > 1 and self._size + _size(part) > self._memory_limit:
             if not self._means:
                 why = f"they take more than the {format_size(self._memory_limit)} that can be kept"
@@ -64,14 +64,14 @@ class FunctionMetrics:
         # Groups overlap by a batch. Otherwise any metric would look like a mean on groups that each hold one class.
         self._kept, self._size = self._kept[-1:], _size(self._kept[-1])
 
-    def _on_device(self) -> list[Part]:
+    def _on_device(self) -> list[BatchOutputs]:
         """Moves the outputs back to the model's device if they fit, since the metric may keep tensors there."""
         fits = self._device.type != "cuda" or 4 * self._size < memory.free_on(self._device)
         device = self._device if fits else CPU
         return [part.with_pair(map_tensors(lambda tensor: tensor.to(device), part.pair)) for part in self._kept]
 
 
-def _on_whole_set(name: str, metric: Metric, parts: list[Part]) -> Any:
+def _on_whole_set(name: str, metric: Metric, parts: list[BatchOutputs]) -> Any:
     whole = _concat_if_same_shapes(parts) or _concat_with_padding(metric, parts)
     if whole:
         return _value(metric, whole)
@@ -89,7 +89,7 @@ class _Mean:
         self._sums, self._counts = dict.fromkeys(_COUNTS, 0.0), dict.fromkeys(_COUNTS, 0.0)
         self._started = False
 
-    def add(self, parts: list[Part]) -> None:
+    def add(self, parts: list[BatchOutputs]) -> None:
         """Groups overlap, so the first batch of each later group has been counted already."""
         values = [self._number(part) for part in parts]
         self._confirm(parts, values)
@@ -104,7 +104,7 @@ class _Mean:
         weighting = self._weightings[0]
         return self._sums[weighting] / self._counts[weighting] if self._counts[weighting] else math.nan
 
-    def _confirm(self, parts: list[Part], values: list[float]) -> None:
+    def _confirm(self, parts: list[BatchOutputs], values: list[float]) -> None:
         whole = _concat_if_same_shapes(parts) or _concat_with_padding(self._metric, parts)
         try:
             if whole is None:
@@ -123,7 +123,7 @@ class _Mean:
                 f"is not a mean: it is {expected:.6g} on {len(parts)} batches, and {average:.6g} on average"
             )
 
-    def _number(self, part: Part) -> float:
+    def _number(self, part: BatchOutputs) -> float:
         value = _value(self._metric, part)
         if isinstance(value, Mapping) or math.prod(getattr(value, "shape", ())) != 1:
             raise self._refusal("returns more than one number")
@@ -137,13 +137,13 @@ class _Mean:
         )
 
 
-def _labelled(part: Part, skipped: int) -> float:
+def _labelled(part: BatchOutputs, skipped: int) -> float:
     if isinstance(part.target, Tensor) and part.target.dim():
         return int((part.target[..., skipped:] != part.padding).sum())
     return part.rows
 
 
-_COUNTS: dict[str, Callable[[Part], float]] = {
+_COUNTS: dict[str, Callable[[BatchOutputs], float]] = {
     "rows": lambda part: part.rows,
     "labels": lambda part: _labelled(part, 0),
     "labels after the first": lambda part: _labelled(part, 1),  # A language model predicts the next token.
@@ -160,19 +160,19 @@ def _close(first: float, second: float, tolerance: float) -> bool:
     return math.isclose(first, second, rel_tol=tolerance, abs_tol=1e-12) or (math.isnan(first) and math.isnan(second))
 
 
-def _value(metric: Metric, part: Part) -> Any:
+def _value(metric: Metric, part: BatchOutputs) -> Any:
     value = metric(*part.pair)
     return value.double().mean() if isinstance(value, Tensor) and value.shape == (part.rows,) else value
 
 
-def _concat_if_same_shapes(parts: list[Part]) -> Part | None:
+def _concat_if_same_shapes(parts: list[BatchOutputs]) -> BatchOutputs | None:
     try:
         return concat_batches.concat(parts)
     except ValueError:
         return None
 
 
-def _concat_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
+def _concat_with_padding(metric: Metric, parts: list[BatchOutputs]) -> BatchOutputs | None:
     """Returns None unless padding leaves the metric's value the same on every batch."""
     try:
         longer, compared = concat_batches.pad_to_longest(parts), False
@@ -190,5 +190,5 @@ def _concat_with_padding(metric: Metric, parts: list[Part]) -> Part | None:
         return None
 
 
-def _size(part: Part) -> int:
+def _size(part: BatchOutputs) -> int:
     return sum(tensor.nbytes for tensor in tensors(part.pair))

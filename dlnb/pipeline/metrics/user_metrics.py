@@ -10,7 +10,7 @@ from torch import Tensor
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.loss import builtin_losses
-from dlnb.pipeline.metrics.concat_batches import Part
+from dlnb.pipeline.metrics.concat_batches import BatchOutputs
 from dlnb.pipeline.metrics.metric_functions import FunctionMetrics
 
 _RESERVED = ("step", "epoch", "loss", "lr")  # A step's record in `run.history` uses these names.
@@ -60,7 +60,7 @@ class MetricAccumulator:
         for metric in self._objects.values():
             metric.reset()
 
-    def add(self, part: Part) -> None:
+    def add(self, part: BatchOutputs) -> None:
         for metric in self._objects.values():
             move = partial(Tensor.to, device=getattr(metric, "device", "cpu"))
             metric.update(*map_tensors(move, (builtin_losses.logits(part.output), part.target)))

@@ -22,7 +22,7 @@ from dlnb.pipeline.rng import generators
 _MAX_ELEMENTS = 2**22
 
 
-class Update(NamedTuple):
+class OptimizerCost(NamedTuple):
     seconds: float
     state: float  # Bytes of optimizer state for each byte of trained weights.
 
@@ -57,7 +57,7 @@ def copy_optimizer(train_state: TrainState, dummies: dict[str, nn.Parameter]) ->
     return made
 
 
-def update(optimizer: Optimizer, device: torch.device) -> Update:
+def measure(optimizer: Optimizer, device: torch.device) -> OptimizerCost:
     """Times a step on a sample of the weights' shapes. AdamW stands in for an optimizer from outside torch."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(map(torch.numel, weights))
@@ -73,7 +73,7 @@ def update(optimizer: Optimizer, device: torch.device) -> Update:
         return _timed(torch.optim.AdamW(dummies), dummies, total)
 
 
-def _timed(optimizer: Optimizer, weights: Sequence[Tensor], total: int) -> Update:
+def _timed(optimizer: Optimizer, weights: Sequence[Tensor], total: int) -> OptimizerCost:
     updater, times = Updater(optimizer, {}, None, None), []
     for _ in range(3):
         start = time.perf_counter()
@@ -83,7 +83,7 @@ def _timed(optimizer: Optimizer, weights: Sequence[Tensor], total: int) -> Updat
         times.append(time.perf_counter() - start)
     state = autograd_graphs.size(tensor for tensor in tensors(list(optimizer.state.values())) if tensor.dim())
     seconds = sorted(times)[1] * total / max(1, sum(map(torch.numel, weights)))
-    return Update(seconds, state / max(1, autograd_graphs.size(weights)))
+    return OptimizerCost(seconds, state / max(1, autograd_graphs.size(weights)))
 
 
 def _dummy(weight: Tensor, shape: list[int], device: torch.device | None = None) -> nn.Parameter:

@@ -147,7 +147,7 @@ class TrainState:
         state = self._live_state()
         return {name: value for name, value in state.items() if _is_frozen(value) and type(value) is nn.Parameter}
 
-    def put_back(self, snapshot: dict[str, Any], model: nn.Module | None = None) -> None:
+    def load_snapshot(self, snapshot: dict[str, Any], model: nn.Module | None = None) -> None:
         """Loads a snapshot. If `model` is another model, it gets the frozen weights too, and the loss is left alone."""
         of_model, of_loss = split_snapshot(snapshot)
         weights, model = self.model.state_dict() | of_model, self.model if model is None else model
@@ -173,7 +173,7 @@ class TrainState:
 
     def _loss_state(self, keep_vars: bool = False) -> dict[str, Any]:
         # A stock loss's class weights are an argument, not something learned.
-        if isinstance(self.loss, nn.Module) and not builtin_losses.is_stock(self.loss):
+        if isinstance(self.loss, nn.Module) and not builtin_losses.is_builtin(self.loss):
             return self.loss.state_dict(keep_vars=keep_vars)
         return {}
 

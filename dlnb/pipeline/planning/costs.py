@@ -83,7 +83,7 @@ def _measure(
         rows.append(cost)
     output, device = values["output"], probe.device(block)
     output_size = size(tensors(output))
-    if not builtin_losses.is_stock(objective.loss):  # The user's own loss is not timed before the first step.
+    if not builtin_losses.is_builtin(objective.loss):  # The user's own loss is not timed before the first step.
         extra = 0 if objective.is_own else output_size
         return np.array([*rows, (0, 0, 0, output_size, 2 * extra, 0, 0, extra)], dtype=float).T
 

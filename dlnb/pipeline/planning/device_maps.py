@@ -32,14 +32,14 @@ class DeviceMap:
     @classmethod
     def among(cls, topology: Topology, stages: int, replicas_adjacent: bool) -> "DeviceMap":
         """Neighbouring ranks have the best links. They get consecutive stages, or else the replicas of one stage."""
-        lanes = min(stages, len(topology.seats))
-        count = len(topology.seats) // lanes
+        lanes = min(stages, len(topology.ranks))
+        count = len(topology.ranks) // lanes
         pipelines = tuple(
             tuple(lane * count + replica if replicas_adjacent else replica * lanes + lane for lane in range(lanes))
             for replica in range(count)
         )
         slots = tuple(pipelines[0][stage % lanes] for stage in range(stages))
-        own = [torch.device(rank.device if topology.local else "cpu") for rank in topology.seats]
+        own = [torch.device(rank.device if topology.local else "cpu") for rank in topology.ranks]
         threads = threads_each(own[: lanes * count] if topology.local else [])
         return cls(slots, tuple(own[slot] for slot in slots), lanes, threads, pipelines)
 
@@ -50,7 +50,7 @@ def given_devices(fixed: PlanOptions) -> tuple[torch.device, ...]:
 
 def wanted_stages(fixed: PlanOptions) -> int:
     """The most stages to consider: the number that the user asked for, or else that the devices suggest."""
-    count = len(fixed.topology.seats if fixed.topology else given_devices(fixed))
+    count = len(fixed.topology.ranks if fixed.topology else given_devices(fixed))
     if fixed.topology and count == 1:
         return 1
     if fixed.starts:
@@ -73,7 +73,7 @@ def options(blocks: Blocks, fixed: PlanOptions) -> list[DeviceMap]:
     counts = [most]
     if fixed.topology:
         if not fixed.stages and fixed.schedule != "interleaved":
-            counts += [count for count in range(most - 1, 0, -1) if len(fixed.topology.seats) % count == 0]
+            counts += [count for count in range(most - 1, 0, -1) if len(fixed.topology.ranks) % count == 0]
         ways = (DeviceMap.among(fixed.topology, count, way) for count in counts for way in (False, True))
         return list(dict.fromkeys(ways))
     if not fixed.stages and fixed.schedule != "interleaved":

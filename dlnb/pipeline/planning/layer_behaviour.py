@@ -34,10 +34,10 @@ class LayerBehaviour:
     """Each string is a reason for the user, which names the layer at fault, or is empty if there is no such problem."""
 
     sample: Batch
-    guards: list[RngMode] = field(default_factory=list)
-    writers: frozenset[int] = frozenset()  # Blocks that change their buffers, other than BatchNorm's statistics.
+    rng_modes: list[RngMode] = field(default_factory=list)
+    buffer_writers: frozenset[int] = frozenset()  # Blocks that change their buffers, other than BatchNorm's statistics.
     only_torch_code: bool = True  # No code of the user's runs in the backward pass.
-    least_rows: int = 1  # The fewest rows that a chunk may have.
+    min_rows: int = 1  # The fewest rows that a chunk may have.
     output: Any = None
     pieces: list[Any] = field(default_factory=list)  # The outputs for the sample's chunks.
     uncuttable: str = ""  # Why the model can't be cut into stages.
@@ -65,7 +65,7 @@ def observe_layers(probe: Probe, batch: Batch, objective: Objective, write_guard
     with modes_kept(probe.model), zeros_randomised(probe.model, write_guard):
         # BatchNorm's effects are known, and would hide those of other layers. A trace has left its buffers out.
         _set_training(norms, traced)
-        found, failed = LayerBehaviour(batch.spread(_ROWS)), False
+        found, failed = LayerBehaviour(batch.sample_rows(_ROWS)), False
         try:
             _observe_blocks(probe, found, objective, write_guard)
         except Exception as error:
@@ -82,7 +82,7 @@ def observe_layers(probe: Probe, batch: Batch, objective: Objective, write_guard
     if any(getattr(module, "scale_grad_by_freq", False) for module in probe.model.modules()):
         found.changed_by_chunks = "an embedding scales its gradients by the frequencies in each chunk"
     if norms:
-        found.least_rows = 2  # It refuses a single row.
+        found.min_rows = 2  # It refuses a single row.
         found.changed_by_chunks = "BatchNorm normalises each chunk by its own statistics"
     found.batch_norm = bool(norms)
     if WEIGHT_HOOKS.problem:
@@ -111,11 +111,11 @@ def _observe_blocks(probe: Probe, found: LayerBehaviour, objective: Objective, w
         elif counter := attributes.first_change(counters, attributes.counters(block.module)):
             found.counting = f"{block.label} changes its attribute {counter[1]} as it runs"
         if buffers.changed():
-            found.writers |= {block.index}
+            found.buffer_writers |= {block.index}
             found.changed_by_chunks = f"{block.label} changes its buffers at every call"
             buffers.restore()
         for buffer in block.module.buffers():
-            if owners.setdefault(buffer, block) is not block and block.index in found.writers:
+            if owners.setdefault(buffer, block) is not block and block.index in found.buffer_writers:
                 found.uncuttable = f"{block.label} changes a buffer that {owners[buffer].label} shares"
     found.output = values["output"]
     if objective.is_custom:
@@ -164,14 +164,14 @@ def _observe_block(
         stock = runs_only_torch_code(block.module)
         found.only_torch_code &= stock
         if backward.calls or generators.fingerprint() != before:
-            guard = RngMode.EXCLUSIVE
+            rng_mode = RngMode.EXCLUSIVE
         elif forward.calls:
-            guard = RngMode.PRIVATE
+            rng_mode = RngMode.PRIVATE
         else:
             # A callback may turn on a dropout that is off now.
             dormant = any(is_random(part, at_any_rate=True) for part in block.module.modules())
-            guard = RngMode.NONE if stock and not (dormant or probe.source.traced) else RngMode.WATCHED
-    found.guards.append(guard)
+            rng_mode = RngMode.NONE if stock and not (dormant or probe.source.traced) else RngMode.WATCHED
+    found.rng_modes.append(rng_mode)
     return probe.enter(block, outputs)
 
 
@@ -205,7 +205,7 @@ def _compare_outputs(probe: Probe, found: LayerBehaviour, joins: bool) -> None:
             _compare_rows(probe, found, alone)
         probe.model.eval()
         (whole,) = probe.block_outputs(sample)
-        found.least_rows = 1 if _takes_one_row(probe, sample, whole) else 2
+        found.min_rows = 1 if _takes_one_row(probe, sample, whole) else 2
         if not joins:
             return
         chunks = sample.chunks(3, 2 if sample.rows > 3 else 1)

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.optim.optimizer_cost import Update
+from dlnb.pipeline.optim.optimizer_cost import OptimizerCost
 from dlnb.pipeline.planning.costs import Costs
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.partition import partition
@@ -21,10 +21,10 @@ class Weights:
 
     sizes: list[dict[int, int]]
     trained: frozenset[int]
-    update: Update
+    update: OptimizerCost
 
     @classmethod
-    def of(cls, blocks: Sequence[Block], trained: Sequence[Tensor], update: Update) -> "Weights":
+    def of(cls, blocks: Sequence[Block], trained: Sequence[Tensor], update: OptimizerCost) -> "Weights":
         sizes = [{id(tensor): autograd_graphs.size([tensor]) for tensor in block.tensors} for block in blocks]
         return cls(sizes, frozenset(id(weight) for weight in trained if weight.requires_grad), update)
 
@@ -42,7 +42,7 @@ class Weights:
             # For a tied weight, a later stage holds its own gradient, and on another device also a copy of the weight.
             fixed = sum(
                 size * ((key in self.trained) + (owners[key] != device))
-                if key in owners and not plan.seats
+                if key in owners and not plan.ranks
                 else size * self._copies(key)
                 for key, size in sizes.items()
             )

@@ -27,7 +27,7 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps, planning_cache
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, observe_layers
 from dlnb.pipeline.planning.memory_model import Weights
-from dlnb.pipeline.planning.planning_cache import Findings
+from dlnb.pipeline.planning.planning_cache import TrialResults
 from dlnb.pipeline.planning.probe import Probe
 from dlnb.pipeline.planning.search import Candidate, Search
 from dlnb.pipeline.plans.options import PlanOptions
@@ -116,7 +116,7 @@ class Planner:
                 return ChosenPlan(plan, blocks, found.objective, found.behaviour, plain_rows, found.dry_runs)
         return self._plan_for(unsplit(blocks.model, found.behaviour.uncuttable))
 
-    def _findings(self, blocks: Blocks, probe: Probe, write_guard: WriteGuard) -> Findings:
+    def _findings(self, blocks: Blocks, probe: Probe, write_guard: WriteGuard) -> TrialResults:
         model, cache = blocks.model, planning_cache.of(blocks.model)
         cut = tuple(block.name for block in blocks.items), blocks.traced, self.fixed.precision, probe.stage_devices[0]
         key = planning_cache.model_key(model), planning_cache.call_key(self.batch, self.objective), cut
@@ -124,13 +124,13 @@ class Planner:
             found = self._resolve_loss(observe_layers(probe, self.batch, self.objective, write_guard), probe)
             found.behaviour.forget_tensors()
             key = planning_cache.model_key(model), *key[1:]  # A first call may have filled in its configuration.
-            bare = dataclasses.replace(found.objective, loss=builtin_losses.own, loss_count=None)
+            bare = dataclasses.replace(found.objective, loss=builtin_losses.models_own_loss, loss_count=None)
             cache.keep(cache.findings, key, dataclasses.replace(found, objective=bare))
         known = cache.findings[key]
         splits, count = known.objective.splits, copy.copy(known.objective.own_count)
         return dataclasses.replace(known, objective=dataclasses.replace(self.objective, splits=splits, own_count=count))
 
-    def _resolve_loss(self, found: LayerBehaviour, probe: Probe) -> Findings:
+    def _resolve_loss(self, found: LayerBehaviour, probe: Probe) -> TrialResults:
         """Finds out how the batch's loss is put together from its chunks' losses."""
         objective = self.objective
         if objective.is_own:
@@ -143,7 +143,7 @@ class Planner:
                     allowed = tolerance(self.train_state.dtype, torch.cuda.is_initialized())
                     objective.compare(found.sample, *losses_of(probe.model, found.sample), max(1e-4, allowed))
             except Uncountable as error:
-                return Findings(found, objective, str(error))
+                return TrialResults(found, objective, str(error))
         elif objective.loss_count is None:
             splits = builtin_losses.splits(objective.loss, builtin_losses.logits(found.output), found.sample.target)
             objective = dataclasses.replace(objective, splits=splits)
@@ -152,15 +152,15 @@ class Planner:
             if len(found.pieces) > 1 and not found.unchunkable:
                 with probe.seeded(probe.blocks[-1]), probe.autocast(device):
                     objective.confirm(to_device(found.sample, device), found.pieces)
-        return Findings(found, objective)
+        return TrialResults(found, objective)
 
     def _search(
-        self, found: Findings, probe: Probe, maps: list[device_maps.DeviceMap], balance: tuple[int, ...] | None
+        self, found: TrialResults, probe: Probe, maps: list[device_maps.DeviceMap], balance: tuple[int, ...] | None
     ) -> Search:
         optimizer, blocks, batch = self.train_state.optimizer, probe.source, self.batch
         kind = repr((type(optimizer), {name: value for name, value in optimizer.defaults.items() if name != "lr"}))
         if kind not in found.updates:
-            found.updates[kind] = optimizer_cost.update(optimizer, probe.stage_devices[0])
+            found.updates[kind] = optimizer_cost.measure(optimizer, probe.stage_devices[0])
         trained = [weight for weight in self.train_state.weights.values() if weight.requires_grad]
         # The memory that the model and the optimizer take now counts as free, since every plan's need includes it.
         present = [*trained, *blocks.model.state_dict().values(), *devices.state_tensors(optimizer)]
@@ -171,12 +171,14 @@ class Planner:
 
         def measure(threads: int, rows: int) -> None:
             chunk = batch if found.behaviour.unchunkable else batch.take(slice(rows))
-            found.profile.add(probe, found.objective, found.behaviour.guards, chunk, threads, chunk.rows < batch.rows)
+            found.profile.add(
+                probe, found.objective, found.behaviour.rng_modes, chunk, threads, chunk.rows < batch.rows
+            )
 
         weights = Weights.of(blocks.items, trained, found.updates[kind])
         return Search(found, weights, self.fixed, maps, balance, batch.rows, free, measure)
 
-    def _refuse_options(self, found: Findings, stages: int) -> None:
+    def _refuse_options(self, found: TrialResults, stages: int) -> None:
         fixed, behaviour = self.fixed, found.behaviour
         chunked = (fixed.chunks or 1) > 1
         if chunked and behaviour.unchunkable:
@@ -192,7 +194,7 @@ class Planner:
                     f'This loss needs two forward passes under {fixed.schedule}, but {reason}. Use `schedule="gpipe"`.'
                 )
 
-    def _refuse_size(self, best: Candidate, found: Findings) -> None:
+    def _refuse_size(self, best: Candidate, found: TrialResults) -> None:
         if not best.fits:
             room = f"`memory` is {format_size(best.room)}" if self.fixed.memory else f"{format_size(best.room)} is free"
             reason = found.behaviour.unchunkable or found.behaviour.unrepeatable
@@ -222,20 +224,20 @@ def _layers(plan: Plan, blocks: Blocks, fixed: PlanOptions) -> tuple[StageSummar
         size = sum(map(torch.numel, {weight for block in items for weight in block.module.parameters()}))
         first = items[0].name if blocks.traced else ""
         if fixed.topology:
-            ranks = plan.seats[stage % plan.lanes :: plan.lanes]
-            names = dict.fromkeys(fixed.topology.seats[rank].name for rank in ranks)
+            ranks = plan.ranks[stage % plan.lanes :: plan.lanes]
+            names = dict.fromkeys(fixed.topology.ranks[rank].name for rank in ranks)
             device = ", ".join(names) if len(names) < 4 else f"{len(names)} devices"
         found.append(StageSummary(tuple(block.kind for block in items), device, size, stage % plan.lanes, first))
     return tuple(found)
 
 
-def _notes(plan: Plan, blocks: Blocks, fixed: PlanOptions, found: Findings) -> tuple[Noted, ...]:
+def _notes(plan: Plan, blocks: Blocks, fixed: PlanOptions, found: TrialResults) -> tuple[Noted, ...]:
     notes, behaviour = [], found.behaviour
     if plan.stages == 1 and not fixed.stages:
         if blocks.why_unsplit:
             notes.append(Noted(f"One stage, because {blocks.why_unsplit}."))
         elif fixed.topology:
-            if len(fixed.topology.seats) > 1 and plan.replicas == 1:
+            if len(fixed.topology.ranks) > 1 and plan.replicas == 1:
                 notes.append(Noted("One process: more would not be quicker. `stages` asks for them anyway."))
         elif plan.devices == ("cpu",):
             notes.append(Noted("One stage: on a CPU, more stages would share the same cores and rarely gain."))

@@ -13,7 +13,7 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.model import attributes
-from dlnb.pipeline.optim.optimizer_cost import Update
+from dlnb.pipeline.optim.optimizer_cost import OptimizerCost
 from dlnb.pipeline.planning.costs import Profile
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
 from dlnb.pipeline.plans.options import PlanOptions
@@ -25,14 +25,14 @@ _MOST_ENTRIES = 8
 
 
 @dataclass
-class Findings:
+class TrialResults:
     behaviour: LayerBehaviour
     objective: Objective
     uncountable: str = ""  # Why the model's own loss can't be put together from chunks.
     profile: Profile = field(default_factory=Profile)
     searched: set[PlanOptions] = field(default_factory=set)
     dry_runs: dict[Plan, float] = field(default_factory=dict)  # Seconds.
-    updates: dict[object, Update] = field(default_factory=dict)
+    updates: dict[object, OptimizerCost] = field(default_factory=dict)
 
 
 @dataclass
@@ -40,7 +40,7 @@ class PlanningCache:
     """The cache of one model. A reference to the model, or to a loss that holds it, would keep the model alive."""
 
     traces: dict[object, TraceCache] = field(default_factory=dict)
-    findings: dict[object, Findings] = field(default_factory=dict)
+    findings: dict[object, TrialResults] = field(default_factory=dict)
 
     def keep(self, table: dict[object, Any], key: object, value: Any) -> None:
         table[key] = value
@@ -71,7 +71,7 @@ def call_key(batch: Batch, objective: Objective) -> object:
 def _identity(function: Any) -> object:
     if function is None:
         return None
-    if builtin_losses.is_stock(function):
+    if builtin_losses.is_builtin(function):
         return type(function), *attributes.fingerprint(function).values(), str([b.tolist() for b in function.buffers()])
     with contextlib.suppress(TypeError):
         reference = weakref.ref(function)

@@ -14,7 +14,7 @@ from dlnb.pipeline.planning import memory_model, time_model
 from dlnb.pipeline.planning.costs import Costs
 from dlnb.pipeline.planning.device_maps import DeviceMap
 from dlnb.pipeline.planning.memory_model import Weights
-from dlnb.pipeline.planning.planning_cache import Findings
+from dlnb.pipeline.planning.planning_cache import TrialResults
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.partition import partition, with_transfers
 from dlnb.pipeline.plans.plan import RECOMPUTE, Plan
@@ -40,7 +40,7 @@ class Candidate:
 
 @dataclass
 class Search:
-    findings: Findings
+    findings: TrialResults
     weights: Weights
     fixed: PlanOptions
     device_maps: list[DeviceMap]
@@ -110,14 +110,16 @@ class Search:
         fixed, behaviour = self.fixed, self.findings.behaviour
         if fixed.chunks or behaviour.unchunkable or behaviour.unrepeatable or self.findings.uncountable:
             return [fixed.chunks or 1]
-        first, most = fixed.earlier_chunks or 1, max(1, self.rows // behaviour.least_rows)
+        first, most = fixed.earlier_chunks or 1, max(1, self.rows // behaviour.min_rows)
         return [first, *(count for count in sorted({*(2**n for n in range(most.bit_length())), most}) if count > first)]
 
     def _candidates(self, device_map: DeviceMap) -> Iterator[Candidate]:
         behaviour, threads, topology = self.findings.behaviour, device_map.threads, self.fixed.topology
         # No replicas if the loss needs the whole batch, or if each replica would change its own buffers.
-        pipelines = device_map.pipelines[: 1 if behaviour.writers or not self.findings.objective.splits else None]
-        devices = [topology.seats[slot].device for slot in device_map.slots] if topology else device_map.devices
+        pipelines = device_map.pipelines[
+            : 1 if behaviour.buffer_writers or not self.findings.objective.splits else None
+        ]
+        devices = [topology.ranks[slot].device for slot in device_map.slots] if topology else device_map.devices
         names, replicas = tuple(map(str, devices)), len(pipelines) or 1
         # If chunks change the result, or an earlier call's random numbers, more of them are used only to save memory.
         avoid_chunks = bool(behaviour.changed_by_chunks or behaviour.counting or self.fixed.earlier_chunks)
@@ -128,12 +130,12 @@ class Search:
         for turn, chunks in enumerate(self._chunk_counts()):
             if fitted and (avoid_chunks or (cheap_plan_fits and chunks > 8 * len(devices) * replicas)):
                 return
-            rows = -(-self.rows // max(1, min(chunks, self.rows // behaviour.least_rows)))
-            costs, seats = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
+            rows = -(-self.rows // max(1, min(chunks, self.rows // behaviour.min_rows)))
+            costs, plan_ranks = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
             for schedule in self._schedules(device_map, chunks):
                 for balance in self._balances(device_map, costs):
                     for recompute in self._recomputations():
-                        plan = Plan(balance, names, chunks, schedule, recompute, device_map.lanes, seats)
+                        plan = Plan(balance, names, chunks, schedule, recompute, device_map.lanes, plan_ranks)
                         candidate = self._predict(plan, device_map, costs, threads, rows)
                         yield dataclasses.replace(candidate, score=candidate.score * (4**turn if avoid_chunks else 1))
                         if candidate.fits:
@@ -183,7 +185,7 @@ class Search:
         budgets = Counter[tuple[object, int]]()
         for replica in range(plan.replicas):
             for stage, need in enumerate(needs):
-                slot = plan.seats[replica * plan.lanes + stage % plan.lanes] if plan.seats else device_map.slots[stage]
+                slot = plan.ranks[replica * plan.lanes + stage % plan.lanes] if plan.ranks else device_map.slots[stage]
                 budgets[self._budget(slot, device_map.devices[stage])] += need
         need, room = max(((need, key[1]) for key, need in budgets.items()), key=lambda pair: pair[0] - pair[1])
         if need > room:
@@ -192,7 +194,7 @@ class Search:
         plan = dataclasses.replace(plan, segments=real.segments, forecast=Forecast(seconds, idle, tuple(holds), spans))
         # Among plans that are as quick but for noise, the simplest wins.
         score = seconds * 1.01 ** math.log2(plan.chunks * plan.stages) * (1.03 if plan.schedule == "zero-bubble" else 1)
-        if len(set(device_map.slots)) == 1 and not (self.fixed.stages or plan.seats) and plan.stages * plan.chunks > 1:
+        if len(set(device_map.slots)) == 1 and not (self.fixed.stages or plan.ranks) and plan.stages * plan.chunks > 1:
             score = max(_SHORT, score * _GAIN) + seconds / 100
         return Candidate(plan, threads, rows, need, room, score)
 
@@ -202,7 +204,7 @@ class Search:
             return slot, self.fixed.memory
         if not (topology := self.fixed.topology):
             return device, self.free[device]
-        rank = topology.seats[slot]
+        rank = topology.ranks[slot]
         # On this machine's GPUs, the memory that the model takes now is freed before the ranks need it.
         own = self.free.get(torch.device(rank.device)) if topology.local and rank.device != "cpu" else None
-        return rank.pool, own or min(each.free for each in topology.seats if each.pool == rank.pool)
+        return rank.pool, own or min(each.free for each in topology.ranks if each.pool == rank.pool)

@@ -52,8 +52,8 @@ def slowness_and_links(
 ) -> tuple[list[float], list[Link]]:
     """Each stage's slowness and the link after each stage but the last: the worst among the replicas."""
     ranks = [[pipeline[stage % len(pipeline)] for pipeline in pipelines] for stage in range(stages)]
-    links = [[topology.among(*pair) for pair in zip(*neighbours, strict=True)] for neighbours in pairwise(ranks)]
-    slowness = [max(topology.seats[rank].slowness for rank in each) for each in ranks]
+    links = [[topology.link_among(*pair) for pair in zip(*neighbours, strict=True)] for neighbours in pairwise(ranks)]
+    slowness = [max(topology.ranks[rank].slowness for rank in each) for each in ranks]
     return slowness, [min(each, key=lambda link: link.bandwidth) for each in links]
 
 
@@ -66,8 +66,10 @@ def _update_seconds(plan: Plan, weights: Weights, topology: Topology, slowness: 
     for lane, own in enumerate(held):
         sizes = Counter[tuple[int, ...]]()
         for key, size in own.items():
-            sizes[tuple(rank for n, rank in enumerate(plan.seats) if key in held[n % plan.lanes])] += size
-        seconds = sum(topology.among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items())
+            sizes[tuple(rank for n, rank in enumerate(plan.ranks) if key in held[n % plan.lanes])] += size
+        seconds = sum(
+            topology.link_among(*ranks).seconds(2 * size * (1 - 1 / len(ranks))) for ranks, size in sizes.items()
+        )
         found.append(seconds + weights.update.seconds * slowness[lane] * sum(own.values()) / (total or 1))
     return max(found)
 
@@ -87,7 +89,7 @@ def time(
     hops = [_TASK + (len(set(plan.devices)) > 1) * costs.inputs[part.start] / _BANDWIDTH for part in parts]
     hops_back, update = hops, weights.update.seconds
     if topology:
-        pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
+        pipelines = [plan.ranks[first:][: plan.lanes] for first in range(0, len(plan.ranks), plan.lanes)]
         slowness, links = slowness_and_links(topology, pipelines, plan.stages)
         forward, backward, last_segment = np.multiply([forward, backward, last_segment], slowness).tolist()
         cuts = [_MESSAGE + link.seconds(costs.inputs[part.start]) for link, part in zip(links, parts[1:], strict=True)]

@@ -30,15 +30,15 @@ class Plan:
     schedule: str
     recompute: str
     lanes: int  # How many threads or processes run the stages. Only the interleaved schedule has fewer than stages.
-    seats: tuple[int, ...] = ()  # The ranks of a distributed run: `lanes` of them for each replica in turn.
+    ranks: tuple[int, ...] = ()  # The ranks of a distributed run: `lanes` of them for each replica in turn.
     # For each stage, the lengths of the runs of layers that are recomputed together.
     segments: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
     forecast: Forecast | None = field(default=None, compare=False)
     layers: tuple[StageSummary, ...] = field(default=(), compare=False)
     notes: tuple[Noted, ...] = field(default=(), compare=False)
 
-    __dir__ = public.without(
-        "devices", "replicas", "lanes", "seats", "segments", "forecast", "layers", "notes", "engine"
+    __dir__ = public.dir_without(
+        "devices", "replicas", "lanes", "ranks", "segments", "forecast", "layers", "notes", "engine"
     )
 
     @property
@@ -47,11 +47,11 @@ class Plan:
 
     @property
     def replicas(self) -> int:
-        return len(self.seats) // self.lanes or 1
+        return len(self.ranks) // self.lanes or 1
 
     @property
     def engine(self) -> str:
-        return "distributed" if self.seats else "threads"
+        return "distributed" if self.ranks else "threads"
 
     def plot(self) -> "Figure":
         """The predicted timeline of a step, as a matplotlib Figure."""
@@ -62,7 +62,7 @@ class Plan:
     def __str__(self) -> str:
         parts = [plural(self.stages, "stage"), *[f"{self.replicas} replicas"] * (self.replicas > 1)]
         parts += [plural(self.chunks, "chunk"), self.schedule, f"recompute {self.recompute}"]
-        return " · ".join(parts + ["distributed"] * bool(self.seats))
+        return " · ".join(parts + ["distributed"] * bool(self.ranks))
 
     def __repr__(self) -> str:
         pace = f", about {format_duration(self.forecast.seconds)} a step" if self.forecast else ""
@@ -74,7 +74,7 @@ class Plan:
         return view.bundle(view.planned(self._started(), self.notes))
 
     def _started(self, steps: int | None = None, epochs: int | None = None) -> Started:
-        return Started("gpipe", str(self), self.layers, steps, epochs, self.forecast, self.seats)
+        return Started("gpipe", str(self), self.layers, steps, epochs, self.forecast, self.ranks)
 
 
 def ranges(balance: tuple[int, ...]) -> list[slice]:

@@ -22,11 +22,11 @@ class RankInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Topology:
-    seats: tuple[RankInfo, ...]  # By rank.
+    ranks: tuple[RankInfo, ...]  # By rank.
     links: tuple[Link, ...]  # From each rank to the next.
     local: bool  # The ranks use this machine's devices, so the planner can measure on them.
 
-    def among(self, *ranks: int) -> Link:
+    def link_among(self, *ranks: int) -> Link:
         """The link among `ranks`. Only neighbours are measured, so it is the worst of the links between them."""
         between = self.links[min(ranks) : max(ranks)]
         if not between:

@@ -70,7 +70,7 @@ def advancing() -> Iterator[None]:
             torch.rand((), device="cpu")
 
 
-class Stream:
+class PrivateState:
     """A private state of the generators, which replaces the global state inside `with`. Re-entrant."""
 
     def __init__(self, state: State) -> None:

@@ -37,21 +37,21 @@ def is_random(layer: nn.Module, at_any_rate: bool = False) -> bool:
 
 
 class ChunkRng:
-    """`guards` has the RngMode of each block, and last that of the loss."""
+    """`rng_modes` has the RngMode of each block, and last that of the loss."""
 
-    def __init__(self, seed: int, guards: Iterable[RngMode]) -> None:
-        self.seed, self.guards = seed, list(guards)
+    def __init__(self, seed: int, rng_modes: Iterable[RngMode]) -> None:
+        self.seed, self.rng_modes = seed, list(rng_modes)
         if RANDOM_OPS.problem:
-            self.guards = [mode if mode is RngMode.NONE else RngMode.EXCLUSIVE for mode in self.guards]
-        self.stilled = False  # If set, every random number is a constant.
+            self.rng_modes = [mode if mode is RngMode.NONE else RngMode.EXCLUSIVE for mode in self.rng_modes]
+        self.constant_rng = False  # If set, every random number is a constant.
         self._unguarded_losses = 0
 
     def guard(
         self, block: int, key: tuple[object, ...], device: torch.device, calls: int | None = None
     ) -> AbstractContextManager[Any]:
         """The context to run a block in. A traced block counts its random calls on from `calls`, as if unsplit."""
-        mode = self.guards[block]
-        if self.stilled:
+        mode = self.rng_modes[block]
+        if self.constant_rng:
             return ConstantRandom()
         if mode is RngMode.PRIVATE:
             return PrivateGenerators(generators.derive_seed(self.seed, block if calls is None else 0, *key), calls or 0)
@@ -62,22 +62,22 @@ class ChunkRng:
     @contextmanager
     def guard_loss(self, key: tuple[object, ...], device: torch.device) -> Iterator[None]:
         """Planning can't tell whether the user's loss uses NumPy's or Python's generator, so each call is watched."""
-        watched = self.guards[-1] in (RngMode.WATCHED, RngMode.PRIVATE)
+        watched = self.rng_modes[-1] in (RngMode.WATCHED, RngMode.PRIVATE)
         before = generators.python_and_numpy() if watched else None
         with self.guard(-1, key, device):
             yield
         if watched and generators.python_and_numpy() != before:
-            self.guards[-1] = RngMode.EXCLUSIVE
+            self.rng_modes[-1] = RngMode.EXCLUSIVE
             self._unguarded_losses += 1
 
     def fingerprint(self, devices: Iterable[torch.device]) -> tuple[int, list[bytes]]:
         """A value that changes when a WATCHED block or the loss turns out to use a global generator."""
         defaults = [default_generator(device) for device in (torch.device("cpu"), *devices)]
-        watched = dict.fromkeys(defaults if RngMode.WATCHED in self.guards else [])
+        watched = dict.fromkeys(defaults if RngMode.WATCHED in self.rng_modes else [])
         return self._unguarded_losses, [generator.get_state().numpy().tobytes() for generator in watched]
 
-    def distrust(self) -> None:
-        self.guards = [RngMode.PRIVATE if mode is RngMode.WATCHED else mode for mode in self.guards]
+    def give_private_generators(self) -> None:
+        self.rng_modes = [RngMode.PRIVATE if mode is RngMode.WATCHED else mode for mode in self.rng_modes]
 
 
 @contextmanager

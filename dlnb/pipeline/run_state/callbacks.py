@@ -18,7 +18,7 @@ class Callbacks:
     def __init__(self, functions: Sequence[Callback], seed: int, train_state: TrainState) -> None:
         self.functions, self._train_state = functions, train_state
         # Callbacks get their own RNG, so that adding a callback doesn't change the shuffling.
-        self.rng = generators.Stream(generators.seeded(generators.derive_seed(seed, "callbacks")))
+        self.rng = generators.PrivateState(generators.seeded(generators.derive_seed(seed, "callbacks")))
         # The checkpoint has these objects already. Saved as a callback, a frozen model would be rewritten each time.
         layers = [layer for module in train_state.modules for layer in module.modules()]
         self._saved_elsewhere = set(map(id, [train_state.optimizer, *layers]))

@@ -15,7 +15,7 @@ from dlnb.pipeline.rng import generators
 class CarryOver:
     seed: int
     shuffle: torch.Generator  # Shuffles a Dataset or arrays, which dlnb batches itself.
-    stream: generators.Stream | None  # The RNG of the user's loader, if a seed was given.
+    stream: generators.PrivateState | None  # The RNG of the user's loader, if a seed was given.
     steps: int = 0
     epochs: int = 0  # Counts an unfinished epoch too.
     chunks: int | None = None
@@ -27,7 +27,7 @@ _KNOWN: weakref.WeakKeyDictionary[Optimizer, CarryOver] = weakref.WeakKeyDiction
 
 def begin(seed: int | None) -> CarryOver:
     """Without a seed, the run follows torch's generator, so torch.manual_seed repeats it."""
-    stream = None if seed is None else generators.Stream(generators.seeded(seed))
+    stream = None if seed is None else generators.PrivateState(generators.seeded(seed))
     if seed is None:
         seed = generators.derive_seed(torch.get_rng_state().numpy().tobytes()) % 2**32
     return CarryOver(seed, torch.Generator().manual_seed(seed), stream)

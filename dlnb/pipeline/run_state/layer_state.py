@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from dlnb.core.errors import BadType
 from dlnb.pipeline.common import devices
-from dlnb.pipeline.common.digests import digest_of, exact_digest
+from dlnb.pipeline.common.digests import exact_digest, quick_digest
 from dlnb.pipeline.common.serialization import Encoder
 from dlnb.pipeline.common.torch_internals import module_hooks, non_persistent_buffers
 from dlnb.pipeline.common.trees import map_tensors, tensors
@@ -129,7 +129,7 @@ def _values(owner: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(owner, nn.Module):
         yield from attributes.plain(owner)
         # A stock loss's class weights are not saved with the weights, and a callback may set them.
-        unsaved = owner._buffers if builtin_losses.is_stock(owner) else non_persistent_buffers(owner)
+        unsaved = owner._buffers if builtin_losses.is_builtin(owner) else non_persistent_buffers(owner)
         yield from ((name, owner._buffers.get(name)) for name in unsaved)
     else:  # A library's object may hold large caches, as that of an 8-bit layer does.
         yield from ((name, value) for name, value in vars(owner).items() if type(value) in (int, float, *GENERATORS))
@@ -153,7 +153,7 @@ def _fingerprint(value: Any, weights: set[int], depth: int) -> Hashable:
         plain = type(value) is Tensor and value.layout is torch.strided and not value.is_meta
         if not plain or value.requires_grad or _address(value) in weights:
             return None
-        return digest_of({0: value})
+        return quick_digest({0: value})
     if isinstance(value, bool | int | float | str | np.generic | torch.dtype):
         return repr(value)
     if isinstance(value, np.ndarray):

@@ -13,18 +13,18 @@ from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss.objective import Objective
-from dlnb.pipeline.metrics.concat_batches import Part
-from dlnb.pipeline.metrics.loss_and_accuracy import Score
+from dlnb.pipeline.metrics.concat_batches import BatchOutputs
+from dlnb.pipeline.metrics.loss_and_accuracy import LossAndAccuracy
 from dlnb.pipeline.metrics.user_metrics import MetricAccumulator
 from dlnb.pipeline.runtime.forward_backward import Forward
 from dlnb.pipeline.runtime.stage import StageContext
 
 
-def guarded_loss(
+def loss_with_rng(
     objective: Objective, context: StageContext, device: torch.device, key: object, first: int = 0
 ) -> Callable[[int, Any, Any], Tensor]:
     def loss(part: int, output: Any, target: Any) -> Tensor:
-        context.statistics.at(len(context.rng.guards) - 1, first + part)  # The loss may call the model.
+        context.statistics.at(len(context.rng.rng_modes) - 1, first + part)  # The loss may call the model.
         with autocast(device, context.precision), context.rng.guard_loss((key, first + part), device):
             value = objective(output, target)
         context.statistics.at(None, part)
@@ -41,7 +41,7 @@ class EvalTarget(NamedTuple):
     items: float  # How many items the loss averages.
 
 
-def marks(objective: Objective, batch: Batch, chunks: list[Batch], has_metrics: bool) -> list[EvalTarget]:
+def eval_targets(objective: Objective, batch: Batch, chunks: list[Batch], has_metrics: bool) -> list[EvalTarget]:
     """Metrics get the whole batch, so that chunks don't affect them, unless the model returns its own loss."""
     parts = chunks if objective.is_own or (objective.splits and not has_metrics) else [batch]
     return [EvalTarget(part.target, part.rows, objective.count(part)) for part in parts]
@@ -51,7 +51,7 @@ class Evaluator:
     """Accumulates the loss and the metrics over one validation."""
 
     def __init__(self, objective: Objective, metrics: dict[str, Any], device: torch.device, step: int) -> None:
-        self._score, self._metrics = Score(objective), MetricAccumulator(metrics, device)
+        self._score, self._metrics = LossAndAccuracy(objective), MetricAccumulator(metrics, device)
         self._device, self._step, self.when = device, step, validating(step)
 
     def add(self, forward: Forward, targets: list[EvalTarget], context: StageContext, key: object) -> None:
@@ -63,7 +63,7 @@ class Evaluator:
             with located(f"in the loss, {self.when}"), autocast(device, context.precision), guard:
                 self._score.add(output, target, part.items)
             with located(f"in a metric, {self.when}"):
-                self._metrics.add(Part(output, target, part.rows, part.items, self._score.padding))
+                self._metrics.add(BatchOutputs(output, target, part.rows, part.items, self._score.padding))
 
         if len(targets) > 1:
             forward.outputs(lambda chunk, output: add(targets[chunk], output), grad=False)
@@ -73,7 +73,7 @@ class Evaluator:
     def result(self) -> Validated:
         with located(f"in a metric, {self.when}"), torch.no_grad():
             metrics = self._metrics.result()
-        return Validated(self._step, self._score.result() | metrics, self._score.matrix.shown())
+        return Validated(self._step, self._score.result() | metrics, self._score.matrix.result())
 
 
 def validating(step: int) -> str:

@@ -194,7 +194,7 @@ class Training(Forward):
             leaves, self._outputs[chunk] = tensors(self._outputs[chunk]), None
             return tensors(output), [leaf.grad for leaf in leaves]
         if self._verify_weights:
-            self.terms.append(list(loss_terms(builtin_losses.own(output, None).grad_fn)))
+            self.terms.append(list(loss_terms(builtin_losses.models_own_loss(output, None).grad_fn)))
         if not self._weights[chunk]:
             roots = [] if self._own else tensors(output)  # The model's own loss is NaN here: a mean of no items.
             return roots, [torch.zeros_like(root) for root in roots]

@@ -26,7 +26,7 @@ class StageContext:
     rng: ChunkRng
     precision: torch.dtype | None
     statistics: Statistics
-    writers: frozenset[int]  # Blocks that change their buffers, other than BatchNorm's statistics.
+    buffer_writers: frozenset[int]  # Blocks that change their buffers, other than BatchNorm's statistics.
     check: Callable[[], None]  # Raises if the step has been given up.
 
 
@@ -155,8 +155,8 @@ class Stage:
         segment = _Segment(blocks, inputs)
         self._in_flight[chunk].segments.append(segment)
         if not keep:
-            writers = [block.module for block in blocks if block.index in self._context.writers]
-            segment.buffers = Buffers(part for module in writers for part in module.modules())
+            buffer_writers = [block.module for block in blocks if block.index in self._context.buffer_writers]
+            segment.buffers = Buffers(part for module in buffer_writers for part in module.modules())
         outputs = self.run(chunk, inputs, blocks)
         if keep or not any(tensor.requires_grad for tensor in tensors(outputs)):
             segment.outputs = outputs
@@ -172,7 +172,7 @@ class Stage:
             return [None] * len(inputs)
         outputs, given = map(list, zip(*pairs, strict=True))
         # A layer that checkpoints itself rewinds the process-wide generator in its backward pass.
-        exclusive = [block.index for block in segment.blocks if rng.guards[block.index] is RngMode.EXCLUSIVE]
+        exclusive = [block.index for block in segment.blocks if rng.rng_modes[block.index] is RngMode.EXCLUSIVE]
         if split and not exclusive:
             wanted = [tensor for tensor in inputs if tensor.requires_grad]
             if not wanted:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, nullcontext
 import torch
 from torch import nn
 
-from dlnb.core.broadcast import claimed
+from dlnb.core.broadcast import reporting_own_steps
 from dlnb.core.errors import Failed, Lost
 from dlnb.core.events import Ended, Event, Noted, Saved
 from dlnb.pipeline.checkpoints import resume_checks, save_checks, unsaved_training
@@ -46,7 +46,7 @@ class FitCall:
         with ExitStack() as guard, ExitStack() as on_refusal:
             on_refusal.push(self._cleanup)
             try:
-                with self._view.planning(), claimed(), torch.inference_mode(False):
+                with self._view.planning(), reporting_own_steps(), torch.inference_mode(False):
                     run = self._prepare(on_refusal)
             except BaseException as error:
                 error_notes.advise(error)
@@ -175,7 +175,7 @@ class FitCall:
         stream, background = self._carried.stream, self._request.background
         if stream is None and background:
             with generators.advancing():
-                stream = generators.Stream(generators.capture())
+                stream = generators.PrivateState(generators.capture())
         elif stream is None:
             # The loader uses the notebook's RNG, as in the plain loop.
             self._cleanup.enter_context(generators.advancing())
@@ -191,7 +191,7 @@ class FitCall:
         status, report = "failed", ""
         try:
             rng = self._background_stream or nullcontext()
-            with self._cleanup, claimed(self._started), torch.inference_mode(False), rng:
+            with self._cleanup, reporting_own_steps(self._started), torch.inference_mode(False), rng:
                 ending = self._backend.train(trainer, self._view.emit)
             status = ending
         except KeyboardInterrupt as error:
@@ -234,7 +234,7 @@ class FitCall:
         train_state, folder = self._train_state, self._request.folder
 
         def load(model: nn.Module) -> None:
-            train_state.put_back(best.weights, model)
+            train_state.load_snapshot(best.weights, model)
             if folder and model is train_state.model:
                 unsaved_training.mark_saved(model, folder.path)
 

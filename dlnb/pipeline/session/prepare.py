@@ -9,7 +9,7 @@ from dlnb.pipeline.common.devices import Placement
 from dlnb.pipeline.data import sources
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
-from dlnb.pipeline.engines.dry_run import calibrated
+from dlnb.pipeline.engines.dry_run import with_measured_time
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.model import quantized, train_eval_mode
@@ -23,7 +23,7 @@ from dlnb.pipeline.session.arguments import Request
 _MOVED_TO_CPU = "The model is on the CPU now: its own device has no room for it."
 
 
-def training_feed(request: Request, carried: CarryOver, stream: generators.Stream | None) -> Feed:
+def training_feed(request: Request, carried: CarryOver, stream: generators.PrivateState | None) -> Feed:
     data, epochs = request.data, request.intervals.epochs
     source = sources.batches("data", data.train, data.batch_size, carried.shuffle)
     saves = request.folder is not None
@@ -45,7 +45,7 @@ def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
 
     def val() -> Feed:
         # Validation has its own RNG, so that validating more or less often doesn't change the training.
-        return Feed(source, data.prepare, request.train_state.dtype, generators.Stream(generators.seeded(seed)))
+        return Feed(source, data.prepare, request.train_state.dtype, generators.PrivateState(generators.seeded(seed)))
 
     if isinstance(source, Iterator):
         if intervals.epochs != 1 or not intervals.val_every.epoch:
@@ -82,18 +82,18 @@ def choose(
     cleanup.callback(lambda: None if placement.restore() else warn(_MOVED_TO_CPU))
     objective = Objective(train_state.loss, request.loss_count)
     choice = Planner(train_state, batch, objective, plan_options, placement).choose()
-    return calibrated(choice, train_state, batch, plan_options.precision, placement), batch, placement
+    return with_measured_time(choice, train_state, batch, plan_options.precision, placement), batch, placement
 
 
 def _check_batch(name: str, batch: Batch | None, train_state: TrainState) -> Batch:
     if batch is None:
         raise BadValue(f"`{name}` is empty: it gave no batch. If it is an iterator, it may be used up.")
-    if train_state.loss is builtin_losses.own and not batch.keywords:
+    if train_state.loss is builtin_losses.models_own_loss and not batch.keywords:
         raise BadValue(
             'Say which loss to train with, such as `loss="cross_entropy"` or `loss="mse"`. '
             f"For a model that returns its own, the batches of `{name}` must be mappings of its keywords."
         )
-    if batch.keywords and train_state.loss is not builtin_losses.own:
+    if batch.keywords and train_state.loss is not builtin_losses.models_own_loss:
         raise BadType(
             f"With `loss`, a batch must be (*inputs, target); got a mapping with the keys {', '.join(batch.keywords)}. "
             "Give `prepare`, a function from your batch to that; or leave `loss` out if the model returns its own."

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dlnb.core.broadcast import Spent, publish
+from dlnb.core.broadcast import StepTimes, publish
 from dlnb.core.errors import BadValue, Error, NotFinite, WriteFailed
 from dlnb.core.events import Emit, Noted, Saved, Stepped, Timed, Validated, Weighed
 from dlnb.core.interrupts import Interrupts
@@ -150,7 +150,7 @@ class Trainer:
         if self._best and self.history.validations and not self._best.step and self._best.stale:
             self._emit(Noted(f"{self._best.goal.name} was never a number, so the model has the last weights.", True))
         if self.config.val and (best := self.earlier_best()):
-            self._engine.put_back(best.weights)
+            self._engine.load_snapshot(best.weights)
             self.best_restored = Validated(best.step, self.history.metrics_at(best.step), best.confusion)
             value = f"{best.goal.name} was {best.value:.4g}"
             self._emit(Noted(f"The model has the weights of step {best.step:,}, where {value}."))
@@ -218,7 +218,9 @@ class Trainer:
             self._emit(timeline := Timed(step, outcome.spans, seconds))
             publish(timeline)
         start, self._stepped_at = self._stepped_at, self._began + now + seconds
-        publish(Spent(start, self._stepped_at, self._loading, passes, seconds - passes, self._validating, batch.rows))
+        publish(
+            StepTimes(start, self._stepped_at, self._loading, passes, seconds - passes, self._validating, batch.rows)
+        )
         self._loading = self._validating = 0.0
         self._schedule("step")
         while self._engine.notes:
@@ -234,7 +236,7 @@ class Trainer:
         if callbacks.functions:
             with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), callbacks.rng:
                 for callback in callbacks.functions:
-                    with self._engine.whole(evaluating=False):
+                    with self._engine.calling_model(evaluating=False):
                         callback(self.run, {"step": step, "epoch": self.history.epochs[-1], **logs})
             if self.config.val:
                 self.config.val.add_unfrozen_weights()
@@ -323,7 +325,7 @@ class Trainer:
 
     def _save_after_error(self, error: BaseException) -> None:
         """Saves the last complete step of a run that ends early, unless its weights have diverged."""
-        if self._mid_update or not self._engine.sound:
+        if self._mid_update or not self._engine.is_consistent:
             return
         folder, suspect = self.config.folder, isinstance(error, NotFinite)
         try:

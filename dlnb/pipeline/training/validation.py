@@ -6,7 +6,7 @@ from typing import Any
 
 from dlnb.core.errors import BadValue
 from dlnb.core.events import Validated
-from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
@@ -41,8 +41,8 @@ class Validation:
     def measure(self, step: int, fetch: Callable[[Feed, str], Batch | None]) -> Validated:
         if self._val_options.function:
             # The function gets its own RNG, so that sampling from the model doesn't change the training.
-            with located(f"in `val`, after step {step}"), generators.Stream(generators.seeded(self._seed)):
-                with self._engine.whole(evaluating=True):
+            with located(f"in `val`, after step {step}"), generators.PrivateState(generators.seeded(self._seed)):
+                with self._engine.calling_model(evaluating=True):
                     results = self._val_options.function(self._train_state.model)
                 return Validated(step, user_metrics.as_floats(results, "`val`"))
         assert self._feeds
@@ -75,7 +75,9 @@ class Validation:
         return [name for name, digest in self._frozen_digests().items() if digest != self._frozen_at_start.get(name)]
 
     def _frozen_digests(self) -> dict[str, str]:
-        return {name: digest_of({0: w}) for name, w in self._train_state.frozen_weights().items()} if self.best else {}
+        return (
+            {name: quick_digest({0: w}) for name, w in self._train_state.frozen_weights().items()} if self.best else {}
+        )
 
     def add_unfrozen_weights(self) -> None:
         """Adds newly unfrozen weights to `best`. Until the next update, they still have the best step's values."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dlnb.core.broadcast import Spent
+from dlnb.core.broadcast import StepTimes
 from dlnb.core.events import Started, Timed
 from dlnb.core.interrupts import in_main_thread
 from dlnb.profiler.store.records import ReportFacts, Steps
@@ -18,7 +18,7 @@ class PipelineSteps:
     def on_event(self, event: object) -> None:
         if isinstance(event, Timed) and event.spans:
             self._time(event)
-        elif isinstance(event, Spent):
+        elif isinstance(event, StepTimes):
             forward, seconds = self._forward_share * event.passes, event.end - event.start
             other = max(0.0, seconds - event.data - event.passes - event.update)
             phases = event.data, forward, event.passes - forward, event.update, other

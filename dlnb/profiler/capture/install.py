@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from dlnb.core import broadcast, events
-from dlnb.core.errors import in_brief
+from dlnb.core.errors import one_line
 from dlnb.core.patches import Patches
 from dlnb.profiler.capture import cuda_stats, loop_start, step_counter, step_timer, torch_internals
 from dlnb.profiler.capture.gpipe_events import PipelineSteps
@@ -52,9 +52,11 @@ class _Hooks:
 
     def install(self) -> None:
         self._patches.enter_context(broadcast.listening(self._on_event))
-        for thread, started in broadcast.claims().items():
+        for thread, started in broadcast.self_reporting_threads().items():
             self._claim(thread, started)
-        for thread in self.timer.self_reporting - broadcast.claims().keys():  # These runs have ended meanwhile.
+        for thread in (
+            self.timer.self_reporting - broadcast.self_reporting_threads().keys()
+        ):  # These runs have ended meanwhile.
             self._release(thread)
         self._patches.when_imported("torch", self._hook_torch)
         self._patches.when_imported("keras", self._hook_keras)
@@ -102,7 +104,7 @@ class _Hooks:
 
     def _on_event(self, event: object) -> None:
         thread = threading.get_ident()
-        if isinstance(event, broadcast.Claimed):
+        if isinstance(event, broadcast.ReportsOwnSteps):
             if thread == self.timer.owner:
                 self.timer.pause()
             self._claim(thread, event.started) if event.claimed else self._release(thread)
@@ -219,7 +221,7 @@ class _Hooks:
     def _fail(self, name: str, error: Exception) -> None:
         if name == _GPU_PHASES:
             self._gpu_timer = self.timer.mark_gpu = None
-        self._failed[name] = in_brief(error)
+        self._failed[name] = one_line(error)
         self._report({"unhooked": dict(self._failed)})
 
 

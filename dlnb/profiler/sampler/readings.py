@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from dlnb.core.errors import in_brief
+from dlnb.core.errors import one_line
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
 from dlnb.machine.memory import free_memory, memory_limit
@@ -60,7 +60,7 @@ class Readings:
             except Exception as error:
                 if not self.tree.is_alive():
                     return
-                self._failed.setdefault(name, in_brief(error))
+                self._failed.setdefault(name, one_line(error))
         if values:
             yield Sample(round(start, 4), round(now, 4), group, {name: round(v, 3) for name, v in values.items()})
 

@@ -52,7 +52,7 @@ def run(model: Any, request: Request, targets: list[Target], progress: Any) -> R
         check, fingerprint = _Check(model, request, compiler, shown.doing), cache_key.fingerprint(model)
         shapes = None if request.sample is None else input_shapes.signature(model, request.sample)
         for target in targets:
-            key = (fingerprint, shapes, target, request.rows, request.mixed, request.largest, client.absence())
+            key = (fingerprint, shapes, target, request.rows, request.mixed, request.largest, client.why_unavailable())
             known = _cached_reports.setdefault(model, {})
             report = known.get(key) or check.report(target)
             if fingerprint and report.compiles is not None:
@@ -88,7 +88,7 @@ class _Check:
             facts = {"reason": "The input has no fixed size to compile for."}
         elif attempt.error:
             facts = {"compiles": False}
-        elif reason := client.absence():
+        elif reason := client.why_unavailable():
             facts = {"reason": reason}
         else:
             answer = self._ask(size, target)

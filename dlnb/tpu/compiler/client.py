@@ -55,7 +55,7 @@ class Answer:
         return round(float(found[1]) * _UNITS[found[2]]) if found else self.memory
 
 
-def absence() -> str:
+def why_unavailable() -> str:
     """Why the compiler can't run here, or ''."""
     if not install.libtpu_exists_here():
         return f"The TPU compiler exists only for Linux on x86-64, and this is {sys.platform} on {platform.machine()}."

@@ -27,7 +27,7 @@ def objects(listed: Iterable[dict[str, Any]], key: str) -> dict[str, str]:
     return {".": key} if key in keys else {each[len(folder) :]: each for each in keys if each.startswith(folder)}
 
 
-class Place(ABC):
+class S3Location(ABC):
     def __init__(self, about: dict[str, Any]) -> None:
         self._about, self.url = about, about["url"]
         self._bucket, _, self._key = about["url"].removeprefix("s3://").partition("/")
@@ -45,7 +45,7 @@ class Place(ABC):
     def upload(self, path: Path) -> None:
         """Uploads every file that it can, giving up after three errors, and then raises the first error."""
         errors = []
-        for entry in file_stream.survey(path, skip=file_stream.is_broken):
+        for entry in file_stream.list_entries(path, skip=file_stream.is_broken):
             try:
                 if entry.size is not None:
                     self._put(entry.path, self._key if entry.name == "." else f"{self._key}/{entry.name}")
@@ -59,7 +59,7 @@ class Place(ABC):
     def upload_beside(self, path: Path, suffix: str) -> None:
         self._put(path, self._key + suffix)
 
-    def beside(self, suffix: str) -> "Place":
+    def beside(self, suffix: str) -> "S3Location":
         """The location whose key is this key plus `suffix`. A presigned upload allows any such key."""
         return type(self)(self._about | {"url": self.url + suffix})
 
@@ -82,7 +82,7 @@ class Place(ABC):
     def _put(self, path: Path, key: str) -> None: ...
 
 
-class _Presigned(Place):
+class _Presigned(S3Location):
     def _first_keys(self) -> list[str]:
         keys: list[str] = []
 
@@ -149,7 +149,7 @@ def _retry(action: Callable[[], None]) -> None:
     raise OSError(problem)
 
 
-class _WithRole(Place):
+class _WithRole(S3Location):
     @cached_property
     def _client(self) -> Any:
         import boto3
@@ -172,5 +172,5 @@ class _WithRole(Place):
         self._client.upload_file(str(path), self._bucket, key)
 
 
-def choose(about: dict[str, Any]) -> Place:
+def location_of(about: dict[str, Any]) -> S3Location:
     return (_Presigned if "signed" in about else _WithRole)(about)

@@ -17,8 +17,8 @@ import psutil
 from dlnb.core import files
 from dlnb.core.errors import Busy, Error, Missing
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, locked
 from dlnb.workers.agent.results import Results
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, locked
 from dlnb.workers.protocol.job_status import ENDED
 
 _LINGER = 60.0  # Seconds without a job or a connection, after which the agent exits.

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Busy
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.agent.job_requests import JobRequests
 from dlnb.workers.agent.results import Results
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.job_status import CHECKPOINT, MANIFEST
 from dlnb.workers.protocol.no_overwrite import Stamp
@@ -42,11 +42,11 @@ class FileRequests:
         place = self._home.place(path)
         if not place.exists():
             return None
-        size = file_stream.size_of(file_stream.survey(place, skip=file_stream.is_broken))
+        size = file_stream.size_of(file_stream.list_entries(place, skip=file_stream.is_broken))
         return {"folder": place.is_dir(), "name": place.resolve().name, "size": size}
 
     def get(self, path: str) -> None:
-        self._send(file_stream.survey(self._home.place(path), skip=file_stream.is_broken))
+        self._send(file_stream.list_entries(self._home.place(path), skip=file_stream.is_broken))
 
     def got(self) -> None:
         """The notebook has stored the files of the last transfer, so they now count as fetched."""
@@ -82,7 +82,9 @@ class FileRequests:
                 for name, file in no_overwrite.files_in(snapshot).items()
                 if name != MANIFEST and name in have and _is_alike(no_overwrite.stamp_of(file), have[name])
             }
-            file_stream.send(self._wire, [entry for entry in file_stream.survey(snapshot) if entry.name not in skipped])
+            file_stream.send(
+                self._wire, [entry for entry in file_stream.list_entries(snapshot) if entry.name not in skipped]
+            )
         self._last = {}
         return {"skipped": sorted(skipped)}
 
@@ -104,7 +106,9 @@ def _snapshot(checkpoint: Path, snapshot: Path) -> None:
             return
         with contextlib.suppress(FileNotFoundError):
             manifest = (checkpoint / MANIFEST).read_bytes()
-            for entry in file_stream.survey(checkpoint, skip=lambda it: it.name[0] == "." or it.suffix == ".partial"):
+            for entry in file_stream.list_entries(
+                checkpoint, skip=lambda it: it.name[0] == "." or it.suffix == ".partial"
+            ):
                 if entry.size is None:
                     (snapshot / entry.name).mkdir(exist_ok=True)
                 else:

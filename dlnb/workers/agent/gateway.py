@@ -18,10 +18,10 @@ from dlnb.core import files
 from dlnb.core.errors import Error, Missing
 from dlnb.workers.agent import daemon, job_sync, processes
 from dlnb.workers.agent.file_requests import FileRequests
-from dlnb.workers.agent.worker_folder import WorkerFolder, write
 from dlnb.workers.agent.job_requests import JobRequests
 from dlnb.workers.agent.results import Results
 from dlnb.workers.agent.warm_processes import WarmProcesses
+from dlnb.workers.agent.worker_folder import WorkerFolder, write
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import FILES
 from dlnb.workers.protocol.wire import every_second, over_standard_streams
@@ -133,7 +133,7 @@ class Gateway:
     def status(self) -> dict[str, Any]:
         jobs = self._queue.list_jobs()  # Before the review, so that the holds cover every job listed as ended.
         self._results.review(math.inf if self._results.needs_review() else _REVIEW_AT_STATUS)
-        limits, warned = self._home.limits, self._home.warned()
+        limits, warned = self._home.limits, self._home.shutdown_notice()
         about = {"idle_for": limits.age("busy"), "guard_age": limits.age("alive"), "holds": limits.holds()}
         return about | {"use": self._use(), "warned": warned and warned.reason, "jobs": jobs}
 
@@ -176,7 +176,7 @@ class Gateway:
             with self._results.working():
                 outcome = self._calls.run(envs, payload, results)
             self._wire.send({"results": True})
-            file_stream.send(self._wire, file_stream.survey(results, skip=lambda path: path.suffix != ".pkl"))
+            file_stream.send(self._wire, file_stream.list_entries(results, skip=lambda path: path.suffix != ".pkl"))
         self._results.review(_REVIEW_AFTER_CALL, jobs=False)
         return outcome | {"has_files": FILES in self._home.limits.holds()}
 

@@ -8,8 +8,8 @@ from typing import Any
 from dlnb.core import files
 from dlnb.workers.agent import buckets, job_files
 from dlnb.workers.agent.environments import Environments, NotBuilt
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, read
 from dlnb.workers.agent.results import Results, awaits_wait
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, read
 
 
 def prepare(home: WorkerFolder, job: JobFolder) -> None:
@@ -21,7 +21,7 @@ def prepare(home: WorkerFolder, job: JobFolder) -> None:
     job.update(python=python)
     for name, source in private["inputs"].items():
         print(f"dlnb: downloading {source['url']}")
-        buckets.choose(source).download(job.work / name)
+        buckets.location_of(source).download(job.work / name)
     if spec["outputs"] or not spec["about"].get("led"):  # In a detached run, only worker 0 uses this folder.
         job_files.provide(home, job)
     files.replace(job.before, json.dumps(dict(Results(home).walk(job.work))).encode(), durable=False)
@@ -31,7 +31,7 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
     """Uploads the job's outputs to S3, and records which results exist only on this disk."""
     outputs, private = job.spec["outputs"], read(job.signed)
     present = [name for name in outputs if (job.work / name).exists()]
-    places = {name: buckets.choose(target) for name, target in private["outputs"].items()}
+    places = {name: buckets.location_of(target) for name, target in private["outputs"].items()}
     problems, unsent, moved = [], [], dict[str, str]()
     for name in [name for name in present if name in places]:
         url = places[name].url
@@ -60,7 +60,7 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
     (job.folder / "uploaded.json").write_text(json.dumps(report))
 
 
-def _must_go_beside(job: JobFolder, name: str, place: buckets.Place, private: dict[str, Any]) -> bool:
+def _must_go_beside(job: JobFolder, name: str, place: buckets.S3Location, private: dict[str, Any]) -> bool:
     """Whether the output's address is taken. A job may replace its own input, as a detached run does."""
     if job.spec["about"].get("led") or place.url in (source["url"] for source in private["inputs"].values()):
         return False

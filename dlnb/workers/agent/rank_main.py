@@ -16,7 +16,7 @@ from dlnb.workers.protocol.wire import Wire, every_second, parts
 
 class RankChannel:
     def __init__(self, line: socket.socket) -> None:
-        self.on_abandon: Callable[[int], None] = lambda ticket: None  # Called in another thread.
+        self.on_abandon: Callable[[int], None] = lambda request_id: None  # Called in another thread.
         self._wire = Wire(line.recv_into, line.send)
         self._inbox: SimpleQueue[tuple[int, bytearray] | None] = SimpleQueue()
         every_second(lambda: self._wire.send({"beat": True}))
@@ -26,10 +26,10 @@ class RankChannel:
         """Waits for a request's number and body. Returns None once the driver has gone."""
         return self._inbox.get()
 
-    def send(self, ticket: int, body: bytes) -> None:
+    def send(self, request_id: int, body: bytes) -> None:
         with contextlib.suppress(OSError):
             for more, part in parts(body):
-                self._wire.send({"ticket": ticket, "more": more}, part)
+                self._wire.send({"request_id": request_id, "more": more}, part)
 
     def _listen(self) -> None:
         whole = bytearray()
@@ -41,7 +41,7 @@ class RankChannel:
                     continue
                 whole = whole.__iadd__(body) if whole else body
                 if not message["more"]:
-                    self._inbox.put((message["ticket"], whole))
+                    self._inbox.put((message["request_id"], whole))
                     whole = bytearray()
         self._inbox.put(None)
         self.on_abandon(sys.maxsize)
@@ -50,10 +50,10 @@ class RankChannel:
 def main(module: str, descriptor: str) -> None:
     processes.keep_freed_memory()
     os.set_inheritable(int(descriptor), False)
-    member = RankChannel(socket.socket(fileno=int(descriptor)))
+    channel = RankChannel(socket.socket(fileno=int(descriptor)))
     vars(sys)["dlnb_member"], sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     sys.argv[:] = [""]
-    importlib.import_module(module).serve(member)
+    importlib.import_module(module).serve(channel)
     os._exit(0)  # A normal exit might wait forever for a process group's threads.
 
 

@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from dlnb.workers.agent import processes, ranks
-from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.agent.resource_use import Meter
 from dlnb.workers.agent.results import Results
+from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire, over_standard_streams
 
@@ -51,7 +51,7 @@ class _RankProcess(ranks.Rank):
         return False
 
 
-class Keeper:
+class RankSupervisor:
     def __init__(self, wire: Wire, home: WorkerFolder | None) -> None:
         """`home` is None if the ranks run on the notebook's own machine rather than on a worker."""
         self._wire, self._home = wire, home
@@ -150,7 +150,7 @@ class Keeper:
         if self._home:
             self._home.limits.mark_busy()
             with contextlib.suppress(Exception):  # The cluster is being terminated.
-                warned = self._home.warned()
+                warned = self._home.shutdown_notice()
         self._send({"beat": use, "cards": cards, "warned": warned and warned.reason})
 
     def _watch_notebook(self) -> None:
@@ -196,8 +196,8 @@ def join(home: WorkerFolder, address: str, port: int, token: str) -> None:
     line.settimeout(None)
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     line.sendall(f"{token}{int(os.environ['GROUP_RANK']):04}".encode())
-    Keeper(Wire(line.recv_into, line.send), home).serve()
+    RankSupervisor(Wire(line.recv_into, line.send), home).serve()
 
 
 if __name__ == "__main__":
-    Keeper(over_standard_streams()[0], WorkerFolder(Path(sys.argv[1])) if sys.argv[1:] else None).serve()
+    RankSupervisor(over_standard_streams()[0], WorkerFolder(Path(sys.argv[1])) if sys.argv[1:] else None).serve()

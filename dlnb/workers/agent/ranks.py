@@ -13,8 +13,8 @@ import psutil
 
 from dlnb.machine.cores import usable_cores
 from dlnb.workers.agent import processes
-from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.agent.output import Output
+from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.protocol.hide_secrets import SecretMask
 
 

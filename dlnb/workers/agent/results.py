@@ -132,7 +132,7 @@ class Results:
         """The unfetched files in a job's working folder, apart from the outputs that `wait` fetches."""
         unsent = [name for name in job.spec["outputs"] if name in state.get("stranded", ())]
         for name in filter(lambda name: (job.work / name).exists(), unsent):
-            for entry in file_stream.survey(job.work / name, name, file_stream.is_broken):
+            for entry in file_stream.list_entries(job.work / name, name, file_stream.is_broken):
                 if entry.size is not None and (also_fetched or not self._is_fetched(entry.path)):
                     yield entry.name
         if not job.before.exists():  # The job never started.

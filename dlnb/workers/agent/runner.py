@@ -27,7 +27,7 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
     stem = results / os.environ["RANK"]
     try:
         about = json.loads((payload / "about.json").read_bytes())
-        learn(about, cache)
+        use_local_modules(about, cache)
         function, args = pickling.load(payload / "work.pkl", on_worker=True)
         _keep(function(*args), stem)
     except BaseException as error:
@@ -42,7 +42,7 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
     return True
 
 
-def learn(about: dict[str, dict[str, str]], cache: Path) -> None:
+def use_local_modules(about: dict[str, dict[str, str]], cache: Path) -> None:
     """Makes the notebook's local modules importable, and its cells' source available to tracebacks."""
     _use({name: str(cache / digest) for name, digest in about["modules"].items()})
     for name, text in about["sources"].items():

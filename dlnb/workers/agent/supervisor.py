@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.workers.agent import daemon, processes, ranks
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.agent.job_sync import JobSync
+from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.hide_secrets import SecretMask
 
@@ -103,7 +103,7 @@ class Supervisor:
     def _stop_request(self) -> Outcome | None:
         if self._job.cancel.exists():
             return _outcome("cancelled")
-        warned = self._home.warned()
+        warned = self._home.shutdown_notice()
         return warned and _outcome("stopped", f"It was stopped, since {warned.reason}.", grace=warned.grace)
 
     def _result(self, procs: Sequence[ranks.Rank], step: bool) -> Outcome | None:

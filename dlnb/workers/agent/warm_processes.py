@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.workers.agent import processes, ranks
-from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.agent.resource_use import CallMeter
+from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire
 
@@ -70,7 +70,7 @@ class WarmProcesses:
         return self._runners[local]
 
     def _watch(self, procs: list[_Runner], results: Path) -> tuple[dict[str, Any] | None, bool]:
-        busy, failure, limit, warned = list(procs), None, None, self._home.warned()
+        busy, failure, limit, warned = list(procs), None, None, self._home.shutdown_notice()
         meter = CallMeter(self._home, procs)
         while busy:
             if use := meter.read_if_due():
@@ -87,7 +87,7 @@ class WarmProcesses:
                 limit = time.monotonic() + _GRACE
                 for runner in busy:
                     runner.signal(signal.SIGINT, group=True)
-            if not warned and (warned := self._home.warned()):
+            if not warned and (warned := self._home.shutdown_notice()):
                 self._wire.send({"stream": "stderr"}, f"dlnb: sending SIGTERM, since {warned.reason}.\n".encode())
                 for runner in busy:
                     runner.signal(signal.SIGTERM)

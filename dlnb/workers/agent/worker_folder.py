@@ -113,7 +113,7 @@ class WorkerFolder:
         numbers = sorted(int(path.parent.name) for path in self.folder.glob("jobs/[0-9]*/state.json"))
         return [JobFolder(self, number) for number in numbers]
 
-    def warned(self) -> ShutdownNotice | None:
+    def shutdown_notice(self) -> ShutdownNotice | None:
         if self.limits.is_fetch_only():  # The stored deadline is the old one, at which the machine stopped.
             return None
         if self.spot_notice.exists():

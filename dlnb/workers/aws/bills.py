@@ -86,6 +86,6 @@ def _bill(record: ClusterRecord, own: list[Instance], doubt: str) -> Bill:
         stopped=len(stopped),
         monthly=instance_list.monthly(stopped),
         deadline=max((each.fetch_until or cloud.deadline for each in running), default=0),
-        has_keys=record.is_kept,
+        has_keys=record.exists_here,
         doubt=doubt,
     )

@@ -21,7 +21,7 @@ def observe(record: ClusterRecord, found: list[dict[str, Any]]) -> defaultdict[s
     described = {each["InstanceId"]: each for each in found}
     with instance_list.changing(record) as known:
         for name in dict.fromkeys([*(place.instance for place in record.places), *described]):
-            if name not in known and record.is_kept and not record.ready:
+            if name not in known and record.exists_here and not record.ready:
                 known[name].empty = True  # No work can be sent to a cluster before it is ready.
             _update(known[name], described.get(name), record)
     _follow_addresses(record, described)
@@ -57,7 +57,7 @@ def _follow_addresses(record: ClusterRecord, described: dict[str, dict[str, Any]
     """Stores changed addresses. An instance gets a new public address each time it starts."""
     private = record.ec2.order.private
     hosts = {name: tags.host(each, private) for name, each in described.items() if tags.is_running(each)}
-    if record.is_kept and any(hosts.get(place.instance) not in (None, "", place.host) for place in record.places):
+    if record.exists_here and any(hosts.get(place.instance) not in (None, "", place.host) for place in record.places):
         record.refresh()
         for place in record.places:
             place.host = hosts.get(place.instance) or place.host

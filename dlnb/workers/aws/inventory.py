@@ -101,7 +101,7 @@ def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) ->
     there, own = _region_of(record, seen), instances_of(record, seen)
     if there is None or own is None:
         return FoundCluster(record, "unknown", instance_list.read(record))
-    if not record.is_kept:
+    if not record.exists_here:
         remark = "from elsewhere" if any(map(tags.exists, own)) else "only a group is left"
         return FoundCluster(record, remark, instance_states.observe(record, own))
     provider, emptied = Ec2(record), False

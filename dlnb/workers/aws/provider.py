@@ -65,7 +65,7 @@ class Ec2(Provider):
         except Error as error:  # SSH needs no AWS login, and may work as it is.
             emit(Noted(f"AWS could not be asked about {self.record.name}. {error}", warning=True))
         else:
-            if self.record.ready and self.record.is_kept:
+            if self.record.ready and self.record.exists_here:
                 self._shutdown.try_again(workers, emit)
         self.mark_states(workers)
 
@@ -94,7 +94,7 @@ class Ec2(Provider):
         """Records the instances' states and opens SSH to this machine. Returns whether any address has changed."""
         account, cloud, hosts = account_of(self.record), self.record.ec2, [place.host for place in self.record.places]
         running = [each for each in self._describe(account) if tags.is_running(each)]
-        if not running or not self.record.is_kept:
+        if not running or not self.record.exists_here:
             return False
         private_address = running[0]["PrivateIpAddress"] if cloud.order.private else None
         address = cloud.allow_from or network.own_address(private_address)
@@ -128,7 +128,7 @@ class Ec2(Provider):
 
     def start_stopped(self, workers: Sequence[Worker], emit: Emit) -> None:
         silent = [worker for worker in workers if not (worker.gone or worker.is_answering)]
-        if not silent or self.record.ec2.order.spot or not (self.record.ready and self.record.is_kept):
+        if not silent or self.record.ec2.order.spot or not (self.record.ready and self.record.exists_here):
             return
         try:
             account = account_of(self.record)

@@ -66,7 +66,7 @@ def _entries(name: str, beside: Path | None) -> Iterator[file_stream.Entry]:
                 code_only = not spec.origin  # A folder without __init__.py may be a data set.
                 yield from _files(folder, name, code_only)
     elif spec and spec.origin and spec.origin.endswith(".py") and not is_installed(Path(spec.origin)):
-        yield from file_stream.survey(Path(spec.origin), f"{name}.py")
+        yield from file_stream.list_entries(Path(spec.origin), f"{name}.py")
 
 
 def _regular_first(*specs: machinery.ModuleSpec | None) -> machinery.ModuleSpec | None:
@@ -81,7 +81,7 @@ def _files(folder: Path, name: str, code_only: bool) -> list[file_stream.Entry]:
             return path.name == "__pycache__" or (path / "pyvenv.cfg").exists()
         return path.suffix != ".py" and (code_only or path.stat().st_size > _LARGEST_DATA)
 
-    return [entry for entry in file_stream.survey(folder, name, skip) if entry.size is not None]
+    return [entry for entry in file_stream.list_entries(folder, name, skip) if entry.size is not None]
 
 
 @lru_cache(maxsize=8192)

@@ -51,14 +51,14 @@ def pack(
     tracker = tracker or Tracker(training=False)
     if changes := tracker.changes(pickler, lambda value: pickling.dump(value, Path(os.devnull)), cell):
         pickler = pickling.dump(WithModuleChanges((function, args), changes), work)
-    names, lines = needs(pickler.modules.union(imports), pickler.codes)
+    names, lines = imports_and_sources(pickler.modules.union(imports), pickler.codes)
     modules = local_modules.local_modules(names)
     about = {"modules": {module.name: module.digest for module in modules}, "sources": lines}
     (folder / "about.json").write_text(json.dumps(about))
-    return Payload(file_stream.survey(folder), modules)
+    return Payload(file_stream.list_entries(folder), modules)
 
 
-def needs(modules: set[str], codes: Sequence[CodeType]) -> tuple[set[str], dict[str, str]]:
+def imports_and_sources(modules: set[str], codes: Sequence[CodeType]) -> tuple[set[str], dict[str, str]]:
     """Returns all modules that a pickle and its code import, and that code's source text by file name."""
     lines = {name: "".join(linecache.getlines(name)) for name in {code.co_filename for code in codes}}
     return modules.union(*map(local_modules.imported_by_code, codes)), lines

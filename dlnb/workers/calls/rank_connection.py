@@ -36,7 +36,7 @@ class RankConnection:
 
     @classmethod
     def here(cls, title: str = "", *home: Path) -> "RankConnection":
-        command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("keeper", *home)]
+        command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("rank_supervisor", *home)]
         link = Connection(command, title or "This machine")
 
         def close() -> None:

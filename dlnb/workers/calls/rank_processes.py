@@ -34,14 +34,14 @@ class RanksLost(Lost):
 
 class Answer(NamedTuple):
     rank: int
-    ticket: int
+    request_id: int
     body: bytearray
 
 
 class RankProcesses:
     def __init__(self, lines: Sequence[RankConnection], emit: Emit) -> None:
         self.lines, self.emit = list(lines), emit
-        self.posts: list[RankConnection] = []  # By rank.
+        self.rank_connections: list[RankConnection] = []  # By rank.
         self.on_beat: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
         self._inbox: SimpleQueue[Answer | None] = SimpleQueue()
@@ -66,7 +66,7 @@ class RankProcesses:
         opened: list[RankConnection] = []
 
         def connect(worker: Worker) -> None:
-            opened.append(RankConnection(worker.run_agent("keeper"), worker.title, worker))
+            opened.append(RankConnection(worker.run_agent("rank_supervisor"), worker.title, worker))
 
         try:
             outcomes = Parallel(workers).each(connect)
@@ -82,7 +82,7 @@ class RankProcesses:
         return cls(sorted(opened, key=lambda line: line.worker.index if line.worker else 0), emit)
 
     @classmethod
-    def gathered(cls, home: Path, token: str, emit: Emit) -> "RankProcesses":
+    def in_job(cls, home: Path, token: str, emit: Emit) -> "RankProcesses":
         """For a detached job's driver on worker 0: waits until every other worker has connected."""
         lines, address = {0: RankConnection.here("Worker 0", home)}, os.environ["MASTER_ADDR"]
         with job_sync.listen(address, int(os.environ["MASTER_PORT"])) as server:
@@ -105,7 +105,7 @@ class RankProcesses:
     def start(self, module: str, posts: Sequence[RankConnection]) -> None:
         """Starts a rank on each of `posts`, which calls `module.serve(channel)`. Earlier ranks are ended."""
         self._turn += 1
-        self.posts, self._lost = list(posts), {}
+        self.rank_connections, self._lost = list(posts), {}
         for line in self.lines:
             own = [rank for rank, post in enumerate(posts) if post is line]
             sizes = {"WORLD_SIZE": str(len(posts)), "LOCAL_WORLD_SIZE": str(len(own))}
@@ -116,7 +116,7 @@ class RankProcesses:
     def live_workers(self) -> list[Worker]:
         return [line.worker for line in self.lines if line.worker and not line.lost]
 
-    def provide(self, names: Iterable[str]) -> dict[str, str]:
+    def send_modules(self, names: Iterable[str]) -> dict[str, str]:
         """Sends the local modules among `names` to the workers, if there are any, and returns their digests."""
         workers = self.live_workers()
         modules = local_modules.local_modules(names) if workers else []
@@ -125,11 +125,11 @@ class RankProcesses:
                 Payload([], modules).send_modules(worker, link)
         return {module.name: module.digest for module in modules}
 
-    def send(self, rank: int, ticket: int, body: bytes) -> None:
-        self.posts[rank].outbox.put(({"to": rank, "ticket": ticket}, body))
+    def send(self, rank: int, request_id: int, body: bytes) -> None:
+        self.rank_connections[rank].outbox.put(({"to": rank, "request_id": request_id}, body))
 
-    def abandon(self, rank: int, ticket: int) -> None:
-        self.posts[rank].outbox.put(({"to": rank, "abandon": ticket}, b""))
+    def abandon(self, rank: int, request_id: int) -> None:
+        self.rank_connections[rank].outbox.put(({"to": rank, "abandon": request_id}, b""))
 
     def receive(self) -> Answer | None:
         """Returns the next answer, or None if none arrives within 0.1 s."""
@@ -140,7 +140,7 @@ class RankProcesses:
             return None
 
     def check(self) -> None:
-        lost = {rank: line.lost for rank, line in enumerate(self.posts) if line.lost} | self._lost
+        lost = {rank: line.lost for rank, line in enumerate(self.rank_connections) if line.lost} | self._lost
         if lost:
             raise RanksLost(" ".join(dict.fromkeys(lost.values())), lost)
 
@@ -180,7 +180,7 @@ class RankProcesses:
                     rank = message["from"]
                     partial[rank] = partial[rank].__iadd__(body) if rank in partial else body
                     if not message["more"]:
-                        self._inbox.put(Answer(rank, message["ticket"], partial.pop(rank)))
+                        self._inbox.put(Answer(rank, message["request_id"], partial.pop(rank)))
         except (OSError, EOFError) as error:
             if not self._closing:
                 if isinstance(error, TimeoutError):

@@ -155,7 +155,9 @@ def _share_of_gpus(index: int, count: int) -> dict[str, str]:
 def _files(package: str) -> dict[str, bytes]:
     spec = util.find_spec(package)
     folder = Path(spec.origin if spec and spec.origin else package).parent
-    entries = file_stream.survey(folder, package, lambda path: path.name == "__pycache__" or path.suffix == ".exe")
+    entries = file_stream.list_entries(
+        folder, package, lambda path: path.name == "__pycache__" or path.suffix == ".exe"
+    )
     return {entry.name: entry.path.read_bytes() for entry in entries if entry.size is not None}
 
 

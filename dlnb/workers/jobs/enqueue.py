@@ -47,7 +47,7 @@ class Request:
     outputs: Any = None
     retries: int = 0
     per_gpu: bool = False
-    led: DetachedSpec | None = None
+    detached: DetachedSpec | None = None
 
 
 def submit(workers: Sequence[Worker], provider: Provider, request: Request, emit: Emit) -> int:
@@ -64,15 +64,15 @@ def submit(workers: Sequence[Worker], provider: Provider, request: Request, emit
 class _Submission:
     def __init__(self, workers: Sequence[Worker], request: Request, scratch: Path, emit: Emit) -> None:
         self._workers, self._request, self._emit, self._record = workers, request, emit, workers[0].record
-        if led := request.led:
-            packed = payload.pack(request.work, request.args, scratch, led.imports)
-            self._work = job_spec.Work(led.title, packed, files=led.files)
+        if detached := request.detached:
+            packed = payload.pack(request.work, request.args, scratch, detached.imports)
+            self._work = job_spec.Work(detached.title, packed, files=detached.files)
         else:
             self._work = job_spec.work_of(request.work, request.args, scratch)
         inputs, self._outputs = job_spec.places(request.inputs, "inputs"), job_spec.places(request.outputs, "outputs")
-        self._files = [file_stream.survey(scratch)[0], *self._work.files]
+        self._files = [file_stream.list_entries(scratch)[0], *self._work.files]
         for name, place in inputs.items():
-            self._files += [] if is_s3(place) else file_stream.survey(Path(place), name)
+            self._files += [] if is_s3(place) else file_stream.list_entries(Path(place), name)
         for place in self._outputs.values():
             if not is_s3(place):
                 job_spec.check_writable(place)
@@ -90,18 +90,18 @@ class _Submission:
         number = 1 + max((job["number"] for jobs in queues for job in jobs), default=0)
         ports = Parallel(self._workers).all(lambda worker: worker.ask("ports", count=sizes[worker.index] + 2))
         ranks, sync = rank_layout.arrange(self._workers, sizes, ports), self._sync(ports[0][-1])
-        packed, led = self._work.payload, bool(self._request.led)
-        size = file_stream.size_of([*self._files, *packed.entries]) * (1 if led else len(self._workers))
+        packed, detached = self._work.payload, bool(self._request.detached)
+        size = file_stream.size_of([*self._files, *packed.entries]) * (1 if detached else len(self._workers))
         self._emit(Stage(f"Sending {self._work.title}", size))
         parallel = Parallel(self._workers, self._emit, awake=True)
 
         def stage(worker: Worker) -> None:
-            is_follower = led and worker.index > 0
+            is_follower = detached and worker.index > 0
             signed, outputs = (_UNSIGNED, {}) if is_follower else (self._signed[worker.index], self._outputs)
-            about = {"title": self._work.title, "size": sum(sizes), "outputs": outputs, "led": led}
+            about = {"title": self._work.title, "size": sum(sizes), "outputs": outputs, "led": detached}
             about["origin"] = fetch_results.origin()
             spec = {
-                "about": about | {"expires": signed["expires"], "linked": bool(sync) or led},
+                "about": about | {"expires": signed["expires"], "linked": bool(sync) or detached},
                 "script": self._work.script,
                 "modules": [module.digest for module in packed.modules],
                 "ranks": [each | {"DLNB_JOB": str(number)} for each in ranks[worker.index]],
@@ -124,7 +124,7 @@ class _Submission:
             job_archive.Entry(self._record, number, 0).update(earlier=earlier)
         self._record.unfetched(number).touch(0o600)
         self._enqueue(number)
-        if not led:
+        if not detached:
             self._emit(Noted(f"Job {number} is queued. {self._locations()}"))
         return number
 
@@ -139,7 +139,7 @@ class _Submission:
                 for entry in inner
                 if PurePosixPath(entry.name) == name / (within := PurePosixPath(entry.path.relative_to(place)))
             }
-            if stamps or (self._request.led and not is_s3(place)):
+            if stamps or (self._request.detached and not is_s3(place)):
                 earlier[name] = stamps
         return earlier
 
@@ -164,12 +164,12 @@ class _Submission:
                 reached = Parallel(others).all(lambda worker: worker.ask("reach", address=address, port=port))
                 self._record.linked = all(reached)
                 link.ask("listen", port=None)
-            if not self._record.linked and self._request.led:
+            if not self._record.linked and self._request.detached:
                 raise Unusable(f"The workers can't reach {address}. They must reach each other, on any port.")
             if not self._record.linked:
                 words = "so each runs and retries by itself, and a failure stops the others only during job.wait()"
                 self._emit(Noted(f"The workers can't reach {address}, {words}.", warning=True))
-        if self._request.led or not (others and self._record.linked):
+        if self._request.detached or not (others and self._record.linked):
             return None
         return {"address": address, "port": port, "token": secrets.token_hex(16), "size": len(self._workers)}
 

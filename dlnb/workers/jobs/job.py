@@ -8,7 +8,7 @@ from typing import Any
 
 from dlnb.core.errors import Error, Failed, Lost, Missing
 from dlnb.core.events import Noted
-from dlnb.core.lines import settled
+from dlnb.core.lines import final_lines
 from dlnb.workers import view
 from dlnb.workers.calls import remote_errors
 from dlnb.workers.protocol import file_stream, pickling
@@ -40,7 +40,7 @@ class Job:
     @property
     def status(self) -> str:
         """queued, running, finished, failed, cancelled, stopped (by a spot notice, max_time or idle) or lost."""
-        status = self._renewed()
+        status = self._poll_status()
         return "stopped" if status == "lost" and self._stopped_workers() else status
 
     def _stopped_workers(self) -> list[Worker]:
@@ -56,7 +56,7 @@ class Job:
         if not self._is_archived():
             fetch_results.wake(self._workers, self._provider, emit)
 
-    def _renewed(self) -> str:
+    def _poll_status(self) -> str:
         self._poll([0] * len(self._workers), 0)
         return status_of(self._reports)
 
@@ -66,7 +66,7 @@ class Job:
         with view.showing() as emit:
             self._wake(emit)
         notes = self._read_logs()
-        return "".join(settled(log.decode(errors="replace")) for log in self._logs) + notes
+        return "".join(final_lines(log.decode(errors="replace")) for log in self._logs) + notes
 
     def _read_logs(self) -> str:
         while True:
@@ -101,7 +101,7 @@ class Job:
             if isinstance(outcome, Error) and not worker.gone:
                 outcome.add_note("The job is cancelled on the workers that answered.")
                 raise outcome
-        while self._renewed() and not all(map(_is_over, self._reports)):
+        while self._poll_status() and not all(map(_is_over, self._reports)):
             time.sleep(0.1)
 
     def wait(self) -> list[Any]:
@@ -169,10 +169,10 @@ class Job:
         if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
             Parallel(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
 
-    def _wind_up(self, emit: Emit) -> str:
+    def _collect_detached(self, emit: Emit) -> str:
         """Collects a detached run that has ended on worker 0. Returns "cancelled", or why it ended early."""
         limit = time.monotonic() + 5
-        while self._renewed() and not all(map(_is_over, self._reports)):
+        while self._poll_status() and not all(map(_is_over, self._reports)):
             if time.monotonic() > limit:  # The other workers are waiting for a driver that never started.
                 Parallel(self._workers[1:]).each(lambda worker: worker.ask("cancel", number=self._number))
             time.sleep(0.1)
@@ -223,7 +223,7 @@ class Job:
         if missing and status_of(self._reports) == "finished":
             emit(Noted(f"Job {self._number} wrote no {', '.join(missing)} in its working folder.", warning=True))
         left = sorted({name for each in reports for name in each.get("left", ())})
-        if left and self._workers[0].record.is_kept:
+        if left and self._workers[0].record.exists_here:
             words = f"Job {self._number} also wrote {first_few(left)}, not among its outputs."
             emit(Noted(f"{words} cluster.get({f'job-{self._number}/{left[0]}'!r}) fetches it, and so does terminate."))
 
@@ -253,7 +253,7 @@ class Job:
         elif status != "finished":
             words = {"failed": "failed", "cancelled": "was cancelled", "stopped": "did not finish"}[status]
             raise Failed(" ".join(filter(None, [f"Job {self._number} {words}.", decisive.get("reason"), *problems])))
-        if problems and self._workers[0].record.is_kept:
+        if problems and self._workers[0].record.exists_here:
             raise Failed(f"{problems[0]} It is still on the worker, and cluster.get fetches it.")
         if problems:
             folders = [kept["folder"] for entry in self._entries if (kept := entry.read())["rescued"]]

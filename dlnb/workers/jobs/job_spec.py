@@ -30,7 +30,7 @@ class Work:
 
 
 def work_of(given: Any, args: Sequence[Any], scratch: Path) -> Work:
-    empty = file_stream.survey(scratch)
+    empty = file_stream.list_entries(scratch)
     if callable(given):
         return Work(getattr(given, "__name__", type(given).__name__), payload.pack(given, args, scratch))
     if not isinstance(given, str | os.PathLike):
@@ -48,7 +48,7 @@ def work_of(given: Any, args: Sequence[Any], scratch: Path) -> Work:
     if path.suffix not in (".py", ".sh"):
         raise BadValue(f"A script ends in .py or .sh; got {path.name}.")
     modules = local_modules.local_modules(local_modules.imported_by_text(path.read_bytes()), path.resolve().parent)
-    return Work(path.name, Payload(empty, modules), [path.name, *words], file_stream.survey(path, path.name))
+    return Work(path.name, Payload(empty, modules), [path.name, *words], file_stream.list_entries(path, path.name))
 
 
 def _project(folder: Path, words: list[str], empty: list[file_stream.Entry]) -> Work:
@@ -63,7 +63,7 @@ def _project(folder: Path, words: list[str], empty: list[file_stream.Entry]) -> 
         environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
         return path.name in _LEFT_OUT or path in ignored or environment
 
-    files = file_stream.survey(folder, skip=skip)
+    files = file_stream.list_entries(folder, skip=skip)
     if str(PurePosixPath(words[0])) not in {entry.name for entry in files}:
         raise Missing(f"{folder} has no {words[0]}, or git ignores it.")
     listed = folder / "requirements.txt"

@@ -56,7 +56,7 @@ def finish_launch(
         emit(Stage(f"Setting up {plural(len(cluster), 'worker')}"))
         parallel = Parallel(cluster._workers, emit, awake=True)
         parallel.all(lambda worker: worker_setup.set_up(worker, setup, parallel.emit))
-        if cluster._ended or not record.is_kept:
+        if cluster._ended or not record.exists_here:
             raise Unusable(f"{record.name} was terminated while it was being launched.")
         record.ready, record.minor, record.pins, cluster._seen = True, worker_setup.MINOR, setup.pins, ""
         record.save()

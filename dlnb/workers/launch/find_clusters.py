@@ -10,10 +10,10 @@ from dlnb.workers.state import cluster_record
 
 class Clusters(list[Cluster]):
     def __repr__(self) -> str:
-        return view.listing([each._condition(ask=False) for each in self])[0]
+        return view.listing([each._status(ask=False) for each in self])[0]
 
     def _repr_html_(self) -> str:
-        return view.listing([each._condition(ask=False) for each in self])[1]
+        return view.listing([each._status(ask=False) for each in self])[1]
 
 
 def shown(profile: str | None = None, region: str | None = None) -> Clusters:
@@ -58,13 +58,13 @@ def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
             raise
         emit(Noted(f"{name} is terminated. The jobs that were fetched are kept on this machine."))
         return kept
-    if cluster._record.is_kept:
+    if cluster._record.exists_here:
         cluster._seen = ""
         cluster._provider.reconnect(cluster._workers, None, emit)
         if start:
             cluster._provider.start_stopped(cluster._workers, emit)
     # A stopped worker is not gone, so its disk is never removed here.
-    if cluster._record.is_kept and cluster._workers and all(worker.gone for worker in cluster._workers):
+    if cluster._record.exists_here and cluster._workers and all(worker.gone for worker in cluster._workers):
         why = cluster._workers[0].gone
         cluster._terminate(emit, fetch=False)
         if (kept := from_archive(cluster._record.id)) is None:

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     size: int | None  # None for a folder.
 
 
-def survey(path: Path, name: str = ".", skip: Callable[[Path], bool] = lambda path: False) -> list[Entry]:
+def list_entries(path: Path, name: str = ".", skip: Callable[[Path], bool] = lambda path: False) -> list[Entry]:
     """Lists the files and folders to send. Links are followed, since the other side lacks their targets."""
 
     def walk(path: Path, name: PurePosixPath, above: tuple[Path, ...]) -> Iterator[Entry]:

@@ -29,7 +29,7 @@ def files_in(path: Path) -> dict[str, Path]:
     def skip(inner: Path) -> bool:
         return inner.name.startswith(file_stream.PARTIAL) or file_stream.is_broken(inner)
 
-    entries = file_stream.survey(path, skip=skip) if path.exists() else []
+    entries = file_stream.list_entries(path, skip=skip) if path.exists() else []
     return {entry.name: entry.path for entry in entries if entry.size is not None}
 
 

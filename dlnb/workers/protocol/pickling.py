@@ -91,6 +91,8 @@ class Unpickler(pickle.Unpickler):
         found = super().find_class(_MOVED.get(module, module), name)
         if (module, name) == ("dlnb.profiler.history", "Track"):  # In dlnb 0.1.0 it had no `width`.
             return type(name, (found,), {"width": 0.0})
+        if (module, name) == ("dlnb.pipeline.plan", "Plan"):  # In dlnb 0.1.0, `ranks` was called `seats`.
+            return type(name, (found,), {"ranks": property(lambda plan: plan.seats)})
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return _storage_on_cpu
         if module.startswith("cloudpickle") and name in ("_class_setstate", "_function_setstate"):

@@ -25,7 +25,7 @@ from dlnb.workers.transport.worker import Worker
 
 def wake(workers: Sequence[Worker], provider: Provider, emit: Emit) -> None:
     """Prepares for a fetch: starts stopped workers, and updates dlnb on those that have another version."""
-    if provider.record.is_kept:
+    if provider.record.exists_here:
         provider.start_stopped(workers, emit)
         worker_setup.renew(workers, emit)
 
@@ -88,7 +88,7 @@ def job(worker: Worker, number: int, report: dict[str, Any] | Error | None, para
             known = entry.read()["outputs"].get(name)
             if is_new and not report.get("fetched") and (not known or report.get("led")):
                 _output(worker, report, name, wanted, parallel)
-            elif again and worker.record.is_kept and not Path(known or wanted).exists():
+            elif again and worker.record.exists_here and not Path(known or wanted).exists():
                 with contextlib.suppress(*([] if is_new else [Error])):  # The worker may no longer have it.
                     _output(worker, report, name, wanted, parallel)
         if is_new:

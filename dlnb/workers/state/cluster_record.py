@@ -94,7 +94,7 @@ class ClusterRecord:
         return root() / self.id
 
     @property
-    def is_kept(self) -> bool:
+    def exists_here(self) -> bool:
         return (self.folder / "cluster.json").exists()
 
     def unfetched(self, job: int | str) -> Path:
@@ -110,7 +110,7 @@ class ClusterRecord:
 
     def refresh(self) -> None:
         """Reloads what other kernels have changed. `cloud` and the `places` are updated in place."""
-        if not self.is_kept:
+        if not self.exists_here:
             return
         stored = read(self.folder / "cluster.json")
         for mine, theirs in [(self.cloud, stored.cloud), *zip(self.places, stored.places, strict=False)]:

@@ -58,12 +58,12 @@ def read(record: ClusterRecord) -> defaultdict[str, Instance]:
 @contextlib.contextmanager
 def changing(record: ClusterRecord) -> Iterator[defaultdict[str, Instance]]:
     """Saves what the block changes. For a cluster that has no record here, nothing is saved."""
-    with _locked(record.folder / "instances.lock", shared=False, wait=True) as is_kept:
+    with _locked(record.folder / "instances.lock", shared=False, wait=True) as exists_here:
         known = read(record)
         before = {name: asdict(each) for name, each in known.items()}
         yield known
         after = {name: asdict(each) for name, each in known.items()}
-        if is_kept and after != before:
+        if exists_here and after != before:
             with contextlib.suppress(FileNotFoundError):  # Another kernel has terminated the cluster meanwhile.
                 content = files.document(_KIND, _VERSION, {"instances": after})
                 files.write_private(record.folder / "instances.json", content)

@@ -29,7 +29,7 @@ def path_argument(path: Any, name: str) -> str:
 def put(workers: Sequence[Worker], source: str, target: str | None, emit: Emit) -> None:
     _refuse_s3(source, target)
     path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 - A link keeps its own name.
-    entries = file_stream.survey(path)
+    entries = file_stream.list_entries(path)
     if target is None or target.endswith("/") or target in (".", "~"):
         target = f"{target or '.'}/{path.name}"
     emit(Stage(f"Sending {path.name}", file_stream.size_of(entries) * len(workers)))

@@ -1,6 +1,6 @@
 """Displays clusters and progress, in a notebook or a terminal."""
 
-from dlnb.ui.surfaces import is_this_cell
+from dlnb.ui.notebook import is_this_cell
 from dlnb.workers.view.pages import listing, page, summary
 from dlnb.workers.view.progress import Showing as showing
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dlnb.core.lines import columns
+from dlnb.core.lines import format_table
 from dlnb.core.units import format_dollars, format_moment, format_size, format_span, plural
 from dlnb.ui import markup
 
@@ -97,10 +97,10 @@ def listing(conditions: Sequence["ClusterStatus"]) -> tuple[str, str]:
     hints = [
         f"{each.record.name} keeps its results on its disks. Terminating it fetches them first, and ends the cost."
         for each in conditions
-        if each.stopped and each.record.is_kept
+        if each.stopped and each.record.exists_here
     ]
     html = markup.table(header, rows) + "".join(map(markup.small, hints))
-    return "\n".join([*columns([header, *rows]), *hints]), markup.result(html)
+    return "\n".join([*format_table([header, *rows]), *hints]), markup.result(html)
 
 
 def _line(status: "ClusterStatus") -> list[str]:

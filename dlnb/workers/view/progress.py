@@ -9,10 +9,11 @@ from typing import Any
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
 from dlnb.core.interrupts import deferred, in_main_thread
-from dlnb.core.lines import Eraser
+from dlnb.core.lines import BarPadder
 from dlnb.core.units import format_duration, format_size
-from dlnb.ui import markup, surfaces
-from dlnb.ui.stop_button import Control
+from dlnb.ui import markup, notebook
+from dlnb.ui.slot import Slot
+from dlnb.ui.stop_button import StopButton
 from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Printed, Stage
 
 _QUICK = 0.5  # Seconds. A stage that ends sooner is never shown.
@@ -25,7 +26,7 @@ class StageProgress:
     def __init__(self) -> None:
         self.stage, self.moved, self.since, self.line = Stage(""), 0, time.monotonic(), ""
 
-    def fold(self, event: Event) -> None:
+    def apply(self, event: Event) -> None:
         if isinstance(event, Stage):
             self.stage, self.moved, self.since, self.line = event, 0, time.monotonic(), ""
         elif isinstance(event, Moved):
@@ -49,15 +50,15 @@ class StageProgress:
 
 
 class Showing:
-    _control: Control  # Made with the first stage that is shown.
+    _stop_button: StopButton  # Made with the first stage that is shown.
 
     def __init__(self) -> None:
-        self._waiting, self._slot = StageProgress(), surfaces.Slot()
-        self._in_notebook = surfaces.in_notebook()
+        self._waiting, self._slot = StageProgress(), Slot()
+        self._in_notebook = notebook.in_notebook()
         self._stoppable = self._in_notebook and in_main_thread()
         self._over = threading.Event()
         self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
-        self._erasers = {"stdout": Eraser(), "stderr": Eraser()}
+        self._padders = {"stdout": BarPadder(), "stderr": BarPadder()}
         self._written: Stage | None = None
 
     def __enter__(self) -> Emit:
@@ -68,7 +69,7 @@ class Showing:
         if self._painter.ident:
             with deferred():
                 self._painter.join()
-                self._control.close()
+                self._stop_button.close()
                 self._slot.clear()
                 self._erase()
         if isinstance(error, Error | KeyboardInterrupt):
@@ -77,17 +78,17 @@ class Showing:
     def _emit(self, event: Event) -> None:
         if isinstance(event, Printed):
             if event.text:
-                getattr(sys, event.stream).write(self._erasers[event.stream](event.text))
+                getattr(sys, event.stream).write(self._padders[event.stream](event.text))
                 if not self._in_notebook:  # A notebook flushes in batches, which a flood of output needs.
                     getattr(sys, event.stream).flush()
         elif isinstance(event, Noted):
             self._erase()
             note(event)
         else:
-            self._waiting.fold(event)
+            self._waiting.apply(event)
             if isinstance(event, Stage) and not self._painter.ident and (self._stoppable or not event.prints):
                 with deferred():
-                    self._control = Control()
+                    self._stop_button = StopButton()
                     self._painter.start()
 
     def _paint(self) -> None:
@@ -100,8 +101,8 @@ class Showing:
                 self._written = None
                 continue
             if self._in_notebook:
-                self._control.update(waiting.bar)
-                html = markup.result(self._control.html() + waiting.html())
+                self._stop_button.update(waiting.bar)
+                html = markup.result(self._stop_button.html() + waiting.html())
                 self._slot.show({"text/plain": waiting.text(), "text/html": html}, live=True)
             elif sys.stderr.isatty():
                 print(f"\r\x1b[K{waiting.text()}", end="", file=sys.stderr, flush=True)
@@ -116,7 +117,7 @@ class Showing:
 
 def note(event: Noted) -> None:
     text = event.text.replace("`", "")
-    if surfaces.in_notebook():
-        surfaces.Slot().show({"text/plain": text, "text/html": markup.result(markup.note(text, event.warning))})
+    if notebook.in_notebook():
+        Slot().show({"text/plain": text, "text/html": markup.result(markup.note(text, event.warning))})
     else:
         print(text, file=sys.stderr, flush=True)

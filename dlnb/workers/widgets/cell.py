@@ -7,7 +7,8 @@ from IPython.display import display
 
 from dlnb.core.errors import BadValue
 from dlnb.core.interrupts import deferred
-from dlnb.ui import markup, surfaces
+from dlnb.ui import markup, notebook
+from dlnb.ui.slot import Slot
 from dlnb.workers.cluster import Cluster
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ _forms: "weakref.WeakValueDictionary[str, Form]" = weakref.WeakValueDictionary()
 
 
 def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
-    if not surfaces.in_notebook():
+    if not notebook.in_notebook():
         raise BadValue("The form needs a notebook. Here, write %ec2 launch TYPE.")
     from dlnb.workers.install.worker_setup import WorkerSetup
     from dlnb.workers.widgets.form import Form
@@ -28,7 +29,7 @@ def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
         slot.show({"text/plain": code, "text/html": markup.result(html)})
 
     WorkerSetup.of(given.get("requirements"), given.get("env"))  # Fail now: the form has no field for these.
-    slot = surfaces.Slot()
+    slot = Slot()
     with deferred():
         _withdraw(out)
         _forms[out] = Form(given, out, bind)
@@ -37,18 +38,18 @@ def form(given: dict[str, Any], out: str, names: dict[str, Any]) -> None:
 
 def panel(cluster: Cluster, out: str) -> None:
     text = f"Bound to the variable {out}."
-    if not surfaces.in_notebook():
+    if not notebook.in_notebook():
         print(text)
         return
     from dlnb.workers.widgets.panel import Panel
 
     with deferred():
         _withdraw(out)
-        slot = surfaces.Slot()
+        slot = Slot()
         shown = Panel(cluster.name, slot, slot.show, cluster)
         slot.show_widget(shown.widget, shown.copy)
         display({"text/plain": text, "text/html": markup.result(markup.small(text))}, raw=True)
-        cluster._shown_in = surfaces.cell_number()
+        cluster._shown_in = notebook.cell_number()
         shown.watch()
 
 

@@ -12,7 +12,7 @@ import ipywidgets as w
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
-from dlnb.core.lines import settled
+from dlnb.core.lines import final_lines
 from dlnb.ui import markup
 from dlnb.ui.slot import Slot
 from dlnb.workers.cluster import Cluster, being_launched
@@ -65,7 +65,7 @@ class Panel:
         self._keep.on_click(lambda _: self._ask(False))
         self._sure.on_click(lambda _: self._end())
         self._worker.observe(lambda _: self._changed.set(), "value")
-        self._draw(cluster._condition(ask=False) if cluster else None)
+        self._draw(cluster._status(ask=False) if cluster else None)
 
     @property
     def _live(self) -> Cluster:
@@ -128,7 +128,7 @@ class Panel:
         elif isinstance(event, Logged):
             self._logs[event.worker].append(event.text + "\n")
         else:
-            self._waiting.fold(event)
+            self._waiting.apply(event)
 
     def _watch(self) -> None:
         try:
@@ -147,7 +147,7 @@ class Panel:
             if self._superseded and not busy:
                 return plain(f"This view has stopped. A newer one shows {self._name}.", self._noted())
             cluster = self._cluster or being_launched(self._name)
-            status = cluster._condition(ask=not busy) if cluster else None
+            status = cluster._status(ask=not busy) if cluster else None
             self._draw(status)
             if status and status.is_over and not (busy or self._busy):
                 html = pages.page(status) + markup.result(self._noted()) + self._log.value
@@ -183,8 +183,8 @@ class Panel:
         if news != self._copied or time.monotonic() >= self._next_copy:
             self._copied, self._next_copy = news, time.monotonic() + _COPY_EVERY
             line = f"%load_ext dlnb\n%ec2 attach {self._name}"
-            onward = markup.onward([("This attaches to the cluster again, if it still exists:", line)])
-            html = self._page.value + markup.result(self._noted() + onward)
+            next_steps = markup.next_steps([("This attaches to the cluster again, if it still exists:", line)])
+            html = self._page.value + markup.result(self._noted() + next_steps)
             self.copy = {"text/plain": pages.summary(status) if status else self._name, "text/html": html}
             self._slot.refresh(self.copy)
 
@@ -197,4 +197,4 @@ class Panel:
                 text = f"job {begun[-1]}\n" + self._live._job(begun[-1])._tail(index)
         elif self._log.value and self._busy not in ("", "launching"):
             return ""
-        return settled(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text).rstrip())  # Without colour codes.
+        return final_lines(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text).rstrip())  # Without colour codes.

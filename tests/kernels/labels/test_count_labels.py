@@ -315,7 +315,7 @@ def test_bad_input_names_its_cause(labels, options, words):
 @pytest.mark.parametrize("name", ["<img src=x onerror=alert(1)>", r"$\wrong$", "猫", "\n", "x" * 999])
 def test_the_output_is_bounded_and_names_stay_text(classes, name):
     board = CountBoard()
-    board.fold(Counted(Summary(np.arange(classes) ** 3 % 9973, [name] * classes), "finished"))
+    board.apply(Counted(Summary(np.arange(classes) ** 3 % 9973, [name] * classes), "finished"))
     bundle = static_output.bundle(board, static_output.picture(board))
     assert "<img src=x" not in bundle["text/html"] and ("image/png" in bundle) == (classes > 1)
     assert len(bundle["text/html"]) < 150_000 and bundle["text/plain"].count("\n") < 16

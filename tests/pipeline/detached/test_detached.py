@@ -16,8 +16,8 @@ import dlnb
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.detached import download
 from dlnb.pipeline.distributed.protocol import rescue_files
-from tests.support.ranks import DATA, LINE, assert_unbroken
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
+from tests.support.ranks import DATA, LINE, assert_unbroken
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[3]

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlnb
-from tests.support.ranks import Trap, ranks
 from tests.support.plain import assert_same, batches, fit, mlp
+from tests.support.ranks import Trap, ranks
 
 
 def train(layer, callbacks=(), **options):

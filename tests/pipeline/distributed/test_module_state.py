@@ -13,10 +13,10 @@ from torch import nn
 import dlnb
 from dlnb.pipeline.distributed.protocol import torch_settings
 from tests.support.counting import in_new_python
-from tests.support.ranks import LINE
 from tests.support.modules import written
 from tests.support.plain import Apply, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
+from tests.support.ranks import LINE
 
 pytestmark = [pytest.mark.usefixtures("processes"), pytest.mark.filterwarnings("ignore:With . chunks")]
 DATA = batches(*[9] * 4)
@@ -57,11 +57,11 @@ class Descent(torch.optim.SGD):
 
 
 @pytest.fixture(scope="module")
-def layers(tmp_path_factory, warm_crew):
+def layers(tmp_path_factory, warm_ranks):
     with written(tmp_path_factory.mktemp("layers"), own_layers=LAYERS) as (layers,):
-        warm_crew.end()  # Ranks that started earlier don't have the folder on their path.
+        warm_ranks.end()  # Ranks that started earlier don't have the folder on their path.
         yield layers
-        warm_crew.end()
+        warm_ranks.end()
 
 
 CHANGES = {

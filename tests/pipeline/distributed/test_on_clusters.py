@@ -13,8 +13,8 @@ from torch import nn
 import dlnb
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.support import sshd
-from tests.support.ranks import DATA, LINE, assert_unbroken, ranks
 from tests.support.plain import assert_same, mlp, plain_loop, sgd
+from tests.support.ranks import DATA, LINE, assert_unbroken, ranks
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[3]

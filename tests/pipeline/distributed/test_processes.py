@@ -20,9 +20,9 @@ from dlnb.pipeline.distributed.driver import weight_sync
 from dlnb.pipeline.distributed.driver.ranks import RankClient
 from dlnb.pipeline.planning.costs import Profile
 from dlnb.pipeline.plans.topology import Link
-from tests.support.ranks import Trap
 from tests.support.plain import Apply, assert_same, batches, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
+from tests.support.ranks import Trap
 
 pytestmark = [pytest.mark.usefixtures("processes"), pytest.mark.filterwarnings("ignore:With . chunks")]
 DATA = batches(*[9] * 6)

@@ -22,6 +22,7 @@ WEIGHTS = torch.tensor([0.1, 1.0, 5.0, 0.0]).double()
 
 
 @every_layout
+@pytest.mark.all_layouts
 def test_uneven_chunks_a_short_batch_and_fewer_rows_than_chunks(layout):
     check(mlp(), batches(11, 11, 7, 2, 1), epochs=2, **layout)
 
@@ -179,6 +180,7 @@ def test_frozen_first_layers(layout):
 
 @every_layout
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.all_layouts
 def test_integer_inputs_and_a_tied_weight(layout, sparse):
     embedding, head = nn.Embedding(9, 8, sparse=sparse), nn.Linear(8, 9, bias=False)
     head.weight = embedding.weight

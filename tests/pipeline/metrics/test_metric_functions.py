@@ -11,7 +11,7 @@ from torch import nn
 
 import dlnb
 from dlnb.pipeline.metrics import metric_functions
-from dlnb.pipeline.metrics.concat_batches import Part
+from dlnb.pipeline.metrics.concat_batches import BatchOutputs
 from tests.support import zoo
 from tests.support.plain import assert_same, batches, both_engines, fit, mlp
 
@@ -31,7 +31,7 @@ def little_room(monkeypatch):
 def measured(metric, parts):
     whole = metric_functions.FunctionMetrics({"it": metric}, torch.device("cpu"))
     for output, target in parts:
-        whole.add(Part(output, target, len(target), len(target)))
+        whole.add(BatchOutputs(output, target, len(target), len(target)))
     return float(whole.result()["it"])
 
 

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dlnb
-from dlnb.pipeline.distributed.rank.p2p_order import lowered
+from dlnb.pipeline.distributed.rank.p2p_order import to_actions
 from dlnb.pipeline.plans import schedule
 from tests.support.plain import Apply, batches, fit, mlp
 
@@ -107,7 +107,7 @@ def test_under_nccl_no_rank_waits_for_ever(name, lanes, chunks, data):
     tasks = schedule.build(name, stages, chunks, lanes)
     for whole in (tasks, schedule.forward_only(tasks)):
         pairs = defaultdict(lambda: defaultdict(list))
-        for lane, actions in lowered(whole, True).items():
+        for lane, actions in to_actions(whole, True).items():
             for stage, kind, chunk, *_ in actions:
                 if kind.name[:4] in ("SEND", "RECV"):
                     peer = stage + (1 if kind.name in ("SEND_F", "RECV_B") else -1)

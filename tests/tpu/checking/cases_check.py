@@ -21,7 +21,7 @@ from dlnb.tpu import api
 from dlnb.tpu.compiler import client, targets
 from tests.support.keras_models import ON_JAX, X, Y, assert_close, classifier, mlp, state, text_model
 
-needs_libtpu = pytest.mark.skipif(bool(client.absence()), reason="needs libtpu")
+needs_libtpu = pytest.mark.skipif(bool(client.why_unavailable()), reason="needs libtpu")
 
 
 def check(model, target="v5e-8", batch_size=256, **options):
@@ -158,7 +158,7 @@ def test_it_works_while_another_process_holds_libtpu():
 def test_the_compilers_process_starts_and_answers_without_libtpu():
     with contextlib.closing(client.Compiler()) as compiler:
         reason = compiler.ask("not StableHLO", 0, targets.find("v5e-1")).unavailable
-    assert reason.startswith("libtpu can't describe this target" if client.absence() else "JAX ")
+    assert reason.startswith("libtpu can't describe this target" if client.why_unavailable() else "JAX ")
 
 
 def test_a_whole_check_with_xlas_cpu_compiler_in_place_of_libtpu(tmp_path, monkeypatch):
@@ -168,7 +168,7 @@ def test_a_whole_check_with_xlas_cpu_compiler_in_place_of_libtpu(tmp_path, monke
         "server.devices = lambda _, count: jax.devices('cpu')[:count]\nserver.main()"
     )
     monkeypatch.setattr(client, "_SERVER", script)
-    monkeypatch.setattr(client, "absence", lambda: "")
+    monkeypatch.setattr(client, "why_unavailable", lambda: "")
     report = check(wide(), "v5e-4", 1024)
     assert (report.compiles, report.fits, report.findings) == (True, True, []), str(report)
     assert report.flops == pytest.approx(2 * 2 * 1024**3, rel=0.1) and report.memory_bytes > 4 * 1024**2
@@ -181,7 +181,7 @@ def test_a_step_that_does_not_fit_names_its_layer_and_the_largest_batch(monkeypa
         return client.Answer(size) if rows <= 1000 else client.Answer(error=f"RESOURCE_EXHAUSTED: Used {size}B")
 
     monkeypatch.setattr(client.Compiler, "ask", answer)
-    monkeypatch.setattr(client, "absence", lambda: "")
+    monkeypatch.setattr(client, "why_unavailable", lambda: "")
     model = classifier([keras.Input((8,)), layers.Dense(128, name="blown")])
     report = check(model, "v5e-1", 2000, largest_batch=True)
     assert (report.compiles, report.fits, kinds(report)) == (False, False, [("out-of-memory", "blown")])
@@ -226,7 +226,7 @@ def test_a_subclassed_model_and_an_old_file(tmp_path):
 
 
 def test_a_small_uneven_batch_is_told_what_evens_it_and_what_fills_it(monkeypatch):
-    monkeypatch.setattr(client, "absence", lambda: "No compiler.")
+    monkeypatch.setattr(client, "why_unavailable", lambda: "No compiler.")
     report = check(mlp(layers.Dense(128)), batch_size=7)
     fixes = {each.kind: each.advice for each in report.findings if not each.layer}
     assert fixes == {"uneven-batch": "Use a batch size of 8.", "padding": "A batch size of 64 would fill them."}

@@ -44,7 +44,7 @@ def test_a_missing_name_stops_only_its_part(monkeypatch, name, refused, working)
     group = GROUPS[name]
     gone = PrivateNames(group.library, group.purpose, gone="keras._removed", **group.paths)
     monkeypatch.setattr(group, "__dict__", vars(gone))
-    monkeypatch.setattr(client, "absence", lambda: "No compiler.")
+    monkeypatch.setattr(client, "why_unavailable", lambda: "No compiler.")
     with pytest.raises(ImportError, match=f"can't {group.purpose} with {group.library}.*Install a newer dlnb"):
         refused()
     working()

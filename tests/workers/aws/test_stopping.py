@@ -73,7 +73,7 @@ def test_it_stops_when_idle_and_a_new_kernel_fetches_from_its_new_address(cloud,
     for action in (lambda: dlnb.workers.attach("night"), job.wait, lambda: cluster.__exit__(None, None, None)):
         with pytest.raises(dlnb.Error, match="no capacity for a m5.large.*keeps the results.*modify-instance"):
             action()
-    assert cloud.states() == ["stopped"] and cluster._record.is_kept
+    assert cloud.states() == ["stopped"] and cluster._record.exists_here
 
     cloud.refuse, cloud.address = lambda action, form: None, "203.0.113.99"  # This machine has moved too.
     cluster = dlnb.workers.attach("night")
@@ -147,8 +147,8 @@ def test_after_max_time_it_runs_no_jobs_and_stops_again_if_its_client_dies(cloud
 
 
 def test_a_detached_runs_checkpoint_outlasts_max_time(cloud, tmp_path):
-    from tests.support.ranks import assert_unbroken
     from tests.support.plain import mlp
+    from tests.support.ranks import assert_unbroken
 
     program = f"""
 import os, time, dlnb

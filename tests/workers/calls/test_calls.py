@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dlnb
-from dlnb.core.lines import Eraser, settled
+from dlnb.core.lines import BarPadder, final_lines
 from tests.support.waiting import is_gone, until
 
 
@@ -169,7 +169,7 @@ def test_the_same_line_gives_the_same_cluster_and_terminate_leaves_nothing():
         with pytest.raises(FileExistsError, match="brief is up, with other workers"):
             dlnb.workers.local(2, name="brief")
         folder = cluster._record.places[0].folder
-        agent = until(lambda: cluster._condition().workers[0].use)["pid"]
+        agent = until(lambda: cluster._status().workers[0].use)["pid"]
     assert is_gone(pid) and is_gone(agent) and not os.access(folder, os.F_OK)
     cluster.terminate()
     with pytest.raises(dlnb.Error, match="brief is terminated"):
@@ -179,9 +179,9 @@ def test_the_same_line_gives_the_same_cluster_and_terminate_leaves_nothing():
 
 
 def test_a_line_is_not_mixed_with_another_ranks_progress_bar():
-    erase = Eraser()
+    erase = BarPadder()
     assert erase("[0] 50% of 1234\r") + erase("[1] loss 7\n[1] x\n") == "[0] 50% of 1234\r[1] loss 7     \n[1] x\n"
-    assert settled("[0] 1%\r[0] 2%\r\n[1] 1%\r[1] loss\n") == "[0] 2%\n[1] loss\n"
+    assert final_lines("[0] 1%\r[0] 2%\r\n[1] 1%\r[1] loss\n") == "[0] 2%\n[1] loss\n"
 
 
 def test_a_rank_that_is_stopped_while_it_imports_keeps_a_whole_module(pair, here):

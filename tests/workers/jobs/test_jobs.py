@@ -16,7 +16,7 @@ from tests.support.waiting import interrupt_within, is_gone, until
 
 
 def agent_of(cluster, index=0):
-    return until(lambda: cluster._condition().workers[index].use)["pid"]
+    return until(lambda: cluster._status().workers[index].use)["pid"]
 
 
 def test_jobs_run_in_order_with_their_inputs_and_outputs(pair, here, capsys):

@@ -58,5 +58,5 @@ def test_a_queued_job_runs_with_the_dlnb_that_submitted_it(here, records_its_cod
 def test_a_return_value_of_the_first_release_loads():
     view, plan, recording = pickling.load(Path(__file__).parents[2] / "samples/returned-v1.pkl")
     assert view.tolist() == [0, 1]
-    assert (plan.stages, plan.chunks) == (2, 1) and "2 stages" in repr(plan)
+    assert (plan.stages, plan.chunks, plan.ranks) == (2, 1, ()) and "2 stages" in repr(plan)
     assert "2 steps" in repr(recording)

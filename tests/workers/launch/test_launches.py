@@ -184,7 +184,7 @@ def test_the_hourly_price_counts_only_the_workers_that_run(cloud, has_keys):
         cloud.instances(living=False)[2].ec2_backend.tags.pop(cloud.instances(living=False)[2].id)  # Long ago.
         dlnb.workers.cluster._open.clear()
     listed = dlnb.workers.clusters()
-    condition = listed[0]._condition(ask=False)
+    condition = listed[0]._status(ask=False)
     for shown in (repr(listed), listed._repr_html_(), repr(listed[0]), view.page(condition)):
         assert f"${2 * each:.2f}" in shown
     assert [bill.hourly for bill in bills.current()] == [pytest.approx(2 * each)]
@@ -207,7 +207,7 @@ def test_a_stopped_cluster_is_kept_unless_it_is_known_to_hold_nothing(cloud):
     cloud.refuse = lambda action, form: "RequestExpired"
     assert [(bill.name, bill.workers, bill.monthly) for bill in bills.current()] == [("kept", 0, 16), ("empty", 2, 0)]
     cloud.refuse = lambda action, form: None
-    assert dlnb.workers.clusters() == [kept] and not empty._record.is_kept
+    assert dlnb.workers.clusters() == [kept] and not empty._record.exists_here
     cloud.refuse = lambda action, form: "RequestExpired"
     with pytest.raises(PermissionError, match="(?s)aws sso login.*is stopped, and only AWS can start it"):
         dlnb.workers.attach("kept")
@@ -236,7 +236,7 @@ def test_under_another_account_a_cluster_is_not_taken_for_gone(cloud):
     for action in (cluster.terminate, launch):
         with pytest.raises(PermissionError, match=f"account 999999999999, and you are logged in to {ACCOUNT}"):
             action()
-    assert cluster._record.is_kept and len(cloud.instances()) == 2
+    assert cluster._record.exists_here and len(cloud.instances()) == 2
 
 
 def test_a_cluster_that_has_ended_is_launched_anew_and_one_that_has_lost_a_worker_is_not(cloud):
@@ -245,7 +245,7 @@ def test_a_cluster_that_has_ended_is_launched_anew_and_one_that_has_lost_a_worke
     with pytest.raises(dlnb.Error, match="has 1 of its 2 instances: one was a spot instance, and AWS took it back"):
         launch()
     cloud.end(cloud.instances()[0], "Client.InstanceInitiatedShutdown")
-    assert owners(cloud) != {launch()._record.id} == owners(cloud) and not first._record.is_kept
+    assert owners(cloud) != {launch()._record.id} == owners(cloud) and not first._record.exists_here
 
 
 @pytest.mark.parametrize(

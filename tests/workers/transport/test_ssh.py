@@ -29,7 +29,7 @@ def test_each_host_gets_this_dlnb_reports_its_hardware_and_opens_no_port(cluster
         ours = until(lambda machine=machine: machine.processes("daemon") and machine.processes("dlnb.workers"))
         connections = psutil.Process.net_connections if psutil.version_info >= (6,) else psutil.Process.connections
         assert [each for process in ours for each in connections(process, "inet")] == []
-    worker = until(lambda: (found := cluster._condition().workers[1]).use and found)
+    worker = until(lambda: (found := cluster._status().workers[1]).use and found)
     assert worker.place.cpus >= 1 and 0 < worker.use["memory"] < worker.place.memory
 
 

@@ -98,7 +98,7 @@ def test_a_file_that_changes_while_it_is_read_is_sent_again(here):
     (here / "file").write_text("before")
     loop, changes = Loop(), ["and after"]
     file_stream.send(
-        loop, file_stream.survey(here / "file"), lambda _: changes and (here / "file").write_text(changes.pop())
+        loop, file_stream.list_entries(here / "file"), lambda _: changes and (here / "file").write_text(changes.pop())
     )
     file_stream.receive(loop, here / "copy")
     assert (here / "copy").read_text() == "and after"

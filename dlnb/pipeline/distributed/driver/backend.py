@@ -60,7 +60,7 @@ class ProcessBackend:
         self._engine.begin(batch, trainer.history.step)
         self._client.interrupts = lambda: trainer.interrupts.count
         if self._cluster and (folder := trainer.config.folder):
-            self._engine.rescue_points = rescue_files.RescuePoints(trainer, folder.path, len(self._plan.seats))
+            self._engine.rescue_points = rescue_files.RescuePoints(trainer, folder.path, len(self._plan.ranks))
         return notes
 
     def train(self, trainer: Trainer, emit: Emit) -> str:
@@ -114,7 +114,7 @@ class ProcessBackend:
         intervals, history = trainer.config.intervals, trainer.history
         emit(self._plan._started(intervals.total_steps(feed.length), intervals.epochs))
         emit(history.restored())
-        emit(Noted(f"The run went on after step {history.step:,}, on {plural(len(self._plan.seats), 'rank')}."))
+        emit(Noted(f"The run went on after step {history.step:,}, on {plural(len(self._plan.ranks), 'rank')}."))
         return True
 
     def _replan_without(self, trainer: Trainer, lost: RanksLost) -> bool:

@@ -29,10 +29,12 @@ def confirm(
     precision: torch.dtype | None,
 ) -> list[Noted]:
     """Compares the loss on a few rows. Where rounding might explain a difference, it only warns."""
-    if RngMode.EXCLUSIVE in choice.behaviour.guards:  # A layer uses an RNG that can't be made constant.
+    if RngMode.EXCLUSIVE in choice.behaviour.rng_modes:  # A layer uses an RNG that can't be made constant.
         return []
     behaviour, on_cpu = choice.behaviour, set(choice.plan.devices) == {"cpu"}
-    part = batch if behaviour.unchunkable else batch.chunks(choice.plan.chunks, behaviour.least_rows)[0].spread(_ROWS)
+    part = (
+        batch if behaviour.unchunkable else batch.chunks(choice.plan.chunks, behaviour.min_rows)[0].sample_rows(_ROWS)
+    )
 
     def here() -> float:
         with sandboxed(*train_state.modules), torch.no_grad(), ConstantRandom():

@@ -29,7 +29,7 @@ from dlnb.pipeline.optim.train_state import TrainState, settings_of
 from dlnb.pipeline.optim.update import GradientNorm, Updater
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng.per_chunk import RngMode
-from dlnb.pipeline.runtime.evaluate import marks, validating
+from dlnb.pipeline.runtime.evaluate import eval_targets, validating
 from dlnb.pipeline.runtime.forward_backward import LossTargets
 from dlnb.pipeline.split.export.traced_blocks import Program, TracedBlocks
 from dlnb.workers.calls.rank_processes import RanksLost
@@ -58,7 +58,7 @@ class DistributedEngine(Engine):
     def restart(self, choice: ChosenPlan, step: int) -> None:
         """Starts over with empty ranks. They will be sent what the user's model and optimizer hold."""
         self._adopt(choice)
-        self._writers, self._client.in_use = choice.behaviour.writers, choice.plan.seats
+        self._buffer_writers, self._client.in_use = choice.behaviour.buffer_writers, choice.plan.ranks
         self._sync = WeightSync(self._train_state, self._client, self._offload_folder)
         self._stage_packer = StagePacker(self._train_state, choice, self._metrics, self._client, self._sync)
         self._programs: list[Program] = []
@@ -70,7 +70,7 @@ class DistributedEngine(Engine):
         self.step = self.synced_step = step  # The step of the ranks' weights, and that of the user's model.
 
     @property
-    def sound(self) -> bool:  # type: ignore[override]
+    def is_consistent(self) -> bool:  # type: ignore[override]
         return not (self._client.broken or self._client.update_failed)
 
     @property
@@ -133,13 +133,13 @@ class DistributedEngine(Engine):
             if self.rescue_points and self._updated:
                 point = self.rescue_points(self._scale_state() | {"groups": groups})
             without_state = point and point._replace(state=None, steps=[])
-            calls = dict.fromkeys(self._plan.seats, (factor, self._settings, step, without_state))
-            calls[self._plan.seats[0]] = factor, self._settings, step, point
+            calls = dict.fromkeys(self._plan.ranks, (factor, self._settings, step, without_state))
+            calls[self._plan.ranks[0]] = factor, self._settings, step, point
             # Wait only for the first update, which shows most mistakes. Later ones overlap with loading a batch.
             (self._client.tell if self._updated else self._client.ask)("update", calls)
             self._updated = True
 
-    def rehearse(self, batch: Batch, scale: float, stilled: bool = True) -> float:
+    def dry_run(self, batch: Batch, scale: float, constant_rng: bool = True) -> float:
         loss = self.loss_without_training(batch, scale)
         self._sync.stale.add("gradients")
         self._pull(["gradients"])
@@ -149,7 +149,7 @@ class DistributedEngine(Engine):
     def loss_of(self, chunk: Batch) -> float:
         self._may_have_changed = True
         try:
-            return self._attempt(chunk, [chunk], None, 0, 1.0, stilled=True)[0]
+            return self._attempt(chunk, [chunk], None, 0, 1.0, constant_rng=True)[0]
         finally:
             self._may_have_changed = True
 
@@ -162,18 +162,18 @@ class DistributedEngine(Engine):
             self._may_have_changed = changed or self._stage_packer.is_outdated()
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
-        ranks = self._plan.seats[: self._plan.lanes]  # Only the first replica validates.
+        ranks = self._plan.ranks[: self._plan.lanes]  # Only the first replica validates.
         last = ranks[(self._plan.stages - 1) % len(ranks)]
         self._send_update()
         try:
             with self._evaluating():
                 self._may_have_changed, number = True, -1
                 for number, batch in enumerate(batches):
-                    chunks = self._chunks_to_judge(batch)
+                    chunks = self._validation_chunks(batch)
                     inputs, programs = self._prepare_inputs(chunks, anew=not number)
-                    targets = self._client.pack(marks(self._objective, batch, chunks, bool(metrics)))
+                    targets = self._client.pack(eval_targets(self._objective, batch, chunks, bool(metrics)))
                     key, when = ("val", number), validating(step)
-                    request = BatchRequest(key, when, self._draws.guards, programs, len(chunks))
+                    request = BatchRequest(key, when, self._rng.rng_modes, programs, len(chunks))
                     calls = dict.fromkeys(ranks, request) | {last: request._replace(targets=targets)}
                     calls[ranks[0]] = calls[ranks[0]]._replace(inputs=self._client.pack(inputs))
                     self._client.ask("evaluate", {rank: (each, step, not number) for rank, each in calls.items()}, True)
@@ -182,8 +182,8 @@ class DistributedEngine(Engine):
         return self._client.ask("evaluation_result", {last: ()})[last] if number >= 0 else Validated(step, {})
 
     @contextmanager
-    def whole(self, evaluating: bool) -> Iterator[None]:
-        with super().whole(evaluating), self.editing():
+    def calling_model(self, evaluating: bool) -> Iterator[None]:
+        with super().calling_model(evaluating), self.editing():
             yield
         self._train_state.drop_gradients()
         self._sync.stale.add("gradients")
@@ -200,14 +200,14 @@ class DistributedEngine(Engine):
 
     def loss_without_training(self, batch: Batch, scale: float = 1.0) -> float:
         self._may_have_changed = True
-        return self._backpropagate(batch, 0, scale, stilled=True)[0]
+        return self._backpropagate(batch, 0, scale, constant_rng=True)[0]
 
     def weights_not_finite(self) -> list[str]:
         self._pull(["values"])
         return super().weights_not_finite()
 
     def memory(self) -> tuple[int, ...]:
-        found = self._client.ask("memory", dict.fromkeys(self._plan.seats[: self._plan.lanes], ()))
+        found = self._client.ask("memory", dict.fromkeys(self._plan.ranks[: self._plan.lanes], ()))
         return tuple(size for _, size in sorted(pair for sizes in found.values() for pair in sizes.items()))
 
     def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
@@ -215,9 +215,9 @@ class DistributedEngine(Engine):
             self._pull(["values"])
         return super().weights(without)
 
-    def put_back(self, weights: dict[str, Any]) -> None:
+    def load_snapshot(self, weights: dict[str, Any]) -> None:
         self._pull()
-        super().put_back(weights)
+        super().load_snapshot(weights)
         self._sync.holders, self._may_have_changed = {}, True
 
     def state(self) -> dict[str, Any]:
@@ -270,7 +270,7 @@ class DistributedEngine(Engine):
         all_packed, plan, sync = self._stage_packer.pack_all(programs), self._plan, self._sync
         if all_packed != self._packed or not sync.holders:
             holders: dict[int, tuple[int, ...]] = {}
-            for position, rank in sorted(enumerate(plan.seats), key=lambda pair: pair[1]):
+            for position, rank in sorted(enumerate(plan.ranks), key=lambda pair: pair[1]):
                 for number in all_packed[position % plan.lanes].numbers:
                     holders[number] = (*holders.get(number, ()), rank)
             moved = [number for number, ranks in sorted(holders.items()) if ranks != sync.holders.get(number)]
@@ -284,8 +284,8 @@ class DistributedEngine(Engine):
             threads = max(1, torch.get_num_threads() // max(1, on_cpu)) if self._client.is_local else None
             bare = dataclasses.replace(plan, forecast=None, layers=(), notes=())
             seed, precision = self._numerics.seed, self._numerics.precision
-            setup = RankSetup(bare, holders, seed, precision, self._writers, threads, all_packed[0].settings)
-            by_rank = {rank: all_packed[position % plan.lanes][:3] for position, rank in enumerate(plan.seats)}
+            setup = RankSetup(bare, holders, seed, precision, self._buffer_writers, threads, all_packed[0].settings)
+            by_rank = {rank: all_packed[position % plan.lanes][:3] for position, rank in enumerate(plan.ranks)}
             self._client.ask("set_up", {n: (setup, *by_rank.get(n, (b"",) * 3)) for n in range(len(self._client))})
         self._packed, self._programs, self._may_have_changed = all_packed, programs, False
         self._layer_settings = LayerSettings(self._train_state)
@@ -297,7 +297,7 @@ class DistributedEngine(Engine):
             loss, targets, reports[:] = self._attempt(batch, chunks, weights, step, scale, **how)
             return loss, targets.correction([terms for report in reports for terms in report.terms])
 
-        return self._audited(batch, attempt, lambda: None), reports
+        return self._with_verified_weights(batch, attempt, lambda: None), reports
 
     def _attempt(
         self, batch: Batch, chunks: list[Batch], weights: list[float] | None, step: int, scale: float, **how: Any
@@ -306,12 +306,12 @@ class DistributedEngine(Engine):
         targets = LossTargets.of(self._objective, batch, chunks, weights)
         inputs, programs = self._prepare_inputs(chunks)
         while True:
-            request = BatchRequest(key, when, self._draws.guards, programs, whole=targets.whole, scale=scale, **how)
+            request = BatchRequest(key, when, self._rng.rng_modes, programs, whole=targets.whole, scale=scale, **how)
             calls = messages.split_among_ranks(request, inputs, targets, self._plan, self._client.pack)
             answers = self._client.ask("train", calls, abandonable=True)
-            reports = [answers[rank] for rank in self._plan.seats]
+            reports = [answers[rank] for rank in self._plan.ranks]
             if not any(report.used_global_rng for report in reports):
                 return sum(report.loss for report in reports), targets, reports
             if any(report.loss_guard is RngMode.EXCLUSIVE for report in reports):
-                self._draws.guards[-1] = RngMode.EXCLUSIVE
-            self._draws.distrust()
+                self._rng.rng_modes[-1] = RngMode.EXCLUSIVE
+            self._rng.give_private_generators()

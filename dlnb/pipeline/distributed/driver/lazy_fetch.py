@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.torch_internals import module_hooks
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.distributed.driver.weight_sync import WeightSync
@@ -26,7 +26,7 @@ def fetch_on_access(sync: WeightSync, optimizer: Optimizer, pull: Callable[[str]
     state = optimizer.state
 
     def digests(kind: str) -> list[str]:
-        return [digest_of({0: each} if kind == "values" else state.get(each, {})) for each in sync.tensors]
+        return [quick_digest({0: each} if kind == "values" else state.get(each, {})) for each in sync.tensors]
 
     def fetch(kind: str) -> None:
         if kind not in before:

@@ -133,7 +133,7 @@ class StagePacker:
         behaviour, addresses = self._choice.behaviour, dict[int, str]()
         if reason := behaviour.unrepeatable or behaviour.counting or behaviour.stateful_loss:
             raise BadValue(f"Processes can't train this model: {reason}, and that would be lost. {_INSTEAD}")
-        for block in (self._choice.blocks.items[index] for index in behaviour.writers):
+        for block in (self._choice.blocks.items[index] for index in behaviour.buffer_writers):
             layers = [each for each in block.module.modules() if not isinstance(each, RunningStatsNorm)]
             if any(buffer is None for layer in layers for buffer in layer._buffers.values()):
                 raise BadValue(f"Processes can't train this model: {block.label} has a buffer that is None. {_INSTEAD}")
@@ -147,7 +147,10 @@ class StagePacker:
 
     def _refuse_shared_buffers(self, all_packed: list[PackedStages], names: dict[int, str]) -> None:
         blocks = self._choice.blocks.items
-        changing = [*batch_norms(self._train_state.model), *(blocks[n].module for n in self._choice.behaviour.writers)]
+        changing = [
+            *batch_norms(self._train_state.model),
+            *(blocks[n].module for n in self._choice.behaviour.buffer_writers),
+        ]
         for number in {self._sync.numbers[buffer] for module in changing for buffer in module.buffers()}:
             if sum(number in packed.numbers for packed in all_packed) > 1:
                 raise BadValue(

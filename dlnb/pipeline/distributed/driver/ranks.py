@@ -36,7 +36,7 @@ class RankClient:
         else:
             found = [(rank_processes.lines[0], str(device)) for device in device_maps.given_devices(plan_options)]
         count = device_maps.processes(plan_options, len(found), on_cpu=found[0][1] == "cpu")
-        self._ticket = 0
+        self._request_id = 0
         self._start([found[rank * len(found) // count] for rank in range(count)])
         rank_processes.on_beat = self._report_use
 
@@ -44,7 +44,7 @@ class RankClient:
         self._hosts = hosts  # For each rank, the connection to its worker and its device.
         self.broken = False  # The ranks can no longer be asked.
         self.update_failed = False  # A request that was not waited for has failed.
-        self._awaited: set[tuple[int, int]] = set()  # The rank and the ticket of each missing answer.
+        self._awaited: set[tuple[int, int]] = set()  # The rank and the request id of each missing answer.
         self._known: set[object] = set()  # Modules and code that the ranks have been told of.
         self._rank_processes.start("dlnb.pipeline.distributed.rank.main", [connection for connection, _ in hosts])
 
@@ -94,21 +94,23 @@ class RankClient:
         """Sends ahead the local modules and the lines of source that `thing` needs."""
         packer = pickling.Packer(refer)
         body = packer.pack(thing)
-        names, lines = payload.needs(packer.modules, [code for code in packer.codes if code not in self._known])
+        names, lines = payload.imports_and_sources(
+            packer.modules, [code for code in packer.codes if code not in self._known]
+        )
         if (names := {name.partition(".")[0] for name in names} - self._known) or lines:
             self._known |= {*names, *packer.codes}
-            about = {"modules": self._rank_processes.provide(names), "sources": lines}
+            about = {"modules": self._rank_processes.send_modules(names), "sources": lines}
             self.tell("add_modules", dict.fromkeys(range(len(self)), (about,)))
         return body
 
     def tell(self, name: str, calls: Calls) -> int:
-        """Calls the method `name` of `Rank` without waiting, and returns a ticket. The next `ask` raises any error."""
+        """Calls the method `name` of `Rank` without waiting, and returns its id. The next `ask` raises any error."""
         bodies = {rank: self.pack((name, args)) for rank, args in calls.items()}
-        self._ticket += 1
+        self._request_id += 1
         for rank, body in bodies.items():
-            self._awaited.add((rank, self._ticket))
-            self._rank_processes.send(rank, self._ticket, body)
-        return self._ticket
+            self._awaited.add((rank, self._request_id))
+            self._rank_processes.send(rank, self._request_id, body)
+        return self._request_id
 
     def ask(self, name: str, calls: Calls, abandonable: bool = False, patient: bool = False) -> dict[int, Any]:
         """Calls the method `name` of `Rank`, and waits for the answers. A dead or frozen rank raises RanksLost.
@@ -116,7 +118,7 @@ class RankClient:
         Two interrupts end the wait, unless `patient` is set. Only an `abandonable` request can be dropped midway with
         the ranks still usable.
         """
-        ticket, before = self.tell(name, calls), self.interrupts()
+        request_id, before = self.tell(name, calls), self.interrupts()
         answers, errors, limit = {}, list[tuple[int, int, ErrorReply]](), float("inf")
         try:
             while self._awaited and time.monotonic() < limit:
@@ -127,10 +129,10 @@ class RankClient:
                     self._awaited.remove(answer[:2])
                     value = pickling.unpack(answer.body, on_rank=False)
                     if isinstance(value, ErrorReply):
-                        errors.append((answer.ticket, answer.rank, value))
+                        errors.append((answer.request_id, answer.rank, value))
                         if value.cause in _FATAL:  # Most likely a rank has died. Wait until it is named.
                             limit = min(limit, time.monotonic() + SILENCE + 1)
-                    elif answer.ticket == ticket:
+                    elif answer.request_id == request_id:
                         answers[answer.rank] = value
             if any(reply.cause in _FATAL for *_, reply in errors):
                 self.broken = True
@@ -138,20 +140,20 @@ class RankClient:
                     self._rank_processes.receive()
         except KeyboardInterrupt:
             self.broken |= not abandonable and name != "fetch"  # A fetch can simply be repeated.
-            self._give_up(ticket, calls if abandonable else ())
+            self._give_up(request_id, calls if abandonable else ())
             raise
         except RanksLost:
             self.broken = True
             raise
         if errors:
-            self.update_failed |= any(earlier != ticket for earlier, *_ in errors)
+            self.update_failed |= any(earlier != request_id for earlier, *_ in errors)
             raise _error_from(errors)
         return answers
 
-    def _give_up(self, ticket: int, ranks: Collection[int]) -> None:
-        self._awaited = {each for each in self._awaited if each[1] != ticket}
+    def _give_up(self, request_id: int, ranks: Collection[int]) -> None:
+        self._awaited = {each for each in self._awaited if each[1] != request_id}
         for rank in ranks:
-            self._rank_processes.abandon(rank, ticket)
+            self._rank_processes.abandon(rank, request_id)
 
     def _report_use(self) -> None:
         found = []

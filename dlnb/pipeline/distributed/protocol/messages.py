@@ -51,7 +51,7 @@ class RankSetup:
     holders: dict[int, tuple[int, ...]]  # By tensor number, the ranks that have the tensor. The first one owns it.
     seed: int
     precision: torch.dtype | None
-    writers: frozenset[int]  # The blocks that change their own buffers.
+    buffer_writers: frozenset[int]  # The blocks that change their own buffers.
     threads: int | None
     settings: dict[str, Any]  # torch's global settings.
 
@@ -61,7 +61,7 @@ class BatchRequest(NamedTuple):
 
     key: object  # Seeds this batch's random numbers.
     when: str  # For error notes, such as "at step 3".
-    guards: list[RngMode]
+    rng_modes: list[RngMode]
     programs: list[int]  # For each chunk of a traced model, the index of its program.
     chunks: int = 0  # How many chunks this replica has.
     first: int = 0  # The index of this replica's first chunk in the batch.
@@ -71,7 +71,7 @@ class BatchRequest(NamedTuple):
     whole: bool = False
     scale: float = 1.0
     timed: bool = False
-    stilled: bool = False
+    constant_rng: bool = False
 
 
 class Report(NamedTuple):
@@ -110,7 +110,7 @@ def split_among_ranks(
         share = targets
         if not targets.whole:
             share = replace(targets, targets=targets.targets[start:stop], weights=targets.weights[start:stop])
-        for position, rank in enumerate(plan.seats[replica * plan.lanes :][: plan.lanes]):
+        for position, rank in enumerate(plan.ranks[replica * plan.lanes :][: plan.lanes]):
             own_inputs = None if position else pack(inputs[start:stop])
             own_targets = share if position == (plan.stages - 1) % plan.lanes else replace(share, targets=[])
             found[rank] = (own._replace(inputs=own_inputs, targets=pack(own_targets)),)

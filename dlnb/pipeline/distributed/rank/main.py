@@ -32,15 +32,15 @@ from dlnb.workers.agent import runner
 from dlnb.workers.agent.rank_main import RankChannel
 
 
-def serve(member: RankChannel) -> None:
+def serve(channel: RankChannel) -> None:
     # The user's code must run as in the notebook. Seeing a group, torchmetrics would wait for ranks that never come.
     dist.is_initialized = lambda: False
     logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # One failure would fill every log.
     rank = Rank()
-    member.on_abandon = rank.abandon
+    channel.on_abandon = rank.abandon
     with rank.interrupts.caught():
-        while received := member.receive():
-            member.send(received[0], rank.answer(*received))
+        while received := channel.receive():
+            channel.send(received[0], rank.answer(*received))
             del received
         rank.write_rescue_file()
 
@@ -51,14 +51,14 @@ class Rank:
         self.interrupts = Interrupts(lambda: None)
         self._number = int(os.environ["RANK"])
         self._files = Path.cwd()
-        self._ticket = self._abandoned = 0
+        self._request_id = self._abandoned = 0
         self._store: Any = None
         self._stages: RankStages | None = None
         self._rescue_writer: RescueWriter | None = None
         self._evaluator: Evaluator | None = None  # Outlives the stages, which a batch of a new shape replaces.
 
-    def answer(self, ticket: int, body: bytearray) -> bytes:
-        self._ticket, self.interrupts.count = ticket, 0
+    def answer(self, request_id: int, body: bytearray) -> bytes:
+        self._request_id, self.interrupts.count = request_id, 0
         try:
             name, args = pickling.unpack(body)
             if self._stages and name != "update":
@@ -72,12 +72,12 @@ class Rank:
         except BaseException as error:
             return pickling.pack(_error_reply(error))
 
-    def abandon(self, ticket: int) -> None:
-        self._abandoned = ticket
+    def abandon(self, request_id: int) -> None:
+        self._abandoned = request_id
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _check(self) -> None:
-        if self._abandoned >= self._ticket:
+        if self._abandoned >= self._request_id:
             raise KeyboardInterrupt
 
     @contextmanager
@@ -94,7 +94,7 @@ class Rank:
             self._rescue_writer.write(self._number, self._shard.named(self._stages.owned))
 
     def add_modules(self, about: dict[str, dict[str, str]]) -> None:
-        runner.learn(about, self._files.parent / "modules")
+        runner.use_local_modules(about, self._files.parent / "modules")
 
     def start_store(self, address: str, size: int) -> int:
         self._leave()
@@ -132,13 +132,13 @@ class Rank:
 
     def set_up(self, setup: RankSetup, code: bytes, infos: bytes, optimizer_spec: bytes) -> None:
         plan, self._seed = setup.plan, setup.seed
-        peers = [plan.seats[position :: plan.lanes] for position in range(plan.lanes)]
+        peers = [plan.ranks[position :: plan.lanes] for position in range(plan.lanes)]
         sets = {tuple(sorted(ranks)) for ranks in (*setup.holders.values(), *peers) if len(ranks) > 1}
-        pipelines = [plan.seats[first:][: plan.lanes] for first in range(0, len(plan.seats), plan.lanes)]
+        pipelines = [plan.ranks[first:][: plan.lanes] for first in range(0, len(plan.ranks), plan.lanes)]
         pairs = [(each[n % len(each)], each[(n + 1) % len(each)]) for each in pipelines for n in range(plan.stages - 1)]
         with collective():
-            self._group.make_subgroups(sorted({*sets, tuple(sorted(plan.seats))}), pairs)
-        if self._number in plan.seats:
+            self._group.make_subgroups(sorted({*sets, tuple(sorted(plan.ranks))}), pairs)
+        if self._number in plan.ranks:
             torch_settings.adopt(setup.settings)
             torch.set_num_threads(setup.threads or torch.get_num_threads())
             self._shard.keep(pickling.unpack(infos, self._shard.tensors), optimizer_spec)
@@ -147,8 +147,8 @@ class Rank:
 
     def train(self, request: BatchRequest) -> Report:
         assert self._stages
-        report = self._stages.train(request, weigh=not (self._peaks or request.stilled))
-        self._peaks = self._peaks or self._stages.peaks or ({} if request.stilled else {-1: 0})
+        report = self._stages.train(request, record_memory=not (self._peaks or request.constant_rng))
+        self._peaks = self._peaks or self._stages.peaks or ({} if request.constant_rng else {-1: 0})
         return report
 
     def update(

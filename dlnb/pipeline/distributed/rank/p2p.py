@@ -23,7 +23,7 @@ from dlnb.pipeline.common.torch_internals import PIPELINING
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.pickling import TensorMeta
 from dlnb.pipeline.distributed.protocol.process_group import Group, collective
-from dlnb.pipeline.distributed.rank.p2p_order import RECEIVES, Kind, lowered
+from dlnb.pipeline.distributed.rank.p2p_order import RECEIVES, Kind, to_actions
 from dlnb.pipeline.plans.schedule import Schedule, Task
 from dlnb.pipeline.runtime.device_copies import PendingCopy
 
@@ -92,7 +92,7 @@ class Exchange:
                 self.failure = error
 
     def _run(self, tasks: Schedule) -> None:
-        actions = lowered(tasks, self.group.comm_device != CPU)
+        actions = to_actions(tasks, self.group.comm_device != CPU)
         own = sorted({task.stage for task in tasks[self.position]})
         stages = 1 + max(task.stage for per_rank in tasks for task in per_rank)
         self._headers: dict[Task, tuple[Tensor, Any]] = {}

@@ -11,7 +11,7 @@ RECEIVES = {Kind.RECV_F: "forward", Kind.RECV_B: "backward"}
 
 
 @lru_cache(maxsize=64)
-def lowered(tasks: Schedule, same_order: bool) -> dict[int, list[Any]]:
+def to_actions(tasks: Schedule, same_order: bool) -> dict[int, list[Any]]:
     """With `same_order`, which NCCL needs, two ranks handle their messages in both directions in the same order."""
     split_backward = any(task.action == "weights" for task in tasks[0])
     kinds = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dlnb.pipeline.common.digests import digest_of
+from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.distributed.protocol import pickling
@@ -37,7 +37,7 @@ class Shard:
                 empty = torch.empty(0, device=self._device)
                 self.tensors[number] = nn.Parameter(empty, requires_grad=False) if is_weight else empty
             self.tensors[number].grad, self.tensors[number].data = None, values.to(self._device)
-            self._known[number] = digest_of({0: self.tensors[number]}) if is_weight else ""
+            self._known[number] = quick_digest({0: self.tensors[number]}) if is_weight else ""
 
     def fetch(self, kind: str, numbers: list[int]) -> dict[int, Any]:
         if kind == "state":
@@ -47,7 +47,7 @@ class Shard:
         return {number: self.tensors[number].detach() for number in numbers if not self._is_unchanged(number)}
 
     def _is_unchanged(self, number: int) -> bool:
-        if self._known[number] and self._known[number] != digest_of({0: self.tensors[number]}):
+        if self._known[number] and self._known[number] != quick_digest({0: self.tensors[number]}):
             self._known[number] = ""
         return bool(self._known[number])
 

@@ -26,7 +26,7 @@ from dlnb.pipeline.optim import update
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.rng.per_chunk import ChunkRng
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
-from dlnb.pipeline.runtime.evaluate import Evaluator, guarded_loss
+from dlnb.pipeline.runtime.evaluate import Evaluator, loss_with_rng
 from dlnb.pipeline.runtime.forward_backward import Forward, StepContext, Training
 from dlnb.pipeline.runtime.stage import Stage, StageContext
 from dlnb.pipeline.runtime.timeline import Timeline
@@ -46,9 +46,9 @@ class RankStages:
     ) -> None:
         self._group, self._shard, self._setup, self._code = group, shard, setup, code
         self._plan, self._working = setup.plan, working
-        self._replica, position = divmod(self._plan.seats.index(group.rank), self._plan.lanes)
-        self._pipeline = self._plan.seats[self._replica * self._plan.lanes :][: self._plan.lanes]
-        self._peers = tuple(sorted(self._plan.seats[position :: self._plan.lanes]))
+        self._replica, position = divmod(self._plan.ranks.index(group.rank), self._plan.lanes)
+        self._pipeline = self._plan.ranks[self._replica * self._plan.lanes :][: self._plan.lanes]
+        self._peers = tuple(sorted(self._plan.ranks[position :: self._plan.lanes]))
         self.owned = [number for number in shard.tensors if setup.holders[number][0] == group.rank]
         self._shared = defaultdict(list)
         for number, tensor in sorted(shard.tensors.items()):
@@ -59,8 +59,8 @@ class RankStages:
         roots += [*(norm for piece in pieces for norm in piece.norms), code.objective and code.objective.loss]
         layers = nn.ModuleList(root for root in roots if isinstance(root, nn.Module))
         self._buffers = [(layer, dict(layer._buffers)) for layer in layers.modules() if layer._buffers]
-        self._draws, self._copier = ChunkRng(setup.seed, ()), DeviceCopier([group.device])
-        self._context = StageContext(self._draws, setup.precision, Statistics(layers), setup.writers, check)
+        self._rng, self._copier = ChunkRng(setup.seed, ()), DeviceCopier([group.device])
+        self._context = StageContext(self._rng, setup.precision, Statistics(layers), setup.buffer_writers, check)
         self._undo: Buffers | None = None
         self._shape_history: dict[schedule.Schedule, ShapeHistory] = {}
         self.peaks: dict[int, int] = {}
@@ -71,12 +71,12 @@ class RankStages:
             self._undo.restore()
         self._undo = None
 
-    def train(self, request: BatchRequest, weigh: bool) -> Report:
-        plan, group, everyone = self._plan, self._group, tuple(sorted(self._plan.seats))
+    def train(self, request: BatchRequest, record_memory: bool) -> Report:
+        plan, group, everyone = self._plan, self._group, tuple(sorted(self._plan.ranks))
         tasks = schedule.build(plan.schedule, plan.stages, request.chunks, plan.lanes)
         twice = request.whole and plan.schedule != "gpipe"
         exchange = self._exchange(request, [schedule.forward_only(tasks)] * twice + [tasks])
-        before, loss, terms = self._draws.fingerprint([group.device]), 0.0, list[list[Term]]()
+        before, loss, terms = self._rng.fingerprint([group.device]), 0.0, list[list[Term]]()
         if request.timed:
             with collective():
                 dist.barrier(group.control_group(everyone))  # So that the ranks' clocks start together.
@@ -87,7 +87,7 @@ class RankStages:
                     tensor.grad = None
                 self._undo = Buffers(layer for layer, _ in self._buffers)
                 if request.chunks:
-                    loss, terms = self._passes(request, exchange, timeline, weigh)
+                    loss, terms = self._passes(request, exchange, timeline, record_memory)
             with collective():
                 failed = bool(exchange.failure)
                 if plan.replicas > 1 or any(len(ranks) > 1 for ranks in self._setup.holders.values()):
@@ -96,25 +96,27 @@ class RankStages:
                     all_reduce.add_gradients(group, ranks, weights)
             if failed:
                 raise exchange.failure or PeerFailed()
-        used_global_rng = self._draws.fingerprint([group.device]) != before
+        used_global_rng = self._rng.fingerprint([group.device]) != before
         spans = tuple(span._replace(stage=span.stage + self._replica * plan.stages) for span in timeline.spans())
-        return Report(loss, terms, self._unscaled(request), spans, used_global_rng, self._draws.guards[-1])
+        return Report(loss, terms, self._unscaled(request), spans, used_global_rng, self._rng.rng_modes[-1])
 
     def _passes(
-        self, request: BatchRequest, exchange: Exchange, timeline: Timeline, weigh: bool
+        self, request: BatchRequest, exchange: Exchange, timeline: Timeline, record_memory: bool
     ) -> tuple[float, list[list[Term]]]:
         assert self._undo
-        context, objective = self._step_context(request, exchange, timeline, weigh), self._code.objective
+        context, objective = self._step_context(request, exchange, timeline, record_memory), self._code.objective
         training = Training(context, self._inputs(request, exchange), pickling.unpack(request.targets), request.scale)
-        loss: Any = objective and guarded_loss(objective, self._context, self._group.device, request.key, request.first)
+        loss: Any = objective and loss_with_rng(
+            objective, self._context, self._group.device, request.key, request.first
+        )
         value = training.run(loss, self._undo.restore)
-        if weigh:
+        if record_memory:
             self.peaks = {index: context.stages[index].peak for index in self._code.stages}
         return value, [[Term(kind, tuple(map(float, by))) for kind, by in found] for found in training.terms]
 
     def _unscaled(self, request: BatchRequest) -> update.GradientNorm:
         """Undoes the loss scale, and returns the norm of the gradients that this rank owns."""
-        if request.stilled:
+        if request.constant_rng:
             return update.GradientNorm(0.0, None)
         gradients, owned = self._gradients(), {self._shard.infos[number].name for number in self.owned}
         update.multiply(gradients.values(), 1 / request.scale)
@@ -161,7 +163,7 @@ class RankStages:
         return found
 
     def _exchange(self, request: BatchRequest, passes: list[schedule.Schedule]) -> Exchange:
-        self._draws.guards, self._draws.stilled = request.guards, request.stilled
+        self._rng.rng_modes, self._rng.constant_rng = request.rng_modes, request.constant_rng
         passes = passes if request.chunks else []
         return Exchange(self._group, self._pipeline, passes, self._working, self._shape_history)
 
@@ -176,12 +178,12 @@ class RankStages:
             exchange.give_up(error)
 
     def _step_context(
-        self, request: BatchRequest, exchange: Exchange, timeline: Timeline, weigh: bool = False
+        self, request: BatchRequest, exchange: Exchange, timeline: Timeline, record_memory: bool = False
     ) -> StepContext:
         device, stages = self._group.device, []
         for index, sizes in enumerate(self._plan.segments):
             blocks = self._code.stages.get(index, [])
-            stages.append(Stage(blocks, device, self._context, request.key, sizes, weigh, request.first))
+            stages.append(Stage(blocks, device, self._context, request.key, sizes, record_memory, request.first))
         plan = dataclasses.replace(self._plan, chunks=request.chunks)
         return StepContext(plan, stages, exchange, self._copier, timeline, request.when)
 

@@ -87,7 +87,7 @@ class TracedBlocks(Blocks):
     def _warm_up(self, batch: Batch) -> None:
         """Calls the model once, since a first call may fill in its configuration. That must not count as a change."""
         device = next(self.model.parameters()).device
-        values = copied(batch.spread(_ROWS).arguments, device)
+        values = copied(batch.sample_rows(_ROWS).arguments, device)
         with (
             generators.using(generators.capture()),
             sandboxed(self.model) as write_guard,
@@ -139,7 +139,7 @@ class TracedBlocks(Blocks):
         made = []
         if chunk.rows > _ROWS and not self._cache.fixes_rows:
             try:
-                made.append(self._make_from(chunk.spread(_ROWS)))
+                made.append(self._make_from(chunk.sample_rows(_ROWS)))
                 self._cache.fixes_rows = not made[0].shapes.accept(tensors(chunk.arguments))
                 if first or not self._cache.fixes_rows:
                     return made
