@@ -8,7 +8,7 @@ import dlnb
 from tests.support import kernel as kernels
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 NAMES = """
 model, name = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)), "mine"
 opt = torch.optim.SGD(model.parameters(), 0.1)
@@ -28,8 +28,24 @@ def test_the_examples_run(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_page_names_exist(page):
+    known = [f"/{path.relative_to(ROOT).as_posix()}" + "/" * path.is_dir() for path in source_paths()]
+    named = re.findall(r"`([\w/]+(?:\.py|\.ts|\.sh|/))`", (ROOT / page).read_text("utf-8"))
+    assert named and [name for name in named if not any(path.endswith(f"/{name}") for path in known)] == []
+
+
+def source_paths():
+    for folder in ("dlnb", "labextension/src", "tests", "benchmarks", "scripts", "notebooks"):
+        yield from [ROOT / folder, (ROOT / folder).parent, *(ROOT / folder).rglob("*")]
 
 
 def test_every_argument_is_in_the_table():

@@ -23,3 +23,25 @@ def whole(name: str, value: Any, least: int = 1) -> int:
 
 def whole_or_none(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def positive(name: str, value: Any, or_zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise BadType(f"`{name}` must be a number; got {value!r:.60}.")
+    if not (0 < float(value) < math.inf or (or_zero and value == 0)):
+        raise BadValue(f"`{name}` must be a finite number above zero; got {value!r}.")
+    return float(value)
+
+
+def function(name: str, value: Any, signature: str) -> Any:
+    if value is not None and not callable(value):
+        raise BadType(f"`{name}` must be a function({signature}); got a {type(value).__name__}.")
+    return value
+
+
+def switch(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise BadType(f"`{name}` is True or False; got {value!r:.60}.")
+    return bool(value)

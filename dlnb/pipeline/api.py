@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from dlnb.core.errors import BadType, BadValue, suggest
-from dlnb.pipeline.checkpoints import unsaved_training
+from dlnb.pipeline.checkpoints import location, unsaved_training
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.optim import train_state
-from dlnb.pipeline.plans import options
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.session.arguments import Request
 from dlnb.pipeline.session.fit_call import FitCall
@@ -157,7 +156,7 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
         return model
     where = Path(path).expanduser()
     folder = CheckpointFolder(where.parent if where.name == "checkpoint.json" else where)
-    if (bucket := options.bucket(path)) or folder.pending_job():
+    if (bucket := location.bucket(path)) or folder.pending_job():
         from dlnb.pipeline.detached import download
 
         weights = download.result(bucket or folder)

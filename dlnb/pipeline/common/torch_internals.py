@@ -110,6 +110,8 @@ OPTIMIZER_HOOKS = _names(
 STEPPED = "_opt_called"  # A scheduler warns unless its optimizer has this attribute.
 SCHEDULERS_WRAPPER = "_wrapped_by_lr_sched"  # Marks the function that a scheduler puts in place of `step`.
 LAYER_VERSIONS = "_metadata"  # An attribute of a state_dict.
+GRADIENT = ("grad", "_grad")  # The two attributes by which a tensor's gradient is read.
+HOOK_TABLES = "_hooks"  # The ending of the attributes in which an optimizer keeps its hooks.
 STOP_WORKERS = "_shutdown_workers"  # A method of the iterator of a DataLoader with workers.
 DATA_SETTER_CHECK = "_has_compatible_shallow_copy_type"  # A function that an assignment to `tensor.data` calls.
 

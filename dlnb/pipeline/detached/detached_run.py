@@ -11,12 +11,12 @@ from typing import Any, Self
 
 from dlnb.core.errors import BadType, Error, Failed, Lost, Missing, Unusable
 from dlnb.core.events import Ended, Noted, Printed, Saved
+from dlnb.pipeline.checkpoints import location
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.detached import journal
 from dlnb.pipeline.detached.download_saves import SaveDownloader
 from dlnb.pipeline.detached.load_result import ResultLoader
 from dlnb.pipeline.detached.replay import Replay
-from dlnb.pipeline.plans import options
 from dlnb.pipeline.training.run import Run
 from dlnb.pipeline.view import View
 from dlnb.workers import view as workers_view
@@ -33,7 +33,7 @@ _following: dict[Job, "DetachedRun"] = {}
 
 
 def find(place: Any) -> Run:
-    if url := options.bucket(place):
+    if url := location.bucket(place):
         return DetachedRun.of_bucket(url)
     if not isinstance(place, str | Cluster):
         raise BadType(f"last_run takes a cluster, its name or an s3:// folder; got a {type(place).__name__}.")
@@ -95,7 +95,7 @@ class DetachedRun(Run):
         where = Noted(f"This is job {job._number} on {name}. {follow}")
         view.open([*run._replay.take_unshown(), where], run.stop, cluster=name)
         _following[job] = run
-        run._downloader = None if options.bucket(place) else SaveDownloader(job, place)
+        run._downloader = None if location.bucket(place) else SaveDownloader(job, place)
         run._thread = threading.Thread(target=run._follow, args=(job,), name="dlnb-run", daemon=True)
         run._thread.start()
         if over:
@@ -214,7 +214,7 @@ class DetachedRun(Run):
         with self._loader.locks if self._loader else contextlib.nullcontext():
             if self._unreachable:
                 cause, self._unreachable = str(self._unreachable[1]), None
-                if options.bucket(self._place):
+                if location.bucket(self._place):
                     with contextlib.suppress(Missing):
                         self._read_bucket(worker0.record)
             else:
@@ -229,7 +229,7 @@ class DetachedRun(Run):
             self._error = Lost(f"Job {job._number} ended unexpectedly. {cause} `resume` goes on from its last save.")
         else:
             self._error = self._replay.error(f"Job {job._number}")
-        report, bucket = job._reports[0] if job._reports else None, options.bucket(self._place)
+        report, bucket = job._reports[0] if job._reports else None, location.bucket(self._place)
         saved_in = job._saved_in()
         if bucket and isinstance(report, dict) and UNSENT in report.get("stranded", ()):
             self._error = Failed(f"The last checkpoint did not reach {self._place}. {_how_to_get_unsent(job)}")

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.devices import synchronize
+from dlnb.pipeline.common.torch_internals import HOOK_TABLES
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
@@ -50,7 +51,7 @@ def copy_optimizer(train_state: TrainState, dummies: dict[str, nn.Parameter]) ->
     """A copy of the optimizer that has no state yet, and has `dummies` in place of the weights."""
     # The user's hooks, and the `step` that a scheduler sets, would act on the real optimizer.
     own = {key: item for key, item in vars(train_state.optimizer).items() if key != "step"}
-    own |= {key: {} for key in own if key.endswith("_hooks")}
+    own |= {key: {} for key in own if key.endswith(HOOK_TABLES)}
     swaps: dict[int, Any] = {id(train_state.weights[name]): weight for name, weight in dummies.items()}
     made = object.__new__(type(train_state.optimizer))
     vars(made).update(copy.deepcopy(own, swaps | {id(train_state.optimizer.state): defaultdict(dict)}))

@@ -1,66 +1,21 @@
-"""Checks the arguments of `fit`, and groups them: those that fix the plan, and those that say when to do what."""
+"""Checks the arguments of `fit` that fix parts of the plan, such as `stages`, `chunks` and `memory`."""
 
-import math
-import numbers
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from dlnb.core.checks import whole, whole_or_none
+from dlnb.core.checks import positive, whole
 from dlnb.core.errors import BadType, BadValue, one_of
-from dlnb.core.units import parse_duration, parse_size
+from dlnb.core.units import parse_size
 from dlnb.pipeline.common import devices as known_devices
 from dlnb.pipeline.plans import plan
 from dlnb.pipeline.plans import schedule as schedules
 from dlnb.pipeline.plans.topology import Topology
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def positive(name: str, value: Any, or_zero: bool = False) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise BadType(f"`{name}` must be a number; got {value!r:.60}.")
-    if not (0 < float(value) < math.inf or (or_zero and value == 0)):
-        raise BadValue(f"`{name}` must be a finite number above zero; got {value!r}.")
-    return float(value)
-
-
-def function(name: str, value: Any, signature: str) -> Any:
-    if value is not None and not callable(value):
-        raise BadType(f"`{name}` must be a function({signature}); got a {type(value).__name__}.")
-    return value
-
-
-def switch(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise BadType(f"`{name}` is True or False; got {value!r:.60}.")
-    return bool(value)
-
-
-def bucket(value: Any) -> str | None:
-    if not (isinstance(value, str) and value.startswith("s3://")):
-        return None
-    if "/" not in value[5:].strip("/"):
-        raise BadValue(f"A checkpoint in S3 needs a folder in the bucket, as in s3://bucket/run-1; got {value}.")
-    return value.rstrip("/").removesuffix("/checkpoint.json")
-
-
-def folder(value: Any) -> Path | None:
-    if value is None:
-        return None
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise BadType(f"`save` must be the path of a folder; got {value!r:.60}.")
-    if "://" in os.fspath(value):
-        detached = "Only a detached job, with `on` and `background`, saves to s3://."
-        raise BadValue(f"`save` must be a folder on this machine; got {value}. {detached}")
-    return Path(value).expanduser().absolute()  # So that a later os.chdir doesn't move the checkpoint.
 
 
 def _is_auto(value: Any) -> bool:
@@ -131,58 +86,3 @@ def _size(name: str, value: Any) -> int:
     if size < 1000:
         raise BadValue(f"`{name}` is {value} bytes. Give it a unit, like 8GB.")
     return int(size)
-
-
-@dataclass(frozen=True)
-class Every:
-    """An interval of `steps` steps or of `seconds` seconds. With neither, the interval is one epoch."""
-
-    steps: int | None = None
-    seconds: float | None = None
-
-    @classmethod
-    def of(cls, name: str, value: Any) -> "Every":
-        if not isinstance(value, str):
-            return cls(steps=whole(name, value))
-        if value == "epoch":
-            return cls()
-        if value.isdecimal():
-            return cls(steps=whole(name, int(value)))
-        try:
-            return cls(seconds=parse_duration(value))
-        except BadValue:
-            raise BadValue(f"`{name}` is a number of steps, epoch, or a duration like 10m; got {value!r}.") from None
-
-    @property
-    def epoch(self) -> bool:
-        return self.steps is None and self.seconds is None
-
-    def due(self, step: int, seconds_since: float) -> bool:
-        if self.steps is not None:
-            return step % self.steps == 0
-        return self.seconds is not None and seconds_since >= self.seconds
-
-
-@dataclass(frozen=True)
-class Intervals:
-    """How long the run is, and how often it validates, saves and steps the learning-rate scheduler."""
-
-    epochs: int | None
-    steps: int | None
-    val_every: Every
-    save_every: Every
-    lr_every: str
-
-    @classmethod
-    def of(cls, epochs: Any, steps: Any, val_every: Any, save_every: Any, lr_every: Any) -> "Intervals":
-        return cls(
-            1 if epochs is None and steps is None else whole_or_none("epochs", epochs),
-            whole_or_none("steps", steps),
-            Every.of("val_every", val_every),
-            Every.of("save_every", save_every),
-            one_of("lr_every", lr_every, ("step", "epoch", "val")),
-        )
-
-    def total_steps(self, epoch_length: int | None) -> int | None:
-        by_epochs = self.epochs * epoch_length if self.epochs and epoch_length else None
-        return min(filter(None, [self.steps, by_epochs]), default=None)

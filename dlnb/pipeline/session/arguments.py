@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from dlnb.core.checks import whole_or_none
+from dlnb.core import checks
 from dlnb.core.errors import BadType, BadValue
+from dlnb.pipeline.checkpoints import location
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.torch_internals import RANDOM_OPS, SAVED_TENSORS
 from dlnb.pipeline.metrics import user_metrics
 from dlnb.pipeline.metrics.best import BestMetric
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps, planner
-from dlnb.pipeline.plans import options
-from dlnb.pipeline.plans.options import Intervals, PlanOptions
+from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.session.backend import BackendOptions
+from dlnb.pipeline.training.intervals import Intervals
 from dlnb.pipeline.training.validation import ValidationOptions
 
 
@@ -59,14 +60,14 @@ class Request:
         intervals = Intervals.of(given.epochs, given.steps, given.val_every, given.save_every, given.lr_every)
         if given.save is None and not intervals.save_every.epoch:
             raise BadValue("`save_every` needs `save`, the folder for the checkpoint.")
-        seed = whole_or_none("seed", given.seed, least=0)
+        seed = checks.whole_or_none("seed", given.seed, least=0)
         if seed is not None and seed >= 2**64:
             raise BadValue(f"`seed` must be below 2**64; got {seed}.")
-        lr = options.positive("lr", given.lr, or_zero=True)
+        lr = checks.positive("lr", given.lr, or_zero=True)
         train_state = TrainState.of(given.model, given.loss, given.optimizer, lr)
         plan_options, val_options = PlanOptions.of(given), _val_options(given, intervals)
-        bucket = options.bucket(given.save) if given.background and given.on is not None else None
-        path = None if bucket else options.folder(given.save)
+        bucket = location.bucket(given.save) if given.background and given.on is not None else None
+        path = None if bucket else location.folder(given.save)
         _check_precision(train_state, plan_options, here=given.on is None)
         if given.check or given.background:
             RANDOM_OPS.require()
@@ -78,28 +79,28 @@ class Request:
             data=Data(
                 given.data,
                 None if val_options.function else given.val,
-                whole_or_none("batch_size", given.batch_size),
-                options.function("prepare", given.prepare, "batch"),
+                checks.whole_or_none("batch_size", given.batch_size),
+                checks.function("prepare", given.prepare, "batch"),
             ),
             val_options=val_options,
             intervals=intervals,
             plan_options=plan_options,
-            loss_count=options.function("loss_count", given.loss_count, "chunk"),
+            loss_count=checks.function("loss_count", given.loss_count, "chunk"),
             lr_scheduler=given.lr_scheduler,
             callbacks=_callbacks(given.callbacks),
-            clip=options.positive("clip", given.clip),
+            clip=checks.positive("clip", given.clip),
             seed=seed,
-            check=options.switch("check", given.check),
+            check=checks.switch("check", given.check),
             backend_options=BackendOptions.of(given),
             folder=CheckpointFolder(path) if path else None,
             bucket=bucket,
-            resume=options.switch("resume", given.resume),
-            background=options.switch("background", given.background),
+            resume=checks.switch("resume", given.resume),
+            background=checks.switch("background", given.background),
         )
 
 
 def _val_options(given: SimpleNamespace, intervals: Intervals) -> ValidationOptions:
-    goal = BestMetric.of(given.best, whole_or_none("patience", given.patience))
+    goal = BestMetric.of(given.best, checks.whole_or_none("patience", given.patience))
     metrics = user_metrics.resolve(given.metrics)
     if given.val is None:
         needs = {

@@ -22,11 +22,11 @@ from dlnb.pipeline.metrics.best import Best
 from dlnb.pipeline.optim import lr_scheduling
 from dlnb.pipeline.optim.lr_scheduling import LrScheduling
 from dlnb.pipeline.optim.train_state import TrainState
-from dlnb.pipeline.plans.options import Intervals
 from dlnb.pipeline.run_state.callbacks import Callbacks
 from dlnb.pipeline.run_state.history import History
 from dlnb.pipeline.run_state.layer_state import LayerState
 from dlnb.pipeline.training import divergence
+from dlnb.pipeline.training.intervals import Intervals
 from dlnb.pipeline.training.validation import Validation
 
 _TIMELINE_EVERY = 0.5  # Seconds. Timing a step on CUDA waits for the devices.

@@ -13,6 +13,8 @@ from typing import Any
 
 import cloudpickle
 
+from dlnb.workers.protocol.torch_internals import STORAGE_LOADER
+
 _sent: weakref.WeakSet[type] = weakref.WeakSet()
 _lent: dict[str, Any] = {}
 # The modules that a job's return value from dlnb 0.1.0 can name, and where their contents are now.
@@ -93,7 +95,7 @@ class Unpickler(pickle.Unpickler):
             return type(name, (found,), {"width": 0.0})
         if (module, name) == ("dlnb.pipeline.plan", "Plan"):  # In dlnb 0.1.0, `ranks` was called `seats`.
             return type(name, (found,), {"ranks": property(lambda plan: plan.seats)})
-        if (module, name) == ("torch.storage", "_load_from_bytes"):
+        if (module, name) == STORAGE_LOADER:
             return _storage_on_cpu
         if module.startswith("cloudpickle") and name in ("_class_setstate", "_function_setstate"):
             return lambda thing, state: self._fill(found, thing, state)

@@ -53,6 +53,9 @@ def test_so_do_the_base_classes_and_attributes():
     assert hasattr(optimizer, internals.STEPPED) and hasattr(optimizer.step, internals.SCHEDULERS_WRAPPER)
     getattr(iter(DataLoader([1], num_workers=1)), internals.STOP_WORKERS)()
     assert hasattr(torch, internals.DATA_SETTER_CHECK)
+    assert all(hasattr(torch.Tensor, name) for name in internals.GRADIENT)
+    (hooked := torch.optim.SGD(mlp().parameters())).register_step_pre_hook(print)
+    assert any(table for name, table in vars(hooked).items() if name.endswith(internals.HOOK_TABLES))
 
 
 def test_views_have_the_storage_of_their_base():

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from dlnb.pipeline.common.digests import quick_digest
-from dlnb.pipeline.common.torch_internals import module_hooks
+from dlnb.pipeline.common.torch_internals import GRADIENT, module_hooks
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.distributed.driver.weight_sync import WeightSync
 
@@ -99,7 +99,7 @@ class _AccessWatcher(TorchFunctionMode):
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name
         reads_values = not self._paused and name not in _WITHOUT_VALUES
         if reads_values and not self._addresses.isdisjoint(map(_address, tensors((args, kwargs)))):
-            self._fetch("gradients" if name in ("grad", "_grad") else "values")
+            self._fetch("gradients" if name in GRADIENT else "values")
         return func(*args, **(kwargs or {}))
 
 

@@ -13,8 +13,9 @@ from dlnb.workers.calls.module_state.fingerprints import fingerprint, quick_stam
 from dlnb.workers.calls.module_state.originals import Originals
 from dlnb.workers.calls.module_state.reachable import Reachable
 from dlnb.workers.protocol.pickling import Pickler
+from dlnb.workers.protocol.torch_internals import GLOBAL_HOOKS
 
-_TORCHS_HOOKS = "torch.nn.modules.module"
+_TORCHS_HOOKS, _HOOKS_PREFIX = GLOBAL_HOOKS
 
 
 class Change(NamedTuple):
@@ -119,7 +120,7 @@ def _is_handle(value: Any) -> bool:
 def _global_hooks() -> list[Attribute]:
     """torch's tables of the hooks for every module, if the user has put one there."""
     module = sys.modules.get(_TORCHS_HOOKS)
-    tables = {name: each for name, each in vars(module).items() if name.startswith("_global_")} if module else {}
+    tables = {name: each for name, each in vars(module).items() if name.startswith(_HOOKS_PREFIX)} if module else {}
     hooks = [hook for table in tables.values() if isinstance(table, dict) for hook in table.values()]
     return [Attribute(_TORCHS_HOOKS, (name,)) for name in tables] if any(map(is_users_code, hooks)) else []
 

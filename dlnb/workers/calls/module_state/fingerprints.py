@@ -11,20 +11,21 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from dlnb.workers.calls.module_state.attributes import Origin, members, module_of, origin_of, unwrapped
+from dlnb.workers.protocol.torch_internals import write_count
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 _MANY = 1000  # A collection with more items is too long to go through at every step.
 _ROW = 100  # A part of a table with this many items is hashed only once, however many rows share it.
 
 
-def fingerprint(value: Any, meet: Callable[[Any], None] = lambda thing: None) -> str:
-    """Calls `meet` with each function, class and module inside. An unpicklable value hashes by its type."""
-    return _Reader(meet).read(value)
+def fingerprint(value: Any, visit: Callable[[Any], None] = lambda thing: None) -> str:
+    """Calls `visit` with each function, class and module inside. An unpicklable value hashes by its type."""
+    return _Reader(visit).read(value)
 
 
 class _Reader:
-    def __init__(self, meet: Callable[[Any], None]) -> None:
-        self._wait_for_ssh = meet
+    def __init__(self, visit: Callable[[Any], None]) -> None:
+        self._visit = visit
         self._seen: dict[int, tuple[Any, str]] = {}  # Keeps each object alive, so that its id is not reused.
 
     def read(self, value: Any) -> str:
@@ -42,7 +43,7 @@ class _Reader:
     def _parts(self, value: Any) -> Iterator[Any]:
         kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
         if issubclass(kind, FunctionType | type | ModuleType):
-            self._wait_for_ssh(value)
+            self._visit(value)
             yield from _parts_of_code(value)
         elif kind in (list, tuple, dict) and len(value) > _MANY and (digest := self._of_table(value)):
             yield digest
@@ -67,7 +68,7 @@ class _Reader:
         elif kind in (staticmethod, classmethod, property):
             yield unwrapped(value)
         else:
-            self._wait_for_ssh(kind)
+            self._visit(kind)
             recipe = value.__reduce_ex__(4)
             if isinstance(recipe, str):  # The value is pickled by name, as a cached function is.
                 yield from (recipe, getattr(value, "__wrapped__", None))
@@ -118,7 +119,7 @@ def quick_stamp(value: Any, depth: int = 4) -> Hashable:
     if kind in _ATOMS:
         return kind, value if value == value else "nan"
     if torch and issubclass(kind, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
+        return id(value), write_count(value)
     if kind.__name__ == "ndarray":
         return id(value), value.flat[:_MANY].tobytes()
     if not depth or issubclass(kind, FunctionType | type | ModuleType):
