@@ -74,7 +74,9 @@ def six() -> None:
     rows.append(
         ["Geometric mean", *[""] * 4, spread(list(map(statistics.geometric_mean, zip(*gains, strict=True)))), ""]
     )
-    print_table(["ms", "torch", "NumPy", "dlnb", "One read", "Against the faster peer", "dlnb's time, in reads"], rows)
+    print_table(
+        ["ms", "torch", "NumPy", "dlnb", "One read", "Against the faster of the two", "dlnb's time / one read"], rows
+    )
 
 
 def sizes() -> None:

@@ -100,6 +100,12 @@ def predictions() -> None:
                 ]
 
     print_table(
-        ["Model", "Plan", "Error in the step's time", "Largest error in a stage's memory", "Planning, in plain steps"],
+        [
+            "Model",
+            "Plan",
+            "Error in the step's time",
+            "Largest error in a stage's memory",
+            "Planning time, in steps of the plain loop",
+        ],
         rows(),
     )

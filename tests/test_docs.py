@@ -43,6 +43,12 @@ def test_the_files_that_a_page_names_exist(page):
     assert named and [name for name in named if not any(path.endswith(f"/{name}") for path in known)] == []
 
 
+def test_the_architecture_page_lists_every_source_file():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    files = [*(ROOT / "dlnb").rglob("[!_]*.py"), *(ROOT / "labextension/src").rglob("*.ts")]
+    assert [path.name for path in files if not re.search(rf"[`/]{path.name}`", text)] == []
+
+
 def source_paths():
     for folder in ("dlnb", "labextension/src", "tests", "benchmarks", "scripts", "notebooks"):
         yield from [ROOT / folder, (ROOT / folder).parent, *(ROOT / folder).rglob("*")]

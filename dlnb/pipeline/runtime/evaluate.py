@@ -15,7 +15,7 @@ from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.metrics.concat_batches import BatchOutputs
 from dlnb.pipeline.metrics.loss_and_accuracy import LossAndAccuracy
-from dlnb.pipeline.metrics.user_metrics import MetricAccumulator
+from dlnb.pipeline.metrics.metrics_argument import MetricAccumulator
 from dlnb.pipeline.runtime.forward_backward import Forward
 from dlnb.pipeline.runtime.stage import StageContext
 

@@ -12,7 +12,7 @@ from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.checkpoints import location
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.common.torch_internals import RANDOM_OPS, SAVED_TENSORS
-from dlnb.pipeline.metrics import user_metrics
+from dlnb.pipeline.metrics import metrics_argument
 from dlnb.pipeline.metrics.best import BestMetric
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps, planner
@@ -101,7 +101,7 @@ class Request:
 
 def _val_options(given: SimpleNamespace, intervals: Intervals) -> ValidationOptions:
     goal = BestMetric.of(given.best, checks.whole_or_none("patience", given.patience))
-    metrics = user_metrics.resolve(given.metrics)
+    metrics = metrics_argument.resolve(given.metrics)
     if given.val is None:
         needs = {
             "val_every": not intervals.val_every.epoch,

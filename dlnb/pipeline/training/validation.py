@@ -11,7 +11,7 @@ from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.engines.base import Engine
-from dlnb.pipeline.metrics import user_metrics
+from dlnb.pipeline.metrics import metrics_argument
 from dlnb.pipeline.metrics.best import Best, BestMetric
 from dlnb.pipeline.optim.train_state import TrainState, on_cpu
 from dlnb.pipeline.rng import generators
@@ -44,7 +44,7 @@ class Validation:
             with located(f"in `val`, after step {step}"), generators.PrivateState(generators.seeded(self._seed)):
                 with self._engine.calling_model(evaluating=True):
                     results = self._val_options.function(self._train_state.model)
-                return Validated(step, user_metrics.as_floats(results, "`val`"))
+                return Validated(step, metrics_argument.as_floats(results, "`val`"))
         assert self._feeds
         feed = self._feeds()
 

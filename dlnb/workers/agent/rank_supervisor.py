@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from dlnb.workers.agent import processes, ranks
+from dlnb.workers.agent import processes, user_processes
 from dlnb.workers.agent.resource_use import Meter
 from dlnb.workers.agent.results import Results
 from dlnb.workers.agent.worker_folder import WorkerFolder
@@ -26,7 +26,7 @@ _NOTEBOOK_TIMEOUT = 300.0  # Seconds without a message from the notebook, as whe
 _SAVE_TIME = 600.0  # Seconds that the ranks then get to save.
 
 
-class _RankProcess(ranks.Rank):
+class _RankProcess(user_processes.Rank):
     def __init__(self, module: str, env: dict[str, str], folder: Path, mask: SecretMask) -> None:
         self.socket, theirs = socket.socketpair()
         with contextlib.suppress(OSError):  # A buffer that holds a whole batch saves context switches.
@@ -91,9 +91,10 @@ class RankSupervisor:
     def _start(self, module: str, rank: dict[str, str], path: list[str]) -> None:
         if home := self._home:
             inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-            env = ranks.environment(home, rank, sys.executable, inherited)
+            env = user_processes.environment(home, rank, sys.executable, inherited)
         else:
-            env = os.environ | ranks.interfaces("127.0.0.1") | rank | {"PYTHONUNBUFFERED": "1", "MPLBACKEND": "agg"}
+            env = os.environ | user_processes.interfaces("127.0.0.1") | rank
+            env |= {"PYTHONUNBUFFERED": "1", "MPLBACKEND": "agg"}
             env["PYTHONPATH"] = processes.python_path(*path)
         env.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Otherwise torch warns about each address without a host name.
         folder = home.files if home else Path.cwd()
@@ -119,7 +120,7 @@ class RankSupervisor:
         due = 0.0
         while True:
             with contextlib.suppress(OSError, ValueError):  # Another thread closed the pipes meanwhile.
-                ranks.wait(list(self._ranks.values()))
+                user_processes.wait(list(self._ranks.values()))
             with self._lock:
                 self._report()
                 if time.monotonic() > due:
@@ -129,7 +130,7 @@ class RankSupervisor:
     def _report(self, last: bool = False) -> None:
         for proc in self._ranks.values():
             ended = proc.process.poll() is not None
-            for _, text in ranks.printed([proc], last or ended):
+            for _, text in user_processes.printed([proc], last or ended):
                 self._send({"printed": text})
             if ended and not proc.failure:
                 self._report_lost(proc, proc.ending())

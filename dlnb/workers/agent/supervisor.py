@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dlnb.workers.agent import daemon, processes, ranks
+from dlnb.workers.agent import daemon, processes, user_processes
+from dlnb.workers.agent.user_processes import Rank
 from dlnb.workers.agent.job_sync import JobSync
 from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.protocol import file_stream
@@ -68,19 +69,19 @@ class Supervisor:
 
     def _step(self, name: str) -> tuple[list[str], dict[str, str]]:
         command = processes.module("job_steps", name, self._home.folder, self._job.number)
-        return command, ranks.environment(self._home, {}, sys.executable)
+        return command, user_processes.environment(self._home, {}, sys.executable)
 
     def _rank(self, rank: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         python, script, cache = self._job.state()["python"], self._spec["script"], self._home.folder / "modules"
         # The runner may be an older dlnb's, so its module name and its arguments must never change.
         paths = [*(str(cache / each) for each in self._spec["modules"]), self._home.code_of(self._job)]
-        env = ranks.environment(self._home, rank, python, paths)
+        env = user_processes.environment(self._home, rank, python, paths)
         if not script:
             return processes.module("runner", cache, self._job.folder / "parcel", self._results, python=python), env
         return ["bash" if self._is_shell else python, f"./{script[0]}", *script[1:]], env
 
-    def _start(self, commands: Sequence[tuple[list[str], dict[str, str]]]) -> list[ranks.Rank]:
-        return [ranks.Rank(command, env, self._job.work, SecretMask(self._home.env())) for command, env in commands]
+    def _start(self, commands: Sequence[tuple[list[str], dict[str, str]]]) -> list[Rank]:
+        return [Rank(command, env, self._job.work, SecretMask(self._home.env())) for command, env in commands]
 
     def _run_phase(self, commands: Sequence[tuple[list[str], dict[str, str]]], step: bool = False) -> Outcome:
         """Runs the commands, waits for the other workers to finish the same phase, and returns the worst outcome."""
@@ -106,13 +107,13 @@ class Supervisor:
         warned = self._home.shutdown_notice()
         return warned and _outcome("stopped", f"It was stopped, since {warned.reason}.", grace=warned.grace)
 
-    def _result(self, procs: Sequence[ranks.Rank], step: bool) -> Outcome | None:
+    def _result(self, procs: Sequence[Rank], step: bool) -> Outcome | None:
         failed = [self._failure(rank, step) for rank in procs if rank.process.poll()]
         if failed:
             return min(failed, key=lambda each: each["at"])
         return _outcome("finished") if all(rank.process.returncode == 0 for rank in procs) else None
 
-    def _failure(self, rank: ranks.Rank, step: bool) -> Outcome:
+    def _failure(self, rank: Rank, step: bool) -> Outcome:
         self._copy_output([rank], last=True)
         path = self._results / f"{rank.number}.json"
         if path.exists() and not step:
@@ -125,7 +126,7 @@ class Supervisor:
         what = "It could not be prepared" if step else f"Rank {rank.number} {rank.ending()}"
         return _outcome("failed", f"{what}." + (f" Its log ends:\n{tail}" if tail else ""))
 
-    def _stop(self, procs: Sequence[ranks.Rank], outcome: Outcome) -> None:
+    def _stop(self, procs: Sequence[Rank], outcome: Outcome) -> None:
         if outcome["status"] == "stopped":
             self._log(f"dlnb: {outcome['reason']}\n")
         # Only a shell's children get SIGTERM. Killing a DataLoader's processes would abort the job's saving.
@@ -168,8 +169,8 @@ class Supervisor:
         clean = all(message.get("clean") for message in heard.values())
         self._job.end(outcome["status"], outcome["reason"], clean=clean, **more, **report)
 
-    def _tick(self, procs: Sequence[ranks.Rank]) -> None:
-        ranks.wait(procs, seconds=0.05)
+    def _tick(self, procs: Sequence[Rank]) -> None:
+        user_processes.wait(procs, seconds=0.05)
         self._copy_output(procs)
         self._sync.poll()
         if time.monotonic() > self._next_beat:
@@ -181,8 +182,8 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 daemon.ensure_running(self._home)
 
-    def _copy_output(self, procs: Sequence[ranks.Rank], last: bool = False) -> None:
-        self._log("".join(text for _, text in ranks.printed(procs, last)))
+    def _copy_output(self, procs: Sequence[Rank], last: bool = False) -> None:
+        self._log("".join(text for _, text in user_processes.printed(procs, last)))
 
     def _log(self, text: str) -> None:
         if text:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dlnb.workers.agent import processes, ranks
+from dlnb.workers.agent import processes, user_processes
 from dlnb.workers.agent.resource_use import CallMeter
 from dlnb.workers.agent.worker_folder import WorkerFolder
 from dlnb.workers.protocol.hide_secrets import SecretMask
@@ -18,12 +18,12 @@ from dlnb.workers.protocol.wire import Wire
 _GRACE = 3.0  # Seconds that an interrupted call may take to stop, before its process is killed.
 
 
-class _Runner(ranks.Rank):
+class _Runner(user_processes.Rank):
     def __init__(self, home: WorkerFolder, rank: dict[str, str], mark: str) -> None:
         self.mark = f"{mark}{secrets.token_hex(4)}/"
         self.control, theirs = socket.socketpair()
         with theirs:
-            env = ranks.environment(home, rank, sys.executable) | {processes.MARK: self.mark}
+            env = user_processes.environment(home, rank, sys.executable) | {processes.MARK: self.mark}
             command = processes.module("runner", home.folder / "modules", theirs.fileno())
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # The runner unblocks it.
             try:
@@ -75,7 +75,7 @@ class WarmProcesses:
         while busy:
             if use := meter.read_if_due():
                 self._wire.send({"use": use})
-            ready = ranks.wait(procs, [self._source, *(runner.control for runner in busy)])
+            ready = user_processes.wait(procs, [self._source, *(runner.control for runner in busy)])
             self._relay(procs)
             stop = self._source in ready and self._wire.receive()[0].get("do") == "stop"
             for runner in [each for each in busy if each.control in ready or each.process.poll() is not None]:
@@ -111,7 +111,7 @@ class WarmProcesses:
         return {**error, "rank": runner.number, "traceback": SecretMask(self._home.env())(error["traceback"])}
 
     def _relay(self, procs: list[_Runner], last: bool = False) -> None:
-        for name, text in ranks.printed(procs, last):
+        for name, text in user_processes.printed(procs, last):
             self._wire.send({"stream": name}, text.encode())
 
     def close(self) -> None:
