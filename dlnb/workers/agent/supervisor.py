@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.workers.agent import daemon, processes, user_processes
-from dlnb.workers.agent.user_processes import Rank
 from dlnb.workers.agent.job_sync import JobSync
+from dlnb.workers.agent.user_processes import Rank
 from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.hide_secrets import SecretMask
