@@ -78,7 +78,7 @@ def test_the_results():
             "A report": report.Report("mine", "v5e-8", 8, 8, 1),
             "A report's finding": report.Finding("", None, "", ""),
             "A cluster": cluster,
-            "A job": Job([], 1),
+            "A job": Job([], None, 1),
         }
     assert {name: offered(each) for name, each in results.items()} == {name: LISTED[name] for name in results}
     assert offered(profile) == set()

@@ -146,10 +146,10 @@ def test_a_job_sees_changes_and_keeps_what_rightly_differs_on_a_worker(cluster, 
 def test_each_job_draws_its_own_numbers_unless_a_cell_has_set_them(cluster, tmp_path):
     text = """
 import random, uuid, numpy
-dice, coin, run_id, chosen = numpy.random.default_rng(), random.Random(), uuid.uuid4().hex, random.random()
+shaker, coin, run_id, chosen = numpy.random.default_rng(), random.Random(), uuid.uuid4().hex, random.random()
 steady = 2 * 3
 def draw():
-    return dice.random(), coin.random(), run_id, chosen, steady
+    return shaker.random(), coin.random(), run_id, chosen, steady
 """
     with written(tmp_path, chance=text) as (chance,):
         chance.draw()
@@ -157,6 +157,26 @@ def draw():
         vars(chance).update(steady=7)
         (one,), (other,) = (cluster.submit(chance.draw).wait() for _ in range(2))
     assert len({*one[:3], *other[:3]}) == 6 and one[3:] == other[3:] == (0.5, 7)
+
+
+@pytest.mark.parametrize(
+    ("line", "sets_it"),
+    [
+        ("saved = {'@': luck.@.getstate()}", False),
+        ("saved = {}; saved['@'] = 1", False),
+        ("setattr(luck, '@', random.Random(1))", True),
+        ("vars(luck)['@'] = random.Random(1)", True),
+        ("luck.__dict__.update(@=random.Random(1))", True),
+        ("for key in ['@']: setattr(luck, key, random.Random(1))", True),
+        ("given = {'@': random.Random(1)}; vars(luck).update(given)", True),
+    ],
+)
+def test_a_generator_is_sent_only_if_code_sets_it(tmp_path, line, sets_it):
+    name = f"rng_{int(sets_it)}"  # Every loaded file is searched for the name, this one too.
+    luck = f"import random\n{name} = random.Random()\ndef draw(): return {name}.random()"
+    with written(tmp_path, luck=luck, setup_luck="import luck, random\n" + line.replace("@", name)) as (luck, _):
+        changes = Tracker(training=False).changes(pickling.dump(luck.draw, tmp_path / "pickle"), cloudpickle.dumps)
+    assert [each.path for each in changes] == [(name,)] * sets_it
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_without_room_for_a_copy_no_job_reads_what_another_has_changed(cluster, 
     job.work.mkdir()
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=4))
-        job_files.send_modules(home, job)
+        job_files.provide(home, job)
     assert [(job.work / name).samefile(home.files / name) for name in ("large", "small")] == [True, False]
     (job.work / "large").write_text("spoilt")
     job.update(damaged=job_files.take_back(home, job))

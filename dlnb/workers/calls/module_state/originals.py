@@ -36,6 +36,9 @@ from dlnb.workers.calls.module_state.fingerprints import fingerprint
 
 _SCALARS = (bool, int, float, str)
 _GENERATORS = ("numpy.random.", "torch._C.Generator", "random.Random")  # Prefixes of their class names.
+_NAMESPACE = r"(\bvars\([\w.]+\)|\b(?<!self\.)__dict__|\bglobals\(\))"
+# An assignment whose name is computed, as in a loop over a dict of settings.
+_SETS_ANY_NAME = re.compile(rf"(?<!\.)\bsetattr\((?!self\b)[^,]+,\s*\w|{_NAMESPACE}(\[\w+\]\s*=|\.update\(\**\w+\))")
 _EMPTY = frozenset(map(fingerprint, (None, {}, [], set())))
 
 
@@ -210,13 +213,20 @@ def _may_be_set(name: str) -> bool:
     main = sys.modules["__main__"]
     files = [_file(main), *(file for file, _ in _local_files())]
     texts = [*vars(main).get("_ih", ()), *(_read(file).source.decode(errors="replace") for file in files)]
+    quoted = rf"['\"]{name}['\"]"
     forms = [
         rf"(^|[;:])[\w., ]*(?<!\bself)\.{name}\b[\w., ]*[-+*/]?=(?!=)",
         rf"\bglobal [\w, ]*\b{name}\b",
-        rf"['\"]{name}['\"]",  # As for setattr.
+        rf"\b(setattr|patch\.object)\([^,]+,\s*{quoted}",
+        rf"{_NAMESPACE}(\[{quoted}\]\s*[-+*/]?=(?!=)|\.update\([^)]*({quoted}\s*:|\b{name}\s*=))",
         rf"\b{name}\.(\w*seed|set_?state)\(",
     ]
-    return any(re.search("|".join(forms), text, re.MULTILINE) for text in texts if name in text)
+    # The name in quotes proves nothing by itself: it is more often a key, as in a checkpoint's {"rng": ...}.
+    return any(
+        re.search("|".join(forms), text, re.MULTILINE) or (re.search(quoted, text) and _SETS_ANY_NAME.search(text))
+        for text in texts
+        if name in text
+    )
 
 
 def _before_an_edit(module: ModuleType) -> _Version | None:
