@@ -10,7 +10,7 @@ NODE := labextension/node_modules/.installed
 # Installs compile no bytecode, since most modules are never imported. So Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab front test lint format bench wheel
+.PHONY: demo lab front test test-quick lint format bench wheel
 .DELETE_ON_ERROR:
 
 demo: .venv/.demo
@@ -31,6 +31,10 @@ else
 	$(BIN)/python -m pytest -m alone
 	@test -e .venv/.tpu || echo "WARNING: libtpu could not be installed, so the TPU compiler's tests were skipped."
 endif
+
+test-quick: .venv/.dev $(FRONT)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --hypothesis-profile quick \
+		-m "not slow and not alone" $(ARGS)
 
 lint: .venv/.dev $(NODE)
 	$(BIN)/ruff check

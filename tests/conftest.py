@@ -31,21 +31,41 @@ os.environ |= dict.fromkeys(["AWS_ENDPOINT_URL", "DLNB_METADATA_URL", "DLNB_ADDR
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=15)
 settings.load_profile("seeded")
 
 
-def is_left_out_in_processes(item):
-    from tests.support.plain import LAYOUTS, LAYOUTS_IN_PROCESSES
-
-    given = getattr(getattr(item, "callspec", None), "params", {})
-    if given.get("engine") != "distributed" or item.get_closest_marker("all_layouts") or os.environ.get("ALL_LAYOUTS"):
-        return False
-    return given.get("layout") in LAYOUTS and given["layout"] not in LAYOUTS_IN_PROCESSES
+# A test that uses one of these starts other processes, or builds a wheel.
+SLOW_FIXTURES = {"browser", "cluster", "driver", "kernel", "needs_sshd", "processes", "release", "warm_ranks"}
 
 
+def parameters(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def has_an_extra_layout(item):
+    from tests.support.plain import FEW_LAYOUTS, LAYOUTS
+
+    layout = parameters(item).get("layout")
+    return layout in LAYOUTS and layout not in FEW_LAYOUTS
+
+
+def is_in_processes(item):
+    return parameters(item).get("engine") == "distributed"
+
+
+def is_left_out(item):
+    takes_all = item.get_closest_marker("all_layouts") or os.environ.get("ALL_LAYOUTS")
+    return is_in_processes(item) and has_an_extra_layout(item) and not takes_all
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses by the marks.
 def pytest_collection_modifyitems(items):
-    """The longest files first, so that the workers end together."""
-    items[:] = [item for item in items if not is_left_out_in_processes(item)]
+    items[:] = [item for item in items if not is_left_out(item)]
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames) or is_in_processes(item) or has_an_extra_layout(item):
+            item.add_marker("slow")
+    # The longest files go first, so that the workers end together.
     longest = ("test_notebooks.py", "test_packaging.py", "test_any_model.py", "test_launches.py")
     items.sort(key=lambda item: item.path.name not in longest)
 

@@ -17,6 +17,7 @@ x, y = data[0]
 """
 
 
+@pytest.mark.slow
 def test_the_examples_run(tmp_path):
     examples = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)]
     assert examples

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import dlnb
 from dlnb.kernels.labels.count_labels import distribution
 from dlnb.kernels.magic import BINCOUNT
@@ -84,6 +86,7 @@ def test_the_results():
     assert offered(profile) == set()
 
 
+@pytest.mark.slow
 def test_the_magics_the_commands_and_a_converted_model(tmp_path):
     magics = "{name for kind in get_ipython().magics_manager.magics.values() for name in kind}"
     with kernels.start(tmp_path, env=os.environ | {"KERAS_BACKEND": "jax"}) as kernel:

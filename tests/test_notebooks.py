@@ -9,6 +9,8 @@ import pytest
 from dlnb.tpu.compiler import client
 from tests.support import kernel as kernels
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 FITS = "is not checked" if client.why_unavailable() else "compiles and fits"
 

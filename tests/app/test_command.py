@@ -23,6 +23,7 @@ def test_a_script_runs_as_under_python(tmp_path, ending):
     assert plain.stderr in done.stderr and f"dperf {'failed' if ending else 'finished'}: time" in done.stderr
 
 
+@pytest.mark.slow
 def test_steps_are_counted_saved_and_shown_again(tmp_path):
     (tmp_path / "train.py").write_text(
         "import torch\nweight = torch.ones(1, requires_grad=True)\noptimizer = torch.optim.SGD([weight], 0.1)\n"

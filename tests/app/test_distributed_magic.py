@@ -3,9 +3,13 @@
 import os
 import signal
 
+import pytest
+
 from tests.support import kernel as kernels
 from tests.support.ranks import ranks
 from tests.support.waiting import is_gone, until
+
+pytestmark = pytest.mark.slow
 
 _CELL = """
 %load_ext dlnb

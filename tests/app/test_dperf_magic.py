@@ -121,6 +121,7 @@ def test_help_and_completion(kernel):
     assert "%dperf last" in kernel.complete("%dperf la")
 
 
+@pytest.mark.slow
 def test_the_next_kernel_shows_how_one_was_killed(tmp_path):
     with kernels.start(tmp_path) as kernel:
         kernel.run("%load_ext dlnb\n%reload_ext dlnb\n%dperf on")
@@ -132,6 +133,7 @@ def test_the_next_kernel_shows_how_one_was_killed(tmp_path):
     assert "name its notebook" in cell.displays[0]["text/html"]
 
 
+@pytest.mark.slow
 def test_last_is_this_notebooks_and_says_whose_and_when(tmp_path):
     def notebook(name):
         env = {"DLNB_HOME": str(tmp_path / "state"), "JPY_SESSION_NAME": str(tmp_path / name)}

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import kernel as kernels
 
+pytestmark = pytest.mark.slow
+
 CELLS = [
     kernels.SETUP,
     "spread = %bincount data",

@@ -6,7 +6,11 @@ import random
 from collections import Counter
 from importlib.util import find_spec
 
+import pytest
+
 from tests.support import kernel as kernels
+
+pytestmark = pytest.mark.slow
 
 TOOLS = """
 # A traceback with context makes IPython keep each of its files, parsed, which is some MB for one of JAX's.

@@ -208,6 +208,7 @@ for start in (dlnb.workers.local, lambda: dlnb.fit(torch.nn.Linear(2, 2), [], lo
 """
 
 
+@pytest.mark.slow
 def test_it_imports_and_trains_without_what_only_posix_has():
     printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE], text=True, env=os.environ)
     assert printed.splitlines()[0] == "[0, 2]" and printed.count("WSL") == 2

@@ -28,7 +28,8 @@ LAYOUTS = [
     {"stages": 3, "chunks": 4, "recompute": "never", "schedule": "zero-bubble"},
 ]
 # A run in processes costs as much as ten in threads, so there a test takes only these, unless marked `all_layouts`.
-LAYOUTS_IN_PROCESSES = [LAYOUTS[3], LAYOUTS[4], LAYOUTS[7]]
+# `make test-quick` also takes only these.
+FEW_LAYOUTS = [LAYOUTS[3], LAYOUTS[4], LAYOUTS[7]]
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: "-".join(map(str, layout.values())))
 
 

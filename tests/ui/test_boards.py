@@ -41,6 +41,7 @@ def test_a_series_keeps_the_mean_and_extremes_of_each_bucket(values):
     np.testing.assert_allclose(series.points(), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_million_steps_give_no_more_to_draw_than_a_thousand():
     short, long = (Frames().next(board_after(steps))["lines"] for steps in (1024, 1_000_000))
     assert all(len(long[key]["points"]) <= len(short[key]["points"]) for key in short)

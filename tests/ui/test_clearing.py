@@ -11,6 +11,8 @@ from nbclient.output_widget import OutputWidget
 
 from tests.support.kernel import WIDGET
 
+pytestmark = pytest.mark.slow
+
 TOOLS = """
 import ipywidgets, threading
 from IPython.display import clear_output, display

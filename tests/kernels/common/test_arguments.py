@@ -15,6 +15,7 @@ WRONG = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize(("dtype", "value", "words"), WRONG)
 def test_the_first_wrong_value_is_named_and_out_is_untouched(dtype, value, words, count):

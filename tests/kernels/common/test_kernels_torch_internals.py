@@ -31,6 +31,7 @@ def test_each_name_exists(name):
     assert GROUPS[name].problem == ""
 
 
+@pytest.mark.slow
 def test_without_knowing_what_is_recorded_calls_are_right_and_an_unchecked_sum_is_refused():
     counts, sums, refusal = in_new_python(WITHOUT_RECORDING).splitlines()
     assert (counts, sums) == ("[1, 0, 2] [0.0, 2.0, 2.0] [1, 0, 2]", "[2, 1, 3] [0, 0, 4]")

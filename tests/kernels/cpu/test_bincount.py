@@ -81,6 +81,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [40_001, 600_001, 2_500_001])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_path_with_and_without_a_size_and_values_to_drop(shape, length, rng, threads):
@@ -126,6 +127,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(st.data())
 def test_any_shape_layout_weights_and_options(data):

@@ -13,6 +13,8 @@ import dlnb
 from dlnb.kernels.cpu import thread_pool
 from tests.support.counting import in_new_python, same
 
+pytestmark = pytest.mark.slow
+
 LARGE_CALL = """
 import numpy as np, dlnb
 values = np.arange(2**21) % 1000

@@ -30,6 +30,7 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(self_test, "_broken", {DEVICE} if request.param == "torch" else set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_type_as_values_weights_and_classes(dtype, backend):
     numbers = torch.randint(2 if dtype == torch.bool else 100, (2500,))
@@ -164,6 +165,7 @@ def test_the_public_calls_on_a_card():
     same(dlnb.bincount(put(torch.ones(1, dtype=torch.uint8)).expand(2**32 + 5)), np.array([0, 2**32 + 5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 80, 90])
 def test_the_kernels_compile(capability, tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -75,6 +75,7 @@ def test_vmap():
     assert_close(matrices, torch.stack([dlnb.confusion_matrix(t, p, 6) for t, p in zip(*values[:2], strict=True)]))
 
 
+@pytest.mark.slow
 def test_it_compiles_in_a_full_graph_as_the_first_thing_that_a_program_does():
     code = """
     import torch, dlnb
@@ -140,6 +141,7 @@ def test_a_plain_call_bypasses_the_operator():
     assert "dlnb::bincount" not in names(torch.ones(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev])
 def test_derivatives_under_compile(transform):
     values, weights = torch.tensor([0, 1, 1, 7]), torch.rand(4)

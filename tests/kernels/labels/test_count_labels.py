@@ -310,6 +310,7 @@ def test_bad_input_names_its_cause(labels, options, words):
         count(labels, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("classes", [0, 1, 3, 33, 50_000])
 @pytest.mark.parametrize("name", ["<img src=x onerror=alert(1)>", r"$\wrong$", "猫", "\n", "x" * 999])

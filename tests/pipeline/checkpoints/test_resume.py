@@ -76,6 +76,7 @@ def assert_resumes(folder, stop, source=SOURCES["arrays"], later=None, **options
     assert all(theirs.items() <= ours.items() for ours, theirs in zip(run.history, expected.history, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 5, 7])
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize("source", SOURCES)
@@ -83,6 +84,7 @@ def test_in_the_middle_and_at_the_end_of_a_shuffled_epoch(tmp_path, source, seed
     assert_resumes(tmp_path, stop, SOURCES[source], seed=seed)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     stop=st.integers(1, 13),
@@ -112,6 +114,7 @@ def test_a_scheduler_that_follows_validation(tmp_path):
     assert_resumes(tmp_path, 7, lr_scheduler=scheduler, lr_every="val", val_every=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rmsprop", "nadam", "asgd", "rprop", "adafactor"])
 def test_optimizers(tmp_path, optimizer):
     assert_resumes(tmp_path, 7, optimizer=optimizer)
@@ -174,6 +177,7 @@ def test_resume_without_a_checkpoint_starts_at_the_beginning(tmp_path, capsys):
     assert "no checkpoint to resume from" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -195,6 +195,7 @@ for lines in range(1, 500):
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_line_of_a_save_leaves_one_checkpoint_whole(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=ROOT, check=True, timeout=300)
     reference, steps, states = mlp(), [], set()

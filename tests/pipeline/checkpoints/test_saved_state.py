@@ -225,6 +225,7 @@ class Positioned(IterableDataset):
         self.skipped, self.epochs = state["read"], state["epochs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [2, 4, 6, 8])
 @pytest.mark.parametrize("kind", ["curriculum", "position", "torchdata"])
 def test_data_that_has_a_state_dict(tmp_path, kind, stop):
@@ -273,6 +274,7 @@ UNRESTORABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [4, 6, 8])
 @pytest.mark.parametrize("kind", UNRESTORABLE)
 def test_data_that_cannot_be_brought_to_its_position_is_noticed(tmp_path, kind, stop):
@@ -437,6 +439,7 @@ def test_run_all_works_in_a_new_kernel_and_training_that_is_saved_elsewhere_is_n
         fit(model, batches(), save=tmp_path / "first", resume=True)
 
 
+@pytest.mark.slow
 def test_a_save_does_not_write_the_earlier_history_again(tmp_path):
     fit(mlp(), batches(), save=tmp_path)
     folder = CheckpointFolder(tmp_path)
@@ -454,6 +457,7 @@ def test_a_save_does_not_write_the_earlier_history_again(tmp_path):
     assert CheckpointFolder(tmp_path).read()["history"] == history
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.lists(st.tuples(st.integers(1, 150), st.sampled_from([None, "a", "b"])), min_size=1, max_size=6))
 def test_any_history_reads_the_same_after_each_save(tmp_path_factory, saves):

@@ -40,6 +40,7 @@ os.kill(os.getpid(), 9)
 """
 
 
+@pytest.mark.slow
 def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_path, capsys):
     save, model = tmp_path / "saved", mlp(seed=7)
     with dlnb.workers.local(2, name="away") as cluster:
@@ -70,6 +71,7 @@ def test_it_outlives_its_kernel_and_another_gets_the_curves_and_the_weights(tmp_
     assert_unbroken(run, dlnb.load(save, mlp(seed=3)), 6)
 
 
+@pytest.mark.slow
 def test_each_save_is_fetched_as_it_appears_and_never_over_another_checkpoint(tmp_path, monkeypatch):
     def pause(run, logs):
         while logs["step"] in (5, 7) and not (tmp_path / f"go-{logs['step']}").exists():
@@ -106,6 +108,7 @@ def test_each_save_is_fetched_as_it_appears_and_never_over_another_checkpoint(tm
     assert (save / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_terminating_from_elsewhere_brings_the_running_jobs_checkpoint_to_the_kernel_that_follows_it(tmp_path):
     def dawdle(run, logs):
         time.sleep(0.2)

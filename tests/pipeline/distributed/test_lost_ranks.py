@@ -12,6 +12,8 @@ import dlnb
 from tests.support.plain import assert_same, batches, fit, mlp
 from tests.support.ranks import Trap, ranks
 
+pytestmark = pytest.mark.slow
+
 
 def train(layer, callbacks=(), **options):
     def adjust(run, logs):

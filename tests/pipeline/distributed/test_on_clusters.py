@@ -17,6 +17,8 @@ from tests.support.plain import assert_same, mlp, plain_loop, sgd
 from tests.support.ranks import DATA, LINE, assert_unbroken, ranks
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 _DYING = """
 import os, sys, dlnb

@@ -44,6 +44,7 @@ def test_it_stops_on_a_mismatch_and_names_the_worst_weight():
     assert len(fit(model, data, chunks=1, check=True).losses) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
 def test_rounding_is_no_mismatch(precision):
     model, data = zoo.pretrained_kind("bert", dropout=0.1)

@@ -121,6 +121,7 @@ def test_it_never_runs_more_rows_at_once_than_fit():
     assert found.chunks >= 32 and max(seen) <= 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble"])
 @pytest.mark.parametrize("recompute", ["never", "except_last", "always"])
 def test_predicted_memory_is_within_a_fifth_of_what_each_stage_holds(schedule, recompute):
@@ -165,6 +166,7 @@ def test_planning_takes_about_ten_steps_and_is_remembered_while_model_and_shapes
         assert rows
 
 
+@pytest.mark.slow
 def test_what_is_remembered_does_not_keep_the_model_alive():
     model = zoo.Writer()
     plan(model, zoo.texts(), loss=None, stages=2)

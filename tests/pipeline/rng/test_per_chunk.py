@@ -36,6 +36,7 @@ def train(layer, seed=5, **options):
     return fit(model, batches(), optimizer=sgd(model), chunks=4, seed=seed, **options).losses, model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 @pytest.mark.parametrize("loss", ["cross_entropy", lambda out, y: F.cross_entropy(out, y) ** 2], ids=["split", "whole"])
 def test_split_schedule_and_recomputation_change_nothing(layer, loss):

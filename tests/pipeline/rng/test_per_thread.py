@@ -114,6 +114,7 @@ def test_layers_that_draw(layer):
     assert_independent(start)
 
 
+@pytest.mark.slow
 def test_a_loaders_workers_and_a_model_that_is_traced_again():
     def start(pause, **options):
         model, texts = zoo.Writer(dropout=0.3).double(), zoo.texts()

@@ -38,6 +38,7 @@ def traces(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "vit", "resnet"])
 def test_hugging_face_models(name, engine):
     stages, schedule = (2, "1f1b") if (engine == "threads") == (len(name) > 3) else (3, "zero-bubble")
@@ -48,6 +49,7 @@ def test_hugging_face_models(name, engine):
     assert run.plan.stages == stages and all(stage.parameters for stage in run.plan.layers)
 
 
+@pytest.mark.slow
 def test_afterwards_the_model_generates_and_saves_as_before(tmp_path):
     (model, data), prompt = zoo.pretrained_kind("gpt2"), torch.tensor([[3, 4]])
     reference, attributes = copy.deepcopy(model), [set(vars(module)) for module in model.modules()]
@@ -61,6 +63,7 @@ def test_afterwards_the_model_generates_and_saves_as_before(tmp_path):
     assert_same(type(model).from_pretrained(tmp_path, torch_dtype=torch.float64), model, 0)
 
 
+@pytest.mark.slow
 @both_engines
 def test_lora_with_a_tokenizers_output(tmp_path):
     import peft
@@ -82,6 +85,7 @@ def test_a_tuple_of_inputs_with_torchs_loss_on_the_logits():
     assert_same(model, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS[1:2] + LAYOUTS[4:], ids=lambda layout: layout["schedule"])
 @both_engines
 def test_a_class_from_a_cell_while_sizes_change(layout):
@@ -96,6 +100,7 @@ def test_one_trace_serves_all_sizes_and_texts_that_the_model_ignores(traces):
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_a_number_that_keeps_changing_falls_back_on_the_models_own_forward(monkeypatch, traces):
     monkeypatch.setattr(traced_blocks, "_MOST_PROGRAMS", 2)
     data = [batch | {"gain": 1 / (number + 1)} for number, batch in enumerate(zoo.texts([(6, 5)] * 5))]
@@ -104,6 +109,7 @@ def test_a_number_that_keeps_changing_falls_back_on_the_models_own_forward(monke
     assert (len(traces), len(said)) == (2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [2, 4])
 def test_a_unet_with_a_dice_loss_while_sizes_change(stages):
     def dice(logits, mask):
@@ -131,6 +137,7 @@ def test_batchnorm_in_a_trace_is_updated_once_a_step_as_in_one_stage():
     assert split.bottom[1].num_batches_tracked == 2
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_whether_and_wherever_the_model_is_split():
     model = zoo.Writer(dropout=0.3).double()
     layouts = [{"stages": 1}, {"stages": 2, "recompute": "always"}, {"balance": ["layers.1.mix", "head"]}]
@@ -140,6 +147,7 @@ def test_dropout_is_the_same_whether_and_wherever_the_model_is_split():
     assert fit(model, zoo.texts(), loss=None, seed=4, chunks=2).losses != runs[0].losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("balance", "firsts"),
     [
@@ -209,6 +217,7 @@ def test_how_an_own_loss_splits_is_found_though_the_first_batch_has_no_padding(n
     assert_trains_on_its_own_loss(Weighed(OWN_LOSSES[name]).double(), data, chunks=3)
 
 
+@pytest.mark.slow
 @both_engines
 def test_a_chunk_without_labels_adds_nothing():
     data = zoo.texts([(6, 9)] * 2)
@@ -216,6 +225,7 @@ def test_a_chunk_without_labels_adds_nothing():
     assert_trains_on_its_own_loss(zoo.Writer().double(), data, stages=2, chunks=3)
 
 
+@pytest.mark.slow
 def test_an_own_loss_that_fits_no_rule_needs_loss_count():
     weights = torch.arange(1.0, 21).double() ** 2
 
@@ -271,6 +281,7 @@ def test_an_own_loss_whose_divisor_shows_only_in_a_later_batch(name):
     assert_same(model, reference)
 
 
+@pytest.mark.slow
 def test_a_causal_mask_in_the_batch_is_passed_whole():
     class Decoder(nn.Module):
         def __init__(self):

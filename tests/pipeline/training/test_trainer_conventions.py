@@ -75,6 +75,7 @@ def test_train_is_called_again_after_each_validation():
     assert_same(model, reference.train())
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_that_peft_has_wrapped_is_put_in_train_mode():
     peft, seen = pytest.importorskip("peft"), []
     model = peft.get_peft_model(mlp(nn.Dropout()).eval(), peft.LoraConfig(target_modules=["0"]))
@@ -195,6 +196,7 @@ TIMM = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TIMM)
 @pytest.mark.parametrize("split", ["at once", "two calls", "resumed"])
 def test_timms_schedulers_are_stepped_as_timms_own_loop_does(tmp_path, timm_schedulers, kind, split):

@@ -195,6 +195,7 @@ class Own(nn.Module):
         return self.layers(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["model", "in place", "function", "whole step", "optimizer"])
 @pytest.mark.parametrize("warm", [False, True])
 def test_compiled_code_has_the_same_graphs_and_results(form, warm):
@@ -233,6 +234,7 @@ def test_compiled_code_has_the_same_graphs_and_results(form, warm):
     assert profiled_graphs == graphs
 
 
+@pytest.mark.slow
 def test_hugging_faces_trainer(wait, tmp_path):
     from transformers import Trainer, TrainingArguments
 
@@ -272,6 +274,7 @@ def test_a_pipeline_has_its_own_steps_and_not_the_planners(background):
     assert "work in a step" in str(rec)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("keras"), reason="needs Keras")
 def test_torch_and_keras_that_the_block_itself_imports():
     code = """
@@ -429,6 +432,7 @@ def test_ops_leave_the_users_scheduled_profiler_alone():
     assert sum(each.count for each in own.key_averages() if each.key == "aten::addmm") == 6
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("keras"), reason="needs Keras")
 def test_keras_on_jax_with_several_steps_in_a_call():
     code = """

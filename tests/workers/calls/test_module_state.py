@@ -264,6 +264,7 @@ def test_a_plain_module_is_not_imported_again_and_what_is_not_read_stays_here(tm
     assert b"is read" in sent and b"is private" not in sent
 
 
+@pytest.mark.slow
 def test_what_only_looks_changed_is_not_sent(tmp_path):
     text = """
 import dataclasses, enum, logging, pathlib, re, sys, typing, torch
@@ -294,6 +295,7 @@ def test_a_patch_of_a_librarys_helper_is_found(tmp_path, monkeypatch):
     assert [each.path for each in Tracker(training=True).changes(pickler, cloudpickle.dumps)] == [("rotate_half",)]
 
 
+@pytest.mark.slow
 def test_remote_cells(tmp_path):
     (tmp_path / "knobs.py").write_text("A = B = C = 1\nclass Net:\n    def a(self):\n        return A\n")
     with kernels.start(tmp_path) as kernel:

@@ -19,6 +19,7 @@ def agent_of(cluster, index=0):
     return until(lambda: cluster._status().workers[index].use)["pid"]
 
 
+@pytest.mark.slow
 def test_jobs_run_in_order_with_their_inputs_and_outputs(pair, here, capsys):
     (here / "data").mkdir()
     (here / "data/x.txt").write_text("3")
@@ -63,6 +64,7 @@ def test_a_connection_that_was_cut_after_its_answer_is_not_used_again(pair):
     assert worker.ask("ping") is None and not worker.lost
 
 
+@pytest.mark.slow
 def test_a_failure_stops_the_other_worker_and_both_retry_with_no_notebook_watching(pair, here):
     def work():
         rank, attempt = os.environ["RANK"], os.environ["DLNB_ATTEMPT"]
@@ -85,6 +87,7 @@ def test_a_failure_stops_the_other_worker_and_both_retry_with_no_notebook_watchi
     assert (here / "attempts").read_text() == (here / "attempts.worker1").read_text() == "12"
 
 
+@pytest.mark.slow
 def test_cancel_ends_even_a_process_that_has_left_its_tree(pair, here):
     (here / "run.sh").write_text(
         f"""trap '' TERM
@@ -114,6 +117,7 @@ def wheel(folder):
     return ["--no-index", f"--find-links {folder}", "tiny"]
 
 
+@pytest.mark.slow
 def test_a_project_gets_its_requirements_once_and_leaves_out_what_git_ignores(pair, here):
     project = here / "project"
     (project / "big").mkdir(parents=True)
@@ -131,6 +135,7 @@ def test_a_project_gets_its_requirements_once_and_leaves_out_what_git_ignores(pa
         pair.submit(print, requirements=["--no-index", "absent"]).wait()
 
 
+@pytest.mark.slow
 def test_a_clusters_own_requirements_and_one_that_cant_be_installed(here):
     with dlnb.workers.local(name="own", requirements=wheel(here)) as cluster:
         assert cluster.run(lambda: __import__("tiny").WORD) == ["installed"]
@@ -139,6 +144,7 @@ def test_a_clusters_own_requirements_and_one_that_cant_be_installed(here):
     assert "own" not in [each.name for each in dlnb.workers.clusters()]
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_killed_kernel_and_a_killed_agent(here):
     program = """
 import dlnb, os, pathlib, sys, time
@@ -172,6 +178,7 @@ os.kill(os.getpid(), 9)
     assert first.logs() == "begun\n" and first.status == "finished"
 
 
+@pytest.mark.slow
 def test_a_job_whose_supervisor_dies_fails_and_keeps_its_outputs(pair, here):
     def work():
         Path("saved").write_text("so far")
@@ -218,6 +225,7 @@ def test_a_folder_outside_a_repository_obeys_its_gitignore(tmp_path):
     assert {entry.name for entry in job_spec.work_of(tmp_path, (), tmp_path).files} == {".", ".gitignore", "main.py"}
 
 
+@pytest.mark.slow
 def test_a_job_of_the_first_format_is_fetched_and_a_foreground_agent_runs_the_next(here):
     with dlnb.workers.local(name="older") as cluster:
         home = Path(cluster._record.places[0].folder)

@@ -15,6 +15,8 @@ from dlnb.core.home import PACKAGE
 from dlnb.workers.protocol import pickling
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 OLDER_KERNEL = """
 import pathlib, time, dlnb
 from dlnb.workers import moved

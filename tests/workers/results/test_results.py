@@ -17,6 +17,8 @@ from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.state import job_archive
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parents[2] / "samples"
 
 

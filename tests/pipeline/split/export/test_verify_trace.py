@@ -146,6 +146,7 @@ def test_an_autocast_inside_the_model():
     assert_same(runs[1].losses, runs[0].losses, 1e-6)
 
 
+@pytest.mark.slow
 def test_an_lstm_at_new_lengths():
     class Reader(nn.Module):
         def __init__(self):
