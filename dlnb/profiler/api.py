@@ -24,6 +24,8 @@ from dlnb.profiler.view import View, notebook_and_kernel
 _DIAGNOSIS_PAUSE = 1000  # After updating the live findings, wait this many times as long as the update took.
 _LOOP_FACTS = ("loader", "stages", "background", "syncs", "backend", "ops", "ranks")  # A new cell starts without them.
 
+INTERVAL = 0.1  # The default number of seconds between two samples.
+
 
 class Profile:
     """The context manager that `profile` returns. The magics also keep it open across cells."""
@@ -103,7 +105,7 @@ class Profile:
         self._view.show(new, findings)
 
 
-def profile(interval: float | str = 0.1, ops: bool = False, progress: bool | str = True) -> Profile:
+def profile(interval: float | str = INTERVAL, ops: bool = False, progress: bool | str = True) -> Profile:
     """Watch a block as it runs, and find what slows it down: `with dlnb.profile() as rec: ...`.
 
     Args:

@@ -146,9 +146,10 @@ class Dperf:
 
 
 def _profile(options: dict[str, Any], title: str) -> Any:
-    from dlnb.profiler.api import Profile  # Loading the extension must stay quick.
+    from dlnb.profiler.api import INTERVAL, Profile  # Loading the extension must stay quick.
 
-    return Profile(options.get("interval", 0.1), options.get("ops", False), options.get("progress", True), title)
+    interval = options.get("interval", INTERVAL)
+    return Profile(interval, options.get("ops", False), options.get("progress", True), title)
 
 
 DPERF = Magic("dperf", _ABOUT, "%%dperf", (), _FLAGS, _COMMANDS)
