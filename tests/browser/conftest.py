@@ -1,4 +1,8 @@
-"""Every browser test uses dlnb as installed from its wheel."""
+"""Every browser test uses dlnb as installed from its wheel.
+
+When a view ends, its result appears a moment before its widget goes. So expect a status as a list, as in
+`to_have_text(["finished"])`: that waits for one match, where a plain string fails at once on two.
+"""
 
 import contextlib
 import os

@@ -22,11 +22,11 @@ def test_progress_then_a_distribution_that_survives_a_reload_and_fits_a_narrow_w
     notebook = open_notebook(SETUP, NAMES, "%bincount np.arange(10**5) ** 2 % 50_000", FORMULA)
     notebook.command("notebook:run-all-cells")
     cell = notebook.cell(1)
-    expect(cell.locator(".dlnb-status")).to_have_text("running")
+    expect(cell.locator(".dlnb-status")).to_have_text(["running"])
     expect(cell.get_by_role("progressbar")).to_be_visible()
     expect(cell).to_contain_text("of 40 items")
     (notebook.path.parent / "go").touch()
-    expect(notebook.cell(2).locator(".dlnb-status")).to_have_text("finished")
+    expect(notebook.cell(2).locator(".dlnb-status")).to_have_text(["finished"])
     notebook.wait_until_idle()
 
     notebook.save_and_reload()

@@ -18,7 +18,7 @@ def test_the_notebook_trains_on_workers_and_the_view_shows_each_rank(open_notebo
     notebook.page.set_viewport_size({"width": 1100, "height": 4000})
     notebook.command("notebook:run-all-cells")
     attached = notebook.cell(2).locator(".dlnb-result")
-    expect(attached.locator(".dlnb-status")).to_have_text("finished", timeout=120_000)
+    expect(attached.locator(".dlnb-status")).to_have_text(["finished"], timeout=120_000)
     expect(attached).to_contain_text("worker 1 cpu")
     expect(notebook.cell(4)).to_contain_text("After 96 steps, held-out accuracy: ", timeout=120_000)
     assert float(notebook.cell(4).locator(".jp-OutputArea").inner_text().split()[-1].rstrip("%")) > 85
@@ -29,5 +29,5 @@ def test_the_notebook_trains_on_workers_and_the_view_shows_each_rank(open_notebo
     expect(live.locator("table", has_text="rank").locator("tr")).to_have_count(3)
     expect(live.locator(".dlnb-span").first).to_be_visible()
     notebook.command("notebook:interrupt-kernel")
-    expect(notebook.cell(6).locator(".dlnb-result .dlnb-status")).to_have_text("interrupted")
+    expect(notebook.cell(6).locator(".dlnb-result .dlnb-status")).to_have_text(["interrupted"])
     assert notebook.errors == []

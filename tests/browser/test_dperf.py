@@ -45,7 +45,7 @@ def test_hover_and_zoom_while_it_runs_and_a_result_that_survives_a_reload(open_n
     expect(steps.locator(".dlnb-readout")).to_contain_text("data")
     memory.first.locator(".u-over").dblclick()
     expect(steps).to_have_attribute("data-range", re.compile("^0,"))
-    expect(cell.locator(".dlnb-status")).to_have_text("running")
+    expect(cell.locator(".dlnb-status")).to_have_text(["running"])
 
     (notebook.path.parent / "stop").touch()
     expect(cell.locator(".jp-OutputArea-executeResult")).to_contain_text("the last value")
@@ -66,9 +66,9 @@ def test_the_monitor_stays_live_across_cells(open_notebook):
     monitor = notebook.cell(1)
     chart = monitor.locator(".dlnb-chart").first
     expect(chart).not_to_have_attribute("data-last", chart.get_attribute("data-last") or "")
-    expect(monitor.locator(".dlnb-status")).to_have_text("running")
+    expect(monitor.locator(".dlnb-status")).to_have_text(["running"])
     notebook.run(3)
-    expect(monitor.locator(".dlnb-result .dlnb-status")).to_have_text("stopped")
+    expect(monitor.locator(".dlnb-result .dlnb-status")).to_have_text(["stopped"])
     assert notebook.errors == []
 
 

@@ -22,7 +22,7 @@ def test_launch_run_a_cell_extend_and_terminate_and_then_without_credentials(clo
     assert not cloud.instances()
 
     cell.get_by_role("button", name="Launch").click()
-    expect(cell.locator(".dlnb-status")).to_have_text("up")
+    expect(cell.locator(".dlnb-status")).to_have_text(["up"])
     expect(cell).to_contain_text("The same in code:cluster = dlnb.workers.ec2('g5.xlarge', count=2, max_time='1h'")
     notebook.run(1)
     expect(notebook.cell(1)).to_contain_text("[1] rank 1")
@@ -31,7 +31,7 @@ def test_launch_run_a_cell_extend_and_terminate_and_then_without_credentials(clo
     cell.get_by_role("button", name="Terminate", exact=True).click()
     assert len(cloud.instances()) == 2
     cell.get_by_role("button", name="Yes, terminate").click()
-    expect(cell.locator(".dlnb-status")).to_have_text("terminated")
+    expect(cell.locator(".dlnb-status")).to_have_text(["terminated"])
     assert not cloud.instances() and not cloud.groups()
 
     notebook.run(2)
@@ -43,5 +43,5 @@ def test_launch_run_a_cell_extend_and_terminate_and_then_without_credentials(clo
     expect(notebook.cell(3)).to_contain_text("['close by', 'close by']")
     cell.get_by_role("button", name="Terminate", exact=True).click()
     cell.get_by_role("button", name="Yes, terminate").click()
-    expect(cell.locator(".dlnb-status")).to_have_text("terminated")
+    expect(cell.locator(".dlnb-status")).to_have_text(["terminated"])
     assert notebook.errors == []

@@ -123,7 +123,7 @@ def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
     expect(notebook.cell(1).locator(".dlnb-chart").first).to_be_visible()
     expect(notebook.cell(1).locator(".dlnb-live .dlnb-hint")).to_be_hidden()  # The static copy has a hint too.
     stop(1).click()
-    expect(status(1)).to_have_text("interrupted")
+    expect(status(1)).to_have_text(["interrupted"])
     notebook.wait_until_idle()
 
     # This view has no widget. Its button is replaced each second, and keeps the focus.
@@ -133,7 +133,7 @@ def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
     expect(counted).not_to_have_text(counted.inner_text(), use_inner_text=True)
     expect(stop(2)).to_be_focused()
     notebook.page.keyboard.press("Enter")
-    expect(status(2)).to_have_text("interrupted")
+    expect(status(2)).to_have_text(["interrupted"])
     notebook.wait_until_idle()
 
     notebook.run(3)
@@ -141,12 +141,12 @@ def test_stop_on_each_kind_of_view_and_badges_that_are_saved(open_notebook):
     notebook.start(5)
     for index in (3, 4):
         stop(index).click()
-        expect(notebook.cell(index).locator(".dlnb-status")).to_have_text("stopped")
+        expect(notebook.cell(index).locator(".dlnb-status")).to_have_text(["stopped"])
         expect(stop(index)).to_have_count(0)
     # The pictures need Python's lock a thousand times, so the cell lets go of it. It still runs.
     (notebook.path.parent / "enough").touch()
     for index in (3, 4):
-        expect(status(index)).to_have_text("stopped")
+        expect(status(index)).to_have_text(["stopped"])
     (notebook.path.parent / "end").touch()
     expect(notebook.cell(5).locator(".jp-OutputArea-output")).to_have_text("not interrupted")
     expect(notebook.page.locator(".dlnb-stop")).to_have_count(0)
@@ -175,14 +175,14 @@ def test_views_end_well_after_a_reload_and_say_when_their_kernel_has_gone(open_n
     notebook.run(0)
     notebook.run(1)
     notebook.start(2)
-    expect(status[2]).to_have_text("running")
+    expect(status[2]).to_have_text(["running"])
     notebook.save()
     notebook.reload()
     moving = notebook.cell(1).locator(".dlnb-result")
     expect(moving).not_to_have_text(moving.inner_text(), use_inner_text=True)
     notebook.command("dlnb:stop-runs")
-    expect(status[1]).to_have_text("stopped")
-    expect(status[2]).to_have_text("interrupted")
+    expect(status[1]).to_have_text(["stopped"])
+    expect(status[2]).to_have_text(["interrupted"])
     notebook.wait_until_idle()
 
     notebook.start(3)
@@ -191,7 +191,7 @@ def test_views_end_well_after_a_reload_and_say_when_their_kernel_has_gone(open_n
     expect(notebook.cell(3)).to_contain_text("KeyboardInterrupt")
 
     notebook.run(4)
-    expect(status[4]).to_have_text("running")
+    expect(status[4]).to_have_text(["running"])
     expect(chart := notebook.cell(4).locator("canvas").first).to_be_visible()
     try:
         for theme, labels_are_bright in [("Dark", True), ("Light", False)]:
@@ -200,7 +200,7 @@ def test_views_end_well_after_a_reload_and_say_when_their_kernel_has_gone(open_n
     finally:
         notebook.command("apputils:change-theme", theme="JupyterLab Light")
     notebook.session("restartKernel")
-    expect(status[4]).to_have_text("disconnected")
+    expect(status[4]).to_have_text(["disconnected"])
     expect(page.locator(".dlnb-stop")).to_have_count(0)
 
 
@@ -242,6 +242,6 @@ def test_notebook_7_has_the_panel_with_gpus_and_stop(driver, python, page, tmp_p
         expect(panel.locator(".dlnb-readout").nth(3)).to_have_text("mean 1.5 GB of 40 GB")
         expect(notebook.cell(1).locator(".dlnb-chart").first).to_be_visible()
         notebook.cell(1).get_by_role("button", name="Stop").click()
-        expect(notebook.cell(1).locator(".dlnb-result .dlnb-status")).to_have_text("interrupted")
+        expect(notebook.cell(1).locator(".dlnb-result .dlnb-status")).to_have_text(["interrupted"])
         # Notebook 7.7 throws this one as it starts, also with our extension disabled.
         assert [error for error in notebook.errors if "reading 'schema'" not in error.message] == []

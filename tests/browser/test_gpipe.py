@@ -21,7 +21,7 @@ def test_the_curve_grows_and_the_result_survives_an_interrupt_and_a_reload(open_
     notebook.command("notebook:run-all-cells")
     cell = notebook.cell(1)
     chart = wait_for_growth(cell)
-    expect(cell.locator(".dlnb-status")).to_have_text("running")
+    expect(cell.locator(".dlnb-status")).to_have_text(["running"])
     expect(cell.locator(".dlnb-title")).to_contain_text(["loss", "val accuracy", "learning rate", "idle"])
     expect(cell.locator(".dlnb-span")).to_have_count(8)
     expect(cell.locator(".dlnb-live .dlnb-matrix td")).to_have_count(16)
@@ -33,7 +33,7 @@ def test_the_curve_grows_and_the_result_survives_an_interrupt_and_a_reload(open_
     expect(chart.get_by_text("validation", exact=True)).to_have_attribute("aria-pressed", "false")
 
     notebook.command("notebook:interrupt-kernel")
-    expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text("interrupted")
+    expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text(["interrupted"])
     expect(cell).to_contain_text("KeyboardInterrupt")
     notebook.wait_until_idle()
     expect(notebook.cell(2).locator(".jp-OutputArea-output")).to_have_count(0)
@@ -58,7 +58,7 @@ def test_a_background_run_stays_live_in_a_narrow_window_and_through_a_flood_of_p
     wait_for_growth(cell)
     assert cell.locator(".dlnb-live").evaluate("view => view.scrollWidth <= view.clientWidth")
     notebook.run(3)
-    expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text("stopped")
+    expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text(["stopped"])
     assert notebook.errors == []
 
 
@@ -82,7 +82,7 @@ def test_a_plan_and_then_its_run_with_predictions_beside_measurements(open_noteb
     flags = "--schedule interleaved --steps 100000 --val data --metrics {'top': lambda out, y: out.max()}"
     notebook = open_notebook(SETUP, TRACED, f"%gpipe net data --loss cross_entropy {flags}")
     notebook.command("notebook:run-all-cells")
-    expect(notebook.cell(1).locator(".dlnb-status")).to_have_text("planned")
+    expect(notebook.cell(1).locator(".dlnb-status")).to_have_text(["planned"])
     expect(notebook.cell(1).locator("th")).to_contain_text(["layers", "predicted memory"])
     cell = notebook.cell(2)
     wait_for_growth(cell)

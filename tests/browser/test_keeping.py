@@ -90,7 +90,7 @@ def test_each_view_comes_back_after_clear_output(open_notebook):
     expect(cell.locator(".jp-OutputArea")).to_contain_text("cleared")
     expect(cell.locator(".dlnb-chart").first).to_be_visible()
     touch(notebook, "profiled")
-    expect(status(cell)).to_have_text("finished")
+    expect(status(cell)).to_have_text(["finished"])
     assert shown(cell).endswith("cleared")
 
     # A callback clears at each step. Stop must end Run All, and `run` must be this run.
@@ -99,25 +99,25 @@ def test_each_view_comes_back_after_clear_output(open_notebook):
     notebook.start(3)
     expect(cell.locator(".jp-OutputArea")).to_contain_text(re.compile(r"step \d\d+ of.*mine 20", re.S))
     cell.get_by_role("button", name="Stop").click()
-    expect(status(cell)).to_have_text("interrupted")
+    expect(status(cell)).to_have_text(["interrupted"])
     expect(cell).to_contain_text("KeyboardInterrupt")
     notebook.run(4)
     expect(notebook.cell(4).locator(".jp-OutputArea-output")).to_have_text("'interrupted'")
     expect(notebook.cell(3).locator(".jp-OutputArea-output")).to_have_count(0)
-    expect(status(cell)).to_have_text("interrupted")
+    expect(status(cell)).to_have_text(["interrupted"])
 
     for index, last in [(5, "boxed 20"), (6, "mine 20")]:
         notebook.run(index)
-        expect(status(notebook.cell(index))).to_have_text("finished")
+        expect(status(notebook.cell(index))).to_have_text(["finished"])
         expect(notebook.cell(index).locator(".jupyter-widgets.widget-output")).to_contain_text(last)
     expect(notebook.cell(5).locator(".widget-output .dlnb-result")).to_have_count(0)
     expect(notebook.cell(6).locator(".widget-output .dlnb-result img")).to_be_visible()
 
     notebook.start(7)
     until((notebook.path.parent / "emptied").exists)
-    expect(status(notebook.cell(7))).to_have_text("running")
+    expect(status(notebook.cell(7))).to_have_text(["running"])
     touch(notebook, "counted")
-    expect(status(notebook.cell(7))).to_have_text("finished")
+    expect(status(notebook.cell(7))).to_have_text(["finished"])
 
     cell = notebook.cell(8)
     notebook.start(8)
@@ -130,7 +130,7 @@ def test_each_view_comes_back_after_clear_output(open_notebook):
     notebook.wait_until_idle()
 
     notebook.run(9)
-    expect(status(notebook.cell(9))).to_have_text("interrupted")
+    expect(status(notebook.cell(9))).to_have_text(["interrupted"])
     assert notebook.errors == []
 
 
@@ -163,7 +163,7 @@ def test_a_reload_before_a_save_leaves_each_cell_with_its_own_runs_result(open_n
     posts = notebook.path.parents[2].glob
     until(lambda: any("gpipe stopped" in path.read_text() for path in posts("jupyter_runtime_dir/*/*.output")))
     page.goto(address)
-    expect(status(cell)).to_have_text("stopped")
+    expect(status(cell)).to_have_text(["stopped"])
     expect(cell.locator(".dlnb-result img")).to_be_visible()
     expect(notebook.cell(5).locator(".cm-content")).to_have_text("%bincount data[:2]")
     expect(notebook.cell(5).locator(".jp-OutputArea")).to_contain_text(re.compile("<b>edited</b>.*labels 24", re.S))
@@ -213,14 +213,14 @@ def test_a_notebook_saved_in_mid_run_shows_its_figures_and_how_to_go_on(open_not
     notebook.run(4)
 
     notebook.session("shutdown")
-    expect(status(cells[0])).to_have_text("disconnected")
+    expect(status(cells[0])).to_have_text(["disconnected"])
     expect(page.locator(".dlnb-stop")).to_have_count(0)
     notebook.save()
     assert WIDGET not in notebook.path.read_text()
 
     notebook.path.write_text(in_mid_run)
     notebook.reload()
-    expect(status(cells[0])).to_have_text("disconnected")
+    expect(status(cells[0])).to_have_text(["disconnected"])
     expect_copies(*cells)
 
     page.route("**/extensions/dlnb/**", lambda route: route.abort())  # As if the extension were not installed.
@@ -233,7 +233,7 @@ def test_a_notebook_saved_in_mid_run_shows_its_figures_and_how_to_go_on(open_not
     notebook.run(0)
     page.evaluate("() => { jupyterapp.shell.currentWidget.model.sharedModel.getCell(1).source += ' --resume' }")
     notebook.run(1)
-    expect(status(cells[0])).to_have_text("running")
+    expect(status(cells[0])).to_have_text(["running"])
     notebook.start(5)
     expect(status(cells[0])).to_have_text(re.compile(r"running at \d\d:\d\d"))
     expect(cells[0].get_by_text("dlnb.last_run()")).to_be_visible()
@@ -248,7 +248,7 @@ def test_the_sample_of_a_notebook_saved_in_mid_run_opens(open_notebook):
     notebook = open_notebook("")
     shutil.copyfile(lab.ROOT / "tests/samples/mid-run-v1.ipynb", notebook.path)
     notebook.reload()
-    expect(status(notebook.cell(1))).to_have_text("disconnected")
+    expect(status(notebook.cell(1))).to_have_text(["disconnected"])
     expect_copies(*(notebook.cell(index) for index in (1, 2, 3)))
 
 
@@ -256,15 +256,15 @@ def test_views_say_when_their_kernel_dies_or_is_shut_down_from_elsewhere(open_no
     plain = "%%dperf --progress plain\nimport time\ntime.sleep(600)"
     notebook = open_notebook("%load_ext dlnb\n%dperf", "import os\nos.kill(os.getpid(), 9)", "%load_ext dlnb", plain)
     notebook.run(0)
-    expect(status(notebook.cell(0))).to_have_text("running")
+    expect(status(notebook.cell(0))).to_have_text(["running"])
     notebook.start(1)
-    expect(status(notebook.cell(0))).to_have_text("disconnected")
+    expect(status(notebook.cell(0))).to_have_text(["disconnected"])
     notebook.page.locator(".jp-Dialog .jp-mod-accept").click()
     notebook.wait_until_idle()
 
     notebook.run(2)
     notebook.start(3)
-    expect(status(notebook.cell(3))).to_have_text("running")
+    expect(status(notebook.cell(3))).to_have_text(["running"])
     server.end_kernels()
     expect(status(notebook.cell(3))).to_have_text(
         re.compile("disconnected|interrupted")

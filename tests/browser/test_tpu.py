@@ -25,7 +25,7 @@ def test_progress_a_report_and_a_live_fit_that_survive_a_reload(open_notebook):
     )
     expect(fit.locator(".dlnb-chart").first).to_contain_text("loss")
     (notebook.path.parent / "stop").touch()
-    expect(fit.locator(".dlnb-result .dlnb-status")).to_have_text("finished")
+    expect(fit.locator(".dlnb-result .dlnb-status")).to_have_text(["finished"])
     notebook.wait_until_idle()
     notebook.save_and_reload()
     expect(check.locator(".dlnb-status")).to_have_text(

@@ -33,7 +33,9 @@ print(cluster._record.places[0].folder)
 def remove_key(path, key):
     content = json.loads(path.read_text())
     del content[key]
-    path.write_text(json.dumps(content))
+    draft = path.with_suffix(".draft")  # The worker may read the file at any moment.
+    draft.write_text(json.dumps(content))
+    draft.replace(path)
 
 
 @pytest.mark.parametrize("records_its_code", [True, False])
