@@ -79,7 +79,9 @@ class Counting(nn.Module):
         self.register_buffer("average", torch.zeros(()), persistent=False)
 
     def forward(self, x):
-        self.calls, self.schedule.calls = self.calls + 1, self.schedule.calls + 2
+        # The planner's trials, whose number depends on the machine's speed, don't restore a nested object.
+        self.schedule.calls = self.schedule.calls + 2 if self.calls else 2
+        self.calls += 1
         self.recent[:] = [*self.recent[-2:], x.mean().item()]
         self.count += 1
         self.average += x.mean().detach()
