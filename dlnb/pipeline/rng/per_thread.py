@@ -2,7 +2,8 @@
 
 The run's loader and the notebook's cells both call `torch.rand`, `random.random` and `np.random.seed`, in two threads
 at once. So while a background run trains, those functions look up which thread called them. The run's threads get the
-run's generators, and every other thread gets the process's.
+run's generators, and so do the threads that they start and the tasks that they give to a thread pool. Every other thread
+gets the process's.
 
 A GPU's fused dropout and attention take no generator, and read the device's default one. The run borrows it for one
 operation at a time, under a lock which the notebook's thread takes for its own random operations on a GPU.
@@ -13,18 +14,22 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from dlnb.core.patches import Patches
 from dlnb.pipeline.rng import random_ops
 
 _GPU_SEEDING = ("manual_seed", "manual_seed_all")
 _GPU_FUNCTIONS = (*_GPU_SEEDING, "seed", "seed_all", "initial_seed", "get_rng_state", "set_rng_state")
+_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 _HERE = threading.local()
 
 
@@ -32,7 +37,8 @@ class _Process:
     def __init__(self) -> None:
         self.borrowing = threading.RLock()  # Held while a default generator of the process has a run's state.
         self.counting = threading.Lock()
-        self.runs = 0
+        self.runs: list[Generators] = []
+        self.patches = Patches()
 
 
 _process = _Process()
@@ -56,7 +62,8 @@ class Generators:
 
 
 def current() -> Generators | None:
-    return getattr(_HERE, "generators", None)
+    own = getattr(_HERE, "generators", None)
+    return own if own in _process.runs else None  # A thread can outlive the run that started it.
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -67,38 +74,44 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 @contextmanager
 def using(generators: Generators | None) -> Iterator[None]:
-    """Inside, this thread draws from `generators`. Python's and NumPy's functions do so only within `routing`."""
-    if generators is None or generators is current():
-        yield
-        return
+    """Inside, this thread draws from `generators`, or with None from the process's."""
     outer, _HERE.generators = current(), generators
     try:
-        with random_ops.random_operators(_run_with_own_generator):
+        with random_ops.random_operators(_run_random_operator):
             yield
     finally:
         _HERE.generators = outer
 
 
 @contextmanager
-def routing(devices: Iterable[torch.device]) -> Iterator[None]:
-    """Routes the random functions by thread, while a run lasts. The notebook's thread enters, and any may leave."""
+def routing() -> Iterator[Generators]:
+    """Routes the random functions by thread while a run lasts, and yields its generators. Any thread may leave."""
+    own, patches = Generators(), _process.patches
     with _process.counting:
-        _process.runs += 1
-        if _process.runs == 1:
+        if not _process.runs:
             _replace_everywhere({id(each.__wrapped__): each for each in _routed_functions()})
-            vars(torch.random)["default_generator"] = _DefaultGenerator()
+            patches.callback(_replace_everywhere, {id(each): each.__wrapped__ for each in _routed_functions()})
+            patches.put(torch.random, "default_generator", _DefaultGenerator())
             sys.modules["numpy.random.mtrand"].__class__ = _Mtrand
+            patches.callback(setattr, sys.modules["numpy.random.mtrand"], "__class__", ModuleType)
+            patches.wrap(threading.Thread, "start", _starting(threading.Thread.start))
+            patches.wrap(ThreadPoolExecutor, "submit", _submitting(ThreadPoolExecutor.submit))
+            for name in _POOL_METHODS:
+                patches.wrap(ThreadPool, name, _submitting(getattr(ThreadPool, name)))
+        _process.runs.append(own)
     try:
-        if any(device.type == "cuda" for device in devices):
-            random_ops.set_default_handler(_run_under_lock)
-        yield
+        yield own
     finally:
         with _process.counting:
-            _process.runs -= 1
+            _process.runs.remove(own)
             if not _process.runs:
-                _replace_everywhere({id(each): each.__wrapped__ for each in _routed_functions()})
-                vars(torch.random)["default_generator"] = torch.default_generator
-                sys.modules["numpy.random.mtrand"].__class__ = ModuleType
+                patches.close()
+
+
+def share_gpus(devices: Iterable[torch.device]) -> None:
+    """Until the last run ends, this thread's random operators wait while a run has borrowed a GPU's generator."""
+    if any(device.type == "cuda" for device in devices):
+        random_ops.set_default_handler(_run_random_operator)
 
 
 def call_with(generator: torch.Generator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -132,20 +145,43 @@ def _shared(device: torch.device) -> torch.Generator:
     return torch.default_generator
 
 
-def _run_with_own_generator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_random_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     own, device = current(), random_ops.device_of(args, kwargs)
-    if own is None or device.type not in ("cpu", "cuda") or random_ops.has_generator(args, kwargs):
-        return operator(*args, **kwargs)
-    return call_with(own.on(device), operator, args, kwargs)
-
-
-def _run_under_lock(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if own and device.type in ("cpu", "cuda") and not random_ops.has_generator(args, kwargs):
+        return call_with(own.on(device), operator, args, kwargs)
     if not _process.runs:
         random_ops.set_default_handler(None)
-    if random_ops.device_of(args, kwargs).type != "cuda":
+    with _process.borrowing if device.type == "cuda" else nullcontext():
         return operator(*args, **kwargs)
-    with _process.borrowing:
-        return operator(*args, **kwargs)
+
+
+def _call_using(generators: Generators | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with using(generators):
+        return function(*args, **kwargs)
+
+
+def _starting(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+    def start_inheriting(thread: threading.Thread) -> None:
+        def run(own: Generators, target: Callable[[], None]) -> None:
+            del thread.run  # It refers to the thread, which would keep what the thread holds until a collection.
+            _call_using(own, target)
+
+        if own := current():
+            vars(thread)["run"] = partial(run, own, thread.run)
+        start(thread)
+
+    return start_inheriting
+
+
+def _submitting(submit: Callable[..., Any]) -> Callable[..., Any]:
+    """A pool's threads can work for the run and for the notebook in turn, so each task takes its generators along."""
+
+    def submit_inheriting(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            return submit(pool, partial(_call_using, current(), args[0]), *args[1:], **kwargs)
+        return submit(pool, **kwargs | {"func": partial(_call_using, current(), kwargs["func"])})
+
+    return submit_inheriting
 
 
 class _Routed:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from dlnb.pipeline.plans.schedule import Schedule, Task
-from dlnb.pipeline.rng import per_thread
 
 
 class _Cancelled(BaseException):
@@ -57,7 +56,6 @@ class StageThreads:
     def run(self, work: Callable[[int], None]) -> None:
         """Calls `work(index)` in all threads at once, and raises the first error."""
         self._reset()
-        self._generators = per_thread.current()  # All threads use the random generators of the caller.
         try:
             with compute_threads(self._cpu_threads):
                 for index in range(1, len(self._devices)):
@@ -127,8 +125,7 @@ class StageThreads:
         try:
             # Backward passes run in this thread too, and not in autograd's single thread for each GPU.
             own_thread = torch.autograd.set_multithreading_enabled(False)
-            own_rng = per_thread.using(self._generators)
-            with own_thread, own_rng, torch.cuda.device(device.index if device.type == "cuda" else -1):
+            with own_thread, torch.cuda.device(device.index if device.type == "cuda" else -1):
                 work(index)
         except _Cancelled:
             pass

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -47,7 +47,7 @@ class FitCall:
             on_refusal.push(self._cleanup)
             try:
                 with self._view.planning(), reporting_own_steps(), torch.inference_mode(False):
-                    run = self._prepare(on_refusal)
+                    run = self._prepare(guard, on_refusal)
             except BaseException as error:
                 error_notes.advise(error)
                 if isinstance(error, Lost):
@@ -59,18 +59,18 @@ class FitCall:
             self._view.open(self._opening, run.stop)
             on_refusal.pop_all()
             if self._request.background:
-                self._cleanup.enter_context(per_thread.routing(map(torch.device, run.plan.devices)))
-                args = run, torch.get_num_threads(), per_thread.Generators()
-                run._thread = threading.Thread(None, self._in_background, "dlnb-run", args)
+                run._thread = threading.Thread(None, self._in_background, "dlnb-run", (run, torch.get_num_threads()))
                 run._thread.start()
             else:
                 self._train(run)
+        if self._request.background:
+            per_thread.share_gpus(map(torch.device, run.plan.devices))
         if self._trainer.interrupts.count:  # An interrupt outside the steps must still stop Run All.
             run._join()
             raise KeyboardInterrupt
         return run
 
-    def _prepare(self, on_refusal: ExitStack) -> Run:
+    def _prepare(self, guard: ExitStack, on_refusal: ExitStack) -> Run:
         """Every check that needs no batch comes before the first batch is read."""
         request, train_state, cleanup = self._request, self._train_state, self._cleanup
         folder, intervals, val_options = request.folder, request.intervals, request.val_options
@@ -92,7 +92,7 @@ class FitCall:
         plan_options = dataclasses.replace(request.plan_options, chunks=chunks, earlier_chunks=carried.chunks)
 
         # Make the parts of the training loop, and compare them with the saved run's.
-        feed, val = self._feed(), prepare.validation_feeds(request, carried.seed)
+        feed, val = self._feed(guard), prepare.validation_feeds(request, carried.seed)
         callbacks = Callbacks(request.callbacks, carried.seed, train_state)
         validates = bool(val or val_options.function)
         scheduling = LrScheduling(request.lr_scheduler, optimizer, intervals.lr_every, goal, validates)
@@ -171,17 +171,16 @@ class FitCall:
     def _warn(self, text: str) -> None:
         self._view.emit(Noted(text, warning=True))
 
-    def _feed(self) -> Feed:
-        stream, background = self._carried.stream, self._request.background
-        if stream is None and background:
-            with generators.advancing():
-                stream = generators.PrivateState(generators.capture())
-        elif stream is None:
-            # The loader uses the notebook's RNG, as in the plain loop.
-            self._cleanup.enter_context(generators.advancing())
-        elif not background:
-            self._cleanup.enter_context(stream)  # Entering it once is quicker than entering it for each batch.
-        self._background_stream = stream if background else None
+    def _feed(self, guard: ExitStack) -> Feed:
+        """Opens the data. Without a seed, the loader goes on from the notebook's RNG state, as in the plain loop."""
+        stream = self._carried.stream
+        if self._request.background:
+            if stream is None:
+                with generators.advancing():
+                    stream = generators.PrivateState(generators.capture())
+            # Before the first batch, since a loader may start its threads for that. The run's thread inherits this.
+            guard.enter_context(per_thread.using(self._cleanup.enter_context(per_thread.routing())))
+        self._cleanup.enter_context(stream or generators.advancing())
         feed = self._data = prepare.training_feed(self._request, self._carried, stream)
         self._cleanup.callback(feed.close)
         return feed
@@ -190,8 +189,7 @@ class FitCall:
         trainer, began = self._trainer, time.perf_counter()
         status, report = "failed", ""
         try:
-            rng = self._background_stream or nullcontext()
-            with self._cleanup, reporting_own_steps(self._started), torch.inference_mode(False), rng:
+            with self._cleanup, reporting_own_steps(self._started), torch.inference_mode(False):
                 ending = self._backend.train(trainer, self._view.emit)
             status = ending
         except KeyboardInterrupt as error:
@@ -246,12 +244,11 @@ class FitCall:
         self._view.emit(Noted(offer))
         return f" {offer}"
 
-    def _in_background(self, run: Run, threads: int, own: per_thread.Generators) -> None:
+    def _in_background(self, run: Run, threads: int) -> None:
         torch.get_num_threads()  # The first call in a thread would overwrite the setting.
         torch.set_num_threads(threads)
         try:
-            with per_thread.using(own):
-                self._train(run)
+            self._train(run)
         except BaseException as error:
             if error is not run._error and not isinstance(error, KeyboardInterrupt):
                 raise  # The run's own error is in the view, and `wait` raises it.

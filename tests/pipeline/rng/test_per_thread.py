@@ -1,8 +1,11 @@
 """A background run and the notebook's cells don't change each other's random numbers."""
 
 import pickle
+import queue
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from random import gauss
 
 import numba
@@ -101,6 +104,78 @@ def test_a_loader_an_optimizer_a_callback_and_a_validation(seed, reseeds):
     assert_independent(start)
 
 
+class ThreadedLoader:
+    """Starts its thread at the first batch, which `fit` reads before the run goes into the background."""
+
+    def __init__(self, pause):
+        self.pause = pause
+
+    def __iter__(self):
+        asked, made = queue.SimpleQueue(), queue.SimpleQueue()
+
+        def work():
+            while asked.get():
+                made.put((X + draw() / 20, Y))
+
+        threading.Thread(target=work).start()
+        try:
+            for _ in range(4):
+                asked.put(self.pause(True))
+                yield made.get()
+        finally:
+            asked.put(False)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_a_loader_that_draws_in_a_thread_of_its_own(seed):
+    def start(pause, **options):
+        return (model := mlp()), fit(model, ThreadedLoader(pause), epochs=2, seed=seed, **options)
+
+    assert_independent(start)
+
+
+POOLS = {
+    "executor": (ThreadPoolExecutor, lambda pool: pool.submit(draw).result()),
+    "apply": (ThreadPool, lambda pool: pool.apply_async(func=draw).get()),
+    "map": (ThreadPool, lambda pool: pool.map(lambda _: draw(), [0])[0]),
+    "imap": (ThreadPool, lambda pool: next(pool.imap(lambda _: draw(), [0]))),
+}
+
+
+@pytest.mark.parametrize(("kind", "ask"), POOLS.values(), ids=POOLS)
+def test_a_loader_that_draws_in_a_thread_pool_from_an_earlier_cell(kind, ask):
+    def start(pause, **options):
+        noisy = lambda batch: (batch[0] + pause(ask(pool)) / 20, batch[1])  # noqa: E731
+        return (model := mlp()), fit(model, batches(), epochs=2, prepare=noisy, **options)
+
+    with kind(1) as pool:
+        ask(pool)
+        assert_independent(start)
+
+
+@pytest.mark.parametrize(("kind", "ask"), POOLS.values(), ids=POOLS)
+def test_a_pool_that_a_run_started_draws_the_notebooks_numbers_for_the_notebook(kind, ask):
+    seed_all(1)
+    expected = [draw(), draw()]
+    seed_all(1)
+    with per_thread.routing() as own:
+        with per_thread.using(own):
+            pool = kind(1)
+            assert [ask(pool), ask(pool)] == expected
+        during = ask(pool)
+    with pool:
+        assert [during, ask(pool)] == expected
+
+
+def test_a_refused_background_call_leaves_the_notebooks_generators_and_functions():
+    seed_all(1)
+    expected, start = draw(), threading.Thread.start
+    seed_all(1)
+    with pytest.raises(ValueError, match="empty"):
+        fit(mlp(), [], seed=2, background=True)
+    assert draw() == expected and threading.Thread.start is start
+
+
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 def test_layers_that_draw(layer):
     def start(pause, **options):
@@ -128,7 +203,7 @@ def test_a_loaders_workers_and_a_model_that_is_traced_again():
 
 def test_the_functions_work_as_ever_during_a_run_and_are_the_originals_after_it():
     before = random.random, np.random.rand, gauss, torch.random.default_generator
-    with per_thread.routing([]):
+    with per_thread.routing():
         assert np.random.rand is not before[1] and pickle.loads(pickle.dumps(np.random.rand)) is np.random.rand
         assert 0 <= numba.njit(lambda: np.random.rand() * random.random())() < 1
     after = random.random, np.random.rand, gauss, torch.random.default_generator
@@ -160,7 +235,8 @@ def test_the_notebook_waits_to_draw_on_a_gpu_while_the_run_has_borrowed_its_gene
 
     with generators.using(generators.capture()):
         expected = torch.rand(3)
-    with per_thread.routing([torch.device("cuda")]):
+    with per_thread.routing():
+        per_thread.share_gpus([torch.device("cuda")])
         (thread := threading.Thread(target=borrow)).start()
         borrowed.wait()
         assert_same(torch.rand(3), expected, 0)
