@@ -9,9 +9,9 @@ from functools import partial
 
 from benchmarks.timing import in_turn, print_table, ratios, spread
 from dlnb.core import events
-from dlnb.ui import static_output
-from dlnb.ui.frames import Frames
-from dlnb.ui.training import TrainingBoard
+from dlnb.ui.content.training import TrainingBoard
+from dlnb.ui.drawing import static_output
+from dlnb.ui.live.frames import Frames
 from tests.support import kernel as kernels
 
 VIEW = """

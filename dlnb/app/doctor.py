@@ -23,7 +23,9 @@ from dlnb.machine.memory import memory_limit
 from dlnb.tpu.compiler import client, local_tpu
 from dlnb.tpu.compiler.install import INSTALL
 from dlnb.tpu.keras_step import accept_model
-from dlnb.ui import markup, notebook, surfaces
+from dlnb.ui import notebook
+from dlnb.ui.drawing import markup
+from dlnb.ui.live import surfaces
 from dlnb.workers.transport import ssh_command
 
 _REBUILD = "This install was made without Node. Install Node 20.19 or newer, and install dlnb again."

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from dlnb.core.errors import BadValue, suggest
-from dlnb.ui import markup
-from dlnb.ui.magic import Magic
-from dlnb.ui.split_words import split_words
+from dlnb.ui.drawing import markup
+from dlnb.ui.magics.magic import Magic
+from dlnb.ui.magics.split_words import split_words
 
 _ABOUT = """
 List dlnb's magics, or say what this machine can do.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dlnb.ui.magic import PROGRESS, Magic
-from dlnb.ui.magic_line import Flag
+from dlnb.ui.magics.magic import PROGRESS, Magic
+from dlnb.ui.magics.magic_line import Flag
 
 _ABOUT = """
 Count labels, and show their distribution, imbalance, empty classes and balancing weights.

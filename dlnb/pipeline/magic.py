@@ -4,9 +4,9 @@ from typing import Any
 
 from dlnb.pipeline.plans import plan, schedule
 from dlnb.pipeline.training.run import latest
-from dlnb.ui import statement
-from dlnb.ui.magic import PROGRESS, Magic
-from dlnb.ui.magic_line import Flag
+from dlnb.ui.magics import statement
+from dlnb.ui.magics.magic import PROGRESS, Magic
+from dlnb.ui.magics.magic_line import Flag
 
 _ABOUT = """
 Train a PyTorch model as a pipeline, with the gradients of the plain loop.

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from dlnb.core.errors import Notice
 from dlnb.core.events import Ended, Event, Noted, Printed, Started
 from dlnb.core.interrupts import in_main_thread
-from dlnb.ui import statement, static_output
-from dlnb.ui.board import Board
-from dlnb.ui.live import Live
-from dlnb.ui.split_words import split_words
-from dlnb.ui.stop_button import Background
-from dlnb.ui.training import TrainingBoard
+from dlnb.ui.content.training import TrainingBoard
+from dlnb.ui.drawing import static_output
+from dlnb.ui.drawing.board import Board
+from dlnb.ui.live.live_view import Live
+from dlnb.ui.live.stop_button import Background
+from dlnb.ui.magics import statement
+from dlnb.ui.magics.split_words import split_words
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, suggest
 from dlnb.core.interrupts import deferred
-from dlnb.ui.magic import PROGRESS, Magic
-from dlnb.ui.magic_line import Flag, is_variable, parse
+from dlnb.ui.magics.magic import PROGRESS, Magic
+from dlnb.ui.magics.magic_line import Flag, is_variable, parse
 
 if TYPE_CHECKING:
     from dlnb.profiler.cells import CellWatcher
-    from dlnb.ui.cell_code import CellCode
+    from dlnb.ui.magics.cell_code import CellCode
 
 _ABOUT = """
 Plot a cell live as it runs, and say what slows it down.
@@ -75,7 +75,7 @@ class Dperf:
         """A magic can't await, so this rewrites a %%dperf cell that awaits into a call of `awaiting`."""
         if not (lines and re.match(r"%%dperf(\s|$)", lines[0])):
             return lines
-        from dlnb.ui.cell_code import awaits
+        from dlnb.ui.magics.cell_code import awaits
 
         line, cell = lines[0][len("%%dperf") :].strip(), "".join(lines[1:])
         if not awaits(self._shell, cell):
@@ -106,7 +106,7 @@ class Dperf:
         return options, rest
 
     def _source(self, statement: str, cell: str | None, scope: dict[str, Any] | None) -> "CellCode":
-        from dlnb.ui.cell_code import CellCode
+        from dlnb.ui.magics.cell_code import CellCode
 
         if cell is not None:
             return CellCode(self._shell, "\n" + cell)  # So that lines have the numbers that the editor shows.

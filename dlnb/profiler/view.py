@@ -10,12 +10,13 @@ from dlnb.profiler import report
 from dlnb.profiler.findings.evidence import Finding, cards
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import PHASES, Record, Sample, Steps
-from dlnb.ui import markup, notebook
-from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Board, Chart, Line, TimeAxis
-from dlnb.ui.live import Live
-from dlnb.ui.series import Series
-from dlnb.ui.slot import Footer
-from dlnb.ui.stop_button import Background
+from dlnb.ui import notebook
+from dlnb.ui.drawing import markup
+from dlnb.ui.drawing.board import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Board, Chart, Line, TimeAxis
+from dlnb.ui.drawing.series import Series
+from dlnb.ui.live.live_view import Live
+from dlnb.ui.live.slot import Footer
+from dlnb.ui.live.stop_button import Background
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,7 +92,7 @@ class ProfileBoard(Board):
         return charts
 
     def figure(self) -> "Figure":
-        from dlnb.ui import figure
+        from dlnb.ui.drawing import figure
 
         return figure.draw([chart for chart in self.charts() if self._history.seconds >= 0.3], None)
 
@@ -160,7 +161,7 @@ def comparison(headline: str, table: report.Table) -> str:
 
 
 def compared(seconds: dict[str, tuple[float, float]]) -> "Figure":
-    from dlnb.ui import figure
+    from dlnb.ui.drawing import figure
 
     parts = [(name, _PHASES.get(name, PURPLE), times) for name, times in seconds.items()]
     return figure.stacked("time" if "time" in seconds else "step time", ["before", "after"], parts)

@@ -8,8 +8,8 @@ from typing import Any
 from dlnb.core.checks import whole_or_none
 from dlnb.core.errors import BadValue
 from dlnb.tpu.compiler import local_tpu
-from dlnb.ui.magic import PROGRESS, Magic
-from dlnb.ui.magic_line import Flag, constants, is_variable, parse
+from dlnb.ui.magics.magic import PROGRESS, Magic
+from dlnb.ui.magics.magic_line import Flag, constants, is_variable, parse
 
 _ABOUT = """
 Prove that a Keras model compiles and fits on a TPU, and convert it. No TPU is needed.
@@ -40,7 +40,7 @@ _USAGE = "\nUsage: %tpu MODEL [flags], or %%tpu [flags] above a cell. %tpu? list
 def _run(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) -> Any:
     __tracebackhide__ = True
     from dlnb.tpu.keras_step import accept_model
-    from dlnb.ui.cell_code import CellCode
+    from dlnb.ui.magics.cell_code import CellCode
 
     value, before = None, dict(shell.user_ns)
     if cell is not None:

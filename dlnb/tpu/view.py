@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from dlnb.core import events
 from dlnb.core.errors import Notice, one_line
 from dlnb.core.units import format_duration, format_size, plural
-from dlnb.ui import markup
-from dlnb.ui.board import BLUE, GREY, RED, Board
-from dlnb.ui.live import Live
-from dlnb.ui.training import TrainingBoard
+from dlnb.ui.content.training import TrainingBoard
+from dlnb.ui.drawing import markup
+from dlnb.ui.drawing.board import BLUE, GREY, RED, Board
+from dlnb.ui.live.live_view import Live
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,7 +40,7 @@ class CheckBoard(Board):
         return markup.heading("tpu", self._status, self._model) + markup.small(self._progress())
 
     def figure(self) -> "Figure":
-        from dlnb.ui import figure
+        from dlnb.ui.drawing import figure
 
         return figure.blank(1)
 
@@ -134,7 +134,7 @@ def bundle(reports: Sequence["Report"], shown: CheckView | None, plain: str) -> 
 
 
 def memory(reports: Sequence["Report"]) -> "Figure":
-    from dlnb.ui import figure
+    from dlnb.ui.drawing import figure
 
     used = [min(each.memory_bytes or 0, each.capacity_bytes) for each in reports]
     unknown = [each.capacity_bytes if each.memory_bytes is None else 0 for each in reports]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from dlnb.core.errors import BadType, BadValue, Failed, suggest
 from dlnb.core.events import Noted
-from dlnb.ui.magic import Magic
-from dlnb.ui.magic_line import Flag, is_variable, parse
-from dlnb.ui.split_words import split_words
+from dlnb.ui.magics.magic import Magic
+from dlnb.ui.magics.magic_line import Flag, is_variable, parse
+from dlnb.ui.magics.split_words import split_words
 
 if TYPE_CHECKING:
     from dlnb.workers.cluster import Cluster
@@ -135,7 +135,7 @@ def _run_command(command: str, options: dict[str, Any], out: str, names: dict[st
 
 def _remote(shell: Any, line: str, cell: str | None, scope: dict[str, Any] | None) -> None:
     __tracebackhide__ = True
-    from dlnb.ui.cell_code import compiling
+    from dlnb.ui.magics.cell_code import compiling
 
     names = {**shell.user_ns, **(scope or {})}
     with REMOTE.errors("\nUsage: %%remote CLUSTER [flags] above a cell. %%remote? lists the flags."):

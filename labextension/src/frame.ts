@@ -1,4 +1,4 @@
-// The messages that dlnb/ui/frames.py sends, and the state that they add up to.
+// The messages that dlnb/ui/live/frames.py sends, and the state that they add up to.
 
 export type Point = [x: number, mean: number, low: number, high: number];
 export type Span = [row: number, action: string, chunk: number, start: number, end: number];

@@ -35,7 +35,7 @@ export class LiveView {
   }
 
   show(frame: Frame): void {
-    // The saved output has the same HTML, and dlnb/ui/markup.py has escaped its texts.
+    // The saved output has the same HTML, and dlnb/ui/drawing/markup.py has escaped its texts.
     if (frame.stop !== undefined && frame.stop !== this.stopHtml) {
       this.stopHtml = frame.stop; // The button stays the same element, and so keeps the focus.
       this.stop.innerHTML = frame.stop;

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from dlnb.core import events
 from dlnb.core.errors import Notice
 from dlnb.core.events import Span
-from dlnb.ui import static_output, surfaces, svg_charts
-from dlnb.ui.frames import Frames
-from dlnb.ui.series import Series
-from dlnb.ui.training import TrainingBoard
+from dlnb.ui.content.training import TrainingBoard
+from dlnb.ui.drawing import static_output, svg_charts
+from dlnb.ui.drawing.series import Series
+from dlnb.ui.live import surfaces
+from dlnb.ui.live.frames import Frames
 from tests.support.plain import batches, fit, mlp
 
 

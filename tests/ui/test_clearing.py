@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 TOOLS = """
 import ipywidgets, threading
 from IPython.display import clear_output, display
-from dlnb.ui.slot import Footer, Slot
+from dlnb.ui.live.slot import Footer, Slot
 
 def page(text):
     return {"text/plain": text, "text/html": text}

@@ -12,8 +12,8 @@ from tests.support import kernel as kernels
 
 FAILING = """
 from dlnb.core.errors import BadValue, Lost
-from dlnb.ui.magic_line import Flag
-from dlnb.ui.magic import Magic
+from dlnb.ui.magics.magic_line import Flag
+from dlnb.ui.magics.magic import Magic
 
 def fail(kind):
     error = kind("It went wrong.")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dlnb.core.errors import BadValue
 from dlnb.pipeline.magic import GPIPE
-from dlnb.ui.magic_line import parse
+from dlnb.ui.magics.magic_line import parse
 
 NAMES = {"m": "MODEL", "d": "DATA", "n": 3, "adam": "MINE", "epoch": 7, "home": Path("/a b"), "odd": "{n} $n --x"}
 

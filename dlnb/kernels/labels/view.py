@@ -7,9 +7,9 @@ import numpy as np
 from dlnb.core.lines import format_table
 from dlnb.core.units import plural
 from dlnb.kernels.labels.summary import Counted, Summary
-from dlnb.ui import markup
-from dlnb.ui.board import Board
-from dlnb.ui.live import Live
+from dlnb.ui.drawing import markup
+from dlnb.ui.drawing.board import Board
+from dlnb.ui.live.live_view import Live
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,7 +53,7 @@ class CountBoard(Board):
         return "".join(parts + [markup.note(text, warning=True) for text in self._warnings()])
 
     def figure(self) -> "Figure":
-        from dlnb.ui import bar_charts
+        from dlnb.ui.content import bar_charts
 
         return bar_charts.draw(self._latest.summary.counts, self._latest.summary.names, "labels", "class")
 

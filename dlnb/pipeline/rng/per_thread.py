@@ -2,8 +2,8 @@
 
 The run's loader and the notebook's cells both call `torch.rand`, `random.random` and `np.random.seed`, in two threads
 at once. So while a background run trains, those functions look up which thread called them. The run's threads get the
-run's generators, and so do the threads that they start and the tasks that they give to a thread pool. Every other thread
-gets the process's.
+run's generators, and so do the threads that they start and the tasks that they give to a thread pool. Every other
+thread gets the process's.
 
 A GPU's fused dropout and attention take no generator, and read the device's default one. The run borrows it for one
 operation at a time, under a lock which the notebook's thread takes for its own random operations on a GPU.

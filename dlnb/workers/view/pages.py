@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from dlnb.core.lines import format_table
 from dlnb.core.units import format_dollars, format_moment, format_size, format_span, plural
-from dlnb.ui import markup
+from dlnb.ui.drawing import markup
 
 if TYPE_CHECKING:
     from dlnb.workers.cluster_status import ClusterStatus, WorkerStatus

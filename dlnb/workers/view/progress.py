@@ -11,9 +11,10 @@ from dlnb.core.events import Noted
 from dlnb.core.interrupts import deferred, in_main_thread
 from dlnb.core.lines import BarPadder
 from dlnb.core.units import format_duration, format_size
-from dlnb.ui import markup, notebook
-from dlnb.ui.slot import Slot
-from dlnb.ui.stop_button import StopButton
+from dlnb.ui import notebook
+from dlnb.ui.drawing import markup
+from dlnb.ui.live.slot import Slot
+from dlnb.ui.live.stop_button import StopButton
 from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Printed, Stage
 
 _QUICK = 0.5  # Seconds. A stage that ends sooner is never shown.

@@ -7,8 +7,9 @@ from IPython.display import display
 
 from dlnb.core.errors import BadValue
 from dlnb.core.interrupts import deferred
-from dlnb.ui import markup, notebook
-from dlnb.ui.slot import Slot
+from dlnb.ui import notebook
+from dlnb.ui.drawing import markup
+from dlnb.ui.live.slot import Slot
 from dlnb.workers.cluster import Cluster
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets as w
 
 from dlnb.core.errors import Error, with_notes
-from dlnb.ui import markup
+from dlnb.ui.drawing import markup
 
 
 def hide(widget: Any, hidden: bool) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import ipywidgets as w
 
-from dlnb.ui import markup
-from dlnb.ui.slot import Slot
+from dlnb.ui.drawing import markup
+from dlnb.ui.live.slot import Slot
 from dlnb.workers.aws import account, request
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.install.worker_setup import WorkerSetup

@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from dlnb.core.units import format_dollars, format_span
-from dlnb.ui import markup
+from dlnb.ui.drawing import markup
 from dlnb.workers import api
 from dlnb.workers.aws.catalog import InstanceType
 from dlnb.workers.launch.ec2_review import Catalog, Review

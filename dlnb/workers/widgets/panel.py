@@ -13,8 +13,8 @@ import ipywidgets as w
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
 from dlnb.core.lines import final_lines
-from dlnb.ui import markup
-from dlnb.ui.slot import Slot
+from dlnb.ui.drawing import markup
+from dlnb.ui.live.slot import Slot
 from dlnb.workers.cluster import Cluster, being_launched
 from dlnb.workers.cluster_status import ClusterStatus
 from dlnb.workers.protocol.events import Emit, Event, Logged

@@ -1,4 +1,4 @@
-// Our outputs in a notebook's model. `Slot` in dlnb/ui/slot.py writes their metadata.
+// Our outputs in a notebook's model. `Slot` in dlnb/ui/live/slot.py writes their metadata.
 
 import { type ICodeCellModel, isCodeCellModel } from "@jupyterlab/cells";
 import type { INotebookModel } from "@jupyterlab/notebook";

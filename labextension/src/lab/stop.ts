@@ -1,4 +1,4 @@
-// Handles every Stop button on the page. dlnb/ui/markup.py writes the buttons of the live views.
+// Handles every Stop button on the page. dlnb/ui/drawing/markup.py writes the buttons of the live views.
 
 import { Notification } from "@jupyterlab/apputils";
 import { element } from "../dom";
@@ -60,7 +60,7 @@ export function disconnect(view: Element): void {
   const status = view.querySelector<HTMLElement>(".dlnb-status, .dlnb-copy-status");
   if (status) {
     status.textContent = "disconnected";
-    status.style.borderColor = "#e69f00"; // As in dlnb/ui/board.py. A saved notebook may be seen without Jupyter.
+    status.style.borderColor = "#e69f00"; // As in dlnb/ui/drawing/board.py. A saved notebook may be seen without Jupyter.
   } else if (view.querySelector(".dlnb-hint")) {
     element("", view, "The kernel has gone since.");
   }

@@ -6,7 +6,7 @@ import type { ChartSpec } from "../frame";
 import { TimeAxis, withPrefix } from "../time";
 import type { Usage } from "./server";
 
-const COLOURS = ["#3d94cc", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#858585"]; // As in dlnb/ui/board.py.
+const COLOURS = ["#3d94cc", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#858585"]; // As in dlnb/ui/drawing/board.py.
 
 interface Reading {
   title: string;

@@ -15,7 +15,7 @@ import dlnb
 from dlnb.kernels.labels.count_labels import distribution
 from dlnb.kernels.labels.summary import Counted, Summary
 from dlnb.kernels.labels.view import CountBoard
-from dlnb.ui import static_output
+from dlnb.ui.drawing import static_output
 from tests.support.counting import same
 
 LABELS = [0, 3, 3, 1, 3, 0, 3]

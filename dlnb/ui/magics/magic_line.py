@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dlnb.core.errors import BadValue, suggest
-from dlnb.ui.split_words import split_words
+from dlnb.ui.magics.split_words import split_words
 
 _SWITCH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _DEVICES = re.compile(r"(cpu|cuda|mps|xpu|gpu)(:\d+)?(\s*,\s*[\w:]+)*")

@@ -2,8 +2,8 @@
 
 from dlnb.core.events import Confusion
 from dlnb.core.units import format_count
-from dlnb.ui import markup
-from dlnb.ui.board import BLUE, ORANGE
+from dlnb.ui.drawing import markup
+from dlnb.ui.drawing.board import BLUE, ORANGE
 
 _CELL = "padding:2px 5px;min-width:18px;text-align:center;white-space:nowrap"
 

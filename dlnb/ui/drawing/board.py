@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dlnb.core.events import Span
-from dlnb.ui.series import Series
+from dlnb.ui.drawing.series import Series
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from html import escape
 
 from dlnb.core.units import format_count, format_duration, format_size
-from dlnb.ui.board import GREY, Chart, rows_of
+from dlnb.ui.drawing.board import GREY, Chart, rows_of
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 780, 62, 14, 24, 22  # Pixels: of the picture, and around each plot.
 

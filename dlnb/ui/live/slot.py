@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from dlnb.core.interrupts import deferred
-from dlnb.ui import clear_output, markup, notebook
-from dlnb.ui.clear_output import BLANK, WIDGET
+from dlnb.ui import notebook
+from dlnb.ui.drawing import markup
+from dlnb.ui.live import clear_output
+from dlnb.ui.live.clear_output import BLANK, WIDGET
 
 Bundle = dict[str, str]
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from dlnb.ui.board import BLUE, GREEN, GREY, ORANGE, RED
+from dlnb.ui.drawing.board import BLUE, GREEN, GREY, ORANGE, RED
 
 _STATUS = {"running": BLUE, "finished": GREEN, "failed": RED, "interrupted": ORANGE, "stopped": GREY, "planned": GREY}
 _STATUS |= {"killed": RED, "cut off": ORANGE}

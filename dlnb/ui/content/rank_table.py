@@ -3,8 +3,8 @@
 from dlnb.core import events
 from dlnb.core.lines import final_lines
 from dlnb.core.units import format_size
-from dlnb.ui import markup
-from dlnb.ui.stage_table import stages_of
+from dlnb.ui.content.stage_table import stages_of
+from dlnb.ui.drawing import markup
 
 _MOST_TEXT = 20_000  # Characters.
 

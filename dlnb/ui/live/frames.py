@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dlnb.ui.board import ACTIONS, Board
+from dlnb.ui.drawing.board import ACTIONS, Board
 
 # Snapshots repeat, since the server drops messages in a flood of prints, and a new view of the widget starts empty.
 _SNAPSHOT_EVERY = 10

@@ -7,7 +7,7 @@ from statistics import median
 from dlnb.core import events
 from dlnb.core.events import Span, idle_share
 from dlnb.core.units import format_count, format_duration, format_size, plural
-from dlnb.ui.board import Gantt
+from dlnb.ui.drawing.board import Gantt
 
 _MOST_SPANS = 600
 

@@ -3,13 +3,13 @@
 import base64
 from html import escape
 
-from dlnb.ui import markup, svg_charts
-from dlnb.ui.board import Board
+from dlnb.ui.drawing import markup, svg_charts
+from dlnb.ui.drawing.board import Board
 
 
 def picture(board: Board) -> str:
     """The charts as a PNG in base 64, or '' if there are none yet."""
-    from dlnb.ui import figure
+    from dlnb.ui.drawing import figure
 
     drawing = board.figure()
     return base64.b64encode(figure.png(drawing)).decode() if drawing.axes else ""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlnb.core.interrupts import deferred
-from dlnb.ui.output_backup import OutputBackup
+from dlnb.ui.live.output_backup import OutputBackup
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 BLANK = {"text/plain": ""}

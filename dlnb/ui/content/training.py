@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 from dlnb.core import events
 from dlnb.core.units import format_count, format_duration
-from dlnb.ui import confusion_table, markup
-from dlnb.ui.board import BLUE, GREEN, ORANGE, PURPLE, Board, Chart, Gantt, Line
-from dlnb.ui.rank_table import RankTable
-from dlnb.ui.series import Series
-from dlnb.ui.stage_table import StageTable
+from dlnb.ui.content import confusion_table
+from dlnb.ui.content.rank_table import RankTable
+from dlnb.ui.content.stage_table import StageTable
+from dlnb.ui.drawing import markup
+from dlnb.ui.drawing.board import BLUE, GREEN, ORANGE, PURPLE, Board, Chart, Gantt, Line
+from dlnb.ui.drawing.series import Series
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -103,7 +104,7 @@ class TrainingBoard(Board):
         return self._stages.gantt(predicted=self._status == "planned")
 
     def figure(self) -> "Figure":
-        from dlnb.ui.figure import draw
+        from dlnb.ui.drawing.figure import draw
 
         return draw(self.charts(), self.gantt())
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from dlnb.core import run_registry
 from dlnb.core.errors import Notice
 from dlnb.core.interrupts import in_main_thread
-from dlnb.ui import markup, notebook
+from dlnb.ui import notebook
+from dlnb.ui.drawing import markup
 
 _POST_INTERVAL = 1.0  # Seconds between two posts.
 

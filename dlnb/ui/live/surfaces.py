@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 from typing import Protocol
 
-from dlnb.ui import markup, static_output
-from dlnb.ui.board import Board
-from dlnb.ui.frames import Frames
-from dlnb.ui.markup import NextSteps
+from dlnb.ui.drawing import markup, static_output
+from dlnb.ui.drawing.board import Board
+from dlnb.ui.drawing.markup import NextSteps
+from dlnb.ui.live.frames import Frames
+from dlnb.ui.live.slot import Slot
 from dlnb.ui.notebook import in_notebook
-from dlnb.ui.slot import Slot
 
 _COPY_EVERY = 2.0  # Seconds.
 
@@ -25,7 +25,7 @@ class Surface(Protocol):
 
 def has_widget() -> bool:
     """Whether the widget's script was built. It is missing if dlnb was installed without Node."""
-    return (Path(__file__).parent / "static" / "widget.js").exists()
+    return (Path(__file__).parents[1] / "static" / "widget.js").exists()
 
 
 def choose(board: Board, plain: bool, slot: Slot, stop: str, next_steps: NextSteps) -> Surface:
@@ -39,7 +39,7 @@ class Widget:
     interval = 0.25
 
     def __init__(self, board: Board, slot: Slot, stop: str, next_steps: NextSteps) -> None:
-        from dlnb.ui.widget import LiveWidget
+        from dlnb.ui.live.widget import LiveWidget
 
         self._frames, self._widget = Frames(), LiveWidget(cover=slot.cover)
         self._slot, self._stop, self._next_steps = slot, stop, next_steps

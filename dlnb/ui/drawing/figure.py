@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
-from dlnb.ui.board import ACTIONS, GREY, Chart, Gantt, TimeAxis, rows_of
+from dlnb.ui.drawing.board import ACTIONS, GREY, Chart, Gantt, TimeAxis, rows_of
 
 _SIZE = 10
 

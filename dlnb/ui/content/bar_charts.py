@@ -11,8 +11,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from dlnb.core.units import format_count
-from dlnb.ui import figure
-from dlnb.ui.board import BLUE, GREY, ORANGE
+from dlnb.ui.drawing import figure
+from dlnb.ui.drawing.board import BLUE, GREY, ORANGE
 
 Counts = np.ndarray[Any, Any]
 

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, Notice, suggest
 from dlnb.core.interrupts import deferred
-from dlnb.ui import markup, notebook, static_output, surfaces
-from dlnb.ui.board import Board
-from dlnb.ui.markup import NextSteps
-from dlnb.ui.slot import Slot
-from dlnb.ui.stop_button import Background, StopButton
+from dlnb.ui import notebook
+from dlnb.ui.drawing import markup, static_output
+from dlnb.ui.drawing.board import Board
+from dlnb.ui.drawing.markup import NextSteps
+from dlnb.ui.live import surfaces
+from dlnb.ui.live.slot import Slot
+from dlnb.ui.live.stop_button import Background, StopButton
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dlnb.ui.magic_line import Flag
+from dlnb.ui.magics.magic_line import Flag
 
 
 def register(shell: Any, name: str, flags: Sequence[Flag], commands: Sequence[str] = ()) -> None:

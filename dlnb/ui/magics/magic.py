@@ -11,9 +11,9 @@ from types import TracebackType
 from typing import Any
 
 from dlnb.core.errors import BadValue, Error, Refusal, user_frames, with_notes
-from dlnb.ui import completion, statement
-from dlnb.ui.magic_line import Flag, parse
-from dlnb.ui.split_words import split_words
+from dlnb.ui.magics import completion, statement
+from dlnb.ui.magics.magic_line import Flag, parse
+from dlnb.ui.magics.split_words import split_words
 
 PROGRESS = Flag(
     "progress", "switch", "on|plain|off", "How to show progress. plain works without widgets.", ("on", "plain", "off")

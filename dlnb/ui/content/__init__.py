@@ -1,0 +1,1 @@
+"""The tables and charts that the views of training and counting show."""

@@ -1,0 +1,1 @@
+"""Makes magics: parses their lines, completes them, and runs their cells."""
