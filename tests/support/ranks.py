@@ -29,7 +29,7 @@ def ranks(below=None, within=None):
     found, folders = set(), tuple(place.folder for place in within._record.places) if within else ""
     for process in psutil.process_iter() if within else psutil.Process(below).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if "dlnb.workers.agent.rank_main" in process.cmdline() and process.cwd().startswith(folders):
+            if "dlnb.workers.agent.ranks.rank_main" in process.cmdline() and process.cwd().startswith(folders):
                 found.add(process)
     return found
 

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from dlnb.workers.agent import rank_supervisor, runner
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
+from dlnb.workers.agent import runner
+from dlnb.workers.agent.ranks import rank_supervisor
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.calls.rank_processes import RankProcesses
 
 

@@ -19,8 +19,8 @@ from dlnb.pipeline.session.backend import BackendOptions
 from dlnb.pipeline.session.fit_call import FitCall
 from dlnb.pipeline.training.run import latest
 from dlnb.pipeline.view import View
-from dlnb.workers.agent import buckets
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, read
+from dlnb.workers.agent.jobs import buckets
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder, read
 from dlnb.workers.calls.rank_processes import RankProcesses
 from dlnb.workers.protocol.job_status import CHECKPOINT
 

@@ -11,7 +11,7 @@ from typing import Any
 from dlnb.core.events import Emit, Noted
 from dlnb.pipeline.checkpoints.save_load import MANIFEST, CheckpointFolder
 from dlnb.pipeline.detached import journal
-from dlnb.workers.agent.buckets import S3Location
+from dlnb.workers.agent.jobs.buckets import S3Location
 from dlnb.workers.protocol.job_status import CHECKPOINT, UNSENT
 
 

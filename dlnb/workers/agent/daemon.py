@@ -16,9 +16,9 @@ import psutil
 
 from dlnb.core import files
 from dlnb.core.errors import Busy, Error, Missing
-from dlnb.workers.agent import processes
-from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, locked
+from dlnb.workers.agent.execution import processes
+from dlnb.workers.agent.storage.results import Results
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder, locked
 from dlnb.workers.protocol.job_status import ENDED
 
 _LINGER = 60.0  # Seconds without a job or a connection, after which the agent exits.
@@ -54,7 +54,7 @@ def _kill_if_unfit(home: WorkerFolder) -> bool:
 
 class _Agent:
     def __init__(self, home: WorkerFolder) -> None:
-        from dlnb.workers.agent.resource_use import Meter
+        from dlnb.workers.agent.execution.resource_use import Meter
 
         self._home, self._ended = home, set[int]()
         self._meter = Meter(home.folder, dict(os.environ) | home.settings["devices"])
@@ -111,7 +111,7 @@ class _Agent:
             job.end("failed", "Its supervisor died twice. See agent.log in the worker's folder.", holds=True)
             return
         job.update(status="running", starts=start, started=state.get("started", time.time()))
-        command = processes.module("supervisor", self._home.folder, job.number, start)
+        command = processes.module("jobs.supervisor", self._home.folder, job.number, start)
         _children.append(processes.detach(command, job.mark, self._home.folder / "agent.log", [lock]))
 
 

@@ -1,4 +1,4 @@
-"""The driver's connection to the process that supervises one machine's ranks, agent/rank_supervisor.py."""
+"""The driver's connection to the process that supervises one machine's ranks, agent/ranks/rank_supervisor.py."""
 
 import contextlib
 import socket
@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from dlnb.core.errors import Lost
-from dlnb.workers.agent import processes
+from dlnb.workers.agent.execution import processes
 from dlnb.workers.protocol.wire import Wire
 from dlnb.workers.transport.connection import Connection
 from dlnb.workers.transport.worker import Worker
@@ -36,7 +36,7 @@ class RankConnection:
 
     @classmethod
     def here(cls, title: str = "", *home: Path) -> "RankConnection":
-        command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("rank_supervisor", *home)]
+        command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("ranks.rank_supervisor", *home)]
         link = Connection(command, title or "This machine")
 
         def close() -> None:

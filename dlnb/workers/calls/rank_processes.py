@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from dlnb.core.errors import Lost
 from dlnb.core.events import Emit, Noted, Printed
-from dlnb.workers.agent import job_sync
+from dlnb.workers.agent.jobs import job_sync
 from dlnb.workers.calls import local_modules
 from dlnb.workers.calls.payload import Payload
 from dlnb.workers.calls.rank_connection import SILENCE, RankConnection
@@ -66,7 +66,7 @@ class RankProcesses:
         opened: list[RankConnection] = []
 
         def connect(worker: Worker) -> None:
-            opened.append(RankConnection(worker.run_agent("rank_supervisor"), worker.title, worker))
+            opened.append(RankConnection(worker.run_agent("ranks.rank_supervisor"), worker.title, worker))
 
         try:
             outcomes = Parallel(workers).each(connect)

@@ -8,7 +8,7 @@ from typing import Any
 from dlnb.core.errors import Denied, Error, Missing
 from dlnb.core.events import Noted
 from dlnb.core.units import format_moment
-from dlnb.workers.agent import buckets
+from dlnb.workers.agent.jobs import buckets
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.events import Emit

@@ -77,7 +77,7 @@ class Worker:
         self._require_running()
         link = None
         try:
-            link = self._reuse(line) or self.run_agent("gateway")
+            link = self._reuse(line) or self.run_agent("connection.gateway")
             yield link
         except BaseException as error:
             if link:

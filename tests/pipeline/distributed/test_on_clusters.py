@@ -48,7 +48,7 @@ def test_two_ssh_hosts_in_separate_network_namespaces(needs_sshd, tmp_path, monk
         monkeypatch.setenv("DLNB_SSH_CONFIG", config)
         with dlnb.workers.ssh([machine.host for machine in machines]) as cluster:
             run = dlnb.fit(model, DATA, optimizer=sgd(model), on=cluster, **options)
-            until(lambda: not any(machine.processes("dlnb.workers.agent.rank_main") for machine in machines))
+            until(lambda: not any(machine.processes("dlnb.workers.agent.ranks.rank_main") for machine in machines))
         networks = {f"[{n}] {Path(space[1].removeprefix('--net=')).readlink()}" for n, space in enumerate(spaces)}
     assert set(capsys.readouterr().out.splitlines()) == networks
     assert_same(run.losses, plain_loop(reference, DATA, F.cross_entropy, sgd(reference), clip=0.1))

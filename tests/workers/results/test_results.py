@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 import dlnb
-from dlnb.workers.agent import job_files, processes
-from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
+from dlnb.workers.agent.execution import processes
+from dlnb.workers.agent.jobs import job_files
+from dlnb.workers.agent.storage.results import Results
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.state import job_archive
 from tests.support.waiting import until
 

@@ -87,7 +87,7 @@ def test_a_job_outlives_its_connections_and_a_silent_worker_is_lost(cluster, mac
     monkeypatch.setattr(job, "RECONNECTING", 0)
     cluster._workers[1].close_connections()
     assert submitted.status == "running"
-    frozen = machines[1].processes("agent.gateway")
+    frozen = machines[1].processes("agent.connection.gateway")
     for process in frozen:
         process.suspend()
     with pytest.raises(ConnectionError, match=r"(?s)Worker 1 .* has been silent for 3 s.*may still be running"):

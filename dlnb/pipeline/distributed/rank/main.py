@@ -29,7 +29,7 @@ from dlnb.pipeline.plans.topology import Link
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.runtime.evaluate import Evaluator
 from dlnb.workers.agent import runner
-from dlnb.workers.agent.rank_main import RankChannel
+from dlnb.workers.agent.ranks.rank_main import RankChannel
 
 
 def serve(channel: RankChannel) -> None:

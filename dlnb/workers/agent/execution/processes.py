@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 MARK = "DLNB_WORK"
-CODE = str(Path(__file__).parents[3])  # The folder that holds this copy of dlnb. A worker keeps every copy it is sent.
+CODE = str(Path(__file__).parents[4])  # The folder that holds this copy of dlnb. A worker keeps every copy it is sent.
 
 
 def python_path(*first: str) -> str:

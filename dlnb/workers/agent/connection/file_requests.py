@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import Busy
-from dlnb.workers.agent.job_requests import JobRequests
-from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
+from dlnb.workers.agent.connection.job_requests import JobRequests
+from dlnb.workers.agent.storage.results import Results
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.job_status import CHECKPOINT, MANIFEST
 from dlnb.workers.protocol.no_overwrite import Stamp

@@ -13,10 +13,10 @@ from typing import Any
 
 import psutil
 
-from dlnb.workers.agent import processes, user_processes
-from dlnb.workers.agent.resource_use import Meter
-from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.worker_folder import WorkerFolder
+from dlnb.workers.agent.execution import processes, user_processes
+from dlnb.workers.agent.execution.resource_use import Meter
+from dlnb.workers.agent.storage.results import Results
+from dlnb.workers.agent.storage.worker_folder import WorkerFolder
 from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire, over_standard_streams
 
@@ -32,7 +32,7 @@ class _RankProcess(user_processes.Rank):
         with contextlib.suppress(OSError):  # A buffer that holds a whole batch saves context switches.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
         with theirs:
-            command = [sys.executable, "-P", "-m", "dlnb.workers.agent.rank_main", module, str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", "dlnb.workers.agent.ranks.rank_main", module, str(theirs.fileno())]
             super().__init__(command, env, folder, mask, [theirs.fileno()])
         self.wire = Wire(self.socket.recv_into, self.socket.send)
         self.watched = psutil.Process(self.process.pid)

@@ -13,8 +13,8 @@ import psutil
 from dlnb.machine import gpus, processes
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.memory import free_memory, memory_limit
-from dlnb.workers.agent.user_processes import Rank
-from dlnb.workers.agent.worker_folder import WorkerFolder
+from dlnb.workers.agent.execution.user_processes import Rank
+from dlnb.workers.agent.storage.worker_folder import WorkerFolder
 
 _FIRST, _PACE = 0.1, 0.5  # Seconds until a call's first reading, and between readings.
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core import files
-from dlnb.workers.agent import buckets, job_files
 from dlnb.workers.agent.environments import Environments, NotBuilt
-from dlnb.workers.agent.results import Results, awaits_wait
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, read
+from dlnb.workers.agent.jobs import buckets, job_files
+from dlnb.workers.agent.storage.results import Results, awaits_wait
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder, read
 
 
 def prepare(home: WorkerFolder, job: JobFolder) -> None:

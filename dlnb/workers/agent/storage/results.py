@@ -17,8 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dlnb.core.errors import Missing
-from dlnb.workers.agent.caches import Caches
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, locked, read, write
+from dlnb.workers.agent.storage.caches import Caches
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder, locked, read, write
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import CHECKPOINT, ENDED, FILES, UNSENT
 from dlnb.workers.protocol.no_overwrite import Stamp, stamp_of

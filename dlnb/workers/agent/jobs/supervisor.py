@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dlnb.workers.agent import daemon, processes, user_processes
-from dlnb.workers.agent.job_sync import JobSync
-from dlnb.workers.agent.user_processes import Rank
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder
+from dlnb.workers.agent import daemon
+from dlnb.workers.agent.execution import processes, user_processes
+from dlnb.workers.agent.execution.user_processes import Rank
+from dlnb.workers.agent.jobs.job_sync import JobSync
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.hide_secrets import SecretMask
 
@@ -68,7 +69,7 @@ class Supervisor:
         return outcome
 
     def _step(self, name: str) -> tuple[list[str], dict[str, str]]:
-        command = processes.module("job_steps", name, self._home.folder, self._job.number)
+        command = processes.module("jobs.job_steps", name, self._home.folder, self._job.number)
         return command, user_processes.environment(self._home, {}, sys.executable)
 
     def _rank(self, rank: dict[str, str]) -> tuple[list[str], dict[str, str]]:

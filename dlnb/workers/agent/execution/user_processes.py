@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 
 from dlnb.machine.cores import usable_cores
-from dlnb.workers.agent import processes
-from dlnb.workers.agent.output import Output
-from dlnb.workers.agent.worker_folder import WorkerFolder
+from dlnb.workers.agent.execution import processes
+from dlnb.workers.agent.execution.output import Output
+from dlnb.workers.agent.storage.worker_folder import WorkerFolder
 from dlnb.workers.protocol.hide_secrets import SecretMask
 
 

@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from dlnb.core.errors import Missing
-from dlnb.workers.agent import processes
-from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, locked, write
+from dlnb.workers.agent.execution import processes
+from dlnb.workers.agent.storage.results import Results
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder, locked, write
 from dlnb.workers.protocol import file_stream, no_overwrite
 from dlnb.workers.protocol.job_status import ENDED
 from dlnb.workers.protocol.wire import Wire

@@ -16,12 +16,14 @@ from typing import Any
 
 from dlnb.core import files
 from dlnb.core.errors import Error, Missing
-from dlnb.workers.agent import daemon, job_sync, processes
-from dlnb.workers.agent.file_requests import FileRequests
-from dlnb.workers.agent.job_requests import JobRequests
-from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.warm_processes import WarmProcesses
-from dlnb.workers.agent.worker_folder import WorkerFolder, write
+from dlnb.workers.agent import daemon
+from dlnb.workers.agent.connection.file_requests import FileRequests
+from dlnb.workers.agent.connection.job_requests import JobRequests
+from dlnb.workers.agent.connection.warm_processes import WarmProcesses
+from dlnb.workers.agent.execution import processes
+from dlnb.workers.agent.jobs import job_sync
+from dlnb.workers.agent.storage.results import Results
+from dlnb.workers.agent.storage.worker_folder import WorkerFolder, write
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.job_status import FILES
 from dlnb.workers.protocol.wire import every_second, over_standard_streams
@@ -90,7 +92,7 @@ class Gateway:
 
     def configure(self, settings: dict[str, Any], env: dict[str, str] | None, limits: dict[str, float]) -> Any:
         """Stores the settings, starts the agent, and describes the hardware. `env=None` keeps the old `env`."""
-        from dlnb.workers.agent.resource_use import Meter
+        from dlnb.workers.agent.execution.resource_use import Meter
 
         home = self._home
         before = home.settings if (home.folder / "worker.json").exists() else {"env": None}

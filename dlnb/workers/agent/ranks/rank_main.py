@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from dlnb.workers.agent import processes
+from dlnb.workers.agent.execution import processes
 from dlnb.workers.protocol.wire import Wire, every_second, parts
 
 

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dlnb.workers.agent import processes, user_processes
-from dlnb.workers.agent.resource_use import CallMeter
-from dlnb.workers.agent.worker_folder import WorkerFolder
+from dlnb.workers.agent.execution import processes, user_processes
+from dlnb.workers.agent.execution.resource_use import CallMeter
+from dlnb.workers.agent.storage.worker_folder import WorkerFolder
 from dlnb.workers.protocol.hide_secrets import SecretMask
 from dlnb.workers.protocol.wire import Wire
 

@@ -15,8 +15,8 @@ import stat
 from pathlib import Path, PurePosixPath
 
 from dlnb.core.units import format_size
-from dlnb.workers.agent.results import Results
-from dlnb.workers.agent.worker_folder import JobFolder, WorkerFolder, read, write
+from dlnb.workers.agent.storage.results import Results
+from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder, read, write
 from dlnb.workers.protocol import file_stream
 from dlnb.workers.protocol.events import first_few
 from dlnb.workers.protocol.no_overwrite import stamp_of

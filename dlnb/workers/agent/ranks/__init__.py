@@ -1,0 +1,1 @@
+"""Runs a distributed run's ranks."""

@@ -1,0 +1,1 @@
+"""The worker's files, and which of them are results."""
