@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dlnb.workers.jobs.job import Job
 
 Options = argparse.Namespace
-UNFETCHED = 3  # The exit status of a `dlnb terminate` that could not fetch the results, and so terminated nothing.
+_UNFETCHED = 3  # The exit status of a `dlnb terminate` that could not fetch the results, and so terminated nothing.
 _FLAGS = {flag.keyword: flag for flag in EC2.flags if flag.keyword not in ("env", "out", "fetch")}
 _FOR_ANY_WORKER = ("name", "requirements", "env")  # The flags that local and SSH workers take too.
 
@@ -68,12 +68,16 @@ def _run_and_report_errors(run: Callable[[Options], object], options: Options) -
     try:
         run(options)
     except (Error, KeyboardInterrupt) as error:
-        text = with_notes(str(error) or "Interrupted.", error)
-        text = EC2.reword(text.replace("`fetch=False`", "--no-fetch")).replace("`%ec2 ", "`dlnb ")
-        print(f"dlnb {options.command}: {text}", file=sys.stderr)
+        print(f"dlnb {options.command}: {as_command_error(error)}", file=sys.stderr)
         if isinstance(error, Error) and error._left_unfetched:
-            sys.exit(UNFETCHED)
+            sys.exit(_UNFETCHED)
         sys.exit(2 if isinstance(error, Refusal) else 1 if isinstance(error, Error) else 130)
+
+
+def as_command_error(error: BaseException) -> str:
+    """The error and its notes, with the flags and commands that a terminal takes."""
+    text = with_notes(str(error) or "Interrupted.", error)
+    return EC2.reword(text.replace("`fetch=False`", "--no-fetch")).replace("`%ec2 ", "`dlnb ")
 
 
 def _launch(options: Options) -> None:

@@ -225,7 +225,7 @@ def test_a_notebook_saved_in_mid_run_shows_its_figures_and_how_to_go_on(open_not
 
     page.route("**/extensions/dlnb/**", lambda route: route.abort())  # As if the extension were not installed.
     notebook.reload()
-    expect(status(cells[0])).to_have_text(re.compile(r"running at \d\d:\d\d"))
+    expect(status(cells[0])).to_have_text([re.compile(r"running at \d\d:\d\d")])
     expect(cells[0]).to_contain_text("model not found")  # Which the copy hides.
     expect_copies(*cells)
 
@@ -235,7 +235,7 @@ def test_a_notebook_saved_in_mid_run_shows_its_figures_and_how_to_go_on(open_not
     notebook.run(1)
     expect(status(cells[0])).to_have_text(["running"])
     notebook.start(5)
-    expect(status(cells[0])).to_have_text(re.compile(r"running at \d\d:\d\d"))
+    expect(status(cells[0])).to_have_text([re.compile(r"running at \d\d:\d\d")])
     expect(cells[0].get_by_text("dlnb.last_run()")).to_be_visible()
 
     exported = HTMLExporter(exclude_input=True).from_notebook_node(nbformat.reads(in_mid_run, 4))[0]
@@ -266,7 +266,6 @@ def test_views_say_when_their_kernel_dies_or_is_shut_down_from_elsewhere(open_no
     notebook.start(3)
     expect(status(notebook.cell(3))).to_have_text(["running"])
     server.end_kernels()
-    expect(status(notebook.cell(3))).to_have_text(
-        re.compile("disconnected|interrupted")
-    )  # The server interrupts first.
+    # The server interrupts first.
+    expect(status(notebook.cell(3))).to_have_text([re.compile("disconnected|interrupted")])
     expect(notebook.page.locator(".dlnb-stop")).to_have_count(0)

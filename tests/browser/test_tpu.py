@@ -29,7 +29,7 @@ def test_progress_a_report_and_a_live_fit_that_survive_a_reload(open_notebook):
     notebook.wait_until_idle()
     notebook.save_and_reload()
     expect(check.locator(".dlnb-status")).to_have_text(
-        "not checked" if client.why_unavailable() else "compiles and fits"
+        ["not checked" if client.why_unavailable() else "compiles and fits"]
     )
     expect(check.locator(".dlnb-finding").last).to_contain_text("odd (Dense) is 130 wide")
     expect(fit).to_contain_text("No TPU is in use")

@@ -1,5 +1,6 @@
 """Lists and terminates the EC2 clusters that are running or stopped, for the status bar."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -7,7 +8,9 @@ import threading
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from dlnb.app.cluster_commands import UNFETCHED
+from dlnb.app.cluster_commands import as_command_error
+from dlnb.core.errors import Error
+from dlnb.core.events import Noted
 from dlnb.workers.state import cluster_record
 
 if TYPE_CHECKING:
@@ -49,23 +52,37 @@ def _stamps() -> list[tuple[str, int]]:
 class Outcome(NamedTuple):
     error: str  # The error with its notes. Empty if the cluster is terminated.
     unfetched: bool  # Whether the error is that the results could not be fetched.
-    said: list[str]  # The command's other output, such as where it put the results.
+    said: list[str]  # The notes, such as where the results were put.
 
 
 def terminate(bill: "Bill", fetch: bool) -> Outcome:
-    """Runs `dlnb terminate` as a process of its own, which goes on even if the server is shut down meanwhile."""
-    flags = [f"--region={bill.region}", *[f"--profile={bill.profile}"] * bool(bill.profile)]
-    flags += [] if fetch else ["--no-fetch"]
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
-        command = [sys.executable, "-Pu", "-m", "dlnb", "terminate", *flags, "--", bill.id]
-        ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+    """Terminates in a process of its own, which goes on even if the server is shut down meanwhile."""
+    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
+        command = [sys.executable, "-Pm", __name__, json.dumps([bill.id, bill.profile, bill.region, fetch])]
+        ended = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=answer, stderr=log, start_new_session=True)
+        answer.seek(0)
         log.seek(0)
-        text = log.read()
-    error = ""
-    if ended.returncode:
-        text, marker, error = text.rpartition("dlnb terminate: ")
-        if not marker:  # The command crashed or was killed, so it gave no warning of its own.
-            error = f"{error[-2000:]}\nThe command ended with status {ended.returncode}, so {bill.name} may be billing."
-    routine = f"{bill.name} is terminated."
-    said = [line for line in text.splitlines() if line.strip() and line != routine and not line.endswith("...")]
-    return Outcome(error.strip(), ended.returncode == UNFETCHED, said)
+        if not ended.returncode:
+            return Outcome(*json.load(answer))
+        crash = f"The command ended with status {ended.returncode}, so {bill.name} may be billing."
+        return Outcome(f"{log.read()[-2000:].decode(errors='replace')}\n{crash}".strip(), False, [])
+
+
+def _terminate_here(cluster: str, profile: str | None, region: str, fetch: bool) -> Outcome:
+    from dlnb.workers.launch import find_clusters
+
+    said: list[str] = []
+
+    def emit(event: object) -> None:
+        if isinstance(event, Noted):
+            said.extend(event.text.replace("`", "").splitlines())
+
+    try:
+        find_clusters.named(cluster, emit, profile or None, region)._terminate(emit, fetch)
+    except Error as error:
+        return Outcome(as_command_error(error), error._left_unfetched, said)
+    return Outcome("", False, said)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_terminate_here(*json.loads(sys.argv[1]))))

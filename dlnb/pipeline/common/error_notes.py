@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from dlnb.core.errors import Error, user_frames, with_notes
 from dlnb.pipeline.common.devices import is_out_of_memory
 
-_PREFIX = "dlnb: "
+
+class _Place(str):
+    """A note that says where an error was raised."""
 
 
 def locate(error: BaseException, place: str) -> None:
-    """Notes `place` on `error`, unless it has a note already: the innermost place is the most exact."""
-    if isinstance(error, Exception) and not notes(error):
-        error.add_note(f"{_PREFIX}raised {place}.")
+    """Notes `place` on `error`, unless it has a place already: the innermost one is the most exact."""
+    if isinstance(error, Exception) and _Place not in map(type, getattr(error, "__notes__", ())):
+        error.add_note(_Place(f"dlnb: raised {place}."))
 
 
 @contextmanager
@@ -29,15 +31,11 @@ def advise(error: BaseException, chunks: int | None = None) -> None:
     if is_out_of_memory(error):
         more = f"more chunks than {chunks}" if chunks else "more chunks"
         error.add_note(
-            f"{_PREFIX}out of memory. To hold fewer activations, use {more}, recompute 'always', the "
+            f"dlnb: out of memory. To hold fewer activations, use {more}, recompute 'always', the "
             "schedule '1f1b', precision 'bf16' or a smaller batch. If the weights don't fit, use more "
             "devices, or a balance that gives this stage fewer layers."
         )
         traceback.clear_frames(error.__traceback__)  # Otherwise the frames would keep their tensors alive.
-
-
-def notes(error: BaseException) -> list[str]:
-    return [note for note in getattr(error, "__notes__", []) if note.startswith(_PREFIX)]
 
 
 def report(error: BaseException, with_frames: bool) -> str:

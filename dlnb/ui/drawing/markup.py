@@ -30,7 +30,7 @@ def heading(title: str, status: str, detail: str) -> str:
     badge = f"border:1.5px solid {_STATUS.get(status, GREY)};border-radius:10px;padding:0 8px;margin:0 8px"
     return (
         f'<div style="line-height:1.8"><b>{escape(title)}</b> '
-        f'<span class="dlnb-status" style="{badge}">{escape(status)}</span> '
+        f'<span class="dlnb-status" data-status="{escape(status)}" style="{badge}">{escape(status)}</span> '
         f'<span style="{_MUTED}">{escape(detail)}</span></div>'
     )
 

@@ -19,8 +19,8 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 BLANK = {"text/plain": ""}
 _ADDING = ("stream", "display_data", "execute_result", "error")
 _WATCHED = (*_ADDING, "update_display_data", "clear_output", "comm_msg", "execute_input", "status")
-# A widget is slow to draw, and would flicker. So after two clears within _HURRIED seconds its static copy is shown
-# alone, until there has been no clear for _CALM seconds.
+# A widget is slow to draw, and would flicker. So after two clears within _FREQUENT seconds its static copy is shown
+# alone, until there has been no clear for _QUIET seconds.
 _FREQUENT, _QUIET = 2.0, 10.0
 
 

@@ -53,8 +53,10 @@ export function disconnectSlot({ cell, index, about }: Slot): void {
     for (const part of body.querySelectorAll(".dlnb-copy [class^='dlnb-copy-']")) {
       part.className = part.className.replace("dlnb-copy-", "dlnb-");
     }
+    const status = body.querySelector<HTMLElement>(".dlnb-status")?.dataset.status;
     disconnect(body);
-    const text = String(data["text/plain"]).replace(/^(\S+) running:/, "$1 disconnected:");
+    const plain = String(data["text/plain"]);
+    const text = status ? plain.replace(status, "disconnected") : plain;
     Object.assign(left, data, { "text/html": body.innerHTML, "text/plain": text });
   }
   const metadata = { dlnb: { ...about, live: false } };
