@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.common.trees import tensors, with_tensors
 
 IGNORED = -100  # The label that torch's losses and Hugging Face's metrics skip.
 
@@ -18,13 +19,6 @@ class BatchOutputs(NamedTuple):
     rows: int
     items: float  # How many items the loss averages over.
     padding: int = IGNORED  # The label that the loss skips.
-
-    @property
-    def pair(self) -> tuple[Any, Any]:
-        return self.output, self.target
-
-    def with_pair(self, pair: tuple[Any, Any]) -> "BatchOutputs":
-        return self._replace(output=pair[0], target=pair[1])
 
 
 def concat(parts: Sequence[BatchOutputs]) -> BatchOutputs:
@@ -90,17 +84,13 @@ def _axis_of_rows(values: list[Tensor], parts: Sequence[BatchOutputs]) -> int:
 
 
 def _resized(parts: Sequence[BatchOutputs], choose: Any) -> list[BatchOutputs]:
-    columns = [list(column) for column in zip(*(tensors(part.pair) for part in parts), strict=True)]
+    columns = [list(column) for column in zip(*map(tensors, parts), strict=True)]
     sizes: list[list[int | None]] = []
     for column in columns:
         own = [choose(lengths) for lengths in zip(*(tensor.shape for tensor in column), strict=True)]
         sizes.append([None if axis == _axis_of_rows(column, parts) else size for axis, size in enumerate(own)])
-
-    def resize(part: BatchOutputs) -> BatchOutputs:
-        wanted, padding = iter(sizes), parts[-1].padding
-        return part.with_pair(map_tensors(lambda tensor: _pad_or_crop(tensor, next(wanted), padding), part.pair))
-
-    return list(map(resize, parts))
+    resize = partial(_pad_or_crop, padding=parts[-1].padding)
+    return [with_tensors(part, map(resize, tensors(part), sizes)) for part in parts]
 
 
 def _pad_or_crop(tensor: Tensor, sizes: list[int | None], padding: int) -> Tensor:

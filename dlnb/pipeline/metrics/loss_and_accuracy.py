@@ -27,13 +27,12 @@ class LossAndAccuracy:
     def add(self, output: Any, target: Any, count: float) -> None:
         if not count:
             return
-        loss = self._objective.loss
-        with _SoftmaxDetector(logits(output)) as detector:
+        loss, scores = self._objective.loss, logits(output)
+        with _SoftmaxDetector(scores) as detector:
             value = float(self._objective(output, target))
         self._loss += value * (1 if self._objective.is_sum else count)
         self._count += count
         self.padding = detector.padding
-        scores = logits(output)
         # A classifier with its own loss has logits, and one whole number for each row.
         classifies = self._objective.is_own and scores is not output and getattr(target, "dtype", None) is torch.int64
         output, target = scores, target if detector.target is None else detector.target

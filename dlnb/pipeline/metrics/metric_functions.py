@@ -7,6 +7,7 @@ values are averaged, but only if that gives the same as joining does, on every g
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,13 +17,13 @@ from dlnb.core.errors import BadValue
 from dlnb.core.units import format_size
 from dlnb.machine import memory
 from dlnb.pipeline.common.devices import CPU
-from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.common.trees import map_tensors, tensors, to_device
 from dlnb.pipeline.metrics import concat_batches
 from dlnb.pipeline.metrics.concat_batches import BatchOutputs
 
 Metric = Callable[[Any, Any], Any]
 
-_MAX_KEPT_BYTES = 4 * 10**9  # Bytes.
+_MAX_KEPT_BYTES = 4 * 10**9
 
 
 def memory_limit() -> int:
@@ -47,7 +48,7 @@ class FunctionMetrics:
                 self._memory_limit //= 8  # Later groups of batches only confirm the first group's result.
             self._average()
         # A copy, since a loader may fill the same tensors again.
-        self._kept.append(part.with_pair(map_tensors(lambda tensor: tensor.to(CPU, copy=True), part.pair)))
+        self._kept.append(map_tensors(lambda tensor: tensor.to(CPU, copy=True), part))
         self._size += _size(part)
 
     def result(self) -> dict[str, Any]:
@@ -67,13 +68,11 @@ class FunctionMetrics:
     def _on_device(self) -> list[BatchOutputs]:
         """Moves the outputs back to the model's device if they fit, since the metric may keep tensors there."""
         fits = self._device.type != "cuda" or 4 * self._size < memory.free_on(self._device)
-        device = self._device if fits else CPU
-        return [part.with_pair(map_tensors(lambda tensor: tensor.to(device), part.pair)) for part in self._kept]
+        return [to_device(part, self._device if fits else CPU) for part in self._kept]
 
 
 def _on_whole_set(name: str, metric: Metric, parts: list[BatchOutputs]) -> Any:
-    whole = _concat_if_same_shapes(parts) or _concat_with_padding(metric, parts)
-    if whole:
+    if whole := _joined(metric, parts):
         return _value(metric, whole)
     mean = _Mean(name, metric, "their shapes differ, and it doesn't ignore padding")
     mean.add(parts)
@@ -85,27 +84,23 @@ class _Mean:
 
     def __init__(self, name: str, metric: Metric, why: str) -> None:
         self._name, self._metric, self._why = name, metric, why
-        self._weightings = list(_COUNTS)  # The ways to weight a batch that still agree, the likeliest first.
-        self._sums, self._counts = dict.fromkeys(_COUNTS, 0.0), dict.fromkeys(_COUNTS, 0.0)
-        self._started = False
+        self._values: list[float] = []  # The metric on each batch.
+        # Each batch's weight, for each way of weighting that still gives the joined value. The likeliest way is first.
+        self._counts: dict[str, list[float]] = {weighting: [] for weighting in _COUNTS}
 
     def add(self, parts: list[BatchOutputs]) -> None:
-        """Groups overlap, so the first batch of each later group has been counted already."""
         values = [self._number(part) for part in parts]
         self._confirm(parts, values)
-        for part, value in list(zip(parts, values, strict=True))[self._started :]:
-            for weighting in self._weightings:
-                if count := _COUNTS[weighting](part):
-                    self._sums[weighting] += count * value
-                    self._counts[weighting] += count
-        self._started = True
+        start = 1 if self._values else 0  # Groups overlap, so a later group's first batch has been counted already.
+        self._values += values[start:]
+        for weighting, counts in self._counts.items():
+            counts.extend(map(_COUNTS[weighting], parts[start:]))
 
     def result(self) -> float:
-        weighting = self._weightings[0]
-        return self._sums[weighting] / self._counts[weighting] if self._counts[weighting] else math.nan
+        return _average(self._values, next(iter(self._counts.values())))
 
     def _confirm(self, parts: list[BatchOutputs], values: list[float]) -> None:
-        whole = _concat_if_same_shapes(parts) or _concat_with_padding(self._metric, parts)
+        whole = _joined(self._metric, parts)
         try:
             if whole is None:
                 parts = concat_batches.crop_to_shortest(parts)
@@ -113,11 +108,11 @@ class _Mean:
             expected = self._number(whole)
         except (ValueError, RuntimeError, IndexError) as error:
             raise self._refusal(f"can't be tried on several batches at once ({error})") from error
-        floats = [tensor.dtype for tensor in tensors(whole.pair) if tensor.is_floating_point()]
+        floats = [tensor.dtype for tensor in tensors(whole) if tensor.is_floating_point()]
         tolerance = max([1e-5, *(2 * torch.finfo(dtype).eps for dtype in floats)])
-        averages = {weighting: _average(values, list(map(_COUNTS[weighting], parts))) for weighting in self._weightings}
-        self._weightings = [name for name, average in averages.items() if _close(average, expected, tolerance)]
-        if not self._weightings:
+        averages = {weighting: _average(values, list(map(_COUNTS[weighting], parts))) for weighting in self._counts}
+        self._counts = {name: self._counts[name] for name in averages if _close(averages[name], expected, tolerance)}
+        if not self._counts:
             average = next(iter(averages.values()))
             raise self._refusal(
                 f"is not a mean: it is {expected:.6g} on {len(parts)} batches, and {average:.6g} on average"
@@ -161,19 +156,14 @@ def _close(first: float, second: float, tolerance: float) -> bool:
 
 
 def _value(metric: Metric, part: BatchOutputs) -> Any:
-    value = metric(*part.pair)
+    value = metric(part.output, part.target)
     return value.double().mean() if isinstance(value, Tensor) and value.shape == (part.rows,) else value
 
 
-def _concat_if_same_shapes(parts: list[BatchOutputs]) -> BatchOutputs | None:
-    try:
+def _joined(metric: Metric, parts: list[BatchOutputs]) -> BatchOutputs | None:
+    """Pads batches whose shapes differ, or returns None unless that leaves the metric's value the same on each."""
+    with suppress(ValueError):
         return concat_batches.concat(parts)
-    except ValueError:
-        return None
-
-
-def _concat_with_padding(metric: Metric, parts: list[BatchOutputs]) -> BatchOutputs | None:
-    """Returns None unless padding leaves the metric's value the same on every batch."""
     try:
         longer, compared = concat_batches.pad_to_longest(parts), False
         for part, long in zip(parts, longer, strict=True):
@@ -191,4 +181,4 @@ def _concat_with_padding(metric: Metric, parts: list[BatchOutputs]) -> BatchOutp
 
 
 def _size(part: BatchOutputs) -> int:
-    return sum(tensor.nbytes for tensor in tensors(part.pair))
+    return sum(tensor.nbytes for tensor in tensors(part))

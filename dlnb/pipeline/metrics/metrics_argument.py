@@ -1,14 +1,12 @@
 """Checks the `metrics` argument, and computes those metrics over one validation."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.common.trees import to_device
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.metrics.concat_batches import BatchOutputs
 from dlnb.pipeline.metrics.metric_functions import FunctionMetrics
@@ -62,8 +60,8 @@ class MetricAccumulator:
 
     def add(self, part: BatchOutputs) -> None:
         for metric in self._objects.values():
-            move = partial(Tensor.to, device=getattr(metric, "device", "cpu"))
-            metric.update(*map_tensors(move, (builtin_losses.logits(part.output), part.target)))
+            device = getattr(metric, "device", "cpu")
+            metric.update(*to_device((builtin_losses.logits(part.output), part.target), device))
         if self._functions:
             self._functions.add(part)
 

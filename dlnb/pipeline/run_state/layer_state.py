@@ -19,7 +19,7 @@ from dlnb.pipeline.common import devices
 from dlnb.pipeline.common.digests import exact_digest, quick_digest
 from dlnb.pipeline.common.serialization import Encoder
 from dlnb.pipeline.common.torch_internals import module_hooks, non_persistent_buffers
-from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.common.trees import tensors, to_device
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model import attributes
 from dlnb.pipeline.optim.train_state import LOSS, TrainState
@@ -189,7 +189,7 @@ def _restore(owner: Any, name: str, entry: dict[str, Any]) -> None:
         return
     saved_on = entry["device"] if entry["device"] in devices.available() else devices.CPU
     device = next((tensor.device for tensor in tensors(present)), saved_on)
-    value = map_tensors(lambda tensor: tensor.to(device), entry["value"])
+    value = to_device(entry["value"], device)
     if isinstance(present, _CONTAINERS) and isinstance(value, _CONTAINERS) and present is not value:
         present.clear()  # In place, since another layer or a callback may hold it too.
         present.extend(value) if isinstance(present, list | deque) else present.update(value)
