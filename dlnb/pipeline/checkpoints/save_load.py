@@ -134,7 +134,7 @@ class CheckpointFolder:
             names = (f"step-{manifest['step']}" + f"-{number}" * (number > 1) for number in itertools.count(1))
         copy = self.path / next(name for name in names if not (self.path / name).exists())
         copy.mkdir()
-        for name in (*self.files(result_only=False), MANIFEST):
+        for name in (*self.files(), MANIFEST):
             try:
                 os.link(self.path / name, copy / name)  # A link is safe, since no save writes into an existing file.
             except OSError:  # Not every file system has links.
@@ -162,7 +162,7 @@ class CheckpointFolder:
             # A weight that was frozen after the best step is in both parts. Its best value wins.
             return self._part(manifest.get("frozen")) | split_snapshot(self._part(manifest[manifest["result"]]))[0]
 
-    def files(self, result_only: bool) -> list[str]:
+    def files(self, result_only: bool = False) -> list[str]:
         """The names of the tensor files that `read` needs, or with `result_only` those that `result` needs."""
         with self._opened() as manifest:
             parts = ("frozen", manifest["result"]) if result_only else manifest

@@ -58,7 +58,7 @@ class DetachedRun(Run):
         self._job: Job | None = None
         self._downloader: SaveDownloader | None = None
         self._from_last_save = False
-        self._log = -_RECENT
+        self._log_offset = -_RECENT
         self._restarted_at = 0.0  # When a wait last started worker 0.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unreachable: tuple[float, Error] | None = None  # Since when worker 0 has not answered, and why.
@@ -144,10 +144,10 @@ class DetachedRun(Run):
             self._read_journal(content)
             if len(content) < _READ_BYTES:
                 break
-        logged, content = job._read(worker0, self._log, _READ_BYTES)
+        logged, content = job._read(worker0, self._log_offset, _READ_BYTES)
         if report is None or logged is None:
             raise Missing(f"{worker0.title} no longer has job {job._number}.")
-        self._log = logged["offset"]
+        self._log_offset = logged["offset"]
         self._replay.unshown += [Printed(self._decoder.decode(content))] if content else []
         return report["status"] in ENDED
 

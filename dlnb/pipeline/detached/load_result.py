@@ -1,6 +1,5 @@
 """Loads a detached run's result into the model, the optimizer and the scheduler that were passed to `fit`."""
 
-import dataclasses
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -42,7 +41,7 @@ class ResultLoader:
         # The job's RNG state stayed on the worker. A new seed keeps a later call from repeating its shuffles.
         onward = carry_over.begin(generators.derive_seed(saved["seed"], steps))
         stream = onward.stream if request.seed is not None else None
-        changes = {"seed": saved["seed"], "stream": stream, "steps": steps, "chunks": saved["chunks"]}
-        changes["epochs"] = saved["earlier_epochs"] + saved["history"].epochs[-1]
-        carry_over.remember(self.optimizer, dataclasses.replace(onward, **changes))
+        epochs = saved["earlier_epochs"] + saved["history"].epochs[-1]
+        carried = carry_over.CarryOver(saved["seed"], onward.shuffle, stream, steps, epochs, saved["chunks"])
+        carry_over.remember(self.optimizer, carried)
         return int(saved["step"])

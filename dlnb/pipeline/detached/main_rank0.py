@@ -39,7 +39,7 @@ def run_fit(home: WorkerFolder, job: JobFolder, rank_processes: RankProcesses, p
     try:
         with tempfile.TemporaryDirectory(dir=job.folder) as offload_folder:
             arguments = pack_arguments.unpack(job.work)
-            generators.restore(arguments.pop("draws"))
+            generators.restore(arguments.pop("rng_state"))
             carry_over.remember(arguments["optimizer"], arguments.pop("carried"))
             backend_options = BackendOptions(True, rank_processes=rank_processes, offload_folder=Path(offload_folder))
             request = dataclasses.replace(Request.of(arguments), folder=folder, backend_options=backend_options)

@@ -22,7 +22,7 @@ def pack(arguments: dict[str, Any], folder: Path) -> pickling.Packer:
     packer = partial(pickling.Packer.numbering, tensors)
 
     # Pickling a tensor drops its hooks, and fails on attributes that only cloudpickle can handle.
-    extras = [(w, vars(w), *pickling.hooks_of(w)) for w in arguments["model"].parameters()]
+    extras = [(w, vars(w), pickling.hooks_of(w)) for w in arguments["model"].parameters()]
     # Pickling an optimizer keeps only its state and its groups.
     own = {name: value for name, value in vars(arguments["optimizer"]).items() if name != "step"}
     content = arguments, extras, own, torch_settings.read()
@@ -52,9 +52,9 @@ def unpack(folder: Path) -> dict[str, Any]:
     torch_settings.adopt(settings)
     vars(arguments["optimizer"]).update(own)
     warnings.filterwarnings("ignore", "Seems like `optimizer.step")  # Pickling dropped the scheduler's wrapper.
-    for weight, attributes, hooks, later_hooks in extras:
+    for weight, attributes, hooks in extras:
         vars(weight).update(attributes)
-        pickling.set_hooks(weight, hooks, later_hooks)
+        pickling.set_hooks(weight, *hooks)
     for name in (OBJECTS, TENSORS):
         (folder / name).unlink()
     return dict(arguments)

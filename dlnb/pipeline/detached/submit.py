@@ -1,6 +1,5 @@
 """Submits a call of `fit` that has `on` and `background` to the cluster, as a job."""
 
-import dataclasses
 import re
 import secrets
 import tempfile
@@ -82,9 +81,8 @@ def _submit(
 ) -> int:
     workers = cluster._ready(emit, pickling=True)
     optimizer = request.train_state.optimizer
-    carried = dataclasses.replace(carry_over.inherit(optimizer, request.seed))
     sent = arguments | {"on": None, "background": False, "save": CHECKPOINT, "optimizer": optimizer, "lr": None}
-    sent |= {"carried": carried, "draws": generators.capture()}
+    sent |= {"carried": carry_over.inherit(optimizer, request.seed), "rng_state": generators.capture()}
     with tempfile.TemporaryDirectory(prefix="dlnb-") as scratch:
         emit(Stage("Packing the model and the data"))
         packer = pack_arguments.pack(sent, Path(scratch))
@@ -92,7 +90,7 @@ def _submit(
         detached = enqueue.DetachedSpec(TITLE, file_stream.list_entries(Path(scratch))[1:], names)
         inputs = {UNSENT: place} if resumes else None
         if resumes and (folder := request.folder):  # The user's other files in it stay here.
-            inputs = {f"{CHECKPOINT}/{name}": f"{place}/{name}" for name in (MANIFEST, *folder.files(False))}
+            inputs = {f"{CHECKPOINT}/{name}": f"{place}/{name}" for name in (MANIFEST, *folder.files())}
         args = place, lines, secrets.token_hex(16)
         job = enqueue.Request(main.run_worker, args, inputs=inputs, outputs={CHECKPOINT: place}, detached=detached)
         return enqueue.submit(workers, cluster._provider, job, emit)

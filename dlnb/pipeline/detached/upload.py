@@ -53,7 +53,7 @@ class UploadingFolder(CheckpointFolder):
     def _send_checkpoint(self) -> None:
         while self._copies:
             copy = self._copies[0]
-            for name in (*CheckpointFolder(copy).files(result_only=False), MANIFEST):
+            for name in (*CheckpointFolder(copy).files(), MANIFEST):
                 self._place.upload_beside(copy / name, f"/{copy.name}/{name}")
             self._copies.pop(0)
         document, sent = self._document(), dict(self._sent)

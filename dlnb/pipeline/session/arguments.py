@@ -17,29 +17,25 @@ from dlnb.pipeline.metrics.best import BestMetric
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps, planner
 from dlnb.pipeline.plans.options import PlanOptions
+from dlnb.pipeline.run_state.callbacks import Callback
 from dlnb.pipeline.session.backend import BackendOptions
 from dlnb.pipeline.training.intervals import Intervals
 from dlnb.pipeline.training.validation import ValidationOptions
 
 
 @dataclass(frozen=True)
-class Data:
-    train: Any
-    val: Any
-    batch_size: int | None
-    prepare: Callable[[Any], Any] | None
-
-
-@dataclass(frozen=True)
 class Request:
     train_state: TrainState
-    data: Data
+    data: Any
+    val_data: Any
+    batch_size: int | None
+    prepare: Callable[[Any], Any] | None
     val_options: ValidationOptions
     intervals: Intervals
     plan_options: PlanOptions
     loss_count: Callable[[Any], Any] | None
     lr_scheduler: Any
-    callbacks: tuple[Callable[[Any, dict[str, float]], Any], ...]
+    callbacks: tuple[Callback, ...]
     clip: float | None
     seed: int | None
     check: bool
@@ -76,12 +72,10 @@ class Request:
         planner.refuse_early(train_state.model, plan_options)
         return cls(
             train_state=train_state,
-            data=Data(
-                given.data,
-                None if val_options.function else given.val,
-                checks.whole_or_none("batch_size", given.batch_size),
-                checks.function("prepare", given.prepare, "batch"),
-            ),
+            data=given.data,
+            val_data=None if val_options.function else given.val,
+            batch_size=checks.whole_or_none("batch_size", given.batch_size),
+            prepare=checks.function("prepare", given.prepare, "batch"),
             val_options=val_options,
             intervals=intervals,
             plan_options=plan_options,
@@ -121,7 +115,7 @@ def _val_options(given: SimpleNamespace, intervals: Intervals) -> ValidationOpti
     return ValidationOptions(None, metrics, goal)
 
 
-def _callbacks(given: Any) -> tuple[Callable[[Any, dict[str, float]], Any], ...]:
+def _callbacks(given: Any) -> tuple[Callback, ...]:
     found = tuple(given if isinstance(given, Iterable) else [] if given is None else [given])
     if not all(map(callable, found)):
         raise BadType("`callbacks` must be a list of function(run, logs).")

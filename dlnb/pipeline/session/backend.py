@@ -74,8 +74,6 @@ class BackendOptions:
 class ThreadsBackend:
     """Runs the stages in this process. `ProcessBackend` has the same methods."""
 
-    may_lose_ranks = False  # Whether the run may have to go on without some of its processes.
-
     def measured(self, plan_options: PlanOptions) -> PlanOptions:
         return plan_options
 

@@ -3,8 +3,8 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,7 +30,7 @@ from dlnb.pipeline.session import prepare
 from dlnb.pipeline.session.arguments import Request
 from dlnb.pipeline.training.model_lock import lock_model
 from dlnb.pipeline.training.run import Run
-from dlnb.pipeline.training.trainer import Trainer, TrainerConfig
+from dlnb.pipeline.training.trainer import Trainer
 from dlnb.pipeline.training.validation import Validation
 from dlnb.pipeline.view import View
 
@@ -39,7 +39,6 @@ class FitCall:
     def __init__(self, request: Request, view: View) -> None:
         self._request, self._train_state, self._view = request, request.train_state, view
         self._cleanup = ExitStack()
-        self._data: Feed | None = None
         self._opening: list[Event] = []  # Held back, since the view appears only once nothing can be refused.
 
     def start(self) -> Run:
@@ -52,8 +51,6 @@ class FitCall:
                 error_notes.advise(error)
                 if isinstance(error, Lost):
                     error.add_note("The run had not begun, so nothing is lost. Run the line again.")
-                if self._data:
-                    self._data.give_back()
                 raise
             guard.enter_context(self._trainer.interrupts.caught())  # From here on, an interrupt ends the run cleanly.
             self._view.open(self._opening, run.stop)
@@ -76,7 +73,7 @@ class FitCall:
         folder, intervals, val_options = request.folder, request.intervals, request.val_options
         optimizer, goal = train_state.optimizer, val_options.goal
         lock = lock_model(train_state, cleanup)
-        on_refusal.callback(_groups_restorer(optimizer))
+        on_refusal.callback(_restore_groups, optimizer, [(group, dict(group)) for group in optimizer.param_groups])
 
         # Read the checkpoint, and start the processes if there are any.
         if folder:
@@ -92,7 +89,9 @@ class FitCall:
         plan_options = dataclasses.replace(request.plan_options, chunks=chunks, earlier_chunks=carried.chunks)
 
         # Make the parts of the training loop, and compare them with the saved run's.
-        feed, val = self._feed(guard), prepare.validation_feeds(request, carried.seed)
+        feed = self._open_feed(guard)
+        on_refusal.callback(feed.give_back)
+        val = prepare.validation_feeds(request, carried.seed)
         callbacks = Callbacks(request.callbacks, carried.seed, train_state)
         validates = bool(val or val_options.function)
         scheduling = LrScheduling(request.lr_scheduler, optimizer, intervals.lr_every, goal, validates)
@@ -131,24 +130,14 @@ class FitCall:
         # Make the engine and the trainer.
         scale = carried.scale if plan_options.precision is torch.float16 else None
         numerics = Numerics(carried.seed, carried.steps, plan_options.precision, request.clip, scale)
-        engine = self._engine = backend.engine(train_state, choice, numerics, placement)
+        engine = backend.engine(train_state, choice, numerics, placement)
         cleanup.callback(engine.close)
         if request.check:
             notes.append(gradient_check.check(engine, train_state, choice, batch, plan_options.precision))
         validation = Validation(engine, train_state, val, val_options, carried.seed) if validates else None
-        config = TrainerConfig(
-            feed,
-            validation,
-            intervals,
-            train_state,
-            scheduling,
-            callbacks,
-            folder,
-            layers,
-            identity,
-            backend.may_lose_ranks,
+        trainer = self._trainer = Trainer(
+            engine, feed, validation, intervals, train_state, scheduling, callbacks, folder, layers, identity
         )
-        trainer = self._trainer = Trainer(engine, config)
         self._started = choice.plan._started(intervals.total_steps(feed.length), intervals.epochs)
         self._opening.append(self._started)
         if folder and saved:
@@ -159,19 +148,19 @@ class FitCall:
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
         self._opening += [*choice.plan.notes, *notes, *backend.ready(trainer, batch, self._replan)]
-        run = self._run = lock.run = Run(trainer.history, choice.plan, optimizer, self._view)
+        run = lock.run = Run(trainer.history, choice.plan, optimizer, self._view)
         run._trainer, trainer.run = trainer, run
         return run
 
     def _replan(self, plan_options: PlanOptions, batch: Batch) -> ChosenPlan:
         choice = prepare.choose(self._request, plan_options, batch, self._cleanup, self._warn)[0]
-        self._run.plan = choice.plan
+        self._trainer.run.plan = choice.plan
         return choice
 
     def _warn(self, text: str) -> None:
         self._view.emit(Noted(text, warning=True))
 
-    def _feed(self, guard: ExitStack) -> Feed:
+    def _open_feed(self, guard: ExitStack) -> Feed:
         """Opens the data. Without a seed, the loader goes on from the notebook's RNG state, as in the plain loop."""
         stream = self._carried.stream
         if self._request.background:
@@ -181,7 +170,7 @@ class FitCall:
             # Before the first batch, since a loader may start its threads for that. The run's thread inherits this.
             guard.enter_context(per_thread.using(self._cleanup.enter_context(per_thread.routing())))
         self._cleanup.enter_context(stream or generators.advancing())
-        feed = self._data = prepare.training_feed(self._request, self._carried, stream)
+        feed = prepare.training_feed(self._request, self._carried, stream)
         self._cleanup.callback(feed.close)
         return feed
 
@@ -194,12 +183,14 @@ class FitCall:
             status = ending
         except KeyboardInterrupt as error:
             status = "interrupted"
-            error.args = (f"{self._engine.outcome(trainer.history.step)} See dlnb.last_run().{self._offer_best(run)}",)
+            error.args = (
+                f"{trainer.engine.outcome(trainer.history.step)} See dlnb.last_run().{self._offer_best(run)}",
+            )
             raise
         except BaseException as error:
             error_notes.advise(error, run.plan.chunks)
             if isinstance(error, Lost | Failed):
-                error.add_note(self._engine.outcome(trainer.history.step))
+                error.add_note(trainer.engine.outcome(trainer.history.step))
             if offer := self._offer_best(run):
                 error.add_note(offer.strip())
             run._error, report = error, error_notes.report(error, self._request.background)
@@ -254,14 +245,9 @@ class FitCall:
                 raise  # The run's own error is in the view, and `wait` raises it.
 
 
-def _groups_restorer(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+def _restore_groups(optimizer: torch.optim.Optimizer, groups: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
     """Making a scheduler changes the learning rate, and a resume changes the groups. A refused call undoes both."""
-    groups = [(group, dict(group)) for group in optimizer.param_groups]
-
-    def restore() -> None:
-        optimizer.param_groups[:] = [group for group, _ in groups]
-        for group, before in groups:
-            group.clear()
-            group.update(before)
-
-    return restore
+    optimizer.param_groups[:] = [group for group, _ in groups]
+    for group, before in groups:
+        group.clear()
+        group.update(before)

@@ -24,10 +24,9 @@ _MOVED_TO_CPU = "The model is on the CPU now: its own device has no room for it.
 
 
 def training_feed(request: Request, carried: CarryOver, stream: generators.PrivateState | None) -> Feed:
-    data, epochs = request.data, request.intervals.epochs
-    source = sources.batches("data", data.train, data.batch_size, carried.shuffle)
-    saves = request.folder is not None
-    feed = Feed(source, data.prepare, request.train_state.dtype, stream, carried.epochs, saved=saves)
+    epochs, saves = request.intervals.epochs, request.folder is not None
+    source = sources.batches("data", request.data, request.batch_size, carried.shuffle)
+    feed = Feed(source, request.prepare, request.train_state.dtype, stream, carried.epochs, saved=saves)
     if feed.one_shot and (epochs or 1) > 1:
         raise BadValue(
             f"`data` is a one-shot iterator, and `epochs` is {epochs}. "
@@ -38,17 +37,17 @@ def training_feed(request: Request, carried: CarryOver, stream: generators.Priva
 
 def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
     """Returns a function that opens the validation data. Reads one batch now, so that a mistake shows at once."""
-    data, intervals = request.data, request.intervals
-    if data.val is None:
+    if request.val_data is None:
         return None
-    source = sources.batches("val", data.val, data.batch_size, None)
+    source = sources.batches("val", request.val_data, request.batch_size, None)
 
     def val() -> Feed:
         # Validation has its own RNG, so that validating more or less often doesn't change the training.
-        return Feed(source, data.prepare, request.train_state.dtype, generators.PrivateState(generators.seeded(seed)))
+        stream = generators.PrivateState(generators.seeded(seed))
+        return Feed(source, request.prepare, request.train_state.dtype, stream)
 
     if isinstance(source, Iterator):
-        if intervals.epochs != 1 or not intervals.val_every.epoch:
+        if request.intervals.epochs != 1 or not request.intervals.val_every.epoch:
             raise BadValue("`val` is a one-shot iterator, and it is read several times. Pass a list or a DataLoader.")
         return val
     feed = val()

@@ -83,9 +83,9 @@ class Run:
 
     def __repr__(self) -> str:
         history = self._history
-        latest = {"loss": history.losses[-1]} if history.losses else {}
-        latest |= next(reversed(list(history.validations.values())), {})
-        shown = self._best.metrics if self._best else latest
+        last = {"loss": history.losses[-1]} if history.losses else {}
+        last |= next(reversed(list(history.validations.values())), {})
+        shown = self._best.metrics if self._best else last
         numbers = f", best step {self._best.step:,}" if self._best else ""
         numbers += "".join(f", {name} {value:.4g}" for name, value in shown.items())
         return f"<Run {self.status}: {plural(history.step, 'step')}{numbers}>"

@@ -32,10 +32,21 @@ from dlnb.pipeline.training.validation import Validation
 _TIMELINE_EVERY = 0.5  # Seconds. Timing a step on CUDA waits for the devices.
 
 
-@dataclass(frozen=True)
-class TrainerConfig:
-    """Everything that the loop uses, besides the engine."""
+class _Progress(NamedTuple):
+    """How far the run has got. A save is skipped if this is the same as at the last save."""
 
+    step: int
+    epoch: int
+    validated_step: int
+    validations: int
+    best: int
+
+
+@dataclass(eq=False, repr=False)
+class Trainer:
+    """Records each validation and save once it is done, so that a resume repeats one that was cut short."""
+
+    engine: Engine
     feed: Feed
     val: Validation | None
     intervals: Intervals
@@ -45,61 +56,48 @@ class TrainerConfig:
     folder: CheckpointFolder | None
     layers: LayerState | None  # None unless the run saves.
     identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
-    saves_early: bool = False  # Also save step 1 and each new best, so that a run that loses a rank can go back.
 
-
-class _Progress(NamedTuple):
-    step: int
-    epoch: int
-    validated_step: int
-    validations: int
-    best: int
-
-
-class Trainer:
-    """Records each validation and save once it is done, so that a resume repeats one that was cut short."""
-
-    def __init__(self, engine: Engine, config: TrainerConfig) -> None:
+    def __post_init__(self) -> None:
         self.history = History()
-        self.interrupts = Interrupts(engine.abandon)
+        self.interrupts = Interrupts(self.engine.abandon)
         self.stop_asked = False
         self.run: Any = None  # The `Run` that callbacks are given.
         self.has_unsaved_steps = False  # True after a save has failed.
         self.best_restored: Validated | None = None
-        self._engine, self.config, self._feed, self._intervals = engine, config, config.feed, config.intervals
+        self.saves_early = False  # Also save step 1 and each new best, so that a run that loses a rank can go back.
         self._validated_step = 0  # The step of the last validation that `val_every` asked for.
-        self.saved = self._progress(self._feed.epoch)
-        self._skipped = 0
+        self.saved = self._progress(self.feed.epoch)
+        self._skipped = 0  # How many steps overflowed in fp16.
         self._mid_update = False
         self._not_finite: set[str] = set()  # Metrics that the user has been warned of.
 
     def state(self) -> dict[str, Any]:
         large = {"best_weights": self._best.weights if self._best else {}, "history": self.history}
-        return self.config.identity | self._engine.state() | large | self.loop_state()
+        return self.identity | self.engine.state() | large | self.loop_state()
 
     def loop_state(self) -> dict[str, Any]:
         """The loop's own state, which is small: it has no history, best weights or engine state."""
-        assert self.config.layers
+        assert self.layers
         return {
             "best": self._best and self._best.state(),
             "result": "best" if self.earlier_best() else "weights",
             "step": self.history.step,
             "validated_step": self._validated_step,
-            "position": self._feed.position(),
-            "layers": self.config.layers.state(),
-            "callbacks": self.config.callbacks.state(),
-            **lr_scheduling.state_of(self.config.scheduling.scheduler),
+            "position": self.feed.position(),
+            "layers": self.layers.state(),
+            "callbacks": self.callbacks.state(),
+            **lr_scheduling.state_of(self.scheduling.scheduler),
         }
 
     def load(self, state: dict[str, Any]) -> None:
         """Restores everything except the position in the data, which is restored earlier, for planning."""
-        assert self.config.layers
-        self.config.layers.load(state["layers"])
-        self._engine.load(state)
-        if self.config.val:
-            self.config.val.load(state)
-        lr_scheduling.load_state(self.config.scheduling.scheduler, state)
-        self.config.callbacks.load(state["callbacks"])
+        assert self.layers
+        self.layers.load(state["layers"])
+        self.engine.load(state)
+        if self.val:
+            self.val.load(state)
+        lr_scheduling.load_state(self.scheduling.scheduler, state)
+        self.callbacks.load(state["callbacks"])
         self.history.replace_with(state["history"])
         self._validated_step, self._mid_update = state["validated_step"], False
         self.saved = self._progress(state["position"]["epoch"])
@@ -112,16 +110,16 @@ class Trainer:
         self._timed_at = -_TIMELINE_EVERY
         self._first_step = self.history.step + 1
         self._optimizer_trains = False
-        self._never_finite = set(self._engine.weights_not_finite())  # A mask that is a parameter may hold inf.
+        self._never_finite = set(self.engine.weights_not_finite())  # A mask that is a parameter may hold inf.
         try:
             self._set_optimizer_mode(training=True)
             finished = self._loop()
             self._set_optimizer_mode(training=False)
             # `val_every` did not ask for this last validation. So a resume must not count it, nor what callbacks do
             # with it.
-            due = self.config.val and finished and self.history.step not in self.history.validations
+            due = self.val and finished and self.history.step not in self.history.validations
             metrics = self._measure(scheduled=False) if due else None
-            self._save() if self.config.folder else self._require_finite_weights()
+            self._save() if self.folder else self._require_finite_weights()
             if metrics is not None:
                 self._run_callbacks(metrics)
         except BaseException as error:
@@ -137,7 +135,7 @@ class Trainer:
 
     @property
     def _best(self) -> Best | None:
-        return self.config.val.best if self.config.val else None
+        return self.val.best if self.val else None
 
     def earlier_best(self) -> Best | None:
         """The best validation, unless it is that of the latest step."""
@@ -149,17 +147,17 @@ class Trainer:
             self._emit(Noted(f"No new best in {plural(self._best.stale, 'validation')}, so the run ended."))
         if self._best and self.history.validations and not self._best.step and self._best.stale:
             self._emit(Noted(f"{self._best.goal.name} was never a number, so the model has the last weights.", True))
-        if self.config.val and (best := self.earlier_best()):
-            self._engine.load_snapshot(best.weights)
+        if self.val and (best := self.earlier_best()):
+            self.engine.load_snapshot(best.weights)
             self.best_restored = Validated(best.step, self.history.metrics_at(best.step), best.confusion)
             value = f"{best.goal.name} was {best.value:.4g}"
             self._emit(Noted(f"The model has the weights of step {best.step:,}, where {value}."))
-            if late := [name for name in self.config.val.changed_while_frozen() if name not in best.weights]:
+            if late := [name for name in self.val.changed_while_frozen() if name not in best.weights]:
                 why = "it is frozen, and began to change only after that step"
                 self._emit(Noted(f"{late[0]} does not have its value of step {best.step:,}: {why}.", warning=True))
 
     def _loop(self) -> bool:
-        intervals, feed = self._intervals, self._feed
+        intervals, feed = self.intervals, self.feed
         while True:
             step = self.history.step
             if intervals.val_every.due(step, time.perf_counter() - self._validated_at):
@@ -192,27 +190,27 @@ class Trainer:
         if self.interrupts.count:
             raise KeyboardInterrupt
         # An exception inside a generator would end it for good, so only a second interrupt may enter one.
-        with self._engine.loading(), self.interrupts.allowed(at=2 if feed.one_shot else 1), located(place):
+        with self.engine.loading(), self.interrupts.allowed(at=2 if feed.one_shot else 1), located(place):
             return feed.peek()
 
     def _step(self, batch: Batch, step: int) -> None:
         now = time.perf_counter() - self._began
         # The first step includes warm-up, so the second is timed too.
         timed = now - self._timed_at >= _TIMELINE_EVERY or step == self._first_step + 1
-        lr = float(self.config.train_state.optimizer.param_groups[0].get("lr") or 0)
+        lr = float(self.train_state.optimizer.param_groups[0].get("lr") or 0)
         with self.interrupts.allowed(at=2):
-            outcome = self._engine.gradients(batch, step, timed)
+            outcome = self.engine.gradients(batch, step, timed)
         passes = time.perf_counter() - self._began - now
         self._mid_update = True
         with located(f"in the optimizer, at step {step}. Some weights may have been updated"):
             if outcome.usable:
-                self._engine.update()
+                self.engine.update()
         self._mid_update = False
         seconds = time.perf_counter() - self._began - now
         self._skipped += not outcome.usable
-        self._feed.advance()
-        self.history.add(self._feed.epoch + 1, outcome.loss, lr)
-        self._emit(Stepped(step, self._feed.epoch + 1, outcome.loss, lr, batch.rows, time.perf_counter() - self._began))
+        self.feed.advance()
+        self.history.add(self.feed.epoch + 1, outcome.loss, lr)
+        self._emit(Stepped(step, self.feed.epoch + 1, outcome.loss, lr, batch.rows, time.perf_counter() - self._began))
         if timed:
             self._timed_at = now
             self._emit(timeline := Timed(step, outcome.spans, seconds))
@@ -223,55 +221,55 @@ class Trainer:
         )
         self._loading = self._validating = 0.0
         self._schedule("step")
-        while self._engine.notes:
-            self._emit(Noted(self._engine.notes.pop(0), warning=True))
+        while self.engine.notes:
+            self._emit(Noted(self.engine.notes.pop(0), warning=True))
         if step == self._first_step:
-            self._emit(Weighed(self._engine.memory()))
-            if self.config.folder:
-                save_checks.check_state(self.config.train_state, self.state())  # Now the optimizer has its state.
+            self._emit(Weighed(self.engine.memory()))
+            if self.folder:
+                save_checks.check_state(self.train_state, self.state())  # Now the optimizer has its state.
         self._run_callbacks({"loss": outcome.loss, "lr": lr})
 
     def _run_callbacks(self, logs: dict[str, float]) -> None:
-        callbacks, step = self.config.callbacks, self.history.step
-        if callbacks.functions:
-            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), callbacks.rng:
-                for callback in callbacks.functions:
-                    with self._engine.calling_model(evaluating=False):
+        step = self.history.step
+        if self.callbacks.functions:
+            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), self.callbacks.rng:
+                for callback in self.callbacks.functions:
+                    with self.engine.calling_model(evaluating=False):
                         callback(self.run, {"step": step, "epoch": self.history.epochs[-1], **logs})
-            if self.config.val:
-                self.config.val.add_unfrozen_weights()
+            if self.val:
+                self.val.add_unfrozen_weights()
 
     def _end_epoch(self) -> None:
-        if not self._feed.done:
+        if not self.feed.done:
             raise BadValue(
-                f"`data` gave no batch in epoch {self._feed.epoch + 1}. It seems to wrap an iterator that is "
+                f"`data` gave no batch in epoch {self.feed.epoch + 1}. It seems to wrap an iterator that is "
                 "used up: make that iterator anew in __iter__."
             )
-        if self._intervals.val_every.epoch:
+        if self.intervals.val_every.epoch:
             self._validate()
-        self._feed.next_epoch()
+        self.feed.next_epoch()
         self._schedule("epoch")
-        if self._intervals.save_every.epoch:
+        if self.intervals.save_every.epoch:
             self._save()
 
     def _validate(self) -> None:
-        if self.config.val and self._validated_step < self.history.step:
+        if self.val and self._validated_step < self.history.step:
             with self._optimizer_in_eval_mode():  # So that callbacks see the weights that were measured.
                 metrics = self._measure(scheduled=True)
                 self._schedule("val")
                 self._run_callbacks(metrics)
 
     def _measure(self, scheduled: bool) -> dict[str, float]:
-        assert self.config.val
+        assert self.val
         step, start = self.history.step, time.perf_counter()
         with self.interrupts.allowed(at=1):
-            validated = self.config.val.measure(step, self._next)
+            validated = self.val.measure(step, self._next)
         self._validating += time.perf_counter() - start
         self.history.validations[step] = validated.metrics
         self._emit(validated)
         if scheduled:
             self._validated_step, self._validated_at = step, time.perf_counter()
-            self.config.val.update_best(validated)
+            self.val.update_best(validated)
         self._report_not_finite(validated)
         return validated.metrics
 
@@ -284,13 +282,12 @@ class Trainer:
             self._emit(Noted(f"{new[0]} is {found[new[0]]} after step {validated.step:,}. {advice}", warning=True))
 
     def _schedule(self, moment: str) -> None:
-        if self.config.scheduling.scheduler is not None:
-            with located(f"in the learning-rate scheduler, after step {self.history.step}"):
-                self.config.scheduling.after(moment, self.history.validations.get(self.history.step))
+        with located(f"in the learning-rate scheduler, after step {self.history.step}"):
+            self.scheduling.after(moment, self.history.validations.get(self.history.step))
 
     def _set_optimizer_mode(self, training: bool) -> None:
         if training != self._optimizer_trains:
-            self._engine.set_optimizer_mode(training)
+            self.engine.set_optimizer_mode(training)
             self._optimizer_trains = training
 
     @contextmanager
@@ -306,34 +303,34 @@ class Trainer:
         return _Progress(self.history.step, epoch, self._validated_step, len(self.history.validations), best)
 
     def _needs_early_save(self) -> bool:
-        return self.config.saves_early and not (self.saved.step and self.saved.best == self._progress(0).best)
+        return self.saves_early and not (self.saved.step and self.saved.best == self._progress(0).best)
 
     def _save(self) -> None:
-        folder, progress = self.config.folder, self._progress(self._feed.epoch)
-        if folder and self.history.step and progress != self.saved:
+        progress = self._progress(self.feed.epoch)
+        if self.folder and self.history.step and progress != self.saved:
             self._require_finite_weights()
             self.has_unsaved_steps = True
             with self._optimizer_in_eval_mode():
-                folder.write(self.state())
+                self.folder.write(self.state())
                 self.saved, self._saved_at, self.has_unsaved_steps = progress, time.perf_counter(), False
-            self._emit(Saved(self.history.step, folder.title))
+            self._emit(Saved(self.history.step, self.folder.title))
 
     def _require_finite_weights(self) -> None:
         """A step with finite gradients can still overflow the weights."""
-        if set(self._engine.weights_not_finite()) - self._never_finite:
+        if set(self.engine.weights_not_finite()) - self._never_finite:
             raise NotFinite(f"The weights are not finite after step {self.history.step}.")
 
     def _save_after_error(self, error: BaseException) -> None:
         """Saves the last complete step of a run that ends early, unless its weights have diverged."""
-        if self._mid_update or not self._engine.is_consistent:
+        if self._mid_update or not self.engine.is_consistent:
             return
-        folder, suspect = self.config.folder, isinstance(error, NotFinite)
+        folder, not_finite = self.folder, isinstance(error, NotFinite)
         try:
-            diverged = suspect and self._explain_not_finite(error)
+            diverged = not_finite and self._explain_not_finite(error)
             self._set_optimizer_mode(training=False)
             if folder is None or diverged or isinstance(error, WriteFailed):
                 return
-            if suspect and 0 < self.saved.step < self.history.step:  # The weights may have gone bad earlier.
+            if not_finite and 0 < self.saved.step < self.history.step:  # The weights may have gone bad earlier.
                 self._emit(Noted(f"The checkpoint of step {self.saved.step:,} is kept in {folder.keep_copy()}."))
             self._save()
         except Exception as failure:
@@ -342,13 +339,13 @@ class Trainer:
 
     def _explain_not_finite(self, error: BaseException) -> bool:
         """Adds the cause and the fix to a NotFinite error. Returns whether the weights have diverged."""
-        folder, step, not_finite = self.config.folder, self.history.step, []
+        step, not_finite = self.history.step, []
         with suppress(Error):
-            names = self._engine.weights_not_finite()
+            names = self.engine.weights_not_finite()
             not_finite = [name for name in names if name not in self._never_finite or step < self._first_step]
-        if symptom := divergence.symptom(self._engine, self._feed, self.history, not_finite):
-            advice = divergence.advice_on_weights(symptom, folder, self.history, self.saved.step, self.saved.best)
+        if symptom := divergence.symptom(self.engine, self.feed, self.history, not_finite):
+            advice = divergence.advice_on_weights(symptom, self.folder, self.history, self.saved.step, self.saved.best)
         else:
-            advice = divergence.advice_on_batch(self._feed, step, folder is not None)
+            advice = divergence.advice_on_batch(self.feed, step, self.folder is not None)
         error.args = (f"{error} {advice}",)
         return bool(symptom)

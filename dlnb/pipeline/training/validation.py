@@ -1,6 +1,7 @@
 """Validates on data or with the user's function, and keeps the best weights."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,50 +25,46 @@ class ValidationOptions:
     goal: BestMetric | None
 
 
+@dataclass(eq=False, repr=False)
 class Validation:
-    def __init__(
-        self,
-        engine: Engine,
-        train_state: TrainState,
-        feeds: Callable[[], Feed] | None,
-        val_options: ValidationOptions,
-        seed: int,
-    ) -> None:
-        self._engine, self._train_state, self._feeds = engine, train_state, feeds
-        self._val_options, self._seed = val_options, seed
-        self.best = Best(val_options.goal) if val_options.goal else None
+    engine: Engine
+    train_state: TrainState
+    open_feed: Callable[[], Feed] | None  # None if `val` is a function.
+    options: ValidationOptions
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.best = Best(self.options.goal) if self.options.goal else None
         self._frozen_at_start = self._frozen_digests()
 
     def measure(self, step: int, fetch: Callable[[Feed, str], Batch | None]) -> Validated:
-        if self._val_options.function:
+        if self.options.function:
             # The function gets its own RNG, so that sampling from the model doesn't change the training.
-            with located(f"in `val`, after step {step}"), generators.PrivateState(generators.seeded(self._seed)):
-                with self._engine.calling_model(evaluating=True):
-                    results = self._val_options.function(self._train_state.model)
+            with located(f"in `val`, after step {step}"), generators.PrivateState(generators.seeded(self.seed)):
+                with self.engine.calling_model(evaluating=True):
+                    results = self.options.function(self.train_state.model)
                 return Validated(step, metrics_argument.as_floats(results, "`val`"))
-        assert self._feeds
-        feed = self._feeds()
+        assert self.open_feed
+        feed = self.open_feed()
 
         def batches() -> Iterator[Batch]:
             while batch := fetch(feed, f"while loading the validation data after step {step}"):
                 yield batch
                 feed.advance()
 
-        try:
-            results = self._engine.evaluate(batches(), step, self._val_options.metrics)
-            if not feed.done:
-                raise BadValue("`val` gave no batch. Pass validation data that can be read more than once.")
-        finally:
-            feed.close()
-        return results
+        with closing(feed):
+            validated = self.engine.evaluate(batches(), step, self.options.metrics)
+        if not feed.done:
+            raise BadValue("`val` gave no batch. Pass validation data that can be read more than once.")
+        return validated
 
     def update_best(self, validated: Validated) -> None:
         if self.best and self.best.update(validated.step, validated.metrics):
             earlier = set(self.best.weights)
             self.best.weights, self.best.confusion = {}, validated.confusion  # So that two copies are never held.
-            self.best.weights = self._engine.weights()
+            self.best.weights = self.engine.weights()
             kept = earlier.union(self.changed_while_frozen())
-            frozen = self._train_state.frozen_weights()
+            frozen = self.train_state.frozen_weights()
             self.best.weights |= on_cpu({name: weight for name, weight in frozen.items() if name in kept})
 
     def changed_while_frozen(self) -> list[str]:
@@ -75,14 +72,13 @@ class Validation:
         return [name for name, digest in self._frozen_digests().items() if digest != self._frozen_at_start.get(name)]
 
     def _frozen_digests(self) -> dict[str, str]:
-        return (
-            {name: quick_digest({0: w}) for name, w in self._train_state.frozen_weights().items()} if self.best else {}
-        )
+        frozen = self.train_state.frozen_weights() if self.best else {}
+        return {name: quick_digest({0: weight}) for name, weight in frozen.items()}
 
     def add_unfrozen_weights(self) -> None:
         """Adds newly unfrozen weights to `best`. Until the next update, they still have the best step's values."""
         if self.best and self.best.step:
-            self.best.weights |= self._engine.weights(without=self.best.weights)
+            self.best.weights |= self.engine.weights(without=self.best.weights)
 
     def load(self, state: dict[str, Any]) -> None:
         self._frozen_at_start = self._frozen_digests()

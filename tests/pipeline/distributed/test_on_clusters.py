@@ -59,7 +59,7 @@ def test_on_ec2_a_spot_notice_saves_first_and_the_other_instance_finishes(cloud)
     def warn(run, logs):
         if logs["step"] == 5:
             (Path(cluster._record.places[0].folder) / "spot-notice").touch()
-            until(run._trainer._engine._client.leaving)
+            until(run._trainer.engine._client.leaving)
         seen.append(
             (logs["step"], run.plan.stages, CheckpointFolder(Path("saved")).read()["step"] if logs["step"] > 5 else 0)
         )

@@ -29,8 +29,6 @@ Replan = Callable[[PlanOptions, Batch], ChosenPlan]
 
 
 class ProcessBackend:
-    may_lose_ranks = True
-
     def __init__(
         self, client: RankClient, cluster: Cluster | None, metrics: dict[str, Any], offload_folder: Path | None
     ) -> None:
@@ -41,7 +39,7 @@ class ProcessBackend:
         return self._plan_options
 
     def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> Engine:
-        self._train_state, self._choice, self._plan = train_state, choice, choice.plan
+        self._train_state, self._choice = train_state, choice
         self._free_gpus()
         self._engine = DistributedEngine(train_state, choice, numerics, self._client, self._metrics, self._offload)
         return self._engine
@@ -57,10 +55,11 @@ class ProcessBackend:
         self._batch, self._replan, self._layer_settings = batch, replan, LayerSettings(self._train_state)
         precision = self._plan_options.precision
         notes = code_check.confirm(self._engine.loss_of, self._train_state, self._choice, batch, precision)
-        self._engine.begin(batch, trainer.history.step)
+        self._engine.send_stages_for(batch)
+        trainer.saves_early = True
         self._client.interrupts = lambda: trainer.interrupts.count
-        if self._cluster and (folder := trainer.config.folder):
-            self._engine.rescue_points = rescue_files.RescuePoints(trainer, folder.path, len(self._plan.ranks))
+        if self._cluster and (folder := trainer.folder):
+            self._engine.rescue_points = rescue_files.RescuePoints(trainer, folder.path, len(self._choice.plan.ranks))
         return notes
 
     def train(self, trainer: Trainer, emit: Emit) -> str:
@@ -78,7 +77,7 @@ class ProcessBackend:
 
     def _recover(self, trainer: Trainer, lost: RanksLost, emit: Emit) -> bool:
         """Returns whether the run goes on. Either way, the user's model gets the latest complete step there is."""
-        folder, feed = trainer.config.folder, trainer.config.feed
+        folder, feed = trainer.folder, trainer.feed
         if isinstance(lost, Leaving):
             if trainer.stop_asked:
                 return True
@@ -111,24 +110,23 @@ class ProcessBackend:
         except Error as error:
             lost.add_note(f"The run can't go on with the remaining ranks. {error}")
             return False
-        intervals, history = trainer.config.intervals, trainer.history
-        emit(self._plan._started(intervals.total_steps(feed.length), intervals.epochs))
+        intervals, history, plan = trainer.intervals, trainer.history, self._choice.plan
+        emit(plan._started(intervals.total_steps(feed.length), intervals.epochs))
         emit(history.restored())
-        emit(Noted(f"The run went on after step {history.step:,}, on {plural(len(self._plan.ranks), 'rank')}."))
+        emit(Noted(f"The run went on after step {history.step:,}, on {plural(len(plan.ranks), 'rank')}."))
         return True
 
     def _replan_without(self, trainer: Trainer, lost: RanksLost) -> bool:
         while self._client.go_on_without(lost.ranks):
             # Keep the number of chunks, since the random numbers depend on it.
-            plan_options = replace(self._plan_options, chunks=self._plan.chunks)
-            if len(self._client) < self._plan.lanes:
+            plan_options = replace(self._plan_options, chunks=self._choice.plan.chunks)
+            if len(self._client) < self._choice.plan.lanes:
                 schedule = None if plan_options.schedule == "interleaved" else plan_options.schedule
                 plan_options = replace(plan_options, stages=None, balance=None, starts=(), schedule=schedule)
             try:
-                choice = self._replan(self.measured(plan_options), self._batch)
-                self._choice, self._plan = choice, choice.plan
+                self._choice = self._replan(self.measured(plan_options), self._batch)
                 self._free_gpus()
-                self._engine.restart(choice, trainer.history.step)
+                self._engine.restart(self._choice, trainer.history.step)
                 layer_settings = self._layer_settings  # The run may be ahead of its checkpoint.
                 self._engine.notes += [note.text for note in self.ready(trainer, self._batch, self._replan)]
                 self._layer_settings = layer_settings

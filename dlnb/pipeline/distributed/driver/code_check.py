@@ -32,13 +32,12 @@ def confirm(
     if RngMode.EXCLUSIVE in choice.behaviour.rng_modes:  # A layer uses an RNG that can't be made constant.
         return []
     behaviour, on_cpu = choice.behaviour, set(choice.plan.devices) == {"cpu"}
-    part = (
-        batch if behaviour.unchunkable else batch.chunks(choice.plan.chunks, behaviour.min_rows)[0].sample_rows(_ROWS)
-    )
+    if not behaviour.unchunkable:
+        batch = batch.chunks(choice.plan.chunks, behaviour.min_rows)[0].sample_rows(_ROWS)
 
     def here() -> float:
         with sandboxed(*train_state.modules), torch.no_grad(), ConstantRandom():
-            return float(gradient_check.plain_loss(train_state, choice, part, precision))
+            return float(gradient_check.plain_loss(train_state, choice, batch, precision))
 
     # A GPU's fused dropout can't be made constant, so it is turned off there, at the cost of another trace.
     with generators.using(generators.capture()), nullcontext() if on_cpu else without_dropout(*train_state.modules):
@@ -47,7 +46,7 @@ def confirm(
         except Exception:  # The loss may need the whole batch, or this machine may lack the memory.
             return []
         with sandboxed(*train_state.modules):
-            theirs = on_ranks(part)
+            theirs = on_ranks(batch)
         allowed = 10 * max(1e-6, tolerance(precision or train_state.dtype, not on_cpu))
         if not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=allowed, abs_tol=1e-6) or ours != here():
             return []

@@ -47,7 +47,7 @@ class DistributedEngine(Engine):
         numerics: Numerics,
         client: RankClient,
         metrics: dict[str, Any],
-        offload_folder: Path | None = None,
+        offload_folder: Path | None,
     ) -> None:
         super().__init__(train_state, choice, numerics)
         self._client, self._metrics, self._offload_folder = client, metrics, offload_folder
@@ -66,8 +66,8 @@ class DistributedEngine(Engine):
         self._layer_settings = LayerSettings(self._train_state)  # As they were last sent to the ranks.
         self._may_have_changed = True  # The user's code may have changed the layers since they were sent.
         self._unsent_update: tuple[float | None, int] | None = None  # The clip factor and step of an unsent update.
-        self._updated = False
-        self.step = self.synced_step = step  # The step of the ranks' weights, and that of the user's model.
+        self._updated = False  # Whether these ranks have had their first update.
+        self._step = self._synced_step = step  # The step of the ranks' weights, and that of the user's model.
 
     @property
     def is_consistent(self) -> bool:  # type: ignore[override]
@@ -85,14 +85,13 @@ class DistributedEngine(Engine):
     def outcome(self, step: int) -> str:
         if "values" in self._sync.half_fetched:
             return "The model's weights are a mixture of two steps, since fetching them was cut short."
-        if self.synced_step == step and not self.is_synced:
+        if self._synced_step == step and not self.is_synced:
             return f"The model has the weights of step {step:,}, but the optimizer's state could not be fetched."
-        if self.synced_step == step:
+        if self._synced_step == step:
             return super().outcome(step)
-        return f"The model has the weights of step {self.synced_step:,}, since the later ones could not be fetched."
+        return f"The model has the weights of step {self._synced_step:,}, since the later ones could not be fetched."
 
-    def begin(self, batch: Batch, step: int) -> None:
-        self.step = self.synced_step = step
+    def send_stages_for(self, batch: Batch) -> None:
         self._prepare_inputs(self._chunks(batch))
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
@@ -104,9 +103,9 @@ class DistributedEngine(Engine):
         loss, reports = self._backpropagate(batch, step, scale, timed=timed)
         if not math.isfinite(loss):
             raise NotFinite(f"The loss is {loss} at step {step}.")
-        norm = math.hypot(*(report.size.norm for report in reports))
-        size = GradientNorm(norm, next(filter(None, (report.size.not_finite_in for report in reports)), None))
-        factor = self._updater.clip_factor(size, step)
+        norm = math.hypot(*(report.gradients.norm for report in reports))
+        not_finite_in = next(filter(None, (report.gradients.not_finite_in for report in reports)), None)
+        factor = self._updater.clip_factor(GradientNorm(norm, not_finite_in), step)
         self._next_update = factor, step
         if factor is None:
             self._commit()
@@ -120,7 +119,7 @@ class DistributedEngine(Engine):
 
     def _commit(self) -> None:
         """With rescue files, the update waits for the next request, so that it can carry the trainer's new state."""
-        self._unsent_update, self.step = self._next_update, self._next_update[1]
+        self._unsent_update, self._step = self._next_update, self._next_update[1]
         self._settings = self._sync.changed_settings() if self._next_update[0] is not None else []
         self._sync.stale |= {*WEIGHTS_AND_STATE, "gradients"}
         if not (self.rescue_points and self._updated):
@@ -227,7 +226,7 @@ class DistributedEngine(Engine):
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
         self._sync.stale, self._sync.holders, self._sync.half_fetched, self._may_have_changed = set(), {}, set(), True
-        self.step = self.synced_step = state["step"]
+        self._step = self._synced_step = state["step"]
         self._unsent_update, self._modes = None, {module: module.training for module in self._modes}
 
     def abandon(self) -> None:
@@ -244,7 +243,7 @@ class DistributedEngine(Engine):
         try:
             self._sync.pull(kinds)
         finally:
-            self.synced_step = self.synced_step if "values" in self._sync.stale else self.step
+            self._synced_step = self._synced_step if "values" in self._sync.stale else self._step
 
     def _prepare_inputs(self, chunks: list[Batch], anew: bool = True) -> tuple[list[Any], list[int]]:
         """Returns each chunk's inputs and the number of its traced program. Sends the ranks any code they lack."""
@@ -312,6 +311,6 @@ class DistributedEngine(Engine):
             reports = [answers[rank] for rank in self._plan.ranks]
             if not any(report.used_global_rng for report in reports):
                 return sum(report.loss for report in reports), targets, reports
-            if any(report.loss_guard is RngMode.EXCLUSIVE for report in reports):
+            if any(report.loss_rng_mode is RngMode.EXCLUSIVE for report in reports):
                 self._rng.rng_modes[-1] = RngMode.EXCLUSIVE
             self._rng.give_private_generators()

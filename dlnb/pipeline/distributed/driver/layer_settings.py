@@ -2,7 +2,7 @@
 
 from dlnb.pipeline.optim.train_state import TrainState
 
-_PLAIN = frozenset([type(None), bool, int, float, str])
+PLAIN_TYPES = frozenset([type(None), bool, int, float, str])
 
 
 class LayerSettings:
@@ -10,7 +10,7 @@ class LayerSettings:
         self._optimizer, self._groups = train_state.optimizer, len(train_state.optimizer.param_groups)
         self._trained = {weight: weight.requires_grad for weight in train_state.weights.values()}
         self._values = {
-            layer: {name: value for name, value in vars(layer).items() if type(value) in _PLAIN}
+            layer: {name: value for name, value in vars(layer).items() if type(value) in PLAIN_TYPES}
             for module in train_state.modules
             for layer in module.modules()
         }

@@ -104,7 +104,7 @@ class _AccessWatcher(TorchFunctionMode):
 
 
 def _address(tensor: Tensor) -> int:
-    with suppress(RuntimeError, NotImplementedError):
+    with suppress(RuntimeError):
         return tensor.untyped_storage().data_ptr() or id(tensor)
     return id(tensor)
 

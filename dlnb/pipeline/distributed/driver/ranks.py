@@ -140,7 +140,9 @@ class RankClient:
                     self._rank_processes.receive()
         except KeyboardInterrupt:
             self.broken |= not abandonable and name != "fetch"  # A fetch can simply be repeated.
-            self._give_up(request_id, calls if abandonable else ())
+            self._awaited -= {(rank, request_id) for rank in calls}
+            for rank in calls if abandonable else ():
+                self._rank_processes.abandon(rank, request_id)
             raise
         except RanksLost:
             self.broken = True
@@ -149,11 +151,6 @@ class RankClient:
             self.update_failed |= any(earlier != request_id for earlier, *_ in errors)
             raise _error_from(errors)
         return answers
-
-    def _give_up(self, request_id: int, ranks: Collection[int]) -> None:
-        self._awaited = {each for each in self._awaited if each[1] != request_id}
-        for rank in ranks:
-            self._rank_processes.abandon(rank, request_id)
 
     def _report_use(self) -> None:
         found = []

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.distributed.driver.layer_settings import PLAIN_TYPES
 from dlnb.pipeline.distributed.driver.ranks import RankClient
-from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.messages import TensorInfo, in_buckets
+from dlnb.pipeline.distributed.protocol.pickling import hooks_of, pack
 from dlnb.pipeline.optim.train_state import TrainState, settings_of
 
 WEIGHTS_AND_STATE = ("values", "state")
@@ -48,12 +49,7 @@ class WeightSync:
             names = {tensor: name for name, tensor in module.named_buffers()} | names
         return {
             number: TensorInfo(
-                names.get(tensor, str(number)),
-                keys[tensor],
-                isinstance(tensor, nn.Parameter),
-                tensor.requires_grad,
-                vars(tensor),
-                *pickling.hooks_of(tensor),
+                names.get(tensor, str(number)), keys[tensor], tensor.requires_grad, vars(tensor), hooks_of(tensor)
             )
             for number, tensor in enumerate(self.tensors)
         }
@@ -127,10 +123,7 @@ class WeightSync:
 
 def _changed(settings: dict[str, Any], sent: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that differ from `sent`, and updates `sent`. Pickling reveals changes made in place."""
-    now = {
-        k: (type(v), v) if type(v) in (bool, int, float, str, type(None)) else pickling.pack(v)
-        for k, v in settings.items()
-    }
+    now = {k: (type(v), v) if type(v) in PLAIN_TYPES else pack(v) for k, v in settings.items()}
     found = {key: value for key, value in settings.items() if now[key] != sent.get(key)}
     sent.update(now)
     return found

@@ -36,11 +36,9 @@ class TensorInfo(NamedTuple):
 
     name: str
     keys: list[tuple[str, str]]  # Pairs of "model" or "loss" and the tensor's key in that state_dict.
-    is_weight: bool
     requires_grad: bool
     attributes: dict[str, Any]
-    hooks: list[Any]
-    later_hooks: list[Any]
+    hooks: list[list[Any]]  # As `pickling.hooks_of` gives them.
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class BatchRequest(NamedTuple):
     # These two hold the user's objects. A rank unpacks them only once a failure can't leave other ranks waiting.
     inputs: bytes | None = None
     targets: bytes = b""
-    whole: bool = False
+    whole: bool = False  # The loss is computed on the whole batch, and not chunk by chunk.
     scale: float = 1.0
     timed: bool = False
     constant_rng: bool = False
@@ -77,10 +75,10 @@ class BatchRequest(NamedTuple):
 class Report(NamedTuple):
     loss: float
     terms: list[list[Term]]
-    size: GradientNorm  # The norm of the gradients that this rank owns.
+    gradients: GradientNorm  # The norm of the gradients that this rank owns.
     spans: tuple[Span, ...]
     used_global_rng: bool  # If so, the step runs again, with that RNG seeded for each chunk.
-    loss_guard: RngMode
+    loss_rng_mode: RngMode
 
 
 class Cause(IntEnum):

@@ -42,18 +42,17 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
-def hooks_of(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+def hooks_of(tensor: Tensor) -> list[list[Any]]:
     """Returns the tensor's gradient hooks and its post-accumulate hooks, which pickling leaves out."""
-    on_gradient, after_accumulation = weight_hooks(tensor)
-    return list(on_gradient.values()), list(after_accumulation.values())
+    return [list(table.values()) for table in weight_hooks(tensor)]
 
 
-def set_hooks(tensor: Tensor, hooks: list[Any], later_hooks: list[Any]) -> None:
+def set_hooks(tensor: Tensor, on_gradient: list[Any], after_accumulation: list[Any]) -> None:
     for table in weight_hooks(tensor):
         table.clear()
-    for hook in hooks if tensor.requires_grad else ():
+    for hook in on_gradient if tensor.requires_grad else ():
         tensor.register_hook(hook)
-    for hook in later_hooks if tensor.requires_grad else ():
+    for hook in after_accumulation if tensor.requires_grad else ():
         tensor.register_post_accumulate_grad_hook(hook)
 
 

@@ -41,6 +41,10 @@ def start_store(address: str, size: int) -> tuple[TCPStore, int]:
     return TCPStore(address, port, size, True, _JOIN_TIMEOUT, False, master_listen_fd=server.detach()), port
 
 
+def connect_to_store(address: str, port: int, size: int) -> TCPStore:
+    return TCPStore(address, port, size, False, _JOIN_TIMEOUT)
+
+
 class Group:
     """Control messages go by gloo. Tensors go by NCCL, or else by gloo too, which needs them on the CPU."""
 
@@ -48,34 +52,26 @@ class Group:
         self.rank, self.size, self.device = rank, size, device
         self.comm_device = device if nccl else CPU
         self._nccl = nccl
-        self._made: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        # The subgroups, by their ranks.
+        self.for_control: dict[tuple[int, ...], Any] = {}
+        self.for_tensors: dict[tuple[int, ...], Any] = {}
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_WAIT_TIMEOUT)
         self.tensors = dist.new_group(timeout=_WAIT_TIMEOUT, backend="nccl") if nccl else dist.group.WORLD
         dist.all_reduce(torch.zeros(1, device=self.comm_device), group=self.tensors)
 
-    @staticmethod
-    def store(address: str, port: int, size: int) -> TCPStore:
-        return TCPStore(address, port, size, False, _JOIN_TIMEOUT)
-
     def make_subgroups(self, sets: Sequence[tuple[int, ...]], pairs: Sequence[tuple[int, int]]) -> None:
         """Makes subgroups, and connects pairs. Every rank must call this with the same arguments.
 
         NCCL connects two ranks at their first message, which blocks both, so each pair exchanges a message here.
         """
-        for ranks in (each for each in sets if each not in self._made):
-            control = dist.new_group(list(ranks), _WAIT_TIMEOUT, "gloo")
-            self._made[ranks] = control, dist.new_group(list(ranks), _WAIT_TIMEOUT, "nccl") if self._nccl else control
+        for ranks in (each for each in sets if each not in self.for_control):
+            control = self.for_control[ranks] = dist.new_group(list(ranks), _WAIT_TIMEOUT, "gloo")
+            self.for_tensors[ranks] = dist.new_group(list(ranks), _WAIT_TIMEOUT, "nccl") if self._nccl else control
         for pair in pairs if self._nccl else ():
             if self.rank in pair:
                 self._round_trip(*pair, 1)
-
-    def control_group(self, ranks: tuple[int, ...]) -> Any:
-        return self._made[ranks][0]
-
-    def tensor_group(self, ranks: tuple[int, ...]) -> Any:
-        return self._made[ranks][1]
 
     def measure_link(self) -> Link | None:
         """Measures the link to the next rank. The last rank has none."""

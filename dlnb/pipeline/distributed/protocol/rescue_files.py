@@ -41,6 +41,13 @@ class RescuePoint(NamedTuple):
     steps: list[tuple[int, float, float]]  # The epoch, loss and learning rate of each step since the last update.
     state: bytes | None  # The trainer's state, for rank 0 only.
 
+    def after(self, earlier: "RescuePoint | None") -> "RescuePoint":
+        """This point with all the steps since its checkpoint. It takes over `earlier`'s list, which may be long."""
+        if earlier is None or earlier.base != self.base:
+            return self
+        earlier.steps.extend(self.steps)
+        return self._replace(steps=earlier.steps)
+
 
 def folder_for(save: Path) -> str:
     return f".rescue-{hashlib.sha256(f'{socket.gethostname()}{save}'.encode()).hexdigest()[:16]}"
@@ -73,31 +80,16 @@ class RescuePoints:
         return RescuePoint(self._folder, self._base, history.step, self._ranks, steps, state)
 
 
-class RescueWriter:
-    """Runs in a rank. Keeps the latest `RescuePoint`, and writes it with the rank's tensors."""
-
-    def __init__(self, files: Path) -> None:
-        self._files, self._steps = files, list[tuple[int, float, float]]()
-        self._point: RescuePoint | None = None
-
-    def after(self, point: RescuePoint) -> "RescueWriter":
-        if self._point and self._point.base != point.base:
-            self._steps = []
-        self._point = point
-        self._steps += point.steps
-        return self
-
-    def write(self, rank: int, tensors: dict[str, Any]) -> None:
-        assert self._point
-        point, encoder = self._point, Encoder()
-        folder = self._files / point.folder
-        folder.mkdir(exist_ok=True)
-        (folder / f"{rank}.json").unlink(missing_ok=True)
-        trainer = point.state and pickling.unpack(point.state) | {"steps": self._steps}
-        content = encoder.encode(tensors | {"trainer": trainer})
-        torch.save({name: tensor.cpu() for name, tensor in encoder.tensors().items()}, folder / f"{rank}.pt")
-        about = {"base": point.base, "step": point.step, "ranks": point.ranks, "content": content}
-        files.write_document(folder / f"{rank}.json", _KIND, _VERSION, about)
+def write(home: Path, point: RescuePoint, rank: int, tensors: dict[str, Any]) -> None:
+    """Runs in a rank, once the driver is gone."""
+    folder, encoder = home / point.folder, Encoder()
+    folder.mkdir(exist_ok=True)
+    (folder / f"{rank}.json").unlink(missing_ok=True)
+    trainer = point.state and pickling.unpack(point.state) | {"steps": point.steps}
+    content = encoder.encode(tensors | {"trainer": trainer})
+    torch.save(encoder.tensors(), folder / f"{rank}.pt")
+    about = {"base": point.base, "step": point.step, "ranks": point.ranks, "content": content}
+    files.write_document(folder / f"{rank}.json", _KIND, _VERSION, about)
 
 
 def catch_up(cluster: Any, folder: CheckpointFolder, saved: dict[str, Any]) -> list[Noted]:

@@ -18,13 +18,14 @@ from dlnb.core.events import Validated
 from dlnb.core.interrupts import Interrupts
 from dlnb.machine import memory
 from dlnb.pipeline.common import error_notes
-from dlnb.pipeline.distributed.protocol import pickling, process_group, torch_settings
+from dlnb.pipeline.distributed.protocol import pickling, process_group, rescue_files, torch_settings
 from dlnb.pipeline.distributed.protocol.messages import BatchRequest, Cause, ErrorReply, RankSetup, Report
 from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, collective
-from dlnb.pipeline.distributed.protocol.rescue_files import RescuePoint, RescueWriter
+from dlnb.pipeline.distributed.protocol.rescue_files import RescuePoint
 from dlnb.pipeline.distributed.rank.p2p import PeerFailed
 from dlnb.pipeline.distributed.rank.shard import Shard
 from dlnb.pipeline.distributed.rank.stages import RankStages
+from dlnb.pipeline.optim.train_state import settings_of
 from dlnb.pipeline.plans.topology import Link
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.runtime.evaluate import Evaluator
@@ -54,7 +55,7 @@ class Rank:
         self._request_id = self._abandoned = 0
         self._store: Any = None
         self._stages: RankStages | None = None
-        self._rescue_writer: RescueWriter | None = None
+        self._rescue_point: RescuePoint | None = None
         self._evaluator: Evaluator | None = None  # Outlives the stages, which a batch of a new shape replaces.
 
     def answer(self, request_id: int, body: bytearray) -> bytes:
@@ -89,9 +90,9 @@ class Rank:
 
     def write_rescue_file(self) -> None:
         """Runs once the driver is gone."""
-        if self._rescue_writer and self._stages:
+        if self._rescue_point and self._stages:
             self._stages.rewind()
-            self._rescue_writer.write(self._number, self._shard.named(self._stages.owned))
+            rescue_files.write(self._files, self._rescue_point, self._number, self._shard.named(self._stages.owned))
 
     def add_modules(self, about: dict[str, dict[str, str]]) -> None:
         runner.use_local_modules(about, self._files.parent / "modules")
@@ -104,16 +105,17 @@ class Rank:
     def _leave(self) -> None:
         if dist.group.WORLD:
             dist.destroy_process_group()
-        self._stages = self._rescue_writer = self._store = None
+        self._stages = self._rescue_point = self._store = None
         self._abandoned = 0
 
     def join(self, address: str, port: int, size: int, device: str, nccl: bool) -> tuple[str, int]:
         if self._number:
             self._leave()
         with collective():
-            store = self._store or Group.store(address, port, size)
+            store = self._store or process_group.connect_to_store(address, port, size)
             self._group = Group(store, self._number, size, torch.device(device), nccl)
-        self._shard, self._peaks = Shard(self._group.device), dict[int, int]()
+        self._shard = Shard(self._group.device)
+        self._peaks: dict[int, int] | None = None  # Each stage's activation memory in the first real step.
         return process_group.machine(), memory.free_on(self._group.device)
 
     def measure(self, precision: torch.dtype | None, timed: bool) -> tuple[Link | None, float]:
@@ -128,7 +130,7 @@ class Rank:
         return self._shard.fetch(kind, numbers)
 
     def settings(self) -> list[dict[str, Any]]:
-        return self._shard.settings()
+        return list(map(settings_of, self._shard.optimizer.param_groups))
 
     def set_up(self, setup: RankSetup, code: bytes, infos: bytes, optimizer_spec: bytes) -> None:
         plan, self._seed = setup.plan, setup.seed
@@ -147,21 +149,23 @@ class Rank:
 
     def train(self, request: BatchRequest) -> Report:
         assert self._stages
-        report = self._stages.train(request, record_memory=not (self._peaks or request.constant_rng))
-        self._peaks = self._peaks or self._stages.peaks or ({} if request.constant_rng else {-1: 0})
+        record_memory = self._peaks is None and not request.constant_rng
+        report = self._stages.train(request, record_memory)
+        if record_memory:
+            self._peaks = self._stages.peaks
         return report
 
     def update(
         self, factor: float | None, settings: list[dict[str, Any]], step: int, point: RescuePoint | None
     ) -> None:
         assert self._stages
-        writer, self._rescue_writer = self._rescue_writer, None
+        earlier, self._rescue_point = self._rescue_point, None  # Half an update must not be saved.
         seed = generators.derive_seed(self._seed, "update", step)
         torch.default_generator.manual_seed(seed)  # So that an optimizer gets the same random numbers in all replicas.
         with error_notes.located(f"in the optimizer, at step {step}. Some weights may have been updated"):
             self._stages.update(factor, settings)
         if point:
-            self._rescue_writer = (writer or RescueWriter(self._files)).after(point)
+            self._rescue_point = point.after(earlier)
 
     def evaluate(self, request: BatchRequest, step: int, first: bool) -> None:
         assert self._stages
@@ -173,7 +177,7 @@ class Rank:
         return self._evaluator.result()
 
     def memory(self) -> dict[int, int]:
-        assert self._stages
+        assert self._stages and self._peaks
         return self._stages.memory(self._peaks)
 
 

@@ -12,6 +12,7 @@ receive is posted one chunk early. If the shapes then change, the sender first f
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dlnb.pipeline.common.devices import CPU
+from dlnb.pipeline.common.error_notes import locate
 from dlnb.pipeline.common.torch_internals import PIPELINING
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.pickling import TensorMeta
@@ -28,7 +30,6 @@ from dlnb.pipeline.plans.schedule import Schedule, Task
 from dlnb.pipeline.runtime.device_copies import PendingCopy
 
 _HEADER = 1024  # The rest of a longer header follows in a second message.
-_NO_LAYERS = nn.Identity()
 _START, _REST, _PREFETCH = range(3)  # The tags of a header, of the rest of a long header, and of prefetched tensors.
 
 ShapeHistory = dict[Task, tuple[list[TensorMeta], bool]]  # Each message's last shapes, and whether they repeated.
@@ -57,7 +58,7 @@ class Exchange:
         self._shape_histories = shape_history
         self.group, self.ranks, self.position = group, ranks, ranks.index(group.rank)
         self.failure: BaseException | None = None
-        self.carried: Callable[[int, Any], Any] = lambda chunk, values: values  # Adds a traced model's program.
+        self.with_program: Callable[[int, Any], Any] = lambda chunk, values: values  # For a traced model.
         self._passes, self._working = list(passes), working
         self._mailbox: dict[Task, Any] = {}
 
@@ -81,7 +82,7 @@ class Exchange:
         pairs = zip(shapes, buffers, strict=True)
         arrived = (buffer.to(self.group.device).requires_grad_(shape.requires_grad) for shape, buffer in pairs)
         value = pickling.unpack(content, dict(enumerate(arrived)))
-        return PendingCopy(self.carried(key.chunk, value) if key.action == "forward" else value, self.group.device)
+        return PendingCopy(self.with_program(key.chunk, value) if key.action == "forward" else value, self.group.device)
 
     def perform(self, task: Task) -> None:
         if not self.failure:
@@ -99,7 +100,7 @@ class Exchange:
         self._prefetched: dict[Task, tuple[list[Tensor], list[Any]]] = {}
         self._sending: list[Any] = []
         self._shape_history = self._shape_histories.setdefault(tasks, {})
-        self._next = dict(zip(actions[self.position], actions[self.position][1:], strict=False))
+        self._next_action = dict(pairwise(actions[self.position]))
         with collective(), torch.autograd.set_multithreading_enabled(False):
             for stage, kind, chunk, *_ in actions[self.position]:
                 if kind in RECEIVES:  # Posted at the start, so that each header arrives while this rank computes.
@@ -140,7 +141,7 @@ class Exchange:
                 content, shapes, flat = self._packed(self._mailbox.pop(task))
                 self._record_shapes(task, shapes)
             except Exception as error:
-                error.add_note(f"dlnb: raised while stage {task.stage + 1}'s input was sent to its process.")
+                locate(error, f"while stage {task.stage + 1}'s input was sent to its process")
                 self.failure = error
         whole = bytearray(len(content).to_bytes(8, "little") + content).ljust(_HEADER)
         header = torch.frombuffer(whole, dtype=torch.uint8)
@@ -167,7 +168,7 @@ class Exchange:
     def receives(self, task: Task) -> list[dist.P2POp]:
         self._prefetch(task._replace(chunk=task.chunk + 1))
         kind = Kind.RECV_F if task.action == "forward" else Kind.RECV_B
-        following = self._next[PIPELINING.action(task.stage, kind, task.chunk)]
+        following = self._next_action[PIPELINING.action(task.stage, kind, task.chunk)]
         if task.action == "backward" and (following.stage_index, following.microbatch_index) == task[1:]:
             self.perform(task._replace(action="recompute"))  # Recompute while the gradient is on its way.
         expected, (buffers, asked) = self._expected(task), self._prefetched.pop(task, ([], []))
@@ -206,7 +207,7 @@ def _tag(task: Task, part: int) -> int:
 class _Stage:
     """The methods of a PipelineStage that torch's runtime calls."""
 
-    submod = _NO_LAYERS
+    submod = nn.Identity()
 
     def __init__(self, exchange: Exchange, index: int, count: int) -> None:
         self._exchange, self.stage_index, self.num_stages = exchange, index, count

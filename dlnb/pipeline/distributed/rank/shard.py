@@ -9,10 +9,9 @@ from torch.optim import Optimizer
 
 from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS
-from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.common.trees import to_device
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.messages import TensorInfo
-from dlnb.pipeline.optim.train_state import settings_of
 
 
 class Shard:
@@ -23,7 +22,7 @@ class Shard:
         self.infos: dict[int, TensorInfo] = {}
         self._device = device
         self._state: defaultdict[Tensor, Any] = defaultdict(dict)
-        self._known: dict[int, str] = {}  # Digests of frozen weights on arrival. Unchanged ones are not sent back.
+        self._frozen_digests: dict[int, str] = {}  # As the weights arrived. Unchanged ones are not sent back.
         self._optimizer_spec = b""
 
     def store(self, kind: str, items: dict[int, Any]) -> None:
@@ -37,7 +36,8 @@ class Shard:
                 empty = torch.empty(0, device=self._device)
                 self.tensors[number] = nn.Parameter(empty, requires_grad=False) if is_weight else empty
             self.tensors[number].grad, self.tensors[number].data = None, values.to(self._device)
-            self._known[number] = quick_digest({0: self.tensors[number]}) if is_weight else ""
+            if is_weight:
+                self._frozen_digests[number] = quick_digest({0: self.tensors[number]})
 
     def fetch(self, kind: str, numbers: list[int]) -> dict[int, Any]:
         if kind == "state":
@@ -47,9 +47,9 @@ class Shard:
         return {number: self.tensors[number].detach() for number in numbers if not self._is_unchanged(number)}
 
     def _is_unchanged(self, number: int) -> bool:
-        if self._known[number] and self._known[number] != quick_digest({0: self.tensors[number]}):
-            self._known[number] = ""
-        return bool(self._known[number])
+        if number in self._frozen_digests and self._frozen_digests[number] != quick_digest({0: self.tensors[number]}):
+            del self._frozen_digests[number]
+        return number in self._frozen_digests
 
     def keep(self, infos: dict[int, TensorInfo], optimizer_spec: bytes) -> None:
         """Drops every tensor that is not in `infos`, and builds the optimizer if its description has changed."""
@@ -58,9 +58,10 @@ class Shard:
             self._state.pop(self.tensors.pop(number), None)
         for number, each in infos.items():
             tensor = self.tensors[number].requires_grad_(each.requires_grad)
-            self._known[number] *= not each.requires_grad
+            if each.requires_grad:
+                self._frozen_digests.pop(number, None)
             vars(tensor).update(each.attributes)
-            pickling.set_hooks(tensor, each.hooks, each.later_hooks)
+            pickling.set_hooks(tensor, *each.hooks)
         if optimizer_spec != self._optimizer_spec:
             kind, attributes, groups = pickling.unpack(optimizer_spec, self.tensors)
             self.optimizer, self._optimizer_spec = object.__new__(kind), optimizer_spec
@@ -74,19 +75,16 @@ class Shard:
             for weight in group["params"] if self._device.type != "cpu" else ():
                 entry = self._state.get(weight, {})
                 for key in [key for key in entry if key != "step" or counts_on_device]:
-                    entry[key] = map_tensors(lambda tensor: tensor.to(self._device), entry[key])
+                    entry[key] = to_device(entry[key], self._device)
         self.optimizer.step()
-
-    def settings(self) -> list[dict[str, Any]]:
-        return list(map(settings_of, self.optimizer.param_groups))
 
     def named(self, numbers: list[int]) -> dict[str, dict[str, Any]]:
         """These tensors and their optimizer state, under the keys that a checkpoint uses."""
         found: dict[str, dict[str, Any]] = {"model": {}, "loss": {}, "state": {}}
         for number in numbers:
-            tensor, infos = self.tensors[number], self.infos[number]
-            for part, key in infos.keys:
+            tensor, info = self.tensors[number], self.infos[number]
+            for part, key in info.keys:
                 found[part][key] = tensor.detach()
             if self._state.get(tensor):
-                found["state"][infos.name] = self._state[tensor]
+                found["state"][info.name] = self._state[tensor]
         return found

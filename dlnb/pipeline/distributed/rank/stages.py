@@ -79,7 +79,7 @@ class RankStages:
         before, loss, terms = self._rng.fingerprint([group.device]), 0.0, list[list[Term]]()
         if request.timed:
             with collective():
-                dist.barrier(group.control_group(everyone))  # So that the ranks' clocks start together.
+                dist.barrier(group.for_control[everyone])  # So that the ranks' clocks start together.
         timeline = Timeline([group.device] * plan.stages, request.timed)
         with hooks.deferred(self._shard.tensors.values()), self._context.statistics.deferred(self._pool):
             with self._draining_on_error(exchange):
@@ -98,7 +98,7 @@ class RankStages:
                 raise exchange.failure or PeerFailed()
         used_global_rng = self._rng.fingerprint([group.device]) != before
         spans = tuple(span._replace(stage=span.stage + self._replica * plan.stages) for span in timeline.spans())
-        return Report(loss, terms, self._unscaled(request), spans, used_global_rng, self._rng.rng_modes[-1])
+        return Report(loss, terms, self._unscale_and_measure(request), spans, used_global_rng, self._rng.rng_modes[-1])
 
     def _passes(
         self, request: BatchRequest, exchange: Exchange, timeline: Timeline, record_memory: bool
@@ -114,7 +114,7 @@ class RankStages:
             self.peaks = {index: context.stages[index].peak for index in self._code.stages}
         return value, [[Term(kind, tuple(map(float, by))) for kind, by in found] for found in training.terms]
 
-    def _unscaled(self, request: BatchRequest) -> update.GradientNorm:
+    def _unscale_and_measure(self, request: BatchRequest) -> update.GradientNorm:
         """Undoes the loss scale, and returns the norm of the gradients that this rank owns."""
         if request.constant_rng:
             return update.GradientNorm(0.0, None)
@@ -188,16 +188,16 @@ class RankStages:
         return StepContext(plan, stages, exchange, self._copier, timeline, request.when)
 
     def _inputs(self, request: BatchRequest, exchange: Exchange) -> list[Values]:
-        def carried(chunk: int, values: Values) -> Values:
+        def with_program(chunk: int, values: Values) -> Values:
             if not request.programs:
                 return values
             program = self._code.programs[request.programs[chunk]]
             return {"program": partial(run_piece, program, None), **values}
 
-        exchange.carried = carried
+        exchange.with_program = with_program
         if request.inputs is None:
             return [{}] * request.chunks
-        return [carried(chunk, values) for chunk, values in enumerate(pickling.unpack(request.inputs))]
+        return [with_program(chunk, values) for chunk, values in enumerate(pickling.unpack(request.inputs))]
 
     def _pool(self, seen: Seen) -> None:
         if len(self._peers) > 1 and (norms := self._context.statistics.norms):
