@@ -129,7 +129,7 @@ class ThreadedLoader:
 @pytest.mark.parametrize("seed", [None, 3])
 def test_a_loader_that_draws_in_a_thread_of_its_own(seed):
     def start(pause, **options):
-        return (model := mlp()), fit(model, ThreadedLoader(pause), epochs=2, seed=seed, **options)
+        return (model := mlp()), fit(model, ThreadedLoader(pause), epochs=2, stages=1, chunks=1, seed=seed, **options)
 
     assert_independent(start)
 
@@ -146,7 +146,7 @@ POOLS = {
 def test_a_loader_that_draws_in_a_thread_pool_from_an_earlier_cell(kind, ask):
     def start(pause, **options):
         noisy = lambda batch: (batch[0] + pause(ask(pool)) / 20, batch[1])  # noqa: E731
-        return (model := mlp()), fit(model, batches(), epochs=2, prepare=noisy, **options)
+        return (model := mlp()), fit(model, batches(), epochs=2, stages=1, chunks=1, prepare=noisy, **options)
 
     with kind(1) as pool:
         ask(pool)
