@@ -21,6 +21,7 @@ Where = tuple[str | None, str]  # A profile and a region.
 
 class RegionListing(NamedTuple):
     account: Account
+    account_number: str
     instances: list[dict[str, Any]]
     groups: list[dict[str, Any]]
 
@@ -53,7 +54,7 @@ def find_all(known: list[ClusterRecord], profile: str | None, region: str | None
     seen = [each for each in answers.values() if isinstance(each, RegionListing)]
     tagged = {record.id: record for each in seen for record in from_tags(each)}
     others = [record for name, record in tagged.items() if name not in {each.id for each in known}]
-    return [cluster_found for record in known + others if (cluster_found := _cluster_in(record, seen, emit))]
+    return [found for record in known + others if (found := _cluster_in(record, seen, emit))]
 
 
 def _is_disabled_region(answer: RegionListing | Error, answers: dict[Where, RegionListing | Error]) -> bool:
@@ -80,14 +81,14 @@ def look(places: list[Where]) -> dict[Where, RegionListing | Error]:
 def _look(where: Where) -> RegionListing | Error:
     try:
         account = Account(*where)
-        return RegionListing(account, tags.instances(account) if account.number else [], tags.groups(account))
+        return RegionListing(account, account.number, tags.instances(account), tags.groups(account))
     except Error as error:
         return error
 
 
 def _region_of(record: ClusterRecord, seen: list[RegionListing]) -> RegionListing | None:
     where = record.ec2.account, record.ec2.region
-    return next((each for each in seen if (each.account.number, each.account.region) == where), None)
+    return next((each for each in seen if (each.account_number, each.account.region) == where), None)
 
 
 def instances_of(record: ClusterRecord, seen: list[RegionListing]) -> list[dict[str, Any]] | None:
@@ -131,8 +132,8 @@ def from_tags(seen: RegionListing) -> list[ClusterRecord]:
         count = _launched([each for each in seen.instances if tags.of(each)[tags.CLUSTER] == cluster]) if living else 0
         order = InstanceSpec(things[0].get("InstanceType", ""), count, things[0].get("InstanceLifecycle") == "spot")
         deadline, hourly = tags.number(marks.get(tags.DEADLINE)), tags.number(marks.get(tags.HOURLY))
-        account = seen.account
-        cloud = Ec2Record(account.profile, account.region, account.number, order, 0, 0, deadline or 0, None, hourly)
+        where = seen.account.profile, seen.account.region, seen.account_number
+        cloud = Ec2Record(*where, order, idle=0, max_time=0, deadline=deadline or 0, hourly=hourly)
         places = [WorkerRecord(each.get("PublicIpAddress", ""), each["InstanceId"]) for each in living]
         created = min((each["LaunchTime"].timestamp() for each in living), default=time.time())
         found.append(ClusterRecord(marks.get(tags.NAME, cluster), "ec2", places, cloud, cluster, created))

@@ -5,12 +5,13 @@ import os
 import socket
 import time
 import urllib.request
+from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any
 
-from dlnb.core.errors import BadValue, Error, Lost, Missing, Unusable
+from dlnb.core.errors import BadValue, Lost, Missing, Unusable
 from dlnb.workers.aws import tags
-from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.aws.account import Account, ignoring
 from dlnb.workers.state.cluster_record import ClusterRecord, InstanceSpec
 
 
@@ -62,6 +63,15 @@ def group_for(account: Account, record: ClusterRecord, vpc: str) -> dict[str, An
     return {"GroupId": made["GroupId"], "IpPermissions": []}
 
 
+def retry_for_new_group(call: Callable[[], Any]) -> Any:
+    """Repeats a call that names a security group while AWS doesn't know that group yet."""
+    for pause in (0.5, 1, 2, 4, 8):
+        with ignoring("InvalidGroup.NotFound"):
+            return call()
+        time.sleep(pause)
+    return call()
+
+
 def admit(account: Account, group: dict[str, Any], address: str, each_other: bool) -> bool:
     """Allows SSH from `address`, and revokes earlier addresses. Returns whether `address` is new."""
 
@@ -73,16 +83,10 @@ def admit(account: Account, group: dict[str, Any], address: str, each_other: boo
     wanted = [] if address in before else [ssh([address])]
     if each_other and not any(rule.get("UserIdGroupPairs") for rule in rules):  # gloo and NCCL use any port.
         wanted.append({"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": name}]})
-    for pause in (0.5, 1, 2, 4, 8, 0) if wanted else ():
-        try:
-            account.call("ec2", "AuthorizeSecurityGroupIngress", GroupId=name, IpPermissions=wanted)
-            break
-        except Error as error:
-            if code_of(error) == "InvalidPermission.Duplicate":
-                break
-            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # AWS needs a moment to know a new group.
-                raise
-            time.sleep(pause)
+    if wanted:
+        with ignoring("InvalidPermission.Duplicate"):
+            request = {"GroupId": name, "IpPermissions": wanted}
+            retry_for_new_group(lambda: account.call("ec2", "AuthorizeSecurityGroupIngress", **request))
     if stale := [each for each in before if each != address]:
         account.call("ec2", "RevokeSecurityGroupIngress", GroupId=name, IpPermissions=[ssh(stale)])
     return address not in before

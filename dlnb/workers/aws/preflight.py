@@ -77,11 +77,8 @@ def plan_launch(account: Account, order: InstanceSpec) -> LaunchPlan:
 
 
 def quote(account: Account, plan: LaunchPlan, seconds: float) -> prices.Quote:
-    order = plan.order
-    spot = prices.spot(account, order.type) if order.spot else None
     size = sum((plan.image.disks | {plan.image.root: plan.disk}).values())
-    on_demand = prices.on_demand(account, order.type).get(order.type)
-    return prices.quote(order, size, seconds, on_demand, spot, prices.disk(account))
+    return prices.quote(account, plan.order, size, seconds)
 
 
 def check_permission(account: Account, plan: LaunchPlan) -> None:

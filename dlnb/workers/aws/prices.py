@@ -12,6 +12,7 @@ from dlnb.workers.state.cluster_record import InstanceSpec
 
 _ADDRESS = 0.005  # The hourly price of a public IPv4 address.
 _HOURS_IN_A_MONTH = 730
+_GP3 = {"productFamily": "Storage", "volumeApiName": "gp3"}
 _LINUX = {
     "operatingSystem": "Linux",
     "tenancy": "Shared",
@@ -33,14 +34,14 @@ class Quote:
         return f"A worker that holds results stops at its limits, and its disk then {cost} until you fetch them."
 
 
-def quote(
-    order: InstanceSpec, disk: int, seconds: float, on_demand: float | None, spot: float | None, gb: float | None
-) -> Quote:
-    """`on_demand` and `spot` are one instance's hourly prices. `gb` is the monthly price of a GB of disk."""
+def quote(account: Account, order: InstanceSpec, disk: int, seconds: float) -> Quote:
+    """`disk` is the GB of one instance's disks, and `seconds` is its max_time."""
+    regular = on_demand(account, order.type).get(order.type)
+    now = _spot(account, order.type) if order.spot else regular
+    gb = _products(account, "volumeApiName", _GP3).get("gp3")  # The monthly price of a GB.
     extra = disk * (gb or 0) / _HOURS_IN_A_MONTH + (0 if order.private else _ADDRESS)
-    now = spot if order.spot else on_demand
     hourly = None if now is None else order.count * (now + extra)
-    ceiling = None if on_demand is None else order.count * (max(on_demand, now or 0) + extra) * seconds / 3600
+    ceiling = None if regular is None else order.count * (max(regular, now or 0) + extra) * seconds / 3600
     left_out = ["disks"] * (gb is None) + ["CPU credits"] * (order.type[0] == "t" and order.type[1].isdigit())
     return Quote(hourly, ceiling, " and ".join(filter(None, [", ".join(left_out), "data transfer"])), gb and disk * gb)
 
@@ -50,11 +51,7 @@ def on_demand(account: Account, kind: str | None = None) -> dict[str, float]:
     return _products(account, "instanceType", _LINUX | ({"instanceType": kind} if kind else {}))
 
 
-def disk(account: Account) -> float | None:
-    return _products(account, "volumeApiName", {"productFamily": "Storage", "volumeApiName": "gp3"}).get("gp3")
-
-
-def spot(account: Account, kind: str) -> float | None:
+def _spot(account: Account, kind: str) -> float | None:
     """The spot price in the most expensive zone, since the launch may end up in any zone."""
     asked: dict[str, Any] = {"InstanceTypes": [kind], "ProductDescriptions": ["Linux/UNIX"]}
     try:

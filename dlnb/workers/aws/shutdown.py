@@ -36,7 +36,7 @@ _waiting: weakref.WeakSet["Shutdown"] = weakref.WeakSet()
 class Shutdown:
     def __init__(self, record: ClusterRecord) -> None:
         self._record, self._cloud = record, record.ec2
-        self._refusal, self._refused_at, self._said = "", -math.inf, ""
+        self._refusal, self._refused_at, self._last_warning = "", -math.inf, ""
         self._changed, self._checking = threading.Condition(), threading.Lock()
         self._checks: list[tuple[float, bool]] = []  # When each check is due, and whether it changes AWS's setting.
         self._to_check: set[Worker] = set()
@@ -58,8 +58,8 @@ class Shutdown:
                     known[worker.place.instance].on_shutdown = "unknown"
         if unset and (obstacle := self._ask_to_stop(unset, own)):
             self._refusal, self._refused_at = obstacle, time.monotonic()
-        if obstacle and (job or obstacle != self._said):
-            self._said, end = obstacle, format_moment(self._cloud.deadline)
+        if obstacle and (job or obstacle != self._last_warning):
+            self._last_warning, end = obstacle, format_moment(self._cloud.deadline)
             fate = f"{self._record.name} terminates at its max_time, {end}, and results not fetched by then are lost"
             emit(Noted(f"{obstacle} {fate}. Until then, a worker that holds results is not ended when idle.", True))
         elif job:

@@ -106,20 +106,14 @@ def _reuse_existing(record: ClusterRecord, request: Request, account: Account, e
     now = asdict(request.order) | {"region": account.region, "account": account.number}
     if different := [f"{name} {value}" for name, value in before.items() if now[name] != value]:
         raise any_cluster.name_taken(record, " and ".join(different))
-    if (
-        found
-        and (running := sum(map(tags.is_running, found))) < cloud.order.count
-        and (record.ready or running < len(found))
-    ):
+    running = sum(map(tags.is_running, found))
+    if found and running < cloud.order.count and (record.ready or running < len(found)):
         fate = tags.why_off(next((each for each in found if not tags.is_running(each)), None))
         fix = f"dlnb.workers.attach({record.name!r}) reaches what is left. Terminate it, and launch again."
         raise Unusable(f"{record.name} has {running} of its {cloud.order.count} instances: one {fate}. {fix}")
-    if in_doubt:
-        with contextlib.suppress(_NoCapacity):
-            _send(record, account)  # With the same token, AWS launches nothing twice.
-        if not cloud.attempt:
-            cluster._terminate(emit, fetch=False)
-            return None
+    if in_doubt and not _send(record, account):  # With the same token, AWS launches nothing twice.
+        cluster._terminate(emit, fetch=False)
+        return None
     return cluster
 
 
@@ -148,10 +142,6 @@ def _resume_launch(cluster: Cluster, account: Account, request: Request, emit: E
     _renew(cluster, request, emit)
 
 
-class _NoCapacity(Exception):
-    pass
-
-
 def _run(record: ClusterRecord, account: Account, plan: LaunchPlan, quote: Quote, address: str, emit: Emit) -> None:
     cloud = record.ec2
     record.created = time.time()
@@ -170,25 +160,22 @@ def _run(record: ClusterRecord, account: Account, plan: LaunchPlan, quote: Quote
         token = {"ClientToken": f"dlnb-{record.id}-{secrets.token_hex(8)}"}
         cloud.attempt = plan.parameters(subnet["SubnetId"], group["GroupId"], marks) | token
         record.save()
-        with contextlib.suppress(_NoCapacity):
-            return _send(record, account)
+        if _send(record, account):
+            return
     zones = ", ".join(subnet["AvailabilityZone"] for subnet in plan.subnets)
     fix = f"Try later, or {'without `spot`, or ' * cloud.order.spot}another type or region."
     raise Unusable(f"AWS has no capacity for {cloud.order.count} {cloud.order.type} in {zones}. {fix}")
 
 
-def _send(record: ClusterRecord, account: Account) -> None:
+def _send(record: ClusterRecord, account: Account) -> bool:
+    """Sends the recorded RunInstances call. Returns False if its zone has no capacity."""
     parameters = (record.ec2.attempt or {}) | {"UserData": (record.folder / "user-data").read_text("utf-8")}
-    for pause in (1, 2, 4, 8, 0):
-        try:
-            account.call("ec2", "RunInstances", **parameters)
-            return
-        except Error as error:
-            if code_of(error) in _TRY_NEXT_ZONE:
-                if tags.instances(account, record.id):  # botocore's first try worked, and its reply was lost.
-                    return
-                record.ec2.attempt = None
-                raise _NoCapacity from None
-            if code_of(error) != "InvalidGroup.NotFound" or not pause:  # AWS needs a moment to know a new group.
-                raise
-            time.sleep(pause)
+    try:
+        network.retry_for_new_group(lambda: account.call("ec2", "RunInstances", **parameters))
+    except Error as error:
+        if code_of(error) not in _TRY_NEXT_ZONE:
+            raise
+        if not tags.instances(account, record.id):  # Otherwise botocore's first try worked, and its reply was lost.
+            record.ec2.attempt = None
+            return False
+    return True

@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import closing, suppress
 from typing import Any
 
 from dlnb.core import files
@@ -79,13 +80,9 @@ def _wait_for_ssh(cluster: Cluster, account: Account, emit: Emit) -> None:
 
 
 def _hello(worker: Worker) -> str:
-    link = worker.start(["sh", "-c", _HELLO])
-    try:
+    key = ""
+    with closing(worker.start(["sh", "-c", _HELLO])) as link, suppress(OSError, EOFError):
         key = link.wire.read(300).decode(errors="replace").strip()
-    except (OSError, EOFError):
-        key = ""
-    finally:
-        link.close()
     if not re.fullmatch(r"ecdsa-sha2-nistp256 [A-Za-z0-9+/=]+", key):
         raise Lost(f"{worker.title} gave no host key.")
     return key
