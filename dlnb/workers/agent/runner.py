@@ -29,7 +29,7 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
         about = json.loads((payload / "about.json").read_bytes())
         use_local_modules(about, cache)
         function, args = pickling.load(payload / "work.pkl", on_worker=True)
-        _keep(function(*args), stem)
+        _save_result(function(*args), stem)
     except BaseException as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if isinstance(error, SystemExit) and not error.code:
@@ -44,12 +44,12 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
 
 def use_local_modules(about: dict[str, dict[str, str]], cache: Path) -> None:
     """Makes the notebook's local modules importable, and its cells' source available to tracebacks."""
-    _use({name: str(cache / digest) for name, digest in about["modules"].items()})
+    _put_on_path({name: str(cache / digest) for name, digest in about["modules"].items()})
     for name, text in about["sources"].items():
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
 
 
-def _keep(result: Any, stem: Path) -> None:
+def _save_result(result: Any, stem: Path) -> None:
     if result is None:
         return
     try:
@@ -61,7 +61,7 @@ def _keep(result: Any, stem: Path) -> None:
         raise BadType(f"The work is done, but its result can't be sent: {error}. Return plain data.") from None
 
 
-def _use(modules: dict[str, str]) -> None:
+def _put_on_path(modules: dict[str, str]) -> None:
     """Puts local modules on sys.path. If one was edited, all are reimported, since they may refer to it."""
     if any(_modules.get(name, folder) != folder for name, folder in modules.items()):
         for name in [name for name in sys.modules if name.partition(".")[0] in _modules]:

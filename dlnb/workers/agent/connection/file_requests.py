@@ -82,9 +82,8 @@ class FileRequests:
                 for name, file in no_overwrite.files_in(snapshot).items()
                 if name != MANIFEST and name in have and _is_alike(no_overwrite.stamp_of(file), have[name])
             }
-            file_stream.send(
-                self._wire, [entry for entry in file_stream.list_entries(snapshot) if entry.name not in skipped]
-            )
+            entries = file_stream.list_entries(snapshot)
+            file_stream.send(self._wire, [entry for entry in entries if entry.name not in skipped])
         self._last = {}
         return {"skipped": sorted(skipped)}
 
@@ -106,9 +105,8 @@ def _snapshot(checkpoint: Path, snapshot: Path) -> None:
             return
         with contextlib.suppress(FileNotFoundError):
             manifest = (checkpoint / MANIFEST).read_bytes()
-            for entry in file_stream.list_entries(
-                checkpoint, skip=lambda it: it.name[0] == "." or it.suffix == ".partial"
-            ):
+            entries = file_stream.list_entries(checkpoint, skip=lambda it: it.name[0] == "." or it.suffix == ".partial")
+            for entry in entries:
                 if entry.size is None:
                     (snapshot / entry.name).mkdir(exist_ok=True)
                 else:

@@ -30,10 +30,8 @@ from dlnb.workers.protocol.wire import every_second, over_standard_streams
 
 # The machine doesn't count as idle during these requests.
 _WORK = ("configure", "wake", "put", "get", "get_save", "list_unfetched", "get_unfetched", "call", "stage", "fetch")
-_REVIEW_AFTER_CALL, _REVIEW_AT_STATUS = (
-    0.005,
-    0.05,
-)  # Seconds to look for results, where the answer must be quick.
+# Seconds to look for results, where the answer must be quick.
+_REVIEW_AFTER_CALL, _REVIEW_AT_STATUS = 0.005, 0.05
 
 
 class Gateway:
@@ -76,37 +74,33 @@ class Gateway:
 
     def _beat(self) -> None:
         if self._doing:
-            self._wire.send({"beat": self._use()})
+            self._wire.send({"beat": self._home.last_heartbeat()})
         self._keep_up()
 
     def _keep_up(self) -> None:
-        if (self._home.folder / "worker.json").exists() and self._doing != "dissolve":
+        if self._home.settings_file.exists() and self._doing != "dissolve":
             if self._doing in _WORK:
                 self._home.limits.mark_busy()
             daemon.ensure_running(self._home)
-
-    def _use(self) -> dict[str, Any] | None:
-        with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads(self._home.heartbeat.read_bytes()))
-        return None
 
     def configure(self, settings: dict[str, Any], env: dict[str, str] | None, limits: dict[str, float]) -> Any:
         """Stores the settings, starts the agent, and describes the hardware. `env=None` keeps the old `env`."""
         from dlnb.workers.agent.execution.resource_use import Meter
 
         home = self._home
-        before = home.settings if (home.folder / "worker.json").exists() else {"env": None}
+        before = home.settings if home.settings_file.exists() else {"env": None}
         home.files.mkdir(exist_ok=True)
-        address = (os.environ.get("SSH_CONNECTION", "").split()[2:3] if not settings["local"] else []) or ["127.0.0.1"]
+        ssh = os.environ.get("SSH_CONNECTION", "").split()  # The client's address and port, and then this machine's.
+        address = ssh[2] if len(ssh) > 2 and not settings["local"] else "127.0.0.1"
         path = before["env"] if env is None else self._keep_env(env, before["env"], settings["local"])
-        after = before | settings | {"env": path, "address": address[0], "recording_code": settings["code"]}
+        after = before | settings | {"env": path, "address": address, "recording_code": settings["code"]}
         if before.get("code") != before.get("recording_code"):  # dlnb 0.1.0 did not record its folder in its jobs.
             after["unrecorded_code"] = before["code"]
-        write(home.folder / "worker.json", after)
+        write(home.settings_file, after)
         self.set_limits(limits)
         daemon.ensure_running(home)
         hardware = Meter(home.folder, dict(os.environ) | settings["devices"] | (env or {})).hardware()
-        return hardware | {"address": address[0], "problem": _cuda_problem(settings) if hardware["gpus"] else ""}
+        return hardware | {"address": address, "problem": _cuda_problem(settings) if hardware["gpus"] else ""}
 
     def _keep_env(self, env: dict[str, str], before: str | None, local: bool) -> str | None:
         path = Path(before) if before and Path(before).exists() else self._home.folder / "env.json"
@@ -137,7 +131,7 @@ class Gateway:
         self._results.review(math.inf if self._results.needs_review() else _REVIEW_AT_STATUS)
         limits, warned = self._home.limits, self._home.shutdown_notice()
         about = {"idle_for": limits.age("busy"), "guard_age": limits.age("alive"), "holds": limits.holds()}
-        return about | {"use": self._use(), "warned": warned and warned.reason, "jobs": jobs}
+        return about | {"use": self._home.last_heartbeat(), "warned": warned and warned.reason, "jobs": jobs}
 
     def ports(self, count: int) -> list[int]:
         """Finds free ports below the system's ephemeral range, so that they stay free while a job is queued."""
@@ -188,7 +182,7 @@ class Gateway:
         with contextlib.suppress(Error, OSError):
             if env := home.settings["env"]:
                 Path(env).unlink()
-        (home.folder / "worker.json").unlink(missing_ok=True)  # Keeps other connections from restarting the agent.
+        home.settings_file.unlink(missing_ok=True)  # Keeps other connections from restarting the agent.
         for _ in range(20):
             processes.end(home.mark())
             shutil.rmtree(home.folder, ignore_errors=True)

@@ -1,7 +1,6 @@
 """Measures a worker's CPUs, memory, disk and GPUs, and how much of them is in use."""
 
 import contextlib
-import json
 import shutil
 import time
 from collections.abc import Sequence
@@ -69,9 +68,7 @@ class CallMeter:
 
     def _gpus(self, local: int) -> tuple[float | None, int | None]:
         """The GPU use and memory of one rank, from the agent's heartbeat. A single rank has all the GPUs."""
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            cards = json.loads(self._home.heartbeat.read_bytes())["gpus"]
-            cards = cards if len(self._procs) == 1 else cards[local : local + 1]
-            busy, held = ([card[name] for card in cards if card[name] is not None] for name in ("use", "memory"))
-            return sum(busy) / len(busy) if busy else None, sum(held) if held else None
-        return None, None
+        cards = (self._home.last_heartbeat() or {}).get("gpus", [])
+        cards = cards if len(self._procs) == 1 else cards[local : local + 1]
+        busy, held = ([card[name] for card in cards if card[name] is not None] for name in ("use", "memory"))
+        return sum(busy) / len(busy) if busy else None, sum(held) if held else None

@@ -49,7 +49,6 @@ class Rank:
         pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self.process = subprocess.Popen(command, env=env, cwd=folder, start_new_session=True, pass_fds=keep, **pipes)
         self.outputs = [Output(getattr(self.process, name), name, mask) for name in ("stdout", "stderr")]
-        self.number = 0
         self.assign(env)
 
     def assign(self, env: dict[str, str]) -> None:

@@ -35,10 +35,10 @@ class S3Location(ABC):
     def download(self, target: Path) -> None:
         found = self._sources()
         if not found:
-            raise OSError(f"There is nothing at {self._about['url']}.")
+            raise OSError(f"There is nothing at {self.url}.")
         for name, source in found.items():
             if name.startswith("/") or ".." in Path(name).parts:
-                raise OSError(f"The key {name} in {self._about['url']} would land outside the input's folder.")
+                raise OSError(f"The key {name} in {self.url} would land outside the input's folder.")
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             self._get(source, target / name)
 

@@ -8,7 +8,7 @@ from typing import Any
 from dlnb.core import files
 from dlnb.workers.agent.environments import Environments, NotBuilt
 from dlnb.workers.agent.jobs import buckets, job_files
-from dlnb.workers.agent.storage.results import Results, awaits_wait
+from dlnb.workers.agent.storage.results import Results, has_results_for_wait
 from dlnb.workers.agent.storage.worker_folder import JobFolder, WorkerFolder, read
 
 
@@ -56,7 +56,7 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
     report: dict[str, Any] = {"present": present, "problems": problems, "moved": moved, "stranded": unsent}
     stranded = report["stranded"] = Results(home).stranded(job, report)
     left = [name for name in stranded if name not in unsent]
-    report |= {"holds": bool(stranded) or awaits_wait(home, job, report), "left": left[:20]}
+    report |= {"holds": bool(stranded) or has_results_for_wait(home, job, report), "left": left[:20]}
     (job.folder / "uploaded.json").write_text(json.dumps(report))
 
 

@@ -32,7 +32,7 @@ class _RankProcess(user_processes.Rank):
         with contextlib.suppress(OSError):  # A buffer that holds a whole batch saves context switches.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 21)
         with theirs:
-            command = [sys.executable, "-P", "-m", "dlnb.workers.agent.ranks.rank_main", module, str(theirs.fileno())]
+            command = processes.module("ranks.rank_main", module, theirs.fileno())
             super().__init__(command, env, folder, mask, [theirs.fileno()])
         self.wire = Wire(self.socket.recv_into, self.socket.send)
         self.watched = psutil.Process(self.process.pid)
@@ -116,7 +116,8 @@ class RankSupervisor:
             self._wire.send(message, body)
 
     def _watch(self) -> None:
-        threading.Thread(target=self._watch_notebook, daemon=True).start()
+        if self._home:
+            threading.Thread(target=self._watch_notebook, daemon=True).start()
         due = 0.0
         while True:
             with contextlib.suppress(OSError, ValueError):  # Another thread closed the pipes meanwhile.
@@ -155,21 +156,21 @@ class RankSupervisor:
         self._send({"beat": use, "cards": cards, "warned": warned and warned.reason})
 
     def _watch_notebook(self) -> None:
-        while not self._home or time.monotonic() - self._heard < _NOTEBOOK_TIMEOUT:
+        while time.monotonic() - self._heard < _NOTEBOOK_TIMEOUT:
             time.sleep(1)
         self._shut_down()
 
     def _shut_down(self) -> None:
         """Ends the ranks after the driver has gone. On a worker, they first get time to save."""
-        proc, limit = list(self._ranks.values()), time.monotonic() + (_SAVE_TIME if self._home else 0)
-        for each in proc:
+        procs, limit = list(self._ranks.values()), time.monotonic() + (_SAVE_TIME if self._home else 0)
+        for each in procs:
             with contextlib.suppress(OSError):
                 each.socket.shutdown(socket.SHUT_RDWR)
         with contextlib.ExitStack() as saving:
             with contextlib.suppress(OSError):  # The cluster is being terminated.
                 if self._home:
                     saving.enter_context(Results(self._home).saving())
-            while time.monotonic() < limit and any(each.running() for each in proc):
+            while time.monotonic() < limit and any(each.running() for each in procs):
                 time.sleep(0.1)
         processes.end(self._mark)
         os._exit(0)

@@ -116,7 +116,7 @@ class Results:
 
     def review_job(self, job: JobFolder) -> None:
         state = job.state()
-        self._set_hold(job.number, awaits_wait(self._home, job, state) or any(self.of_job(job, state)))
+        self._set_hold(job.number, has_results_for_wait(self._home, job, state) or any(self.of_job(job, state)))
 
     def _set_hold(self, name: int | str, holds: bool) -> None:
         limits = self._home.limits
@@ -220,7 +220,7 @@ class Results:
         return (job for job in self._home.jobs() if job.state()["status"] in ENDED)
 
 
-def awaits_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bool:
+def has_results_for_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bool:
     """Whether the job has a return value, a local output or a log that `wait` has not fetched yet."""
     places = job.spec["about"]["outputs"]
     has_local = any(not file_stream.is_s3(places[name]) for name in state.get("present", ()))
@@ -231,11 +231,8 @@ def awaits_wait(home: WorkerFolder, job: JobFolder, state: dict[str, Any]) -> bo
 def _keeps_log(home: WorkerFolder, job: JobFolder) -> bool:
     """Whether the log counts as a result. It is worth one stopped disk, but not a running instance."""
     is_first = job.spec["ranks"][0]["RANK"] == "0"
-    if (
-        not is_first
-        or home.limits.get("stops") != 1
-        or any(map(file_stream.is_s3, job.spec["about"]["outputs"].values()))
-    ):
+    uploads = any(map(file_stream.is_s3, job.spec["about"]["outputs"].values()))
+    if not is_first or uploads or home.limits.get("stops") != 1:
         return False
     outcome = job.state().get("outcome", "cancelled")
     return bool(job.log.stat().st_size if outcome == "finished" else outcome != "cancelled")

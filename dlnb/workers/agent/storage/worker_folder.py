@@ -81,12 +81,12 @@ class JobFolder:
 
 class WorkerFolder:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, folder / "files"
+        self.folder, self.files, self.settings_file = folder, folder / "files", folder / "worker.json"
         self.heartbeat, self.spot_notice = folder / "heartbeat.json", folder / "spot-notice"
 
     @property
     def settings(self) -> dict[str, Any]:
-        return read(self.folder / "worker.json")
+        return read(self.settings_file)
 
     @cached_property
     def limits(self) -> Limits:
@@ -104,6 +104,12 @@ class WorkerFolder:
             return dict(json.loads(Path(path).read_bytes()))
         except FileNotFoundError:
             raise Missing("The cluster's `env` was lost in a restart. Run the line that launched it again.") from None
+
+    def last_heartbeat(self) -> dict[str, Any] | None:
+        """The agent's latest reading of CPU, memory and GPU use, or None if there is none."""
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads(self.heartbeat.read_bytes()))
+        return None
 
     def code_of(self, job: JobFolder) -> str:
         """The copy of dlnb that submitted `job`. Its pickles name that copy's modules, which may have moved since."""
