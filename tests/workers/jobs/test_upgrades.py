@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import dlnb
+from dlnb.core.files import write_private
 from dlnb.core.home import PACKAGE
 from dlnb.workers.protocol import pickling
 from tests.support.waiting import until
@@ -33,9 +34,7 @@ print(cluster._record.places[0].folder)
 def remove_key(path, key):
     content = json.loads(path.read_text())
     del content[key]
-    draft = path.with_suffix(".draft")  # The worker may read the file at any moment.
-    draft.write_text(json.dumps(content))
-    draft.replace(path)
+    write_private(path, json.dumps(content).encode())  # The worker may read the file at any moment.
 
 
 @pytest.mark.parametrize("records_its_code", [True, False])
