@@ -72,7 +72,7 @@ class Cluster:
         self._calling = threading.Lock()
         self._launching = self._ended = False
         self._shown_in: int | None = None  # The number of the cell that shows this cluster's panel.
-        self._seen = ""  # The last listing's remark, such as "from elsewhere".
+        self._remark = ""  # The last listing's remark, such as "from elsewhere".
 
     @property
     def name(self) -> str:
@@ -109,9 +109,8 @@ class Cluster:
         self, function: Callable[..., Any], args: Any, per_gpu: bool, emit: Emit, imports: Iterable[str] = ()
     ) -> list[Any]:
         if not callable(function):
-            raise BadType(
-                f"run takes a function, then its arguments; got a {type(function).__name__}. Pass f, not f()."
-            )
+            kind = type(function).__name__
+            raise BadType(f"run takes a function, then its arguments; got a {kind}. Pass f, not f().")
         workers = self._ready(emit, pickling=True)
         if not self._calling.acquire(blocking=False):
             raise Busy(f"Another thread's call is running on {self.name}. Wait for it, or use submit, which queues.")
@@ -158,7 +157,7 @@ class Cluster:
         if kept and (self._ended or not self._record.exists_here):
             return list(map(self._job, kept))
         with view.showing() as emit:
-            queues = Parallel(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
+            queues = Parallel(self._ready(emit)).ask("list_jobs")
         answers = [each for each in queues if isinstance(each, list)]
         numbers = {*kept, *(job["number"] for jobs in answers for job in jobs)}
         if any(worker.stopped for worker in self._workers):  # Don't start a stopped worker just to list jobs.
@@ -237,7 +236,7 @@ class Cluster:
 
     def _forget(self, path: str) -> None:
         """Tells the workers that `path` is no longer the only copy of its contents."""
-        Parallel(self._workers).each(lambda worker: worker.ask("forget", path=path))
+        Parallel(self._workers).ask("forget", path=path)
 
     def _extend(self, by: str, emit: Emit) -> None:
         """Moves the deadline that `max_time` set, and restarts the idle timer."""
@@ -295,7 +294,7 @@ class Cluster:
         try:
             if any(map(fetch_results.may_have_results, self._workers)):
                 self._wake(emit)
-            answers = Parallel(self._ready(emit)).each(lambda worker: worker.ask("list_jobs"))
+            answers = Parallel(self._ready(emit)).ask("list_jobs")
             self._require_answers(answers)
             queues = {w: jobs for w, jobs in zip(self._workers, answers, strict=True) if isinstance(jobs, list)}
             reports = [report for jobs in queues.values() for report in jobs]
@@ -351,9 +350,8 @@ class Cluster:
 
     def _status(self, ask: bool = True) -> ClusterStatus:
         ended = self._ended or (self._record.ready and not self._record.exists_here)
-        usable = self._record.ready and not ended and self._seen != "ended"
-        answers = Parallel(self._workers).each(lambda worker: worker.ask("status")) if ask and usable else None
-        return build_status(self._record, self._workers, answers, "terminated" if ended else self._seen)
+        answers = Parallel(self._workers).ask("status") if ask and self._record.ready and not ended else None
+        return build_status(self._record, self._workers, answers, "terminated" if ended else self._remark)
 
 
 def _paths(src: Any, dst: Any) -> tuple[str, str | None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlnb.workers.protocol.job_status import ENDED, status_of
+from dlnb.workers.protocol.job_status import ENDED, FILES, status_of
 from dlnb.workers.state import instance_list
 from dlnb.workers.state.cluster_record import ClusterRecord, WorkerRecord
 from dlnb.workers.state.instance_list import Instance
@@ -29,6 +29,7 @@ class ClusterStatus:
     state: str
     workers: list[WorkerStatus]
     jobs: list[tuple[int, str, str]]  # Number, title and status.
+    has_detached_run: bool
     holds: list[int]  # Ended jobs whose results are on the workers alone.
     holds_files: bool  # Calls or ranks have written files that are on the workers alone.
     idle_for: float | None
@@ -76,11 +77,11 @@ class ClusterStatus:
 
 
 def build_status(
-    record: ClusterRecord, workers: Sequence[Worker], answers: Sequence[Any] | None, seen: str
+    record: ClusterRecord, workers: Sequence[Worker], answers: Sequence[Any] | None, remark: str
 ) -> ClusterStatus:
     """`answers` are the workers' replies to a status request, or None if they were not asked."""
     heard = [each for each in answers or () if isinstance(each, dict)]
-    rows = [_worker(worker, answers[worker.index] if answers else None, seen) for worker in workers]
+    rows = [_worker(worker, answers[worker.index] if answers else None, remark) for worker in workers]
     queues = [{job["number"]: job for job in it["jobs"]} if isinstance(it, dict) else it for it in answers or ()]
     titles = {job["number"]: job["title"] for each in heard for job in each["jobs"]}
     jobs = [
@@ -91,15 +92,16 @@ def build_status(
     working = any(each.state not in (*_OFF, "up to fetch") for each in rows)  # Otherwise no limit applies.
     idle_for = max((each["idle_for"] or 0 for each in heard if working), default=None)
     warned = next((each["warned"] for each in heard if each["warned"] and working), "")
-    holds_files = any("files" in each["holds"] for each in heard)
-    state = _state(record, rows, "" if heard else seen)
-    return ClusterStatus(record, state, rows, jobs, holds, holds_files, idle_for, warned)
+    holds_files = any(FILES in each["holds"] for each in heard)
+    has_detached_run = any(job.get("led") for each in heard for job in each["jobs"])
+    state = _state(record, rows, "" if heard else remark)
+    return ClusterStatus(record, state, rows, jobs, has_detached_run, holds, holds_files, idle_for, warned)
 
 
-def _worker(worker: Worker, answer: Any, seen: str) -> WorkerStatus:
+def _worker(worker: Worker, answer: Any, remark: str) -> WorkerStatus:
     place, instance = worker.place, worker.instance or Instance()
-    if worker.gone or seen == "terminated":
-        return WorkerStatus(place, "ended", "" if seen == "terminated" else worker.gone, None, instance)
+    if worker.gone or remark == "terminated":
+        return WorkerStatus(place, "ended", "" if remark == "terminated" else worker.gone, None, instance)
     if worker.stopped:
         return WorkerStatus(place, "stopped", worker.stopped, None, instance)
     if worker.lost or isinstance(answer, Exception):
@@ -110,12 +112,12 @@ def _worker(worker: Worker, answer: Any, seen: str) -> WorkerStatus:
     return WorkerStatus(place, "up to fetch" if instance.fetch_until else state, "", use, instance)
 
 
-def _state(record: ClusterRecord, rows: Sequence[WorkerStatus], seen: str) -> str:
+def _state(record: ClusterRecord, rows: Sequence[WorkerStatus], remark: str) -> str:
     states = {row.state for row in rows}
-    if seen == "from elsewhere":
-        return f"{'stopped' if states <= {*_OFF} else 'up'}, {seen}"
-    if seen:
-        return seen
+    if remark == "from elsewhere":
+        return f"{'stopped' if states <= {*_OFF} else 'up'}, {remark}"
+    if remark:
+        return remark
     if states and states <= {"lost", *_OFF}:
         return next(each for each in ("lost", *_OFF) if each in states)
     if states and states <= {"up to fetch", *_OFF}:

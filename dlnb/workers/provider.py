@@ -47,7 +47,6 @@ class Provider:
         """Call it before a fetch. It starts stopped EC2 workers for a few minutes, in which they run no work."""
 
     def terminate(self, workers: Sequence[Worker], emit: Emit) -> None:
-        outcomes = Parallel([each for each in workers if each.place.code]).each(lambda worker: worker.ask("dissolve"))
-        for outcome in outcomes:
+        for outcome in Parallel([each for each in workers if each.place.code]).ask("dissolve"):
             if isinstance(outcome, Error) and not isinstance(outcome, Missing):
                 emit(Noted(f"{outcome} Its jobs and files are left as they are.", warning=True))

@@ -179,7 +179,7 @@ class Ec2(Provider):
         if not (workers := [w for w, each in own.items() if each.state != "stopped" and not each.fetch_until]):
             self._require_working(list(own))
         reachable = [worker for worker in workers if worker.place.code]
-        answers = Parallel(reachable).each(lambda worker: worker.ask("set_limits", limits={"deadline": deadline}))
+        answers = Parallel(reachable).ask("set_limits", limits={"deadline": deadline})
         for worker, answer in zip(reachable, answers, strict=True):
             if isinstance(answer, Error) and (not worker.is_off or all(each.is_off for each in reachable)):
                 answer.add_note(f"It still ends at {format_moment(self.record.ec2.deadline)}.")

@@ -56,8 +56,10 @@ def local_modules(names: Iterable[str], beside: Path | None = None) -> list[Modu
 
 def _entries(name: str, beside: Path | None) -> Iterator[file_stream.Entry]:
     try:
-        spec = beside and machinery.PathFinder.find_spec(name, [str(beside)])
-        spec = spec if spec and spec.origin else _regular_first(spec or None, util.find_spec(name))
+        spec = machinery.PathFinder.find_spec(name, [str(beside)]) if beside else None
+        if not (spec and spec.origin):  # As in an import, a folder without __init__.py gives way to a module.
+            other = util.find_spec(name)
+            spec = other if other and other.origin else spec or other
     except (ImportError, ValueError):  # The module was made at run time, and has no file.
         return
     if spec and spec.submodule_search_locations is not None:
@@ -67,10 +69,6 @@ def _entries(name: str, beside: Path | None) -> Iterator[file_stream.Entry]:
                 yield from _files(folder, name, code_only)
     elif spec and spec.origin and spec.origin.endswith(".py") and not is_installed(Path(spec.origin)):
         yield from file_stream.list_entries(Path(spec.origin), f"{name}.py")
-
-
-def _regular_first(*specs: machinery.ModuleSpec | None) -> machinery.ModuleSpec | None:
-    return min(filter(None, specs), key=lambda spec: not spec.origin, default=None)
 
 
 def _files(folder: Path, name: str, code_only: bool) -> list[file_stream.Entry]:

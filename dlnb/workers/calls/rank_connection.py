@@ -38,17 +38,8 @@ class RankConnection:
     def here(cls, title: str = "", *home: Path) -> "RankConnection":
         command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("ranks.rank_supervisor", *home)]
         link = Connection(command, title or "This machine")
-
-        def close() -> None:
-            with contextlib.suppress(psutil.Error):  # Kill the ranks here, since a frozen supervising process can't.
-                for child in psutil.Process(link.pid).children(recursive=True) if link.is_open else ():
-                    child.kill()
-            link.close()
-
         link.greet()
-        connection = cls(link, title)
-        connection._close = close
-        return connection
+        return cls(link, title)
 
     def _write(self, content: memoryview) -> int:
         while True:  # A slow write is no failure. Only a read that times out shows a lost machine.
@@ -61,4 +52,8 @@ class RankConnection:
 
     def close(self) -> None:
         self.disconnect()
+        if self.link and self.link.is_open and not self.worker:
+            with contextlib.suppress(psutil.Error):  # Kill this machine's ranks, since a frozen supervisor can't.
+                for child in psutil.Process(self.link.pid).children(recursive=True):
+                    child.kill()
         self._close()

@@ -102,13 +102,13 @@ class RankProcesses:
                 end.close()
         return cls([lines[index] for index in sorted(lines)], emit)
 
-    def start(self, module: str, posts: Sequence[RankConnection]) -> None:
-        """Starts a rank on each of `posts`, which calls `module.serve(channel)`. Earlier ranks are ended."""
+    def start(self, module: str, machines: Sequence[RankConnection]) -> None:
+        """Starts rank N on `machines[N]`. Each rank calls `module.serve(channel)`. Earlier ranks are ended."""
         self._turn += 1
-        self.rank_connections, self._lost = list(posts), {}
+        self.rank_connections, self._lost = list(machines), {}
         for line in self.lines:
-            own = [rank for rank, post in enumerate(posts) if post is line]
-            sizes = {"WORLD_SIZE": str(len(posts)), "LOCAL_WORLD_SIZE": str(len(own))}
+            own = [rank for rank, machine in enumerate(machines) if machine is line]
+            sizes = {"WORLD_SIZE": str(len(machines)), "LOCAL_WORLD_SIZE": str(len(own))}
             ranks = [{"RANK": str(rank), "LOCAL_RANK": str(local)} | sizes for local, rank in enumerate(own)]
             path = [] if line.title else [os.path.abspath(each) for each in sys.path]  # noqa: PTH100
             line.outbox.put(({"start": module, "turn": self._turn, "ranks": ranks, "path": path}, b""))

@@ -40,7 +40,8 @@ class Call:
             if isinstance(outcome, Lost):
                 outcome.add_note("A call ends with its connection. cluster.submit runs work that outlives it.")
             raise outcome if isinstance(outcome, Error) else remote_errors.raised(outcome["failure"])
-        return load_results(self._results, sum(map(len, self._layout)))
+        paths = (self._results / f"{rank}.pkl" for rank in range(sum(map(len, self._layout))))
+        return [pickling.load(path) if path.exists() else None for path in paths]
 
     def _on(self, worker: Worker) -> dict[str, Any]:
         try:
@@ -100,8 +101,3 @@ class Call:
             while self._running:
                 with contextlib.suppress(OSError):
                     self._running.pop().wire.send({"do": "stop"})
-
-
-def load_results(folder: Path, size: int) -> list[Any]:
-    paths = (folder / f"{rank}.pkl" for rank in range(size))
-    return [pickling.load(path) if path.exists() else None for path in paths]

@@ -7,6 +7,7 @@ import os
 import sys
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata, util
@@ -26,7 +27,7 @@ from dlnb.workers.transport.worker import Worker
 
 MINOR = f"{sys.version_info.major}.{sys.version_info.minor}"
 _CUDA_EXTRAS = {"tensorflow": "and-cuda", "jax": "cuda12"}
-_FIRST = ("protocol.wire", "agent.limits", "agent.environments", "agent.bootstrap")
+_BOOTSTRAP_MODULES = ("protocol.wire", "agent.limits", "agent.environments", "agent.bootstrap")
 _LOADER = """
 import sys, types
 if sys.version_info < (3, 8):
@@ -92,9 +93,10 @@ def set_up(worker: Worker, setup: WorkerSetup | None, emit: Emit) -> None:
     if has["problem"]:
         fix = "Choose an image with a newer driver, or another torch in `requirements`."
         emit(Noted(f"{worker.title} has a GPU that torch can't use: {has['problem']} {fix}", warning=True))
-    for name, extra in _CUDA_EXTRAS.items() if setup and has["gpus"] and record.cloud and not worker.index else ():
-        if setup and name in setup.pins and not any(line.startswith(f"{name}[") for line in setup.requirements):
-            emit(Noted(f'{name} uses the GPU only with "{name}[{extra}]" in `requirements`.', warning=True))
+    if setup and has["gpus"] and record.cloud and worker.index == 0:
+        for name, extra in _CUDA_EXTRAS.items():
+            if name in setup.pins and not any(line.startswith(f"{name}[") for line in setup.requirements):
+                emit(Noted(f'{name} uses the GPU only with "{name}[{extra}]" in `requirements`.', warning=True))
 
 
 def _bootstrap(worker: Worker, setup: WorkerSetup | None, say: Any) -> dict[str, str]:
@@ -109,12 +111,11 @@ def _bootstrap(worker: Worker, setup: WorkerSetup | None, say: Any) -> dict[str,
         "python": None if setup else worker.place.python,
         "environment": setup and [MINOR, setup.pins, setup.requirements, known],
     }
-    names = [f"dlnb.workers.{each}" for each in _FIRST]
+    names = [f"dlnb.workers.{each}" for each in _BOOTSTRAP_MODULES]
     modules = [(name, _files("dlnb")[name.replace(".", "/") + ".py"].decode()) for name in names]
     reader = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
     program = json.dumps(_LOADER.format(modules=ascii(modules))).encode() + b"\n"
-    link = worker.start([sys.executable if local else "python3", "-I", "-c", reader], program)
-    try:
+    with closing(worker.start([sys.executable if local else "python3", "-I", "-c", reader], program)) as link:
         link.send(request)
         while "done" not in (message := link.receive()[0]):
             if "need" in message:
@@ -122,8 +123,6 @@ def _bootstrap(worker: Worker, setup: WorkerSetup | None, say: Any) -> dict[str,
             else:
                 say(message["say"])
         return dict(message["done"])
-    finally:
-        link.close()
 
 
 def _settings(record: ClusterRecord, index: int, setup: WorkerSetup | None) -> dict[str, Any]:

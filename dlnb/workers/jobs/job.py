@@ -60,6 +60,11 @@ class Job:
         self._poll([0] * len(self._workers), 0)
         return status_of(self._reports)
 
+    def _has_ended(self) -> bool:
+        """Asks the workers. One that doesn't answer is not waited for."""
+        self._poll_status()
+        return all(map(_is_over, self._reports))
+
     def logs(self) -> str:
         """All that the job has printed so far, worker after worker."""
         __tracebackhide__ = True
@@ -96,12 +101,12 @@ class Job:
         """Ends the job and every process that it started, and waits for that. Its outputs are still uploaded."""
         if self._is_archived():
             return
-        outcomes = Parallel(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
+        outcomes = Parallel(self._workers).ask("cancel", number=self._number)
         for worker, outcome in zip(self._workers, outcomes, strict=True):
             if isinstance(outcome, Error) and not worker.gone:
                 outcome.add_note("The job is cancelled on the workers that answered.")
                 raise outcome
-        while self._poll_status() and not all(map(_is_over, self._reports)):
+        while not self._has_ended():
             time.sleep(0.1)
 
     def wait(self) -> list[Any]:
@@ -115,7 +120,7 @@ class Job:
                 self._wake(emit)
                 self._follow(emit)
                 self._collect(emit)
-            return self._verdict(emit)
+            return self._return_or_raise(emit)
 
     def _poll(self, offsets: list[int], most: int) -> list[bytes]:
         """Updates the reports, returns each worker's next piece of log, and advances `offsets` past it."""
@@ -152,11 +157,8 @@ class Job:
                 if time.monotonic() - heard > RECONNECTING or (silent and not isinstance(silent[0], Lost)):
                     silent[0].add_note("The job may still be running. job.wait() tries again.")
                     raise silent[0]
-                if (
-                    all(map(_is_over, self._reports))
-                    and not is_unreachable
-                    and all(len(piece) < _PIECE for piece in pieces)
-                ):
+                has_whole_log = all(len(piece) < _PIECE for piece in pieces)
+                if has_whole_log and not is_unreachable and all(map(_is_over, self._reports)):
                     return
                 self._stop_the_rest()
                 time.sleep(pause := min(0.5, pause * 1.3))
@@ -167,14 +169,14 @@ class Job:
     def _stop_the_rest(self) -> None:
         """After a failure, cancels the job on all workers if they can't reach each other to do so."""
         if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
-            Parallel(self._workers).each(lambda worker: worker.ask("cancel", number=self._number))
+            Parallel(self._workers).ask("cancel", number=self._number)
 
     def _collect_detached(self, emit: Emit) -> str:
         """Collects a detached run that has ended on worker 0. Returns "cancelled", or why it ended early."""
         limit = time.monotonic() + 5
-        while self._poll_status() and not all(map(_is_over, self._reports)):
+        while not self._has_ended():
             if time.monotonic() > limit:  # The other workers are waiting for a driver that never started.
-                Parallel(self._workers[1:]).each(lambda worker: worker.ask("cancel", number=self._number))
+                Parallel(self._workers[1:]).ask("cancel", number=self._number)
             time.sleep(0.1)
         if not isinstance(report := self._reports[0], dict):
             raise report or Missing(f"There is no job {self._number}.")
@@ -238,7 +240,7 @@ class Job:
                 raise Failed(f"Job {self._number}'s result can't be unpickled here: {error!r}. {kept}") from error
         return self._results
 
-    def _verdict(self, emit: Emit) -> list[Any]:
+    def _return_or_raise(self, emit: Emit) -> list[Any]:
         status, known = status_of(self._reports), [each for each in self._reports if isinstance(each, dict)]
         deciding = [each for each in known if each["status"] == status]
         decisive = min(deciding, key=lambda each: each.get("at", 0), default={})

@@ -58,7 +58,7 @@ def finish_launch(
         parallel.all(lambda worker: worker_setup.set_up(worker, setup, parallel.emit))
         if cluster._ended or not record.exists_here:
             raise Unusable(f"{record.name} was terminated while it was being launched.")
-        record.ready, record.minor, record.pins, cluster._seen = True, worker_setup.MINOR, setup.pins, ""
+        record.ready, record.minor, record.pins, cluster._remark = True, worker_setup.MINOR, setup.pins, ""
         record.save()
     except BaseException as error:
         if not reused:

@@ -28,7 +28,7 @@ def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
     found = [cluster_of(record) for record in known if not record.cloud]
     for cluster_found in inventory.find_all([record for record in known if record.cloud], profile, region, emit):
         found.append(cluster := cluster_of(cluster_found.record))
-        cluster._seen = cluster_found.remark
+        cluster._remark = cluster_found.remark
         cluster._provider.mark_states(cluster._workers, cluster_found.instances)
     return found
 
@@ -59,7 +59,7 @@ def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
         emit(Noted(f"{name} is terminated. The jobs that were fetched are kept on this machine."))
         return kept
     if cluster._record.exists_here:
-        cluster._seen = ""
+        cluster._remark = ""
         cluster._provider.reconnect(cluster._workers, None, emit)
         if start:
             cluster._provider.start_stopped(cluster._workers, emit)

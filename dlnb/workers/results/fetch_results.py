@@ -46,13 +46,12 @@ def mark_files(worker: Worker, may_have: bool = True) -> None:
 
 
 def may_have_results(worker: Worker) -> bool:
-    marks = [path.stem for path in worker.record.folder.glob(worker.record.unfetched("*").name)]
-    return any(mark.isdigit() or mark == f"{FILES}-{worker.index}" for mark in marks)
+    return bool(worker.record.marked_jobs()) or worker.record.unfetched(f"{FILES}-{worker.index}").exists()
 
 
 def review_files(workers: Sequence[Worker]) -> list[dict[str, Any] | Error]:
     """Updates the markers of `mark_files`, and returns each worker's status."""
-    answers: list[dict[str, Any] | Error] = Parallel(workers).each(lambda worker: worker.ask("status"))
+    answers = Parallel(workers).ask("status")
     for worker, answer in zip(workers, answers, strict=True):
         if isinstance(answer, dict):
             mark_files(worker, FILES in answer["holds"])

@@ -35,6 +35,10 @@ class Parallel:
         """Passes an event from a worker's thread to the calling thread."""
         self._events.put(event)
 
+    def ask(self, do: str, **arguments: Any) -> list[Any]:
+        """Sends every worker the same request. Returns an answer or a dlnb error for each."""
+        return self.each(lambda worker: worker.ask(do, **arguments))
+
     def all(self, action: Callable[[Worker], T]) -> list[T]:
         """Returns each worker's result, or raises the first error once every worker has finished."""
         outcomes = self.each(action)

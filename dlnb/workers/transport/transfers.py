@@ -52,17 +52,15 @@ def get(workers: Sequence[Worker], source: str, target: str | None, emit: Emit, 
     Without `keep` the copy is temporary, so the workers go on counting their file as unfetched.
     """
     _refuse_s3(source, target)
-    found = Parallel(workers).each(lambda worker: worker.ask("look", path=source))
+    found = Parallel(workers).ask("look", path=source)
     having = {worker: about for worker, about in zip(workers, found, strict=True) if isinstance(about, dict)}
     # Ignore a worker that ended without results, as long as another worker answers.
     failed = {worker: each for worker, each in zip(workers, found, strict=True) if isinstance(each, Error)}
     errors = [each for w, each in failed.items() if len(failed) == len(workers) or not _ended_without_results(w)]
+    if errors and not having:
+        raise errors[0]
     if not having:
-        raise (
-            errors[0]
-            if errors
-            else Missing(f"No worker has {source}. Relative paths start in the folder where calls run.")
-        )
+        raise Missing(f"No worker has {source}. Relative paths start in the folder where calls run.")
     first, place = next(iter(having.values())), Path(target or ".").expanduser()
     if target is None or target.endswith("/") or target in (".", "~") or (place.is_dir() and not first["folder"]):
         place /= Path(source).name or first["name"]
@@ -142,5 +140,5 @@ def _ended_without_results(worker: Worker) -> bool:
 
 
 def _refuse_s3(*paths: str | None) -> None:
-    if any(path and path.startswith("s3://") for path in paths):
+    if any(path and file_stream.is_s3(path) for path in paths):
         raise BadValue("put and get move files between here and the workers. For S3, use a job's inputs and outputs.")

@@ -16,9 +16,7 @@ _STALE = 20.0  # A connection that was unused for this many seconds is pinged be
 
 
 class Worker:
-    def __init__(
-        self, record: ClusterRecord, index: int, diagnose: Callable[["Worker"], bool] = lambda worker: False
-    ) -> None:
+    def __init__(self, record: ClusterRecord, index: int, diagnose: Callable[["Worker"], bool]) -> None:
         """`diagnose` is called when the worker can't be reached. It returns whether to retry, and may set `gone`.
 
         It is also called before each use of a stopped worker, which another kernel may have started.
@@ -72,12 +70,12 @@ class Worker:
         return started
 
     @contextlib.contextmanager
-    def connect(self, line: str = "requests") -> Iterator[Connection]:
+    def connect(self, pool: str = "requests") -> Iterator[Connection]:
         """Yields a connection for this thread alone. It returns to the pool unless the block raises."""
         self._require_running()
         link = None
         try:
-            link = self._reuse(line) or self.run_agent("connection.gateway")
+            link = self._reuse(pool) or self.run_agent("connection.gateway")
             yield link
         except BaseException as error:
             if link:
@@ -91,22 +89,22 @@ class Worker:
         connection.release()
         self.lost, self._answered = "", time.time()
         with self._lock:
-            self._idle.setdefault(line, []).append(link)
+            self._idle.setdefault(pool, []).append(link)
 
     def ask(self, do: str, **arguments: Any) -> Any:
         with self.connect() as link:
             return link.ask(do, **arguments)
 
-    def _reuse(self, line: str) -> Connection | None:
+    def _reuse(self, pool: str) -> Connection | None:
         with self._lock:
-            link = self._idle[line].pop() if self._idle.get(line) else None
+            link = self._idle[pool].pop() if self._idle.get(pool) else None
         if link is None:
             return None
         with contextlib.suppress(Lost):
             if link.is_open and (time.monotonic() - link.used < _STALE or link.ask("ping") is None):
                 return link
         link.close()
-        return self._reuse(line)
+        return self._reuse(pool)
 
     def run_agent(self, module: str) -> Connection:
         self._require_running()

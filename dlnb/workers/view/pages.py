@@ -41,7 +41,7 @@ def page(status: "ClusterStatus", state: str | None = None) -> str:
     parts += [markup.note(each.why, True) for each in status.workers if each.why]
     if status.jobs:
         parts.append(markup.table(("job", "what", "status"), [list(map(str, job)) for job in status.jobs[-8:]]))
-    if any(title == "%gpipe" for _, title, _ in status.jobs):
+    if status.has_detached_run:
         parts.append(markup.small(f"dlnb.last_run({status.record.name!r}) shows the running or last %gpipe job."))
     if status.holds:
         numbers = ", ".join(map(str, status.holds))
@@ -86,17 +86,17 @@ def _row(index: int, worker: "WorkerStatus") -> list[str]:
     return [str(index), place.host or "this machine", worker.state, cpu, memory, gpu or ("none" if place.cpus else "")]
 
 
-def listing(conditions: Sequence["ClusterStatus"]) -> tuple[str, str]:
+def listing(statuses: Sequence["ClusterStatus"]) -> tuple[str, str]:
     """The table of clusters, as text and as HTML."""
-    if not conditions:
+    if not statuses:
         return "No cluster is up.", markup.result(markup.small("No cluster is up."))
-    header, rows = [*_COLUMNS], [_line(each) for each in conditions]
-    if any(each.stopped for each in conditions):
+    header, rows = [*_COLUMNS], [_line(each) for each in statuses]
+    if any(each.stopped for each in statuses):
         header.append(_DISKS)
-        rows = [[*row, _disks(each) if each.stopped else ""] for row, each in zip(rows, conditions, strict=True)]
+        rows = [[*row, _disks(each) if each.stopped else ""] for row, each in zip(rows, statuses, strict=True)]
     hints = [
         f"{each.record.name} keeps its results on its disks. Terminating it fetches them first, and ends the cost."
-        for each in conditions
+        for each in statuses
         if each.stopped and each.record.exists_here
     ]
     html = markup.table(header, rows) + "".join(map(markup.small, hints))

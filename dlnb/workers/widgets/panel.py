@@ -27,9 +27,6 @@ _panels: weakref.WeakValueDictionary[str, "Panel"] = weakref.WeakValueDictionary
 
 
 class Panel:
-    _superseded: bool
-    _changed: threading.Event
-
     def __init__(
         self, name: str, slot: Slot, replace: Callable[[dict[str, str]], None], cluster: Cluster | None = None
     ) -> None:
@@ -37,14 +34,14 @@ class Panel:
 
         `replace` gets the static output that takes its place, when the cluster has ended or has a newer panel.
         """
-        if earlier := _panels.get(name):  # Only the newest panel of a cluster keeps polling.
-            earlier._superseded = True
-            earlier._changed.set()
         self._name, self._replace, self._cluster = name, replace, cluster
         self._slot, self._copied, self._next_copy = slot, "", 0.0
         self._waiting, self._notes = StageProgress(), deque[Noted]()
         self._logs: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=200))
         self._superseded, self._changed = False, threading.Event()
+        if earlier := _panels.get(name):  # Only the newest panel of a cluster keeps polling.
+            earlier._superseded = True
+            earlier._changed.set()
         _panels[name] = self
         self._busy, self._cancelling = "", False
         self._page, self._status, self._log = w.HTML(), w.HTML(), w.HTML()
