@@ -88,7 +88,7 @@ def _check_and_convert(names: dict[str, Any], model: Any, options: dict[str, Any
     else:
         converted = api.convert(model, replicas=options.get("replicas"), precision=options.get("precision"))
         names[out] = converted
-        words = f"{out} is the converted model, on {names[out]._setup().rstrip('.')}."
+        words = f"{out} is the converted model, on {converted._setup().rstrip('.')}."
     if options.get("progress", True):
         display(view.remark(words), raw=True)
     return converted
@@ -124,7 +124,7 @@ def _find_model(names: dict[str, Any], before: dict[str, Any], code: str, value:
     made = {name: each for name, each in known.items() if before.get(name) is not each}
     found = {id(each): name for name, each in (made or {n: x for n, x in known.items() if n in named}).items()}
     found = {key: name for key, name in found.items() if getattr(known[name], "compiled", False)} or found
-    inner = {id(part) for name in found.values() for part in _inner_layers(known[name])}
+    inner = {id(part) for name in found.values() for part in accept_model.layers(known[name])[1:]}
     found = {key: name for key, name in found.items() if key not in inner}
     if not found:
         raise BadValue("The cell made no model that is in a variable. End it with the model, or write %tpu MODEL.")
@@ -133,10 +133,6 @@ def _find_model(names: dict[str, Any], before: dict[str, Any], code: str, value:
             f"The cell has several models: {', '.join(found.values())}. End it with the name of one, and no semicolon."
         )
     return known[found.popitem()[1]]
-
-
-def _inner_layers(model: Any) -> list[Any]:
-    return list(model._flatten_layers(include_self=False)) if hasattr(model, "_flatten_layers") else []
 
 
 TPU = Magic("tpu", _ABOUT, "%%tpu --target v5e-8", ("MODEL",), _FLAGS)

@@ -3,8 +3,8 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core import events
@@ -27,12 +27,14 @@ class CheckBoard(Board):
         self._reports: list[Report] = []
         self._start = time.monotonic()
 
-    def apply(self, event: tuple[str, Any]) -> None:
-        kind, value = event
-        if kind == "report":
-            self._reports.append(value)
+    def apply(self, event: "str | Report | events.Ended") -> None:
+        """A string says what the check is doing now."""
+        if isinstance(event, str):
+            self._doing = event
+        elif isinstance(event, events.Ended):
+            self._status = event.status
         else:
-            setattr(self, f"_{kind}", value)
+            self._reports.append(event)
 
     def top(self) -> str:
         if self._status == "finished":
@@ -57,24 +59,8 @@ class CheckBoard(Board):
         return f"{self._doing}, after {time.monotonic() - self._start:.0f} s"
 
 
-class CheckView:
-    """The live view of a check."""
-
-    def __init__(self, live: Live) -> None:
-        self.live = live
-
-    def doing(self, words: str) -> None:
-        self.live.emit(("doing", words))
-
-    def add(self, report: "Report") -> None:
-        self.live.emit(("report", report))
-
-
-@contextmanager
-def checking(model: str, progress: Any) -> Iterator[CheckView]:
-    live = Live(CheckBoard(model), progress)
-    with _open(live, [], lambda status, _: ("status", status)):
-        yield CheckView(live)
+def checking(model: str, progress: Any) -> AbstractContextManager[Live]:
+    return _open(Live(CheckBoard(model), progress), [])
 
 
 class Notes:
@@ -95,21 +81,21 @@ class Notes:
 
 @contextmanager
 def training(started: events.Started, verbose: Any, notes: Notes) -> Iterator[events.Emit]:
-    live, start = Live(TrainingBoard(), verbose if verbose == "plain" else bool(verbose)), time.monotonic()
+    live = Live(TrainingBoard(), verbose if verbose == "plain" else bool(verbose))
     notes.emit = live.emit if verbose else None
     try:
-        with _open(live, [started], lambda status, error: events.Ended(status, time.monotonic() - start, error)):
+        with _open(live, [started]):
             yield live.emit
     finally:
         notes.emit = None
 
 
 @contextmanager
-def _open(live: Live, first: list[Any], ending: Callable[[str, str], Any]) -> Iterator[None]:
-    status, words = "finished", ""
+def _open(live: Live, first: list[Any]) -> Iterator[Live]:
+    status, words, start = "finished", "", time.monotonic()
     try:
         live.open(first)
-        yield
+        yield live
     except KeyboardInterrupt:
         status = "interrupted"
         raise
@@ -117,7 +103,7 @@ def _open(live: Live, first: list[Any], ending: Callable[[str, str], Any]) -> It
         status, words = "failed", one_line(error)
         raise
     finally:
-        live.emit(ending(status, words))
+        live.emit(events.Ended(status, time.monotonic() - start, words))
         live.close()
 
 
@@ -127,8 +113,8 @@ def verdict(report: "Report") -> str:
     return "is not checked" if report.compiles is None else "doesn't compile"
 
 
-def bundle(reports: Sequence["Report"], shown: CheckView | None, plain: str) -> dict[str, str]:
-    if shown and shown.live.is_in_this_cell:
+def bundle(reports: Sequence["Report"], shown: Live | None, plain: str) -> dict[str, str]:
+    if shown and shown.is_in_this_cell:
         return {"text/plain": plain}
     return {"text/plain": plain, "text/html": markup.result(_html(reports))}
 
@@ -180,9 +166,10 @@ def _html(reports: Sequence["Report"]) -> str:
     about = f"{first.model}, in batches of {first.batch_size:,}"
     if len(reports) == 1:
         about += f" on {first.target} ({plural(first.devices, 'device')})"
-        parts = [markup.heading("tpu", verdict(first).removeprefix("is "), about)]
+        status = "not checked" if first.compiles is None else verdict(first)
+        parts = [markup.heading("tpu", status, about)]
         if first.memory_bytes is not None:
-            parts += [markup.progress(first.memory_bytes / first.capacity_bytes, verdict(first))]
+            parts += [markup.progress(first.memory_bytes / first.capacity_bytes, status)]
         parts += [markup.figures(_figures(first).items())]
     else:
         names = list(dict.fromkeys(name for each in reports for name in _figures(each)))

@@ -47,7 +47,7 @@ class Operation(NamedTuple):
 
 
 class Traced(NamedTuple):
-    operations: Callable[[], Iterator[Operation]]  # The operations that a TPU can't run, or runs badly.
+    operations: Iterator[Operation]  # The operations that a TPU can't run, or runs badly.
     lower: Callable[[], str]  # Returns StableHLO for one device. The batch's arrays are its first arguments.
     batch_arguments: int
 

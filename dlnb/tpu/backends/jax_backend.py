@@ -70,7 +70,7 @@ class JaxDevices:
                 run = build(loop, PartitionSpec(None, *rows), stacked)
             return lambda many: run(jax.tree.map(lambda *each: np.stack(each), *many))
 
-        with step.traced(kind) as (_, limits):
+        with step.traced(kind) as limits:
             one = jax.jit(_function(step.model, kind, groups, limits if split else None))
             run = build(one, rows, inputs)
         return Compiled(lambda batch, real: run((batch, real)), looped, limits)
@@ -124,7 +124,7 @@ def _tpus(tpu: AttachedTpu) -> list[Any]:
 def trace(step: Step, batch: Any) -> Traced:
     groups = _state(step.model, "train")
     inputs = (map_leaves(_spec, batch), jax.ShapeDtypeStruct(leaves(batch)[0].shape[:1], "float32"))
-    with step.traced("train") as (_, limits):
+    with step.traced("train") as limits:
         function = _function(step.model, "train", groups, limits)
         state = [_spec(each) for group in groups for each in group]
         return _traced(lambda inputs, state: function(state, inputs), inputs, state)
@@ -152,17 +152,16 @@ def _traced(function: Any, inputs: Any, state: Any) -> Traced:
     def lower() -> str:
         return str(traced.lower(lowering_platforms=("tpu",)).as_text(debug_info=True))
 
-    return Traced(lambda: _operations(traced.jaxpr.jaxpr, ""), lower, len(jax.tree.leaves(inputs)))
+    return Traced(_operations(traced.jaxpr.jaxpr, ""), lower, len(jax.tree.leaves(inputs)))
 
 
 def _operations(jaxpr: Any, outer: str) -> Iterator[Operation]:
     for equation in jaxpr.eqns:
         where, name = f"{outer}/{equation.source_info.name_stack}", equation.primitive.name
+        outputs = [each.aval for each in equation.outvars]
         if name in ("pure_callback", "io_callback", "debug_callback", "debug_print"):
             yield Operation(where, "host-op", f"calls back into Python ({name})")
-        elif any(
-            getattr(each.aval, "dtype", None) == np.dtype("float64") and each.aval.shape for each in equation.outvars
-        ):
+        elif any(getattr(each, "dtype", None) == np.dtype("float64") and each.shape for each in outputs):
             yield Operation(where, "float64", "computes in float64")
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _operations(inner, where)

@@ -20,7 +20,7 @@ scope = tf.name_scope
 
 def trace(step: Step, batch: Any) -> Traced:
     TF_GRAPHS.require()
-    with step.traced("train") as (_, limits):
+    with step.traced("train") as limits:
 
         def train(real: Any, *flat: Any) -> Any:
             data = replace_leaves(batch, flat)
@@ -52,7 +52,7 @@ def _traced(python: Any, inputs: list[Any]) -> Traced:
     def lower() -> str:
         return str(function.experimental_get_compiler_ir(*inputs)(stage="stablehlo"))
 
-    return Traced(lambda: _operations(graph, ""), lower, len(inputs))
+    return Traced(_operations(graph, ""), lower, len(inputs))
 
 
 def _operations(graph: Any, outer: str) -> Iterator[Operation]:

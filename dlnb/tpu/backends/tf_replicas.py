@@ -103,7 +103,7 @@ class TensorFlowDevices:
             return run
 
         signature = [tf.TensorSpec([row_count(batch)]), *specs(batch)]
-        with step.traced(kind) as (patches, limits):
+        with step.traced(kind) as limits, Patches() as patches:
             for optimizer in state_copy.find_all(model, keras.Optimizer):
                 self._adapt(patches, optimizer, model)
             # TPUStrategy compiles with XLA by itself, and MirroredStrategy's all-reduce can't be inside XLA.

@@ -22,7 +22,7 @@ _SKIPPED |= {"_keras_history", "_nodes", "build", "quantize", "_setattr_tracking
 
 
 class _NotKeras(Exception):
-    pass
+    """The model holds an object that is not Keras's own."""
 
 
 def fingerprint(model: Any) -> str | None:
@@ -72,4 +72,4 @@ def _inside(thing: Any) -> list[Any]:
         return [str(array.dtype), *array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
     if type(thing).__name__ == "TensorShape":
         return [str(thing)]
-    raise _NotKeras(type(thing))
+    raise _NotKeras

@@ -13,6 +13,7 @@ from dlnb.tpu.checking.layer_calls import Call, LayerCalls
 from dlnb.tpu.compiler.client import Answer
 from dlnb.tpu.compiler.targets import Target
 from dlnb.tpu.keras_step import accept_model, host_layers
+from dlnb.tpu.keras_step.step import round_up
 from dlnb.tpu.report import Finding
 
 _LANES = 128  # The width of a TPU's vector and matrix units.
@@ -24,11 +25,9 @@ _ADVICE = {
     "float64": "A TPU has no float64 in hardware. Use float32.",
     "unsupported": "Rewrite that part with other keras.ops, or move it into the dataset's map.",
 }
-# A finding's kind, by the words of the error that JAX or TensorFlow raised while tracing.
-_CAUSES = {
-    "dynamic-shape": r"NonConcreteBoolean|Concretization|must be static|compile-time constant|[Dd]ynamic (shape|dim)",
-    "host-op": r"TracerArrayConversion|has no attribute 'numpy'|symbolic tf.Tensor|to a numpy array",
-}
+# Words in the errors that JAX and TensorFlow raise while tracing.
+_NEEDS_VALUES = r"NonConcreteBoolean|Concretization|must be static|compile-time constant|[Dd]ynamic (shape|dim)"
+_READS_VALUES = r"TracerArrayConversion|has no attribute 'numpy'|symbolic tf.Tensor|to a numpy array"
 
 
 def finding(kind: str, part: Any, what: str, advice: str = "") -> Finding:
@@ -45,7 +44,7 @@ def in_graph(operations: Iterable[Operation], layer_calls: LayerCalls, model: An
 
 
 def in_settings(model: Any, moved: list[Any]) -> Iterator[Finding]:
-    inside = {id(each) for layer in moved if isinstance(layer, keras.Layer) for each in accept_model.layers(layer)}
+    inside = {id(each) for layer in moved for each in accept_model.layers(layer)}
     for layer in moved:
         advice = "Nothing to change: the converted model runs it in the input pipeline."
         yield finding("host-op", layer, "can't run on a TPU, and was left out of the step", advice)
@@ -71,12 +70,12 @@ def raised(error: BaseException, part: Any) -> Finding:
     text = f"{type(error).__name__}: {error}"
     if unknown := re.search(r"XLA_CPU_JIT: (\w+)", text):
         return finding("unsupported", part, f"uses {unknown[1]}, which XLA can't compile")
-    kind = next((kind for kind, words in _CAUSES.items() if re.search(words, text.split("Arguments received")[0])), "")
-    what = {
-        "dynamic-shape": "needs a tensor's values to know a shape or a branch",
-        "host-op": "takes a tensor's values into Python",
-    }.get(kind, "can't be traced")
-    return finding(kind or "unsupported", part, f"{what}: {summarise(text)}")
+    message, summary = text.split("Arguments received")[0], summarise(text)
+    if re.search(_NEEDS_VALUES, message):
+        return finding("dynamic-shape", part, f"needs a tensor's values to know a shape or a branch: {summary}")
+    if re.search(_READS_VALUES, message):
+        return finding("host-op", part, f"takes a tensor's values into Python: {summary}")
+    return finding("unsupported", part, f"can't be traced: {summary}")
 
 
 def summarise(text: str) -> str:
@@ -94,7 +93,7 @@ def padding(calls: list[Call], target: Target, rows: int) -> Iterator[Finding]:
     last = {each.shape[-1] for each in calls[-1].outputs if each.shape} if calls else set()
     wastes = []
     for (call, width), cost in zip(products, costs, strict=True):
-        wide = -(-width // _LANES) * _LANES
+        wide = round_up(width, _LANES)
         # A narrow convolution wastes nothing, since the compiler fills the lanes with its batch.
         if width < 0.8 * wide and width not in last and (width > _LANES or not hasattr(call.layer, "filters")):
             wastes.append((cost * (wide / width - 1), call.layer, width, wide))
@@ -105,14 +104,14 @@ def padding(calls: list[Call], target: Target, rows: int) -> Iterator[Finding]:
             fewer = f", and one of {wide - _LANES} would cost less" if wide > _LANES else ""
             yield finding("padding", layer, what, f"A width of {wide} would cost the same{fewer}.")
     if (each := -(-rows // target.devices)) % 8 and each < 32:
-        padded = -(-each // 8) * 8
+        padded = round_up(each, 8)
         evidence = f"Each device gets {plural(each, 'row')}, padded to {padded}."
         yield Finding("padding", None, evidence, f"A batch size of {padded * target.devices} would fill them.")
 
 
 def uneven(rows: int, target: Target) -> Iterator[Finding]:
     if rows % (count := target.devices):
-        sizes = [str(size) for size in (rows // count * count, -(-rows // count) * count) if size]
+        sizes = [str(size) for size in (rows // count * count, round_up(rows, count)) if size]
         evidence = f"{count} devices can't share {rows} rows evenly, so each batch is padded to {sizes[-1]}."
         yield Finding("uneven-batch", None, evidence, f"Use a batch size of {' or '.join(sizes)}.")
 

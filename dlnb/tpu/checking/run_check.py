@@ -19,7 +19,7 @@ from dlnb.tpu.compiler import batch_search, client
 from dlnb.tpu.compiler.client import Answer, Compiler
 from dlnb.tpu.compiler.targets import Target
 from dlnb.tpu.keras_step import accept_model, host_layers, state_copy
-from dlnb.tpu.keras_step.step import Step
+from dlnb.tpu.keras_step.step import Step, round_up
 from dlnb.tpu.report import Finding, Report, Reports
 
 _SUSPECTS = 40  # The most layers to compile by themselves, in search of the one that the compiler refuses.
@@ -48,8 +48,8 @@ class Attempt:
 
 def run(model: Any, request: Request, targets: list[Target], progress: Any) -> Reports:
     reports = Reports()
-    with view.checking(model.name, progress) as shown, contextlib.closing(Compiler()) as compiler:
-        check, fingerprint = _Check(model, request, compiler, shown.doing), cache_key.fingerprint(model)
+    with view.checking(model.name, progress) as live, contextlib.closing(Compiler()) as compiler:
+        check, fingerprint = _Check(model, request, compiler, live.emit), cache_key.fingerprint(model)
         shapes = None if request.sample is None else input_shapes.signature(model, request.sample)
         for target in targets:
             key = (fingerprint, shapes, target, request.rows, request.mixed, request.largest, client.why_unavailable())
@@ -57,8 +57,8 @@ def run(model: Any, request: Request, targets: list[Target], progress: Any) -> R
             report = known.get(key) or check.report(target)
             if fingerprint and report.compiles is not None:
                 known[key] = report
-            reports.append(dataclasses.replace(report, findings=list(report.findings), _shown=shown))
-            shown.add(reports[-1])
+            reports.append(dataclasses.replace(report, findings=list(report.findings), _shown=live))
+            live.emit(reports[-1])
     return reports
 
 
@@ -66,19 +66,20 @@ class _Check:
     def __init__(self, model: Any, request: Request, compiler: Compiler, doing: Callable[[str], None]) -> None:
         self._model, self._request, self._compiler, self._doing = model, request, compiler, doing
         self._state: state_copy.StateCopy | None = None
-        self._attempts: dict[int, Attempt] = {}
+        self._attempts: dict[int, Attempt] = {}  # By batch size. All targets share them.
 
     def report(self, target: Target) -> Report:
-        is_first, self._state = self._state is None, self._state or state_copy.StateCopy(self._model)
-        with self._state.in_place():
-            if is_first:  # All targets share the attempts, and so the Step, which knows the host's layers.
+        if self._state is None:  # Not in `__init__`, since a cached report needs no copy.
+            self._state = state_copy.StateCopy(self._model)
+            with self._state.in_place():
                 self._step = Step(self._model, self._request.mixed)
+        with self._state.in_place():
             return self._report(target)
 
     def _report(self, target: Target) -> Report:
         model, rows = self._model, self._request.rows
         report = Report(model.name, target.name, target.devices, rows, target.capacity)
-        size = -(-rows // target.devices) * target.devices
+        size = round_up(rows, target.devices)
         attempt = self._attempt(size)
         found = [*attempt.findings, *rules.in_settings(model, self._step.host.layers)]
         found += [rules.unfixed_length(*each) for each in input_shapes.unfixed_length(model)]
@@ -119,16 +120,13 @@ class _Check:
                 attempt.layer_calls.calls.clear()
                 attempt.layer_calls.raised = None
                 traced = current_backend().trace(self._step, batch)
-        except input_shapes.UnfixedLength as error:
-            attempt.error = error
-            return attempt
         except Error:
             raise
         except Exception as error:
             attempt.error = error
             attempt.findings += self._untraceable(attempt.layer_calls, error)
             return attempt
-        attempt.findings += rules.in_graph(traced.operations(), attempt.layer_calls, self._model)
+        attempt.findings += rules.in_graph(traced.operations, attempt.layer_calls, self._model)
         try:
             attempt.module, attempt.batch_arguments = traced.lower(), traced.batch_arguments
         except Exception as error:
@@ -141,8 +139,8 @@ class _Check:
     def _untraceable(self, layer_calls: LayerCalls, error: Exception) -> list[Finding]:
         """Explains an error in tracing, or raises if the fault is the batch's or dlnb's and not the model's."""
         model, part = self._model, layer_calls.raised
-        if isinstance(part, host_layers.TABLES):
-            return []
+        if isinstance(error, input_shapes.UnfixedLength) or isinstance(part, host_layers.TABLES):
+            return []  # `_report` has a finding for each of these.
         in_model = part or accept_model.overrides(model, "call", "train_step", "compute_loss", "compute_metrics")
         if not in_model and (self._request.sample is None or not isinstance(error, ValueError)):
             raise error
@@ -187,7 +185,7 @@ class _Check:
 
 
 def _user_code_id(layer: Any) -> int:
-    """Tells layers with the user's code apart. It is 0 for all of Keras's own, which are alike if their shapes are."""
+    """The id of a layer that has the user's code. It is 0 for Keras's own layers, which type and shape tell apart."""
     return id(layer) if not accept_model.is_keras(layer) or isinstance(layer, keras.layers.Lambda) else 0
 
 

@@ -66,8 +66,8 @@ def accept(given: Any) -> Any:
     if not model.built and not has_only_a_step:
         raise BadValue(f"{model.name} is not built. Begin it with keras.Input(shape), or call it once on a batch.")
     if not model.compiled or model.optimizer is None:
-        first = "" if kind else "Load it with keras.saving.load_model, and c"
-        raise BadValue(f"{model.name} is not compiled. {first or 'C'}all its compile(optimizer=..., loss=...) first.")
+        call = "Call" if kind else "Load it with keras.saving.load_model, and call"
+        raise BadValue(f"{model.name} is not compiled. {call} its compile(optimizer=..., loss=...) first.")
     for layer in layers(model):
         for name, value in vars(layer).items():
             if type(value).__module__.startswith("tensorflow.") and hasattr(value, "assign"):
@@ -91,8 +91,8 @@ def functional(model: Any) -> Any:
 
 
 def layers(model: Any) -> list[Any]:
-    """The model, followed by all its layers at any depth."""
-    return list(model._flatten_layers())
+    """The model, followed by all its layers at any depth. Empty for what is not a layer, such as a `keras.ops` call."""
+    return list(model._flatten_layers()) if hasattr(model, "_flatten_layers") else []
 
 
 def _load(path: Path) -> Any:

@@ -59,10 +59,6 @@ def is_text(array: Any) -> bool:
     return array.dtype.kind in "OSUT" and (array.dtype.kind != "O" or isinstance(array.flat[0], str | bytes))
 
 
-def split(model: Any) -> "GraphSplit | SubclassSplit":
-    return GraphSplit(model) if graph(model) else SubclassSplit(model)
-
-
 class GraphSplit:
     """Splits a Functional or Sequential model. `prepare` runs the host's part, and `install` leaves the rest."""
 
@@ -81,7 +77,7 @@ class GraphSplit:
         self._device = [node for node in order if node not in self._host]
         ready = [*self._graph.inputs, *(each for node in self._host for each in node.outputs)]
         used = set(map(id, [*self._graph.outputs, *(each for node in self._device for each in node.input_tensors)]))
-        self.cuts = [each for each in ready if id(each) in used]
+        self._cuts = [each for each in ready if id(each) in used]  # The tensors that go from the host to the device.
         self.layers = [node.operation for node in self._host if not isinstance(node, _Alias)]
 
     def prepare(self, x: Any) -> Any:
@@ -93,11 +89,11 @@ class GraphSplit:
             x = {key: x[key] for key in struct} if isinstance(struct, dict) else [x[each.name] for each in inputs]
         known = {id(each): _cast_like(array, each) for each, array in zip(inputs, tree.flatten(x), strict=True)}
         _run(self._host, known)
-        return tuple(_array(known[id(each)]) for each in self.cuts)
+        return tuple(_array(known[id(each)]) for each in self._cuts)
 
     def install(self, patches: Patches) -> None:
         def call(inputs: Any, training: Any = None, mask: Any = None) -> Any:
-            known = dict(zip(map(id, self.cuts), tree.flatten(inputs), strict=True))
+            known = dict(zip(map(id, self._cuts), tree.flatten(inputs), strict=True))
             _run(self._device, known, training)
             outputs = tree.pack_sequence_as(self._graph._outputs_struct, [known[id(x)] for x in self._graph.outputs])
             return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
@@ -154,15 +150,13 @@ class SubclassSplit:
 
 
 def _needs_host(node: Any) -> bool:
-    inside = accept_model.layers(node.operation) if isinstance(node.operation, keras.Layer) else []
     on_text = any(each.dtype == "string" for each in [*node.input_tensors, *node.outputs])
-    return on_text or any(isinstance(layer, TABLES) for layer in inside)
+    return on_text or any(isinstance(layer, TABLES) for layer in accept_model.layers(node.operation))
 
 
 def _is_fixed(operation: Any) -> bool:
     """Whether the operation has nothing to train and no randomness, so that it may run outside the step."""
-    inside = accept_model.layers(operation) if isinstance(operation, keras.Layer) else []
-    return not any(each._trainable_variables or each._seed_generators for each in inside)
+    return not any(each._trainable_variables or each._seed_generators for each in accept_model.layers(operation))
 
 
 def _run(order: Iterable[Any], known: dict[int, Any], training: Any = None) -> None:

@@ -36,7 +36,7 @@ def _float32_layers(model: Any) -> list[Any]:
         is_first = all(id(each) in raw for each in node.input_tensors)
         if is_first and not getattr(layer, "weights", ()):
             raw.update(map(id, node.outputs))
-            kept += accept_model.layers(layer) if isinstance(layer, keras.Layer) else []
+            kept += accept_model.layers(layer)
         elif is_first and host_layers.graph(layer):
             kept += _float32_layers(layer)
         elif is_first and not accept_model.is_keras(layer) and not getattr(layer, "_layers", ()):

@@ -18,7 +18,7 @@ class Step:
 
     def __init__(self, model: Any, mixed: bool) -> None:
         self.model, self._mixed = model, mixed
-        self.host = host_layers.split(model)
+        self.host = host_layers.GraphSplit(model) if host_layers.graph(model) else host_layers.SubclassSplit(model)
         self.is_stateful = any(getattr(layer, "stateful", False) for layer in accept_model.layers(model))
         vars(model)["built"] = True  # Keras never marks a model as built if it has a train_step but no call.
 
@@ -39,7 +39,7 @@ class Step:
             yield patches
 
     @contextmanager
-    def traced(self, kind: str) -> Iterator[tuple[Patches, Limits]]:
+    def traced(self, kind: str) -> Iterator[Limits]:
         """`kind` is train, test or predict."""
         limits = Limits()
         if kind != "predict" and accept_model.overrides(self.model, f"{kind}_step"):
@@ -48,7 +48,7 @@ class Step:
             if kind != "predict":
                 losses.install(patches, self.model)
                 metrics.install(patches, self.model)
-            yield patches, limits
+            yield limits
 
     def has_own_code(self) -> bool:
         """Whether the model has code that is not Keras's own, and so may mix the rows of a batch."""
@@ -78,6 +78,10 @@ def map_leaves(function: Any, *batches: Any) -> Any:
 
 def row_count(batch: Any) -> int:
     return len(leaves(batch)[0])
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
 def padded(batch: Any, size: int, source: Any = None) -> tuple[Any, Any]:

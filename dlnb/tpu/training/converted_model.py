@@ -21,7 +21,7 @@ from dlnb.tpu.keras_step import batches, state_copy
 from dlnb.tpu.keras_step.batches import BatchSource
 from dlnb.tpu.keras_step.keras_internals import TRAINING
 from dlnb.tpu.keras_step.step import Step
-from dlnb.tpu.training.loops import Epochs, Loops
+from dlnb.tpu.training.loops import Loops
 from dlnb.tpu.training.runner import Runner
 
 
@@ -84,7 +84,7 @@ class Converted:
         started = events.Started("tpu", self._setup(), (), total, epochs)
         with self._working() as runner, view.training(started, verbose, self._notes) as emit:
             loops = Loops(self._model, runner, callbacks, epochs=epochs, steps=training.count)
-            return loops.fit(training, validation, Epochs(initial_epoch, epochs, validation_freq), emit)
+            return loops.fit(training, validation, range(initial_epoch, epochs), validation_freq, emit)
 
     def evaluate(
         self,

@@ -1,8 +1,6 @@
 """Runs the loops of `fit`, `evaluate` and `predict`, with their epochs, validation and Keras callbacks."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -19,44 +17,34 @@ from dlnb.tpu.training.runner import Runner
 _EVERY = 0.05  # Seconds between two readings of the loss. Each reading waits for the device.
 
 
-@dataclass(frozen=True)
-class Epochs:
-    first: int
-    end: int
-    validated: int | Sequence[int]
-
-    def validates(self, epoch: int) -> bool:
-        every = self.validated
-        return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
-
-
 class Loops:
     def __init__(self, model: Any, runner: Runner, callbacks: Any, **params: Any) -> None:
         self._model, self._runner = model, runner
         self._callbacks = keras.callbacks.CallbackList(callbacks, "epochs" in params, model=model, verbose=0, **params)
 
-    def fit(self, feed: BatchSource, validation: BatchSource | None, epochs: Epochs, emit: events.Emit) -> Any:
+    def fit(self, feed: BatchSource, held: BatchSource | None, epochs: range, every: Any, emit: events.Emit) -> Any:
+        """Validates on `held`. `every` is Keras's `validation_freq`: a number of epochs, or a list of them."""
         model, callbacks, curve = self._model, self._callbacks, _Curve(self._model, emit)
         model.stop_training, logs = False, {}
         callbacks.on_train_begin()
-        for epoch in range(model._initial_epoch or epochs.first, epochs.end):
+        for epoch in range(model._initial_epoch or epochs.start, epochs.stop):
             model.reset_metrics()
             callbacks.on_epoch_begin(epoch)
-            left = feed.count and feed.count * (epochs.end - epoch)
+            left = feed.count and feed.count * (epochs.stop - epoch)
             for steps, rows, logs in self._calls("train", feed, left):
                 curve.add(epoch, steps, rows, logs)
                 if model.stop_training:
                     break
             curve.end_epoch(epoch, logs)
             logs = TRAINING.plain_logs(model._get_metrics_result_or_logs(logs))
-            if validation and epochs.validates(epoch):
-                found = {f"val_{name}": value for name, value in self.evaluate(validation).items()}
+            if held and ((epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every):
+                found = {f"val_{name}": value for name, value in self.evaluate(held).items()}
                 emit(events.Validated(curve.step, {name: x for name, x in found.items() if isinstance(x, float)}))
                 logs |= found
             callbacks.on_epoch_end(epoch, logs)
             if model.stop_training:
                 break
-        if epochs.end > 0:
+        if epochs.stop > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(logs)
         return model.history

@@ -13,7 +13,7 @@ from dlnb.core.errors import BadValue
 from dlnb.tpu.backends.interface import Compiled, Devices
 from dlnb.tpu.keras_step import accept_model, host_layers, state_copy
 from dlnb.tpu.keras_step.batches import BatchSource
-from dlnb.tpu.keras_step.step import Step, leaves, map_leaves, padded, row_count
+from dlnb.tpu.keras_step.step import Step, leaves, map_leaves, padded, round_up, row_count
 from dlnb.tpu.training.steps_per_call import StepsPerCall
 
 
@@ -71,10 +71,10 @@ class Runner:
         return outputs
 
     def _padded_batches(self, kind: str, feed: BatchSource) -> Iterator[PaddedBatch]:
-        count, earlier = self._devices.count, None
+        earlier = None
         for given in feed.epoch():
             batch = self._step.prepare(given[:1] if kind == "predict" else given)
-            rows, size = row_count(batch), -(-feed.size // count) * count
+            rows, size = row_count(batch), round_up(feed.size, self._devices.count)
             if self._step.is_stateful:
                 self._explain("a stateful layer", rows, feed.size, always=True)
                 yield PaddedBatch(self._program(kind, batch, split=False), *padded(batch, rows), rows)
