@@ -152,13 +152,11 @@ def compare(before: Recording | str | os.PathLike[str], after: Recording | str |
 
 
 def _seconds(interval: Any) -> float:
-    read: Callable[[Any], float] = float
-    if isinstance(interval, str) and interval.strip()[-1:].isalpha():
-        read = parse_duration
-    elif isinstance(interval, bool) or not isinstance(interval, Real | str):
+    if isinstance(interval, bool) or not isinstance(interval, Real | str):
         raise BadType(f"`interval` must be a number of seconds, or a string such as 250ms; got {interval!r:.60}.")
+    has_unit = isinstance(interval, str) and interval.strip()[-1:].isalpha()
     try:
-        seconds = read(interval)
+        seconds = parse_duration(str(interval)) if has_unit else float(interval)
     except ValueError:
         raise BadValue(f"`interval` is {interval!r}. Write it like 0.5 or 250ms.") from None
     if not 0.01 <= seconds <= 3600:

@@ -17,7 +17,7 @@ class CellWatcher:
         self._depth = 0  # A cell may run other cells, as %run does.
         self._lock = threading.RLock()
         self._in_cell, self._stopping, self._closed = True, False, False
-        self.recording = profile._open(self._stop)
+        profile._open(self._stop)
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
 

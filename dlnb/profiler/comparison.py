@@ -13,6 +13,7 @@ from dlnb.profiler.store.records import PHASES
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MEASURES = {"samples/s": "samples a second", "step": "a step's time", "time": "the whole time"}  # The best first.
 _FORMATS: dict[str, Callable[[float], str]] = {
     "samples/s": format_count,
     "peak memory": format_size,
@@ -30,7 +31,7 @@ class Comparison:
     def __init__(self, before: History, after: History) -> None:
         first, second = _figures(before), _figures(after)
         self._figures = {name: (value, second[name]) for name, value in first.items() if name in second}
-        self._measure = next(name for name in ("samples/s", "step", "time") if name in self._figures)
+        self._measure = next(name for name in _MEASURES if name in self._figures)
         old, new = self._figures[self._measure][:: -1 if self._measure == "samples/s" else 1]
         self._speedup = old / new if new else float("nan")
         self._findings = [", ".join(found.kind for found in diagnose(each)) or "none" for each in (before, after)]
@@ -50,8 +51,7 @@ class Comparison:
         return {"text/html": view.comparison(self._headline(), self._table()), "text/plain": repr(self)}
 
     def _headline(self) -> str:
-        measure = {"samples/s": "samples a second", "step": "a step's time", "time": "the whole time"}[self._measure]
-        return f"{self._speedup:.2f}x as fast, by {measure}"
+        return f"{self._speedup:.2f}x as fast, by {_MEASURES[self._measure]}"
 
     def _table(self) -> report.Table:
         rows = [

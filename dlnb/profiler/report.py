@@ -8,7 +8,7 @@ from dlnb.core.units import format_count, format_duration, format_size, plural
 from dlnb.profiler.findings.evidence import Finding, cards
 from dlnb.profiler.store import origin
 from dlnb.profiler.store.history import History
-from dlnb.profiler.store.records import PHASES
+from dlnb.profiler.store.records import CPU_PART, OPERATORS_PART, OTHER, PHASES, STEPS_PART
 
 _UNAVAILABLE = "unavailable"
 
@@ -42,7 +42,7 @@ def figures(history: History) -> list[tuple[str, str]]:
         found += [("steps/s", format_count(total.steps / total.seconds))]
         found += [("samples/s", format_count(total.rows / total.seconds))] * bool(total.rows)
     cpu, peak, limit = history.mean("cpu"), peak_memory(history), history.facts.get("limit")
-    if cpu is not None or "CPU" in history.facts.get("unavailable", ()) or "no_sampler" in history.facts:
+    if cpu is not None or CPU_PART in history.facts.get("unavailable", ()) or "no_sampler" in history.facts:
         cores = plural(history.facts.get("cores", 1), "core")
         found.append(("CPU", _UNAVAILABLE if cpu is None else f"{cpu:.1f} of {cores}"))
     if peak is not None or not live:
@@ -53,13 +53,12 @@ def figures(history: History) -> list[tuple[str, str]]:
 
 def phases(history: History) -> list[tuple[str, float, str]]:
     """Each phase's name, its share of the time, and that share in words. Empty if the steps have no phases."""
-    total = history.total
-    if total.phases[-1] >= total.seconds:
+    total, steps = history.total, history.total.steps or 1
+    if total.phases[OTHER] >= total.seconds:
         return []
-    shares = [(name, seconds / total.seconds, seconds) for name, seconds in zip(PHASES, total.phases, strict=True)]
     return [
-        (name, share, f"{share:.0%}, {format_duration(seconds / (total.steps or 1))}")
-        for name, share, seconds in shares
+        (name, seconds / total.seconds, f"{seconds / total.seconds:.0%}, {format_duration(seconds / steps)}")
+        for name, seconds in zip(PHASES, total.phases, strict=True)
     ]
 
 
@@ -105,14 +104,14 @@ def notes(history: History) -> list[str]:
     elif facts.get("cards") and facts.get("visible") == {}:
         found.append("GPU: CUDA_VISIBLE_DEVICES shows none.")
     lacks_ops = facts.get("asked_ops") and "ops" not in facts and history.status != "running"
-    if lacks_ops and "Steps" not in failed and "Operators" not in failed:
+    if lacks_ops and STEPS_PART not in failed and OPERATORS_PART not in failed:
         found.append("No operators were timed, since no torch loop reached its third step.")
     return found
 
 
 def tables(history: History) -> list[Table]:
     found = [_gpus(history)] if cards(history) else []
-    found += [_workers(history)] if ranks(history) else []
+    found += [_workers(history)] if history.facts.get("ranks") else []
     if len(stages := history.facts.get("stages") or []) > 1:
         rows = [[str(n), each["device"], format_duration(each["seconds"])] for n, each in enumerate(stages, 1)]
         found.append(Table(["stage", "device", "work in a step"], rows))
@@ -127,18 +126,15 @@ def tables(history: History) -> list[Table]:
     return found
 
 
-def ranks(history: History) -> dict[str, str]:
-    """The ranks on workers that took part: each rank's key in the samples, and where it runs."""
-    return dict(history.facts.get("ranks", {}))
-
-
 def _workers(history: History) -> Table:
+    places = history.facts["ranks"]  # Where each rank runs, by its key in the samples.
+
     def column(read: Callable[[str], float | None], name: str, form: Callable[[float], str]) -> list[str]:
-        return ["" if (value := read(f"{key}.{name}")) is None else form(value) for key in ranks(history)]
+        return ["" if (value := read(f"{key}.{name}")) is None else form(value) for key in places]
 
     found = {
-        "rank": [key.removeprefix("rank") for key in ranks(history)],
-        "on": list(ranks(history).values()),
+        "rank": [key.removeprefix("rank") for key in places],
+        "on": list(places.values()),
         "mean CPU": column(history.mean, "cpu", "{:.1f} cores".format),
         "peak memory": column(history.highest, "memory", format_size),
         "mean GPU": column(history.mean, "use", "{:.0%}".format),

@@ -41,9 +41,8 @@ class Session:
 
     def open(self, origin: Origin, meanwhile: Callable[[], None], every_run: bool) -> None:
         """Calls `meanwhile` while the sampler starts. With `every_run`, earlier background runs count too."""
-        self.ignored_threads = (
-            set() if every_run else broadcast.self_reporting_threads().keys() - {threading.get_ident()}
-        )
+        other_runs = broadcast.self_reporting_threads().keys() - {threading.get_ident()}
+        self.ignored_threads = set() if every_run else other_runs
         self._facts |= origin | ({"beside_a_run": True} if self.ignored_threads else {})
         with ExitStack() as stack:
             self._start_time, self._peak = time.perf_counter(), own_peak()

@@ -118,7 +118,7 @@ class ProfileBoard(Board):
         yield "step time", "s", [("step", "whole", PURPLE), *phases]
         yield "CPU, in cores", "", [("cpu", "CPU", BLUE)]
         yield "memory", "B", [("memory", "memory", GREEN)]
-        first = zip(report.ranks(history), _COLOURS, strict=False)  # The table lists the other ranks too.
+        first = zip(history.facts.get("ranks", ()), _COLOURS, strict=False)  # The table lists the other ranks too.
         ranks = [(key, key.replace("rank", "rank "), colour) for key, colour in first]
         for title, unit, name in [("CPU, in cores", "", "cpu"), ("memory", "B", "memory"), ("GPU use", "%", "use")]:
             yield f"workers' {title}", unit, [(f"{key}.{name}", label, colour) for key, label, colour in ranks]
@@ -156,8 +156,7 @@ def notebook_and_kernel() -> tuple[str, str]:
 
 
 def comparison(headline: str, table: report.Table) -> str:
-    inside = markup.figures([("after", headline)]) + markup.table(table.header, table.rows)
-    return markup.result(inside)
+    return markup.result(markup.figures([("after", headline)]) + markup.table(table.header, table.rows))
 
 
 def compared(seconds: dict[str, tuple[float, float]]) -> "Figure":

@@ -54,9 +54,7 @@ class _Hooks:
         self._patches.enter_context(broadcast.listening(self._on_event))
         for thread, started in broadcast.self_reporting_threads().items():
             self._claim(thread, started)
-        for thread in (
-            self.timer.self_reporting - broadcast.self_reporting_threads().keys()
-        ):  # These runs have ended meanwhile.
+        for thread in self.timer.self_reporting - broadcast.self_reporting_threads().keys():  # Runs that just ended.
             self._release(thread)
         self._patches.when_imported("torch", self._hook_torch)
         self._patches.when_imported("keras", self._hook_keras)
@@ -77,12 +75,12 @@ class _Hooks:
                 self._publish(*self._gpu_timer.finished(0))
         if self._operators:
             (operators, steps), self._operators = self._operators, None
-            with self._optional("Operators"):
+            with self._optional(records.OPERATORS_PART):
                 self._report({"ops": operators.tables(steps)} if steps else {})
         self._steps = 0
 
     def _hook_torch(self) -> None:
-        with self._optional("Steps"):
+        with self._optional(records.STEPS_PART):
             from dlnb.profiler.capture import operators, torch_hooks
 
             run_in_steps = [torch_hooks, torch_internals, step_timer, step_counter, loop_start, cuda_stats, operators]
@@ -156,7 +154,7 @@ class _Hooks:
             return
         self._inspection_ends = self._steps + _INSPECTED_STEPS
         if before < _OPS_AFTER <= self._steps and self._forward and any(each.ops for each in self.listeners):
-            with self._optional("Operators"):
+            with self._optional(records.OPERATORS_PART):
                 self._time_operators()
         elif before < _SYNCS_AFTER <= self._steps and cuda:
             with self._optional("Waits for the GPU"):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dlnb.core.units import format_duration
 from dlnb.profiler.store.history import History
-from dlnb.profiler.store.records import NO_STEPS, Steps
+from dlnb.profiler.store.records import NO_STEPS, OTHER, Steps
 
 _WARM_UP = 3  # Steps.
 _ENOUGH_STEPS, _ENOUGH_SECONDS = 5, 1.0
@@ -44,7 +44,7 @@ class Evidence:
             (self.steps[0].start, self.steps[-1].end) if self.trains else (history.start, history.end)
         )
         # Steps under Keras have phases only on its torch backend.
-        self.has_phases = history.facts.get("backend", "torch") == "torch" or self.total.phases[-1] < self.total.seconds
+        self.has_phases = self.facts.get("backend", "torch") == "torch" or self.total.phases[OTHER] < self.total.seconds
 
     def share(self, *phases: int) -> float:
         return sum(self.total.phases[phase] for phase in phases) / (self.total.seconds or 1)

@@ -22,11 +22,12 @@ def unused(evidence: Evidence) -> Rated | None:
     share = evidence.share(FORWARD, BACKWARD, OPTIMIZER) if evidence.has_phases else 1
     words = f"{evidence.total.steps:,} steps of {evidence.per_step(evidence.total.seconds)} ran on the CPU, "
     words += f"and this work has nothing on {shown[0]['label']} ({shown[0]['name']})."
-    advice = 'Move the model and each batch there with .to("cuda").'
+    move = 'the model and each batch there with .to("cuda").'
+    advice = f"Move {move}"
     if not by_torch:
         advice = f"Install {evidence.facts.get('backend', 'torch')} with its CUDA support."
     elif evidence.facts.get("cpu_build"):
-        advice = f"This torch was built without CUDA, so install a build with it. Then m{advice[1:]}"
+        advice = f"This torch was built without CUDA, so install a build with it. Then move {move}"
     return slowdown("gpu-unused", min(share, 0.99), words, advice)
 
 

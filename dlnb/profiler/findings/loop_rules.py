@@ -57,18 +57,16 @@ def _load_faster(evidence: Evidence, loader: dict[str, Any] | None) -> str:
     workers = max(2, min(evidence.cores, 8), 2 * loader["workers"])
     settings = [f"num_workers={workers}", *["persistent_workers=True"] * (not loader["persistent"])]
     settings += ["pin_memory=True"] * bool(evidence.gpus_in_use() and not loader["pinned"])
-    advice = f"Pass {', '.join(settings)} to the DataLoader."
+    change = f"{', '.join(settings)} to the DataLoader."
     if loader["iterable"] and not loader["workers"]:
-        advice += " Each worker must then read its own part of the IterableDataset, by get_worker_info()."
+        change += " Each worker must then read its own part of the IterableDataset, by get_worker_info()."
     if not loader["forks"] and not loader["workers"]:
         if not loader["in_cell"]:
-            advice += ' Workers here import the script again, so its work must be under if __name__ == "__main__".'
-        elif loader["in_main"]:
-            advice = (
-                f"Move {loader['in_main']} into a .py file and import it, since workers here can't load what a cell "
-                f"defines. Then p{advice[1:]}"
-            )
-    return advice
+            change += ' Workers here import the script again, so its work must be under if __name__ == "__main__".'
+        elif name := loader["in_main"]:
+            move = f"Move {name} into a .py file and import it, since workers here can't load what a cell defines."
+            return f"{move} Then pass {change}"
+    return f"Pass {change}"
 
 
 def slow_steps(evidence: Evidence) -> Rated | None:
@@ -78,17 +76,13 @@ def slow_steps(evidence: Evidence) -> Rated | None:
     plain = [each for each in steps if not each.compiles] or steps
     if not plain:
         return None
-    usual = statistics.median_low(map(_step_seconds, plain))
+    usual = _usual_seconds(plain)
     slow = {}
     for number, step in enumerate(steps):
         if step.longest > max(3 * usual, usual + 0.05):
             # Compare with its neighbours too, since a second loop may simply have longer steps.
             sides = steps[max(0, number - _NEIGHBOURS) : number], steps[number + 1 : number + 1 + _NEIGHBOURS]
-            around = (
-                usual
-                if step.compiles
-                else max(statistics.median_low(map(_step_seconds, side or [step])) for side in sides)
-            )
+            around = usual if step.compiles else max(_usual_seconds(side or [step]) for side in sides)
             if step.longest > 3 * around:
                 slow[step] = step.longest - around
     share = sum(slow.values()) / evidence.total.seconds
@@ -122,8 +116,8 @@ def slow_steps(evidence: Evidence) -> Rated | None:
     return slowdown("slow-steps", share, words, advice)
 
 
-def _step_seconds(record: Steps) -> float:
-    return (record.seconds - record.aside) / record.steps
+def _usual_seconds(steps: list[Steps]) -> float:
+    return statistics.median_low((each.seconds - each.aside) / each.steps for each in steps)
 
 
 def _taken_by_others(evidence: Evidence, slow: list[Steps]) -> tuple[float, float]:

@@ -37,9 +37,8 @@ class _Sampler:
         self._sample(everything=True)
 
     def run(self) -> NoReturn:
-        threading.Thread(target=self._answer, daemon=True).start()
-        threading.Thread(target=self._prepare, daemon=True).start()
-        threading.Thread(target=self._watch_kernel, daemon=True).start()
+        for job in (self._answer, self._prepare, self._watch_kernel):
+            threading.Thread(target=job, daemon=True).start()
         while True:
             time.sleep(self._interval - self._now() % self._interval)
             self._sample(everything=False)

@@ -11,7 +11,7 @@ from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
 from dlnb.machine.memory import free_memory, memory_limit
 from dlnb.machine.processes import Meter, Tree
-from dlnb.profiler.store.records import Facts, Record, Sample
+from dlnb.profiler.store.records import CPU_PART, Facts, Record, Sample
 
 Values = dict[str, float]
 _SLOWER = 5  # The costlier readings are taken only at every fifth sample.
@@ -40,7 +40,7 @@ class Readings:
 
     def read(self, now: float, everything: bool) -> Iterator[Record]:
         failed = len(self._failed)
-        yield from self._group("fast", now, {"CPU": self._cpu, "Memory": self._memory})
+        yield from self._group("fast", now, {CPU_PART: self._cpu, "Memory": self._memory})
         # When memory grows fast, read everything: the moments before it runs out matter most.
         if everything or self._count % _SLOWER == 0 or self._held - self._held_at_last_read > self._free / 10:
             slow = {"Children": self._children, "Free memory": self._free_memory, "Cores": self._by_core}

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = range(5)
+# Keys under which a recording's facts say that a part failed. The report shows them, and also looks them up.
+STEPS_PART, OPERATORS_PART, CPU_PART = "Steps", "Operators", "CPU"
 
 
 class Sample(NamedTuple):
