@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,14 @@ _NAMES = {
 
 def free_memory(root: Path = Path("/")) -> int:
     """Bytes of RAM left. psutil reports the host's, so a container's tightest limit counts too."""
-    return min([int(psutil.virtual_memory().available), *_room_in_cgroups(root)])
+    rooms = [int(psutil.virtual_memory().available)]
+    for folder, version in cgroups.folders("memory", root):
+        limit, used, cache = _NAMES[version]
+        with contextlib.suppress(OSError, ValueError):  # Not mounted here, or the limit is "max".
+            stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+            room = int((folder / limit).read_text()) - int((folder / used).read_text())
+            rooms.append(max(0, room + int(stat.get(cache, 0))))
+    return min(rooms)
 
 
 def free_on(device: Any) -> int:
@@ -37,14 +43,3 @@ def memory_limit(root: Path = Path("/")) -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int((folder / _NAMES[version][0]).read_text()))
     return min(limits)
-
-
-def _room_in_cgroups(root: Path) -> Iterator[int]:
-    for folder, version in cgroups.folders("memory", root):
-        limit, used, cache = _NAMES[version]
-        try:
-            stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-            room = int((folder / limit).read_text()) - int((folder / used).read_text())
-        except (OSError, ValueError):  # Not mounted here, or the limit is "max".
-            continue
-        yield max(0, room + int(stat.get(cache, 0)))

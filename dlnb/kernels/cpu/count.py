@@ -53,9 +53,9 @@ def _count(values: Array, weights: Array | None, bins: Bins, dim: int | None) ->
     rows *= 1 if dim in (None, values.ndim - 1) else 2  # For any other axis, a transposed copy is made too.
     bad_values.check_memory(max(1, rows) * bins.length(-1), lambda: bad_values.explain_size(values, -1, bins))
     with contextlib.suppress(OutOfTable):
-        return (
-            flat.count(values, weights, bins) if dim is None else batched.count_with_guess(values, weights, bins, dim)
-        )
+        if dim is None:
+            return flat.count(values, weights, bins)
+        return batched.count_with_guess(values, weights, bins, dim)
     top = bad_values.scan(values, bins)
     bad_values.check_memory(rows * bins.length(top), lambda: bad_values.explain_size(values, top, bins))
     with contextlib.suppress(OutOfTable):

@@ -120,9 +120,8 @@ class ByteCounters(CountTable):
             self._table = _grown(self._table, self._limits.capacity(int(values[0])))
 
     def length(self) -> int:
-        return max(
-            [_used_length(self._table, self._limits.top), *(int(carries.max()) + 1 for carries in self._carries)]
-        )
+        carried = [int(carries.max()) + 1 for carries in self._carries]
+        return max([_used_length(self._table, self._limits.top), *carried])
 
     def add_to(self, result: Array) -> None:
         _add(result, self._table)

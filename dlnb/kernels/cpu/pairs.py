@@ -23,9 +23,8 @@ def guess(target: Array, predicted: Array) -> int:
 
 def count(target: Array, predicted: Array, classes: int | None, capacity: int) -> Array:
     target, predicted = tiles.flatten(target, predicted, any_order=True)
-    loop = (
-        jit.loop(target.size, "pairs", tiles.integer_type(target), tiles.integer_type(predicted)) or numpy_loops.pairs
-    )
+    types = tiles.integer_type(target), tiles.integer_type(predicted)
+    loop = jit.loop(target.size, "pairs", *types) or numpy_loops.pairs
 
     def work(indices: Iterator[Index]) -> tuple[Array, int]:
         table, used = np.zeros((capacity, capacity), np.int64), 0

@@ -62,7 +62,7 @@ def confusion_matrix(target: Any, predicted: Any, classes: int | None) -> Tensor
 
 def _try_small_call(input: Tensor, weights: Any, bins: Bins) -> Tensor | None:
     """The commonest call skips the checks. For whatever they would refuse, `numpy()` or `small_inputs` fails too."""
-    if not (_is_eager(input, input if weights is None else weights) and input.is_cpu):
+    if not (_is_eager(input, weights) and input.is_cpu):
         return None
     if weights is not None and in_forward_ad():
         return None
@@ -77,32 +77,28 @@ def _try_small_call(input: Tensor, weights: Any, bins: Bins) -> Tensor | None:
 
 
 def _count(input: Tensor, weights: Tensor | None, bins: Bins, dim: int | None, wide: bool) -> Tensor:
-    if _is_eager(input, input if weights is None else weights) and not (
-        weights is not None and _needs_gradient(weights)
-    ):
+    if _is_eager(input, weights) and not _needs_gradient(weights):
         return by_device.bincount(input, weights, bins, dim, wide)
     return torch_ops.bincount(input.detach(), weights.double() if wide and weights is not None else weights, bins, dim)
 
 
-def _is_eager(first: Tensor, second: Tensor) -> bool:
+def _is_eager(first: Tensor, second: Tensor | None = None) -> bool:
     """Whether both are plain tensors with data, and nothing in torch is recording or transforming the call."""
     return (
         not torch.compiler.is_compiling()
         and type(first) is Tensor
-        and type(second) is Tensor
+        and (second is None or type(second) is Tensor)
         and not (first.is_meta or in_functorch() or in_dispatch_mode() or in_jit_trace())
     )
 
 
 def _can_count_as_arrays(tensor: Tensor, other: Any) -> bool:
     """Whether to view the tensor as an array, which is free. Making a tensor of the array `other` may need a copy."""
-    return (
-        isinstance(other, np.ndarray) and _is_eager(tensor, tensor) and tensor.is_cpu and tensor.dtype != torch.bfloat16
-    )
+    return isinstance(other, np.ndarray) and _is_eager(tensor) and tensor.is_cpu and tensor.dtype != torch.bfloat16
 
 
-def _needs_gradient(weights: Tensor) -> bool:
-    return (weights.requires_grad and torch.is_grad_enabled()) or in_forward_ad()
+def _needs_gradient(weights: Tensor | None) -> bool:
+    return weights is not None and ((weights.requires_grad and torch.is_grad_enabled()) or in_forward_ad())
 
 
 def _on_same_device(given: Any, name: str, other: Tensor, other_name: str) -> Tensor:

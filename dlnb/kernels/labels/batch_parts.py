@@ -27,10 +27,11 @@ class Loader:
     """Finds out how a DataLoader builds its batches. It is asked only when a batch itself is ambiguous."""
 
     def __init__(self, source: Any) -> None:
-        data = getattr(sys.modules.get("torch"), "utils", None)
-        self._source, self._collate = source, getattr(source, "collate_fn", None) if data else None
+        torch = sys.modules.get("torch")
+        defaults = (torch.utils.data.default_collate, torch.utils.data.default_convert) if torch else ()
+        self._source, self._collate = source, getattr(source, "collate_fn", None) if torch else None
         self.has_batches = getattr(source, "batch_sampler", None) is not None
-        self.is_default = bool(data and self._collate in (data.data.default_collate, data.data.default_convert))
+        self.is_default = self._collate in defaults
         self.is_custom = bool(self._collate) and not self.is_default
 
     @cached_property

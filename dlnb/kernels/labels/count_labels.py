@@ -21,7 +21,7 @@ from dlnb.kernels.labels.view import View
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MAX_CLASSES = 2**24  # Classes.
+_MAX_CLASSES = 2**24
 _PIECE = 2**22  # Values.
 _INTERVAL = 0.25  # Seconds between two events.
 
@@ -84,7 +84,7 @@ def distribution(
             f"`size` is {size:,}, and at most {_MAX_CLASSES:,} classes can be shown. dlnb.bincount counts more."
         )
     reader = LabelReader(labels, target, numbered=size is not None or names is not None)
-    counter = _LabelCounter(reader, names, size, bins.drop, type(labels).__name__)
+    counter = _LabelCounter(reader, names, size, bins.drop)
     view, status = View(progress), "failed"
     try:
         due = time.perf_counter() + (_INTERVAL if reader.is_one_array else 0)
@@ -95,7 +95,7 @@ def distribution(
                     due = time.perf_counter() + _INTERVAL
         if isinstance(labels, Iterator) and not counter.done:
             raise BadValue("`labels` gave no item. A generator can be read only once, so make it again.")
-        counter.finish()
+        counter.one_hot_counts()  # Raises if it is unclear whether the labels are one-hot.
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"
@@ -110,13 +110,13 @@ def distribution(
 
 
 class _LabelCounter:
-    def __init__(self, reader: LabelReader, names: list[str] | None, size: int | None, drop: bool, source: str) -> None:
+    def __init__(self, reader: LabelReader, names: list[str] | None, size: int | None, drop: bool) -> None:
         self._names_are_given = names is not None
         if drop and names is None and size is None:  # A data set's own classes are then the range.
             names = reader.names
-        if drop and names is None and size is None:
-            raise BadValue("`out_of_range=drop` must know which labels are classes. Give `size` or `names`.")
-        self._reader, self._names, self._drop, self._source = reader, names, drop, source
+            if names is None:
+                raise BadValue("`out_of_range=drop` must know which labels are classes. Give `size` or `names`.")
+        self._reader, self._names, self._drop = reader, names, drop
         self._size = len(names) if size is None and names is not None else size
         self._limit = "`size` is" if size is not None else "`names` has"
         self._counts = np.zeros(self._size or 0, np.int64)
@@ -135,10 +135,6 @@ class _LabelCounter:
         if self._texts and self._counts.any():
             raise BadValue(f"{name} shows that some labels are strings and some numbers. Convert them with `target`.")
 
-    def finish(self) -> None:
-        """Raises if it is unclear whether the labels are one-hot."""
-        self._one_hot.counts(self._classes)
-
     def event(self, status: str) -> Counted:
         reader, counts, names, note = self._reader, self._counts.copy(), self._names, ""
         if self._texts:
@@ -147,14 +143,17 @@ class _LabelCounter:
             counts = np.array([self._texts[name] for name in names] + [0] * (len(counts) - len(names)), np.int64)
         else:
             with contextlib.suppress(BadValue):
-                if (by_class := self._one_hot.counts(self._classes)) is not None:
+                if (by_class := self.one_hot_counts()) is not None:
                     counts, note = by_class, "These labels are one-hot, so each vector was counted as its class."
             if names is None and reader.names and len(counts) <= len(reader.names) == self._classes:
                 names, counts = reader.names, np.pad(counts, (0, len(reader.names) - len(counts)))
-        source = f"{self._source}, {reader.found}" if reader.found else self._source
+        source = f"{reader.type_name}, {reader.found}" if reader.found else reader.type_name
         unit = "" if reader.is_one_array else reader.unit
         summary = Summary(counts, names, self._left_out)
         return Counted(summary, status, source, self.done, reader.total, unit, note)
+
+    def one_hot_counts(self) -> Array | None:
+        return self._one_hot.counts(self._classes)
 
     @property
     def _classes(self) -> int | None:
@@ -182,11 +181,9 @@ class _LabelCounter:
 
     def _add(self, piece: Array) -> int | None:
         """Counts `piece`, unless it has a bad label. Then it returns that label's index."""
-        skipped = (
-            tiles.out_of_range(piece, arguments.Bins(size=self._size)) if self._drop else piece == arguments.IGNORED
-        )
-        kept = piece[~skipped] if skipped.any() else piece
         limit = arguments.Bins(size=_MAX_CLASSES if self._size is None else self._size)
+        skipped = tiles.out_of_range(piece, limit) if self._drop else piece == arguments.IGNORED
+        kept = piece[~skipped] if skipped.any() else piece
         if tiles.is_float(kept) or (len(kept) and not 0 <= int(kept.min()) <= int(kept.max()) < limit.length(0)):
             wrong = (tiles.out_of_range(piece, limit) | (np.floor(piece) != piece)) & ~skipped
             if wrong.any():
@@ -199,9 +196,9 @@ class _LabelCounter:
         return None
 
     def _reason(self, value: Any) -> str:
-        if not np.isfinite(value) or np.floor(value) != value:
-            if np.isnan(value):
-                return "which is not a class number. Leave out the rows that have no label, as with dropna()."
+        if np.isnan(value):
+            return "which is not a class number. Leave out the rows that have no label, as with dropna()."
+        if np.isinf(value) or np.floor(value) != value:
             return "which is not a class number. If the labels are elsewhere or need converting, say so with `target`."
         skip = f"To leave such labels out, pass `out_of_range=drop`{' and `size`' * (self._size is None)}."
         if value < 0:

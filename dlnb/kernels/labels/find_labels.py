@@ -25,6 +25,7 @@ class LabelReader:
     def __init__(self, source: Any, target: Any, numbered: bool) -> None:
         """With `numbered`, the user has said which numbers the classes have."""
         torch = sys.modules.get("torch")
+        self.type_name = type(source).__name__
         self.found = ""  # Where in an item the labels were found, for the view.
         self.device = None  # The result's device, or None if the result is NumPy arrays.
         self.names: list[str] | None = None  # The class names, if the source has any.
@@ -49,9 +50,7 @@ class LabelReader:
         has_items = isinstance(source, Iterable) or (self.total is not None and hasattr(source, "__getitem__"))
         is_model = torch and isinstance(source, torch.nn.Sequential)  # Its items are layers.
         if is_model or not (self.is_one_array or has_items) or isinstance(source, str):
-            raise BadType(
-                f"`labels` must be an array, a list, a Dataset or a DataLoader; got a {type(source).__name__}."
-            )
+            raise BadType(f"`labels` must be an array, a list, a Dataset or a DataLoader; got a {self.type_name}.")
 
     def __iter__(self) -> Iterator[tuple[str, Array | StringCounts]]:
         source = self._source
@@ -122,9 +121,8 @@ class LabelReader:
             return np.append(categories.astype(np.int64), IGNORED)[codes]
         names = [str(each) for each in labels.categories]
         self.names = self.names or names
-        return StringCounts(
-            dict(zip([None, *names], np.bincount(codes + 1, minlength=len(names) + 1).tolist(), strict=True))
-        )
+        counts = np.bincount(codes + 1, minlength=len(names) + 1).tolist()  # A missing value has the code -1.
+        return StringCounts(dict(zip([None, *names], counts, strict=True)))
 
     def _array(self, labels: Any, name: str) -> Array:
         if is_tensor(labels):
