@@ -209,7 +209,8 @@ class DetachedRun(Run):
 
     def _finish(self, job: Job) -> None:
         """Fetches the job's last files, finds its error, and loads its result into the user's model."""
-        worker0, cause = job._workers[0], ""
+        worker0 = job._workers[0]
+        cause: str | None
         self._join_downloader()
         with self._loader.locks if self._loader else contextlib.nullcontext():
             if self._unreachable:
@@ -221,9 +222,9 @@ class DetachedRun(Run):
                 cause = job._collect_detached(self._show_notes)
             self._load_result(job, cause)
 
-    def _load_result(self, job: Job, cause: str) -> None:
+    def _load_result(self, job: Job, cause: str | None) -> None:
         ending, loader = self._replay.ending, self._loader
-        if not ending and cause == "cancelled":
+        if not ending and cause is None:
             self._replay.ending = Ended("stopped", 0.0)
         elif not ending:
             self._error = Lost(f"Job {job._number} ended unexpectedly. {cause} `resume` goes on from its last save.")

@@ -18,8 +18,10 @@ SILENCE = 11.0  # Seconds. The supervising process beats every second, and repor
 
 
 class RankConnection:
-    def __init__(self, end: Connection | socket.socket, title: str, worker: Worker | None = None) -> None:
-        self.title, self.worker = title, worker
+    def __init__(
+        self, end: Connection | socket.socket, name: str, host: str = "", worker: Worker | None = None
+    ) -> None:
+        self.name, self.title, self.worker = name, f"{name} ({host})" if host else name, worker
         self.lost = self.warned = ""
         self.link = end if isinstance(end, Connection) else None
         self.beat: dict[str, Any] = {"beat": {}, "cards": []}
@@ -30,16 +32,16 @@ class RankConnection:
             about = self.wire.receive()[0]
         except (OSError, EOFError) as error:
             end.close()
-            raise Lost(f"{title or 'A process'} did not start: {str(error) or 'the connection closed'}.") from None
+            raise Lost(f"{self.title or 'A process'} did not start: {str(error) or 'the connection closed'}.") from None
         self.gpus, self.address = int(about["gpus"]), str(about["address"])
         self._socket.settimeout(SILENCE)
 
     @classmethod
-    def here(cls, title: str = "", *home: Path) -> "RankConnection":
+    def here(cls, name: str = "", *home: Path) -> "RankConnection":
         command = ["env", f"PYTHONPATH={processes.python_path()}", *processes.module("ranks.rank_supervisor", *home)]
-        link = Connection(command, title or "This machine")
+        link = Connection(command, name or "This machine")
         link.greet()
-        return cls(link, title)
+        return cls(link, name)
 
     def _write(self, content: memoryview) -> int:
         while True:  # A slow write is no failure. Only a read that times out shows a lost machine.

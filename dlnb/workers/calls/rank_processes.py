@@ -66,7 +66,8 @@ class RankProcesses:
         opened: list[RankConnection] = []
 
         def connect(worker: Worker) -> None:
-            opened.append(RankConnection(worker.run_agent("ranks.rank_supervisor"), worker.title, worker))
+            link, host = worker.run_agent("ranks.rank_supervisor"), worker.place.instance or worker.place.host
+            opened.append(RankConnection(link, f"Worker {worker.index}", host, worker))
 
         try:
             outcomes = Parallel(workers).each(connect)
@@ -97,7 +98,7 @@ class RankProcesses:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     said = b"".join(end.recv(1) for _ in range(len(token) + 4))
                     if hmac.compare_digest(said[:-4], token.encode()):
-                        lines[int(said[-4:])] = RankConnection(end, f"Worker {int(said[-4:])} ({peer})")
+                        lines[int(said[-4:])] = RankConnection(end, f"Worker {int(said[-4:])}", peer)
                         continue
                 end.close()
         return cls([lines[index] for index in sorted(lines)], emit)

@@ -171,8 +171,8 @@ class Job:
         if any(isinstance(each, dict) and each["status"] == "failed" and not each["linked"] for each in self._reports):
             Parallel(self._workers).ask("cancel", number=self._number)
 
-    def _collect_detached(self, emit: Emit) -> str:
-        """Collects a detached run that has ended on worker 0. Returns "cancelled", or why it ended early."""
+    def _collect_detached(self, emit: Emit) -> str | None:
+        """Collects a detached run that has ended on worker 0. Returns why it ended, or None if it was cancelled."""
         limit = time.monotonic() + 5
         while not self._has_ended():
             if time.monotonic() > limit:  # The other workers are waiting for a driver that never started.
@@ -181,7 +181,7 @@ class Job:
         if not isinstance(report := self._reports[0], dict):
             raise report or Missing(f"There is no job {self._number}.")
         self._collect(emit, quietly=True)
-        return "cancelled" if report["status"] == "cancelled" else str(report["reason"])
+        return None if report["status"] == "cancelled" else str(report["reason"])
 
     def _fetch_save(self, emit: Emit) -> Path | None:
         """Fetches the latest checkpoint of a detached run, which may still be running. Returns its folder or None."""

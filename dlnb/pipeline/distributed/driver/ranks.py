@@ -88,7 +88,7 @@ class RankClient:
 
     def _name(self, rank: int) -> str:
         connection, device = self._hosts[rank]
-        return f"{connection.title.partition(' (')[0].lower()} {device}".strip()
+        return f"{connection.name.lower()} {device}".strip()
 
     def pack(self, thing: Any, refer: Callable[[torch.Tensor], Any] | None = None) -> bytes:
         """Sends ahead the local modules and the lines of source that `thing` needs."""
