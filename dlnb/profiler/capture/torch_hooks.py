@@ -7,7 +7,7 @@ torch.compile traces it, and is never compiled itself.
 import multiprocessing
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from dlnb.core.patches import Patches
 from dlnb.profiler.capture import torch_internals
@@ -137,7 +137,7 @@ def hook_loaders(patches: Patches, timer: StepTimer, report_facts: ReportFacts, 
             batch = fetch(iterator)
             return batch
         finally:
-            timer.leave_loader(_rows(batch), first or batch is None)
+            timer.leave_loader(_samples(iterator, batch), first or batch is None)
             if batch is None:
                 new_loader.clear()
                 timer.end_loader()
@@ -172,6 +172,18 @@ def _within_a_step() -> bool:
             return frame is not None
         frame = frame.f_back
     return False
+
+
+def _samples(iterator: Any, batch: Any) -> int:
+    """How many samples a DataLoader put into its latest batch. Its own count holds whichever axis they are on."""
+    sampler: Any = getattr(iterator, torch_internals.INDEX_SAMPLER, None)
+    given = getattr(iterator, torch_internals.BATCHES_GIVEN, 0)
+    # With a batch size of 1, the data set's items may be whole batches.
+    if batch is None or not given or type(sampler) is not BatchSampler or sampler.batch_size == 1:
+        return _rows(batch)
+    if not isinstance(sampler.sampler, Sized):
+        return _rows(batch)
+    return int(min(sampler.batch_size, len(sampler.sampler) - (given - 1) * sampler.batch_size))
 
 
 def _rows(batch: Any, depth: int = 3) -> int:

@@ -9,6 +9,7 @@ _names = partial(PrivateNames, "torch")
 COMPILED_CALL = "_compiled_call_impl"  # The attribute in which a module's call looks for a compiled form.
 RUN_BACKWARD = "_engine_run_backward"  # The function of torch.autograd through which every backward pass goes.
 BATCHES_GIVEN = "_num_yielded"  # An attribute of a DataLoader's iterator. Without it, workers' start isn't timed.
+INDEX_SAMPLER = "_index_sampler"  # Another. Without it, the samples are counted along a batch's first axis.
 
 # Without these, a torch loop has no steps. CPU, memory and GPUs are still sampled.
 STEPS = _names(

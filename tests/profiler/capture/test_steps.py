@@ -446,3 +446,16 @@ def test_keras_on_jax_with_several_steps_in_a_call():
     print(rec.steps)
     """
     assert in_new_python(code) == "40"
+
+
+@pytest.mark.parametrize(
+    "collate", [lambda items: torch.stack(items, 1), list], ids=["sequence first", "list of pictures"]
+)
+def test_samples_are_counted_whichever_axis_they_are_on(collate):
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with profile() as rec:
+        for batch in torch.utils.data.DataLoader(list(torch.ones(10, 7, 3)), 4, collate_fn=collate):
+            model(batch[0]).sum().backward()
+            optimizer.step()
+    assert (rec.steps, rows(rec)) == (3, 10)

@@ -19,6 +19,7 @@ def test_each_name_exists(name):
 
 def test_so_do_the_counters():
     assert getattr(iter(DataLoader([1])), internals.BATCHES_GIVEN) == 0
+    assert getattr(iter(DataLoader([1], 2)), internals.INDEX_SAMPLER).batch_size == 2
     before = internals.compiled_graphs()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert internals.compiled_graphs() == before + 1
