@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.plans.plan import RECOMPUTE, ranges, recomputes
 from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, is_random
+from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, cudnn_dropout_weights, is_random
 from dlnb.pipeline.runtime.stage import Stage, StageContext
 from dlnb.pipeline.runtime.stage_threads import StageThreads
 from dlnb.pipeline.runtime.tied_weights import with_stand_ins
@@ -67,7 +67,7 @@ class GPipe(nn.Module):
         if balance is None:
             raise BadValue("`balance` is required. dlnb.pipeline.balance.balance_by_time can find one.")
         self.chunks = whole("chunks", int(chunks))
-        self.checkpoint = one_of("checkpoint", checkpoint, RECOMPUTE)
+        self.checkpoint = one_of("checkpoint", str(checkpoint), RECOMPUTE)
         if not isinstance(module, nn.Sequential):
             raise BadType(
                 f"`module` must be an nn.Sequential; got a {type(module).__name__}. dlnb.fit takes any model."
@@ -87,6 +87,7 @@ class GPipe(nn.Module):
         self.partitions = nn.ModuleList(partitions)
         known_devices.Placement([self], None).place(zip(self.partitions, self.devices, strict=True))
         self._deferred = deferred_batch_norm
+        self._exclusive: set[int] = set()  # The partitions in which a layer draws inside its own checkpointing.
 
     def __len__(self) -> int:
         return sum(self.balance)
@@ -119,26 +120,37 @@ class GPipe(nn.Module):
         inputs = [{"inputs": (piece[0] if isinstance(input, Tensor) else piece,), "keywords": {}} for piece in pieces]
         threads, statistics = StageThreads(self.devices), Statistics(self)
         try:
-            with statistics.deferred() if self._deferred else nullcontext():
-                return join(self._run(self._stages(statistics, threads), threads, inputs))
+            while True:  # Runs again, once, if a layer turns out to draw inside its own checkpointing.
+                rng = self._rng()
+                buffers = Buffers(self.modules() if RngMode.PRIVATE in rng.rng_modes else ())
+                with statistics.deferred() if self._deferred else nullcontext():
+                    outputs = self._run(self._stages(rng, statistics, threads), threads, inputs)
+                if not rng.upgrades:
+                    return join(outputs)
+                self._exclusive |= {index for index, mode in enumerate(rng.rng_modes) if mode is RngMode.EXCLUSIVE}
+                buffers.restore()
+                del outputs
         finally:
             threads.close()
 
-    def _stages(self, statistics: Statistics, threads: StageThreads) -> list[Stage]:
-        layers: list[Any] = []
-        for partition, device in zip(cast(list[nn.Sequential], self.partitions), self.devices, strict=True):
+    def _rng(self) -> ChunkRng:
+        modes = [RngMode.NONE if _is_deterministic(partition) else RngMode.PRIVATE for partition in self.partitions]
+        seed = generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in modes else 0
+        for index, (partition, device) in enumerate(zip(self.partitions, self.devices, strict=True)):
+            if index in self._exclusive or (device.type == "cuda" and cudnn_dropout_weights(partition)):
+                modes[index] = RngMode.EXCLUSIVE
+        return ChunkRng(seed, modes)
+
+    def _stages(self, rng: ChunkRng, statistics: Statistics, threads: StageThreads) -> list[Stage]:
+        partitions = []
+        for partition, device in zip(self.partitions, self.devices, strict=True):
             # A weight that is tied to an earlier stage is copied here, and its gradient flows back through the copy.
             copies = {t: t.to(device) for t in (*partition.parameters(), *partition.buffers()) if t.device != device}
-            layers += [with_stand_ins(layer, copies) if copies else layer for layer in partition]
-        stages = children(nn.Sequential(*layers)).by_stage(tuple(self.balance))
-        rng_modes = [RngMode.NONE if _is_deterministic(layer) else RngMode.PRIVATE for layer in layers]
-        seed = (
-            generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in rng_modes else 0
-        )
-        kind = self.devices[0].type
+            partitions.append(with_stand_ins(partition, copies) if copies else partition)
+        blocks, kind = children(nn.Sequential(*partitions)).items, self.devices[0].type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        context = StageContext(ChunkRng(seed, rng_modes), precision, statistics, frozenset(), threads.check)
-        return [Stage(own, device, context, 0) for own, device in zip(stages, self.devices, strict=True)]
+        context = StageContext(rng, precision, statistics, frozenset(), threads.check)
+        return [Stage([block], device, context, 0) for block, device in zip(blocks, self.devices, strict=True)]
 
     def _run(self, stages: Sequence[Stage], threads: StageThreads, inputs: list[Values]) -> list[Any]:
         outputs: list[Any] = []

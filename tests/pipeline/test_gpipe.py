@@ -5,6 +5,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+import torch.utils.checkpoint
 import torchgpipe
 import torchgpipe.skip
 from torch import nn
@@ -189,3 +190,32 @@ def test_a_hook_that_draws_random_numbers_is_recomputed_with_the_same_ones():
     output = GPipe(nn.Sequential(layer), [1], devices=["cpu"], checkpoint="always")(X)
     output.sum().backward()
     assert_same(layer.weight.grad, 2 * (output != 0).double().T @ X)
+
+
+@every_checkpoint
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")  # In the first of two forward passes.
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_layer_that_checkpoints_its_own_dropout_gets_the_gradients_of_its_masks(checkpoint, reentrant):
+    def layer(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: torch.dropout(x, 0.5, True), x, use_reentrant=reentrant)
+
+    norm, x = nn.BatchNorm1d(6, momentum=1).double().eval(), X.clone().requires_grad_()
+    counter = nn.BatchNorm1d(6).double()
+    counter.register_forward_hook(lambda _, inputs, __: inputs[0])
+    model = nn.Sequential(counter, Apply(layer), norm, Apply(layer))
+    output = GPipe(model, [2, 2], devices=CPUS, chunks=2, checkpoint=checkpoint)(x)
+    output.sum().backward()
+    assert_same(x.grad, output.detach() / X)
+    assert counter.num_batches_tracked == 2
+
+
+@both
+def test_a_hook_on_a_partition_fires_and_checkpoint_is_read_as_a_string(library):
+    class Never:
+        def __str__(self):
+            return "never"
+
+    model, rows = library.GPipe(mlp(), [2, 3], devices=CPUS, chunks=2, checkpoint=Never()), []
+    model.partitions[1].register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    model(X)
+    assert (rows, model.checkpoint) == ([6, 5], "never")

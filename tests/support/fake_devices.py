@@ -1,5 +1,11 @@
-"""Devices cpu:0, cpu:1, ... that compute on the CPU and, like GPUs, refuse an operation across two of them."""
+"""Devices cpu:0, cpu:1, ... that compute on the CPU and, like GPUs, refuse an operation across two of them.
 
+Also like GPUs, each has a default generator of its own, and a backward pass on them runs in another thread.
+"""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -7,8 +13,11 @@ from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.rng import per_thread, random_ops
 
 _real_to, _real_call = torch.Tensor.to, torch._ops.OpOverload.__call__
+_real_backward, _real_default, _real_fork = torch.autograd.backward, per_thread._shared, torch.random.fork_rng
+_generators = defaultdict(torch.Generator)
 
 
 class Placed(torch.Tensor):
@@ -42,6 +51,8 @@ class Placed(torch.Tensor):
             raise RuntimeError(f"{func} got tensors on {sorted(map(str, devices))}")
         (device,) = devices
         inner_args, inner_kwargs = tree_map_only(cls, lambda tensor: tensor.payload, (args, kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in func.tags and not random_ops.has_generator(args, inner_kwargs):
+            func, inner_kwargs = random_ops.with_generator(func), inner_kwargs | {"generator": _generators[device]}
         result = _real_call(func, *inner_args, **inner_kwargs)
         if func._schema.is_mutable and result is inner_args[0]:
             return args[0]
@@ -79,7 +90,50 @@ def call(operator, /, *args, **kwargs):
     )
 
 
+def backward(roots, *args, **kwargs):
+    """Stands in for torch.autograd.backward. Python's thread-local state doesn't reach a GPU's thread."""
+    if torch.autograd.is_multithreading_enabled() and any(isinstance(root, Placed) for root in tree_leaves(roots)):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_real_backward, roots, *args, **kwargs).result()
+    return _real_backward(roots, *args, **kwargs)
+
+
+def default_generator(device):
+    return _real_default(device) if device.index is None else _generators[device]
+
+
+class _States:
+    """What torch.utils.checkpoint uses of torch.cuda, to save and restore the devices' generators."""
+
+    @staticmethod
+    def get(*args):
+        devices = list({each.device for each in tree_leaves(args) if isinstance(each, Placed)})
+        return devices, [_generators[device].get_state() for device in devices]
+
+    @staticmethod
+    def set(devices, states, **_):
+        for device, state in zip(devices, states, strict=True):
+            _generators[device].set_state(state)
+
+    @staticmethod
+    @contextmanager
+    def fork(devices, **_):
+        states = [_generators[device].get_state() for device in devices]
+        with _real_fork(devices=[]):
+            try:
+                yield
+            finally:
+                _States.set(devices, states)
+
+
 def install(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "backward", backward)
+    monkeypatch.setattr(per_thread, "_shared", default_generator)
+    monkeypatch.setattr(torch.cpu, "_initialized", True, raising=False)
+    monkeypatch.setattr("torch.utils.checkpoint.get_device_states", _States.get)
+    monkeypatch.setattr("torch.utils.checkpoint.set_device_states", _States.set)
+    monkeypatch.setattr("torch.utils.checkpoint.DefaultDeviceType._default_device_type", "cpu")
+    monkeypatch.setattr(torch.random, "fork_rng", _States.fork)
     monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(torch._ops.OpOverload, "__call__", call)
     # A move to a fake device swaps the tensor's insides, which the weak references of a finished trace would block.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -100,3 +101,14 @@ def backward_inputs(
 
 def _children(node: Any) -> Iterator[Any]:
     return (child for child, _ in node.next_functions if child is not None)
+
+
+def in_this_thread() -> AbstractContextManager[None]:
+    """Inside, backward passes run in the calling thread, where its random generators are, and not in a GPU's thread."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
+def uneven_gradient(like: Tensor) -> Tensor:
+    """A gradient to start a trial's backward pass with. It is uneven, since the sum of a softmax has no gradient."""
+    steps = torch.arange(like.numel(), device="cpu") % 1009
+    return (1 + steps.sin()).reshape(like.shape).to(like.dtype).to(like.device)

@@ -12,6 +12,10 @@ def tolerance(dtype: torch.dtype, cuda: bool) -> float:
     return {torch.float64: 1e-9, torch.float32: 5e-3 if cuda else 1e-4}.get(dtype, 5e-2)
 
 
+def norm(gradient: torch.Tensor) -> float:
+    return float(gradient.to_dense().norm(dtype=torch.promote_types(gradient.dtype, torch.float32)))
+
+
 def close(first: Any, second: Any, dtype: torch.dtype = torch.float64, slack: float = 1) -> bool:
     """Whether all tensors in the two are close. `dtype` is the least precise type used in computing them."""
     left, right = tensors(first), tensors(second)

@@ -32,7 +32,7 @@ def advise(error: BaseException, chunks: int | None = None) -> None:
         more = f"more chunks than {chunks}" if chunks else "more chunks"
         error.add_note(
             f"dlnb: out of memory. To hold fewer activations, use {more}, recompute 'always', the "
-            "schedule '1f1b', precision 'bf16' or a smaller batch. If the weights don't fit, use more "
+            "schedule '1f1b', half precision or a smaller batch. If the weights don't fit, use more "
             "devices, or a balance that gives this stage fewer layers."
         )
         traceback.clear_frames(error.__traceback__)  # Otherwise the frames would keep their tensors alive.

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from dlnb.core.errors import Mismatch
 from dlnb.core.events import Noted
-from dlnb.pipeline.common.compare_tensors import tolerance
+from dlnb.pipeline.common.autograd_graphs import in_this_thread
+from dlnb.pipeline.common.compare_tensors import norm, tolerance
 from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.error_notes import located
@@ -34,12 +35,12 @@ def check(
             loss = engine.dry_run(part, scale)
             ours = {name: weight.grad.cpu() for name, weight in train_state.weights.items() if weight.grad is not None}
         with without_dropout(*train_state.modules), located("in the plain step of `check`"):
-            with ConstantRandom():
+            with ConstantRandom(), in_this_thread():
                 plain = plain_loss(train_state, choice, part, precision)
                 (plain * scale).backward()
             theirs = {name: weight.grad for name, weight in train_state.weights.items() if weight.grad is not None}
     # A gradient that is zero up to rounding is compared on the scale of the other gradients.
-    floor = max(map(_size, theirs.values()), default=0) / 1000
+    floor = max(map(norm, theirs.values()), default=0) / 1000
     errors = {name: _difference(ours.get(name), theirs.get(name), floor) for name in theirs | ours}
     worst = max(errors, key=errors.__getitem__)
     types = [precision or train_state.dtype, plain.dtype]
@@ -66,12 +67,8 @@ def plain_loss(train_state: TrainState, choice: ChosenPlan, batch: Batch, precis
         return choice.objective(call_model(train_state.model, values)["output"], target)
 
 
-def _size(gradient: Tensor) -> float:
-    return float(gradient.to_dense().norm(dtype=torch.promote_types(gradient.dtype, torch.float32)))
-
-
 def _difference(ours: Tensor | None, theirs: Tensor | None, floor: float) -> float:
     if ours is None or theirs is None:
         return math.inf
-    error = _size(ours.to_dense() - theirs.to_dense().cpu()) / (max(_size(theirs), floor) or 1)
+    error = norm(ours.to_dense() - theirs.to_dense().cpu()) / (max(norm(theirs), floor) or 1)
     return error if math.isfinite(error) else math.inf

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dlnb.pipeline.common.autograd_graphs import in_this_thread
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.common.trees import map_tensors
@@ -28,7 +29,7 @@ class Probe:
         precision: torch.dtype | None,
     ) -> None:
         self.model, self.stage_devices, self._precision = blocks.model, devices, precision
-        self.source = blocks
+        self.source, self._seeded_devices = blocks, devices
         self._stage = [stage for stage, count in enumerate(balance) for _ in range(count)]
         self._tied_weights = TiedWeights(blocks.by_stage(balance), devices)
 
@@ -43,7 +44,7 @@ class Probe:
         return autocast(device, self._precision)
 
     def seeded(self, block: Block) -> AbstractContextManager[None]:
-        return per_chunk.exclusive(generators.derive_seed("probe", block.index), self.device(block))
+        return per_chunk.exclusive(generators.derive_seed("probe", block.index), *self._seeded_devices)
 
     def enter(self, block: Block, values: Values) -> Values:
         """`values` as the leaves that a stage beginning with `block` would get."""
@@ -64,14 +65,16 @@ class Probe:
     def differentiating(self, block: Block) -> Iterator[None]:
         """The context for a backward pass of `block`. It drops the weights' gradients at the end."""
         try:
-            with self._located(block):
+            with self._located(block), in_this_thread():
                 yield
         finally:
             nn.Module.zero_grad(block.module)
 
     def whole(self) -> "Probe":
         """A probe that runs the model's own forward as one block, and leaves the weights where they are."""
-        return Probe(unsplit(self.model, spread=True), (1,), self.stage_devices[:1], self._precision)
+        probe = Probe(unsplit(self.model, spread=True), (1,), self.stage_devices[:1], self._precision)
+        probe._seeded_devices = self.stage_devices
+        return probe
 
     def block_outputs(self, *batches: Batch) -> list[list[Values]]:
         """Every block's outputs for each batch. The batches take turns at each block, as chunks would."""

@@ -3,15 +3,18 @@
 Threads share torch's default generator. Without this module, a recomputed dropout would get another mask.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from dlnb.pipeline.common.torch_internals import RANDOM_OPS, Dropout
+from dlnb.pipeline.common.torch_internals import RANDOM_OPS, Dropout, schema
 from dlnb.pipeline.rng import generators, per_thread, random_ops
 from dlnb.pipeline.rng.per_thread import default_generator
 
@@ -36,6 +39,15 @@ def is_random(layer: nn.Module, at_any_rate: bool = False) -> bool:
     return at_any_rate or (layer.training and bool(getattr(layer, "p", getattr(layer, "dropout", 1))))
 
 
+def cudnn_dropout_weights(model: nn.Module) -> set[nn.Parameter]:
+    """The weights of the RNNs that have dropout. On a GPU, a block that has one of them must be EXCLUSIVE.
+
+    cuDNN keeps a random state of its own for these, which only a change of the default generator's state resets.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.RNNBase) and layer.dropout]
+    return {weight for layer in layers for weight in layer.parameters()}
+
+
 class ChunkRng:
     """`rng_modes` has the RngMode of each block, and last that of the loss."""
 
@@ -44,7 +56,7 @@ class ChunkRng:
         if RANDOM_OPS.problem:
             self.rng_modes = [mode if mode is RngMode.NONE else RngMode.EXCLUSIVE for mode in self.rng_modes]
         self.constant_rng = False  # If set, every random number is a constant.
-        self._unguarded_losses = 0
+        self.upgrades = 0  # How often a block has turned out to need EXCLUSIVE. That pass must be run again.
 
     def guard(
         self, block: int, key: tuple[object, ...], device: torch.device, calls: int | None = None
@@ -54,7 +66,8 @@ class ChunkRng:
         if self.constant_rng:
             return ConstantRandom()
         if mode is RngMode.PRIVATE:
-            return PrivateGenerators(generators.derive_seed(self.seed, block if calls is None else 0, *key), calls or 0)
+            seed = generators.derive_seed(self.seed, block if calls is None else 0, *key)
+            return PrivateGenerators(seed, calls or 0, on_checkpoint=partial(self._upgrade, block))
         if mode is RngMode.EXCLUSIVE:
             return exclusive(generators.derive_seed(self.seed, block, *key), device)
         return _NO_GUARD
@@ -67,31 +80,40 @@ class ChunkRng:
         with self.guard(-1, key, device):
             yield
         if watched and generators.python_and_numpy() != before:
-            self.rng_modes[-1] = RngMode.EXCLUSIVE
-            self._unguarded_losses += 1
+            self._upgrade(-1)
+
+    def _upgrade(self, block: int) -> None:
+        self.rng_modes[block] = RngMode.EXCLUSIVE
+        self.upgrades += 1
 
     def fingerprint(self, devices: Iterable[torch.device]) -> tuple[int, list[bytes]]:
         """A value that changes when a WATCHED block or the loss turns out to use a global generator."""
         defaults = [default_generator(device) for device in (torch.device("cpu"), *devices)]
         watched = dict.fromkeys(defaults if RngMode.WATCHED in self.rng_modes else [])
-        return self._unguarded_losses, [generator.get_state().numpy().tobytes() for generator in watched]
+        return self.upgrades, [generator.get_state().numpy().tobytes() for generator in watched]
 
     def give_private_generators(self) -> None:
         self.rng_modes = [RngMode.PRIVATE if mode is RngMode.WATCHED else mode for mode in self.rng_modes]
 
 
 @contextmanager
-def exclusive(seed: int, device: torch.device) -> Iterator[None]:
-    borrowed = per_thread.swapped_state(_generator(seed, device), default_generator(device))
-    with borrowed, generators.using(generators.seeded(seed)):
-        yield
+def exclusive(seed: int, *devices: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in dict.fromkeys(devices):
+            stack.enter_context(per_thread.swapped_state(_generator(seed, device), default_generator(device)))
+        with generators.using(generators.seeded(seed)):
+            yield
 
 
 class PrivateGenerators:
-    """Gives each random operation of this thread its own generator, seeded by the number of random `calls` before."""
+    """Gives each random operation of this thread its own generator, seeded by the number of random `calls` before.
 
-    def __init__(self, seed: int, calls: int = 0) -> None:
-        self._seed, self.calls = seed, calls
+    torch.utils.checkpoint can't repeat such an operation, since it rewinds only the default generators. So
+    `on_checkpoint` is called if an operation draws inside it.
+    """
+
+    def __init__(self, seed: int, calls: int = 0, on_checkpoint: Callable[[], None] | None = None) -> None:
+        self._seed, self.calls, self._on_checkpoint = seed, calls, on_checkpoint
 
     def __enter__(self) -> Self:
         self._scope = random_ops.random_operators(self._run_operator)
@@ -111,7 +133,10 @@ class PrivateGenerators:
             result = getattr(torch.ops.aten.empty_like(*args, **kwargs), fill)(generator=generator)
         else:
             result = per_thread.call_with(generator, func, args, kwargs)
-        self.calls += not torch.equal(before, generator.get_state())  # Attention without dropout doesn't count.
+        if not torch.equal(before, generator.get_state()):  # Attention without dropout doesn't count.
+            self.calls += 1
+            if self._on_checkpoint and _is_in_checkpoint():
+                self._on_checkpoint()
         return result
 
 
@@ -122,11 +147,22 @@ class ConstantRandom(PrivateGenerators):
         super().__init__(0)
 
     def _run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        before = self.calls
+        before, args = self.calls, _without_inner_draws(func, args)
         result = super()._run_operator(func, args, kwargs)
         if self.calls > before and isinstance(result, torch.Tensor):
             result.detach().fill_(0.5 if result.is_floating_point() else result.dtype is torch.bool)
         return result
+
+
+def _without_inner_draws(func: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """RReLU and a GPU's fused dropout and attention don't return their random numbers, so those are switched off."""
+    off = {"dropout_p": 0.0, "training": False} | ({"p": 0.0} if func.name() == "aten::native_dropout" else {})
+    return tuple(off.get(each.name, value) for each, value in zip(schema(func).arguments, args, strict=False))
+
+
+def _is_in_checkpoint() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
 
 
 def _generator(seed: int, device: torch.device) -> torch.Generator:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dlnb.pipeline.common.autograd_graphs import in_this_thread
 from dlnb.pipeline.plans.schedule import Schedule, Task
 
 
@@ -123,9 +124,7 @@ class StageThreads:
     def _attempt(self, work: Callable[[int], None], index: int) -> None:
         device = self._devices[index]
         try:
-            # Backward passes run in this thread too, and not in autograd's single thread for each GPU.
-            own_thread = torch.autograd.set_multithreading_enabled(False)
-            with own_thread, torch.cuda.device(device.index if device.type == "cuda" else -1):
+            with in_this_thread(), torch.cuda.device(device.index if device.type == "cuda" else -1):
                 work(index)
         except _Cancelled:
             pass

@@ -130,5 +130,5 @@ def _check_precision(train_state: TrainState, plan_options: PlanOptions, here: b
     for device in device_maps.given_devices(plan_options) if here else ():
         if plan_options.precision is torch.bfloat16 and device.type == "cuda":
             with torch.cuda.device(device):
-                if not torch.cuda.is_bf16_supported():
+                if not torch.cuda.is_bf16_supported(including_emulation=False):
                     raise BadValue(f'{device} has no bfloat16. Use `precision="fp16"`.')

@@ -102,15 +102,19 @@ def test_how_many_chunks_activations_the_first_stage_holds(name, recompute, pass
     st.sampled_from(["gpipe", "1f1b", "interleaved", "zero-bubble"]), st.integers(2, 4), st.integers(1, 9), st.data()
 )
 def test_under_nccl_no_rank_waits_for_ever(name, lanes, chunks, data):
-    """NCCL pairs two ranks' messages by their order alone, and each waits for its match."""
+    """NCCL pairs messages by their order alone, and each waits for its match. All peers may share a queue."""
     stages = data.draw(st.integers(lanes, 3 * lanes)) if name == "interleaved" else lanes
     tasks = schedule.build(name, stages, chunks, lanes)
     for whole in (tasks, schedule.forward_only(tasks)):
-        pairs = defaultdict(lambda: defaultdict(list))
+        queues = defaultdict(list)
         for lane, actions in to_actions(whole, True).items():
             for stage, kind, chunk, *_ in actions:
                 if kind.name[:4] in ("SEND", "RECV"):
                     peer = stage + (1 if kind.name in ("SEND_F", "RECV_B") else -1)
-                    pairs[frozenset((lane, peer % lanes))][lane].append((kind.name[-1], {stage, peer}, chunk))
-        assert all(first == second for first, second in (pair.values() for pair in pairs.values()))
-        assert sum(len(each) for pair in pairs.values() for each in pair.values()) >= 2 * (stages - 1) * chunks
+                    queues[lane].append((kind.name[-1], min(stage, peer), chunk))
+        assert sum(map(len, queues.values())) >= 2 * (stages - 1) * chunks
+        while heads := [queue[0] for queue in queues.values() if queue]:
+            matched = [queue for queue in queues.values() if queue and heads.count(queue[0]) == 2]
+            assert matched, heads
+            for queue in matched:
+                del queue[0]

@@ -74,7 +74,9 @@ class RankClient:
         """Waits for the ranks to start, connects them to each other, and measures their links and speeds."""
         address, ranks = self._hosts[0][0].address, range(len(self))
         port = self.ask("start_store", {0: (address, len(self))})[0]
-        nccl = len(set(self._hosts)) == len(self) and all(device != "cpu" for _, device in self._hosts)
+        nccl = all(device != "cpu" for _, device in self._hosts)
+        if nccl:  # NCCL refuses two ranks on one card, which two workers on one machine may both see.
+            nccl = len(set(self.ask("gpu_id", {rank: (self._hosts[rank][1],) for rank in ranks}).values())) == len(self)
         joined = self.ask("join", {rank: (address, port, len(self), self._hosts[rank][1], nccl) for rank in ranks})
         here = all(joined[rank][0] == process_group.machine() and self._hosts[rank][1] == "cpu" for rank in ranks)
         local = self.is_local or here

@@ -108,6 +108,9 @@ class Rank:
         self._stages = self._rescue_point = self._store = None
         self._abandoned = 0
 
+    def gpu_id(self, device: str) -> str:
+        return str(torch.cuda.get_device_properties(device).uuid)
+
     def join(self, address: str, port: int, size: int, device: str, nccl: bool) -> tuple[str, int]:
         if self._number:
             self._leave()

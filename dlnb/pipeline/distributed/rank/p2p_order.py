@@ -12,7 +12,7 @@ RECEIVES = {Kind.RECV_F: "forward", Kind.RECV_B: "backward"}
 
 @lru_cache(maxsize=64)
 def to_actions(tasks: Schedule, same_order: bool) -> dict[int, list[Any]]:
-    """With `same_order`, which NCCL needs, two ranks handle their messages in both directions in the same order."""
+    """With `same_order`, which NCCL needs, a rank handles all its messages in an order that its peers agree with."""
     split_backward = any(task.action == "weights" for task in tasks[0])
     kinds = {
         "forward": Kind.FORWARD,
@@ -40,7 +40,8 @@ def _receiving_late(actions: list[Any], ranks: int, same_order: bool) -> list[An
     for action in actions:
         stage, kind, chunk = action[:3]
         onward = 1 if kind in (Kind.SEND_F, Kind.RECV_B, Kind.BACKWARD_INPUT, Kind.FULL_BACKWARD) else -1
-        queue = waiting.setdefault((stage + onward) % ranks, [])
+        # Older torch puts the messages of all peers on one CUDA stream, so none may overtake another.
+        queue = waiting.setdefault(0 if same_order else (stage + onward) % ranks, [])
         if kind in RECEIVES:
             queue.append(action)
             continue

@@ -78,7 +78,7 @@ def results(model: nn.Module, forward: Callable[[], Any]) -> dict[str, Any]:
                 found[name] = buffer.clone()
         roots = [tensor for tensor in output if tensor.requires_grad]
         if roots:
-            torch.autograd.backward(roots, [_uneven_weights(root) for root in roots])
+            torch.autograd.backward(roots, [autograd_graphs.uneven_gradient(root) for root in roots])
         digests = {name: _digest(weight.grad) for name, weight in model.named_parameters() if weight.grad is not None}
         # A gradient that is zero up to rounding is compared on the scale of the other gradients.
         floor = max((digest[0] for digest in digests.values()), default=0) / 100
@@ -120,12 +120,6 @@ class _HookDetector(TorchFunctionMode):
             frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_LIBRARY_PATHS)]
             self.where = f"`{frames[-1].line}`"
         return func(*args, **(kwargs or {}))
-
-
-def _uneven_weights(like: Tensor) -> Tensor:
-    """The gradient to start a backward pass with. It is uneven, since the plain sum of a softmax has no gradient."""
-    steps = torch.arange(like.numel(), device="cpu") % 1009
-    return (1 + steps.sin()).reshape(like.shape).to(like.dtype).to(like.device)
 
 
 def _digest(gradient: Tensor) -> list[float]:
