@@ -45,7 +45,7 @@ def _costs(rows: int) -> np.ndarray:
 def _plan(gpus: int, between: Link) -> Plan:
     ranks = tuple(RankInfo("", f"cuda:{rank % 8}", str(rank), _ROOM) for rank in range(gpus))
     topology = Topology(ranks, tuple(_INSIDE if rank % 8 else between for rank in range(1, gpus)), local=False)
-    plan_options = PlanOptions(None, None, (), None, None, None, None, None, torch.bfloat16, topology=topology)
+    plan_options = PlanOptions(None, None, (), None, None, None, None, None, torch.bfloat16, False, topology=topology)
     options = device_maps.options(children(nn.Sequential(*(nn.Identity() for _ in _COUNTS))), plan_options)
     findings = TrialResults(LayerBehaviour(Batch((), None, 0)), Objective(nn.CrossEntropyLoss(), splits=True))
     findings.profile.points = {each.threads: {rows: _costs(rows) for rows in (1, 2, 4)} for each in options}

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dlnb.core.errors import BadValue
+from dlnb.machine.memory import free_memory
 from dlnb.pipeline.common.trees import map_tensors, tensors
 
 CPU = torch.device("cpu")
+_MOVED_TO_CPU = "The model is on the CPU now: its own device has no room for it."
+_LEFT_ON_DEVICES = "The model stays on the run's devices: RAM has no room for it and the optimizer's state."
 
 
 def resolve(devices: Any) -> tuple[torch.device, ...]:
@@ -84,19 +87,22 @@ class Placement:
                 targets.setdefault(tensor, device)
         self._move(targets)
 
-    def restore(self) -> bool:
-        """Moves everything back to where it was. If there is no room, moves it to the CPU and returns False."""
+    def restore(self) -> str:
+        """Moves everything back to where it was. If there is no room, returns a sentence on where the model is now."""
         targets = {
             tensor: self._original_devices.get((part, name), next(iter(self._original_devices.values()), CPU))
             for part in self._modules
             for name, tensor in own_tensors(part)
         }
-        try:
-            self._move(targets)
-        except torch.OutOfMemoryError:
-            self._move(dict.fromkeys(targets, CPU))
-            return False
-        return True
+        for places, warning in [(targets, ""), (dict.fromkeys(targets, CPU), _MOVED_TO_CPU)]:
+            # Running out of RAM raises no error: the system would kill the kernel, and the trained weights with it.
+            to_host = [tensor for tensor, device in places.items() if device == CPU != tensor.device]
+            needed = sum(tensor.nbytes for tensor in (*to_host, *state_tensors(self._optimizer, to_host)))
+            if not needed or needed < free_memory():
+                with suppress(torch.OutOfMemoryError):
+                    self._move(places)
+                    return warning
+        return _LEFT_ON_DEVICES
 
     def _move(self, targets: dict[Tensor, torch.device]) -> None:
         # Fused and capturable optimizers keep the step count on the weight's device. Others keep it on the CPU.
@@ -105,6 +111,8 @@ class Placement:
         moving = {tensor: device for tensor, device in targets.items() if tensor.device != device}
         for tensor, device in moving.items():
             tensor.grad = None
+            if scales := getattr(tensor, "quant_state", None):  # bitsandbytes keeps them beside a 4-bit weight.
+                scales.to(device)
             _relocate(tensor, device)
             state = self._optimizer.state.get(tensor, {})
             for key in state:

@@ -19,6 +19,7 @@ class Batch:
     target: Any
     rows: int
     keywords: dict[str, Any] = field(default_factory=dict)  # The items of a batch that is a mapping, labels included.
+    cuttable: bool = True  # False if the rows are not the first dimension of its tensors.
 
     @classmethod
     def of(cls, raw: Any, dtype: torch.dtype) -> "Batch":
@@ -30,7 +31,8 @@ class Batch:
         if isinstance(raw, Mapping):
             keywords = {name: converted(item) for name, item in raw.items()}
             target = _target(keywords)
-            return cls((), target, _rows(keywords, target), keywords)
+            rows, cuttable = _rows(list(keywords.values()), target)
+            return cls((), target, rows, keywords, cuttable)
         if not isinstance(raw, tuple | list) or len(raw) < 2:
             got = type(raw).__name__ + (f" of length {len(raw)}" if isinstance(raw, tuple | list) else "")
             raise BadType(
@@ -38,7 +40,8 @@ class Batch:
                 "your batch to one of those, or `batch_size` if the data is a Dataset or a tuple of arrays."
             )
         *inputs, target = items = list(map(converted, raw))
-        return cls(tuple(inputs), target, _rows(items, target))
+        rows, cuttable = _rows(items, target)
+        return cls(tuple(inputs), target, rows, {}, cuttable)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -52,6 +55,10 @@ class Batch:
 
     def take(self, rows: slice | list[int]) -> "Batch":
         numbers = range(self.rows)[rows] if isinstance(rows, slice) else rows
+        if not self.cuttable:
+            return self
+        # Cut once, so that a tensor that is in the batch twice, as `labels` and `input_ids` may be, stays one tensor.
+        parts = {tensor: tensor[rows] for tensor in tensors(self.raw) if self._has_rows(tensor)}
 
         def cut(value: Any) -> Any:
             listed = isinstance(value, tuple | list) and len(value) == self.rows
@@ -59,7 +66,7 @@ class Batch:
                 return type(value)(value[number] for number in numbers)  # Such as strings, one for each row.
             if type(value) is dict:
                 return {key: cut(item) for key, item in value.items()}
-            return map_tensors(lambda tensor: tensor[rows] if self._has_rows(tensor) else tensor, value)
+            return map_tensors(lambda tensor: parts.get(tensor, tensor), value)
 
         if self.keywords:
             keywords = cut(self.keywords)
@@ -75,7 +82,7 @@ class Batch:
     def chunks(self, count: int, least: int = 1) -> list["Batch"]:
         """Up to `count` nearly equal pieces, each of `least` rows or more."""
         count = min(count, self.rows // least)
-        if count <= 1:
+        if count <= 1 or not self.cuttable:
             return [self]
         size, extra = divmod(self.rows, count)
         edges = [index * size + min(index, extra) for index in range(count + 1)]
@@ -98,25 +105,39 @@ def _target(keywords: dict[str, Any]) -> Any:
     return next((keywords[name] for name in ("labels", "label", "targets", "target") if name in keywords), keywords)
 
 
-def _rows(items: Any, target: Any) -> int:
-    """The number of rows: the target's length, or else the first tensor's. A causal mask may have another length."""
+def _rows(items: list[Any], target: Any) -> tuple[int, bool]:
+    """The number of rows, and whether they are the first dimension of the tensors, so that the batch can be cut.
+
+    That number is the target's length, or else the first tensor's. A causal mask may have another length.
+    """
     found = tensors(items)
     if any(tensor.grad_fn for tensor in found):
         raise BadValue(
             "A batch was computed with gradients on, and they would stop at the model's input. "
             "Move that computation into the model, or do it under torch.no_grad()."
         )
-    lengths = sorted((len(tensor) for tensor in found if tensor.dim()), key=lambda length: length == 1)
-    if isinstance(target, Tensor) and target.dim() and any(len(t) != len(target) for t in found if t.dim()):
-        if not any(t is not target and t.shape[:1] == target.shape[:1] for t in found):
-            raise BadValue(
-                f"The inputs and the target of a batch have different lengths: {', '.join(map(str, lengths))}. "
-                "Each needs the rows as its first dimension."
-            )
-        lengths = [len(target)]
-    if not lengths or not lengths[0]:
-        raise BadValue("A batch has no rows. It needs tensors whose first dimension is the rows.")
-    return lengths[0]
+    found = [tensor for tensor in found if tensor.dim()]
+    lengths = sorted(map(len, found), key=lambda length: length == 1)
+    lists = [item for item in items if isinstance(item, list | tuple)]
+    if not found:  # Such as texts, which the model tokenizes itself.
+        rows, cuttable = len(lists[0]) if lists else 1, False
+    elif isinstance(target, Tensor) and target.dim():
+        rows = len(target)
+        cuttable = lengths.count(rows) > 1 or len(lengths) == 1
+    elif len(lists) > 1 and len(set(lengths)) > 1 and _are_images(lists[0], len(lists[-1])):
+        rows, cuttable = len(lists[0]), False
+    else:
+        rows, cuttable = lengths[0], True
+    if not rows:
+        raise BadValue("A batch has no rows.")
+    # A graph's edges are pairs of row numbers. On a GPU, one that points outside a chunk would end the kernel.
+    has_edges = rows != 2 and any(each.dtype is torch.int64 and each.dim() == len(each) == 2 for each in found)
+    return rows, cuttable and not has_edges
+
+
+def _are_images(items: Any, count: int) -> bool:
+    """Whether this lists an image for each of `count` targets, as for a detection model."""
+    return len(items) == count and all(isinstance(item, Tensor) and item.dim() == 3 for item in items)
 
 
 def _from_numpy(array: Any, dtype: torch.dtype) -> Tensor:

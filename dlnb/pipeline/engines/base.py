@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dlnb.core.errors import Mismatch
 from dlnb.core.events import Span, Validated
 from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
+from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.sandbox import sandboxed
 from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import LossScale, not_finite
 from dlnb.pipeline.planning.planner import ChosenPlan
-from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode
+from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, cudnn_dropout_weights
 
 _MISCOUNTED = (
     "On some batches the model's loss divides by something other than its rows or labels. Those steps run again, "
@@ -58,9 +60,16 @@ class Engine(ABC):
 
     def _adopt(self, choice: ChosenPlan) -> None:
         self._blocks, self._plan, self._objective = choice.blocks, choice.plan, choice.objective
-        self._min_rows = choice.behaviour.min_rows
+        self._choice, self._min_rows = choice, choice.behaviour.min_rows
+        self._chunk_check, self._one_chunk = choice.chunk_check, False
         loss_mode = RngMode.WATCHED if choice.objective.is_custom else RngMode.NONE
-        self._rng = ChunkRng(self._numerics.seed, [*choice.behaviour.rng_modes, loss_mode])
+        modes = [*choice.behaviour.rng_modes, loss_mode]
+        if any(device.startswith("cuda") for device in choice.plan.devices):
+            in_cudnn = cudnn_dropout_weights(self._train_state.model)
+            for block in choice.blocks.items:
+                if in_cudnn.intersection(block.tensors):
+                    modes[block.index] = RngMode.EXCLUSIVE
+        self._rng = ChunkRng(self._numerics.seed, modes)
         self.notes = choice.blocks.notes  # Warnings for the user. The trainer removes each as it shows it.
 
     @abstractmethod
@@ -179,8 +188,27 @@ class Engine(ABC):
             with self.editing():
                 set_modes(self._modes)
 
+    def _recheck_chunks(self, batch: Batch, step: int) -> None:
+        """A callback or the data can make chunks inexact in mid-run, as by switching on mixup."""
+        if not (self._chunk_check and batch.cuttable and batch.rows >= 2 * self._min_rows):
+            return
+        with located(f"while comparing chunks with the whole batch, at step {step}"):
+            reason = self._chunk_check.at_step(batch)
+        if reason and self._choice.chunks_given:
+            self.notes.append(f"From step {step:,} on, the result differs from the plain loop's: {reason}.")
+            self._chunk_check = None
+            return
+        if reason and not self._choice.one_chunk_fits:
+            raise Mismatch(
+                f"At step {step:,}, {reason}, and the whole batch doesn't fit in memory. Step {step:,} was not taken. "
+                f"To go on in chunks, with another result than the plain loop's, give `chunks={self._plan.chunks}`."
+            )
+        if reason and not self._one_chunk:
+            self.notes.append(f"From step {step:,} on, batches are not cut into chunks, because {reason}.")
+        self._one_chunk = bool(reason)
+
     def _chunks(self, batch: Batch) -> list[Batch]:
-        chunks = batch.chunks(self._plan.chunks, self._min_rows)
+        chunks = batch.chunks(1 if self._one_chunk else self._plan.chunks, self._min_rows)
         if len(chunks) > 1 and self._objective.own_count:
             self._objective.own_count.recheck(self._train_state.model, batch)
         return chunks

@@ -55,6 +55,7 @@ class ThreadsEngine(Engine):
         try:
             for attempt in itertools.count():
                 self._keep_training()
+                self._recheck_chunks(batch, step)
                 before = self._rng.fingerprint(self._devices)
                 timeline = Timeline(self._devices, timed)
                 loss = self._backpropagate(batch, step, timeline, buffers, scale.value if scale else 1.0)

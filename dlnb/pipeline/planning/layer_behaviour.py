@@ -47,6 +47,11 @@ class LayerBehaviour:
     unrepeatable: str = ""  # Why a second forward pass, as in recomputation, would give another result.
     counting: str = ""  # A layer seems to count its calls, and chunks and recomputation add calls.
     stateful_loss: str = ""
+    compared_gradients: bool = False  # Those of chunks, with those of the whole batch.
+
+    @property
+    def inexact_in_chunks(self) -> str:
+        return self.changed_by_chunks or self.counting
 
     def forget_tensors(self) -> None:
         self.sample, self.output, self.pieces = Batch((), None, 0), None, []
@@ -66,10 +71,12 @@ def observe_layers(probe: Probe, batch: Batch, objective: Objective, write_guard
         # BatchNorm's effects are known, and would hide those of other layers. A trace has left its buffers out.
         _set_training(norms, traced)
         found, failed = LayerBehaviour(batch.sample_rows(_ROWS)), False
+        if not batch.cuttable:
+            found.unchunkable = "the first dimension of its tensors is not the rows"
         try:
             _observe_blocks(probe, found, objective, write_guard)
         except Exception as error:
-            if batch.rows <= _ROWS or is_out_of_memory(error):
+            if found.sample is batch or is_out_of_memory(error):
                 raise
             failed = True
             found = LayerBehaviour(batch, unchunkable=f"the model fails on a part of a batch ({type(error).__name__})")

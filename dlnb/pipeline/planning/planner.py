@@ -21,10 +21,12 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.infer_count import Count, Uncountable, losses_of
 from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.model.sandbox import WriteGuard, sandboxed
 from dlnb.pipeline.optim import optimizer_cost
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps, planning_cache
+from dlnb.pipeline.planning.chunk_gradients import ChunkGradients
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, observe_layers
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.planning.planning_cache import TrialResults
@@ -46,6 +48,9 @@ class ChosenPlan:
     behaviour: LayerBehaviour
     plain_rows: int  # How many rows of the batch fit in memory in a step without chunks.
     dry_runs: dict[Plan, float]
+    chunks_given: bool
+    one_chunk_fits: bool
+    chunk_check: ChunkGradients | None  # For a plan whose chunks are exact now, and that the user's code could spoil.
 
 
 def refuse_early(model: nn.Module, fixed: PlanOptions) -> None:
@@ -106,14 +111,22 @@ class Planner:
         with sandboxed(*self.train_state.modules) as write_guard, torch.enable_grad():
             found = self._findings(blocks, probe, write_guard)
             if len(blocks) == 1 or not found.behaviour.uncuttable:
-                self._refuse_options(found, len(stage_devices))
+                self._refuse_options(found)
                 search = self._search(found, probe, maps, balance)
-                best = search.best()
+                best = self._exact(search, search.best())
                 self._refuse_size(best, found)
                 plan = dataclasses.replace(best.plan, layers=_layers(best.plan, blocks, self.fixed))
-                plan = dataclasses.replace(plan, notes=_notes(plan, blocks, self.fixed, found))
-                plain_rows = search.rows_for_a_plain_step()
-                return ChosenPlan(plan, blocks, found.objective, found.behaviour, plain_rows, found.dry_runs)
+                return ChosenPlan(
+                    dataclasses.replace(plan, notes=_notes(plan, blocks, self.fixed, found)),
+                    blocks,
+                    found.objective,
+                    found.behaviour,
+                    search.rows_for_a_plain_step(),
+                    found.dry_runs,
+                    self.fixed.chunks_given,
+                    plan.chunks == 1 or search.fits_in_one_chunk(best),
+                    self._chunk_check(found) if plan.chunks > 1 else None,
+                )
         return self._plan_for(unsplit(blocks.model, found.behaviour.uncuttable))
 
     def _findings(self, blocks: Blocks, probe: Probe, write_guard: WriteGuard) -> TrialResults:
@@ -178,13 +191,40 @@ class Planner:
         weights = Weights.of(blocks.items, trained, found.updates[kind])
         return Search(found, weights, self.fixed, maps, balance, batch.rows, free, measure)
 
-    def _refuse_options(self, found: TrialResults, stages: int) -> None:
+    def _exact(self, search: Search, best: Candidate) -> Candidate:
+        """`best`, or else the best plan with one chunk, if chunks that the user didn't ask for change the result."""
+        found, behaviour = search.findings, search.findings.behaviour
+        if not best.fits or best.plan.chunks == 1:
+            return best
+        if not behaviour.compared_gradients and (check := self._chunk_check(found)):
+            with located("in a trial on the first batch before step 1"):
+                behaviour.changed_by_chunks, behaviour.compared_gradients = check.difference(self.batch), True
+        if self.fixed.chunks_given or not behaviour.inexact_in_chunks:
+            return best
+        exact = dataclasses.replace(search, fixed=dataclasses.replace(self.fixed, chunks=1)).best()
+        if not exact.fits:
+            raise _TooLarge(
+                f"No plan that gives the plain loop's result fits: {self._room(exact)}, and the smallest needs "
+                f"{format_size(exact.need, up=True)} on a device. Chunks would fit, but {behaviour.inexact_in_chunks}. "
+                f"To train that way, give `chunks={best.plan.chunks}`. Or use more `devices`, or smaller batches."
+            )
+        return exact
+
+    def _chunk_check(self, found: TrialResults) -> ChunkGradients | None:
+        model, behaviour = self.train_state.model, found.behaviour
+        if behaviour.inexact_in_chunks or runs_only_torch_code(model):
+            return None
+        return ChunkGradients(model, self.batch, found.objective, behaviour.min_rows, self.fixed.precision)
+
+    def _room(self, best: Candidate) -> str:
+        return f"`memory` is {format_size(best.room)}" if self.fixed.memory else f"{format_size(best.room)} is free"
+
+    def _refuse_options(self, found: TrialResults) -> None:
         fixed, behaviour = self.fixed, found.behaviour
         chunked = (fixed.chunks or 1) > 1
         if chunked and behaviour.unchunkable:
             raise BadValue(f"A batch can't be cut into chunks: {behaviour.unchunkable}. Use `chunks=1`.")
-        wants_chunks = chunked or (stages > 1 and not fixed.chunks and not behaviour.changed_by_chunks)
-        if found.uncountable and wants_chunks:
+        if chunked and found.uncountable:
             raise BadValue(found.uncountable)
         if reason := behaviour.unrepeatable:
             if fixed.recompute not in (None, "never"):
@@ -196,11 +236,10 @@ class Planner:
 
     def _refuse_size(self, best: Candidate, found: TrialResults) -> None:
         if not best.fits:
-            room = f"`memory` is {format_size(best.room)}" if self.fixed.memory else f"{format_size(best.room)} is free"
             reason = found.behaviour.unchunkable or found.behaviour.unrepeatable
             raise _TooLarge(
-                f"No plan fits: {room}, and the smallest needs {format_size(best.need, up=True)} on a device "
-                f"({best.plan}). Use more `devices`, an optimizer with less state, or a larger `memory`."
+                f"No plan fits: {self._room(best)}, and the smallest needs {format_size(best.need, up=True)} on a "
+                f"device ({best.plan}). Use more `devices`, an optimizer with less state, or a larger `memory`."
                 + (f" Chunks can't help, because {reason}." if reason else f" {found.uncountable}".rstrip())
             )
 
@@ -243,16 +282,17 @@ def _notes(plan: Plan, blocks: Blocks, fixed: PlanOptions, found: TrialResults) 
             notes.append(Noted("One stage: on a CPU, more stages would share the same cores and rarely gain."))
         elif len(device_maps.given_devices(fixed)) > 1:
             notes.append(Noted("One stage: the model fits on one device, and more would not be quicker."))
-    reason = behaviour.unchunkable or behaviour.changed_by_chunks or behaviour.counting
+    reason = behaviour.unchunkable or behaviour.inexact_in_chunks
     if reason and plan.chunks > 1:
-        cause = "" if fixed.chunks else " Memory needs that many."
-        text = f"With {plural(plan.chunks, 'chunk')} the result differs from the plain loop's: {reason}.{cause}"
+        text = f"With {plural(plan.chunks, 'chunk')} the result differs from the plain loop's: {reason}."
         notes.append(Noted(text, warning=True))
     elif blocks.why_unsplit and plan.chunks > 1 and not fixed.chunks:
         text = f"Memory needs {plan.chunks} chunks, which may change the result: {blocks.why_unsplit}."
         notes.append(Noted(text, warning=True))
     elif reason and plan.stages > 1 and not fixed.chunks:
         notes.append(Noted(f"One chunk, so the stages take turns. More would change the result: {reason}."))
+    elif found.uncountable and plan.stages > 1 and not fixed.chunks:
+        notes.append(Noted(f"One chunk, so the stages take turns. {found.uncountable}"))
     if plan.chunks > 1 and not found.objective.splits and plan.schedule != "gpipe":
         notes.append(Noted("The loss sees the whole batch, which costs this schedule an extra forward pass."))
     if SAVED_TENSORS.problem:

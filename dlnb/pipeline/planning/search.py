@@ -27,11 +27,15 @@ _LONG = 0.25  # A trial of this many seconds is long enough to predict larger ch
 @dataclass(frozen=True)
 class Candidate:
     plan: Plan
-    threads: int
+    device_map: DeviceMap
     rows: int  # In a chunk.
     need: int  # Bytes, on the device with the least room to spare.
     room: int
     score: float = math.inf
+
+    @property
+    def threads(self) -> int:
+        return self.device_map.threads
 
     @property
     def fits(self) -> bool:
@@ -69,6 +73,11 @@ class Search:
             self._measure(best.threads, best.rows)
         self.findings.searched.add(self.fixed)
         return self._pick(measured=True) if best.fits else best
+
+    def fits_in_one_chunk(self, best: Candidate) -> bool:
+        """Whether the stages of `best` have room for the whole batch at once."""
+        costs = self.findings.profile.at(best.threads, self.rows)
+        return self._predict(dataclasses.replace(best.plan, chunks=1), best.device_map, costs, self.rows).fits
 
     def rows_for_a_plain_step(self) -> int:
         costs = self.findings.profile.at(next(iter(self.findings.profile.points)), self.rows)
@@ -122,7 +131,7 @@ class Search:
         devices = [topology.ranks[slot].device for slot in device_map.slots] if topology else device_map.devices
         names, replicas = tuple(map(str, devices)), len(pipelines) or 1
         # If chunks change the result, or an earlier call's random numbers, more of them are used only to save memory.
-        avoid_chunks = bool(behaviour.changed_by_chunks or behaviour.counting or self.fixed.earlier_chunks)
+        avoid_chunks = bool(behaviour.inexact_in_chunks or self.fixed.earlier_chunks)
         # Likewise in one stage: chunks gain little there, and the user's code may react in a way that no trial saw.
         avoid_chunks |= device_map.lanes * replicas == 1 and not behaviour.only_torch_code
         fitted = False
@@ -136,7 +145,7 @@ class Search:
                 for balance in self._balances(device_map, costs):
                     for recompute in self._recomputations():
                         plan = Plan(balance, names, chunks, schedule, recompute, device_map.lanes, plan_ranks)
-                        candidate = self._predict(plan, device_map, costs, threads, rows)
+                        candidate = self._predict(plan, device_map, costs, rows)
                         yield dataclasses.replace(candidate, score=candidate.score * (4**turn if avoid_chunks else 1))
                         if candidate.fits:
                             fitted, cheap_plan_fits = True, cheap_plan_fits or recompute == self._recomputations()[0]
@@ -177,7 +186,7 @@ class Search:
             return [self.fixed.recompute or "never"]
         return list(RECOMPUTE[::-1])
 
-    def _predict(self, plan: Plan, device_map: DeviceMap, costs: Costs, threads: int, rows: int) -> Candidate:
+    def _predict(self, plan: Plan, device_map: DeviceMap, costs: Costs, rows: int) -> Candidate:
         whole = not self.findings.objective.splits
         real = dataclasses.replace(plan, chunks=-(-min(plan.chunks, self.rows) // plan.replicas))
         real = dataclasses.replace(real, segments=memory_model.segments(real, costs))
@@ -189,14 +198,14 @@ class Search:
                 budgets[self._budget(slot, device_map.devices[stage])] += need
         need, room = max(((need, key[1]) for key, need in budgets.items()), key=lambda pair: pair[0] - pair[1])
         if need > room:
-            return Candidate(plan, threads, rows, need, room)
+            return Candidate(plan, device_map, rows, need, room)
         seconds, idle, spans = time_model.time(real, costs, self.weights, whole, self.fixed.topology)
         plan = dataclasses.replace(plan, segments=real.segments, forecast=Forecast(seconds, idle, tuple(holds), spans))
         # Among plans that are as quick but for noise, the simplest wins.
         score = seconds * 1.01 ** math.log2(plan.chunks * plan.stages) * (1.03 if plan.schedule == "zero-bubble" else 1)
         if len(set(device_map.slots)) == 1 and not (self.fixed.stages or plan.ranks) and plan.stages * plan.chunks > 1:
             score = max(_SHORT, score * _GAIN) + seconds / 100
-        return Candidate(plan, threads, rows, need, room, score)
+        return Candidate(plan, device_map, rows, need, room, score)
 
     def _budget(self, slot: int, device: torch.device) -> tuple[object, int]:
         """A key for the memory that a stage uses, and the size of that memory."""

@@ -39,6 +39,7 @@ class PlanOptions:
     devices: tuple[torch.device, ...] | None
     memory: int | None
     precision: torch.dtype | None
+    chunks_given: bool  # False also if `chunks` repeats the planner's own choice, as a resume does.
     earlier_chunks: int | None = None  # The `chunks` of the earlier call that this call continues.
     topology: Topology | None = None  # The processes of a distributed run.
 
@@ -59,6 +60,7 @@ class PlanOptions:
             devices=None if given.devices is None else known_devices.resolve(given.devices),
             memory=None if _is_auto(given.memory) else _size("memory", given.memory),
             precision=precision,
+            chunks_given=not _is_auto(given.chunks),
         )
         if _is_auto(balance := given.balance):
             return options

@@ -1,9 +1,9 @@
 """Carries out one call of `fit`: sets up the run, trains, and leaves the model as the user's code expects it."""
 
-import dataclasses
 import threading
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -86,12 +86,13 @@ class FitCall:
         self._backend = backend
         carried = self._carried = carry_over.resumed(saved) if saved else carry_over.inherit(optimizer, request.seed)
         chunks = request.plan_options.chunks or (saved["chunks"] if saved else None)
-        plan_options = dataclasses.replace(request.plan_options, chunks=chunks, earlier_chunks=carried.chunks)
+        given = request.plan_options.chunks_given or bool(saved and saved.get("chunks_given", True))
+        plan_options = replace(request.plan_options, chunks=chunks, chunks_given=given, earlier_chunks=carried.chunks)
 
         # Make the parts of the training loop, and compare them with the saved run's.
         feed = self._open_feed(guard)
         on_refusal.callback(feed.give_back)
-        val = prepare.validation_feeds(request, carried.seed)
+        val, first_val = prepare.validation_feeds(request, carried.seed)
         callbacks = Callbacks(request.callbacks, carried.seed, train_state)
         validates = bool(val or val_options.function)
         scheduling = LrScheduling(request.lr_scheduler, optimizer, intervals.lr_every, goal, validates)
@@ -105,6 +106,7 @@ class FitCall:
             "earlier_steps": carried.steps,
             "earlier_epochs": carried.epochs,
             "chunks": chunks,
+            "chunks_given": given,
             "goal": goal and str(goal),
             "settings": resume_checks.settings(optimizer.param_groups, scheduler_state),
             "lr_scheduler_class": None if scheduler is None else type(scheduler).__name__,
@@ -148,6 +150,8 @@ class FitCall:
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
         self._opening += [*choice.plan.notes, *notes, *backend.ready(trainer, batch, self._replan)]
+        if batch.cuttable and first_val and not first_val.cuttable and not choice.plan.ranks:
+            engine.evaluate([first_val], 0, {})  # Its lengths may be a mistake, which must not wait for an epoch.
         run = lock.run = Run(trainer.history, choice.plan, optimizer, self._view)
         run._trainer, trainer.run = trainer, run
         return run
@@ -211,7 +215,7 @@ class FitCall:
         trainer, earlier, folder = self._trainer, self._carried, self._request.folder
         steps = earlier.steps + trainer.history.step
         epochs = earlier.epochs + max(trainer.history.epochs[-1:], default=0)
-        carried = dataclasses.replace(earlier, steps=steps, epochs=epochs, chunks=run.plan.chunks)
+        carried = replace(earlier, steps=steps, epochs=epochs, chunks=run.plan.chunks)
         carry_over.remember(run.optimizer, carried)
         if folder and folder.has_checkpoint() and not trainer.has_unsaved_steps:
             unsaved_training.mark_saved(self._train_state.model, folder.path)

@@ -20,8 +20,6 @@ from dlnb.pipeline.rng import generators
 from dlnb.pipeline.run_state.carry_over import CarryOver
 from dlnb.pipeline.session.arguments import Request
 
-_MOVED_TO_CPU = "The model is on the CPU now: its own device has no room for it."
-
 
 def training_feed(request: Request, carried: CarryOver, stream: generators.PrivateState | None) -> Feed:
     epochs, saves = request.intervals.epochs, request.folder is not None
@@ -35,10 +33,10 @@ def training_feed(request: Request, carried: CarryOver, stream: generators.Priva
     return feed
 
 
-def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
-    """Returns a function that opens the validation data. Reads one batch now, so that a mistake shows at once."""
+def validation_feeds(request: Request, seed: int) -> tuple[Callable[[], Feed] | None, Batch | None]:
+    """A function that opens the validation data, and its first batch, which is read now so that a mistake shows."""
     if request.val_data is None:
-        return None
+        return None, None
     source = sources.batches("val", request.val_data, request.batch_size, None)
 
     def val() -> Feed:
@@ -49,16 +47,15 @@ def validation_feeds(request: Request, seed: int) -> Callable[[], Feed] | None:
     if isinstance(source, Iterator):
         if request.intervals.epochs != 1 or not request.intervals.val_every.epoch:
             raise BadValue("`val` is a one-shot iterator, and it is read several times. Pass a list or a DataLoader.")
-        return val
+        return val, None
     feed = val()
     before = feed.random_state()
     try:
         with error_notes.located("while loading the validation data, before step 1"):
-            _check_batch("val", feed.peek(), request.train_state)
+            return val, _check_batch("val", feed.peek(), request.train_state)
     finally:
         feed.close()
         feed.set_random_state(before)
-    return val
 
 
 def start_training(train_state: TrainState, cleanup: ExitStack) -> list[str]:
@@ -78,7 +75,7 @@ def choose(
     train_state = request.train_state
     batch = _check_batch("data", batch, train_state)
     placement = Placement(train_state.modules, train_state.optimizer)
-    cleanup.callback(lambda: None if placement.restore() else warn(_MOVED_TO_CPU))
+    cleanup.callback(lambda: warn(warning) if (warning := placement.restore()) else None)
     objective = Objective(train_state.loss, request.loss_count)
     choice = Planner(train_state, batch, objective, plan_options, placement).choose()
     return with_measured_time(choice, train_state, batch, plan_options.precision, placement), batch, placement

@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -63,8 +64,10 @@ def test_no_chunk_is_a_single_row():
     assert len(run.losses) == 3
 
 
-def test_memory_can_force_chunks(monkeypatch):
+def test_where_only_chunks_fit_auto_refuses_and_names_them(monkeypatch):
     monkeypatch.setattr("dlnb.pipeline.planning.planner.free_on", lambda _: 60_000)
-    with pytest.warns(Notice, match="BatchNorm.*Memory needs"):
-        run = fit(mlp(nn.BatchNorm1d(8)), batches(512))
+    with pytest.raises(ValueError, match="Chunks would fit, but BatchNorm") as caught:
+        fit(mlp(nn.BatchNorm1d(8)), batches(512))
+    with pytest.warns(Notice, match="BatchNorm"):
+        run = fit(mlp(nn.BatchNorm1d(8)), batches(512), chunks=int(re.search(r"chunks=(\d+)", str(caught.value))[1]))
     assert 1 < run.plan.chunks < 64

@@ -17,7 +17,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlnb
-from dlnb.core.errors import Notice
 from dlnb.pipeline.engines import dry_run
 from dlnb.pipeline.planning import costs
 from dlnb.pipeline.plans.partition import partition
@@ -108,9 +107,7 @@ def test_if_nothing_fits_it_says_how_much_would():
 
 def test_the_default_budget_is_what_is_free(monkeypatch):
     monkeypatch.setattr("dlnb.machine.memory.free_memory", lambda: 100_000)
-    with pytest.warns(Notice, match="BatchNorm.*Memory needs that many") as said:
-        assert fit(mlp(nn.BatchNorm1d(8)), batches(1000, 1000), stages=2).plan.chunks > 1
-    assert len(said) == 1
+    assert fit(mlp(), batches(1000, 1000), stages=2).plan.chunks > 1
     with pytest.raises(ValueError, match="No plan fits: .* is free"):
         plan(deep(), batches())
 

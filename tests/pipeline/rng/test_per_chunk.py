@@ -167,3 +167,27 @@ def test_a_dropout_that_a_callback_turns_on_is_recomputed_with_its_own_mask():
         return model
 
     assert_same(train("always"), train("never"))
+
+
+@both_engines
+def test_checkpointing_that_a_callback_turns_on_repeats_its_dropout():
+    class Layer(nn.Module):
+        checkpoints = False
+
+        def forward(self, x):
+            def part(x):
+                return F.dropout(x, 0.5)
+
+            output = checkpoint(part, x, use_reentrant=False) if self.checkpoints else part(x)
+            if x.requires_grad:  # With another mask, a dropped value gets a gradient, and the run ends in NaN.
+                x.register_hook(lambda gradient: gradient.masked_fill((gradient != 0) & (output == 0), torch.nan))
+            return output
+
+    model = mlp(Layer())
+    turn_on = [lambda run, logs: setattr(model[2], "checkpoints", True)]
+    assert len(fit(model, batches(), stages=2, chunks=1, recompute="never", callbacks=turn_on).losses) == 3
+
+
+@pytest.mark.parametrize("name", ["fused", "rrelu", "attention", "noise"])
+def test_check_passes_with_layers_that_draw(name):
+    assert fit(mlp(Apply(LAYERS[name])), batches(), stages=2, chunks=3, check=True).status == "finished"

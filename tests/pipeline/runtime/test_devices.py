@@ -2,18 +2,21 @@
 
 import copy
 import functools
+import random
 from collections import defaultdict
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dlnb
 from dlnb.core.errors import Notice
 from dlnb.pipeline.common import devices as known_devices
 from tests.support import fake_devices, zoo
 from tests.support.plain import (
+    Apply,
     Tripwire,
     assert_same,
     assert_trains_like_the_plain_loop,
@@ -69,6 +72,8 @@ def test_inputs_labels_and_a_shared_weight(pair, schedule, recompute):
         return F.cross_entropy(output, target)
 
     options = {"devices": pair, "balance": [2, 3], "chunks": 3, "schedule": schedule, "recompute": recompute}
+    # In a trial of the model's own forward, an operation runs where its weight is.
+    options["callbacks"] = lambda _, logs: logs["step"] == 1 and [layer.seen.clear() for layer in model[::2]]
     run = assert_trains_like_the_plain_loop(model, batches(), loss, clip=0.1, val=batches(), **options)
     assert run.plan.devices == tuple(pair)
     for layer, device in zip(model[::2], [pair[0], pair[1], pair[1]], strict=True):
@@ -172,6 +177,60 @@ def test_a_model_whose_home_has_no_room_ends_on_the_cpu(pair, monkeypatch):
     with pytest.warns(Notice, match="on the CPU now"):
         fit(model, batches(), devices=pair, balance=[2, 3])
     assert {str(weight.device) for weight in model.parameters()} == {"cpu"}
+
+
+def test_a_model_that_ram_has_no_room_for_stays_on_its_devices(pair, monkeypatch):
+    model, reference = mlp(), mlp()
+    monkeypatch.setattr(known_devices, "free_memory", lambda: 100)
+    with pytest.warns(Notice, match="stays on the run's devices"):
+        run = fit(model, batches(), optimizer=sgd(model), devices=pair, balance=[2, 3])
+    assert str(model[-1].weight.device) == pair[1]
+    assert_same(run.losses, plain_loop(reference, batches(), F.cross_entropy, sgd(reference)))
+    assert_same([weight.detach().cpu() for weight in model.parameters()], list(reference.parameters()))
+
+
+def test_the_scales_of_a_4_bit_weight_move_with_it(pair):
+    import bitsandbytes
+
+    layer = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu")
+    scales = layer.weight.quant_state
+    known_devices.Placement([layer], None).place([(layer, torch.device(pair[1]))])
+    assert {str(each.device) for each in (layer.weight, scales.absmax)} == {pair[1]}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_layers_own_checkpointing_repeats_its_dropout(pair, reentrant):
+    def layer(x):
+        return F.dropout(x, 0.4).sin()
+
+    def losses(function):
+        return fit(mlp(Apply(function)), batches(), devices=pair, balance=[2, 4], chunks=3, seed=1).losses
+
+    expected = losses(lambda x: (random.random(), layer(x))[1])  # Seeded alike, by the shared generators.
+    assert_same(losses(lambda x: checkpoint(layer, x, use_reentrant=reentrant)), expected)
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[:, None].expand(-1, 3, -1))[0][:, -1]
+
+
+def test_an_lstms_dropout_is_recomputed_with_the_same_mask(pair):
+    if pair[0] == "cpu:0":
+        pytest.skip("An LSTM makes its first state on the plain CPU.")
+    model = mlp(Recurrent(8, 8, 2, batch_first=True, dropout=0.5))
+
+    def losses(recompute):
+        options = {"devices": pair, "balance": [2, 4], "chunks": 3, "seed": 1, "recompute": recompute}
+        return fit(copy.deepcopy(model), batches(), **options).losses
+
+    assert_same(losses("always"), losses("never"))
+
+
+@pytest.mark.slow
+def test_dropout_on_the_second_device_does_not_look_unrepeatable(pair):
+    options = {"loss": None, "devices": pair, "chunks": 2, "recompute": "always", "check": True}
+    assert fit(zoo.Writer(dropout=0.3).double(), zoo.texts(), **options).status == "finished"
 
 
 @pytest.mark.parametrize("stages", [1, 2])

@@ -232,9 +232,10 @@ def test_an_own_loss_that_fits_no_rule_needs_loss_count():
     def model():
         return Weighed(lambda logits, labels, _: F.cross_entropy(logits.transpose(1, 2), labels, weights)).double()
 
-    for options in ({"chunks": 2}, {"stages": 2}):
-        with pytest.raises(ValueError, match="neither a mean.*Give `loss_count`"):
-            fit(model(), zoo.texts(), loss=None, **options)
+    with pytest.raises(ValueError, match="neither a mean.*Give `loss_count`"):
+        fit(model(), zoo.texts(), loss=None, chunks=2)
+    plan = assert_trains_on_its_own_loss(model(), zoo.texts(), stages=2).plan
+    assert plan.chunks == 1 and "Give `loss_count`" in plan.notes[0].text
     with pytest.raises(ValueError, match="`loss_count` doesn't describe this loss"):
         fit(model(), zoo.texts(), loss=None, chunks=2, loss_count=lambda chunk: len(chunk["labels"]))
     assert assert_trains_on_its_own_loss(model(), zoo.texts()).plan.chunks == 1

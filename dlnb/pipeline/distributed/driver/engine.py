@@ -99,6 +99,7 @@ class DistributedEngine(Engine):
         if leaving := self._client.leaving():
             raise Leaving(" ".join(dict.fromkeys(leaving.values())), leaving)
         self._keep_training()
+        self._recheck_chunks(batch, step)
         scale = self._numerics.scale.value if self._numerics.scale else 1.0
         loss, reports = self._backpropagate(batch, step, scale, timed=timed)
         if not math.isfinite(loss):
@@ -311,6 +312,6 @@ class DistributedEngine(Engine):
             reports = [answers[rank] for rank in self._plan.ranks]
             if not any(report.used_global_rng for report in reports):
                 return sum(report.loss for report in reports), targets, reports
-            if any(report.loss_rng_mode is RngMode.EXCLUSIVE for report in reports):
-                self._rng.rng_modes[-1] = RngMode.EXCLUSIVE
+            by_block = zip(*(report.rng_modes for report in reports), strict=True)
+            self._rng.rng_modes = [RngMode.EXCLUSIVE if RngMode.EXCLUSIVE in modes else modes[0] for modes in by_block]
             self._rng.give_private_generators()

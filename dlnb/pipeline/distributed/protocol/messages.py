@@ -78,7 +78,7 @@ class Report(NamedTuple):
     gradients: GradientNorm  # The norm of the gradients that this rank owns.
     spans: tuple[Span, ...]
     used_global_rng: bool  # If so, the step runs again, with that RNG seeded for each chunk.
-    loss_rng_mode: RngMode
+    rng_modes: list[RngMode]  # With the blocks that turned out to need EXCLUSIVE.
 
 
 class Cause(IntEnum):

@@ -98,7 +98,7 @@ class RankStages:
                 raise exchange.failure or PeerFailed()
         used_global_rng = self._rng.fingerprint([group.device]) != before
         spans = tuple(span._replace(stage=span.stage + self._replica * plan.stages) for span in timeline.spans())
-        return Report(loss, terms, self._unscale_and_measure(request), spans, used_global_rng, self._rng.rng_modes[-1])
+        return Report(loss, terms, self._unscale_and_measure(request), spans, used_global_rng, self._rng.rng_modes)
 
     def _passes(
         self, request: BatchRequest, exchange: Exchange, timeline: Timeline, record_memory: bool

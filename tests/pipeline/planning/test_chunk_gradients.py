@@ -1,0 +1,168 @@
+"""`auto` cuts a batch into chunks only while they give the plain loop's gradients."""
+
+import copy
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dlnb
+from dlnb.core.errors import Notice
+from tests.support import zoo
+from tests.support.plain import Apply, assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
+from tests.support.plain import assert_trains_like_the_plain_loop as check
+
+TIGHT = {"memory": "150kB"}  # For `LARGE`, too little without chunks.
+LARGE = batches(1000, 1000, 1000, 1000)
+
+
+class Unit(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient / gradient.norm()
+
+
+class Clipped(Unit):
+    @staticmethod
+    def backward(_, gradient):
+        return gradient.clamp(min=0)
+
+
+def hooked(x):
+    x = x.clone()
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient - gradient.mean(0))
+    return x
+
+
+@pytest.mark.parametrize("layer", [Unit.apply, hooked], ids=["function", "hook"])
+def test_a_backward_pass_that_mixes_rows(layer):
+    with pytest.raises(ValueError, match=r"No plan that gives the plain loop's result.*chunks give 0\.") as caught:
+        fit(mlp(Apply(layer)), LARGE, **TIGHT)
+    chunks = int(re.search(r"give `chunks=(\d+)`", str(caught.value))[1])
+    with pytest.warns(Notice, match="differs from the plain loop's: chunks give"):
+        assert fit(mlp(Apply(layer)), LARGE, chunks=chunks, **TIGHT).status == "finished"
+
+
+def test_a_backward_pass_that_keeps_rows_apart_gets_chunks():
+    assert check(mlp(Apply(Clipped.apply)), LARGE, **TIGHT).plan.chunks > 1
+
+
+class Mixup(nn.Module):
+    """Mixes each row with its neighbour, by a share that is 0 at first."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.share, self.config = where, 0.0, SimpleNamespace(share=0.0)
+        self.register_buffer("held", torch.tensor(0.0))
+
+    def turn(self, share):
+        if self.where == "buffer":
+            self.held.fill_(share)
+        else:
+            (self.config if self.where == "config" else self).share = share
+
+    def forward(self, x):
+        return x + (self.share + self.config.share + self.held) * x.roll(1, 0)
+
+
+def after_step_2(model, share=0.5):
+    return [lambda run, logs: model[2].turn(share) if logs["step"] == 2 else None]
+
+
+def plainly(where, data):
+    model = mlp(Mixup(where))
+    optimizer = sgd(model)
+    losses = plain_loop(model, data[:2], F.cross_entropy, optimizer)
+    model[2].turn(0.5)
+    return model, losses + plain_loop(model, data[2:], F.cross_entropy, optimizer)
+
+
+def after_a_call_in_chunks(model, data):
+    """Options with which `auto` takes 3 chunks, whatever the machine's speed."""
+    optimizer, state = sgd(model), copy.deepcopy(model.state_dict())
+    fit(model, data[:1], optimizer=optimizer, stages=2, chunks=3)
+    model.load_state_dict(state)
+    optimizer.state.clear()
+    return {"optimizer": optimizer, "stages": 2}
+
+
+@both_engines
+@pytest.mark.parametrize("where", ["attribute", "config", "buffer"])
+def test_mixing_that_a_callback_turns_on_ends_the_chunks(where):
+    model, data = mlp(Mixup(where)), batches(11, 11, 11, 11)
+    options = after_a_call_in_chunks(model, data)
+    with pytest.warns(Notice, match="From step 3 on, batches are not cut into chunks") as said:
+        run = fit(model, data, callbacks=after_step_2(model), **options)
+    reference, losses = plainly(where, data)
+    assert (run.plan.chunks, len(said)) == (3, 1)
+    assert_same(run.losses, losses)
+    assert_same(model, reference)
+
+
+def test_chunks_that_were_given_stay_with_a_warning():
+    model = mlp(Mixup("attribute"))
+    with pytest.warns(Notice, match="From step 3 on, the result differs") as said:
+        fit(model, batches(8, 8, 8, 8), chunks=2, callbacks=after_step_2(model))
+    assert len(said) == 1
+
+
+def test_where_one_chunk_does_not_fit_the_run_stops_and_a_resume_stays_exact(tmp_path):
+    model = mlp(Mixup("attribute"))
+    with pytest.raises(ValueError, match=r"At step 3, chunks give .* give `chunks=\d+`"):
+        fit(model, LARGE, optimizer=sgd(model), callbacks=after_step_2(model), save=tmp_path, **TIGHT)
+    again = mlp(Mixup("attribute"))
+    with pytest.raises(ValueError, match="No plan that gives the plain loop's result"):
+        fit(again, LARGE, optimizer=sgd(again), save=tmp_path, resume=True, **TIGHT)
+    run = fit(again, LARGE, optimizer=sgd(again), save=tmp_path, resume=True)
+    reference, losses = plainly("attribute", LARGE)
+    assert_same(run.losses, losses)
+    assert_same(again, reference)
+
+
+class Annealed(nn.Module):
+    """Its loss has a term on the batch's mean, whose weight comes with the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x, labels, weight):
+        logits = self.body(x)
+        return F.cross_entropy(logits, labels) + weight * logits.mean(0).square().mean()
+
+
+def test_a_term_of_the_models_own_loss_that_starts_at_zero():
+    weights = torch.tensor([0.0, 0, 1, 2])
+    data = [{"x": x, "labels": y, "weight": weight} for (x, y), weight in zip(LARGE, weights, strict=True)]
+    model, reference = Annealed(), Annealed()
+    with pytest.raises(ValueError, match="At step 3, chunks give body"):
+        fit(model, data, loss=None, optimizer=sgd(model), **TIGHT)
+    assert_same(dlnb.last_run().losses, zoo.own_loop(reference, data[:2]))
+    assert_same(model, reference)
+
+
+def test_a_setting_that_changes_at_every_step_is_checked_only_when_it_has_doubled():
+    small = []
+
+    class Scaled(nn.Module):
+        def forward(self, x):
+            small.append(len(x) == 2)
+            return x * self.factor
+
+    def grow(run, logs):
+        if logs["step"] == 1:
+            small.clear()
+        model[2].factor += 0.1
+
+    model = mlp(Scaled())
+    model[2].factor = 1.0
+    fit(model, batches(*[8] * 40), chunks=2, callbacks=[grow])
+    assert sum(small) == 2  # At 2 and at 4.
