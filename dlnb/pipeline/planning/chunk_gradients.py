@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ from dlnb.pipeline.split.blocks import call_across_devices
 
 # A model whose settings never come to rest gets these checks at once, and then one in so many steps.
 _FIRST_CHECKS, _STEPS_PER_CHECK = 32, 50
+_NUMBERS = (int, float, np.floating, np.integer)
 
 
 class ChunkGradients:
@@ -121,27 +123,28 @@ class ChunkGradients:
 
     def _settings(self, batch: Batch) -> Hashable:
         """What the user's code can switch on: attributes, variables, hooks, and the plain values in a batch."""
-        found: list[Any] = [_rounded(batch.raw)]
-        kinds = set()
+        values, kinds = [batch.raw], set()
         for module in self._model.modules():
-            found.append(sum(map(len, module_hooks(module))))
+            values.append(any(module_hooks(module)))
             if not type(module).__module__.startswith("torch.nn."):
-                found += [_rounded(value) for _, value in (*attributes.plain(module), *module._buffers.items())]
+                values += (*dict(attributes.plain(module)).values(), *module._buffers.values())
                 kinds.add(type(module))
         for kind in sorted(kinds, key=id):
-            found += [_rounded(value) for _, value in (*vars(kind).items(), *attributes.variables(kind.forward))]
-        return hash(tuple(found))
+            values += (*vars(kind).values(), *dict(attributes.variables(kind.forward)).values())
+        # This runs at every step, and layers share most of their values, such as a config.
+        rounded = {key: _rounded(value) for key, value in dict(zip(map(id, values), values, strict=True)).items()}
+        return hash(tuple(map(rounded.__getitem__, map(id, values))))
 
 
 def _rounded(value: Any) -> object:
     """Numbers are rounded to a power of two, so an annealed weight is checked again each time it has doubled."""
+    if isinstance(value, _NUMBERS):
+        return bool(value > 0), bool(value < 0), math.frexp(value)[1]
+    if isinstance(value, (dict, tuple)):
+        items = value.values() if isinstance(value, dict) else value
+        return tuple([_rounded(item) for item in items if isinstance(item, (*_NUMBERS, Tensor))])
     if isinstance(value, Tensor):
         return (value.dtype, value.dim()) if value.dim() or value.is_complex() else _rounded(value.item())
-    if isinstance(value, int | float):
-        return value > 0, value < 0, math.frexp(value)[1]
-    if isinstance(value, dict | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return tuple(_rounded(item) for item in items if isinstance(item, int | float | Tensor))
     if hasattr(value, "__dict__") and not callable(value) and not hasattr(value, "__spec__"):
         return _rounded(vars(value))  # Such as a config.
     return value if isinstance(value, str) else type(value)
