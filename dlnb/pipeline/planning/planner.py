@@ -204,9 +204,9 @@ class Planner:
         exact = dataclasses.replace(search, fixed=dataclasses.replace(self.fixed, chunks=1)).best()
         if not exact.fits:
             raise _TooLarge(
-                f"No plan that gives the plain loop's result fits: {self._room(exact)}, and the smallest needs "
-                f"{format_size(exact.need, up=True)} on a device. Chunks would fit, but {behaviour.inexact_in_chunks}. "
-                f"To train that way, give `chunks={best.plan.chunks}`. Or use more `devices`, or smaller batches."
+                f"No exact plan fits: {self._room(exact)}, and the smallest needs {format_size(exact.need, up=True)} "
+                f"on a device. Chunks would fit, but they change the result: {behaviour.inexact_in_chunks}. "
+                f"To accept that, give `chunks={best.plan.chunks}`. Or use more `devices`, or smaller batches."
             )
         return exact
 

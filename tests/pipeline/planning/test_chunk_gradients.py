@@ -44,7 +44,7 @@ def hooked(x):
 
 @pytest.mark.parametrize("layer", [Unit.apply, hooked], ids=["function", "hook"])
 def test_a_backward_pass_that_mixes_rows(layer):
-    with pytest.raises(ValueError, match=r"No plan that gives the plain loop's result.*chunks give 0\.") as caught:
+    with pytest.raises(ValueError, match=r"No exact plan fits.*chunks give 0\.") as caught:
         fit(mlp(Apply(layer)), LARGE, **TIGHT)
     chunks = int(re.search(r"give `chunks=(\d+)`", str(caught.value))[1])
     with pytest.warns(Notice, match="differs from the plain loop's: chunks give"):
@@ -119,7 +119,7 @@ def test_where_one_chunk_does_not_fit_the_run_stops_and_a_resume_stays_exact(tmp
     with pytest.raises(ValueError, match=r"At step 3, chunks give .* give `chunks=\d+`"):
         fit(model, LARGE, optimizer=sgd(model), callbacks=after_step_2(model), save=tmp_path, **TIGHT)
     again = mlp(Mixup("attribute"))
-    with pytest.raises(ValueError, match="No plan that gives the plain loop's result"):
+    with pytest.raises(ValueError, match="No exact plan fits"):
         fit(again, LARGE, optimizer=sgd(again), save=tmp_path, resume=True, **TIGHT)
     run = fit(again, LARGE, optimizer=sgd(again), save=tmp_path, resume=True)
     reference, losses = plainly("attribute", LARGE)
