@@ -130,9 +130,15 @@ def _rows(items: list[Any], target: Any) -> tuple[int, bool]:
         rows, cuttable = lengths[0], True
     if not rows:
         raise BadValue("A batch has no rows.")
-    # A graph's edges are pairs of row numbers. On a GPU, one that points outside a chunk would end the kernel.
-    has_edges = rows != 2 and any(each.dtype is torch.int64 and each.dim() == len(each) == 2 for each in found)
-    return rows, cuttable and not has_edges
+    return rows, cuttable and not any(_are_edges(tensor, rows) for tensor in found)
+
+
+def _are_edges(tensor: Tensor, rows: int) -> bool:
+    """Whether this is an adjacency matrix, or pairs of row numbers. On a GPU, one outside a chunk ends the kernel."""
+    if tensor.layout is not torch.strided:
+        return len(tensor) == rows
+    are_pairs = tensor.dtype is torch.int64 and tensor.dim() == len(tensor) == 2 != rows and tensor.numel() > 0
+    return are_pairs and rows // 2 <= int(tensor.max()) < rows
 
 
 def _are_images(items: Any, count: int) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dlnb.pipeline.common.torch_internals import BatchNorm
 
+CHANGED_BY_BATCH_NORM = "BatchNorm normalises each chunk by its own statistics"
 _Moments = tuple[int, Tensor, Tensor]  # A chunk's count, mean and variance.
 Seen = dict[tuple[int, int], tuple[BatchNorm, dict[int, _Moments]]]
 _HERE = threading.local()

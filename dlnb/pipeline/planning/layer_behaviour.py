@@ -16,7 +16,7 @@ from dlnb.pipeline.common.trees import tensors, to_device
 from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.model import attributes
-from dlnb.pipeline.model.batchnorm import batch_norms
+from dlnb.pipeline.model.batchnorm import CHANGED_BY_BATCH_NORM, batch_norms
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.model.sandbox import WriteGuard, zeros_randomised
@@ -72,7 +72,7 @@ def observe_layers(probe: Probe, batch: Batch, objective: Objective, write_guard
         _set_training(norms, traced)
         found, failed = LayerBehaviour(batch.sample_rows(_ROWS)), False
         if not batch.cuttable:
-            found.unchunkable = "the first dimension of its tensors is not the rows"
+            found.unchunkable = "the first dimension of its tensors is not the rows, or it holds a graph's edges"
         try:
             _observe_blocks(probe, found, objective, write_guard)
         except Exception as error:
@@ -90,7 +90,7 @@ def observe_layers(probe: Probe, batch: Batch, objective: Objective, write_guard
         found.changed_by_chunks = "an embedding scales its gradients by the frequencies in each chunk"
     if norms:
         found.min_rows = 2  # It refuses a single row.
-        found.changed_by_chunks = "BatchNorm normalises each chunk by its own statistics"
+        found.changed_by_chunks = CHANGED_BY_BATCH_NORM
     found.batch_norm = bool(norms)
     if WEIGHT_HOOKS.problem:
         found.uncuttable = found.unchunkable = WEIGHT_HOOKS.problem

@@ -15,7 +15,7 @@ from dlnb.pipeline.common import autograd_graphs, devices
 from dlnb.pipeline.common.compare_tensors import tolerance
 from dlnb.pipeline.common.devices import Placement
 from dlnb.pipeline.common.error_notes import located
-from dlnb.pipeline.common.torch_internals import SAVED_TENSORS
+from dlnb.pipeline.common.torch_internals import SAVED_TENSORS, BatchNorm
 from dlnb.pipeline.common.trees import to_device
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
@@ -29,6 +29,7 @@ from dlnb.pipeline.planning import device_maps, planning_cache
 from dlnb.pipeline.planning.chunk_gradients import ChunkGradients
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, observe_layers
 from dlnb.pipeline.planning.memory_model import Weights
+from dlnb.pipeline.planning.model_settings import Settings
 from dlnb.pipeline.planning.planning_cache import TrialResults
 from dlnb.pipeline.planning.probe import Probe
 from dlnb.pipeline.planning.search import Candidate, Search
@@ -198,7 +199,8 @@ class Planner:
             return best
         if not behaviour.compared_gradients and (check := self._chunk_check(found)):
             with located("in a trial on the first batch before step 1"):
-                behaviour.changed_by_chunks, behaviour.compared_gradients = check.difference(self.batch), True
+                difference = check.difference(self.batch)
+            behaviour.changed_by_chunks, behaviour.compared_gradients = difference or "", difference is not None
         if self.fixed.chunks_given or not behaviour.inexact_in_chunks:
             return best
         exact = dataclasses.replace(search, fixed=dataclasses.replace(self.fixed, chunks=1)).best()
@@ -212,9 +214,13 @@ class Planner:
 
     def _chunk_check(self, found: TrialResults) -> ChunkGradients | None:
         model, behaviour = self.train_state.model, found.behaviour
-        if behaviour.inexact_in_chunks or runs_only_torch_code(model):
+        has_norms = any(isinstance(layer, BatchNorm) for layer in model.modules())  # A callback may unfreeze one.
+        if behaviour.inexact_in_chunks or (runs_only_torch_code(model) and not has_norms):
             return None
-        return ChunkGradients(model, self.batch, found.objective, behaviour.min_rows, self.fixed.precision)
+        check = ChunkGradients(model, found.objective, behaviour.min_rows, self.fixed.precision)
+        if behaviour.compared_gradients:
+            check.remember(Settings.of(model, self.batch), "")
+        return check
 
     def _room(self, best: Candidate) -> str:
         return f"`memory` is {format_size(best.room)}" if self.fixed.memory else f"{format_size(best.room)} is free"

@@ -150,6 +150,8 @@ class ConstantRandom(PrivateGenerators):
         before, args = self.calls, _without_inner_draws(func, args)
         result = super()._run_operator(func, args, kwargs)
         if self.calls > before and isinstance(result, torch.Tensor):
+            if result.requires_grad and not schema(func).is_mutable:  # Autograd may have saved it, as for Gamma.
+                result = torch.empty_like(result)
             result.detach().fill_(0.5 if result.is_floating_point() else result.dtype is torch.bool)
         return result
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support import zoo
-from tests.support.plain import assert_same, batches, both_engines, fit, mlp, sgd
+from tests.support.plain import assert_same, assert_trains_like_the_plain_loop, batches, both_engines, fit, mlp, sgd
 
 GENERATOR = torch.Generator().manual_seed(0)
 
@@ -60,6 +60,10 @@ KINDS = {
     "flattened targets": (lambda model, x: model.body(x).flatten(0, 1), lambda: (normal(8, 3, 6), below(4, 24))),
     "nodes": (on_edges, lambda: (normal(9, 6), below(9, 2, 20), below(4, 9))),
     "graphs": (on_graphs, lambda: (normal(9, 6), below(9, 2, 20), below(3, 9), below(4, 3))),
+    "adjacency": (
+        lambda model, x, adjacency: model.body(adjacency @ x),
+        lambda: (normal(9, 6), normal(9, 9).relu().to_sparse(), below(4, 9)),
+    ),
     "images": (on_images, lambda: images(5), of_listed),
     "texts": (on_texts, lambda: (["abcdef", "uvwxyz"], [1, 2]), lambda out, y: F.cross_entropy(out, torch.tensor(y))),
 }
@@ -68,7 +72,7 @@ KINDS = {
 @pytest.mark.parametrize(
     ("kind", "stages"),
     [(kind, 1) for kind in KINDS]
-    + [pytest.param(kind, 2, marks=pytest.mark.slow) for kind in KINDS if kind != "texts"],
+    + [pytest.param(kind, 2, marks=pytest.mark.slow) for kind in KINDS if kind not in ("texts", "adjacency")],
 )
 def test_batches_whose_first_dimension_is_not_the_rows(kind, stages):
     forward, make, loss = (*KINDS[kind], F.cross_entropy)[:3]
@@ -121,3 +125,8 @@ def test_labels_that_are_the_input_ids(chunks):
     run = fit(model, data, loss=None, optimizer=sgd(model), stages=2, chunks=chunks)
     assert_same(run.losses, zoo.own_loop(reference, data))
     assert_same(model, reference)
+
+
+def test_a_tensor_of_two_rows_that_all_chunks_share():
+    model = Model(lambda model, x, pairs: model.body(x) * x[:, pairs[0]] * x[:, pairs[1]])
+    assert_trains_like_the_plain_loop(model, [(normal(16, 6), below(6, 2, 4), below(4, 16))], chunks=2)

@@ -2,8 +2,10 @@
 
 import copy
 import re
+from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,33 +57,50 @@ def test_a_backward_pass_that_keeps_rows_apart_gets_chunks():
     assert check(mlp(Apply(Clipped.apply)), LARGE, **TIGHT).plan.chunks > 1
 
 
+class Switch:
+    share = 0.0
+
+    def __call__(self):
+        return self.share
+
+
 class Mixup(nn.Module):
     """Mixes each row with its neighbour, by a share that is 0 at first."""
 
     def __init__(self, where):
         super().__init__()
-        self.where, self.share, self.config = where, 0.0, SimpleNamespace(share=0.0)
-        self.register_buffer("held", torch.tensor(0.0))
+        self.where, self.share, self.shares, self.switch = where, 0.0, [0.0], Switch()
+        self.config = SimpleNamespace(mixup=SimpleNamespace(kind="none"))
+        self.register_buffer("held", torch.zeros(1))
+        self.frozen = nn.Parameter(torch.tensor(0.0), requires_grad=False)
 
-    def turn(self, share):
-        if self.where == "buffer":
-            self.held.fill_(share)
-        else:
-            (self.config if self.where == "config" else self).share = share
+    def turn(self):
+        TURNS[self.where](self)
 
     def forward(self, x):
-        return x + (self.share + self.config.share + self.held) * x.roll(1, 0)
+        shares = self.share + self.shares[0] + self.switch() + (self.config.mixup.kind != "none")
+        return x + (shares + self.held + self.frozen) * x.roll(1, 0)
 
 
-def after_step_2(model, share=0.5):
-    return [lambda run, logs: model[2].turn(share) if logs["step"] == 2 else None]
+TURNS = {
+    "attribute": lambda layer: setattr(layer, "share", np.float32(0.5)),
+    "list": lambda layer: layer.shares.__setitem__(0, 0.5),
+    "callable": lambda layer: setattr(layer.switch, "share", 0.5),
+    "config": lambda layer: setattr(layer.config.mixup, "kind", "roll"),
+    "buffer": lambda layer: layer.held.fill_(0.5),
+    "frozen weight": lambda layer: layer.frozen.fill_(0.5),
+}
+
+
+def after_step_2(model):
+    return [lambda run, logs: model[2].turn() if logs["step"] == 2 else None]
 
 
 def plainly(where, data):
     model = mlp(Mixup(where))
     optimizer = sgd(model)
     losses = plain_loop(model, data[:2], F.cross_entropy, optimizer)
-    model[2].turn(0.5)
+    model[2].turn()
     return model, losses + plain_loop(model, data[2:], F.cross_entropy, optimizer)
 
 
@@ -95,7 +114,7 @@ def after_a_call_in_chunks(model, data):
 
 
 @both_engines
-@pytest.mark.parametrize("where", ["attribute", "config", "buffer"])
+@pytest.mark.parametrize("where", TURNS)
 def test_mixing_that_a_callback_turns_on_ends_the_chunks(where):
     model, data = mlp(Mixup(where)), batches(11, 11, 11, 11)
     options = after_a_call_in_chunks(model, data)
@@ -150,7 +169,7 @@ def test_a_term_of_the_models_own_loss_that_starts_at_zero():
 
 
 def test_a_setting_that_changes_at_every_step_is_checked_only_when_it_has_doubled():
-    small = []
+    small = deque()
 
     class Scaled(nn.Module):
         def forward(self, x):
@@ -166,3 +185,65 @@ def test_a_setting_that_changes_at_every_step_is_checked_only_when_it_has_double
     model[2].factor = 1.0
     fit(model, batches(*[8] * 40), chunks=2, callbacks=[grow])
     assert sum(small) == 2  # At 2 and at 4.
+
+
+class Norm(nn.BatchNorm1d):
+    def turn(self):
+        self.train()
+
+
+class Momentum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rate, self.average = 0.0, nn.Parameter(torch.ones(9), requires_grad=False)
+
+    def turn(self):
+        self.rate = 0.1
+
+    def forward(self, x):
+        if self.rate:
+            self.average.data.mul_(1 - self.rate)
+        return x * self.average[:8]
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"), [(lambda: Norm(8).eval(), "BatchNorm"), (Momentum, "changes its own tensors")]
+)
+def test_a_layer_that_begins_to_keep_state(layer, reason):
+    model, reference, data = mlp(layer()), mlp(layer()), batches(11, 11, 11, 11)
+    options = after_a_call_in_chunks(model, data)
+    with pytest.warns(Notice, match=f"From step 3 on, batches are not cut.*{reason}"):
+        fit(model, data, callbacks=after_step_2(model), recompute="never", **options)
+    plain_loop(reference, data[:2], F.cross_entropy, optimizer := sgd(reference))
+    reference[2].turn()
+    plain_loop(reference, data[2:], F.cross_entropy, optimizer)
+    assert_same(model, reference)
+
+
+def test_a_switch_is_noticed_at_once_after_many_numbers_have_changed(monkeypatch):
+    monkeypatch.setattr("dlnb.pipeline.planning.chunk_gradients._FIRST_CHECKS", 1)
+    model = mlp(Mixup("attribute"))
+
+    def ramp(run, logs):
+        model[2].unused = 4.0 ** logs["step"]
+        if logs["step"] == 6:
+            model[2].turn()
+
+    with pytest.warns(Notice, match="From step 7 on"):
+        fit(model, batches(*[4] * 8), chunks=2, callbacks=[ramp])
+
+
+def test_noise_that_autograd_saves_gets_chunks():
+    noise = Apply(lambda x: x * torch.distributions.Gamma(x.exp(), 1).rsample())
+    assert fit(mlp(noise), batches(), chunks=2).status == "finished"
+
+
+def test_rows_without_labels_prove_nothing_so_the_next_batch_is_compared():
+    class Own(Annealed):
+        def forward(self, x, labels):
+            return F.cross_entropy(Unit.apply(self.body(x)), labels)
+
+    data = [{"x": x, "labels": y} for x, y in batches(8, 8)]
+    data[0]["labels"][[0, -1]] = -100
+    with pytest.warns(Notice, match="From step 2 on, the result differs"):
+        fit(Own(), data, loss=None, chunks=2)
