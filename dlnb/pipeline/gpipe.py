@@ -119,9 +119,11 @@ class GPipe(nn.Module):
         pieces = zip(*(part.chunk(self.chunks) for part in parts), strict=True)
         inputs = [{"inputs": (piece[0] if isinstance(input, Tensor) else piece,), "keywords": {}} for piece in pieces]
         threads, statistics = StageThreads(self.devices), Statistics(self)
+        modes = [RngMode.NONE if _is_deterministic(partition) else RngMode.PRIVATE for partition in self.partitions]
+        seed = generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in modes else 0
         try:
             while True:  # Runs again, once, if a layer turns out to draw inside its own checkpointing.
-                rng = self._rng()
+                rng = self._rng(seed, modes)
                 buffers = Buffers(self.modules() if RngMode.PRIVATE in rng.rng_modes else ())
                 with statistics.deferred() if self._deferred else nullcontext():
                     outputs = self._run(self._stages(rng, statistics, threads), threads, inputs)
@@ -133,13 +135,12 @@ class GPipe(nn.Module):
         finally:
             threads.close()
 
-    def _rng(self) -> ChunkRng:
-        modes = [RngMode.NONE if _is_deterministic(partition) else RngMode.PRIVATE for partition in self.partitions]
-        seed = generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in modes else 0
+    def _rng(self, seed: int, modes: list[RngMode]) -> ChunkRng:
+        rng = ChunkRng(seed, modes)
         for index, (partition, device) in enumerate(zip(self.partitions, self.devices, strict=True)):
             if index in self._exclusive or (device.type == "cuda" and cudnn_dropout_weights(partition)):
-                modes[index] = RngMode.EXCLUSIVE
-        return ChunkRng(seed, modes)
+                rng.rng_modes[index] = RngMode.EXCLUSIVE
+        return rng
 
     def _stages(self, rng: ChunkRng, statistics: Statistics, threads: StageThreads) -> list[Stage]:
         partitions = []
@@ -208,8 +209,9 @@ class _Recomputed(torch.autograd.Function):
         ctx.run, ctx.buffers = run, buffers
         ctx.save_for_backward(*given)
         ctx.set_materialize_grads(False)
-        with _phase("checkpointing"):
-            made.append(run(given))
+        # With gradients on, so that layers take the same path as in the recomputation. The graph is dropped at once.
+        with torch.enable_grad(), _phase("checkpointing"):
+            made.append(map_tensors(Tensor.detach, run(map(detach, given))))
         return tuple(tensors(made[0]))
 
     @staticmethod

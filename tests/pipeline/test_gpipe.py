@@ -193,10 +193,11 @@ def test_a_hook_that_draws_random_numbers_is_recomputed_with_the_same_ones():
 
 
 @every_checkpoint
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")  # In the first of two forward passes.
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_layer_that_checkpoints_its_own_dropout_gets_the_gradients_of_its_masks(checkpoint, reentrant):
     def layer(x):
+        if not torch.is_grad_enabled():
+            return torch.dropout(x, 0.5, True)
         return torch.utils.checkpoint.checkpoint(lambda x: torch.dropout(x, 0.5, True), x, use_reentrant=reentrant)
 
     norm, x = nn.BatchNorm1d(6, momentum=1).double().eval(), X.clone().requires_grad_()
