@@ -9,14 +9,16 @@ A GPU's fused dropout and attention take no generator, and read the device's def
 operation at a time, under a lock which the notebook's thread takes for its own random operations on a GPU.
 """
 
+import inspect
 import os
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
+from itertools import repeat
 from multiprocessing.pool import ThreadPool
 from types import ModuleType
 from typing import Any
@@ -96,6 +98,7 @@ def routing() -> Iterator[Generators]:
             patches.callback(setattr, sys.modules["numpy.random.mtrand"], "__class__", ModuleType)
             patches.wrap(threading.Thread, "start", _starting(threading.Thread.start))
             patches.wrap(ThreadPoolExecutor, "submit", _submitting(ThreadPoolExecutor.submit))
+            patches.wrap(Future, "add_done_callback", _submitting(Future.add_done_callback))
             for name in _POOL_METHODS:
                 patches.wrap(ThreadPool, name, _submitting(getattr(ThreadPool, name)))
         _process.runs.append(own)
@@ -174,12 +177,20 @@ def _starting(start: Callable[[threading.Thread], None]) -> Callable[[threading.
 
 
 def _submitting(submit: Callable[..., Any]) -> Callable[..., Any]:
-    """A pool's threads can work for the run and for the notebook in turn, so each task takes its generators along."""
+    """A pool's threads can work for the run and for the notebook in turn, so each task takes its generators along.
 
-    def submit_inheriting(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            return submit(pool, partial(_call_using, current(), args[0]), *args[1:], **kwargs)
-        return submit(pool, **kwargs | {"func": partial(_call_using, current(), kwargs["func"])})
+    So do its callbacks, and the iterable of `imap`, which another of the pool's threads reads.
+    """
+    signature = inspect.signature(submit)
+
+    def submit_inheriting(*args: Any, **kwargs: Any) -> Any:
+        call, inheriting = signature.bind(*args, **kwargs), partial(_call_using, current())
+        for name, value in call.arguments.items():
+            if name in ("fn", "func", "callback", "error_callback") and value is not None:
+                call.arguments[name] = partial(inheriting, value)
+            elif name == "iterable" and submit.__name__.startswith("imap"):
+                call.arguments[name] = map(partial(inheriting, next), repeat(iter(value)))
+        return submit(*call.args, **call.kwargs)
 
     return submit_inheriting
 

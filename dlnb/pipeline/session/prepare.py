@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.common.devices import Placement
+from dlnb.pipeline.common.torch_internals import RANDOM_OPS
 from dlnb.pipeline.data import sources
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
@@ -16,7 +17,7 @@ from dlnb.pipeline.model import quantized, train_eval_mode
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning.planner import ChosenPlan, Planner
 from dlnb.pipeline.plans.options import PlanOptions
-from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng import generators, per_thread
 from dlnb.pipeline.run_state.carry_over import CarryOver
 from dlnb.pipeline.session.arguments import Request
 
@@ -77,8 +78,12 @@ def choose(
     placement = Placement(train_state.modules, train_state.optimizer)
     cleanup.callback(lambda: warn(warning) if (warning := placement.restore()) else None)
     objective = Objective(train_state.loss, request.loss_count)
-    choice = Planner(train_state, batch, objective, plan_options, placement).choose()
-    return with_measured_time(choice, train_state, batch, plan_options.precision, placement), batch, placement
+    # Trials rewind their generators. If a loader's thread that reads ahead shared those, it would repeat its draws.
+    with ExitStack() as stack:
+        if not (isinstance(request.data, list | tuple) or RANDOM_OPS.problem):
+            stack.enter_context(per_thread.using(stack.enter_context(per_thread.routing())))
+        choice = Planner(train_state, batch, objective, plan_options, placement).choose()
+        return with_measured_time(choice, train_state, batch, plan_options.precision, placement), batch, placement
 
 
 def _check_batch(name: str, batch: Batch | None, train_state: TrainState) -> Batch:

@@ -4,6 +4,7 @@ import pickle
 import queue
 import random
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from random import gauss
@@ -134,7 +135,20 @@ def test_a_loader_that_draws_in_a_thread_of_its_own(seed):
     assert_independent(start)
 
 
+def in_a_callback(pool):
+    begin, drawn = threading.Event(), queue.SimpleQueue()
+    if isinstance(pool, ThreadPool):
+        pool.apply_async(begin.wait, callback=lambda _: drawn.put(draw()))
+    else:
+        pool.submit(begin.wait).add_done_callback(lambda _: drawn.put(draw()))
+    begin.set()
+    return drawn.get()
+
+
 POOLS = {
+    "callback": (ThreadPool, in_a_callback),
+    "future": (ThreadPoolExecutor, in_a_callback),
+    "sampler": (ThreadPool, lambda pool: sum(pool.imap(float, (draw() for _ in range(1))))),
     "executor": (ThreadPoolExecutor, lambda pool: pool.submit(draw).result()),
     "apply": (ThreadPool, lambda pool: pool.apply_async(func=draw).get()),
     "map": (ThreadPool, lambda pool: pool.map(lambda _: draw(), [0])[0]),
@@ -165,6 +179,26 @@ def test_a_pool_that_a_run_started_draws_the_notebooks_numbers_for_the_notebook(
         during = ask(pool)
     with pool:
         assert [during, ask(pool)] == expected
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_trials_do_not_rewind_a_loader_that_reads_ahead(background):
+    asked, made, drawn = queue.SimpleQueue(), queue.SimpleQueue(), deque()
+
+    def data():
+        threading.Thread(target=lambda: [made.put(draw()) for _ in iter(asked.get, False)]).start()
+        yield from batches()
+
+    def layer(x):  # The loader's thread draws during each call.
+        asked.put(True)
+        drawn.append(made.get())
+        return x
+
+    try:
+        fit(mlp(Apply(layer)), data(), seed=1, stages=1, chunks=1, background=background).wait()
+    finally:
+        asked.put(False)
+    assert len(set(drawn)) == len(drawn) > 6
 
 
 def test_a_refused_background_call_leaves_the_notebooks_generators_and_functions():
