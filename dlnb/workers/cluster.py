@@ -298,12 +298,14 @@ class Cluster:
             self._require_answers(answers)
             queues = {w: jobs for w, jobs in zip(self._workers, answers, strict=True) if isinstance(jobs, list)}
             reports = [report for jobs in queues.values() for report in jobs]
-            for number in sorted({each["number"] for each in reports if each["status"] not in ENDED}, reverse=True):
+            running = {each["number"] for each in reports if each["status"] not in ENDED}
+            for number in sorted(running, reverse=True):
                 emit(Stage(f"Cancelling job {number}"))
                 self._job(number).cancel()
             # Latest first, so that the latest of several jobs with the same output gets that path.
             for job in map(self._job, sorted({each["number"] for each in reports}, reverse=True)):
-                if not job._is_archived():
+                # A kernel that follows a job may have fetched it since the cancel. This call still says where it went.
+                if job._number in running or not job._is_archived():
                     job._poll_status()
                     self._require_answers(job._reports)
                     job._collect(emit, terminating=True)

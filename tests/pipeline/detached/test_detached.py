@@ -124,6 +124,19 @@ def test_terminating_from_elsewhere_brings_the_running_jobs_checkpoint_to_the_ke
     assert dlnb.last_run("cut").losses == run.losses
 
 
+@pytest.mark.slow
+def test_terminate_says_where_the_checkpoint_is_though_the_kernel_fetched_it_first(tmp_path, monkeypatch, capsys):
+    options = {"background": True, "save": tmp_path / "saved", "callbacks": [lambda *_: time.sleep(0.2)]} | LINE
+    with dlnb.workers.local() as cluster:
+        run = dlnb.fit(mlp(), DATA, on=cluster, steps=9999, stages=1, **options)
+        until(lambda: len(run.losses) > 2)
+        job = type(cluster.jobs()[0])
+        cancel = job.cancel
+        monkeypatch.setattr(job, "cancel", lambda self: (cancel(self), run.wait(), capsys.readouterr()))
+        cluster.terminate()
+    assert f"checkpoint is in {tmp_path / 'saved'}." in capsys.readouterr().err
+
+
 def test_on_ec2_it_saves_to_s3_stops_resumes_and_is_read_after_the_cluster_has_ended(cloud):
     def dawdle(run, logs):
         time.sleep(0.2 * ("DLNB_JOB" in os.environ))
