@@ -53,6 +53,8 @@ class GPipe(nn.Module):
         deferred_batch_norm: Update BatchNorm's running statistics once, from the whole batch.
     """
 
+    _exclusive: frozenset[int] = frozenset()  # The partitions in which a layer draws inside its own checkpointing.
+
     def __init__(
         self,
         module: nn.Sequential,
@@ -87,7 +89,6 @@ class GPipe(nn.Module):
         self.partitions = nn.ModuleList(partitions)
         known_devices.Placement([self], None).place(zip(self.partitions, self.devices, strict=True))
         self._deferred = deferred_batch_norm
-        self._exclusive: set[int] = set()  # The partitions in which a layer draws inside its own checkpointing.
 
     def __len__(self) -> int:
         return sum(self.balance)
