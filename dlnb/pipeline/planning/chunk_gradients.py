@@ -27,33 +27,29 @@ from dlnb.pipeline.rng import generators
 from dlnb.pipeline.rng.per_chunk import ConstantRandom
 from dlnb.pipeline.split.blocks import call_across_devices
 
-# A switch is always checked. Other changes get this many checks at once, and then one in so many steps.
-_FIRST_CHECKS, _STEPS_PER_CHECK = 32, 50
-
 
 class ChunkGradients:
     """Runs the model's own forward and backward on a few rows: whole, and in two chunks."""
 
     def __init__(self, model: nn.Module, objective: Objective, min_rows: int, precision: torch.dtype | None) -> None:
         self._model, self._objective, self._min_rows, self._precision = model, objective, min_rows, precision
-        self._known: dict[Settings, str] = {}  # What `difference` found, by the settings that it ran with.
-        self._latest: dict[int, str] = {}  # The same, by the switches alone.
-        self._allowance = float(_FIRST_CHECKS)
+        self._known: dict[int, str] = {}  # What `difference` found, by the switches that it ran with.
+        self._magnitudes: set[tuple[int, int, int]] = set()  # All that the model's numbers have had so far.
 
     def remember(self, settings: Settings, difference: str) -> None:
-        self._known[settings] = self._latest[settings.switches] = difference
+        self._known[settings.switches] = difference
+        self._magnitudes |= settings.magnitudes
 
     def at_step(self, batch: Batch) -> str:
         """Like `difference`, but runs the model only if its settings or the form of the batch are new."""
         settings = Settings.of(self._model, batch)
-        self._allowance += 1 / _STEPS_PER_CHECK
-        is_switched = settings.switches not in self._latest
-        if settings not in self._known and (is_switched or self._allowance >= 1):
-            self._allowance -= not is_switched
+        if not settings.magnitudes <= self._magnitudes:  # A term that was too small to show may show now.
+            self._known = {switches: reason for switches, reason in self._known.items() if reason}
+        if settings.switches not in self._known:
             self._model.zero_grad()  # The last step's gradients would take the room that the check needs.
             if (difference := self.difference(batch)) is not None:
                 self.remember(settings, difference)
-        return self._known.get(settings, self._latest.setdefault(settings.switches, ""))
+        return self._known.get(settings.switches, "")
 
     def difference(self, batch: Batch) -> str | None:
         """Why chunks change the gradients, as a clause. Empty if they don't, and None if these rows can't tell."""

@@ -19,10 +19,12 @@ _LONGEST, _MOST_FIELDS = 8, 200  # A longer list or tensor, or a larger dict, ho
 
 
 class Settings(NamedTuple):
-    """Two hashes of the attributes of a model's layers, the variables that they read, and a batch's plain values."""
+    """The attributes of a model's layers, the variables that they read, and a batch's plain values."""
 
-    switches: int  # Flags, strings, hooks, what is frozen, and whether each number is zero.
-    magnitudes: int  # Each number as a power of two, so that an annealed weight counts as new once it has doubled.
+    switches: int  # A hash of the flags, strings and hooks, of what is frozen, and of which numbers are zero.
+    # For each number: its attribute, its index there, and its power of two. An annealed weight thus gives a new item
+    # each time it doubles, while a logged value that only wavers soon gives none.
+    magnitudes: set[tuple[int, int, int]]
 
     @classmethod
     def of(cls, model: nn.Module, batch: Batch) -> "Settings":
@@ -43,16 +45,18 @@ class Settings(NamedTuple):
                 values.append(item)
         # Layers share most of their values, such as a config, so each is read once.
         distinct = dict(zip(map(id, values), values, strict=True))
-        read = {key: cls._of_value(value) for key, value in distinct.items()}
-        switches, magnitudes = zip(*map(read.__getitem__, map(id, values)), (hash(tuple(flags)), 0), strict=True)
-        return cls(hash(switches), hash(magnitudes))
+        read = {key: _summary(value) for key, value in distinct.items()}
+        found = [read[id(value)] for value in values]
+        magnitudes = {(place, *item) for place, (_, powers) in enumerate(found) for item in enumerate(powers)}
+        return cls(hash((*flags, *(switches for switches, _ in found))), magnitudes)
 
-    @classmethod
-    def _of_value(cls, value: Any) -> "Settings":
-        leaves = list(_leaves(value, _DEPTH))
-        switches = [leaf if isinstance(leaf, str) else bool(leaf) for leaf in leaves]
-        magnitudes = [math.frexp(leaf)[1] for leaf in leaves if not isinstance(leaf, str)]
-        return cls(hash((value is None, *switches)), hash(tuple(magnitudes)))
+
+def _summary(value: Any) -> tuple[int, list[int]]:
+    """A hash of the switches in `value`, and the power of two of each of its numbers."""
+    leaves = list(_leaves(value, _DEPTH))
+    switches = [leaf if isinstance(leaf, str) else bool(leaf) for leaf in leaves]
+    powers = [math.frexp(leaf)[1] for leaf in leaves if leaf and not isinstance(leaf, str | bool)]
+    return hash((value is None, *switches)), powers
 
 
 def _leaves(value: Any, depth: int) -> Iterator[Any]:

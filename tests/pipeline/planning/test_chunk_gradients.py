@@ -220,8 +220,7 @@ def test_a_layer_that_begins_to_keep_state(layer, reason):
     assert_same(model, reference)
 
 
-def test_a_switch_is_noticed_at_once_after_many_numbers_have_changed(monkeypatch):
-    monkeypatch.setattr("dlnb.pipeline.planning.chunk_gradients._FIRST_CHECKS", 1)
+def test_a_switch_is_noticed_at_once_after_many_numbers_have_changed():
     model = mlp(Mixup("attribute"))
 
     def ramp(run, logs):
@@ -231,6 +230,19 @@ def test_a_switch_is_noticed_at_once_after_many_numbers_have_changed(monkeypatch
 
     with pytest.warns(Notice, match="From step 7 on"):
         fit(model, batches(*[4] * 8), chunks=2, callbacks=[ramp])
+
+
+def test_a_term_that_grows_is_noticed_at_once_however_often_numbers_have_changed():
+    model = mlp(Mixup("attribute"))
+    model[2].share = 1e-30
+
+    def ramp(run, logs):
+        model[2].unused = 4.0 ** logs["step"]
+        if logs["step"] == 40:
+            model[2].turn()
+
+    with pytest.warns(Notice, match="From step 41 on"):
+        fit(model, batches(*[4] * 42), chunks=2, callbacks=[ramp])
 
 
 def test_noise_that_autograd_saves_gets_chunks():
