@@ -2,7 +2,9 @@
 
 import torch
 
+from benchmarks.fine_tuning import budgets, lora
 from benchmarks.memory import largest, memory
+from benchmarks.overhead import overlap, start_up, tiny_layers
 from benchmarks.planning import idle, predictions
 from benchmarks.processes import first_step, rank_memory, scripted
 from benchmarks.saving import saving
@@ -16,6 +18,11 @@ if __name__ == "__main__":
         [
             speed,
             same_split,
+            start_up,
+            tiny_layers,
+            overlap,
+            lora,
+            budgets,
             memory,
             largest,
             idle,

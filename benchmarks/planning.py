@@ -34,7 +34,7 @@ class _Nap(torch.autograd.Function):
         return gradient
 
 
-class _Sleeper(nn.Module):
+class Sleeper(nn.Module):
     """Sleeps for its output, for its input's gradient and for its weight's, so it needs no core."""
 
     def __init__(self, first: bool) -> None:
@@ -58,7 +58,7 @@ def idle() -> None:
     }
     rows = []
     for schedule, theory in theories.items():
-        model = nn.Sequential(*(_Sleeper(not number) for number in range(stages)))
+        model = nn.Sequential(*(Sleeper(not number) for number in range(stages)))
         data = Stopwatch((torch.randn(chunks, 4), torch.randn(chunks, 4)), steps=3, warm_up=1)
         layout = {"balance": [1] * stages, "chunks": chunks, "schedule": schedule, "recompute": "never"}
         run = dlnb.fit(model, data, loss="mse", devices="cpu", progress=False, **layout)

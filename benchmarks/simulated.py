@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from benchmarks.timing import print_table
-from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.optim.optimizer_cost import OptimizerCost
 from dlnb.pipeline.planning import device_maps
@@ -32,7 +31,7 @@ def _costs(rows: int) -> np.ndarray:
     hidden, logits = tokens * _WIDTH, tokens * _WORDS
 
     def block(flops: float, inputs: float, saved: float, largest: float) -> tuple[float, ...]:
-        return flops / _PACE, 2 * flops / _PACE, 0, inputs, saved, 0, 0, largest
+        return flops / _PACE, 2 * flops / _PACE, 0, inputs, saved, 0, 0, largest, 0
 
     # Autocast leaves the residual stream in float32, and each chunk's graph keeps a bf16 copy of the weights.
     flops = 2 * tokens * _COUNTS[1] + 2 * hidden * _TOKENS
@@ -47,7 +46,7 @@ def _plan(gpus: int, between: Link) -> Plan:
     topology = Topology(ranks, tuple(_INSIDE if rank % 8 else between for rank in range(1, gpus)), local=False)
     plan_options = PlanOptions(None, None, (), None, None, None, None, None, torch.bfloat16, False, topology=topology)
     options = device_maps.options(children(nn.Sequential(*(nn.Identity() for _ in _COUNTS))), plan_options)
-    findings = TrialResults(LayerBehaviour(Batch((), None, 0)), Objective(nn.CrossEntropyLoss(), splits=True))
+    findings = TrialResults(LayerBehaviour(), Objective(nn.CrossEntropyLoss(), splits=True))
     findings.profile.points = {each.threads: {rows: _costs(rows) for rows in (1, 2, 4)} for each in options}
     update = OptimizerCost(state=2, seconds=28 * sum(_COUNTS) / _MEMORY_SPEED)
     weights = Weights([{n: 4 * count} for n, count in enumerate(_COUNTS)], frozenset(range(len(_COUNTS))), update)

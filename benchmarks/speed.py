@@ -18,12 +18,12 @@ DEVICES = ["cuda:0", "cuda:1"] if torch.cuda.device_count() > 1 else ["cpu", "cp
 STEPS = 4 if DEVICES[0] == "cpu" else 100
 
 
-def by_hand(work: Workload, accumulate: int = 1, gpipe: dict[str, Any] | None = None) -> float:
+def by_hand(work: Workload, accumulate: int = 1, gpipe: dict[str, Any] | None = None, steps: int = STEPS) -> float:
     """The plain loop; with `accumulate` pieces of each batch; or around torchgpipe."""
     model, last = work.make().to(DEVICES[0]), DEVICES[1 if gpipe else 0]
     if gpipe:
         model = torchgpipe.GPipe(model, work.balance, devices=DEVICES, **gpipe)
-    optimizer, data = torch.optim.AdamW(model.parameters()), Stopwatch(work.batch, STEPS)
+    optimizer, data = torch.optim.AdamW(model.parameters()), Stopwatch(work.batch, steps)
     for inputs, target in data:
         optimizer.zero_grad()
         for x, y in zip(inputs.chunk(accumulate), target.chunk(accumulate), strict=True):
@@ -34,9 +34,9 @@ def by_hand(work: Workload, accumulate: int = 1, gpipe: dict[str, Any] | None = 
     return data.seconds_per_step
 
 
-def ours(work: Workload, model: torch.nn.Module, **layout: Any) -> float:
+def ours(work: Workload, model: torch.nn.Module, steps: int = STEPS, **layout: Any) -> float:
     """With one `model` for all rounds, its plan is made once."""
-    data = Stopwatch(work.batch, STEPS)
+    data = Stopwatch(work.batch, steps)
     dlnb.fit(model, data, loss="cross_entropy", progress=False, **layout)
     return data.seconds_per_step
 

@@ -3,18 +3,16 @@
 import copy
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common import autograd_graphs, devices
 from dlnb.pipeline.common.torch_internals import SAVED_TENSORS
 from dlnb.pipeline.common.trees import detach, map_tensors, tensors
-from dlnb.pipeline.planning.costs import time_layer
 from dlnb.pipeline.plans.partition import partition
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.split.blocks import Values, children, protected
@@ -70,10 +68,17 @@ def _measure(module: nn.Sequential, sample: Any, device: Any) -> Iterator[tuple[
         for block in children(module).items:
             layer = copy.deepcopy(block.module).to(place).train()
             inputs = protected(map_tensors(lambda tensor: detach(tensor.to(place)), values))
-            memory = partial(_added_bytes, [*tensors(inputs), *layer.parameters()])
-            values, (forward, backward, _), held = time_layer(partial(block.call, layer, inputs), place, memory)
-            yield forward + backward, held
+            start = _now(place)
+            values = block.call(layer, inputs)
+            seconds, outputs = _now(place) - start, tensors(values)
+            existing = [*tensors(inputs), *layer.parameters()]
+            added = autograd_graphs.size([*outputs, *autograd_graphs.saved(outputs)], without=existing)
+            roots = [tensor for tensor in outputs if tensor.requires_grad]
+            gradients, start = list(map(torch.ones_like, roots)), _now(place)
+            torch.autograd.backward(roots, gradients)
+            yield seconds + _now(place) - start, added
 
 
-def _added_bytes(existing: list[Tensor], outputs: list[Tensor], saved: list[Tensor]) -> int:
-    return autograd_graphs.size([*outputs, *saved], without=existing)
+def _now(device: torch.device) -> float:
+    devices.synchronize([device])
+    return time.perf_counter()

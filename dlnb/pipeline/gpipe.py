@@ -1,9 +1,8 @@
 """`GPipe`: a pipeline as an nn.Module, for the user's own training loop and `backward()`."""
 
-import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
@@ -13,32 +12,35 @@ from dlnb.core.checks import whole
 from dlnb.core.errors import BadType, BadValue, TooFew, one_of
 from dlnb.pipeline import skip
 from dlnb.pipeline.common import devices as known_devices
-from dlnb.pipeline.common.error_notes import located
-from dlnb.pipeline.common.trees import detach, map_tensors, tensors, to_device, with_tensors
+from dlnb.pipeline.common.autograd_graphs import nodes
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, number_of, set_number
+from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data.batch import join
 from dlnb.pipeline.model.batchnorm import Statistics
-from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import runs_only_torch_code
-from dlnb.pipeline.plans.plan import RECOMPUTE, ranges, recomputes
-from dlnb.pipeline.rng import generators
-from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, cudnn_dropout_weights, is_random
-from dlnb.pipeline.runtime.stage import Stage, StageContext
-from dlnb.pipeline.runtime.stage_threads import StageThreads
-from dlnb.pipeline.runtime.tied_weights import with_stand_ins
-from dlnb.pipeline.split.blocks import Values, children
+from dlnb.pipeline.plans.plan import RECOMPUTE, Plan, ranges
+from dlnb.pipeline.rng import per_thread
+from dlnb.pipeline.rng.chunk_generators import Seeds
+from dlnb.pipeline.rng.per_chunk import is_random
+from dlnb.pipeline.runtime import pipeline, recompute
+from dlnb.pipeline.runtime.chunk import Pass
+from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
+from dlnb.pipeline.runtime.layout import Layout, Needs
+from dlnb.pipeline.runtime.timeline import Timeline
+from dlnb.pipeline.split.blocks import children
 
-_HERE = threading.local()
+_PER_CHUNK = 1 << 40  # Numbers of autograd nodes.
 _CANNOT_MOVE = "A GPipe's stages stay on their devices. To move them, make it again with other `devices`."
 
 
 def is_checkpointing() -> bool:
-    """Whether this is a first forward pass of a GPipe, whose activations are not kept."""
-    return getattr(_HERE, "phase", None) == "checkpointing"
+    """Whether this is a first forward pass, whose activations are not kept."""
+    return recompute.phase() == "checkpointing"
 
 
 def is_recomputing() -> bool:
-    """Whether this forward pass of a GPipe repeats an earlier one, for the backward pass."""
-    return getattr(_HERE, "phase", None) == "recomputing"
+    """Whether this forward pass repeats an earlier one, for the backward pass."""
+    return recompute.phase() == "recomputing"
 
 
 class GPipe(nn.Module):
@@ -53,8 +55,6 @@ class GPipe(nn.Module):
         deferred_batch_norm: Update BatchNorm's running statistics once, from the whole batch.
     """
 
-    _exclusive: frozenset[int] = frozenset()  # The partitions in which a layer draws inside its own checkpointing.
-
     def __init__(
         self,
         module: nn.Sequential,
@@ -66,6 +66,7 @@ class GPipe(nn.Module):
         deferred_batch_norm: bool = False,
     ) -> None:
         super().__init__()
+        BLOCK_CALLS.require()
         if balance is None:
             raise BadValue("`balance` is required. dlnb.pipeline.balance.balance_by_time can find one.")
         self.chunks = whole("chunks", int(chunks))
@@ -87,7 +88,9 @@ class GPipe(nn.Module):
         layers: list[Any] = list(module._modules.items())
         partitions = [nn.Sequential(OrderedDict(layers[part])) for part in ranges(tuple(self.balance))]
         self.partitions = nn.ModuleList(partitions)
-        known_devices.Placement([self], None).place(zip(self.partitions, self.devices, strict=True))
+        known_devices.Placement([self], None).place(
+            zip(map(known_devices.all_tensors, partitions), self.devices, strict=True)
+        )
         self._deferred = deferred_batch_norm
 
     def __len__(self) -> int:
@@ -119,109 +122,44 @@ class GPipe(nn.Module):
             return input
         pieces = zip(*(part.chunk(self.chunks) for part in parts), strict=True)
         inputs = [{"inputs": (piece[0] if isinstance(input, Tensor) else piece,), "keywords": {}} for piece in pieces]
-        threads, statistics = StageThreads(self.devices), Statistics(self)
-        modes = [RngMode.NONE if _is_deterministic(partition) else RngMode.PRIVATE for partition in self.partitions]
-        seed = generators.derive_seed(int(torch.randint(2**62, (), device="cpu"))) if RngMode.PRIVATE in modes else 0
-        try:
-            while True:  # Runs again, once, if a layer turns out to draw inside its own checkpointing.
-                rng = self._rng(seed, modes)
-                buffers = Buffers(self.modules() if RngMode.PRIVATE in rng.rng_modes else ())
-                with statistics.deferred() if self._deferred else nullcontext():
-                    outputs = self._run(self._stages(rng, statistics, threads), threads, inputs)
-                if not rng.upgrades:
-                    return join(outputs)
-                self._exclusive |= {index for index, mode in enumerate(rng.rng_modes) if mode is RngMode.EXCLUSIVE}
-                buffers.restore()
-                del outputs
-        finally:
-            threads.close()
+        shared, trains = self._pass(len(inputs)), torch.is_grad_enabled() and self.training
+        upstream = [part.grad_fn for part in tensors(inputs)]
+        with ExitStack() as stack:
+            stack.callback(shared.threads.close)
+            stack.enter_context(per_thread.routing(everywhere=False))
+            if shared.statistics:
+                stack.enter_context(shared.statistics.deferred())
+            outputs = pipeline.forward(shared, inputs, lambda _, output: output, trains)
+        # Autograd runs the nodes with the highest numbers first, and each thread has numbered its own. With the chunks
+        # in order, the backward pass recomputes one at a time on each device, and the devices overlap.
+        for number, output in enumerate(outputs if len(outputs) > 1 else ()):
+            for node in nodes((tensor.grad_fn for tensor in tensors(output)), upstream):
+                if not hasattr(node, "variable"):
+                    set_number(node, number_of(node) % _PER_CHUNK + number * _PER_CHUNK)
+        return join(outputs)
 
-    def _rng(self, seed: int, modes: list[RngMode]) -> ChunkRng:
-        rng = ChunkRng(seed, modes)
-        for index, (partition, device) in enumerate(zip(self.partitions, self.devices, strict=True)):
-            if index in self._exclusive or (device.type == "cuda" and cudnn_dropout_weights(partition)):
-                rng.rng_modes[index] = RngMode.EXCLUSIVE
-        return rng
-
-    def _stages(self, rng: ChunkRng, statistics: Statistics, threads: StageThreads) -> list[Stage]:
-        partitions = []
-        for partition, device in zip(self.partitions, self.devices, strict=True):
-            # A weight that is tied to an earlier stage is copied here, and its gradient flows back through the copy.
-            copies = {t: t.to(device) for t in (*partition.parameters(), *partition.buffers()) if t.device != device}
-            partitions.append(with_stand_ins(partition, copies) if copies else partition)
-        blocks, kind = children(nn.Sequential(*partitions)).items, self.devices[0].type
-        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        context = StageContext(rng, precision, statistics, frozenset(), threads.check)
-        return [Stage([block], device, context, 0) for block, device in zip(blocks, self.devices, strict=True)]
-
-    def _run(self, stages: Sequence[Stage], threads: StageThreads, inputs: list[Values]) -> list[Any]:
-        outputs: list[Any] = []
-        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-
-        def work(index: int) -> None:
-            stage = stages[index]
-            with torch.inference_mode(inference), torch.set_grad_enabled(grad):
-                for chunk, first in enumerate(inputs):
-                    values = to_device(threads.receive(index, chunk) if index else first, stage.device)
-                    with located(f"in stage {index + 1} of {len(stages)}"):
-                        if grad and self.training and recomputes(self.checkpoint, chunk, len(inputs)):
-                            values = _checkpointed(stage, chunk, values)
-                        else:
-                            values = stage.run(chunk, values)
-                    if index + 1 < len(stages):
-                        threads.send(index + 1, chunk, values)
-                    else:
-                        outputs.append(values["output"])
-
-        threads.run(work)
-        return outputs
-
-
-def _is_deterministic(layer: nn.Module) -> bool:
-    return runs_only_torch_code(layer) and not any(map(is_random, layer.modules()))
-
-
-@contextmanager
-def _phase(name: str) -> Iterator[None]:
-    outer, _HERE.phase = getattr(_HERE, "phase", None), name
-    try:
-        yield
-    finally:
-        _HERE.phase = outer
-
-
-def _checkpointed(stage: Stage, chunk: int, values: Values) -> Values:
-    given, made = tensors(values), list[Values]()
-    structure = map_tensors(lambda _: torch.empty(0), values)
-
-    def run(flat: Iterable[Tensor]) -> Values:
-        return stage.run(chunk, with_tensors(structure, flat))
-
-    modules = [part for block in stage.blocks for part in block.module.modules()]
-    trains = any(weight.requires_grad for block in stage.blocks for weight in block.module.parameters())
-    # If no input requires a gradient, only this dummy input makes autograd call `backward` for the weights.
-    results = _Recomputed.apply(run, Buffers(modules), made, torch.empty(0, requires_grad=trains), *given)
-    return with_tensors(made.pop(), results)  # type: ignore[no-any-return]
-
-
-class _Recomputed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Any, buffers: Buffers, made: list[Values], _: Tensor, *given: Tensor) -> Any:
-        ctx.run, ctx.buffers = run, buffers
-        ctx.save_for_backward(*given)
-        ctx.set_materialize_grads(False)
-        # With gradients on, so that layers take the same path as in the recomputation. The graph is dropped at once.
-        with torch.enable_grad(), _phase("checkpointing"):
-            made.append(map_tensors(Tensor.detach, run(map(detach, given))))
-        return tuple(tensors(made[0]))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        given = list(map(detach, ctx.saved_tensors))
-        with torch.enable_grad(), _phase("recomputing"), ctx.buffers.replayed():
-            outputs = tensors(ctx.run(given))
-        pairs = [(o, g) for o, g in zip(outputs, gradients, strict=True) if g is not None and o.requires_grad]
-        if pairs:
-            # The graph may begin at the copy of a shared weight, which the other chunks need too.
-            torch.autograd.backward([o for o, _ in pairs], [g for _, g in pairs], retain_graph=True)
-        return None, None, None, None, *(tensor.grad for tensor in given)
+    def _pass(self, chunks: int) -> Pass:
+        stages, kind = len(self.partitions), self.devices[0].type
+        ones, names = (1,) * stages, tuple(map(str, self.devices))
+        plan = Plan(ones, names, chunks, "gpipe", self.checkpoint, stages, segments=((1,),) * stages)
+        layout = Layout(children(nn.Sequential(*self.partitions)), plan)
+        # Nothing can run again, so a partition gets at once whatever it may need.
+        own_code = {index for index, partition in enumerate(self.partitions) if not runs_only_torch_code(partition)}
+        borrowing = {
+            index
+            for index, (partition, device) in enumerate(zip(self.partitions, self.devices, strict=True))
+            if any(tensor.device != device for tensor in known_devices.all_tensors(partition))
+        }
+        is_seeded = own_code or any(map(is_random, self.modules()))
+        seeds = Seeds(int(torch.randint(2**62, (), device="cpu")) if is_seeded else 0, 0, set(range(stages)))
+        return Pass(
+            layout,
+            Needs(careful=False, mix_devices=borrowing),
+            seeds,
+            ChunkThreads(),
+            Timeline(self.devices, enabled=False),
+            when="",
+            precision=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+            statistics=Statistics(self) if self._deferred else None,
+            users_backward=True,
+        )

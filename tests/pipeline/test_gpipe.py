@@ -168,7 +168,6 @@ def test_balance_by_time_follows_the_clock_and_leaves_the_model(monkeypatch):
     model = nn.Sequential(*layers, nn.BatchNorm1d(6).double())
     before = copy.deepcopy(model)
     monkeypatch.setattr(dlnb.pipeline.balance, "time", Clock)
-    monkeypatch.setattr("dlnb.pipeline.planning.costs.time", Clock)
     assert balance_by_time(2, model, X, device="cpu") == [4, 3]
     assert_same(model, before, 0)
     assert model[-1].weight.grad is None

@@ -1,9 +1,12 @@
 """Devices cpu:0, cpu:1, ... that compute on the CPU and, like GPUs, refuse an operation across two of them.
 
-Also like GPUs, each has a default generator of its own, and a backward pass on them runs in another thread.
+Also like GPUs, each has a default generator of its own, a backward pass on them runs in another thread, and they
+raise an error when their memory is full.
 """
 
-from collections import defaultdict
+import sys
+import weakref
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,8 +19,23 @@ from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.rng import per_thread, random_ops
 
 _real_to, _real_call = torch.Tensor.to, torch._ops.OpOverload.__call__
-_real_backward, _real_default, _real_fork = torch.autograd.backward, per_thread._shared, torch.random.fork_rng
+_real_backward, _real_default, _real_fork = torch.autograd.backward, per_thread.process_generator, torch.random.fork_rng
+_real_attention = torch.nn.functional.scaled_dot_product_attention
 _generators = defaultdict(torch.Generator)
+
+
+capacity = {}  # Bytes, by a device's name. A test may set it.
+peak = Counter()
+_storages = defaultdict(weakref.WeakSet)
+
+
+def _allocate(storage, device):
+    if device in capacity and storage not in _storages[device]:
+        used = sum(each.nbytes() for each in list(_storages[device])) + storage.nbytes()
+        if used > capacity[device]:
+            raise torch.OutOfMemoryError(f"{device} is out of memory.")
+        _storages[device].add(storage)
+        peak[device] = max(peak[device], used)
 
 
 class Placed(torch.Tensor):
@@ -30,6 +48,7 @@ class Placed(torch.Tensor):
         layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
         wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=device, **layout)
         wrapper.payload = inner
+        _allocate(inner.untyped_storage(), str(device))
         return wrapper
 
     def __repr__(self):
@@ -52,7 +71,8 @@ class Placed(torch.Tensor):
         (device,) = devices
         inner_args, inner_kwargs = tree_map_only(cls, lambda tensor: tensor.payload, (args, kwargs or {}))
         if torch.Tag.nondeterministic_seeded in func.tags and not random_ops.has_generator(args, inner_kwargs):
-            func, inner_kwargs = random_ops.with_generator(func), inner_kwargs | {"generator": _generators[device]}
+            if overload := random_ops.with_generator(func):
+                func, inner_kwargs = overload, inner_kwargs | {"generator": _generators[device]}
         result = _real_call(func, *inner_args, **inner_kwargs)
         if func._schema.is_mutable and result is inner_args[0]:
             return args[0]
@@ -90,6 +110,26 @@ def call(operator, /, *args, **kwargs):
     )
 
 
+def factory(make):
+    """Stands in for a function such as torch.arange, so that the new tensor lands where the model asks."""
+
+    def placed(*args, **kwargs):
+        device = torch.device(kwargs.get("device") or "cpu")
+        if device.index is None or torch.compiler.is_compiling():
+            return make(*args, **kwargs)
+        result = make(*args, **kwargs)
+        return result if isinstance(result, Placed) else Placed(result, device).requires_grad_(result.requires_grad)
+
+    return placed
+
+
+def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """Stands in for scaled_dot_product_attention, which would make its causal mask on the plain CPU."""
+    if is_causal:
+        attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+    return _real_attention(query, key, value, attn_mask, dropout_p, **options)
+
+
 def backward(roots, *args, **kwargs):
     """Stands in for torch.autograd.backward. Python's thread-local state doesn't reach a GPU's thread."""
     if torch.autograd.is_multithreading_enabled() and any(isinstance(root, Placed) for root in tree_leaves(roots)):
@@ -103,22 +143,22 @@ def default_generator(device):
 
 
 class _States:
-    """What torch.utils.checkpoint uses of torch.cuda, to save and restore the devices' generators."""
+    """What torch.utils.checkpoint uses of torch.cuda, to save and restore the devices' generators. dlnb routes those."""
 
     @staticmethod
     def get(*args):
         devices = list({each.device for each in tree_leaves(args) if isinstance(each, Placed)})
-        return devices, [_generators[device].get_state() for device in devices]
+        return devices, [per_thread.default_generator(device).get_state() for device in devices]
 
     @staticmethod
     def set(devices, states, **_):
         for device, state in zip(devices, states, strict=True):
-            _generators[device].set_state(state)
+            per_thread.default_generator(device).set_state(state)
 
     @staticmethod
     @contextmanager
     def fork(devices, **_):
-        states = [_generators[device].get_state() for device in devices]
+        states = [per_thread.default_generator(device).get_state() for device in devices]
         with _real_fork(devices=[]):
             try:
                 yield
@@ -127,8 +167,13 @@ class _States:
 
 
 def install(monkeypatch):
+    for name, empty in [("capacity", {}), ("peak", Counter()), ("_storages", defaultdict(weakref.WeakSet))]:
+        monkeypatch.setattr(sys.modules[__name__], name, empty)
+    for name in ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros"):
+        monkeypatch.setattr(torch, name, factory(getattr(torch, name)))
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
     monkeypatch.setattr(torch.autograd, "backward", backward)
-    monkeypatch.setattr(per_thread, "_shared", default_generator)
+    monkeypatch.setattr(per_thread, "process_generator", default_generator)
     monkeypatch.setattr(torch.cpu, "_initialized", True, raising=False)
     monkeypatch.setattr("torch.utils.checkpoint.get_device_states", _States.get)
     monkeypatch.setattr("torch.utils.checkpoint.set_device_states", _States.set)

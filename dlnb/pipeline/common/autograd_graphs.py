@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from dlnb.pipeline.common.torch_internals import NODE_INPUTS, SAVED_TENSORS, inputs_of, saved_by
+from dlnb.pipeline.common.torch_internals import NODE_INPUTS, SAVED_TENSORS, inputs_of, number_of, saved_by
+from dlnb.pipeline.common.trees import tensors
 
 Gradients = Sequence[Tensor | None]
 
 
-def nodes(starts: Iterable[Any]) -> list[Any]:
-    """Every node reachable from `starts`. A node comes after all the nodes that it passes gradients to."""
-    order, seen = [], set()
+def nodes(starts: Iterable[Any], stops: Iterable[Any] = ()) -> list[Any]:
+    """Every node reachable from `starts`, short of `stops`. A node comes after those that it passes gradients to."""
+    order, seen = [], set(stops)
     waiting = [(node, False) for node in starts]
     while waiting:
         node, finished = waiting.pop()
@@ -29,14 +30,21 @@ def nodes(starts: Iterable[Any]) -> list[Any]:
     return order
 
 
+def made_elsewhere(outputs: Any, inputs: Any, numbers: range) -> bool:
+    """Whether `outputs` depend on a graph beside `inputs`. `numbers` are those of the nodes made between the two."""
+    found = nodes(*([tensor.grad_fn for tensor in tensors(value)] for value in (outputs, inputs)))
+    return any(number_of(node) not in numbers for node in found if not hasattr(node, "variable"))
+
+
 def is_custom(node: Any) -> bool:
     """Whether `node` is a torch.autograd.Function written in Python."""
     return isinstance(node, BackwardCFunction)
 
 
-def saved(roots: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The tensors that the graph of `roots` keeps for the backward pass."""
-    for node in () if SAVED_TENSORS.problem else nodes(root.grad_fn for root in roots):
+def saved(roots: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> Iterator[Tensor]:
+    """The tensors that the graph between `inputs` and `roots` keeps for the backward pass."""
+    starts, stops = ([tensor.grad_fn for tensor in each] for each in (roots, inputs))
+    for node in () if SAVED_TENSORS.problem else nodes(starts, stops):
         yield from saved_by(node)
 
 
@@ -110,5 +118,5 @@ def in_this_thread() -> AbstractContextManager[None]:
 
 def uneven_gradient(like: Tensor) -> Tensor:
     """A gradient to start a trial's backward pass with. It is uneven, since the sum of a softmax has no gradient."""
-    steps = torch.arange(like.numel(), device="cpu") % 1009
-    return (1 + steps.sin()).reshape(like.shape).to(like.dtype).to(like.device)
+    pattern = (1 + torch.arange(1009, device="cpu").sin()).to(like.dtype).to(like.device)
+    return pattern.repeat(like.numel() // 1009 + 1)[: like.numel()].view(like.shape)

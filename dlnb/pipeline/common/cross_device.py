@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -16,22 +17,29 @@ _WITH_LENGTHS = ("pack", "lstm", "gru", "rnn")  # These operations need their se
 
 
 def across_devices(model: nn.Module) -> AbstractContextManager[Any]:
-    return _MoveArguments() if any(weight.device != CPU for weight in model.parameters()) else nullcontext()
+    return MoveArguments() if any(weight.device != CPU for weight in model.parameters()) else nullcontext()
 
 
-class _MoveArguments(TorchFunctionMode):
+class MoveArguments(TorchFunctionMode):
     """Moves an operation's tensors to one device: that of the tensor it changes in place, or else of its weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         found = tensors((args, kwargs))
         if len({tensor.device for tensor in found}) > 1 and name not in _TAKES_SEVERAL_DEVICES:
-            if name not in _IN_PLACE and not (name.endswith("_") and not name.endswith("__")):
-                found.sort(key=lambda tensor: (not isinstance(tensor, nn.Parameter), tensor.device == CPU))
+            in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+            device = found[0].device if in_place else self.target(found)
             lengths = any(word in name for word in _WITH_LENGTHS)
 
             def move(tensor: Tensor) -> Tensor:
-                return tensor if lengths and not tensor.is_floating_point() else tensor.to(found[0].device)
+                is_length = lengths and not tensor.is_floating_point()
+                return tensor if is_length or tensor.device == device else self.move(tensor, device)
 
             args, kwargs = map_tensors(move, (args, kwargs))
         return func(*args, **kwargs)
+
+    def target(self, found: list[Tensor]) -> torch.device:
+        return min(found, key=lambda tensor: (not isinstance(tensor, nn.Parameter), tensor.device == CPU)).device
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)

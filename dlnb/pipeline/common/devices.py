@@ -1,7 +1,7 @@
 """Parses the `devices` argument, and moves a model onto devices and back."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dlnb.core.errors import BadValue
+from dlnb.core.patches import Patches
 from dlnb.machine.memory import free_memory
 from dlnb.pipeline.common.trees import map_tensors, tensors
 
@@ -36,6 +37,23 @@ def synchronize(devices: Iterable[torch.device]) -> None:
     for device in set(devices):
         if device.type == "cuda":
             torch.cuda.synchronize(device)
+
+
+@contextmanager
+def compute_threads(count: int) -> Iterator[None]:
+    """Sets torch's number of CPU threads inside. The setting is per thread, but is also the default for new threads."""
+    before = torch.get_num_threads()
+    try:
+        if count != before:
+            torch.set_num_threads(count)
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
+def threads_each(devices: Sequence[torch.device]) -> int:
+    return max(1, torch.get_num_threads() // max(1, sum(device.type == "cpu" for device in devices)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -66,6 +84,10 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
+def all_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
 def state_tensors(optimizer: Optimizer, weights: Iterable[Tensor] | None = None) -> list[Tensor]:
     state = optimizer.state
     return tensors([state[weight] for weight in (state if weights is None else weights) if weight in state])
@@ -78,14 +100,20 @@ class Placement:
         self._optimizer: Any = optimizer or SimpleNamespace(param_groups=[], state={})
         self._modules = list(dict.fromkeys(part for module in modules for part in module.modules()))
         self._original_devices = {(part, name): t.device for part in self._modules for name, t in own_tensors(part)}
+        self._patches = Patches()
+        self.moved = False
 
-    def place(self, assignment: Iterable[tuple[nn.Module, torch.device]]) -> None:
-        """A tensor that several modules share goes to the first one's device."""
+    def place(self, assignment: Iterable[tuple[Iterable[Tensor], torch.device]]) -> None:
+        """A tensor that is listed twice goes to the first of its devices."""
         targets: dict[Tensor, torch.device] = {}
-        for module, device in assignment:
-            for tensor in (*module.parameters(), *module.buffers()):
+        for held, device in assignment:
+            for tensor in held:
                 targets.setdefault(tensor, device)
         self._move(targets)
+        # accelerate's `device_map` replaces `forward` with a function that sends the inputs to a fixed device.
+        for part in self._modules if self.moved else ():
+            if "_hf_hook" in vars(part) and "_old_forward" in vars(part):
+                self._patches.put(part, "forward", part._old_forward)
 
     def restore(self) -> str:
         """Moves everything back to where it was. If there is no room, returns a sentence on where the model is now."""
@@ -101,6 +129,8 @@ class Placement:
             if not needed or needed < free_memory():
                 with suppress(torch.OutOfMemoryError):
                     self._move(places)
+                    if not warning:
+                        self._patches.close()
                     return warning
         return _LEFT_ON_DEVICES
 
@@ -109,6 +139,7 @@ class Placement:
         groups = [group for group in self._optimizer.param_groups if group.get("fused") or group.get("capturable")]
         counts_on_device = {parameter for group in groups for parameter in group["params"]}
         moving = {tensor: device for tensor, device in targets.items() if tensor.device != device}
+        self.moved |= bool(moving)
         for tensor, device in moving.items():
             tensor.grad = None
             if scales := getattr(tensor, "quant_state", None):  # bitsandbytes keeps them beside a 4-bit weight.
@@ -121,6 +152,15 @@ class Placement:
         for part in self._modules if moving else ():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()
+            elif hasattr(weight := part._parameters.get("weight"), "SCB"):
+                _follow_8_bit_weight(weight, part.state)
+
+
+def _follow_8_bit_weight(weight: Any, state: Any) -> None:
+    """bitsandbytes keeps the weight's values and scales on the weight at first, and on the layer's state later."""
+    for holder in (weight, state):
+        if getattr(holder, "CB", None) is not None:
+            holder.CB, holder.SCB = weight.data, holder.SCB.to(weight.device)
 
 
 def _relocate(tensor: Tensor, device: torch.device) -> None:

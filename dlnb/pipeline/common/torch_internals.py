@@ -4,7 +4,7 @@ Only `_modules`, `_parameters` and `_buffers` are used elsewhere: they are what 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
+from dlnb.core.patches import Patches
 from dlnb.core.private_names import PrivateNames
 
 if TYPE_CHECKING:
@@ -52,7 +53,21 @@ DISPATCH_MODE = _names(
     pop="torch.utils._python_dispatch._pop_mode",
 )
 
-# Without these, the model trains in one stage.
+# Without these, the model trains as the plain loop would: in one stage and one chunk, with no recomputation.
+MODULE_CALL = (
+    "_compiled_call_impl"  # If it is set, calling a module runs it. Copies and pickles of the module leave it out.
+)
+BLOCK_CALLS = _names(
+    "take control between a model's layers",
+    lambda: _calls_can_be_controlled(),
+    call="torch.nn.Module._call_impl",
+    next_number="torch.autograd._get_sequence_nr",
+    saved_tensor_hooks="torch._C._autograd._top_saved_tensors_default_hooks",
+    function_mode="torch.overrides._get_current_function_mode",
+    without_function_mode="torch.overrides._pop_mode_temporarily",
+)
+
+# Without these, processes run the model in one stage.
 TRACING = _names(
     "trace a model",
     lambda: _writes_are_readable(),
@@ -61,7 +76,7 @@ TRACING = _names(
     shape_env="torch.fx.experimental.symbolic_shapes.ShapeEnv",
 )
 
-# Without these, every module counts as having hooks, so the model trains in one stage.
+# Without these, every module counts as having hooks, so processes run the model in one stage.
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_HOOKS = _names(
     "find a module's hooks",
@@ -73,7 +88,7 @@ MODULE_HOOKS = _names(
 _WEIGHT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 WEIGHT_HOOKS = _names("find a weight's hooks", lambda: all(hasattr(Tensor, name) for name in _WEIGHT_HOOKS))
 
-# Without these, `memory` and `balance_by_size` are refused, and a plan notes that it has not counted activations.
+# Without these, `memory` and `balance_by_size` are refused, and a plan notes that it has not counted all activations.
 SAVED_TENSORS = _names("measure activation memory", lambda: list(saved_by(_example_node())))
 
 # Without these, a model's own loss is cut into chunks only with `loss_count`.
@@ -83,7 +98,7 @@ LOSS_NODES = _names("read how a loss is averaged", lambda: _loss_nodes_are_reada
 LOADER_ITERATOR = "_iterator"  # The attribute in which such a loader keeps its workers between epochs.
 PERSISTENT_WORKERS = _names("restore persistent workers", lambda: hasattr(DataLoader(TensorDataset()), LOADER_ITERATOR))
 
-# Without this, the zero-bubble schedule computes the gradients of inputs and of weights in one pass.
+# Without this, the zero-bubble schedule in processes computes the gradients of inputs and weights in one pass.
 NODE_INPUTS = _names("split a backward pass", lambda: inputs_of(_example_node()) == 1)
 
 # Without these, gradients are scaled and measured one at a time.
@@ -132,6 +147,33 @@ def written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 
 def _writes_are_readable() -> bool:
     return written(torch.ops.aten.add_.Tensor, ("changed", "read"), None) == ["changed"]
+
+
+def intercept(patches: Patches, module: nn.Module, handler: Callable[..., Any]) -> None:
+    """Until `patches` closes, `module(*args, **kwargs)` is `handler(call, args, kwargs)`. `call` includes its hooks."""
+    call = getattr(module, MODULE_CALL) or partial(BLOCK_CALLS.call, module)
+    patches.put(module, MODULE_CALL, lambda *args, **kwargs: handler(call, args, kwargs))
+
+
+def number_of(node: Any) -> int:
+    """Each thread numbers the autograd nodes that it makes. Of the nodes that are ready, the highest runs first."""
+    return int(node._sequence_nr())
+
+
+def set_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor's memory has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _calls_can_be_controlled() -> bool:
+    layer, first, second = nn.Identity(), _example_node(), _example_node()
+    vars(layer)[MODULE_CALL] = str
+    set_number(first, number_of(second) + 1)
+    return layer(1) == "1" and number_of(first) > number_of(second) and version_of(_example()) == 0
 
 
 def shape_assumptions(sizes: list[Any]) -> tuple[list[Any], list[Any], dict[Any, Any], dict[Any, Any]]:

@@ -12,6 +12,8 @@ from torch import Tensor
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common.trees import map_tensors, tensors, with_tensors
 
+_SHORTEST = 8  # Tokens.
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -75,9 +77,20 @@ class Batch:
 
     def sample_rows(self, count: int) -> "Batch":
         """`count` rows from all over the batch, since it may be sorted by length or by class."""
-        if count >= self.rows:
-            return self
-        return self.take([number * (self.rows - 1) // (count - 1) for number in range(count)])
+        return self if count >= self.rows else self.take(self.spread(count))
+
+    def spread(self, count: int) -> list[int]:
+        return [number * (self.rows - 1) // max(1, count - 1) for number in range(count)]
+
+    def halves(self) -> tuple["Batch", "Batch"] | None:
+        """The first and the second half of every sequence, if the batch holds only sequences of tokens."""
+        found = tensors(self.raw)
+        if {(each.shape, each.is_floating_point()) for each in found} != {(found[0].shape, False)}:
+            return None
+        if found[0].dim() != 2 or (middle := found[0].shape[1] // 2) < _SHORTEST:
+            return None
+        first, second = (map_tensors(lambda each: each[:, part], self) for part in (slice(middle), slice(middle, None)))  # noqa: B023
+        return first, second
 
     def chunks(self, count: int, least: int = 1) -> list["Batch"]:
         """Up to `count` nearly equal pieces, each of `least` rows or more."""

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +13,13 @@ from dlnb.core.errors import Mismatch
 from dlnb.core.events import Span, Validated
 from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
-from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.sandbox import sandboxed
 from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import LossScale, not_finite
 from dlnb.pipeline.planning.planner import ChosenPlan
-from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, cudnn_dropout_weights
+from dlnb.pipeline.plans.plan import Plan
 
 _MISCOUNTED = (
     "On some batches the model's loss divides by something other than its rows or labels. Those steps run again, "
@@ -51,26 +50,20 @@ class Engine(ABC):
     """Owns the weights and the optimizer's state from its creation until `close`."""
 
     is_consistent = True  # The engine's state is that of a completed step, and can be read.
+    _is_spread = True  # The weights may be on other devices than the user's code expects.
 
     def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> None:
         self._train_state, self._numerics = train_state, numerics
         self._modes = modes_of(train_state.model)
         self._miscounted = False
+        self.notes: list[str] = []  # Warnings for the user. The trainer removes each as it shows it.
+        self.new_plans: list[Plan] = []  # Those that the engine has changed to. The trainer removes them likewise.
         self._adopt(choice)
 
     def _adopt(self, choice: ChosenPlan) -> None:
         self._blocks, self._plan, self._objective = choice.blocks, choice.plan, choice.objective
         self._choice, self._min_rows = choice, choice.behaviour.min_rows
-        self._chunk_check, self._one_chunk = choice.chunk_check, False
-        loss_mode = RngMode.WATCHED if choice.objective.is_custom else RngMode.NONE
-        modes = [*choice.behaviour.rng_modes, loss_mode]
-        if any(device.startswith("cuda") for device in choice.plan.devices):
-            in_cudnn = cudnn_dropout_weights(self._train_state.model)
-            for block in choice.blocks.items:
-                if in_cudnn.intersection(block.tensors):
-                    modes[block.index] = RngMode.EXCLUSIVE
-        self._rng = ChunkRng(self._numerics.seed, modes)
-        self.notes = choice.blocks.notes  # Warnings for the user. The trainer removes each as it shows it.
+        self._chunk_check, self._one_chunk = choice.chunk_check if choice.watches_chunks else None, False
 
     @abstractmethod
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
@@ -81,10 +74,10 @@ class Engine(ABC):
         """Apply those gradients."""
 
     @abstractmethod
-    def dry_run(self, batch: Batch, scale: float, constant_rng: bool = True) -> float:
+    def dry_run(self, batch: Batch, scale: float) -> float:
         """A step without an update: returns the loss, and leaves `scale` times its gradients on the weights.
 
-        With `constant_rng`, every random number is the same constant.
+        Every random number is the same constant.
         """
 
     @abstractmethod
@@ -92,7 +85,11 @@ class Engine(ABC):
 
     @abstractmethod
     def memory(self) -> tuple[int, ...]:
-        """The most bytes that each stage held in the first step. Call it after that step's update."""
+        """The most bytes that each stage has held. Call it after a step's update."""
+
+    def has_new_peak(self) -> bool:
+        """Whether `memory` may have changed since the first step."""
+        return False
 
     @abstractmethod
     def abandon(self) -> None:
@@ -115,7 +112,7 @@ class Engine(ABC):
         """Inside, the user's code can call the model."""
         model = self._train_state.model
         try:
-            with across_devices(model), ExitStack() as stack:
+            with across_devices(model) if self._is_spread else nullcontext(), ExitStack() as stack:
                 if evaluating:
                     stack.enter_context(self._evaluating())
                     stack.enter_context(autocast(next(model.parameters()).device, self._numerics.precision))
@@ -192,8 +189,7 @@ class Engine(ABC):
         """A callback or the data can make chunks inexact in mid-run, as by switching on mixup."""
         if not (self._chunk_check and batch.cuttable and batch.rows >= 2 * self._min_rows):
             return
-        with located(f"while comparing chunks with the whole batch, at step {step}"):
-            reason = self._chunk_check.at_step(batch)
+        reason = self._chunk_check.at_step(batch, step)
         if reason and self._choice.chunks_given:
             self.notes.append(f"From step {step:,} on, the result differs from the plain loop's: {reason}.")
             self._chunk_check = None
@@ -207,23 +203,28 @@ class Engine(ABC):
             self.notes.append(f"From step {step:,} on, batches are not cut into chunks, because {reason}.")
         self._one_chunk = bool(reason)
 
-    def _chunks(self, batch: Batch) -> list[Batch]:
-        chunks = batch.chunks(1 if self._one_chunk else self._plan.chunks, self._min_rows)
+    def _chunks(self, batch: Batch, count: int | None = None, has_graph: bool = True) -> list[Batch]:
+        chunks = batch.chunks(1 if self._one_chunk else count or self._plan.chunks, self._min_rows)
         if len(chunks) > 1 and self._objective.own_count:
-            self._objective.own_count.recheck(self._train_state.model, batch)
+            self._objective.own_count.recheck(self._train_state.model, batch, has_graph)
         return chunks
 
-    def _validation_chunks(self, batch: Batch) -> list[Batch]:
+    def _validation_chunks(self, batch: Batch, count: int | None = None) -> list[Batch]:
+        # The count also weights the batches against each other.
+        if (own := self._objective.own_count) and not own.is_known and batch.cuttable:
+            with suppress(Exception):  # Batches are then weighted by their rows.
+                own.infer(self._train_state.model, batch)
         # Validation has no graph to verify the weights with.
-        return [batch] if self._miscounted else self._chunks(batch)
+        return [batch] if self._miscounted else self._chunks(batch, count, has_graph=False)
 
     def _with_verified_weights(self, batch: Batch, attempt: Attempt, rewind: Callable[[], None]) -> float:
         chunks = self._chunks(batch)
         value, weights = attempt(chunks, None)
         if weights is None:
             return value
-        if not self._miscounted and _MISCOUNTED not in self.notes:  # A dry run may have left it there.
-            self.notes.append(_MISCOUNTED)
-        self._miscounted = True
+        if not (self._objective.own_count and self._objective.own_count.narrow(chunks, weights)):
+            if not self._miscounted and _MISCOUNTED not in self.notes:  # A dry run may have left it there.
+                self.notes.append(_MISCOUNTED)
+            self._miscounted = True
         rewind()
         return attempt(chunks if weights else [batch], weights)[0]

@@ -1,56 +1,83 @@
 """Implements `check`: compares the loss and the gradients of one pipeline step with those of the plain loop."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from dlnb.core.errors import Mismatch
 from dlnb.core.events import Noted
+from dlnb.core.patches import Patches
 from dlnb.pipeline.common.autograd_graphs import in_this_thread
 from dlnb.pipeline.common.compare_tensors import norm, tolerance
 from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
+from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.error_notes import located
-from dlnb.pipeline.common.trees import copied
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, intercept
+from dlnb.pipeline.common.trees import copied, map_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine
 from dlnb.pipeline.model.deterministic import without_dropout
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning.planner import ChosenPlan
-from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.rng.per_chunk import ConstantRandom
 from dlnb.pipeline.split.blocks import call_model
 
 _CONDITIONS = "Both ran with dropout off and BatchNorm on its running statistics."
 
 
+def digests(train_state: TrainState) -> dict[str, str]:
+    """A digest of each of the model's tensors. Taken before planning, they show if a trial has changed one."""
+    state = train_state.model.state_dict()
+    return {name: quick_digest({0: value}) for name, value in state.items() if isinstance(value, Tensor)}
+
+
 def check(
-    engine: Engine, train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None
+    engine: Engine, train_state: TrainState, choice: ChosenPlan, batch: Batch, untouched: dict[str, str]
 ) -> Noted:
-    part = batch if choice.behaviour.unchunkable else batch.sample_rows(choice.plain_rows)
-    scale = 256.0 if precision is torch.float16 else 1.0
-    with generators.using(generators.capture()), torch.enable_grad():
+    """`untouched` has the `digests` of the model as the user gave it."""
+    precision, weights = choice.planner.fixed.precision, train_state.weights
+    least = min(batch.rows, choice.behaviour.min_rows * min(2, choice.plan.chunks))
+    part = batch if choice.behaviour.unchunkable else batch.sample_rows(max(least, choice.plain_rows))
+    recomputes, scale = choice.plain_rows < part.rows, 256.0 if precision is torch.float16 else 1.0
+    with per_thread.apart(), torch.enable_grad(), choice.planner.budget.counting(sample=True):
         with without_dropout(*train_state.modules):
             loss = engine.dry_run(part, scale)
-            ours = {name: weight.grad.cpu() for name, weight in train_state.weights.items() if weight.grad is not None}
+            ours = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        sizes = {name: norm(gradient) for name, gradient in ours.items()}
         with without_dropout(*train_state.modules), located("in the plain step of `check`"):
-            with ConstantRandom(), in_this_thread():
+            for name in sizes:  # The plain step then adds up to zero, so no second set of gradients has to fit.
+                weights[name].grad = ours.pop(name).to_dense().neg_()
+            with ConstantRandom(), in_this_thread(), _checkpointing(choice) if recomputes else nullcontext():
                 plain = plain_loss(train_state, choice, part, precision)
                 (plain * scale).backward()
-            theirs = {name: weight.grad for name, weight in train_state.weights.items() if weight.grad is not None}
+            left = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}
+    if changed := [name for name, digest in digests(train_state).items() if untouched.get(name, digest) != digest]:
+        raise Mismatch(
+            f"The check failed: running the model has changed {changed[0]}, and dlnb could not undo that. "
+            "Nothing was trained. Load the model again, and leave `stages`, `chunks` and `check` out."
+        )
     # A gradient that is zero up to rounding is compared on the scale of the other gradients.
-    floor = max(map(norm, theirs.values()), default=0) / 1000
-    errors = {name: _difference(ours.get(name), theirs.get(name), floor) for name in theirs | ours}
+    floor = max(sizes.values(), default=0) / 1000
+    errors = {name: error / (max(sizes.get(name, 0), floor) or 1) for name, error in left.items()}
+    errors = {name: error if math.isfinite(error) else math.inf for name, error in errors.items()}
     worst = max(errors, key=errors.__getitem__)
     types = [precision or train_state.dtype, plain.dtype]
     allowed = 2 * max(tolerance(dtype, torch.cuda.is_initialized()) for dtype in types)
-    if allowed < 1e-6 and errors[worst] > allowed and choice.blocks.traced:
+    if allowed < 1e-6 and errors[worst] > allowed and not choice.behaviour.only_torch_code:
         allowed = 1e-5  # Many float64 models compute their norms or their softmax in float32.
     rows = "" if part.rows == batch.rows else f" on {part.rows} of the batch's {batch.rows} rows"
     report = (
         f"the loss is {loss:.6g} here and {plain.item():.6g} in the plain loop{rows}. The worst gradient is that of "
         f"{worst}, off by {errors[worst]:.1e} of its size, where rounding allows {allowed:.0e}. {_CONDITIONS}"
+        + " To fit in memory, the plain loop used torch's gradient checkpointing."
+        * recomputes
     )
     if not (errors[worst] <= allowed and math.isclose(loss, plain.item(), rel_tol=allowed, abs_tol=allowed / 100)):
         fix = "Use `chunks=1`" if choice.plan.chunks > 1 else "Use `stages=1`"
@@ -67,8 +94,20 @@ def plain_loss(train_state: TrainState, choice: ChosenPlan, batch: Batch, precis
         return choice.objective(call_model(train_state.model, values)["output"], target)
 
 
-def _difference(ours: Tensor | None, theirs: Tensor | None, floor: float) -> float:
-    if ours is None or theirs is None:
-        return math.inf
-    error = norm(ours.to_dense() - theirs.to_dense().cpu()) / (max(norm(theirs), floor) or 1)
-    return error if math.isfinite(error) else math.inf
+@contextmanager
+def _checkpointing(choice: ChosenPlan) -> Iterator[None]:
+    """torch's own checkpointing of the blocks, so that the plain step owes nothing to dlnb's recomputation."""
+    budget, blocks = choice.planner.budget, choice.chunk_check.trials.blocks
+
+    def checkpointed(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def run() -> Any:
+            budget.keep_within()
+            with ConstantRandom(), across_devices(blocks.model):
+                return call(*map_tensors(torch.clone, args) if blocks.chained else args, **kwargs)
+
+        return call(*args, **kwargs) if BLOCK_CALLS.saved_tensor_hooks(True) else checkpoint(run, use_reentrant=False)
+
+    with Patches() as patches:
+        for module in {block.module for block in blocks.items if block.index not in choice.needs.kept} - {blocks.model}:
+            intercept(patches, module, checkpointed)
+        yield

@@ -1,112 +1,94 @@
-"""The engine that runs stages in threads of this process, on the user's own model."""
+"""The engine that runs the user's own model in this process. It changes its plan when a batch doesn't fit."""
 
-import itertools
 import math
+import traceback
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from dlnb.core.errors import NotFinite
+from dlnb.core.errors import BadValue, NotFinite
 from dlnb.core.events import Validated
-from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.common.devices import Placement, state_tensors, synchronize
+from dlnb.core.units import format_size
+from dlnb.pipeline.common.devices import CPU, all_tensors, is_out_of_memory, synchronize
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine, Numerics, StepResult
-from dlnb.pipeline.model import attributes, hooks
-from dlnb.pipeline.model.batchnorm import Statistics
-from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.engines.passes import LossUsesLayers, NewBranch, Passes, Rewind
+from dlnb.pipeline.memory.batch_sizes import FittingSizes
+from dlnb.pipeline.memory.guard import MemoryGuard, Overflow
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
+from dlnb.pipeline.planning.explain import TooLarge
 from dlnb.pipeline.planning.planner import ChosenPlan
-from dlnb.pipeline.runtime.device_copies import DeviceCopier
-from dlnb.pipeline.runtime.evaluate import Evaluator, eval_targets, loss_with_rng
-from dlnb.pipeline.runtime.forward_backward import Forward, LossTargets, StepContext, Training
-from dlnb.pipeline.runtime.stage import Stage, StageContext
-from dlnb.pipeline.runtime.stage_threads import StageThreads
-from dlnb.pipeline.runtime.tied_weights import TiedWeights
+from dlnb.pipeline.planning.trials import TooManyRows
+from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
+from dlnb.pipeline.runtime.evaluate import Evaluator
+from dlnb.pipeline.runtime.pipeline import RunAgain
 from dlnb.pipeline.runtime.timeline import Timeline
+
+_WATCHED_STEPS = 2  # Of each plan. The second is the first that has the optimizer's state.
+_AMPLE = 2  # If the activations fit this many times, the allocator's habits can't matter.
 
 
 class ThreadsEngine(Engine):
-    def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> None:
+    def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> None:
+        self._threads, self._budget = ChunkThreads(), choice.planner.budget
         super().__init__(train_state, choice, numerics)
-        self._devices = [torch.device(name) for name in choice.plan.devices]
-        self._groups = groups = choice.blocks.by_stage(choice.plan.balance)
-        assignment = [(block.module, d) for blocks, d in zip(groups, self._devices, strict=True) for block in blocks]
-        placement.place(assignment + [(loss, self._devices[-1]) for loss in train_state.modules[1:]])
-        self._tied_weights = TiedWeights(groups, self._devices)
-        self._threads, self._copier = StageThreads(self._devices[: choice.plan.lanes]), DeviceCopier(self._devices)
-        statistics = Statistics(train_state.model)
-        self._context = StageContext(
-            self._rng, numerics.precision, statistics, choice.behaviour.buffer_writers, self._threads.check
-        )
-        self._with_buffers = [part for module in train_state.modules for part in module.modules() if part._buffers]
         names = {weight: name for name, weight in train_state.weights.items()}
         self._updater = Updater(train_state.optimizer, names, numerics.clip, numerics.scale)
-        self._peaks: list[int] = []
-        self._has_counters = bool(choice.behaviour.counting or choice.behaviour.stateful_loss)
+        self._shown: tuple[int, ...] = ()
+        self._is_stateful = True  # The model's attributes may change in a step.
+
+    def _adopt(self, choice: ChosenPlan) -> None:
+        super()._adopt(choice)
+        choice.planner.place(choice)
+        self._passes = Passes(self._train_state, choice, self._numerics, self._threads)
+        layout = self._passes.layout
+        self._is_spread = layout.several_devices or choice.planner.placement.moved
+        self._on_cpu = all(device.type == "cpu" for device in layout.devices)
+        self._sizes, self._val_sizes, self._val_chunks = FittingSizes(), FittingSizes(), choice.plan.chunks
+        self._is_planned_for_next, self._steps_to_watch = bool(choice.spare), _WATCHED_STEPS
+        self._is_tight = self._on_cpu and 0 < choice.spare < _AMPLE * (4 if self._budget.memory else 1)
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
-        buffers, scale = Buffers(self._with_buffers), self._numerics.scale
-        rewind_counters = attributes.keep_counters(self._train_state.modules if self._has_counters else ())
-        try:
-            for attempt in itertools.count():
-                self._keep_training()
-                self._recheck_chunks(batch, step)
-                before = self._rng.fingerprint(self._devices)
-                timeline = Timeline(self._devices, timed)
-                loss = self._backpropagate(batch, step, timeline, buffers, scale.value if scale else 1.0)
-                if self._rng.fingerprint(self._devices) != before:
-                    # A block used a global generator, so the step is run again, repeatably.
-                    self._rng.give_private_generators()
-                elif self._train_state.model.training or attempt:
-                    break
-                buffers.restore()
-                rewind_counters()
-            if not math.isfinite(loss):
-                raise NotFinite(f"The loss is {loss} at step {step}.")
-            return StepResult(loss, self._updater.prepare(step), timeline.spans())
-        except BaseException:
-            buffers.restore()
-            rewind_counters()
-            raise
+        scale = self._numerics.scale
+        with self._counting():
+            loss, timeline = self._complete(batch, step, timed, scale.value if scale else 1.0)
+            try:
+                if not math.isfinite(loss):
+                    raise NotFinite(f"The loss is {loss} at step {step}.")
+                return StepResult(loss, self._updater.prepare(step), timeline.spans())
+            except BaseException:
+                self._rewind()
+                raise
 
     def update(self) -> None:
-        self._updater.apply()
+        with self._counting():
+            if self._is_tight:
+                self._budget.keep_within()
+            self._updater.apply()
+        self._steps_to_watch -= 1
 
-    def dry_run(self, batch: Batch, scale: float, constant_rng: bool = True) -> float:
-        peaks, self._peaks, self._rng.constant_rng = self._peaks, [0], constant_rng  # Only real steps record memory.
-        try:
-            loss = self._backpropagate(batch, 0, Timeline(self._devices, False), Buffers(self._with_buffers), scale)
-            synchronize(self._devices)
-            return loss
-        finally:
-            self._peaks, self._rng.constant_rng = peaks, False
+    def dry_run(self, batch: Batch, scale: float) -> float:
+        loss = self._complete(batch, 0, False, scale)[0]
+        synchronize(self._passes.layout.devices)
+        return loss
 
     def evaluate(self, batches: Iterable[Batch], step: int, metrics: dict[str, Any]) -> Validated:
-        evaluator = Evaluator(self._objective, metrics, self._devices[-1], step)
+        evaluator = Evaluator(self._objective, metrics, self._passes.layout.devices[-1], step)
         with self._evaluating():
             for number, batch in enumerate(batches):
-                chunks, key = self._validation_chunks(batch), ("val", number)
-                context = self._step_context(key, Timeline(self._devices, False), evaluator.when)
-                targets = eval_targets(self._objective, batch, chunks, bool(metrics))
-                evaluator.add(Forward(context, self._blocks.enter(chunks)), targets, self._context, key)
+                with self._counting():
+                    while not self._evaluate(evaluator, batch, number, bool(metrics)):
+                        pass
         return evaluator.result()
 
     def memory(self) -> tuple[int, ...]:
-        found, earlier = [], set[Tensor]()
-        for blocks, peak, device in zip(self._groups, self._peaks, self._devices, strict=True):
-            held = {tensor for block in blocks for tensor in block.tensors}
-            own = held - earlier
-            gradients = [tensor.grad for tensor in held if tensor.grad is not None]
-            copies = [tensor for tensor in held & earlier if tensor.device != device]
-            state = state_tensors(self._train_state.optimizer, own)
-            found.append(peak + autograd_graphs.size([*own, *copies, *gradients, *state]))
-            earlier |= held
-        return tuple(found)
+        forecast = self._plan.forecast
+        self._shown = self._budget.peaks(self._passes.layout.devices, forecast.memory if forecast else [1])
+        return self._shown
+
+    def has_new_peak(self) -> bool:
+        return self._steps_to_watch >= 0 or (self._is_tight and self._budget.peak() > 1.01 * sum(self._shown))
 
     def abandon(self) -> None:
         self._threads.abandon()
@@ -116,27 +98,140 @@ class ThreadsEngine(Engine):
         if not keep_gradients:
             self._train_state.drop_gradients()
 
-    def _step_context(self, key: object, timeline: Timeline, when: str, record_memory: bool = False) -> StepContext:
-        parts = zip(self._tied_weights.blocks_by_stage(), self._devices, self._plan.segments, strict=True)
-        stages = [Stage(blocks, device, self._context, key, sizes, record_memory) for blocks, device, sizes in parts]
-        return StepContext(self._plan, stages, self._threads, self._copier, timeline, when)
+    def _counting(self) -> AbstractContextManager[None]:
+        is_watched = self._steps_to_watch > 0
+        return self._budget.counting(is_watched) if is_watched or self._is_tight else nullcontext()
 
-    def _backpropagate(self, batch: Batch, step: int, timeline: Timeline, buffers: Buffers, scale: float) -> float:
-        key, when = self._numerics.earlier_steps + step, f"at step {step}" if step else "in `check`"
-        loss = loss_with_rng(self._objective, self._context, self._devices[-1], key)
+    def _complete(self, batch: Batch, step: int, timed: bool, scale: float) -> tuple[float, Timeline]:
+        """Runs the step's passes until one succeeds. Step 0 is a dry run. If this raises, the model is as it was."""
+        left_train_mode = False
+        while True:
+            guard = self._prepare(batch, step) if step else None
+            needs, timeline = self._choice.needs, Timeline(self._passes.layout.devices, timed)
+            self._rewind = rewind = self._passes.remember(needs.careful or bool(guard) or self._is_stateful)
+            try:
+                loss = self._attempt(batch, step, timeline, scale, guard, rewind)
+                if not step or self._train_state.model.training or left_train_mode:
+                    break
+                left_train_mode = True
+                rewind()
+                continue
+            except BaseException as error:
+                rewind()
+                if not (isinstance(error, RunAgain | NewBranch | LossUsesLayers | Overflow) or is_out_of_memory(error)):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # They hold activations.
+                failure = error
+            self._recover(failure, batch, step)
+        if step:
+            needs.careful, self._is_stateful = False, rewind.sees_changes()
+            self._objective = self._passes.objective
+        if guard:
+            spare = guard.room / (guard.peak or 1)
+            self._sizes.add(batch.raw, batch.rows, 1, spare / _AMPLE)
+            self._is_tight |= spare < _AMPLE
+        return loss, timeline
+
+    def _attempt(
+        self, batch: Batch, step: int, timeline: Timeline, scale: float, guard: MemoryGuard | None, rewind: Rewind
+    ) -> float:
+        self._passes.guard, self._passes.is_tight = guard, self._is_tight
+        self._passes.shapes = self._chunk_check.shapes if self._chunk_check and step else None
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
-            self._train_state.drop_gradients()
-            inputs, targets = self._blocks.enter(chunks), LossTargets.of(self._objective, batch, chunks, weights)
-            # Unless each BatchNorm runs once, as the user's own layer, its statistics are updated after the passes.
-            defer = len(chunks) > 1 or self._plan.recompute == "always" or self._tied_weights or self._blocks.traced
-            with self._context.statistics.deferred() if defer else nullcontext():
-                context = self._step_context(key, timeline, when, record_memory=not self._peaks)
-                training = Training(context, inputs, targets, scale)
-                value = training.run(loss, buffers.restore)
-            self._tied_weights.add_gradients()
-            self._peaks = self._peaks or [stage.peak for stage in context.stages]
-            return value, targets.correction(training.terms)
+            return self._passes.train(batch, chunks, weights, step, timeline, scale)
 
-        with hooks.deferred(self._train_state.weights.values()):
-            return self._with_verified_weights(batch, attempt, buffers.restore)
+        return self._with_verified_weights(batch, attempt, rewind)
+
+    def _prepare(self, batch: Batch, step: int) -> MemoryGuard | None:
+        """Makes sure that the plan suits this batch. For the plain loop that is found out in the step, by a guard."""
+        self._keep_training()
+        self._train_state.drop_gradients()
+        if self._on_cpu and not self._is_planned_for_next:
+            if not self._sizes.include(batch.raw, batch.rows, self._plan.chunks):
+                if self._plan.is_plain_loop:
+                    return self._guard(self._choice.fixed_bytes)
+                self._change_plan(batch, step)
+        if self._is_planned_for_next:
+            self._sizes.add(batch.raw, batch.rows, self._plan.chunks, self._choice.spare)
+            self._is_planned_for_next = False
+        self._recheck_chunks(batch, step)
+        return None
+
+    def _guard(self, fixed_bytes: float) -> MemoryGuard:
+        self._budget.measure_overhead()
+        return MemoryGuard(self._budget.room_beside(fixed_bytes), all_tensors(self._train_state.model))
+
+    def _recover(self, failure: BaseException, batch: Batch, step: int) -> None:
+        """Changes whatever made the pass fail, or raises an error."""
+        self._train_state.drop_gradients()
+        if isinstance(failure, NewBranch):
+            assert self._chunk_check
+            rows = failure.chunk if failure.chunk.rows >= 2 * self._min_rows else batch
+            self._chunk_check.at_branch(rows, step, failure.seeds)
+        elif isinstance(failure, LossUsesLayers):
+            if self._choice.chunks_given or not self._choice.one_chunk_fits:
+                raise BadValue(f"A batch can't be cut into chunks: {failure}. Use `chunks=1`.") from None
+            self._change_plan(batch, step, chunks=1)
+        elif isinstance(failure, Overflow):
+            self._change_plan(batch, step)
+        elif not isinstance(failure, RunAgain):
+            if not step:
+                raise failure
+            try:
+                self._change_plan(batch, step, ran_out=True)
+            except TooLarge:
+                raise failure from None
+
+    def _change_plan(self, batch: Batch, step: int, **why: Any) -> None:
+        choice = self._choice.planner.again(self._choice, batch, step, **why)
+        sizes = self._sizes if choice.plan.segments == self._plan.segments and choice.plan == self._plan else None
+        self._adopt(choice)
+        self._sizes = sizes or self._sizes
+        self.new_plans.append(choice.plan)
+
+    def _evaluate(self, evaluator: Evaluator, batch: Batch, number: int, has_metrics: bool) -> bool:
+        """Returns False if the batch has to run again, since it needed more room."""
+        chunks, guard, added = self._validation_chunks(batch, self._val_chunks), None, evaluator.parts
+        if self._on_cpu and not self._val_sizes.include(batch.raw, batch.rows, len(chunks)):
+            guard = self._guard(self._budget.held_on(CPU))
+            guard.in_backward = 1  # No backward pass follows, but a softmax of the result may.
+        self._passes.guard, self._passes.is_tight = guard, self._is_tight
+        try:
+            self._passes.evaluate(evaluator, batch, chunks, number, has_metrics)
+        except BaseException as error:
+            if evaluator.parts > added or not (isinstance(error, RunAgain | Overflow) or is_out_of_memory(error)):
+                if isinstance(error, Overflow):
+                    raise self._too_large_to_validate(error, "") from None
+                raise
+            traceback.clear_frames(error.__traceback__)
+            if not isinstance(error, RunAgain):
+                self._make_room(error, batch, len(chunks))
+            return False
+        if guard:
+            self._val_sizes.add(batch.raw, batch.rows, len(chunks), guard.room / (guard.peak or 1))
+        return True
+
+    def _make_room(self, error: BaseException, batch: Batch, chunks: int) -> None:
+        """Drops the last step's gradients, which callbacks may read until then, or else validates in more chunks."""
+        if any(weight.grad is not None for weight in self._train_state.weights.values()):
+            self._train_state.drop_gradients()
+            return
+        reason = ""
+        if chunks == 1 and batch.cuttable:
+            check = self._choice.chunk_check
+            check.objective = self._objective
+            try:
+                verdict = check.compare(batch)
+            except TooManyRows:
+                verdict = None
+            reason = verdict.difference if verdict else "they can't be compared with a whole batch"
+            self._min_rows = check.min_rows
+        if reason or len(self._validation_chunks(batch, 2 * chunks)) == chunks:
+            raise self._too_large_to_validate(error, reason) if isinstance(error, Overflow) else error from None
+        self._val_chunks = 2 * chunks
+
+    def _too_large_to_validate(self, error: Overflow, reason: str) -> TooLarge:
+        needed = format_size(int(error.needed) + self._budget.held_on(CPU), up=True)
+        why = f" Chunks can't help, because {reason}." if reason else ""
+        return TooLarge(f"A batch of `val` needs at least {needed}.{why} Use smaller batches there, or more `memory`.")

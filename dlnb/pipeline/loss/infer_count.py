@@ -1,22 +1,23 @@
 """Finds out what a model's own loss is a mean over (rows, labelled tokens or a mask), or whether it is a sum.
 
 The chunks' losses are weighted by that count. Many rules fit a batch without padding, so all rules that fit are kept.
-They are tested on the model again when a batch tells them apart, or is padded in a new way.
+Where the loss is torch's cross-entropy, its graph holds the count, and the rules are only read off that. Otherwise they
+are tested on the model, and again when a batch tells them apart, or is padded in a new way.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dlnb.core.errors import BadValue
-from dlnb.pipeline.common.torch_internals import LOSS_NODES
+from dlnb.pipeline.common.torch_internals import LOSS_NODES, Term
 from dlnb.pipeline.common.trees import copied
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model.deterministic import without_dropout
-from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.rng.per_chunk import ConstantRandom
 from dlnb.pipeline.split.blocks import call_across_devices
 
@@ -52,6 +53,8 @@ class Count:
         self._rules = [_Rule()]
         self._uniform_masks: list[_Mask] = []  # Masks with the same count in every row that has been tested.
         self._tiebreaks = 0
+        self.is_known = self.is_readable = False
+        self.rows = _ROWS  # The most rows that a test may run on.
 
     @property
     def is_sum(self) -> bool:
@@ -60,26 +63,47 @@ class Count:
     def __call__(self, chunk: Batch) -> float:
         return float(self._rules[0].by_row(chunk).sum())
 
+    def read(self, model: nn.Module, batch: Batch, terms: list[Term]) -> None:
+        """Keeps the rules that give what the loss of `batch` divided by, if its `terms` are all cross-entropies."""
+        counts = {float(term.divisors[-1]) if term.kind == "labels" else 0.0 for term in terms}
+        if len(counts) == 1 and (count := counts.pop()) and batch.cuttable:
+            if rules := [rule for rule in _rules(_masks(model, batch)) if rule.by_row(batch).sum() == count]:
+                self._rules, self.is_known, self.is_readable = rules, True, True
+
+    def narrow(self, chunks: list[Batch], weights: list[float]) -> bool:
+        """Keeps the rules that give `chunks` these `weights`. Returns False, and keeps all, if no rule does."""
+
+        def fits(rule: _Rule) -> bool:
+            counts = [float(rule.by_row(chunk).sum()) for chunk in chunks]
+            pairs = zip(counts, weights, strict=True)
+            return all(math.isclose(count, weight * sum(counts), rel_tol=1e-6) for count, weight in pairs)
+
+        rules = list(filter(fits, self._rules)) if weights and self.is_readable else []
+        self._rules = rules or self._rules
+        return bool(rules)
+
     def infer(self, model: nn.Module, batch: Batch) -> None:
         if LOSS_NODES.problem:
             raise Uncountable(f"{LOSS_NODES.problem}. Give `loss_count`, or use `chunks=1`.")
-        masks = _masks(batch, getattr(getattr(model, "config", None), "pad_token_id", None))
+        masks = _masks(model, batch)
         labels = [mask for mask in masks if mask[1] == _IGNORED]
-        groups = [*((mask,) for mask in labels), (), *((mask,) for mask in masks if mask not in labels)]
-        groups += [(label, mask) for label in labels for mask in masks if mask not in labels]
-        rules = [_Rule(group, shifted) for group in groups for shifted in ((False, True) if group else (False,))]
-        self._rules, self._uniform_masks = [*rules, _Rule(is_sum=True)], masks
+        self._rules, self._uniform_masks, self.is_known = [*_rules(masks), _Rule(is_sum=True)], masks, True
         try:
             if labels and batch.rows > 1:
                 self._test_rules(
-                    model, _with_gaps(batch.sample_rows(_ROWS), [name for name, _ in labels]), synthetic=True
+                    model, _with_gaps(batch.sample_rows(self.rows), [name for name, _ in labels]), synthetic=True
                 )
             self._test_rules(model, batch)
         except Uncountable:
             self._rules = [_Rule()]
             raise
 
-    def recheck(self, model: nn.Module, batch: Batch) -> None:
+    def recheck(self, model: nn.Module, batch: Batch, has_graph: bool) -> None:
+        """If the step `has_graph`, a wrong rule for a cross-entropy shows there, and no test is needed."""
+        if not self.is_known:
+            self.infer(model, batch)
+        if self.is_readable and has_graph:
+            return
         uneven = any(len(_Rule((mask,)).by_row(batch).unique()) > 1 for mask in self._uniform_masks)
         if uneven or (self._tiebreaks < _MOST_TIEBREAKS and not self._agree(batch)):
             self._tiebreaks += not uneven
@@ -94,7 +118,7 @@ class Count:
         by_rule = torch.stack(
             [rule.by_row(batch) for rule in (*self._rules, *(_Rule((m,)) for m in self._uniform_masks))]
         )
-        sample = batch.take(_varied(by_rule))
+        sample = batch.take(_varied(by_rule, self.rows))
         try:
             whole, pieces, values = losses_of(model, sample)
         except Exception:
@@ -138,11 +162,20 @@ def losses_of(model: nn.Module, sample: Batch) -> tuple[float, list[Batch], list
         )
 
     pieces = sample.chunks(3, 2 if sample.rows > 3 else 1)
-    with generators.using(generators.capture()), without_dropout(model), ConstantRandom(), torch.no_grad():
+    with per_thread.apart(), without_dropout(model), ConstantRandom(), torch.no_grad():
         return loss(sample), pieces, list(map(loss, pieces))
 
 
-def _masks(batch: Batch, pad: Any) -> list[_Mask]:
+def _rules(masks: list[_Mask]) -> list[_Rule]:
+    """The rules that count with these masks, the most usual first."""
+    labels = [mask for mask in masks if mask[1] == _IGNORED]
+    groups = [*((mask,) for mask in labels), (), *((mask,) for mask in masks if mask not in labels)]
+    groups += [(label, mask) for label in labels for mask in masks if mask not in labels]
+    return [_Rule(group, shifted) for group in groups for shifted in ((False, True) if group else (False,))]
+
+
+def _masks(model: nn.Module, batch: Batch) -> list[_Mask]:
+    pad = getattr(getattr(model, "config", None), "pad_token_id", None)
     found: list[_Mask] = []
     for name, value in batch.keywords.items():
         if isinstance(value, Tensor) and value.shape[:1] == (batch.rows,):
@@ -155,13 +188,13 @@ def _masks(batch: Batch, pad: Any) -> list[_Mask]:
     return found
 
 
-def _varied(counts: Tensor) -> list[int]:
+def _varied(counts: Tensor, most: int) -> list[int]:
     """Picks a few rows whose `counts` differ as much as possible, ordered so that similar rows share a chunk."""
     columns = counts.T.tolist()
     chosen = {int(row) for each in counts if each.min() != each.max() for row in (each.argmin(), each.argmax())}
-    chosen = set(sorted(chosen)[:_ROWS])
+    chosen = set(sorted(chosen)[:most])
     for row in range(len(columns)):
-        if len(chosen) < _ROWS:
+        if len(chosen) < most:
             chosen.add(row)
     return sorted(chosen, key=columns.__getitem__)
 

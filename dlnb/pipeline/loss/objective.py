@@ -13,6 +13,8 @@ from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.infer_count import Count
 
+_NEAR = 8  # Rows.
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -67,6 +69,30 @@ class Objective:
         total = sum(counts)
         # With nothing to average, the loss decides what that means, as in the plain loop.
         return [count / total if total else 1 / len(chunks) for count in counts]
+
+    def telling_indices(self, batch: Batch, count: int) -> list[int]:
+        """`count` rows from all over the batch. A row without labels gives way to a near one, since it shows nothing."""
+        found: list[int] = []
+        for row in batch.spread(count):
+            near = sorted(
+                set(range(max(0, row - _NEAR), min(batch.rows, row + _NEAR))) - set(found), key=lambda n: abs(n - row)
+            )
+            found.append(next((each for each in near if self._labels(batch.take([each]))), near[0]))
+        return found
+
+    def telling_rows(self, batch: Batch, count: int) -> Batch:
+        return batch if count >= batch.rows or not batch.cuttable else batch.take(self.telling_indices(batch, count))
+
+    def telling_half(self, parts: list[Batch]) -> list[Batch] | None:
+        """`parts` with half of each sequence, the half with more labels. None if they can't be shortened."""
+        halves = [each for part in parts if (each := part.halves())]
+        if len(halves) < len(parts):
+            return None
+        return list(max(zip(*halves, strict=True), key=lambda side: min(map(self._labels, side))))
+
+    def _labels(self, batch: Batch) -> int:
+        target, ignored = batch.target, getattr(self.loss, "ignore_index", -100)
+        return int((target != ignored).sum()) if isinstance(target, Tensor) and target.dtype is torch.int64 else 1
 
     def confirm(self, batch: Batch, outputs: list[Any]) -> None:
         """Refuse a `loss_count` by which the chunks, with these outputs, don't add up to `batch`."""

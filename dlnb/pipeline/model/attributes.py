@@ -1,8 +1,9 @@
-"""Reads the state that a model keeps outside its weights and buffers, as values that can be compared."""
+"""Reads the state that a model keeps outside its weights and buffers, to compare it or to put it back."""
 
+import operator
 import pickle
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType
@@ -11,11 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from dlnb.pipeline.common.torch_internals import module_hooks
-from dlnb.pipeline.rng.generators import GENERATORS, get_state
+from dlnb.pipeline.common.torch_internals import MODULE_CALL, module_hooks
+from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_MODULE_INTERNALS = frozenset([*vars(nn.Module()), MODULE_CALL]) - {"training"}
 _ATOMS = frozenset([type(None), bool, int, str, bytes])
+_CONTAINERS = frozenset([list, dict, OrderedDict, set, deque])
 _MOST_ITEMS = 32
 Key = TypeVar("Key")
 
@@ -29,15 +31,57 @@ def counters(model: nn.Module) -> dict[tuple[nn.Module, str], float]:
     return {(m, name): value for m in model.modules() for name, value in plain(m) if type(value) in (int, float)}
 
 
-def keep_counters(roots: Iterable[nn.Module]) -> Callable[[], None]:
-    """Returns a function that gives the modules' plain numbers the values that they have now."""
-    kept = [item for root in roots for item in counters(root).items()]
+class Snapshot:
+    """The attributes of `modules`. With `contents`, also what their lists and dicts hold, and their generators' states.
 
-    def restore() -> None:
-        for (module, name), value in kept:
-            vars(module)[name] = value
+    That includes their hooks. A model may add some at its first call, and set a flag so as not to add them again.
+    """
 
-    return restore
+    def __init__(self, modules: Iterable[nn.Module], contents: bool = True) -> None:
+        self._attributes = {module: dict(vars(module)) for module in modules}
+        values = [value for each in self._attributes.values() for value in each.values()] if contents else []
+        self._contents = [(value, value.copy() if value else ()) for value in values if type(value) in _CONTAINERS]
+        self._states = [(value, get_state(value)) for value in values if type(value) in GENERATORS]
+
+    def changed_modules(self) -> list[nn.Module]:
+        return [module for module, saved in self._attributes.items() if not _same_items(vars(module), saved)]
+
+    def changed_containers(self) -> list[Any]:
+        return [container for container, saved in self._contents if not _same_items(container, saved)]
+
+    def has_drawn(self) -> bool:
+        return any(_digest(get_state(generator)) != _digest(state) for generator, state in self._states)
+
+    def changed(self) -> bool:
+        return bool(self.changed_modules() or self.changed_containers() or self.has_drawn())
+
+    def restore(self) -> None:
+        for module in self.changed_modules():
+            for name in vars(module).keys() - self._attributes[module].keys():
+                del vars(module)[name]
+            vars(module).update(self._attributes[module])
+        for container, saved in self._contents:
+            if not _same_items(container, saved):
+                container.clear()
+                (container.extend if isinstance(container, list | deque) else container.update)(saved)
+        for generator, state in self._states:
+            set_state(generator, state)
+
+
+def _same_items(first: Any, second: Any) -> bool:
+    if not (first and second):
+        return not (first or second)
+    if isinstance(first, dict):
+        return list(first) == list(second) and all(map(operator.is_, first.values(), second.values()))
+    return (
+        first == second
+        if isinstance(first, set)
+        else len(first) == len(second) and all(map(operator.is_, first, second))
+    )
+
+
+def _digest(state: Any) -> int:
+    return hash(state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state))
 
 
 def fingerprint(model: nn.Module) -> dict[str, Hashable]:
@@ -82,8 +126,7 @@ def _value(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
 
 def _content(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
     if type(value) in GENERATORS:
-        state = get_state(value)
-        return hash(state.numpy().tobytes() if isinstance(state, Tensor) else pickle.dumps(state))
+        return _digest(get_state(value))
     if isinstance(value, type):
         return tuple(repr(item) for item in vars(value).values() if type(item) in (bool, int, float))
     if isinstance(value, np.ndarray):

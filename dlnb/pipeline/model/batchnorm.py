@@ -1,6 +1,7 @@
 """Updates BatchNorm's running statistics once a step, from all chunks together."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from dlnb.pipeline.common.torch_internals import BatchNorm
 
 CHANGED_BY_BATCH_NORM = "BatchNorm normalises each chunk by its own statistics"
 _Moments = tuple[int, Tensor, Tensor]  # A chunk's count, mean and variance.
-Seen = dict[tuple[int, int], tuple[BatchNorm, dict[int, _Moments]]]
+Seen = dict[tuple[int, int, int], tuple[BatchNorm, dict[int, _Moments]]]
 _HERE = threading.local()
 
 
@@ -37,13 +38,16 @@ def without_running_stats(norms: Collection[BatchNorm]) -> Iterator[None]:
 class Statistics:
     def __init__(self, model: nn.Module) -> None:
         self.norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
-        # The moments so far, by block and by call within the block, since a layer may be called several times.
+        self._numbers = {norm: number for number, norm in enumerate(self.norms)}
+        # The moments so far, by block, by layer, and by call within the block, since a layer may be called twice.
         self._seen: Seen | None = None
 
     def at(self, block: int | None, chunk: int) -> None:
         """Says which block and chunk this thread is about to run forward. None is for any other work."""
         if self.norms:
-            _HERE.place = None if block is None or self._seen is None else [self._seen, block, chunk, 0]
+            _HERE.place = (
+                None if block is None or self._seen is None else (self._seen, self._numbers, block, chunk, Counter())
+            )
 
     @contextmanager
     def deferred(self, pool: Callable[[Seen], None] = lambda seen: None) -> Iterator[None]:
@@ -67,9 +71,9 @@ class Statistics:
 def observe(norm: BatchNorm, values: Tensor) -> None:
     """Records a chunk's moments. A traced model calls this function where the real model has a hook."""
     if place := getattr(_HERE, "place", None):
-        seen, block, chunk, call = place
-        place[3] += 1
-        by_chunk = seen.setdefault((block, call), (norm, {}))[1]
+        seen, numbers, block, chunk, calls = place
+        calls[norm] += 1
+        by_chunk = seen.setdefault((block, numbers.get(norm, -1), calls[norm]), (norm, {}))[1]
         if chunk not in by_chunk and values.dim() > 1:  # A recomputation must not count again.
             values = values.detach().to(torch.promote_types(values.dtype, torch.float32))
             variance, mean = torch.var_mean(values, [0, *range(2, values.dim())], correction=0)

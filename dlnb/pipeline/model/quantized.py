@@ -1,10 +1,13 @@
 """Loads the scales of bitsandbytes' quantized weights, which state_dict returns and load_state_dict refuses."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from dlnb.pipeline.common.trees import tensors
 
 
 def scale_keys(model: nn.Module, state: dict[str, Any]) -> dict[str, list[str]]:
@@ -18,6 +21,11 @@ def scale_keys(model: nn.Module, state: dict[str, Any]) -> dict[str, list[str]]:
         if layer[1:] in layers and (last in ("SCB", "weight_format") or ".weight." in f".{key}"):
             found.setdefault(layer[1:], []).append(key)
     return found
+
+
+def scales(weights: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors that 4-bit weights keep beside their values."""
+    return tensors([getattr(weight, "quant_state", None) for weight in weights])
 
 
 def without_scales(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Undoes whatever a trial changes in a model. A trial is a run of the model that must not count as training."""
 
-import copy
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -11,10 +9,9 @@ from torch import Tensor, nn
 
 from dlnb.pipeline.common.torch_internals import DISPATCH_MODE, written
 from dlnb.pipeline.common.trees import tensors
-from dlnb.pipeline.model.attributes import plain
+from dlnb.pipeline.model.attributes import Snapshot, plain
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import suspended
-from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 
 _Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 
@@ -28,6 +25,7 @@ class WriteGuard(_Mode):  # type: ignore[misc]
         self._data = {value: value.data for value in held if isinstance(value, Tensor) and _address(value)}
         self._by_address = {_address(data): data for data in self._data.values()}
         self._copies: dict[int, Any] = {}
+        self._replaced: set[Tensor] = set()
         self.writes = 0
 
     # Not the base class's methods: they save and restore process-wide flags, which two threads would leave set.
@@ -54,10 +52,16 @@ class WriteGuard(_Mode):  # type: ignore[misc]
     def restore(self) -> None:
         for address, saved in self._copies.items():
             self._by_address[address].untyped_storage().copy_(saved)
-        for tensor, data in self._data.items():
-            if _address(tensor) != _address(data):
-                self.writes += 1
-                tensor.data = data
+        self.notice_replaced()
+        for tensor in self._replaced:
+            tensor.data = self._data[tensor]
+        self._replaced = set()
+
+    def notice_replaced(self) -> None:
+        """Counts an assignment to a tensor's `.data` as a write. No operator shows that."""
+        found = {tensor for tensor, data in self._data.items() if _address(tensor) != _address(data)}
+        self.writes += len(found - self._replaced)
+        self._replaced = found
 
     def keep_current_values(self) -> None:
         """Makes `restore` return to the values that the tensors have now."""
@@ -71,11 +75,7 @@ class WriteGuard(_Mode):  # type: ignore[misc]
 def sandboxed(*roots: nn.Module) -> Iterator[WriteGuard]:
     """Restores buffers, gradients, modes and attributes, and the weights overwritten under the yielded WriteGuard."""
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-    attributes = {module: dict(vars(module)) for module in modules}
-    values = [value for module in modules for _, value in plain(module)]
-    contents = [(value, copy.copy(value)) for value in values if type(value) in (list, dict, set, deque)]
-    states = [(value, get_state(value)) for value in values if type(value) in GENERATORS]
-    buffers, write_guard = Buffers(modules), WriteGuard(modules)
+    attributes, buffers, write_guard = Snapshot(modules), Buffers(modules), WriteGuard(modules)
     gradients = {weight: weight.grad for root in roots for weight in root.parameters()}
     try:
         for weight in gradients:
@@ -83,15 +83,7 @@ def sandboxed(*roots: nn.Module) -> Iterator[WriteGuard]:
         with suspended(gradients):
             yield write_guard
     finally:
-        for module, saved in attributes.items():
-            for name in vars(module).keys() - saved.keys():
-                del vars(module)[name]
-            vars(module).update(saved)
-        for container, content in contents:
-            container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(content)
-        for generator, state in states:
-            set_state(generator, state)
+        attributes.restore()
         buffers.restore()
         write_guard.restore()
         for weight, gradient in gradients.items():

@@ -20,7 +20,7 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
 from dlnb.pipeline.rng import generators
 
-_MAX_ELEMENTS = 2**22
+_SAMPLED = 8  # Weights.
 
 
 class OptimizerCost(NamedTuple):
@@ -58,12 +58,12 @@ def copy_optimizer(train_state: TrainState, dummies: dict[str, nn.Parameter]) ->
     return made
 
 
-def measure(optimizer: Optimizer, device: torch.device) -> OptimizerCost:
-    """Times a step on a sample of the weights' shapes. AdamW stands in for an optimizer from outside torch."""
+def measure(optimizer: Optimizer, device: torch.device, longest: int) -> OptimizerCost:
+    """Times a step on a few weights, cut to `longest` entries a side. AdamW stands in for an optimizer from outside torch."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(map(torch.numel, weights))
-    sample = weights[:: max(1, min(len(weights) // 8, total // _MAX_ELEMENTS))]
-    shapes = [[min(size, 1024) for size in weight.shape] for weight in sample]
+    sample = weights[:: max(1, len(weights) // _SAMPLED) | 1]  # An odd step, so that it meets both weights and biases.
+    shapes = [[min(size, longest) for size in weight.shape] for weight in sample]
     dummies = [_dummy(weight, shape, device) for weight, shape in zip(sample, shapes, strict=True)]
     try:
         kind: Any = type(optimizer) if is_builtin(optimizer) else None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dlnb.core.errors import BadType, BadValue, one_of
+from dlnb.pipeline.common.devices import all_tensors, state_tensors
 from dlnb.pipeline.common.torch_internals import LAYER_VERSIONS
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.loss import builtin_losses
@@ -57,6 +58,12 @@ class TrainState:
     def dtype(self) -> torch.dtype:
         floats = (weight.dtype for weight in self.weights.values() if weight.is_floating_point())
         return next(floats, torch.get_default_dtype())
+
+    def held(self) -> list[Tensor]:
+        """What stays in memory between steps: weights, buffers, gradients and the optimizer's state."""
+        own = [tensor for module in self.modules for tensor in all_tensors(module)]
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        return [*own, *quantized.scales(own), *gradients, *state_tensors(self.optimizer)]
 
     def groups(self) -> list[list[str]]:
         """The names of the weights in each of the optimizer's groups."""

@@ -1,10 +1,13 @@
-"""Measures each block's time and memory, one block at a time, on part of a batch."""
+"""Measures each block's time and memory, in a forward and backward pass on part of a batch."""
 
+import bisect
+import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,17 +15,17 @@ from torch import Tensor
 
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.autograd_graphs import size, storage
-from dlnb.pipeline.common.devices import synchronize
+from dlnb.pipeline.common.devices import all_tensors, compute_threads
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, SAVED_TENSORS, number_of, saved_by
 from dlnb.pipeline.common.trees import tensors, to_device
 from dlnb.pipeline.data.batch import Batch
-from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
-from dlnb.pipeline.planning.probe import Probe
-from dlnb.pipeline.rng.per_chunk import PrivateGenerators, RngMode
-from dlnb.pipeline.runtime.stage_threads import compute_threads
-from dlnb.pipeline.split.blocks import Block, Values, protected
+from dlnb.pipeline.planning.trials import TooManyRows, Trial, Trials, from_outputs
+from dlnb.pipeline.runtime import chunk as chunks
+from dlnb.pipeline.runtime import pipeline, recompute
+from dlnb.pipeline.split.blocks import Block
 
-T = TypeVar("T")
+_QUICK = 0.05  # A pass of fewer seconds is run three times, since its times are noisy.
 
 
 class Costs(NamedTuple):
@@ -36,6 +39,7 @@ class Costs(NamedTuple):
     overlap: np.ndarray  # Bytes that both this block and the previous block have saved.
     loose: np.ndarray  # Bytes of the outputs that are not saved.
     largest: np.ndarray  # Bytes of the largest tensor.
+    fixed: np.ndarray  # Bytes that recomputation can't drop, such as those that the code after the block saves.
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Profile:
     """Measured costs, by the number of CPU threads and then by the number of rows."""
 
     points: dict[int, dict[int, np.ndarray]] = field(default_factory=dict)
+    too_many_rows: float = math.inf  # A pass on this many rows has run out of memory.
 
     def has(self, threads: int, rows: int) -> bool:
         return rows in self.points.get(threads, {})
@@ -60,88 +65,133 @@ class Profile:
         return Costs(*np.maximum(0, points[high] + slope * (rows - high)))
 
     def add(
-        self, probe: Probe, objective: Objective, modes: Sequence[RngMode], chunk: Batch, threads: int, accumulate: bool
+        self, trials: Trials, objective: Objective, chunk: Batch, threads: int, guard_writes: bool, is_part: bool
     ) -> None:
-        """Measures `chunk`. With `accumulate`, gradients are added to existing ones. The first pass warms up."""
-        with compute_threads(threads):
-            began = time.perf_counter()
-            passes = [_measure(probe, objective, modes, chunk, accumulate) for _ in range(2)]
-            if accumulate or time.perf_counter() - began < 0.1:
-                passes.append(_measure(probe, objective, modes, chunk, accumulate))
-        typical = np.median(passes, axis=0) if len(passes) > 2 else np.min(passes, axis=0)
+        """Measures `chunk`. If it `is_part` of a batch, its gradients will be added to others, which takes time."""
+
+        def measure(trial: Trial) -> np.ndarray:
+            with trial.dropping_gradients(accumulate=is_part):
+                return _Meter(trial, objective).run(chunk, guard_writes)
+
+        try:
+            with compute_threads(threads):
+                passes = [trials.attempt(chunk.rows, measure)]
+                if passes[0][:2].sum() < _QUICK:
+                    passes += [trials.attempt(chunk.rows, measure) for _ in range(2)]
+        except TooManyRows:
+            self.too_many_rows = min(self.too_many_rows, chunk.rows)
+            if threads not in self.points:
+                raise
+            return
+        typical = np.median(passes, axis=0)
         typical[Costs._fields.index("cpu")] *= threads
         self.points.setdefault(threads, {})[chunk.rows] = typical
 
 
-def _measure(
-    probe: Probe, objective: Objective, modes: Sequence[RngMode], chunk: Batch, accumulate: bool
-) -> np.ndarray:
-    values, counted, rows = probe.start(chunk), list[bool](), []
-    for block in probe.blocks:
-        with probe.seeded(block):
-            cost, values, counted = _block(probe, block, modes[block.index], values, counted, accumulate)
-        rows.append(cost)
-    output, device = values["output"], probe.device(block)
-    output_size = size(tensors(output))
-    if not builtin_losses.is_builtin(objective.loss):  # The user's own loss is not timed before the first step.
-        extra = 0 if objective.is_own else output_size
-        return np.array([*rows, (0, 0, 0, output_size, 2 * extra, 0, 0, extra)], dtype=float).T
+class _Meter:
+    def __init__(self, trial: Trial, objective: Objective) -> None:
+        self._trial, self._objective, self._blocks = trial, objective, trial.trials.blocks
+        self._table = np.zeros((len(Costs._fields), len(self._blocks) + 1))
+        self._costs = Costs(*self._table)
+        self._weights = set(map(storage, all_tensors(self._blocks.model)))
+        # Storages, by id. Recomputation frees them during the pass, and their ids may then be used again.
+        self._counted = weakref.WeakValueDictionary[int, Any]()
+        self._latest_outputs = weakref.WeakValueDictionary[int, Any]()
+        self._latest = 0  # The index of the block that ran last.
+        self._ends: list[tuple[int, int]] = [
+            (0, 0)
+        ]  # For each call, the number of the next autograd node and its index.
 
-    def score(_: object, values: Values) -> Values:
-        return {"output": objective(values["output"], to_device(chunk.target, device))}
+    def run(self, batch: Batch, guard_writes: bool) -> np.ndarray:
+        costs, inputs = self._costs, self._trial.inputs(batch)
 
-    loss = Block(block.index, "", "loss", torch.nn.Module(), score)
-    try:
-        rows.append(_block(probe, loss, RngMode.NONE, {"output": output}, [], False)[0])
-    except Exception:  # The first step will raise this error again, and say where.
-        rows.append((0, 0, 0, output_size, output_size, 0, 0, output_size))
-    return np.array(rows, dtype=float).T
+        def after_forward(chunk: chunks.Chunk, output: Any) -> pipeline.Start:
+            start = self._add_loss(chunk, output, batch)
+            return lambda: start
+
+        shared, began = self._trial.begin(self, guard_writes=guard_writes, timed=True), time.thread_time()
+        pipeline.train(shared, inputs, after_forward)
+        cpu, spans = time.thread_time() - began, shared.timeline.spans()
+        for span in spans:
+            if span.action != "recompute":
+                getattr(costs, span.action)[span.stage] += span.end - span.start
+        busy = min(1.0, cpu / (sum(span.end - span.start for span in spans) or 1))
+        costs.cpu[:] = busy * (costs.forward + costs.backward)
+        return self._table
+
+    def __call__(self, block: Block, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if recompute.phase() == "recomputing":
+            return function(*args, **kwargs)
+        costs, chunk, saved = self._costs, chunks.current(), list[Tensor]()
+        costs.largest[self._latest] = max(costs.largest[self._latest], self._trial.guard.take_largest())
+        hooks, inputs = BLOCK_CALLS.saved_tensor_hooks(True), tensors((args, kwargs))
+
+        def pack(tensor: Tensor) -> Any:
+            saved.append(tensor)
+            return hooks[0](tensor)
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, hooks[1]) if hooks else nullcontext():
+                result = function(*args, **kwargs)
+            outputs = tensors(result)
+            found = saved if hooks else list(autograd_graphs.saved(outputs, inputs))
+            found = [tensor for tensor in found if storage(tensor) not in self._weights]
+            in_backward = bool(chunk and chunk.in_backward)
+            checkpoints_itself = in_backward or (bool(hooks) and recompute.phase() is None)
+            if checkpoints_itself:  # It holds its activations only for a moment, as it does two of its largest tensors.
+                costs.largest[block.index] = max(costs.largest[block.index], size(found))
+            if not in_backward:
+                self._add_call(block.index, inputs, [] if checkpoints_itself else found, outputs, checkpoints_itself)
+            return result
+        finally:
+            saved.clear()  # The graph keeps `pack`.
+
+    def _add_call(
+        self, index: int, inputs: list[Tensor], saved: list[Tensor], outputs: list[Tensor], holds_inputs: bool
+    ) -> None:
+        costs = self._costs
+        # What the model's own code has made between two blocks is kept even if both are recomputed together.
+        passed = [each for each in inputs if self._blocks.chained or storage(each) in self._latest_outputs]
+        costs.fixed[index] += self._count(inputs if holds_inputs else _without(inputs, passed))
+        costs.inputs[index] += size(passed)
+        shared = size(
+            each for each in saved if storage(each) in self._counted and storage(each) in self._latest_outputs
+        )
+        (costs.fixed if index in self._trial.trials.needs.kept else costs.saved)[index] += self._count(saved)
+        costs.overlap[index] = shared
+        costs.loose[index] = size(each for each in outputs if storage(each) not in self._counted)
+        largest = max((size([tensor]) for tensor in saved), default=0)
+        costs.largest[index] = max(costs.largest[index], largest, self._trial.guard.take_largest())
+        self._latest, self._latest_outputs = index, weakref.WeakValueDictionary(_storages(outputs))
+        self._ends.append((BLOCK_CALLS.next_number(), index))
+
+    def _add_loss(self, chunk: chunks.Chunk, output: Any, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
+        costs, objective, last = self._costs, self._objective, len(self._blocks)
+        costs.inputs[last] = 0 if objective.is_own else size(tensors(output))
+        self._ends.append((BLOCK_CALLS.next_number(), last))
+        value = None
+        if not objective.is_custom:  # The user's own loss is not called before the first step.
+            with chunk.model_code(), suppress(Exception):  # The first step will raise an error again, and say where.
+                value = objective(output, to_device(batch.target, tensors(output)[0].device))
+        if value is None:
+            costs.saved[last], costs.largest[last] = 2 * costs.inputs[last], costs.inputs[last]
+        costs.largest[last] = max(costs.largest[last], self._trial.guard.take_largest())
+        roots, gradients = from_outputs(output if value is None else value)
+        for node in () if SAVED_TENSORS.problem else autograd_graphs.nodes(root.grad_fn for root in roots):
+            index = self._ends[bisect.bisect(self._ends, (number_of(node), last)) - 1][1]
+            (costs.saved if index == last else costs.fixed)[index] += self._count(list(saved_by(node)))
+        return roots, gradients
+
+    def _count(self, found: list[Tensor]) -> int:
+        """The bytes of those of `found` that have not been counted yet."""
+        new = [each for each in found if (key := storage(each)) not in self._counted and key not in self._weights]
+        self._counted.update(_storages(new))
+        return size(new) if new else 0
 
 
-def _block(
-    probe: Probe, block: Block, mode: RngMode, values: Values, counted: list[bool], accumulate: bool
-) -> tuple[tuple[float, ...], Values, list[bool]]:
-    """Returns the block's costs, its outputs, and which outputs are saved. `counted` says which inputs are saved."""
-    weights, inputs = list(block.module.parameters()), protected(probe.enter(block, values))
-    earlier = [tensor for tensor, saved in zip(tensors(inputs), counted, strict=False) if saved]
-    for weight in weights:
-        weight.grad = torch.zeros_like(weight) if accumulate and weight.requires_grad else None
-
-    def forward() -> Values:
-        with PrivateGenerators(0) if mode is RngMode.PRIVATE else nullcontext():
-            return probe.call(block, inputs)
-
-    def memory(made: list[Tensor], saved: list[Tensor]) -> tuple[list[int], list[bool]]:
-        kept, new = set(map(storage, [*saved, *earlier])), size(saved, [*weights, *earlier])
-        largest = max((size([tensor], weights) for tensor in (*saved, *made)), default=0)
-        sizes = [size(tensors(inputs)), new, size(saved, weights) - new, size(made, saved), largest]
-        return sizes, [storage(tensor) in kept for tensor in made]
-
-    with probe.differentiating(block):
-        outputs, seconds, (sizes, counted) = time_layer(forward, probe.device(block), memory)
-    return (*seconds, *sizes), probe.enter(block, outputs), counted
+def _storages(found: list[Tensor]) -> dict[int, Any]:
+    return {storage(tensor): tensor.untyped_storage() for tensor in found if tensor.layout is torch.strided}
 
 
-def time_layer(
-    forward: Callable[[], Values], device: torch.device, memory: Callable[[list[Tensor], list[Tensor]], T]
-) -> tuple[Values, tuple[float, float, float], T]:
-    """Times `forward()` and its backward pass, and calls `memory(outputs, saved tensors)` between the two.
-
-    Returns the outputs, the seconds (forward, backward, and CPU time of both), and the result of `memory`.
-    """
-
-    def clock() -> np.ndarray:
-        synchronize([device])
-        return np.array([time.perf_counter(), time.thread_time()])
-
-    start = clock()
-    outputs = forward()
-    forward_time, made = clock() - start, tensors(outputs)
-    sizes = memory(made, list(autograd_graphs.saved(made)))
-    roots = [tensor for tensor in made if tensor.requires_grad]
-    if len(scalars := [root for root in roots if not root.dim()]) == 1 and "output" in outputs:
-        roots = scalars  # The model's own loss.
-    gradients, start = list(map(torch.ones_like, roots)), clock()
-    torch.autograd.backward(roots, gradients)
-    backward_time = clock() - start
-    return outputs, (forward_time[0], backward_time[0], forward_time[1] + backward_time[1]), sizes
+def _without(found: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in found if not any(tensor is other for other in others)]

@@ -8,9 +8,10 @@ from dlnb.core.errors import BadValue, suggest
 from dlnb.core.units import plural
 from dlnb.pipeline.common import devices
 from dlnb.pipeline.plans.options import PlanOptions
+from dlnb.pipeline.plans.plan import ranges
 from dlnb.pipeline.plans.topology import Topology
-from dlnb.pipeline.runtime.stage_threads import threads_each
 from dlnb.pipeline.split.blocks import Blocks
+from dlnb.pipeline.split.called_blocks import CalledBlocks
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class DeviceMap:
         lanes = min(stages, len(given) if len(given) > 1 else max(2, -(-stages // 2))) if interleaved else stages
         slots = tuple(stage % lanes * min(len(given), lanes) // lanes for stage in range(stages))
         chosen = tuple(given[slot] for slot in slots)
-        return cls(slots, chosen, lanes, threads_each(chosen[:lanes]))
+        return cls(slots, chosen, lanes, devices.threads_each(chosen[:lanes]))
 
     @classmethod
     def among(cls, topology: Topology, stages: int, replicas_adjacent: bool) -> "DeviceMap":
@@ -40,7 +41,7 @@ class DeviceMap:
         )
         slots = tuple(pipelines[0][stage % lanes] for stage in range(stages))
         own = [torch.device(rank.device if topology.local else "cpu") for rank in topology.ranks]
-        threads = threads_each(own[: lanes * count] if topology.local else [])
+        threads = devices.threads_each(own[: lanes * count] if topology.local else [])
         return cls(slots, tuple(own[slot] for slot in slots), lanes, threads, pipelines)
 
 
@@ -76,11 +77,8 @@ def options(blocks: Blocks, fixed: PlanOptions) -> list[DeviceMap]:
             counts += [count for count in range(most - 1, 0, -1) if len(fixed.topology.ranks) % count == 0]
         ways = (DeviceMap.among(fixed.topology, count, way) for count in counts for way in (False, True))
         return list(dict.fromkeys(ways))
-    if not fixed.stages and fixed.schedule != "interleaved":
-        if fixed.devices is None and len(given) > 1:
-            counts += [2**power for power in range(most.bit_length()) if 2**power < most]
-        elif given == (devices.CPU,) and len(blocks) > 1 and torch.get_num_threads() > 1:
-            counts.append(2)
+    if not fixed.stages and fixed.schedule != "interleaved" and fixed.devices is None:
+        counts += [2**power for power in range(most.bit_length()) if 2**power < most]
     found = [DeviceMap.of(given, count, fixed.schedule == "interleaved") for count in counts]
     if not fixed.schedule and most > len(given) > 1:
         found.append(DeviceMap.of(given, most, True))
@@ -97,7 +95,10 @@ def balance(blocks: Blocks, fixed: PlanOptions) -> tuple[int, ...] | None:
     if fixed.starts:
         return _by_names(blocks, fixed.starts)
     if fixed.balance and sum(fixed.balance) != len(blocks):
-        listed = f": {_listed(blocks)}" if blocks.traced else ""
+        if isinstance(blocks, CalledBlocks) and sum(fixed.balance) == len(blocks.calls):
+            # As in processes, a layer counts once for each call. It runs in the stage of its first call.
+            return _by_names(blocks, tuple(blocks.calls[part.start] for part in ranges(fixed.balance)))
+        listed = "" if blocks.are_children else f": {_listed(blocks)}"
         raise BadValue(
             f"`balance` adds up to {sum(fixed.balance)}, and the model has {layers}{listed}. Give the number of "
             "layers in each stage, or the names of those that begin stages, or leave it out to balance by time."

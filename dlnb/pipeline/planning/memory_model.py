@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.model import quantized
 from dlnb.pipeline.optim.optimizer_cost import OptimizerCost
 from dlnb.pipeline.planning.costs import Costs
 from dlnb.pipeline.plans import schedule
@@ -25,7 +26,7 @@ class Weights:
 
     @classmethod
     def of(cls, blocks: Sequence[Block], trained: Sequence[Tensor], update: OptimizerCost) -> "Weights":
-        sizes = [{id(tensor): autograd_graphs.size([tensor]) for tensor in block.tensors} for block in blocks]
+        sizes = [{id(tensor): _size(tensor) for tensor in block.tensors} for block in blocks]
         return cls(sizes, frozenset(id(weight) for weight in trained if weight.requires_grad), update)
 
     def in_blocks(self, part: slice) -> dict[int, int]:
@@ -55,6 +56,10 @@ class Weights:
         return 2 + self.update.state if key in self.trained else 1
 
 
+def _size(tensor: Tensor) -> int:
+    return autograd_graphs.size([tensor, *quantized.scales([tensor])])
+
+
 def segments(plan: Plan, costs: Costs) -> tuple[tuple[int, ...], ...]:
     """For each stage, the lengths of the segments that need the least memory when recomputed one at a time."""
     if plan.recompute != "always" or plan.schedule == "zero-bubble":
@@ -65,14 +70,17 @@ def segments(plan: Plan, costs: Costs) -> tuple[tuple[int, ...], ...]:
         size = plan.balance[stage]
         counts = sorted({min(size, round(1.4**power)) for power in range(size.bit_length() * 2 + 2)})
         options = [partition(costs.saved[part], count) for count in counts]
-        found.append(min(options, key=lambda sizes: _recomputed(costs, part.start, sizes, held[stage])))
+        found.append(min(options, key=lambda sizes: _recomputed(costs, part, sizes, held[stage])))
     return tuple(found)
 
 
-def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[list[int], list[int]]:
-    """For each stage, the most bytes that it holds, and those bytes plus the workspace that operations need."""
+def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[list[int], list[int], float]:
+    """For each stage, the most bytes that it holds, and those bytes plus the workspace that operations need.
+
+    Last comes the most that any stage needs for activations, with that workspace.
+    """
     held = schedule.held(schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes))
-    holds, needs = [], []
+    holds, needs, most = [], [], 0.0
     stages = zip(ranges(plan.balance), weights.of_stages(plan), strict=True)
     for stage, (part, (fixed, largest, trained)) in enumerate(stages):
         graph, inputs, count = _graph(costs, part), costs.inputs[part.start], held[stage]
@@ -80,19 +88,22 @@ def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[lis
         waiting = stage if plan.schedule == "zero-bubble" else 0
         graphs_held = min(count, {"never": count, "except_last": waiting + 2, "always": waiting + 1}[plan.recompute])
         if plan.recompute == "always" and plan.schedule != "zero-bubble":
-            activations = _recomputed(costs, part.start, plan.segments[stage], count)
+            activations = _recomputed(costs, part, plan.segments[stage], count)
         else:
             activations = graphs_held * graph + (count - graphs_held) * inputs
-        working = 2 * costs.largest[part].max() + largest
-        if stage == plan.stages - 1:
+        activations += count * costs.fixed[part].sum()
+        is_last = stage == plan.stages - 1
+        working = 2 * max(costs.largest[part].max(), is_last * costs.largest[-1]) + largest
+        if is_last:
             activations += costs.saved[-1] * (plan.chunks if whole else 1)
-            working += 2 * costs.largest[-1] + (3 * plan.chunks * costs.inputs[-1] if whole else 0)
-        if plan.schedule == "zero-bubble":
+            working += 3 * plan.chunks * costs.inputs[-1] if whole else 0
+        if plan.schedule == "zero-bubble" and plan.ranks:
             working += graphs_held * graph / 2  # The gradients that wait with them.
         updating = 3 * largest if plan.devices[stage].startswith("cpu") else trained
         holds.append(int(fixed + activations))
         needs.append(int(fixed + max(activations + working, updating)))
-    return holds, needs
+        most = max(most, activations + working)
+    return holds, needs, most
 
 
 def _graph(costs: Costs, part: slice) -> float:
@@ -100,8 +111,11 @@ def _graph(costs: Costs, part: slice) -> float:
     return float(costs.inputs[part.start] + costs.overlap[part.start] + costs.saved[part].sum() + costs.loose[part][-1])
 
 
-def _recomputed(costs: Costs, first: int, sizes: tuple[int, ...], held: int) -> float:
-    parts = [slice(first + part.start, first + part.stop) for part in ranges(sizes)]
-    inputs = np.cumsum([costs.inputs[part.start] for part in parts])
-    peaks = [upto - costs.inputs[part.start] + _graph(costs, part) for upto, part in zip(inputs, parts, strict=True)]
-    return float((held - 1) * inputs[-1] + max(peaks))
+def _recomputed(costs: Costs, stage: slice, sizes: tuple[int, ...], held: int) -> float:
+    """The most bytes of `held` chunks, if the blocks of `stage` are recomputed in segments of `sizes`, and the rest not."""
+    parts = [slice(stage.start + part.start, stage.start + part.stop) for part in ranges(sizes)]
+    inputs = np.cumsum([0, *(costs.inputs[part.start] for part in parts)])
+    rest = slice(stage.start + sum(sizes), stage.stop)
+    between = inputs[-1] + (_graph(costs, rest) if rest.start < rest.stop else 0)
+    peaks = [before + _graph(costs, part) for before, part in zip(inputs, parts, strict=False)]
+    return float((held - 1) * between + max([between, *peaks]))

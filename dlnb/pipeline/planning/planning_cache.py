@@ -14,12 +14,11 @@ from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.model import attributes
 from dlnb.pipeline.optim.optimizer_cost import OptimizerCost
+from dlnb.pipeline.planning.chunk_gradients import GraphShapes
 from dlnb.pipeline.planning.costs import Profile
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
 from dlnb.pipeline.plans.options import PlanOptions
-from dlnb.pipeline.plans.plan import Plan
-from dlnb.pipeline.split.export import trace
-from dlnb.pipeline.split.export.traced_blocks import TraceCache
+from dlnb.pipeline.runtime.layout import Needs
 
 _MOST_ENTRIES = 8
 
@@ -28,10 +27,10 @@ _MOST_ENTRIES = 8
 class TrialResults:
     behaviour: LayerBehaviour
     objective: Objective
-    uncountable: str = ""  # Why the model's own loss can't be put together from chunks.
+    needs: Needs = field(default_factory=Needs)
     profile: Profile = field(default_factory=Profile)
     searched: set[PlanOptions] = field(default_factory=set)
-    dry_runs: dict[Plan, float] = field(default_factory=dict)  # Seconds.
+    shapes: GraphShapes = field(default_factory=GraphShapes)
     updates: dict[object, OptimizerCost] = field(default_factory=dict)
 
 
@@ -39,7 +38,7 @@ class TrialResults:
 class PlanningCache:
     """The cache of one model. A reference to the model, or to a loss that holds it, would keep the model alive."""
 
-    traces: dict[object, TraceCache] = field(default_factory=dict)
+    traces: dict[object, Any] = field(default_factory=dict)
     findings: dict[object, TrialResults] = field(default_factory=dict)
 
     def keep(self, table: dict[object, Any], key: object, value: Any) -> None:
@@ -62,10 +61,11 @@ def model_key(model: nn.Module) -> object:
 
 
 def call_key(batch: Batch, objective: Objective) -> object:
-    values = trace.hide({"inputs": (*batch.inputs, batch.target), "keywords": batch.keywords}, batch.rows, ...)
-    shapes = tuple(tensor.shape for tensor in tensors(values))
+    shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors(batch.raw))
+    items = batch.keywords.items() or enumerate(batch.raw)
+    others = tuple((name, repr(item) if isinstance(item, int | float | None) else type(item)) for name, item in items)
     loss = _identity(objective.loss), _identity(objective.loss_count)
-    return trace.structure(values), shapes, loss, torch.get_num_threads()
+    return others, shapes, loss, torch.get_num_threads()
 
 
 def _identity(function: Any) -> object:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from dlnb.core.events import Forecast
+from dlnb.pipeline.memory.budget import with_headroom
 from dlnb.pipeline.planning import memory_model, time_model
 from dlnb.pipeline.planning.costs import Costs
 from dlnb.pipeline.planning.device_maps import DeviceMap
@@ -19,8 +20,6 @@ from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.partition import partition, with_transfers
 from dlnb.pipeline.plans.plan import RECOMPUTE, Plan
 
-_GAIN = 1.15  # Timings are noisy, so on one device, stages or chunks must be this much quicker than the plain loop.
-_SHORT = 0.01  # A plain step of fewer seconds than this is always kept.
 _LONG = 0.25  # A trial of this many seconds is long enough to predict larger chunks from.
 
 
@@ -31,6 +30,7 @@ class Candidate:
     rows: int  # In a chunk.
     need: int  # Bytes, on the device with the least room to spare.
     room: int
+    activations: float  # The most bytes that a stage needs beside its weights, gradients and state.
     score: float = math.inf
 
     @property
@@ -52,41 +52,55 @@ class Search:
     rows: int
     free: dict[torch.device, int]
     measure: Callable[[int, int], None]  # measure(threads, rows) adds a measurement to the profile.
+    trial_room: float = math.inf  # Bytes for a trial's activations.
+    overhead: int = 0  # Bytes of RAM that the run takes beside its tensors.
+    ceiling: float = math.inf  # A plan must need fewer bytes of activations than this, since one has run out of memory.
 
     def best(self) -> Candidate:
         """Measures a few chunk sizes, and then that of the best plan so far, until the best plan's size is measured."""
-        counts = self._chunk_counts()
+        topology, profile = self.fixed.topology, self.findings.profile
         if self.fixed in self.findings.searched:
-            return self._pick(measured=True)
-        topology = self.fixed.topology
+            return self._pick(measured=bool(topology))
+        most = -(-self.rows // self._chunk_counts()[0])
         for threads in dict.fromkeys(each.threads for each in self.device_maps):
-            self._measure(threads, min(-(-self.rows // counts[0]), 2))
+            self._measure(threads, min(most, max(self.findings.behaviour.min_rows, 1 + bool(topology))))
             if topology and not topology.local:
-                self._measure_while_quick(threads, -(-self.rows // counts[0]))
+                self._measure_while_quick(threads, most)
                 return self._pick()
-            if len(counts) > 1:
-                self._measure(threads, self._rows_that_fit(threads, -(-self.rows // max(4, counts[0]))))
-        for _ in range(3):
+            self._measure(threads, self._rows_that_fit(threads, min(most, max(2, -(-self.rows // 4)))))
+        # In this process, the time to the first step counts for more than the last percent of a prediction.
+        for _ in range(3 if topology else 0):
             best = self._pick()
-            if not best.fits or self.findings.profile.has(best.threads, best.rows):
+            if not best.fits or profile.has(best.threads, best.rows):
                 break
             self._measure(best.threads, best.rows)
         self.findings.searched.add(self.fixed)
-        return self._pick(measured=True) if best.fits else best
+        return self._pick(measured=bool(topology))
+
+    def need_of(self, plan: Plan) -> Candidate:
+        """What an earlier `plan` needs for this batch."""
+        device_map = next((each for each in self.device_maps if each.lanes == plan.lanes), self.device_maps[0])
+        rows = -(-self.rows // plan.chunks)
+        plan = plan if plan.stages > 1 else dataclasses.replace(plan, balance=(len(self.weights.sizes),))
+        return self._weigh(plan, device_map, self.findings.profile.at(device_map.threads, rows), rows)[0]
 
     def fits_in_one_chunk(self, best: Candidate) -> bool:
         """Whether the stages of `best` have room for the whole batch at once."""
         costs = self.findings.profile.at(best.threads, self.rows)
-        return self._predict(dataclasses.replace(best.plan, chunks=1), best.device_map, costs, self.rows).fits
+        return self._weigh(dataclasses.replace(best.plan, chunks=1), best.device_map, costs, self.rows)[0].fits
 
     def rows_for_a_plain_step(self) -> int:
+        """How many rows fit with neither chunks nor recomputation."""
         costs = self.findings.profile.at(next(iter(self.findings.profile.points)), self.rows)
         weights = sum(map(self.weights.of_block, range(len(self.weights.sizes))))
-        share = (sum(self.free.values()) - weights) / max(1, 2 * costs.saved.sum() + 4 * costs.largest.max())
-        return min(self.rows, max(2, int(self.rows * share)))
+        given = self.fixed.memory if not self.fixed.topology else None
+        room = given * len(set(self.device_maps[0].slots)) - self.overhead if given else sum(self.free.values())
+        share = (room - weights) / max(1, 1.25 * (costs.saved + costs.fixed).sum() + 4 * costs.largest.max())
+        return min(self.rows, max(0, int(self.rows * share)))
 
     def _measure(self, threads: int, rows: int) -> None:
-        if not self.findings.profile.has(threads, rows):
+        profile = self.findings.profile
+        if not profile.has(threads, rows) and (rows < profile.too_many_rows or threads not in profile.points):
             self.measure(threads, rows)
 
     def _measure_while_quick(self, threads: int, most: int) -> None:
@@ -98,10 +112,11 @@ class Search:
                 return
 
     def _rows_that_fit(self, threads: int, rows: int) -> int:
-        room = min(self.fixed.memory or math.inf, *self.free.values())
+        """At most `rows`, and few enough for a trial in which every block is recomputed."""
         while rows > 2:
             costs = self.findings.profile.at(threads, rows)
-            if (costs.inputs + costs.saved + costs.overlap + 3 * costs.largest).max() < room / 2:
+            need = (costs.inputs + costs.fixed).sum() + (costs.saved + costs.overlap + 4 * costs.largest).max()
+            if need < min(self.fixed.memory or math.inf, self.trial_room, *self.free.values()):
                 break
             rows //= 2
         return rows
@@ -117,7 +132,7 @@ class Search:
 
     def _chunk_counts(self) -> list[int]:
         fixed, behaviour = self.fixed, self.findings.behaviour
-        if fixed.chunks or behaviour.unchunkable or behaviour.unrepeatable or self.findings.uncountable:
+        if fixed.chunks or behaviour.unchunkable or behaviour.uncountable:
             return [fixed.chunks or 1]
         first, most = fixed.earlier_chunks or 1, max(1, self.rows // behaviour.min_rows)
         return [first, *(count for count in sorted({*(2**n for n in range(most.bit_length())), most}) if count > first)]
@@ -132,12 +147,13 @@ class Search:
         names, replicas = tuple(map(str, devices)), len(pipelines) or 1
         # If chunks change the result, or an earlier call's random numbers, more of them are used only to save memory.
         avoid_chunks = bool(behaviour.inexact_in_chunks or self.fixed.earlier_chunks)
-        # Likewise in one stage: chunks gain little there, and the user's code may react in a way that no trial saw.
-        avoid_chunks |= device_map.lanes * replicas == 1 and not behaviour.only_torch_code
+        # Where chunks can't overlap they gain nothing, so recomputation comes first: it can't change the result.
+        is_serial = device_map.lanes * replicas == 1 or bool(behaviour.one_at_a_time)
         fitted = False
         cheap_plan_fits = not topology  # On a cluster, with its large batches, yet more chunks may avoid recomputation.
         for turn, chunks in enumerate(self._chunk_counts()):
-            if fitted and (avoid_chunks or (cheap_plan_fits and chunks > 8 * len(devices) * replicas)):
+            only_for_memory = avoid_chunks or (is_serial and turn == 1)
+            if fitted and (only_for_memory or (cheap_plan_fits and chunks > 8 * len(devices) * replicas)):
                 return
             rows = -(-self.rows // max(1, min(chunks, self.rows // behaviour.min_rows)))
             costs, plan_ranks = self.findings.profile.at(threads, rows), sum(pipelines[:chunks], ())
@@ -155,6 +171,8 @@ class Search:
         behaviour = self.findings.behaviour
         if self.fixed.schedule or device_map.lanes < len(device_map.devices):
             return [self.fixed.schedule or "interleaved"]
+        if chunks == 1 and not self.fixed.topology:
+            return ["1f1b"]
         if not self.findings.objective.splits:
             return ["gpipe"] if behaviour.unrepeatable or behaviour.counting else ["gpipe", "1f1b"]
         # A hook on an activation would be called in both halves of a backward pass.
@@ -182,30 +200,53 @@ class Search:
 
     def _recomputations(self) -> list[str]:
         behaviour = self.findings.behaviour
-        if self.fixed.recompute or behaviour.unrepeatable or behaviour.counting:
+        if self.fixed.recompute or (self.fixed.topology and (behaviour.unrepeatable or behaviour.counting)):
             return [self.fixed.recompute or "never"]
         return list(RECOMPUTE[::-1])
 
     def _predict(self, plan: Plan, device_map: DeviceMap, costs: Costs, rows: int) -> Candidate:
-        whole = not self.findings.objective.splits
-        real = dataclasses.replace(plan, chunks=-(-min(plan.chunks, self.rows) // plan.replicas))
-        real = dataclasses.replace(real, segments=memory_model.segments(real, costs))
-        holds, needs = memory_model.memory(real, costs, self.weights, whole)
-        budgets = Counter[tuple[object, int]]()
-        for replica in range(plan.replicas):
-            for stage, need in enumerate(needs):
-                slot = plan.ranks[replica * plan.lanes + stage % plan.lanes] if plan.ranks else device_map.slots[stage]
-                budgets[self._budget(slot, device_map.devices[stage])] += need
-        need, room = max(((need, key[1]) for key, need in budgets.items()), key=lambda pair: pair[0] - pair[1])
-        if need > room:
-            return Candidate(plan, device_map, rows, need, room)
+        candidate, real, holds = self._weigh(plan, device_map, costs, rows)
+        if not candidate.fits:
+            return candidate
+        # Each stage keeps the activations of its last segments, as far as there is room.
+        keeps = plan.recompute == "always" and not (self.fixed.recompute or plan.ranks)
+        for stage in range(plan.stages) if keeps else ():
+            while real.segments[stage]:
+                fewer = (*real.segments[:stage], real.segments[stage][:-1], *real.segments[stage + 1 :])
+                if not (other := self._weigh(dataclasses.replace(plan, segments=fewer), device_map, costs, rows))[
+                    0
+                ].fits:
+                    break
+                candidate, real, holds = other
+        whole = not self.findings.objective.splits and plan.chunks > 1
         seconds, idle, spans = time_model.time(real, costs, self.weights, whole, self.fixed.topology)
         plan = dataclasses.replace(plan, segments=real.segments, forecast=Forecast(seconds, idle, tuple(holds), spans))
         # Among plans that are as quick but for noise, the simplest wins.
         score = seconds * 1.01 ** math.log2(plan.chunks * plan.stages) * (1.03 if plan.schedule == "zero-bubble" else 1)
-        if len(set(device_map.slots)) == 1 and not (self.fixed.stages or plan.ranks) and plan.stages * plan.chunks > 1:
-            score = max(_SHORT, score * _GAIN) + seconds / 100
-        return Candidate(plan, device_map, rows, need, room, score)
+        return dataclasses.replace(candidate, plan=plan, score=score)
+
+    def _weigh(self, plan: Plan, device_map: DeviceMap, costs: Costs, rows: int) -> tuple[Candidate, Plan, list[int]]:
+        """Also returns the plan as one replica follows it, and the bytes that each stage is predicted to hold."""
+        whole = not self.findings.objective.splits and plan.chunks > 1
+        real = dataclasses.replace(plan, chunks=-(-min(plan.chunks, self.rows) // plan.replicas))
+        real = dataclasses.replace(real, segments=plan.segments or memory_model.segments(real, costs))
+        holds, needs, activations = memory_model.memory(real, costs, self.weights, whole)
+        budgets, devices = Counter[tuple[object, int]](), dict[tuple[object, int], torch.device]()
+        for replica in range(plan.replicas):
+            for stage, need in enumerate(needs):
+                slot = plan.ranks[replica * plan.lanes + stage % plan.lanes] if plan.ranks else device_map.slots[stage]
+                key = self._budget(slot, device_map.devices[stage])
+                budgets[key], devices[key] = budgets[key] + need, torch.device(plan.devices[stage])
+        extra = self.overhead // len(budgets)
+        totals = [
+            (with_headroom(need, devices[key]) + extra * (devices[key].type == "cpu"), key[1])
+            for key, need in budgets.items()
+        ]
+        need, room = max(totals, key=lambda pair: pair[0] - pair[1])
+        if activations >= self.ceiling or (rows >= self.findings.profile.too_many_rows and not plan.ranks):
+            need = max(need, room + 1)
+        # In this process, the view compares the prediction with the real peak.
+        return Candidate(plan, device_map, rows, need, room, activations), real, holds if plan.ranks else needs
 
     def _budget(self, slot: int, device: torch.device) -> tuple[object, int]:
         """A key for the memory that a stage uses, and the size of that memory."""

@@ -85,7 +85,8 @@ def time(
     forward = [float(costs.forward[part].sum()) for part in parts]
     backward = [float(costs.backward[part].sum()) for part in parts]
     backward[last] += costs.forward[-1] + costs.backward[-1]
-    last_segment = [float(costs.forward[parts[n]][-sizes[-1] :].sum()) for n, sizes in enumerate(plan.segments)]
+    last_segment = [float(costs.forward[parts[n]][-sum(sizes[-1:]) :].sum()) for n, sizes in enumerate(plan.segments)]
+    recomputed = [float(costs.forward[parts[n]][: sum(sizes)].sum()) for n, sizes in enumerate(plan.segments)]
     hops = [_TASK + (len(set(plan.devices)) > 1) * costs.inputs[part.start] / _BANDWIDTH for part in parts]
     hops_back, update = hops, weights.update.seconds
     if topology:
@@ -107,7 +108,9 @@ def time(
             own *= towards_inputs if task.action == "backward" else towards_inputs or 1.0
         if task.action == "weights" or not recomputes(plan.recompute, task.chunk, plan.chunks):
             return 0.0, hop + own
-        # The last stage runs its last segment once, unless the loss needs every output first.
+        if not topology:
+            return 0.0, hop + own + recomputed[stage]
+        # A rank recomputes while it waits. The last one runs its last segment once, unless the loss needs all outputs.
         again = 0.0 if stage == last and not (whole and plan.schedule == "gpipe") else last_segment[stage]
         return again, hop + own + forward[stage] - last_segment[stage]
 

@@ -71,6 +71,11 @@ class PlanOptions:
             return replace(options, starts=tuple(balance))
         return options.with_balance(tuple(whole("balance", count) for count in balance))
 
+    @property
+    def allow_plain_loop(self) -> bool:
+        is_cut = (self.stages or 1) > 1 or self.starts or self.schedule == "interleaved"
+        return not is_cut and (self.chunks or 1) == 1 and self.recompute != "always"
+
     def with_balance(self, balance: tuple[int, ...]) -> "PlanOptions":
         if not balance or self.stages not in (None, len(balance)):
             wanted = f"`stages` is {self.stages}" if self.stages else "needs one or more"

@@ -31,14 +31,14 @@ class Plan:
     recompute: str
     lanes: int  # How many threads or processes run the stages. Only the interleaved schedule has fewer than stages.
     ranks: tuple[int, ...] = ()  # The ranks of a distributed run: `lanes` of them for each replica in turn.
-    # For each stage, the lengths of the runs of layers that are recomputed together.
+    # For each stage, the lengths of the runs of layers that are recomputed together. Later layers are not.
     segments: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
     forecast: Forecast | None = field(default=None, compare=False)
     layers: tuple[StageSummary, ...] = field(default=(), compare=False)
     notes: tuple[Noted, ...] = field(default=(), compare=False)
 
     __dir__ = public.dir_without(
-        "devices", "replicas", "lanes", "ranks", "segments", "forecast", "layers", "notes", "engine"
+        "devices", "replicas", "lanes", "ranks", "segments", "forecast", "layers", "notes", "engine", "is_plain_loop"
     )
 
     @property
@@ -48,6 +48,10 @@ class Plan:
     @property
     def replicas(self) -> int:
         return len(self.ranks) // self.lanes or 1
+
+    @property
+    def is_plain_loop(self) -> bool:
+        return self.stages == self.chunks == 1 and self.recompute != "always"
 
     @property
     def engine(self) -> str:

@@ -18,6 +18,8 @@ at once. zero-bubble computes the inputs' gradients first (B), and fills the gap
 A *lane* is the thread or process that runs a stage. interleaved gives each lane several shorter stages, round-robin,
 so that the pipeline fills sooner.
 
+`BREADTH_FIRST` has one lane, and takes all chunks through one stage before the next.
+
 Every stage takes its chunks in order, so gradients add up in the same order under any schedule.
 """
 
@@ -26,6 +28,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 NAMES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
+BREADTH_FIRST = "breadth-first"
 
 
 class Task(NamedTuple):
@@ -41,6 +44,9 @@ Schedule = tuple[tuple[Task, ...], ...]  # For each lane, its tasks in order.
 @lru_cache(maxsize=64)
 def build(name: str, stages: int, chunks: int, lanes: int) -> Schedule:
     """Stage s runs in lane s % lanes. Only interleaved has fewer lanes than stages."""
+    if name == BREADTH_FIRST:
+        forward = [Task("forward", stage, chunk) for stage in range(stages) for chunk in range(chunks)]
+        return ((*forward, *(Task("backward", stages - 1 - stage, chunk) for _, stage, chunk in forward)),)
     if lanes < stages:
         return tuple(_interleaved(lane, stages, chunks, lanes) for lane in range(lanes))
 

@@ -49,7 +49,7 @@ def cudnn_dropout_weights(model: nn.Module) -> set[nn.Parameter]:
 
 
 class ChunkRng:
-    """`rng_modes` has the RngMode of each block, and last that of the loss."""
+    """For stages in processes. `rng_modes` has the RngMode of each block, and last that of the loss."""
 
     def __init__(self, seed: int, rng_modes: Iterable[RngMode]) -> None:
         self.seed, self.rng_modes = seed, list(rng_modes)
@@ -100,7 +100,7 @@ class ChunkRng:
 def exclusive(seed: int, *devices: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         for device in dict.fromkeys(devices):
-            stack.enter_context(per_thread.swapped_state(_generator(seed, device), default_generator(device)))
+            stack.enter_context(per_thread.swapped_state(seeded_generator(seed, device), default_generator(device)))
         with generators.using(generators.seeded(seed)):
             yield
 
@@ -116,7 +116,7 @@ class PrivateGenerators:
         self._seed, self.calls, self._on_checkpoint = seed, calls, on_checkpoint
 
     def __enter__(self) -> Self:
-        self._scope = random_ops.random_operators(self._run_operator)
+        self._scope = random_ops.random_operators(self.run_operator)
         self._scope.__enter__()
         return self
 
@@ -124,10 +124,10 @@ class PrivateGenerators:
         self._scope.__exit__(None, None, None)
         del self._scope
 
-    def _run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if random_ops.has_generator(args, kwargs):
             return func(*args, **kwargs)
-        generator = _generator(generators.derive_seed(self._seed, self.calls), random_ops.device_of(args, kwargs))
+        generator = seeded_generator(generators.derive_seed(self._seed, self.calls), random_ops.device_of(args, kwargs))
         before = generator.get_state()
         if not random_ops.with_generator(func) and (fill := _FILLS.get(func.name())):
             result = getattr(torch.ops.aten.empty_like(*args, **kwargs), fill)(generator=generator)
@@ -135,23 +135,29 @@ class PrivateGenerators:
             result = per_thread.call_with(generator, func, args, kwargs)
         if not torch.equal(before, generator.get_state()):  # Attention without dropout doesn't count.
             self.calls += 1
-            if self._on_checkpoint and _is_in_checkpoint():
+            if self._on_checkpoint and is_in_checkpoint():
                 self._on_checkpoint()
         return result
 
 
 class ConstantRandom(PrivateGenerators):
-    """Makes every random number the same constant, so that a row's result doesn't depend on the rows before it."""
+    """Makes every random number the same constant, so that a row's result doesn't depend on the rows before it.
 
-    def __init__(self) -> None:
-        super().__init__(0)
+    With a `seed`, `torch.rand` repeats its first number instead, so a branch that is taken by chance is taken again.
+    """
 
-    def _run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __init__(self, seed: int | None = None, calls: int = 0) -> None:
+        super().__init__(seed or 0, calls)
+        self._repeats_first = seed is not None
+
+    def run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before, args = self.calls, _without_inner_draws(func, args)
-        result = super()._run_operator(func, args, kwargs)
+        result = super().run_operator(func, args, kwargs)
         if self.calls > before and isinstance(result, torch.Tensor):
             if result.requires_grad and not schema(func).is_mutable:  # Autograd may have saved it, as for Gamma.
                 result = torch.empty_like(result)
+            if self._repeats_first and func.name() == "aten::rand":
+                return result.fill_(result.flatten()[0].item())
             result.detach().fill_(0.5 if result.is_floating_point() else result.dtype is torch.bool)
         return result
 
@@ -162,10 +168,10 @@ def _without_inner_draws(func: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(off.get(each.name, value) for each, value in zip(schema(func).arguments, args, strict=False))
 
 
-def _is_in_checkpoint() -> bool:
+def is_in_checkpoint() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
 
 
-def _generator(seed: int, device: torch.device) -> torch.Generator:
+def seeded_generator(seed: int, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)

@@ -1,7 +1,7 @@
-"""Gives a background run its own copy of the process-wide random generators.
+"""Gives a background run, or a chunk, its own copy of the process-wide random generators.
 
-The run's loader and the notebook's cells both call `torch.rand`, `random.random` and `np.random.seed`, in two threads
-at once. So while a background run trains, those functions look up which thread called them. The run's threads get the
+A run's loader and the notebook's cells both call `torch.rand`, `random.random` and `np.random.seed`, in two threads
+at once. So while a run trains, those functions look up which thread called them. The run's threads get the
 run's generators, and so do the threads that they start and the tasks that they give to a thread pool. Every other
 thread gets the process's.
 
@@ -39,7 +39,8 @@ class _Process:
     def __init__(self) -> None:
         self.borrowing = threading.RLock()  # Held while a default generator of the process has a run's state.
         self.counting = threading.Lock()
-        self.runs: list[Generators] = []
+        self.runs = 0
+        self.scanned = False  # Whether every module has the routed functions, and not only their own modules.
         self.patches = Patches()
 
 
@@ -49,6 +50,8 @@ _process = _Process()
 class Generators:
     """The generators of one run. They begin as copies of the process-wide generators."""
 
+    ended = False
+
     def __init__(self) -> None:
         self.python, self.numpy = random.Random(), np.random.RandomState()
         self.python.setstate(random.getstate())
@@ -56,7 +59,7 @@ class Generators:
         self._torch = {torch.device("cpu"): torch.Generator().set_state(torch.get_rng_state())}
 
     def on(self, device: torch.device) -> torch.Generator:
-        shared = _shared(device)
+        shared = process_generator(device)
         if shared.device not in self._torch:
             with _process.borrowing:
                 self._torch[shared.device] = torch.Generator(shared.device).set_state(shared.get_state())
@@ -65,34 +68,43 @@ class Generators:
 
 def current() -> Generators | None:
     own = getattr(_HERE, "generators", None)
-    return own if own in _process.runs else None  # A thread can outlive the run that started it.
+    return None if own is None or own.ended else own  # A thread can outlive the run that started it.
 
 
 def default_generator(device: torch.device) -> torch.Generator:
     """The generator that this thread's random operations use on `device`."""
     own = current()
-    return own.on(device) if own else _shared(device)
+    return own.on(device) if own else process_generator(device)
 
 
 @contextmanager
-def using(generators: Generators | None) -> Iterator[None]:
-    """Inside, this thread draws from `generators`, or with None from the process's."""
+def using(generators: Generators | None, handler: random_ops.Handler | None = None) -> Iterator[None]:
+    """Inside, this thread draws from `generators`, or with None from the process's.
+
+    `handler` runs torch's random operators, if they need more than that.
+    """
     outer, _HERE.generators = current(), generators
     try:
-        with random_ops.random_operators(_run_random_operator):
+        with random_ops.random_operators(handler or _run_random_operator):
             yield
     finally:
         _HERE.generators = outer
 
 
 @contextmanager
-def routing() -> Iterator[Generators]:
-    """Routes the random functions by thread while a run lasts, and yields its generators. Any thread may leave."""
+def routing(everywhere: bool = True) -> Iterator[Generators]:
+    """Routes the random functions by thread while a run lasts, and yields its generators. Any thread may leave.
+
+    `from random import shuffle` copies a name. To replace such copies `everywhere` takes some milliseconds.
+    """
     own, patches = Generators(), _process.patches
     with _process.counting:
+        if everywhere and not _process.scanned:
+            _route(lambda: list(sys.modules.values()))
+            _process.scanned = True
+            patches.callback(setattr, _process, "scanned", False)
         if not _process.runs:
-            _replace_everywhere({id(each.__wrapped__): each for each in _routed_functions()})
-            patches.callback(_replace_everywhere, {id(each): each.__wrapped__ for each in _routed_functions()})
+            _route(lambda: [random, np.random, torch.cuda])
             patches.put(torch.random, "default_generator", _DefaultGenerator())
             sys.modules["numpy.random.mtrand"].__class__ = _Mtrand
             patches.callback(setattr, sys.modules["numpy.random.mtrand"], "__class__", ModuleType)
@@ -101,14 +113,21 @@ def routing() -> Iterator[Generators]:
             patches.wrap(Future, "add_done_callback", _submitting(Future.add_done_callback))
             for name in _POOL_METHODS:
                 patches.wrap(ThreadPool, name, _submitting(getattr(ThreadPool, name)))
-        _process.runs.append(own)
+        _process.runs += 1
     try:
         yield own
     finally:
         with _process.counting:
-            _process.runs.remove(own)
+            _process.runs, own.ended = _process.runs - 1, True
             if not _process.runs:
                 patches.close()
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """Inside, this thread draws from copies of its generators. Rewinding shared ones would upset a loader's threads."""
+    with routing() as own, using(own):
+        yield
 
 
 def share_gpus(devices: Iterable[torch.device]) -> None:
@@ -124,7 +143,7 @@ def call_with(generator: torch.Generator, operator: Any, args: tuple[Any, ...], 
     if generator.device.type == "cpu" and current():
         # On a CPU, such an operator calls other random operators, which do take a generator.
         return random_ops.call_intercepting(operator, args, kwargs, partial(call_with, generator))
-    with swapped_state(generator, _shared(generator.device)):
+    with swapped_state(generator, process_generator(generator.device)):
         return operator(*args, **kwargs)
 
 
@@ -141,7 +160,7 @@ def swapped_state(generator: torch.Generator, default: torch.Generator) -> Itera
             default.set_state(before)
 
 
-def _shared(device: torch.device) -> torch.Generator:
+def process_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         torch.cuda.init()
         return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
@@ -254,14 +273,20 @@ def _routed_functions() -> list[_Routed]:
     ]
 
 
-def _replace_everywhere(replacements: dict[int, Any]) -> None:
-    """Replaces objects, given by id, in every module, since `from random import shuffle` copies the name."""
-    for module in list(sys.modules.values()):
+def _route(modules: Callable[[], list[Any]]) -> None:
+    _replace(modules, {id(each.__wrapped__): each for each in _routed_functions()})
+    _process.patches.callback(_replace, modules, {id(each): each.__wrapped__ for each in _routed_functions()})
+
+
+def _replace(modules: Callable[[], list[Any]], replacements: dict[int, Any]) -> None:
+    """Replaces objects, given by id, in the modules."""
+    for module in modules():
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # Doesn't make a lazy module load.
-            for name, value in names.copy().items():
-                if id(value) in replacements:
-                    names[name] = replacements[id(value)]
+            if not replacements.keys().isdisjoint(map(id, list(names.values()))):
+                names.update(
+                    {name: replacements[id(old)] for name, old in list(names.items()) if id(old) in replacements}
+                )
 
 
 class _DefaultGenerator:

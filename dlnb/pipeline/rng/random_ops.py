@@ -17,6 +17,7 @@ from dlnb.pipeline.common.torch_internals import FREE_KEY, RANDOM_OPS, schema
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Gets the operator and its arguments.
 
 _KEY: Any = None if RANDOM_OPS.problem else RANDOM_OPS.parse_key(FREE_KEY)
+_NEVER_DRAWS = "_scaled_dot_product_flash_attention_for_cpu"  # It is tagged as random, and refuses dropout.
 _HERE = threading.local()
 _INSTALLING = threading.Lock()
 
@@ -80,7 +81,7 @@ def _install() -> list[torch.library.Library]:
         packet, _, overload = name.removeprefix("aten::").partition(".")
         if name.startswith("aten::") and not RANDOM_OPS.has_kernel(name, "CompositeImplicitAutograd"):
             found = RANDOM_OPS.overload(f"aten::{packet}", overload)
-            if found and torch.Tag.nondeterministic_seeded in found[2]:
+            if found and torch.Tag.nondeterministic_seeded in found[2] and packet != _NEVER_DRAWS:
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
                 aten.impl(operator, partial(_kernel, operator), FREE_KEY, with_keyset=True)
     return [everything, aten]  # The kernels last as long as these do.

@@ -2,35 +2,20 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from dlnb.core.events import Validated
-from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch, join
+from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.metrics.concat_batches import BatchOutputs
 from dlnb.pipeline.metrics.loss_and_accuracy import LossAndAccuracy
 from dlnb.pipeline.metrics.metrics_argument import MetricAccumulator
-from dlnb.pipeline.runtime.forward_backward import Forward
-from dlnb.pipeline.runtime.stage import StageContext
-
-
-def loss_with_rng(
-    objective: Objective, context: StageContext, device: torch.device, key: object, first: int = 0
-) -> Callable[[int, Any, Any], Tensor]:
-    def loss(part: int, output: Any, target: Any) -> Tensor:
-        context.statistics.at(len(context.rng.rng_modes) - 1, first + part)  # The loss may call the model.
-        with autocast(device, context.precision), context.rng.guard_loss((key, first + part), device):
-            value = objective(output, target)
-        context.statistics.at(None, part)
-        return value
-
-    return loss
 
 
 class EvalTarget(NamedTuple):
@@ -52,23 +37,33 @@ class Evaluator:
 
     def __init__(self, objective: Objective, metrics: dict[str, Any], device: torch.device, step: int) -> None:
         self._score, self._metrics = LossAndAccuracy(objective), MetricAccumulator(metrics, device)
-        self._device, self._step, self.when = device, step, validating(step)
+        self.parts = 0  # How many outputs have been added.
+        self._objective, self._device, self._step, self.when = objective, device, step, validating(step)
 
-    def add(self, forward: Forward, targets: list[EvalTarget], context: StageContext, key: object) -> None:
-        device, parts = self._device, itertools.count()
+    def add(
+        self,
+        forward: Callable[[Callable[[int, Any], Any]], list[Any]],
+        targets: list[EvalTarget],
+        in_loss: Callable[[int], AbstractContextManager[Any]],
+    ) -> None:
+        """`forward(finish)` returns `finish(chunk, output)` for each chunk. `in_loss(part)` is the loss's context."""
+        loss, parts = self._objective.loss, itertools.count()
 
         def add(part: EvalTarget, output: Any) -> None:
-            target = map_tensors(lambda tensor: tensor.detach().to(device), part.target)
-            guard = context.rng.guard_loss((key, next(parts)), device)
-            with located(f"in the loss, {self.when}"), autocast(device, context.precision), guard:
-                self._score.add(output, target, part.items)
+            target, items = map_tensors(lambda tensor: tensor.detach().to(self._device), part.target), part.items
+            # Without a trial, it is the output that first shows whether the loss is a mean over labels.
+            if not self._objective.loss_count and builtin_losses.splits(loss, builtin_losses.logits(output), target):
+                items = builtin_losses.count(loss, target)
+            with located(f"in the loss, {self.when}"), in_loss(next(parts)):
+                self._score.add(output, target, items)
+            self.parts += 1
             with located(f"in a metric, {self.when}"):
-                self._metrics.add(BatchOutputs(output, target, part.rows, part.items, self._score.padding))
+                self._metrics.add(BatchOutputs(output, target, part.rows, items, self._score.padding))
 
         if len(targets) > 1:
-            forward.outputs(lambda chunk, output: add(targets[chunk], output), grad=False)
+            forward(lambda chunk, output: add(targets[chunk], output))
         else:
-            add(targets[0], join(forward.outputs(lambda _, output: output, grad=False)))
+            add(targets[0], join(forward(lambda _, output: output)))
 
     def result(self) -> Validated:
         with located(f"in a metric, {self.when}"), torch.no_grad():

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadType, BadValue, one_of
 from dlnb.core.events import Emit, Noted
-from dlnb.pipeline.common.devices import Placement
-from dlnb.pipeline.common.torch_internals import OPTIMIZER_HOOKS, PIPELINING
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, OPTIMIZER_HOOKS, PIPELINING
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine, Numerics
 from dlnb.pipeline.engines.threaded import ThreadsEngine
@@ -37,6 +36,7 @@ class BackendOptions:
         engine = one_of("engine", given.engine, ("auto", "threads", "distributed"))
         if engine == "distributed" or given.on is not None:
             PIPELINING.require()
+            BLOCK_CALLS.require()
             OPTIMIZER_HOOKS.require()
         if given.on is None:
             return cls(engine == "distributed")
@@ -77,8 +77,8 @@ class ThreadsBackend:
     def measured(self, plan_options: PlanOptions) -> PlanOptions:
         return plan_options
 
-    def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> Engine:
-        return ThreadsEngine(train_state, choice, numerics, placement)
+    def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> Engine:
+        return ThreadsEngine(train_state, choice, numerics)
 
     def ready(self, trainer: Trainer, batch: Batch, replan: "Replan") -> list[Noted]:
         """Runs just before training, and is the last place that may refuse the call."""

@@ -126,16 +126,19 @@ class FitCall:
                 warnings.append(f"The data is not that of the saved run: {why}. {effect}")
             first = feed.sample()
         notes += [Noted(text, warning=True) for text in warnings]
-        choice, batch, placement = prepare.choose(request, backend.measured(plan_options), first, cleanup, self._warn)
+        untouched = gradient_check.digests(train_state) if request.check else {}
+        choice, batch = prepare.choose(
+            request, backend.measured(plan_options), first, cleanup, self._warn, request.check
+        )
         identity["chunks"] = choice.plan.chunks
 
         # Make the engine and the trainer.
         scale = carried.scale if plan_options.precision is torch.float16 else None
         numerics = Numerics(carried.seed, carried.steps, plan_options.precision, request.clip, scale)
-        engine = backend.engine(train_state, choice, numerics, placement)
+        engine = backend.engine(train_state, choice, numerics)
         cleanup.callback(engine.close)
         if request.check:
-            notes.append(gradient_check.check(engine, train_state, choice, batch, plan_options.precision))
+            notes.append(gradient_check.check(engine, train_state, choice, batch, untouched))
         validation = Validation(engine, train_state, val, val_options, carried.seed) if validates else None
         trainer = self._trainer = Trainer(
             engine, feed, validation, intervals, train_state, scheduling, callbacks, folder, layers, identity
@@ -157,7 +160,7 @@ class FitCall:
         return run
 
     def _replan(self, plan_options: PlanOptions, batch: Batch) -> ChosenPlan:
-        choice = prepare.choose(self._request, plan_options, batch, self._cleanup, self._warn)[0]
+        choice = prepare.choose(self._request, plan_options, batch, self._cleanup, self._warn, measure=True)[0]
         self._trainer.run.plan = choice.plan
         return choice
 
@@ -175,7 +178,7 @@ class FitCall:
             guard.enter_context(per_thread.using(self._cleanup.enter_context(per_thread.routing())))
         self._cleanup.enter_context(stream or generators.advancing())
         feed = prepare.training_feed(self._request, self._carried, stream)
-        self._cleanup.callback(feed.close)
+        self._cleanup.callback(lambda: feed.close() if feed.done or feed.epoch else feed.give_back())
         return feed
 
     def _train(self, run: Run) -> None:

@@ -33,16 +33,17 @@ def preview(request: Request) -> Plan:
         try:
             with error_notes.located("while loading the first batch"):
                 first = feed.peek()
-            choice, batch, placement = prepare.choose(request, backend.measured(plan_options), first, cleanup, _warn)
+            untouched = gradient_check.digests(train_state) if request.check else {}
+            choice, batch = prepare.choose(request, backend.measured(plan_options), first, cleanup, _warn, measure=True)
         except Exception as error:
             error_notes.advise(error)
             raise
         numerics = Numerics(earlier.seed, 0, plan_options.precision, None, None)
-        engine = backend.engine(train_state, choice, numerics, placement)  # The engine may refuse the model.
+        engine = backend.engine(train_state, choice, numerics)  # The engine may refuse the model.
         cleanup.callback(engine.close, keep_gradients=True)
         if not request.check:
             return choice.plan
-        report = gradient_check.check(engine, train_state, choice, batch, plan_options.precision)
+        report = gradient_check.check(engine, train_state, choice, batch, untouched)
         return dataclasses.replace(choice.plan, notes=(*choice.plan.notes, report))
 
 

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.common.devices import Placement
-from dlnb.pipeline.common.torch_internals import RANDOM_OPS
 from dlnb.pipeline.data import sources
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
-from dlnb.pipeline.engines.dry_run import with_measured_time
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.memory.budget import Budget
 from dlnb.pipeline.model import quantized, train_eval_mode
 from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.planning.planner import ChosenPlan, Planner
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.rng import generators, per_thread
@@ -70,20 +70,25 @@ def start_training(train_state: TrainState, cleanup: ExitStack) -> list[str]:
 
 
 def choose(
-    request: Request, plan_options: PlanOptions, batch: Batch | None, cleanup: ExitStack, warn: Callable[[str], None]
-) -> tuple[ChosenPlan, Batch, Placement]:
-    """Chooses a plan. The model stays on the plan's devices until `cleanup` closes."""
-    train_state = request.train_state
+    request: Request,
+    plan_options: PlanOptions,
+    batch: Batch | None,
+    cleanup: ExitStack,
+    warn: Callable[[str], None],
+    measure: bool,
+) -> tuple[ChosenPlan, Batch]:
+    """Chooses a plan, with a forecast if it must `measure`. The model stays on its devices until `cleanup` closes."""
+    train_state, here = request.train_state, not plan_options.topology
     batch = _check_batch("data", batch, train_state)
     placement = Placement(train_state.modules, train_state.optimizer)
     cleanup.callback(lambda: warn(warning) if (warning := placement.restore()) else None)
-    objective = Objective(train_state.loss, request.loss_count)
-    # Trials rewind their generators. If a loader's thread that reads ahead shared those, it would repeat its draws.
-    with ExitStack() as stack:
-        if not (isinstance(request.data, list | tuple) or RANDOM_OPS.problem):
-            stack.enter_context(per_thread.using(stack.enter_context(per_thread.routing())))
-        choice = Planner(train_state, batch, objective, plan_options, placement).choose()
-        return with_measured_time(choice, train_state, batch, plan_options.precision, placement), batch, placement
+    budget = Budget(plan_options.memory if here else None, device_maps.given_devices(plan_options), train_state.held)
+    budget.limit_gpus(cleanup)
+    if here:  # Chunks need it at every step.
+        cleanup.enter_context(per_thread.routing())
+    planner = Planner(train_state, Objective(train_state.loss, request.loss_count), plan_options, placement, budget)
+    with per_thread.apart(), budget.counting(sample=here):
+        return planner.choose(batch, measure), batch
 
 
 def _check_batch(name: str, batch: Batch | None, train_state: TrainState) -> Batch:

@@ -1,8 +1,8 @@
-"""Describes a model as a sequence of blocks. A block is the smallest part that can be given to a stage."""
+"""Describes a model as a list of blocks. A block is the smallest part that can be given to a stage."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from dlnb.pipeline import skip
 from dlnb.pipeline.common.cross_device import across_devices
+from dlnb.pipeline.common.devices import all_tensors
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.hooks import has_hooks
@@ -27,6 +28,7 @@ class Block:
     kind: str
     module: nn.Module  # Holds the block's weights.
     call: Callable[[nn.Module, Values], Values]
+    beside: tuple[torch.Tensor, ...] = ()  # Weights and buffers of the modules around it, which no block holds.
 
     @property
     def label(self) -> str:
@@ -34,7 +36,7 @@ class Block:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [*self.module.parameters(), *self.module.buffers()]
+        return [*all_tensors(self.module), *self.beside]
 
 
 @dataclass
@@ -42,9 +44,14 @@ class Blocks:
     model: nn.Module
     items: tuple[Block, ...]
     why_unsplit: str = ""  # Why the whole model is one block, if it is.
-    notes: list[str] = field(default_factory=list)  # Warnings that arise during a run.
 
     traced = False
+    chained = True  # Each block's `call` takes what the one before returned. Otherwise the model calls the blocks.
+
+    @property
+    def are_children(self) -> bool:
+        """Whether the blocks are a Sequential's layers, or the model is one block."""
+        return self.chained and not self.traced
 
     def __len__(self) -> int:
         return len(self.items)
@@ -78,10 +85,9 @@ def children(model: nn.Module) -> Blocks:
     return Blocks(model, tuple(items))
 
 
-def unsplit(model: nn.Module, why: str = "", spread: bool = False) -> Blocks:
-    """The whole model as one block. With `spread`, its weights may be on several devices."""
-    call = call_across_devices if spread else _first_layer(model)
-    return Blocks(model, (Block(0, "", type(model).__name__, model, call),), why)
+def unsplit(model: nn.Module, why: str = "") -> Blocks:
+    """The whole model as one block."""
+    return Blocks(model, (Block(0, "", type(model).__name__, model, _first_layer(model)),), why)
 
 
 def call_model(model: nn.Module, values: Values) -> Values:

@@ -1,10 +1,11 @@
-"""Chooses the modules at which a traced model is cut into blocks."""
+"""Chooses the modules at which a model that is no Sequential is cut into blocks."""
 
 from collections.abc import Iterable
 
 from torch import nn
 
 _LISTS = nn.ModuleList | nn.Sequential | nn.ModuleDict
+_ONE_PIECE = ("torch.nn.utils.parametrize", "torch.jit", "torch.nn.modules.activation")  # They call no child.
 
 
 class CutPoints:
@@ -23,6 +24,9 @@ class CutPoints:
             self.paths = [each for each in self.paths if each != path] + self._inside(path)
         return path is not None
 
+    def can_refine(self) -> bool:
+        return any(map(self._parts, self.paths))
+
     def _inside(self, path: str) -> list[str]:
         in_list, found = isinstance(self._modules[path], _LISTS), []
         for part in self._parts(path):
@@ -38,7 +42,7 @@ class CutPoints:
         return self._size(path) > self._total / 2 or (has_list and (not in_list or self._size(path) > self._total / 4))
 
     def _parts(self, path: str) -> list[str]:
-        if type(self._modules[path]).__module__.startswith("torch.nn.utils.parametrize"):
+        if type(self._modules[path]).__module__.startswith(_ONE_PIECE):
             return []
         parts = (f"{path}.{name}" if path else name for name in self._modules[path]._modules)
         return [part for part in parts if part in self._modules and self._size(part)]

@@ -198,8 +198,11 @@ class Trainer:
         # The first step includes warm-up, so the second is timed too.
         timed = now - self._timed_at >= _TIMELINE_EVERY or step == self._first_step + 1
         lr = float(self.train_state.optimizer.param_groups[0].get("lr") or 0)
-        with self.interrupts.allowed(at=2):
-            outcome = self.engine.gradients(batch, step, timed)
+        try:
+            with self.interrupts.allowed(at=2):
+                outcome = self.engine.gradients(batch, step, timed)
+        finally:
+            self._show_new_plan(step)
         passes = time.perf_counter() - self._began - now
         self._mid_update = True
         with located(f"in the optimizer, at step {step}. Some weights may have been updated"):
@@ -223,11 +226,24 @@ class Trainer:
         self._schedule("step")
         while self.engine.notes:
             self._emit(Noted(self.engine.notes.pop(0), warning=True))
-        if step == self._first_step:
+        if step == self._first_step or self.engine.has_new_peak():
             self._emit(Weighed(self.engine.memory()))
-            if self.folder:
-                save_checks.check_state(self.train_state, self.state())  # Now the optimizer has its state.
+        if step == self._first_step and self.folder:
+            save_checks.check_state(self.train_state, self.state())  # Now the optimizer has its state.
         self._run_callbacks({"loss": outcome.loss, "lr": lr})
+
+    def _show_new_plan(self, step: int) -> None:
+        if not self.engine.new_plans:
+            return
+        earlier, plan = self.run.plan, self.engine.new_plans[-1]
+        self.engine.new_plans.clear()
+        self.run.plan, self.identity["chunks"] = plan, plan.chunks
+        self._emit(plan._started(self.intervals.total_steps(self.feed.length), self.intervals.epochs))
+        for note in plan.notes:
+            if note not in earlier.notes:
+                self._emit(note)
+        if step > self._first_step and plan != earlier:
+            self._emit(Noted(f"From step {step:,} on, the plan is {plan}. Before, it was {earlier}."))
 
     def _run_callbacks(self, logs: dict[str, float]) -> None:
         step = self.history.step

@@ -23,8 +23,9 @@ class StageTable:
 
     def apply(self, event: events.Timed | events.Weighed) -> None:
         if isinstance(event, events.Weighed):
+            if not self._memory:
+                self._recent.clear()  # That was the first step, which warms up.
             self._memory = event.memory
-            self._recent.clear()  # That was the first step, which warms up.
         else:
             self._timed = event
             self._recent.append((event.seconds, self._idle(event.spans)))

@@ -68,7 +68,7 @@ def test_views_have_the_storage_of_their_base():
 def test_fit_gives_the_plain_loops_result_without(name, remove):
     remove(name)
     assert_trains_like_the_plain_loop(mlp(), batches(), clip=0.1)
-    if name not in ("MODULE_HOOKS", "WEIGHT_HOOKS"):
+    if name not in ("BLOCK_CALLS", "WEIGHT_HOOKS"):
         assert_trains_like_the_plain_loop(mlp(), batches(), stages=2, chunks=3, schedule="zero-bubble")
 
 
@@ -77,10 +77,10 @@ def test_fit_gives_the_plain_loops_result_without(name, remove):
     [
         ("RANDOM_OPS", {"background": True}),
         ("RANDOM_OPS", {"check": True}),
-        ("TRACING", {"stages": 2}),
-        ("MODULE_HOOKS", {"stages": 2}),
+        ("BLOCK_CALLS", {"stages": 2}),
+        ("BLOCK_CALLS", {"recompute": "always"}),
+        ("BLOCK_CALLS", {"memory": "1GB"}),
         ("WEIGHT_HOOKS", {"chunks": 2}),
-        ("WEIGHT_HOOKS", {"stages": 2}),
         ("SAVED_TENSORS", {"memory": "1GB"}),
         ("LOSS_NODES", {"chunks": 2}),
         ("PIPELINING", {"engine": "distributed"}),

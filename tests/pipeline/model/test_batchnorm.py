@@ -65,7 +65,7 @@ def test_no_chunk_is_a_single_row():
 
 
 def test_where_only_chunks_fit_auto_refuses_and_names_them(monkeypatch):
-    monkeypatch.setattr("dlnb.pipeline.planning.planner.free_on", lambda _: 60_000)
+    monkeypatch.setattr("dlnb.pipeline.memory.budget.free_on", lambda _: 60_000)
     with pytest.raises(ValueError, match="Chunks would fit, but they change the result: BatchNorm") as caught:
         fit(mlp(nn.BatchNorm1d(8)), batches(512))
     with pytest.warns(Notice, match="BatchNorm"):

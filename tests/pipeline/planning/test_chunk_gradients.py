@@ -1,6 +1,7 @@
 """`auto` cuts a batch into chunks only while they give the plain loop's gradients."""
 
 import copy
+import random
 import re
 from collections import deque
 from types import SimpleNamespace
@@ -135,7 +136,7 @@ def test_chunks_that_were_given_stay_with_a_warning():
 
 def test_where_one_chunk_does_not_fit_the_run_stops_and_a_resume_stays_exact(tmp_path):
     model = mlp(Mixup("attribute"))
-    with pytest.raises(ValueError, match=r"At step 3, chunks give .* give `chunks=\d+`"):
+    with pytest.raises(ValueError, match=r"At step 3, layer 2 \(Mixup\) mixes the rows.* give `chunks=\d+`"):
         fit(model, LARGE, optimizer=sgd(model), callbacks=after_step_2(model), save=tmp_path, **TIGHT)
     again = mlp(Mixup("attribute"))
     with pytest.raises(ValueError, match="No exact plan fits"):
@@ -250,12 +251,40 @@ def test_noise_that_autograd_saves_gets_chunks():
     assert fit(mlp(noise), batches(), chunks=2).status == "finished"
 
 
-def test_rows_without_labels_prove_nothing_so_the_next_batch_is_compared():
+def test_rows_without_labels_prove_nothing_so_others_are_compared():
     class Own(Annealed):
         def forward(self, x, labels):
             return F.cross_entropy(Unit.apply(self.body(x)), labels)
 
     data = [{"x": x, "labels": y} for x, y in batches(8, 8)]
     data[0]["labels"][[0, -1]] = -100
-    with pytest.warns(Notice, match="From step 2 on, the result differs"):
+    with pytest.warns(Notice, match="With 2 chunks the result differs"):
         fit(Own(), data, loss=None, chunks=2)
+
+
+@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: torch.rand(())], ids=["python", "torch"])
+def test_mixing_by_chance_is_found_before_a_backward_pass_of_that_branch(draw):
+    trained = []
+
+    def sometimes(x):
+        if draw() > 0.02:
+            return x
+        if len(x) > 2:
+            x.register_hook(trained.append)
+        return x + x.roll(1, 0)
+
+    with pytest.raises(ValueError, match=r"At step \d+, layer 2 \(Apply\) mixes the rows"):
+        fit(mlp(Apply(sometimes)), LARGE, seed=1, epochs=20, **TIGHT)
+    assert trained == []
+
+
+def test_mixing_for_some_values_is_never_trained_in_chunks():
+    def layer(x):
+        return x - x.mean(0) if x.abs().mean() > 0.8 else x
+
+    data = [(x * size, y) for (x, y), size in zip(LARGE, [0.1, 0.1, 100, 100], strict=True)]
+    model, reference = mlp(Apply(layer)), mlp(Apply(layer))
+    with pytest.raises(ValueError, match=r"At step 3, layer 2 \(Apply\) mixes the rows"):
+        fit(model, data, optimizer=sgd(model), **TIGHT)
+    plain_loop(reference, data[:2], F.cross_entropy, sgd(reference))
+    assert_same(model, reference)

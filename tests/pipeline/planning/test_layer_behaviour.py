@@ -27,14 +27,20 @@ class Stash(nn.Module):
 
 
 @pytest.mark.parametrize(("pop", "detach"), [(-1, False), (0, False), (-1, True)], ids=["stack", "queue", "no-grad"])
-def test_a_value_passed_outside_the_layers_inputs(pop, detach):
-    def model():
-        store = []
-        return mlp(Stash(store, detach=detach), nn.Tanh(), Stash(store, pop))
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_a_value_passed_outside_the_layers_inputs(pop, detach, recompute):
+    store = []
+    model = mlp(Stash(store, detach=detach), nn.Tanh(), Stash(store, pop))
+    run = check(model, batches(), chunks=3, balance=[3, 5], recompute=recompute)
+    assert "The stages take turns, because layer 4 (Stash) gets a value from layer 2" in run.plan.notes[0].text
+    assert store == []
 
-    assert check(model(), batches(), chunks=3, **TWO).plan.stages == 1
+
+@pytest.mark.parametrize(("pop", "detach"), [(-1, False), (0, False), (-1, True)], ids=["stack", "queue", "no-grad"])
+def test_processes_refuse_to_cut_between_such_layers(pop, detach, processes):
+    store = []
     with pytest.raises(ValueError, match=r"can't be cut.*layer 4 \(Stash\).*outside its input"):
-        fit(model(), batches(), stages=2)
+        fit(mlp(Stash(store, detach=detach), nn.Tanh(), Stash(store, pop)), batches(), stages=2)
 
 
 def test_a_loss_that_reads_what_a_hook_kept():
@@ -62,7 +68,7 @@ def test_a_hook_that_only_looks_is_no_obstacle():
     [
         (Apply(lambda x: x - x.mean(0)), r"layer 2 \(Apply\) mixes the rows"),
         (nn.TransformerEncoderLayer(8, 2, 8, dropout=0), "TransformerEncoderLayer.*mixes the rows"),
-        (Apply(lambda x: x + torch.arange(len(x))[:, None]), "its place in the batch"),
+        (Apply(lambda x: x + torch.arange(len(x))[:, None]), "by their place"),
         (nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)), "changes its buffers"),
     ],
     ids=["mean", "sequence-first", "position", "spectral-norm"],
@@ -81,11 +87,10 @@ class Counting(nn.Module):
         return x * (1 + self.calls / 10)
 
 
-def test_a_layer_that_cannot_be_repeated():
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_a_layer_that_counts_its_calls_sees_one_for_each_step(recompute):
     model = mlp(Counting())
-    with pytest.raises(ValueError, match=r"Recomputation would give wrong gradients: layer 2 \(Counting\)"):
-        fit(model, batches(), recompute="always")
-    check(model, batches(), stages=2)
+    assert check(model, batches(), stages=2, recompute=recompute).plan.chunks == 1
     assert model[2].calls == 3
 
 

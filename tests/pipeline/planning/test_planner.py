@@ -7,7 +7,6 @@ import math
 import random
 import re
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,11 +16,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dlnb
-from dlnb.pipeline.engines import dry_run
 from dlnb.pipeline.planning import costs
 from dlnb.pipeline.plans.partition import partition
 from dlnb.pipeline.plans.plan import ranges
-from tests.support import zoo
+from dlnb.pipeline.runtime import timeline
+from tests.support import fake_devices, zoo
 from tests.support.plain import Apply, assert_same, assert_trains_like_the_plain_loop, batches, fit, mlp, sgd
 
 
@@ -39,7 +38,7 @@ def taking(monkeypatch):
         thread_time = staticmethod(lambda: 0.0)
 
     monkeypatch.setattr(costs, "time", Clock)
-    monkeypatch.setattr(dry_run, "_TOO_SHORT", math.inf)  # Stages can't run side by side on this clock.
+    monkeypatch.setattr(timeline, "time", Clock)
     return lambda each: Apply(lambda x: (setattr(Clock, "now", Clock.now + each * len(x)), x)[1])
 
 
@@ -65,36 +64,50 @@ def test_auto_balances_by_measured_time_and_predicts_the_step(taking, seconds, b
     assert found.forecast.idle == pytest.approx(1 / 17, abs=0.01)
 
 
-def test_a_dry_run_corrects_the_prediction_and_calls_no_loss_of_the_users(monkeypatch):
-    monkeypatch.setattr(dry_run, "_TOO_SHORT", 0)
-    monkeypatch.setattr(dry_run, "time", SimpleNamespace(perf_counter=itertools.count(0, 1.5).__next__))
+def test_planning_calls_no_loss_of_the_users():
     model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.5))
-    before = copy.deepcopy(model)
-    forecast = plan(model, batches(), stages=2, loss=lambda *_: 1 / 0).forecast
-    assert max(span.end for span in forecast.spans) == pytest.approx(1.5) and forecast.seconds > 1.5
+    before, calls = copy.deepcopy(model), []
+    assert plan(model, batches(), stages=2, loss=lambda *pair: calls.append(pair)).forecast.seconds > 0
+    assert calls == []
     assert_same(model, before, 0)
 
 
-def test_on_a_cpu_one_stage_stands_unless_two_are_clearly_quicker(taking, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    found = plan(mlp(taking(1)), batches(32))
+@pytest.mark.parametrize("options", [{}, {"memory": "1GB"}, {"stages": 1, "chunks": 1}])
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: Apply(model)], ids=["sequential", "other"])
+def test_on_one_device_auto_is_the_plain_loop_and_calls_the_users_code_once_a_batch(options, wrap):
+    calls = []
+
+    def loss(output, target):
+        calls.append("loss")
+        return nn.functional.cross_entropy(output, target)
+
+    model = wrap(mlp(nn.Dropout(), Apply(lambda x: (calls.append(len(x)), x * random.random())[1])))
+    if isinstance(model, Apply):
+        model.function[2].p = 0  # Beside Python's generator, in one unit, dropout would need a second pass.
+    found = fit(model, batches(11, 7, 30), loss=loss, **options).plan
+    assert (found.stages, found.chunks, found.recompute) == (1, 1, "never")
+    assert calls == [11, "loss", 7, "loss", 30, "loss"]
+
+
+def test_a_plan_on_a_cpu_says_why_it_has_one_stage(taking):
+    found = plan(mlp(taking(1), taking(1)), batches(32))
     assert (found.stages, found.chunks, found.recompute) == (1, 1, "never")
     assert "One stage: on a CPU" in found.notes[0].text
-    assert plan(mlp(taking(1), taking(1)), batches(32)).stages == 2
 
 
-def test_less_memory_gets_more_chunks_then_recomputation_and_the_same_result(taking):
-    plans = [assert_trains_like_the_plain_loop(deep(), batches(512), memory=size).plan for size in ("1GB", "1MB")]
-    assert 1 == plans[0].chunks < plans[1].chunks and sum(plans[1].forecast.memory) <= 10**6
-    found = assert_trains_like_the_plain_loop(deep(), batches(512), memory="3MB", chunks=1).plan
-    assert found.recompute == "always" and len(found.segments[0]) > 1
+def test_less_memory_gets_recomputation_then_chunks_and_the_same_result(taking):
+    sizes = ("1GB", "3MB", "1MB")
+    ample, less, least = (assert_trains_like_the_plain_loop(deep(), batches(512), memory=size).plan for size in sizes)
+    assert (ample.chunks, ample.recompute, less.chunks, less.recompute) == (1, "never", 1, "always")
+    assert len(less.segments[0]) > 1 and least.chunks > 1 and sum(least.forecast.memory) <= 10**6
 
 
-def test_a_model_that_is_no_sequential_is_traced_to_recompute_a_layer_at_a_time():
+def test_only_as_many_layers_are_recomputed_as_the_memory_requires():
     model, data = zoo.Writer(), zoo.texts([(16, 32)])
     whole = sum(plan(model, data, loss=None, chunks=1).forecast.memory)
-    found = plan(model, data, loss=None, chunks=1, memory=whole)
-    assert (found.stages, found.recompute) == (1, "always") and sum(found.forecast.memory) < whole / 2
+    near, far = (plan(model, data, loss=None, chunks=1, memory=int(share * whole)) for share in (1, 0.6))
+    assert near.recompute == far.recompute == "always"
+    assert 0 < sum(near.segments[0]) < sum(far.segments[0])
 
 
 def test_if_nothing_fits_it_says_how_much_would():
@@ -121,11 +134,23 @@ def test_it_never_runs_more_rows_at_once_than_fit():
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble"])
 @pytest.mark.parametrize("recompute", ["never", "except_last", "always"])
-def test_predicted_memory_is_within_a_fifth_of_what_each_stage_holds(schedule, recompute):
-    run = fit(deep(), batches(1024, 1024), balance=[6, 4, 3, 4], chunks=8, schedule=schedule, recompute=recompute)
-    with run._view._live.current() as board:
-        assert run.plan.forecast.memory == pytest.approx(board._stages._memory, rel=0.2)
-        assert "The plan predicted" in board.text()
+def test_the_predicted_memory_is_enough_for_each_device_and_not_far_more(schedule, recompute, monkeypatch):
+    fake_devices.install(monkeypatch)
+    names = ["cpu:0", "cpu:1"]
+    fake_devices.capacity.update(dict.fromkeys(names, math.inf))
+
+    def data():
+        yield from batches(512)
+        fake_devices.peak.clear()  # The trials have other needs.
+        yield from batches(512)
+
+    options = {"balance": [6, 4, 3, 4], "chunks": 4, "schedule": schedule, "recompute": recompute, "devices": names}
+    found = fit(deep(), data(), **options).plan
+    for name in names:
+        predicted = sum(
+            size for size, device in zip(found.forecast.memory, found.devices, strict=True) if device == name
+        )
+        assert fake_devices.peak[name] <= predicted <= (4 if schedule == "zero-bubble" else 2.5) * fake_devices.peak[name]
 
 
 def test_planning_changes_no_state():
@@ -149,12 +174,12 @@ def test_planning_loses_no_batch_of_a_generator(one_shot):
     assert fit(mlp(), data, chunks=1).losses == fit(mlp(), batches(), chunks=1).losses
 
 
-def test_planning_takes_about_ten_steps_and_is_remembered_while_model_and_shapes_stay():
+def test_planning_takes_less_than_two_steps_and_is_remembered_while_model_and_shapes_stay():
     rows = []
     model, data = mlp(), batches(256)
     model[3].register_forward_hook(lambda _, __, output: rows.append(len(output)))
     first = plan(model, data, stages=2)
-    assert 0 < sum(rows) < 10 * 256
+    assert 0 < sum(rows) < 2 * 256
     rows.clear()
     assert plan(model, batches(256, seed=9), stages=2) == first
     assert fit(model, data, stages=2).plan == first and sum(rows) == 256

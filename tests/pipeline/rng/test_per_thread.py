@@ -19,6 +19,7 @@ from sklearn.utils import check_random_state
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import dlnb
 from dlnb.pipeline.rng import generators, per_thread
 from tests.pipeline.rng.test_per_chunk import LAYERS
 from tests.support import zoo
@@ -195,7 +196,7 @@ def test_trials_do_not_rewind_a_loader_that_reads_ahead(background):
         return x
 
     try:
-        fit(mlp(Apply(layer)), data(), seed=1, stages=1, chunks=1, background=background).wait()
+        fit(mlp(Apply(layer)), data(), seed=1, stages=2, chunks=1, background=background).wait()
     finally:
         asked.put(False)
     assert len(set(drawn)) == len(drawn) > 6
@@ -214,9 +215,10 @@ def test_a_refused_background_call_leaves_the_notebooks_generators_and_functions
 def test_layers_that_draw(layer):
     def start(pause, **options):
         def paused(x):
-            return layer(pause(x) if threading.current_thread().name == "dlnb-run" else x)
+            is_training = dlnb.last_run() is not earlier and threading.current_thread().name == "dlnb-chunk-1"
+            return layer(pause(x) if is_training and not dlnb.pipeline.is_recomputing() else x)
 
-        model = mlp(Apply(paused), Apply(layer))
+        earlier, model = dlnb.last_run(), mlp(Apply(paused), Apply(layer))
         layout = {"balance": [3, 4], "chunks": 2, "recompute": "always", "schedule": "1f1b"}
         return model, fit(model, batches(), seed=1, **layout, **options)
 
@@ -224,7 +226,7 @@ def test_layers_that_draw(layer):
 
 
 @pytest.mark.slow
-def test_a_loaders_workers_and_a_model_that_is_traced_again():
+def test_a_loaders_workers_and_a_model_that_is_no_sequential():
     def start(pause, **options):
         model, texts = zoo.Writer(dropout=0.3).double(), zoo.texts()
         noisy = lambda batch: batch | {"gain": torch.tensor(draw() / 20)}  # noqa: E731

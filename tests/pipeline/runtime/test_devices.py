@@ -41,9 +41,10 @@ def pair(request, monkeypatch):
 
 class Witness(nn.Linear):
     def forward(self, value):
+        result = super().forward(value)
         self.seen["input"].add(str(value.device))
-        self.seen["weight"].add(str(self.weight.device))
-        return super().forward(value)
+        self.seen["result"].add(str(result.device))
+        return result
 
 
 def witnesses():
@@ -72,12 +73,12 @@ def test_inputs_labels_and_a_shared_weight(pair, schedule, recompute):
         return F.cross_entropy(output, target)
 
     options = {"devices": pair, "balance": [2, 3], "chunks": 3, "schedule": schedule, "recompute": recompute}
-    # In a trial of the model's own forward, an operation runs where its weight is.
+    # In a trial, a layer runs where its weight is.
     options["callbacks"] = lambda _, logs: logs["step"] == 1 and [layer.seen.clear() for layer in model[::2]]
     run = assert_trains_like_the_plain_loop(model, batches(), loss, clip=0.1, val=batches(), **options)
     assert run.plan.devices == tuple(pair)
     for layer, device in zip(model[::2], [pair[0], pair[1], pair[1]], strict=True):
-        assert layer.seen == {"input": {device}, "weight": {device}}
+        assert layer.seen == {"input": {device}, "result": {device}}
     assert labels == {("cpu", "cpu"), (pair[1], pair[1])}  # The plain loop's, and ours.
     assert model[2].weight is model[0].weight
     assert all(ours is theirs for ours, theirs in zip(model.parameters(), identities, strict=True))
@@ -121,7 +122,7 @@ def test_more_stages_than_devices_share_them(pair, schedule, order):
     assert run.plan.devices == tuple(pair[number] for number in order)
 
 
-def test_a_traced_model_with_skips_masks_positions_and_a_tied_head(pair):
+def test_a_model_with_skips_masks_positions_and_a_tied_head(pair):
     model, data, seen = zoo.Writer().double(), zoo.texts(), []
     reference = copy.deepcopy(model)
 
@@ -143,7 +144,7 @@ def test_gpipe_puts_each_partition_on_its_device(pair):
     output = dlnb.GPipe(model, [2, 3], devices=pair, chunks=3)(x)
     output.square().sum().backward()
     reference(x).square().sum().backward()
-    assert [str(output.device), *model[0].seen["input"], *model[2].seen["weight"]] == [pair[1], *pair]
+    assert [str(output.device), *model[0].seen["input"], *model[2].seen["result"]] == [pair[1], *pair]
     assert_same(*([weight.grad.cpu() for weight in each.parameters()] for each in (model, reference)))
 
 
@@ -194,7 +195,7 @@ def test_the_scales_of_a_4_bit_weight_move_with_it(pair):
 
     layer = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu")
     scales = layer.weight.quant_state
-    known_devices.Placement([layer], None).place([(layer, torch.device(pair[1]))])
+    known_devices.Placement([layer], None).place([(layer.parameters(), torch.device(pair[1]))])
     assert {str(each.device) for each in (layer.weight, scales.absmax)} == {pair[1]}
 
 

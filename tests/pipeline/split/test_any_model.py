@@ -1,4 +1,4 @@
-"""Models that are split by a trace train as in the plain loop."""
+"""Models that are no Sequential train as in the plain loop: by their own forward, or in processes by a trace."""
 
 import copy
 
@@ -9,7 +9,7 @@ from torch import nn
 
 import dlnb
 from dlnb.core.errors import Notice
-from dlnb.pipeline.split.export import trace, traced_blocks
+from dlnb.pipeline.split.export import trace
 from tests.support import zoo
 from tests.support.plain import (
     LAYOUTS,
@@ -93,20 +93,17 @@ def test_a_class_from_a_cell_while_sizes_change(layout):
     assert_trains_on_its_own_loss(zoo.Writer().double(), data, **layout)
 
 
-def test_one_trace_serves_all_sizes_and_texts_that_the_model_ignores(traces):
+def test_one_trace_serves_all_sizes_and_texts_that_the_model_ignores(traces, processes):
     data = zoo.texts([(4 + number, 3 + 2 * number) for number in range(8)])
     data = [batch | {"gain": 0.5, "names": [str(row) for row in batch["input_ids"]]} for batch in data]
     assert_trains_on_its_own_loss(zoo.Writer().double(), data, stages=2, chunks=2)
     assert len(traces) == 1
 
 
-@pytest.mark.slow
-def test_a_number_that_keeps_changing_falls_back_on_the_models_own_forward(monkeypatch, traces):
-    monkeypatch.setattr(traced_blocks, "_MOST_PROGRAMS", 2)
+def test_in_the_kernel_nothing_is_traced_and_a_number_may_keep_changing(traces):
     data = [batch | {"gain": 1 / (number + 1)} for number, batch in enumerate(zoo.texts([(6, 5)] * 5))]
-    with pytest.warns(Notice, match="own forward.*keep changing") as said:
-        assert_trains_on_its_own_loss(zoo.Writer().double(), data, stages=3, chunks=3, recompute="always")
-    assert (len(traces), len(said)) == (2, 1)
+    assert_trains_on_its_own_loss(zoo.Writer().double(), data, stages=3, chunks=3, recompute="always")
+    assert traces == []
 
 
 @pytest.mark.slow
@@ -234,8 +231,9 @@ def test_an_own_loss_that_fits_no_rule_needs_loss_count():
 
     with pytest.raises(ValueError, match="neither a mean.*Give `loss_count`"):
         fit(model(), zoo.texts(), loss=None, chunks=2)
-    plan = assert_trains_on_its_own_loss(model(), zoo.texts(), stages=2).plan
-    assert plan.chunks == 1 and "Give `loss_count`" in plan.notes[0].text
+    assert assert_trains_on_its_own_loss(model(), zoo.texts(), stages=2).plan.chunks == 1
+    with pytest.raises(ValueError, match="No plan fits.*Give `loss_count`"):
+        fit(model(), zoo.texts([(64, 32)]), loss=None, memory="500kB")
     with pytest.raises(ValueError, match="`loss_count` doesn't describe this loss"):
         fit(model(), zoo.texts(), loss=None, chunks=2, loss_count=lambda chunk: len(chunk["labels"]))
     assert assert_trains_on_its_own_loss(model(), zoo.texts()).plan.chunks == 1

@@ -146,7 +146,7 @@ def test_an_error_in_the_loader(workers):
 def test_a_first_batch_of_the_wrong_shape_names_the_layer_and_changes_nothing():
     model = mlp(nn.BatchNorm1d(8), nn.Linear(9, 8))
     before = copy.deepcopy(model)
-    with pytest.raises(RuntimeError, match=r"stage 2 of 2, in layer 3 \(Linear\).*before step 1"):
+    with pytest.raises(RuntimeError, match=r"in layer 3 \(Linear\).*before step 1"):
         fit(model, batches(), balance=[3, 4])
     assert_same(model, before, 0)
 
@@ -157,7 +157,8 @@ def raise_cuda_out_of_memory(_):
 
 @pytest.mark.parametrize("action", [lambda _: torch.empty(2**60, dtype=torch.uint8), raise_cuda_out_of_memory])
 def test_out_of_memory_says_what_to_change(action):
-    model = mlp(Tripwire(2, action))
+    fit(mlp(), batches(1))  # So that the trials don't see an earlier test's run.
+    model = mlp(Apply(lambda x: action(x) if len(dlnb.last_run().losses) == 2 else x))
     with pytest.raises(RuntimeError, match="(?s)stage 2 of 2.*out of memory.*more chunks than 3, recompute"):
         fit(model, batches(), optimizer=sgd(model), balance=[2, 4], chunks=3)
     assert_left_after_two_steps(model, nn.Identity())

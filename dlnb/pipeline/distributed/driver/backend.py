@@ -10,7 +10,7 @@ import torch
 from dlnb.core.errors import Error
 from dlnb.core.events import Emit, Event, Noted, Saved
 from dlnb.core.units import plural
-from dlnb.pipeline.common.devices import CPU, Placement
+from dlnb.pipeline.common.devices import CPU, Placement, all_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.distributed.driver import code_check
 from dlnb.pipeline.distributed.driver.engine import DistributedEngine, Leaving
@@ -38,7 +38,7 @@ class ProcessBackend:
         self._plan_options = replace(plan_options, topology=self._client.topology(plan_options.precision))
         return self._plan_options
 
-    def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, placement: Placement) -> Engine:
+    def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> Engine:
         self._train_state, self._choice = train_state, choice
         self._free_gpus()
         self._engine = DistributedEngine(train_state, choice, numerics, self._client, self._metrics, self._offload)
@@ -47,7 +47,7 @@ class ProcessBackend:
     def _free_gpus(self) -> None:
         """Planning ran on this machine's GPUs, which the ranks may need."""
         modules = self._train_state.modules
-        Placement(modules, self._train_state.optimizer).place((module, CPU) for module in modules)
+        Placement(modules, self._train_state.optimizer).place((all_tensors(module), CPU) for module in modules)
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dlnb.core.errors import NotFinite, Unusable
+from dlnb.core.errors import NotFinite
 from dlnb.core.events import Validated
 from dlnb.pipeline.common.torch_internals import mark_stepped
 from dlnb.pipeline.data.batch import Batch
@@ -25,12 +25,12 @@ from dlnb.pipeline.distributed.protocol import messages
 from dlnb.pipeline.distributed.protocol.messages import BatchRequest, RankSetup, Report
 from dlnb.pipeline.distributed.protocol.rescue_files import RescuePoint
 from dlnb.pipeline.engines.base import Engine, Numerics, StepResult
+from dlnb.pipeline.loss.chunk_losses import LossTargets
 from dlnb.pipeline.optim.train_state import TrainState, settings_of
 from dlnb.pipeline.optim.update import GradientNorm, Updater
 from dlnb.pipeline.planning.planner import ChosenPlan
-from dlnb.pipeline.rng.per_chunk import RngMode
+from dlnb.pipeline.rng.per_chunk import ChunkRng, RngMode, cudnn_dropout_weights
 from dlnb.pipeline.runtime.evaluate import eval_targets, validating
-from dlnb.pipeline.runtime.forward_backward import LossTargets
 from dlnb.pipeline.split.export.traced_blocks import Program, TracedBlocks
 from dlnb.workers.calls.rank_processes import RanksLost
 
@@ -58,6 +58,13 @@ class DistributedEngine(Engine):
     def restart(self, choice: ChosenPlan, step: int) -> None:
         """Starts over with empty ranks. They will be sent what the user's model and optimizer hold."""
         self._adopt(choice)
+        modes = [*choice.behaviour.rng_modes, RngMode.WATCHED if choice.objective.is_custom else RngMode.NONE]
+        if any(device.startswith("cuda") for device in choice.plan.devices):
+            in_cudnn = cudnn_dropout_weights(self._train_state.model)
+            for block in choice.blocks.items:
+                if in_cudnn.intersection(block.tensors):
+                    modes[block.index] = RngMode.EXCLUSIVE
+        self._rng = ChunkRng(self._numerics.seed, modes)
         self._buffer_writers, self._client.in_use = choice.behaviour.buffer_writers, choice.plan.ranks
         self._sync = WeightSync(self._train_state, self._client, self._offload_folder)
         self._stage_packer = StagePacker(self._train_state, choice, self._metrics, self._client, self._sync)
@@ -139,7 +146,7 @@ class DistributedEngine(Engine):
             (self._client.tell if self._updated else self._client.ask)("update", calls)
             self._updated = True
 
-    def dry_run(self, batch: Batch, scale: float, constant_rng: bool = True) -> float:
+    def dry_run(self, batch: Batch, scale: float) -> float:
         loss = self.loss_without_training(batch, scale)
         self._sync.stale.add("gradients")
         self._pull(["gradients"])
@@ -250,15 +257,8 @@ class DistributedEngine(Engine):
         """Returns each chunk's inputs and the number of its traced program. Sends the ranks any code they lack."""
         inputs, needed = [chunk.arguments for chunk in chunks], list[Program]()
         if isinstance(self._blocks, TracedBlocks):
-            for chunk, program in zip(chunks, self._blocks.programs(chunks), strict=True):
-                if program is None:
-                    self.notes.clear()
-                    raise Unusable(
-                        f"This batch can't be split among processes, because {self._blocks.why_whole}. "
-                        'Use `engine="threads"`, which can run the model\'s own forward.'
-                    )
-                inputs[len(needed)] = program.entry(chunk.arguments)
-                needed.append(program)
+            needed = self._blocks.programs(chunks)
+            inputs = [program.entry(raw) for program, raw in zip(needed, inputs, strict=True)]
         kept = self._programs if not self._may_have_changed or not anew else []
         programs = list({id(each): each for each in (*kept, *needed)}.values())
         if self._may_have_changed or len(programs) > len(self._programs):

@@ -10,11 +10,11 @@ import torch
 
 from dlnb.core.events import Span
 from dlnb.pipeline.common.torch_internals import Term
+from dlnb.pipeline.loss.chunk_losses import LossTargets
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.optim.update import GradientNorm
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.rng.per_chunk import RngMode
-from dlnb.pipeline.runtime.forward_backward import LossTargets
 from dlnb.pipeline.split.blocks import Block
 from dlnb.pipeline.split.export.traced_blocks import Program
 

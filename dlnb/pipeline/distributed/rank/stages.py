@@ -11,14 +11,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.common.devices import state_tensors
+from dlnb.pipeline.common.devices import autocast, state_tensors
 from dlnb.pipeline.common.torch_internals import Term
+from dlnb.pipeline.common.trees import to_device
 from dlnb.pipeline.distributed.protocol import pickling
 from dlnb.pipeline.distributed.protocol.messages import BatchRequest, RankCode, RankSetup, Report
 from dlnb.pipeline.distributed.protocol.process_group import Group, OutOfSync, collective
 from dlnb.pipeline.distributed.rank import all_reduce
+from dlnb.pipeline.distributed.rank.forward_backward import Forward, StepContext, Training
 from dlnb.pipeline.distributed.rank.p2p import Exchange, PeerFailed, ShapeHistory
 from dlnb.pipeline.distributed.rank.shard import Shard
+from dlnb.pipeline.distributed.rank.stage import Stage, StageContext
+from dlnb.pipeline.loss.chunk_losses import ChunkLosses
 from dlnb.pipeline.model import hooks
 from dlnb.pipeline.model.batchnorm import Seen, Statistics
 from dlnb.pipeline.model.buffers import Buffers
@@ -26,9 +30,7 @@ from dlnb.pipeline.optim import update
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.rng.per_chunk import ChunkRng
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
-from dlnb.pipeline.runtime.evaluate import Evaluator, loss_with_rng
-from dlnb.pipeline.runtime.forward_backward import Forward, StepContext, Training
-from dlnb.pipeline.runtime.stage import Stage, StageContext
+from dlnb.pipeline.runtime.evaluate import Evaluator
 from dlnb.pipeline.runtime.timeline import Timeline
 from dlnb.pipeline.split.blocks import Values
 from dlnb.pipeline.split.export.traced_blocks import run_piece
@@ -105,14 +107,26 @@ class RankStages:
     ) -> tuple[float, list[list[Term]]]:
         assert self._undo
         context, objective = self._step_context(request, exchange, timeline, record_memory), self._code.objective
-        training = Training(context, self._inputs(request, exchange), pickling.unpack(request.targets), request.scale)
-        loss: Any = objective and loss_with_rng(
-            objective, self._context, self._group.device, request.key, request.first
-        )
-        value = training.run(loss, self._undo.restore)
+
+        def loss(part: int, output: Any, target: Any) -> Tensor:
+            assert objective
+            statistics, chunk = self._context.statistics, request.first + part
+            statistics.at(len(self._rng.rng_modes) - 1, chunk)  # The loss may call the model.
+            with self._in_loss(request.key, chunk):
+                value = objective(output, to_device(target, self._group.device))
+            statistics.at(None, chunk)
+            return value
+
+        losses = ChunkLosses(pickling.unpack(request.targets), request.scale, loss)
+        Training(context, self._inputs(request, exchange), losses).run(self._undo.restore)
         if record_memory:
             self.peaks = {index: context.stages[index].peak for index in self._code.stages}
-        return value, [[Term(kind, tuple(map(float, by))) for kind, by in found] for found in training.terms]
+        return losses.value(), [[Term(kind, tuple(map(float, by))) for kind, by in found] for found in losses.terms]
+
+    @contextmanager
+    def _in_loss(self, key: object, part: int) -> Iterator[None]:
+        with autocast(self._group.device, self._setup.precision), self._rng.guard_loss((key, part), self._group.device):
+            yield
 
     def _unscale_and_measure(self, request: BatchRequest) -> update.GradientNorm:
         """Undoes the loss scale, and returns the norm of the gradients that this rank owns."""
@@ -144,7 +158,8 @@ class RankStages:
             forward = Forward(context, self._inputs(request, exchange))
             if objective:
                 evaluator = evaluator or Evaluator(objective, self._code.metrics, self._group.device, step)
-                evaluator.add(forward, pickling.unpack(request.targets), self._context, request.key)
+                outputs, in_loss = partial(forward.outputs, grad=False), partial(self._in_loss, request.key)
+                evaluator.add(outputs, pickling.unpack(request.targets), in_loss)
             else:
                 forward.outputs(lambda _, output: output, grad=False)
         self._keep_buffers()

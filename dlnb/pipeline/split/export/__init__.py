@@ -1,1 +1,1 @@
-"""Splits a model that is no Sequential, by tracing it with torch.export."""
+"""Splits a model that is no Sequential for processes, by tracing it with torch.export."""

@@ -1,4 +1,4 @@
-"""Makes blocks from any model. Each chunk carries its *program*: a trace that is valid for it, cut into pieces."""
+"""Makes blocks for processes. Each chunk carries its *program*: a trace that is valid for it, cut into pieces."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dlnb.core.errors import Unusable
 from dlnb.pipeline.common.devices import autocast, is_out_of_memory, own_tensors
-from dlnb.pipeline.common.trees import copied, map_tensors, tensors, to_device, with_tensors
+from dlnb.pipeline.common.trees import copied, tensors, to_device, with_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model import attributes
 from dlnb.pipeline.model.sandbox import sandboxed, zeros_randomised
@@ -52,19 +53,18 @@ class TraceCache:
 
 
 class TracedBlocks(Blocks):
-    """Raises Untraceable if the model can't be split for `batch`. Later batches may fall back on its own forward."""
+    """Raises Untraceable if the model can't be split for `batch`."""
 
     traced = True
 
     def __init__(self, model: nn.Module, batch: Batch, cache: TraceCache) -> None:
         super().__init__(model, ())
         self._cache = cache
-        self._made, self.why_whole = 0, ""
-        self._failed: set[object] = set()
+        self._made = 0
         if not cache.programs:
             self._warm_up(batch)
         if not cache.programs or not cache.fixes_rows:
-            self._program(self._state(), batch, strict=True)
+            self._program(self._state(), batch, first=True)
         self.items = self._blocks()
 
     def start_of(self, path: str) -> int | None:
@@ -76,13 +76,18 @@ class TracedBlocks(Blocks):
     def enter(self, chunks: Sequence[Batch]) -> list[Values]:
         return list(map(self._values, self.programs(chunks), (chunk.arguments for chunk in chunks)))
 
-    def programs(self, chunks: Sequence[Batch]) -> list[Program | None]:
-        """A program for each chunk, or None where the model's own forward must run. `why_whole` then says why."""
+    def programs(self, chunks: Sequence[Batch]) -> list[Program]:
         for block in self.items:  # A callback may have given the model another tensor of the same name.
             for held in (block.module._parameters, block.module._buffers):
                 held.update({path: self.tensor(path) for path in held})  # type: ignore[misc]
         state = self._state()
-        return [self._program(state, chunk) for chunk in chunks]
+        try:
+            return [self._program(state, chunk) for chunk in chunks]
+        except Untraceable as error:
+            raise Unusable(
+                f"This batch can't be split among processes, because {error}. "
+                'Use `engine="threads"`, which runs the model\'s own forward.'
+            ) from None
 
     def _warm_up(self, batch: Batch) -> None:
         """Calls the model once, since a first call may fill in its configuration. That must not count as a change."""
@@ -102,35 +107,25 @@ class TracedBlocks(Blocks):
         """The model's plain attributes, such as `training`. A trace is valid only for the values it was made with."""
         return tuple(attributes.fingerprint(self.model).values())
 
-    def _values(self, program: Program | None, raw: Values) -> Values:
-        if program is None:
-            return {"program": self._run_whole, "rng_calls": 0, "live": raw}
+    def _values(self, program: Program, raw: Values) -> Values:
         return {"program": partial(run_piece, program, self), **program.entry(raw)}
 
-    def _program(self, state: object, chunk: Batch, strict: bool = False) -> Program | None:
+    def _program(self, state: object, chunk: Batch, first: bool = False) -> Program:
         cache, raw = self._cache, chunk.arguments
         key = state, trace.structure(trace.hide(raw, chunk.rows, ...) if cache.hides_values else raw)
         for program in cache.programs.get(key, []):
             if program.shapes.accept(tensors(raw)):
                 return program
-        if key in self._failed or self._made > _MOST_PROGRAMS:
-            return None
+        self._made += 1
+        if self._made > _MOST_PROGRAMS:
+            raise Untraceable("its attributes, its shapes or a non-tensor value in the batch keep changing")
         try:
-            self._made += 1
-            if self._made > _MOST_PROGRAMS:
-                raise Untraceable("its attributes, its shapes or a non-tensor value in the batch keep changing")
-            made = self._make(chunk, first=strict)
-        except Untraceable as error:
-            if cache.hides_values and trace.structure(raw) != key[1] and self._made <= _MOST_PROGRAMS:
-                cache.hides_values = False
-                return self._program(state, chunk, strict)
-            if strict:
+            made = self._make(chunk, first)
+        except Untraceable:
+            if not cache.hides_values or trace.structure(raw) == key[1]:
                 raise
-            if not self._failed:
-                self.notes.append(f"Some batches run the model's own forward, one stage at a time, because {error}.")
-            self._failed.add(key)
-            self.why_whole = str(error)
-            return None
+            cache.hides_values = False
+            return self._program(state, chunk, first)
         cache.programs.setdefault(key, []).extend(made)
         return made[-1]
 
@@ -209,12 +204,6 @@ class TracedBlocks(Blocks):
     def tensor(self, path: str) -> Tensor:
         owner, _, name = path.rpartition(".")
         return getattr(self.model.get_submodule(owner), name)  # type: ignore[no-any-return]
-
-    def _run_whole(self, index: int, holder: nn.Module, live: Any) -> Values:
-        """The first block does all the work, and the others hand its output on."""
-        if index == 0:
-            live = call_across_devices(self.model, map_tensors(torch.clone, live))["output"]
-        return {"live" if index < len(self.items) - 1 else "output": live}
 
 
 def run_piece(program: Program, blocks: TracedBlocks | None, index: int, holder: nn.Module, live: Any) -> Values:

@@ -1,4 +1,4 @@
-"""Where a trace would fail or change the model, "auto" trains it in one stage and a given split is refused."""
+"""Models with code that a trace can't keep. In the kernel they train in stages, and processes refuse to cut them."""
 
 import copy
 import random
@@ -10,9 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
-from dlnb.core.errors import Notice
-from dlnb.pipeline.engines import dry_run
-from tests.support.plain import assert_same, batches, fit, mlp, plain_loop, sgd
+from tests.support.plain import assert_same, batches, both_engines, fit, mlp, plain_loop, sgd
 from tests.support.plain import assert_trains_like_the_plain_loop as check
 
 TWO = {"devices": ["cpu", "cpu"]}
@@ -64,7 +62,7 @@ def hooked_sequential():
     return model
 
 
-@pytest.mark.parametrize(
+untraceable = pytest.mark.parametrize(
     ("make", "reason"),
     [
         (lambda: Net(lambda _, x: x if x.abs().max() > 0 else -x), r"depends on the values in a tensor at `.*x\.abs"),
@@ -84,15 +82,21 @@ def hooked_sequential():
         (hooked_sequential, "the model has hooks"),
     ],
 )
-def test_one_stage_and_why(make, reason):
-    run = check(make(), batches(), **TWO)
-    assert run.plan.stages == 1
-    with pytest.raises(ValueError, match=f"can't be cut into stages: .*{reason}") as refusal:
+
+
+@untraceable
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_the_kernel_trains_them_in_stages(make, reason, recompute):
+    assert check(make(), batches(), recompute=recompute, **TWO).plan.stages == 2
+
+
+@untraceable
+def test_processes_refuse_stages_and_say_why(make, reason, processes):
+    with pytest.raises(ValueError, match=f"can't be cut into stages: .*{reason}"):
         fit(make(), batches(), stages=2)
-    assert run.plan.notes[0].text.removeprefix("One stage, because ") in str(refusal.value)
 
 
-def test_a_counter_in_the_notebook():
+def test_a_counter_in_the_notebook(processes):
     def counts_outside(_, x):
         global CALLS
         CALLS += 1
@@ -102,8 +106,8 @@ def test_a_counter_in_the_notebook():
         fit(Net(counts_outside), batches(), stages=2)
 
 
-def test_a_model_that_counts_its_calls_gets_neither_chunks_nor_recomputation_for_memorys_sake():
-    with pytest.raises(ValueError, match="No plan fits.*1 chunk.*recompute never"):
+def test_a_model_that_counts_its_calls_gets_no_chunks_for_memorys_sake():
+    with pytest.raises(ValueError, match="No exact plan fits.*changes its attribute calls"):
         fit(Net(counts), batches(2000), memory="100kB")
 
 
@@ -131,10 +135,12 @@ def moves_a_buffer(self, x):
         lambda _, x: x * 2 if x.shape[0] == 1 else x,
     ],
 )
+@both_engines
 def test_what_a_trace_can_keep(between):
     assert check(Net(between), batches(11, 5, 1, 9), stages=3, chunks=1, recompute="always").plan.stages == 3
 
 
+@both_engines
 def test_an_autocast_inside_the_model():
     def in_full(self, x):
         with torch.autocast("cpu", enabled=False):
@@ -147,6 +153,7 @@ def test_an_autocast_inside_the_model():
 
 
 @pytest.mark.slow
+@both_engines
 def test_an_lstm_at_new_lengths():
     class Reader(nn.Module):
         def __init__(self):
@@ -192,29 +199,10 @@ def test_a_hook_that_is_added_during_the_run_is_called():
         if logs["step"] == 1:
             model.second.register_forward_hook(lambda _, __, output: seen.append(len(output)))
 
-    with pytest.warns(Notice, match="own forward.*second has hooks"):
-        fit(model, batches(), stages=2, chunks=1, callbacks=[add])
+    fit(model, batches(), stages=2, chunks=1, callbacks=[add])
     assert seen == [11, 11]
 
 
 def test_an_error_in_the_models_own_code_keeps_its_type():
     with pytest.raises(ZeroDivisionError, match="in a trial on the first batch"):
         dlnb.plan(Net(lambda _, x: 1 / 0), batches(), loss="cross_entropy", stages=2)
-
-
-def test_chunks_that_memory_forces_on_a_model_with_a_branch_come_with_a_warning():
-    with pytest.warns(Notice, match="Memory needs .* may change the result: .*depends on the values"):
-        fit(Net(lambda _, x: x if x.mean() < 9 else -x), batches(2000), memory="100kB")
-
-
-def test_a_fallback_that_the_dry_run_meets_first_is_still_said(monkeypatch):
-    monkeypatch.setattr(dry_run, "_TOO_SHORT", 0)
-    # Of chunks of 8 and 7 rows, the planner measures only the first.
-    model = Net(lambda _, x: Reversed.apply(x) if x.shape[0] == 7 else x)
-    with pytest.warns(Notice, match="own forward.*uses Reversed") as said:
-        fit(model, batches(15, 15), stages=2, chunks=2)
-    assert len(said) == 1
-
-
-def test_a_buffer_that_a_trace_moves_is_recomputed_from_its_old_value_in_processes(processes):
-    check(Net(moves_a_buffer), batches(11, 5), stages=3, chunks=1, recompute="always")

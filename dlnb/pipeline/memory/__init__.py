@@ -1,0 +1,1 @@
+"""Keeps a run within its `memory`, as the system counts it."""

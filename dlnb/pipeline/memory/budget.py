@@ -1,0 +1,143 @@
+"""How much memory a run may take on each device, and how much it takes as the system counts it.
+
+On a CPU that is resident memory, and on a GPU what torch has reserved. The weights count, and so does all that the run
+adds. What grows while the run's own code is not running, such as an import or the user's data, is left out.
+"""
+
+import ctypes
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import torch
+from torch import Tensor
+
+from dlnb.machine.memory import free_on
+from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.common.devices import CPU
+
+# Python and the allocator vary by megabytes, so a smaller budget than this is counted in tensors alone.
+RESOLUTION = 32_000_000
+_HEADROOM = {"cpu": 1.03, "cuda": 1.1}  # A GPU's allocator splits its blocks, and keeps a pool for each stream.
+_WORKSPACES = 64_000_000  # Those of cuBLAS and cuDNN.
+_SAMPLE_EVERY = 0.002  # Seconds.
+
+
+def resident() -> int:
+    """This process's resident bytes, without the pages of files, which are libraries or weights."""
+    counters = psutil.Process().memory_info()
+    return int(counters.rss - getattr(counters, "shared", 0))
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed tensors' pages for later, and the system counts them until they are handed back."""
+    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def with_headroom(size: float, device: torch.device) -> int:
+    return int(size * _HEADROOM[device.type]) + _WORKSPACES * (device.type == "cuda")
+
+
+class Budget:
+    def __init__(self, memory: int | None, devices: Sequence[torch.device], held: Callable[[], list[Tensor]]) -> None:
+        """`memory` is for each entry of `devices`. `held()` lists the weights, their gradients and their state."""
+        self.memory, self._held = memory, held
+        self._entries = Counter(map(_pool, devices))
+        if memory:
+            return_free_memory()
+        self._peaks = Counter[torch.device]()
+        # For each pool, the bytes that are not the run's.
+        self._others = {pool: _in_use(pool) - self.held_on(pool) for pool in {*self._entries, CPU}}
+        self._left_at: int | None = resident()
+        self.overhead = 0  # Resident bytes that the run has added beside its tensors.
+        self.hand_back_at = self.limit() / 2
+
+    def held_on(self, device: torch.device) -> int:
+        return autograd_graphs.size(tensor for tensor in self._held() if _pool(tensor.device) == _pool(device))
+
+    def free(self, device: torch.device) -> int:
+        """The memory that the model takes now counts as free, since every plan's need includes it."""
+        return free_on(device) + self.held_on(device)
+
+    def limit(self) -> int:
+        """The bytes of RAM that the run may take."""
+        return self.memory * self._entries[CPU] if self.memory and CPU in self._entries else self.free(CPU)
+
+    def room_beside(self, fixed: float) -> float:
+        """The bytes of RAM that are left for activations, beside `fixed` bytes of weights, gradients and state."""
+        return (self.limit() - self.overhead) / _HEADROOM["cpu"] - fixed
+
+    def measure_overhead(self) -> None:
+        """Call this while the run holds no activations. Libraries keep buffers of their own, such as MKL's."""
+        if self.memory and (limit := self.limit()) >= RESOLUTION:
+            return_free_memory()
+            # In a background run, another cell's variables would look like the run's own.
+            self.overhead = max(0, min(limit // 4, self.used(CPU) - self.held_on(CPU)))
+
+    def keep_within(self) -> None:
+        """Hands freed memory back if the run is near its limit. Not always, since taking it again costs time."""
+        if self.used(CPU) > self.hand_back_at:
+            return_free_memory()
+
+    def used(self, device: torch.device) -> int:
+        return _in_use(_pool(device)) - self._others[_pool(device)]
+
+    def peak(self) -> int:
+        return self._peaks.total()
+
+    def peaks(self, devices: Sequence[torch.device], shares: Sequence[float]) -> tuple[int, ...]:
+        """The most that the run has taken, for each stage. Stages in the same memory divide it by their `shares`."""
+        pools = list(map(_pool, devices))
+        totals = {pool: sum(s for each, s in zip(pools, shares, strict=True) if each == pool) or 1 for pool in pools}
+        most = {pool: max(self._peaks[pool], self.held_on(pool)) for pool in totals}
+        return tuple(int(most[pool] * share / totals[pool]) for pool, share in zip(pools, shares, strict=True))
+
+    @contextmanager
+    def counting(self, sample: bool) -> Iterator[None]:
+        """The run's own code runs inside. With `sample`, a thread watches the peak."""
+        if self._left_at is None:
+            yield
+            return
+        self._others[CPU] += resident() - self._left_at
+        self._left_at, done = None, threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_SAMPLE_EVERY):
+                self._note([CPU])
+
+        thread = threading.Thread(None, watch, "dlnb-memory", daemon=True) if sample else None
+        try:
+            if thread:
+                thread.start()
+            yield
+        finally:
+            done.set()
+            self._note(self._others)
+            self._left_at = resident()
+            if thread and thread.ident:
+                thread.join()
+
+    def limit_gpus(self, cleanup: ExitStack) -> None:
+        """Until `cleanup` closes, torch raises an error instead of reserving more than `memory` for the run."""
+        for gpu in (pool for pool in self._entries if pool != CPU) if self.memory else ():
+            torch.cuda.empty_cache()
+            self._others[gpu] = _in_use(gpu) - self.held_on(gpu)
+            allowed = self._others[gpu] + (self.memory or 0) * self._entries[gpu]
+            before, total = torch.cuda.get_per_process_memory_fraction(gpu), torch.cuda.mem_get_info(gpu)[1]
+            cleanup.callback(torch.cuda.set_per_process_memory_fraction, before, gpu)
+            torch.cuda.set_per_process_memory_fraction(min(before, allowed / total), gpu)
+
+    def _note(self, pools: Iterable[torch.device]) -> None:
+        for pool in pools:
+            self._peaks[pool] = max(self._peaks[pool], self.used(pool))
+
+
+def _pool(device: torch.device) -> torch.device:
+    return device if device.type == "cuda" else CPU
+
+
+def _in_use(pool: torch.device) -> int:
+    return resident() if pool == CPU else torch.cuda.memory_reserved(pool)

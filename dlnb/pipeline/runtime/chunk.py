@@ -1,0 +1,348 @@
+"""Takes one chunk through the model's own forward and its backward pass, and waits for its turn at each stage.
+
+In the forward pass, control returns here whenever the model calls a block. For the backward pass, each cut leaves a
+*marker*: an autograd node of its own, which is given to `backward` beside the loss. In one thread, autograd runs the
+nodes in the reverse order of their making, so it reaches a marker just when the stage after that cut is done. The
+model's graph is never cut, and no value that crosses a cut has to be known.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dlnb.pipeline.common.autograd_graphs import Gradients, in_this_thread
+from dlnb.pipeline.common.devices import autocast
+from dlnb.pipeline.common.error_notes import locate
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, RANDOM_OPS, BatchNorm
+from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.model.attributes import Snapshot
+from dlnb.pipeline.model.batchnorm import Statistics
+from dlnb.pipeline.model.buffers import Buffers
+from dlnb.pipeline.plans.plan import recomputes
+from dlnb.pipeline.plans.schedule import Task
+from dlnb.pipeline.rng import per_thread
+from dlnb.pipeline.rng.chunk_generators import ChunkGenerators, Seeds
+from dlnb.pipeline.runtime.between_devices import Mover, TiedWeights
+from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
+from dlnb.pipeline.runtime.device_copies import DeviceCopier
+from dlnb.pipeline.runtime.layout import BETWEEN, Layout, Needs, with_own_code
+from dlnb.pipeline.runtime.recompute import Comparison, OwnBackward, Segment, Unrepeatable
+from dlnb.pipeline.runtime.timeline import Timeline
+from dlnb.pipeline.split.blocks import Block, Values, call_model
+
+_HERE = threading.local()
+
+
+def current() -> "Chunk | None":
+    """The chunk that this thread is running."""
+    return getattr(_HERE, "chunk", None)
+
+
+class Observer(Protocol):
+    def __call__(self, block: Block, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function`, which runs `block`, and watches it."""
+
+
+@dataclass
+class Pass:
+    """What the chunks of one pass over a batch share."""
+
+    layout: Layout
+    needs: Needs
+    seeds: Seeds
+    threads: ChunkThreads
+    timeline: Timeline
+    when: str  # For errors: "at step 7".
+    precision: torch.dtype | None = None
+    statistics: Statistics | None = None  # If BatchNorm's statistics are updated after the pass.
+    memory_guard: Callable[[], AbstractContextManager[Any]] = nullcontext
+    between_blocks: Callable[[], None] | None = None
+    observer: Observer | None = None
+    users_backward: bool = False  # The caller runs the backward pass, so no marker is needed and nothing can run again.
+    names_stages: bool = True  # An error says in which stage it was raised.
+    copier: DeviceCopier = field(default_factory=lambda: DeviceCopier(()))
+
+    def __post_init__(self) -> None:
+        self.tied = TiedWeights(as_leaves=not self.users_backward)
+        self.comparisons: list[Comparison] = []
+        self.postponed: dict[Task, list[Callable[[], None]]] = {}  # The work of each "weights" task.
+
+
+class Chunk:
+    def __init__(self, shared: Pass, number: int, count: int, trains: bool) -> None:
+        """With `trains`, a backward pass will follow."""
+        layout = self._layout = shared.layout
+        self.number, self.stage, self.nodes = number, 0, 0  # `nodes` is how many autograd nodes the forward pass made.
+        self.generators = ChunkGenerators(shared.seeds, number)
+        self.block: Block | None = None  # The one that is running. It stays set if the block raises.
+        self.in_backward = False
+        self._shared, self._marks = shared, trains and not shared.users_backward
+        self._recomputes = trains and recomputes(layout.plan.recompute, number, count)
+        self._task: Task | None = None
+        self._markers: list[Tensor] = []
+        self._segment: tuple[Segment, int] | None = None  # With the index of its latest block.
+        self._states: dict[int, Tensor] = {}  # A generator's state at each block that began on another device.
+        mixes = layout.several_devices or (layout.off_cpu and (shared.needs.careful or shared.needs.mix_devices))
+        self._mover = (
+            Mover(shared.copier, shared.tied, layout.devices[0]) if mixes and not BLOCK_CALLS.problem else None
+        )
+
+    def forward(self, values: Values) -> Any:
+        """Returns the model's output. The chunk then still has its turn at the last stage."""
+        shared, blocks, device = self._shared, self._layout.blocks, self._layout.devices[0]
+        self._take(Task("forward", 0, self.number))
+        with self._running("the forward pass"), self.model_code(), self.generators.active():
+            # Copies, since a layer may overwrite its input, and the step may have to run again.
+            keeps_graph = shared.users_backward
+            values = map_tensors(lambda each: (each if keeps_graph else each.detach()).to(device).clone(), values)
+            if shared.statistics:
+                shared.statistics.at(0, self.number)
+            first = 0 if BLOCK_CALLS.problem else BLOCK_CALLS.next_number()
+            values = self._chain(values) if blocks.chained else call_model(blocks.model, values)
+            self.nodes = 0 if BLOCK_CALLS.problem else BLOCK_CALLS.next_number() - first
+            self._advance(self._mark(self._layout.plan.stages - 1))
+            if shared.statistics:
+                shared.statistics.at(None, self.number)
+        return values["output"]
+
+    def backward(self, start: Callable[[], tuple[Sequence[Tensor], Gradients]]) -> None:
+        """`start()` gives the roots and their gradients. It is called in the chunk's turn at the last stage."""
+        self._take(Task("backward", self.stage, self.number))
+        roots, gradients = start()
+        pairs = [(r, g) for r, g in zip(roots, gradients, strict=True) if g is not None and r.requires_grad]
+        pairs += [(marker, torch.ones_like(marker)) for marker in self._markers]
+        del roots, gradients
+        self.generators = ChunkGenerators(self._shared.seeds, self.number, backward=True)
+        self._markers, self.in_backward = [], True
+        # The function mode is for code that the model's own checkpointing runs again.
+        mover = None if self._layout.blocks.chained else self._mover
+        with self._running("the backward pass"), self.generators.active(), mover or nullcontext(), in_this_thread():
+            if pairs:
+                torch.autograd.backward(*zip(*pairs, strict=True))
+            self._retreat(0)
+        self.leave()
+
+    def leave(self) -> None:
+        """Ends the chunk's turn."""
+        if task := self._task:
+            self._shared.timeline.add(task.stage, task.action, self.number, self._began)
+            self._task = None
+            self._shared.threads.finish(task)
+
+    def postpone(self, work: Callable[[], None]) -> bool:
+        """Leaves `work` for the "weights" task of this stage, if this is the chunk's own backward pass."""
+        if self.in_backward:
+            self._shared.postponed.setdefault(Task("weights", self.stage, self.number), []).append(work)
+        return self.in_backward
+
+    @contextmanager
+    def model_code(self) -> Iterator[None]:
+        """The context for the model and the loss: autocast, the memory guard, and moves between devices."""
+        shared, mover = self._shared, self._mover
+        with ExitStack() as stack:
+            for kind in {device.type for device in self._layout.devices} if shared.precision else ():
+                stack.enter_context(autocast(torch.device(kind), shared.precision))
+            stack.enter_context(shared.memory_guard())
+            if mover:
+                stack.enter_context(mover)
+            yield
+        if mover and mover.moves:
+            shared.needs.mix_devices.add(BETWEEN)
+
+    def runs(self, blocks: tuple[Block, ...]) -> bool:
+        """Whether these are this chunk's blocks, and not those of a pipeline that runs around it."""
+        return blocks is self._layout.blocks.items
+
+    def place(self, part: str) -> str:
+        stage = f"in stage {self.stage + 1} of {self._layout.plan.stages}" * self._shared.names_stages
+        return ", ".join(filter(None, [stage, f"in {part}", self._shared.when]))
+
+    def call(self, block: Block, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a block. In the backward pass, that is the model's own checkpointing running it again."""
+        if self.block:  # A module that is a block, and also part of another block.
+            return function(*args, **kwargs)
+        shared, arguments, write_back = self._shared, (args, kwargs), None
+        shared.threads.check()
+        if shared.between_blocks:
+            shared.between_blocks()
+        stage = self.stage if self.in_backward else self._mark(self._layout.stage_of[block.index])
+        if self._mover and self._layout.several_devices:
+            arguments, write_back = self._bring(self._mover, block, arguments, stage)
+        elif stage > self.stage:
+            self._advance(stage)
+        self.block = block
+        if shared.observer:
+            function = partial(shared.observer, block, function)
+        with self._in_block(block, self.generators):
+            if self._should_recompute(block):
+                result = self._checkpoint(block, function, arguments)
+            else:
+                self._segment, result = None, function(*arguments[0], **arguments[1])
+        self.block = None
+        if write_back:
+            write_back()
+        return result
+
+    def _chain(self, values: Values) -> Values:
+        shared, layout, generators = self._shared, self._layout, self.generators
+        extras = self._mover or shared.observer or shared.between_blocks or layout.in_cudnn or RANDOM_OPS.problem
+        for block, stage in zip(layout.blocks.items, layout.stage_of, strict=True):
+            generators.unit = block.index
+            if extras or self._recomputes or stage > self.stage or shared.threads.cancelled:
+                values = self.call(block, block.call, (block.module, values), {})
+            else:  # Most layers need nothing, and a tiny one takes only microseconds.
+                self.block = block
+                values, self.block = block.call(block.module, values), None
+        return values
+
+    @contextmanager
+    def _running(self, part: str) -> Iterator[None]:
+        outer, _HERE.chunk = current(), self
+        try:
+            yield
+        except Exception as error:
+            locate(error, self.place(self.block.label if self.block else part))
+            raise
+        finally:
+            _HERE.chunk, self._segment = outer, None
+
+    def _take(self, task: Task) -> None:
+        self.leave()
+        self._shared.threads.take(task)
+        self._task, self.stage, self._began = task, task.stage, self._shared.timeline.now(task.stage)
+        if (device := self._layout.devices[task.stage]).type == "cuda":
+            torch.cuda.set_device(device)
+
+    def _mark(self, stage: int) -> int:
+        """Makes the markers for the cuts up to `stage`. Returns the stage to go to, since a chunk never goes back."""
+        for before in range(self.stage, stage) if self._marks else ():
+            with torch.enable_grad():
+                marker: Any = torch.zeros((), device="cpu", requires_grad=True).view(())
+            marker.grad_fn.register_prehook(partial(Chunk._retreat, weakref.proxy(self), before))
+            self._markers.append(marker)
+        return max(stage, self.stage)
+
+    def _advance(self, stage: int) -> None:
+        while self.stage < stage:
+            self._take(Task("forward", self.stage + 1, self.number))
+
+    def _retreat(self, stage: int, _gradients: object = None) -> None:
+        while self.in_backward and self.stage > stage:
+            self._take(Task("backward", self.stage - 1, self.number))
+            if self._shared.between_blocks:
+                self._shared.between_blocks()
+
+    def _bring(self, mover: Mover, block: Block, arguments: Any, stage: int) -> tuple[Any, Callable[[], None]]:
+        device, chained = self._layout.device_of(block), self._layout.blocks.chained
+        # The model's own checkpointing saves the generators of the devices that the arguments are on, not this one's.
+        if self.in_backward and block.index in self._states:
+            self.generators.on(device).set_state(self._states[block.index])
+        elif not (self.in_backward or chained) and device != mover.device:
+            if (state := self.generators.carry(mover.device, device)) is not None:
+                self._states[block.index] = state
+        leave = partial(self._retreat, stage - 1) if stage > self.stage else lambda: None
+        return mover.bring(arguments, device, chained, partial(self._advance, stage), leave)
+
+    @contextmanager
+    def _in_block(self, block: Block, generators: ChunkGenerators) -> Iterator[None]:
+        """Turns the function mode off, since it slows every operation, unless this block needs it."""
+        needs, mover, device = self._shared.needs, self._mover, self._layout.device_of(block)
+        with generators.for_block(block.index, device, block.index in self._layout.in_cudnn):
+            if mover is None:
+                yield
+                return
+            wanted, is_on = needs.careful or block.index in needs.mix_devices, BLOCK_CALLS.function_mode() is mover
+            before = mover.device, mover.in_block, mover.moves
+            with nullcontext() if wanted == is_on else mover if wanted else BLOCK_CALLS.without_function_mode():
+                mover.device, mover.in_block = device, True
+                try:
+                    yield
+                finally:
+                    if mover.moves > before[2]:
+                        needs.mix_devices.add(block.index)
+                    mover.device, mover.in_block, mover.moves = before
+
+    def _should_recompute(self, block: Block) -> bool:
+        if not self._recomputes or self.in_backward or not torch.is_grad_enabled():
+            return False
+        # Hooks on saved tensors mean that the model checkpoints or offloads this block itself.
+        wanted = block.index in self._layout.segment_of and block.index not in self._shared.needs.kept
+        return wanted and (self._shared.users_backward or not BLOCK_CALLS.saved_tensor_hooks(True))
+
+    def _checkpoint(self, block: Block, function: Callable[..., Any], arguments: Any) -> Any:
+        shared, segment_of = self._shared, self._layout.segment_of
+        segment, latest = self._segment or (None, 0)
+        if segment is None or not segment_of[block.index] <= latest < block.index:
+            comparisons = None if shared.users_backward else shared.comparisons
+            segment = Segment(comparisons, shared.needs.careful or shared.users_backward, lambda: self.generators.draws)
+        self._segment = segment, block.index
+        before = None
+        if shared.users_backward or shared.needs.careful or block.index in shared.needs.stateful:
+            before = Snapshot(self._own_code(block)), Buffers(block.module.modules())
+        kind = self._layout.device_of(block).type
+        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        again = partial(self._again, block, self.generators.copy(), precision, before)
+        try:
+            result = segment.run(block, function, arguments, again)
+        except OwnBackward:
+            raise Unrepeatable(block, "runs a backward pass of its own") from None
+        if shared.users_backward and segment.saves_nothing:  # A layer may count on being told of both runs.
+            torch.autograd.graph.register_multi_grad_hook(tensors(result), lambda _: segment.run_again(), mode="any")
+        return result
+
+    def _own_code(self, block: Block) -> list[nn.Module]:
+        """Under the user's own loop, a layer looks after its attributes itself, with `is_recomputing`."""
+        if self._shared.users_backward:  # dlnb itself changes BatchNorm's, while it defers their statistics.
+            return [part for part in block.module.modules() if isinstance(part, BatchNorm)]
+        return with_own_code(block.module)
+
+    @contextmanager
+    def _again(
+        self,
+        block: Block,
+        generators: ChunkGenerators,
+        precision: torch.dtype | None,
+        before: tuple[Snapshot, Buffers] | None,
+    ) -> Iterator[None]:
+        """Gives a block's second run the state that its first run had, and undoes what the second run changes."""
+        shared, outer, generators = self._shared, self.block, generators.copy()
+        if shared.between_blocks:
+            shared.between_blocks()
+        if before and not shared.users_backward and (before[0].changed() or before[1].changed()):
+            shared.needs.stateful.add(block.index)
+        now = Snapshot(self._own_code(block), contents=bool(before))
+        attributes, buffers = before or (now, Buffers(block.module.modules()))
+        kind = self._layout.device_of(block).type
+        with ExitStack() as stack:
+            stack.callback(now.restore)
+            attributes.restore()
+            stack.enter_context(buffers.replayed())
+            stack.enter_context(self._timed_apart("recompute"))
+            stack.enter_context(torch.autocast(kind, precision, enabled=bool(precision), cache_enabled=False))
+            if shared.users_backward:
+                stack.enter_context(per_thread.routing(everywhere=False))
+            stack.enter_context(generators.active())
+            stack.enter_context(self._in_block(block, generators))
+            stack.callback(setattr, self, "block", outer)
+            self.block = block
+            yield
+
+    @contextmanager
+    def _timed_apart(self, action: str) -> Iterator[None]:
+        timeline, task = self._shared.timeline, self._task
+        if task:
+            timeline.add(task.stage, task.action, self.number, self._began)
+            self._began = timeline.now(task.stage)
+        try:
+            yield
+        finally:
+            if task:
+                timeline.add(task.stage, action, self.number, self._began)
+                self._began = timeline.now(task.stage)

@@ -1,0 +1,50 @@
+"""For the zero-bubble schedule: lets a Linear pass its input's gradient on first, and compute its weights' later."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dlnb.pipeline.model.hooks import has_hooks
+
+# Takes the work on the weights' gradients, and returns False if that must be done now.
+Postpone = Callable[[Callable[[], None]], bool]
+
+
+def layers(model: nn.Module) -> list[nn.Linear]:
+    """The trained, unchanged Linears. A shared weight is left out, since the order of its sum would vary."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    found = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
+    found = [layer for layer in found if not has_hooks(layer) and type(layer.weight) is nn.Parameter]
+    return [layer for layer in found if layer.weight.requires_grad and uses[layer.weight] == 1]
+
+
+def call(layer: nn.Linear, value: Tensor, postpone: Postpone) -> Any:
+    return _Linear.apply(value, layer.weight, layer.bias, postpone)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, weight: Tensor, bias: Tensor | None, postpone: Postpone) -> Tensor:
+        ctx.save_for_backward(value)
+        ctx.weight, ctx.postpone = weight, postpone
+        return functional.linear(value, weight, bias).detach()  # A view would refuse to be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (value,), weight = ctx.saved_tensors, ctx.weight
+        rows = gradient.reshape(-1, gradient.shape[-1])
+
+        def of_weight() -> Tensor:
+            return (rows.T @ value.reshape(-1, value.shape[-1]).to(rows.dtype).conj()).to(weight.dtype)  # type: ignore[no-any-return]
+
+        def later() -> None:
+            with torch.no_grad():
+                torch.autograd.backward(weight, of_weight())
+
+        of_value = gradient @ weight.to(gradient.dtype).conj() if ctx.needs_input_grad[0] else None
+        now = torch.is_grad_enabled() or not ctx.postpone(later)
+        return of_value, of_weight() if now else None, rows.sum(0) if ctx.needs_input_grad[2] else None, None
