@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -62,13 +63,15 @@ def _child(shapes: list[tuple[int, int]], options: dict[str, Any]) -> None:
 
     room, ends = options.pop("room", None), list[float]()
     # A tiny model takes the same way first, so that imports and the libraries' code are not counted.
-    _train(_lora(tiny=True), [batch(2, 8)], options if "accumulate" in options else {"chunks": 2, "recompute": "always"})
+    _train(
+        _lora(tiny=True), [batch(2, 8)], options if "accumulate" in options else {"chunks": 2, "recompute": "always"}
+    )
     model = _lora(tiny=False)
     weights = sum(weight.nbytes for weight in model.parameters())
     Path("/proc/self/clear_refs").write_text("5")
     before, start = _status("VmRSS"), time.perf_counter()
     plan = _train(model, data(), options | ({"memory": weights + room} if room else {}))
-    steps = [after - earlier for earlier, after in zip(ends, ends[1:], strict=False)]
+    steps = [after - earlier for earlier, after in pairwise(ends)]
     found = {"added": _status("VmHWM") - before, "weights": weights, "first": ends[0] - start, "plan": plan}
     print(json.dumps(found | {"step": statistics.median(steps or [0])}))
 
@@ -86,7 +89,9 @@ def lora() -> None:
         "dlnb, `stages=2`": {"stages": 2},
         f"dlnb, weights + {_ROOM / 1e6:.0f} MB": {"room": _ROOM},
     }
-    found: dict[str, list[dict[str, Any]]] = in_turn({name: lambda o=options: _measure(o) for name, options in contenders.items()}, 2)  # type: ignore
+    found: dict[str, list[dict[str, Any]]] = in_turn(
+        {name: lambda o=options: _measure(o) for name, options in contenders.items()}, 2
+    )  # type: ignore
     plain = statistics.median(each["step"] for each in found["plain loop"])
     rows = [
         [
@@ -98,7 +103,16 @@ def lora() -> None:
         ]
         for name, runs in found.items()
     ]
-    print_table(["8 x 64 tokens", "Plan", "Peak above the weights", f"A step, in plain steps of {plain:.1f} s", "To the end of step 1"], rows)
+    print_table(
+        [
+            "8 x 64 tokens",
+            "Plan",
+            "Peak above the weights",
+            f"A step, in plain steps of {plain:.1f} s",
+            "To the end of step 1",
+        ],
+        rows,
+    )
 
 
 def budgets() -> None:
@@ -117,7 +131,9 @@ def budgets() -> None:
             share = (found["weights"] + found["added"]) / (found["weights"] + megabytes * 1e6)
             yield [name, f"{megabytes} MB", f"{found['added'] / 1e6:.0f} MB", f"{share:.2f}x", found["plan"]]
 
-    print_table(["Run", "Budget above the weights", "Peak above the weights", "Peak against `memory`", "Last plan"], rows())
+    print_table(
+        ["Run", "Budget above the weights", "Peak above the weights", "Peak against `memory`", "Last plan"], rows()
+    )
 
 
 if __name__ == "__main__":

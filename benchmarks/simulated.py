@@ -31,7 +31,7 @@ def _costs(rows: int) -> np.ndarray:
     hidden, logits = tokens * _WIDTH, tokens * _WORDS
 
     def block(flops: float, inputs: float, saved: float, largest: float) -> tuple[float, ...]:
-        return flops / _PACE, 2 * flops / _PACE, 0, inputs, saved, 0, 0, largest, 0
+        return flops / _PACE, 2 * flops / _PACE, 0, inputs, saved, 0, 0, largest, 0, 0
 
     # Autocast leaves the residual stream in float32, and each chunk's graph keeps a bf16 copy of the weights.
     flops = 2 * tokens * _COUNTS[1] + 2 * hidden * _TOKENS

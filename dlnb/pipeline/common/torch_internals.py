@@ -67,6 +67,13 @@ BLOCK_CALLS = _names(
     without_function_mode="torch.overrides._pop_mode_temporarily",
 )
 
+# Without these, a language model holds all the logits of a chunk.
+LAZY_TENSORS = _names(
+    "compute logits in slices",
+    make="torch.Tensor._make_wrapper_subclass",
+    as_plain="torch._C.DisableTorchFunctionSubclass",
+)
+
 # Without these, processes run the model in one stage.
 TRACING = _names(
     "trace a model",

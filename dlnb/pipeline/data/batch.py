@@ -12,7 +12,7 @@ from torch import Tensor
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common.trees import map_tensors, tensors, with_tensors
 
-_SHORTEST = 8  # Tokens.
+_SHORTEST = 16  # Tokens.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ class Batch:
     def halves(self) -> tuple["Batch", "Batch"] | None:
         """The first and the second half of every sequence, if the batch holds only sequences of tokens."""
         found = tensors(self.raw)
-        if {(each.shape, each.is_floating_point()) for each in found} != {(found[0].shape, False)}:
+        if not (found and self.cuttable) or {(each.shape, each.is_floating_point()) for each in found} != {
+            (found[0].shape, False)
+        }:
             return None
         if found[0].dim() != 2 or (middle := found[0].shape[1] // 2) < _SHORTEST:
             return None

@@ -88,7 +88,6 @@ class Passes:
     ) -> tuple[float, list[float] | None]:
         """Returns the loss, and `verify_count.correction`. Step 0 has constants for random numbers."""
         layout, train_state, count = self.layout, self._train_state, len(chunks)
-        train_state.drop_gradients()
         shared = self._begin(self._numerics.earlier_steps + step, timeline, f"at step {step}" if step else "in `check`")
         shared.seeds.constant = not step
         # One BatchNorm may be in two stages, and only its own device's statistics can be updated.
@@ -99,6 +98,8 @@ class Passes:
         losses = ChunkLosses(targets, scale, partial(self._loss, shared, running, count))
 
         def after_forward(chunk: Chunk, output: Any) -> pipeline.Start:
+            if targets.own:
+                output = self.objective(output, None)
             if self.shapes and count > 1 and self.shapes.add(chunk, output):
                 raise NewBranch(chunks[chunk.number], replace(shared.seeds, like_chunk=chunk.number))
             if not self._knows_loss:
@@ -153,6 +154,7 @@ class Passes:
             self._numerics.precision,
             memory_guard=(lambda: guard) if guard else nullcontext,
             between_blocks=choice.planner.budget.keep_within if self.is_tight else None,
+            logit_bytes=choice.planner.logit_bytes if choice.plan.recompute == "always" else 0,
             copier=self._copier,
         )
 

@@ -47,6 +47,7 @@ class ThreadsEngine(Engine):
         self._on_cpu = all(device.type == "cpu" for device in layout.devices)
         self._sizes, self._val_sizes, self._val_chunks = FittingSizes(), FittingSizes(), choice.plan.chunks
         self._is_planned_for_next, self._steps_to_watch = bool(choice.spare), _WATCHED_STEPS
+        self._budget.expect(choice.working or self._budget.limit())
         self._is_tight = self._on_cpu and 0 < choice.spare < _AMPLE * (4 if self._budget.memory else 1)
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
@@ -139,6 +140,8 @@ class ThreadsEngine(Engine):
         self._passes.shapes = self._chunk_check.shapes if self._chunk_check and step else None
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
+            if weights is not None or not step:  # `_prepare` has not done it.
+                self._train_state.drop_gradients()
             return self._passes.train(batch, chunks, weights, step, timeline, scale)
 
         return self._with_verified_weights(batch, attempt, rewind)

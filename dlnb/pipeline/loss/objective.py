@@ -83,12 +83,13 @@ class Objective:
     def telling_rows(self, batch: Batch, count: int) -> Batch:
         return batch if count >= batch.rows or not batch.cuttable else batch.take(self.telling_indices(batch, count))
 
-    def telling_half(self, parts: list[Batch]) -> list[Batch] | None:
-        """`parts` with half of each sequence, the half with more labels. None if they can't be shortened."""
+    def shortened(self, parts: list[Batch]) -> list[Batch]:
+        """`parts` with a short piece of each sequence, which still has labels. Empty if there is no such piece."""
         halves = [each for part in parts if (each := part.halves())]
         if len(halves) < len(parts):
-            return None
-        return list(max(zip(*halves, strict=True), key=lambda side: min(map(self._labels, side))))
+            return []
+        best = list(max(zip(*halves, strict=True), key=lambda side: min(map(self._labels, side))))
+        return (self.shortened(best) or best) if min(map(self._labels, best)) > 1 else []
 
     def _labels(self, batch: Batch) -> int:
         target, ignored = batch.target, getattr(self.loss, "ignore_index", -100)

@@ -5,10 +5,12 @@ adds. What grows while the run's own code is not running, such as an import or t
 """
 
 import ctypes
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import psutil
 import torch
@@ -22,12 +24,16 @@ from dlnb.pipeline.common.devices import CPU
 RESOLUTION = 32_000_000
 _HEADROOM = {"cpu": 1.03, "cuda": 1.1}  # A GPU's allocator splits its blocks, and keeps a pool for each stream.
 _WORKSPACES = 64_000_000  # Those of cuBLAS and cuDNN.
+_LOGIT_BYTES = {"cpu": 24_000_000, "cuda": 128_000_000}
 _SAMPLE_EVERY = 0.002  # Seconds.
+
+
+_process = cache(psutil.Process)
 
 
 def resident() -> int:
     """This process's resident bytes, without the pages of files, which are libraries or weights."""
-    counters = psutil.Process().memory_info()
+    counters = _process(os.getpid()).memory_info()
     return int(counters.rss - getattr(counters, "shared", 0))
 
 
@@ -53,7 +59,7 @@ class Budget:
         self._others = {pool: _in_use(pool) - self.held_on(pool) for pool in {*self._entries, CPU}}
         self._left_at: int | None = resident()
         self.overhead = 0  # Resident bytes that the run has added beside its tensors.
-        self.hand_back_at = self.limit() / 2
+        self.expect(self.limit())
 
     def held_on(self, device: torch.device) -> int:
         return autograd_graphs.size(tensor for tensor in self._held() if _pool(tensor.device) == _pool(device))
@@ -70,6 +76,11 @@ class Budget:
         """The bytes of RAM that are left for activations, beside `fixed` bytes of weights, gradients and state."""
         return (self.limit() - self.overhead) / _HEADROOM["cpu"] - fixed
 
+    def logit_bytes(self) -> int:
+        """The size of a slice of a language model's logits. A GPU needs more tokens at once to be busy."""
+        most = _LOGIT_BYTES["cpu" if CPU in self._entries else "cuda"]
+        return min(most, self.memory // 16) if self.memory else most
+
     def measure_overhead(self) -> None:
         """Call this while the run holds no activations. Libraries keep buffers of their own, such as MKL's."""
         if self.memory and (limit := self.limit()) >= RESOLUTION:
@@ -78,9 +89,19 @@ class Budget:
             self.overhead = max(0, min(limit // 4, self.used(CPU) - self.held_on(CPU)))
 
     def keep_within(self) -> None:
-        """Hands freed memory back if the run is near its limit. Not always, since taking it again costs time."""
-        if self.used(CPU) > self.hand_back_at:
+        """Hands freed memory back if the work until the next call could cross the limit. Taking it again costs time."""
+        used = self.used(CPU)
+        if self._last_used is not None:
+            self._growth = max(self._growth, used - self._last_used)
+        if used + max(self._working, 1.25 * self._growth) > self._limit:
             return_free_memory()
+            used = self.used(CPU)
+        self._last_used = used
+
+    def expect(self, working: float) -> None:
+        """`working` is how many bytes the work between two calls of `keep_within` is predicted to add."""
+        self._limit, self._working, self._growth = self.limit(), working, 0
+        self._last_used: int | None = None
 
     def used(self, device: torch.device) -> int:
         return _in_use(_pool(device)) - self._others[_pool(device)]

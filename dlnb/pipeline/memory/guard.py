@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dlnb.pipeline.loss.lazy_logits import LazyLogits
 from dlnb.pipeline.memory.budget import RESOLUTION, resident, return_free_memory
 
 
@@ -85,7 +86,7 @@ class MemoryGuard(TorchFunctionMode):
 
 def _storage(tensor: Any) -> Any:
     try:
-        return tensor.untyped_storage() if isinstance(tensor, Tensor) else None
+        return tensor.untyped_storage() if isinstance(tensor, Tensor) and not isinstance(tensor, LazyLogits) else None
     except RuntimeError:  # Sparse, or inside vmap.
         return None
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from dlnb.pipeline.common.torch_internals import FOREACH, mark_stepped
 
 # If gradients still overflow at this loss scale, the scale is not the cause.
 _SMALLEST_SCALE = 2.0**-8
+_FEW = 2**20  # Entries of gradients, which are then quicker to copy into one tensor than to go through.
 
 
 @dataclass
@@ -76,8 +77,14 @@ class Updater:
     clip: float | None
     scale: LossScale | None
 
+    def __post_init__(self) -> None:
+        self._grouped: list[int] = []  # The ids of the weights in `_groups`.
+        self._groups: list[list[Tensor]] = []  # Weights whose gradients can be concatenated.
+
     def prepare(self, step: int) -> bool:
         """Unscale, check and clip the gradients. False if fp16 overflowed and the step is to be skipped."""
+        if not (self.scale or self.clip) and self._are_finite():
+            return True
         named = gradients_of(self.optimizer, self.names)
         multiply(named.values(), 1 / self.scale.value if self.scale else 1)
         factor = self.clip_factor(measure(named), step)
@@ -94,6 +101,23 @@ class Updater:
         self.scale.overflowed()
         mark_stepped(self.optimizer)
         return None
+
+    def _are_finite(self) -> bool:
+        """True if the gradients are small and finite. With hundreds of tiny ones, a norm for each takes too long."""
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        if self._grouped != (ids := list(map(id, weights))):
+            groups = defaultdict(list)
+            for weight in weights if sum(map(Tensor.numel, weights)) < _FEW else ():
+                groups[weight.dim(), weight.shape[1:], weight.dtype].append(weight)
+            self._grouped, self._groups = ids, list(groups.values())
+        total: Any = 0.0 if self._groups else math.nan
+        try:
+            for group in self._groups:
+                if found := [each for weight in group if (each := weight.grad) is not None]:
+                    total = total + (torch.cat(found) if found[0].dim() else torch.stack(found)).sum()
+            return math.isfinite(total)
+        except (RuntimeError, TypeError):  # They are sparse or complex, or on several devices.
+            return False
 
     def apply(self) -> None:
         self.optimizer.step()

@@ -135,23 +135,20 @@ class ChunkGradients:
             return None
         seeds = replace(seeds or Seeds(0, "trial"), constant=True, streams=set(), counted=set())
 
-        def attempt(interleave: bool) -> Verdict | None:
-            rows = self.objective.telling_indices(batch, 2 * self.min_rows)
-            # Each part is cut from the batch, where a tensor that all rows share can't be taken for rows.
-            parts = [batch.take(each) for each in (rows, rows[: self.min_rows], rows[self.min_rows :])]
-            while True:
-                try:
-                    return self.trials.attempt(
-                        len(rows),
-                        lambda trial: _Comparison(self, trial, seeds, guard_writes).run(parts, interleave),
-                        True,
-                    )
-                except TooManyRows:
-                    if (half := self.objective.telling_half(parts)) is None:
-                        raise
-                    parts[:] = half
+        rows = self.objective.telling_indices(batch, 2 * self.min_rows)
+        # Each part is cut from the batch, where a tensor that all rows share can't be taken for rows.
+        parts = [batch.take(each) for each in (rows, rows[: self.min_rows], rows[self.min_rows :])]
+
+        def attempt(interleave: bool, parts: list[Batch] = parts) -> Verdict | None:
+            def work(trial: Trial) -> Verdict | None:
+                return _Comparison(self, trial, seeds, guard_writes).run(parts, interleave)
+
+            return self.trials.attempt(len(rows), work, keeps_gradients=True)
 
         interleave = self._interleave and not self.trials.needs.one_at_a_time
+        # Short sequences take little time and memory. But a model may need the whole length.
+        if (short := self.objective.shortened(parts)) and (verdict := attempt(interleave, short)) == Verdict():
+            return verdict
         verdict = attempt(interleave)
         if interleave and verdict and verdict.difference and (in_turn := attempt(False)) != verdict:
             if in_turn and not in_turn.difference:
@@ -233,6 +230,7 @@ class _Comparison:
         done = [0] * len(self._gradients)  # For each output, how many of its rows earlier chunks had.
 
         def after_forward(chunk: Chunk, output: Any) -> pipeline.Start:
+            output = self._objective(output, None) if self._objective.is_own else output
             self._shapes.add(chunk, output)
             if self._by_loss:
                 with chunk.model_code():

@@ -40,6 +40,7 @@ class Costs(NamedTuple):
     loose: np.ndarray  # Bytes of the outputs that are not saved.
     largest: np.ndarray  # Bytes of the largest tensor.
     fixed: np.ndarray  # Bytes that recomputation can't drop, such as those that the code after the block saves.
+    logits: np.ndarray  # Bytes of logits that were computed in slices, as only a plan that recomputes does.
 
 
 @dataclass
@@ -176,6 +177,10 @@ class _Meter:
         if value is None:
             costs.saved[last], costs.largest[last] = 2 * costs.inputs[last], costs.inputs[last]
         costs.largest[last] = max(costs.largest[last], self._trial.guard.take_largest())
+        for head in chunk.heads:
+            if not head.is_real:  # Three slices exist at once, and twice `largest` is reckoned with.
+                costs.logits[last] += head.nbytes
+                costs.largest[last] = max(costs.largest[last], 1.5 * self._trial.trials.logit_bytes)
         roots, gradients = from_outputs(output if value is None else value)
         for node in () if SAVED_TENSORS.problem else autograd_graphs.nodes(root.grad_fn for root in roots):
             index = self._ends[bisect.bisect(self._ends, (number_of(node), last)) - 1][1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from dlnb.pipeline.common import autograd_graphs
@@ -55,16 +56,19 @@ def observe_layers(trials: Trials, batch: Batch, objective: Objective, least: in
     model = trials.blocks.model
     norms, failure = batch_norms(model), ""
     counts = [count for count in (1, 2) if max(least, 1 + bool(norms)) <= count < batch.rows and batch.cuttable]
-    for rows in (*counts, batch.rows):
-        sample = objective.telling_rows(batch, rows)
+    samples = [objective.telling_rows(batch, rows) for rows in (*counts, batch.rows)]
+    if counts or batch.rows == 1:  # Short sequences take little time and memory. But a model may need the whole length.
+        samples[:0] = objective.shortened(samples[:1]) if least == 1 else []
+    for sample in samples:
         try:
-            found = trials.attempt(rows, lambda trial: _Watcher(trial, objective).run(sample))  # noqa: B023
+            found = trials.attempt(sample.rows, partial(_watch, objective, sample))
             break
         except Exception as error:
-            if rows == batch.rows or isinstance(error, TooManyRows):
+            if sample is samples[-1] or isinstance(error, TooManyRows):
                 raise
             failure = f"the model fails on a part of a batch ({type(error).__name__})"
-    found.min_rows = 2 if norms or failure else 1
+    rows = sample.rows
+    found.min_rows = 2 if norms or (failure and rows > 1) else 1
     if not batch.cuttable:
         found.unchunkable = "the first dimension of its tensors is not the rows, or it holds a graph's edges"
     elif rows == batch.rows > 2:
@@ -76,6 +80,10 @@ def observe_layers(trials: Trials, batch: Batch, objective: Objective, least: in
     if WEIGHT_HOOKS.problem:
         found.unchunkable = WEIGHT_HOOKS.problem
     return found
+
+
+def _watch(objective: Objective, sample: Batch, trial: Trial) -> LayerBehaviour:
+    return _Watcher(trial, objective).run(sample)
 
 
 class _State:

@@ -94,6 +94,9 @@ def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[lis
         activations += count * costs.fixed[part].sum()
         is_last = stage == plan.stages - 1
         working = 2 * max(costs.largest[part].max(), is_last * costs.largest[-1]) + largest
+        if is_last and plan.recompute != "always":  # The logits, their log-softmax, and the gradients of both.
+            activations += count * costs.logits[-1]
+            working = max(working, 3 * costs.logits[-1] + largest)
         if is_last:
             activations += costs.saved[-1] * (plan.chunks if whole else 1)
             working += 3 * plan.chunks * costs.inputs[-1] if whole else 0

@@ -50,6 +50,7 @@ class ChosenPlan:
     watches_chunks: bool = False  # The plan's chunks are exact now, and the user's code could spoil that.
     one_chunk_fits: bool = True
     plain_rows: int = 0  # How many rows of the batch fit in memory with neither chunks nor recomputation.
+    working: float = 0.0  # The most bytes that one block or the loss adds for a moment.
     spare: float = 0.0  # How many times this batch's activations would fit. 0 if they have not been measured.
 
     @property
@@ -79,6 +80,11 @@ class Planner:
         fixed = self.fixed
         if fixed.chunks and not (fixed.chunks_given or fixed.topology):  # A longer batch may need more than these.
             self.fixed = replace(fixed, chunks=None, earlier_chunks=fixed.chunks)
+
+    @property
+    def logit_bytes(self) -> int:
+        """Logits can be lazy only if the model itself turns them into the loss."""
+        return self.budget.logit_bytes() if self.objective.is_own else 0
 
     def choose(self, batch: Batch, measure: bool) -> ChosenPlan:
         """Unless it has to `measure`, a run on one device begins as the plain loop, with no trial."""
@@ -196,6 +202,7 @@ class Planner:
             watches_chunks=plan.chunks > 1 and chunk_trials.could_change(blocks.model, behaviour),
             one_chunk_fits=plan.chunks == 1 or search.fits_in_one_chunk(best),
             plain_rows=search.rows_for_a_plain_step(),
+            working=search.working(best),
             spare=1 + (best.room - best.need) / (1.1 * best.activations or 1),
         )
 
@@ -232,7 +239,7 @@ class Planner:
         return maps
 
     def _trials(self, blocks: Blocks, needs: Needs) -> Trials:
-        return Trials(self.train_state, blocks, self.fixed.precision, self.budget, needs, self.when)
+        return Trials(self.train_state, blocks, self.fixed.precision, self.budget, needs, self.when, self.logit_bytes)
 
     def _fresh_objective(self) -> Objective:
         objective = self.objective
@@ -255,7 +262,11 @@ class Planner:
             splits = objective.splits or behaviour.loss_splits
             bare = replace(objective, loss=builtin_losses.models_own_loss, loss_count=None, splits=splits)
             # The blocks of a model that calls them get their indices only now.
-            needs = trials.needs if blocks.chained else Needs(streams=trials.needs.streams)
+            needs = (
+                trials.needs
+                if blocks.chained
+                else Needs(streams=trials.needs.streams, all_logits=trials.needs.all_logits)
+            )
             key = planning_cache.model_key(model), *key[1:]  # A first call may have filled in its configuration.
             cache.keep(cache.findings, key, TrialResults(behaviour, bare, needs))
         known = cache.findings[key]

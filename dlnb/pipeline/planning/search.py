@@ -89,6 +89,12 @@ class Search:
         costs = self.findings.profile.at(best.threads, self.rows)
         return self._weigh(dataclasses.replace(best.plan, chunks=1), best.device_map, costs, self.rows)[0].fits
 
+    def working(self, best: Candidate) -> float:
+        costs = self.findings.profile.at(best.threads, best.rows)
+        weight = max((largest for _, largest, _ in self.weights.of_stages(best.plan)), default=0)
+        logits = 4 * costs.logits[-1] * (best.plan.recompute != "always")
+        return float(best.plan.lanes * ((costs.saved + 2 * costs.largest).max() + weight) + logits)
+
     def rows_for_a_plain_step(self) -> int:
         """How many rows fit with neither chunks nor recomputation."""
         costs = self.findings.profile.at(next(iter(self.findings.profile.points)), self.rows)
@@ -145,14 +151,15 @@ class Search:
         ]
         devices = [topology.ranks[slot].device for slot in device_map.slots] if topology else device_map.devices
         names, replicas = tuple(map(str, devices)), len(pipelines) or 1
-        # If chunks change the result, or an earlier call's random numbers, more of them are used only to save memory.
-        avoid_chunks = bool(behaviour.inexact_in_chunks or self.fixed.earlier_chunks)
-        # Where chunks can't overlap they gain nothing, so recomputation comes first: it can't change the result.
-        is_serial = device_map.lanes * replicas == 1 or bool(behaviour.one_at_a_time)
+        # If chunks change the result, there are as few as memory allows.
+        avoid_chunks = bool(behaviour.inexact_in_chunks)
+        # The first count stands if it fits. Other counts would change an earlier call's random numbers. And where
+        # chunks can't overlap they gain nothing, so recomputation comes first, since it can't change the result.
+        keep_first = self.fixed.earlier_chunks or device_map.lanes * replicas == 1 or behaviour.one_at_a_time
         fitted = False
         cheap_plan_fits = not topology  # On a cluster, with its large batches, yet more chunks may avoid recomputation.
         for turn, chunks in enumerate(self._chunk_counts()):
-            only_for_memory = avoid_chunks or (is_serial and turn == 1)
+            only_for_memory = avoid_chunks or (keep_first and turn == 1)
             if fitted and (only_for_memory or (cheap_plan_fits and chunks > 8 * len(devices) * replicas)):
                 return
             rows = -(-self.rows // max(1, min(chunks, self.rows // behaviour.min_rows)))
@@ -162,7 +169,11 @@ class Search:
                     for recompute in self._recomputations():
                         plan = Plan(balance, names, chunks, schedule, recompute, device_map.lanes, plan_ranks)
                         candidate = self._predict(plan, device_map, costs, rows)
-                        yield dataclasses.replace(candidate, score=candidate.score * (4**turn if avoid_chunks else 1))
+                        yield dataclasses.replace(
+                            candidate,
+                            score=candidate.score
+                            * (4**turn if avoid_chunks else 4 if turn and self.fixed.earlier_chunks else 1),
+                        )
                         if candidate.fits:
                             fitted, cheap_plan_fits = True, cheap_plan_fits or recompute == self._recomputations()[0]
                             break

@@ -45,6 +45,7 @@ class Trials:
     budget: Budget
     needs: Needs
     when: str  # For errors.
+    logit_bytes: int
 
     def __post_init__(self) -> None:
         self._recomputes_from = math.inf  # Trials with at least this many rows have to recompute.
@@ -62,6 +63,7 @@ class Trials:
         """Returns `work(trial)`, and undoes what that did to the model. It may have to call `work` more than once."""
         while True:
             room, needed = self.room(keeps_gradients), None
+            self.budget.expect(room / 2)
             try:
                 with ExitStack() as stack:
                     stack.enter_context(per_thread.apart())
@@ -128,6 +130,7 @@ class Trial:
             memory_guard=guards,
             between_blocks=trials.budget.keep_within if trials.budget.memory else None,
             observer=observer,
+            logit_bytes=trials.logit_bytes,
             names_stages=False,
         )
 

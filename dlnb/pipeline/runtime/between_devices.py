@@ -24,6 +24,8 @@ class TiedWeights:
         self._copies: dict[tuple[Tensor, torch.device], Tensor] = {}
 
     def on(self, weight: Tensor, device: torch.device) -> Tensor:
+        if weight.device == device:
+            return weight
         with self._lock:
             if (weight, device) not in self._copies:
                 with torch.enable_grad():

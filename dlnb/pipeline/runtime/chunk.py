@@ -22,6 +22,7 @@ from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.error_notes import locate
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, RANDOM_OPS, BatchNorm
 from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.loss.lazy_logits import Head, is_head
 from dlnb.pipeline.model.attributes import Snapshot
 from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
@@ -66,11 +67,13 @@ class Pass:
     between_blocks: Callable[[], None] | None = None
     observer: Observer | None = None
     users_backward: bool = False  # The caller runs the backward pass, so no marker is needed and nothing can run again.
+    logit_bytes: int = 0  # If not 0, a language model's logits are computed in slices of this size.
     names_stages: bool = True  # An error says in which stage it was raised.
     copier: DeviceCopier = field(default_factory=lambda: DeviceCopier(()))
 
     def __post_init__(self) -> None:
         self.tied = TiedWeights(as_leaves=not self.users_backward)
+        self.has_lazy_logits = False
         self.comparisons: list[Comparison] = []
         self.postponed: dict[Task, list[Callable[[], None]]] = {}  # The work of each "weights" task.
 
@@ -83,6 +86,7 @@ class Chunk:
         self.generators = ChunkGenerators(shared.seeds, number)
         self.block: Block | None = None  # The one that is running. It stays set if the block raises.
         self.in_backward = False
+        self.heads: list[Head] = []  # Those whose logits are lazy.
         self._shared, self._marks = shared, trains and not shared.users_backward
         self._recomputes = trains and recomputes(layout.plan.recompute, number, count)
         self._task: Task | None = None
@@ -120,7 +124,7 @@ class Chunk:
         pairs += [(marker, torch.ones_like(marker)) for marker in self._markers]
         del roots, gradients
         self.generators = ChunkGenerators(self._shared.seeds, self.number, backward=True)
-        self._markers, self.in_backward = [], True
+        self._markers, self.heads, self.in_backward = [], [], True
         # The function mode is for code that the model's own checkpointing runs again.
         mover = None if self._layout.blocks.chained else self._mover
         with self._running("the backward pass"), self.generators.active(), mover or nullcontext(), in_this_thread():
@@ -177,6 +181,8 @@ class Chunk:
             arguments, write_back = self._bring(self._mover, block, arguments, stage)
         elif stage > self.stage:
             self._advance(stage)
+        if self._has_lazy_logits(block, arguments):
+            return self._lazy_logits(block, arguments[0][0])
         self.block = block
         if shared.observer:
             function = partial(shared.observer, block, function)
@@ -189,6 +195,22 @@ class Chunk:
         if write_back:
             write_back()
         return result
+
+    def _has_lazy_logits(self, block: Block, arguments: Any) -> bool:
+        shared, (args, kwargs) = self._shared, arguments
+        if not shared.logit_bytes or shared.needs.all_logits or self.in_backward or self._layout.blocks.chained:
+            return False
+        takes_tokens = len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dim() > 1
+        return takes_tokens and is_head(block.module) and not BLOCK_CALLS.saved_tensor_hooks(True)
+
+    def _lazy_logits(self, block: Block, hidden: Tensor) -> Tensor:
+        shared, layer = self._shared, block.module
+        if shared.observer:
+            shared.observer(block, lambda same: same, hidden)
+        weight, bias = map_tensors(partial(shared.tied.on, device=hidden.device), (layer.weight, layer.bias))
+        self.heads.append(Head(hidden, weight, bias, shared.logit_bytes, shared.between_blocks))
+        shared.has_lazy_logits, self._segment = True, None
+        return self.heads[-1].logits()
 
     def _chain(self, values: Values) -> Values:
         shared, layout, generators = self._shared, self._layout, self.generators

@@ -25,6 +25,7 @@ class Needs:
     stateful: set[int] = field(default_factory=set)  # Their attributes or buffers change between their two runs.
     mix_devices: set[int] = field(default_factory=set)  # They use tensors of other devices beside their arguments.
     streams: set[int] = field(default_factory=set)  # See `chunk_generators`.
+    all_logits: bool = False  # The model fails if its logits are lazy.
     one_at_a_time: str = ""  # Why chunks can't be in the model at once, if they can't.
 
 

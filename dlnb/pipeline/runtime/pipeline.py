@@ -134,11 +134,15 @@ def _in_control(shared: Pass, splits_backward: bool = False) -> Iterator[None]:
             needs.kept |= {each.index: str(error) for each in (alike if not blocks.chained else [error.block])}
         needs.careful = True
         raise RunAgain from None
-    except RuntimeError as error:
-        # A block may have begun to use a tensor of another device.
-        if needs.careful or shared.users_backward or not layout.off_cpu or is_out_of_memory(error):
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, RunAgain) or shared.users_backward:
             raise
-        needs.careful = True
+        if isinstance(error, RuntimeError) and layout.off_cpu and not needs.careful:
+            needs.careful = True  # A block may have begun to use a tensor of another device.
+        elif isinstance(error, RuntimeError | TypeError | AttributeError) and shared.has_lazy_logits:
+            needs.all_logits = True
+        else:
+            raise
         raise RunAgain from None
     if shared.seeds.outdated and torch.is_grad_enabled():  # Otherwise no backward pass has to repeat the numbers.
         raise RunAgain
