@@ -7,6 +7,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from itertools import pairwise
@@ -68,6 +69,9 @@ def _child(shapes: list[tuple[int, int]], options: dict[str, Any]) -> None:
     )
     model = _lora(tiny=False)
     weights = sum(weight.nbytes for weight in model.parameters())
+    folder = tempfile.TemporaryDirectory()
+    if options.pop("saves", False):
+        options |= {"val": [batch(32, 64)], "best": "min:val_loss", "save": folder.name}
     Path("/proc/self/clear_refs").write_text("5")
     before, start = _status("VmRSS"), time.perf_counter()
     plan = _train(model, data(), options | ({"memory": weights + room} if room else {}))
@@ -120,6 +124,7 @@ def budgets() -> None:
         ("8 x 64 tokens", 150, {}, [(8, 64)] * 3),
         ("8 x 64 tokens", 800, {}, [(8, 64)] * 3),
         ("with `check`", 300, {"check": True}, [(8, 64)] * 2),
+        ("with `val`, `best` and `save`", 300, {"saves": True}, [(8, 64)] * 2),
         ("`stages=2`", 400, {"stages": 2}, [(8, 64)] * 3),
         ("4 rows of 16, 64 and 256 tokens", 400, {}, [(4, 16), (4, 64), (4, 256)]),
         ("1 x 1,024 tokens", 400, {}, [(1, 1024)] * 2),

@@ -37,18 +37,18 @@ def test_the_demo_reaches_97_percent_and_its_html_holds_the_view(tmp_path):
     assert html.count('class="dlnb-result ') == 2 and "2 stages" in html and "Resumed after step 30" in html
 
 
-def test_finetuning_passes_its_check_and_lowers_the_held_out_loss(tmp_path):
-    """With one of the model's six blocks, shorter texts and fewer steps, which spares CI minutes."""
-    whole = 'AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"'
+def test_qlora_passes_its_check_resumes_and_lowers_the_held_out_loss(tmp_path):
+    """With two of the model's thirty blocks, shorter texts and fewer steps, which spares CI minutes."""
 
     def shrink(source):
-        source = source.replace(whole, f"{whole}, n_layer=1").replace("max_length=48", "max_length=12")
-        return source.replace("--steps 20", "--steps 6").replace("rows[:32]", "rows[:8]")
+        source = source.replace("quantization_config=", "num_hidden_layers=2, quantization_config=")
+        source = source.replace("max_length=48", "max_length=12").replace("tempfile.mkdtemp()", "'run'")
+        return source.replace("--steps 8", "--steps 4").replace("--steps 16", "--steps 8")
 
     text = run("finetune.ipynb", tmp_path, shrink)
-    before, after = map(float, re.search(r"Held-out loss: ([\d.]+) before, ([\d.]+) after", text).groups())
-    assert "gpipe finished: 2 stages" in text and "Check passed" in text and after < before - 0.3
-    assert len(set(re.findall("When a function is called, the .+", text))) == 2
+    first, last = map(float, re.search(r"Held-out loss: ([\d.]+) at first, ([\d.]+) at the end", text).groups())
+    assert text.count("gpipe finished: 2 stages") == 2 and "Check passed" in text and "Resumed after step 4" in text
+    assert last < first - 0.3 and re.search("When a function is called, the.+", text)
 
 
 def test_segmenting_stops_early_with_its_best_weights(tmp_path):

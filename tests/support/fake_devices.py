@@ -70,9 +70,9 @@ class Placed(torch.Tensor):
             raise RuntimeError(f"{func} got tensors on {sorted(map(str, devices))}")
         (device,) = devices
         inner_args, inner_kwargs = tree_map_only(cls, lambda tensor: tensor.payload, (args, kwargs or {}))
-        if torch.Tag.nondeterministic_seeded in func.tags and not random_ops.has_generator(args, inner_kwargs):
-            if overload := random_ops.with_generator(func):
-                func, inner_kwargs = overload, inner_kwargs | {"generator": _generators[device]}
+        draws = torch.Tag.nondeterministic_seeded in func.tags and not random_ops.has_generator(args, inner_kwargs)
+        if draws and (overload := random_ops.with_generator(func)):
+            func, inner_kwargs = overload, inner_kwargs | {"generator": _generators[device]}
         result = _real_call(func, *inner_args, **inner_kwargs)
         if func._schema.is_mutable and result is inner_args[0]:
             return args[0]
@@ -143,7 +143,7 @@ def default_generator(device):
 
 
 class _States:
-    """What torch.utils.checkpoint uses of torch.cuda, to save and restore the devices' generators. dlnb routes those."""
+    """What torch.utils.checkpoint uses of torch.cuda, which dlnb routes by thread, for the devices' generators."""
 
     @staticmethod
     def get(*args):

@@ -46,6 +46,8 @@ def check(
     least = min(batch.rows, choice.behaviour.min_rows * min(2, choice.plan.chunks))
     part = batch if choice.behaviour.unchunkable else batch.sample_rows(max(least, choice.plain_rows))
     recomputes, scale = choice.plain_rows < part.rows, 256.0 if precision is torch.float16 else 1.0
+    short = choice.objective.shortened([part]) if recomputes else []
+    part = short[0] if short else part
     with per_thread.apart(), torch.enable_grad(), choice.planner.budget.counting(sample=True):
         with without_dropout(*train_state.modules):
             loss = engine.dry_run(part, scale)
@@ -73,6 +75,7 @@ def check(
     if allowed < 1e-6 and errors[worst] > allowed and not choice.behaviour.only_torch_code:
         allowed = 1e-5  # Many float64 models compute their norms or their softmax in float32.
     rows = "" if part.rows == batch.rows else f" on {part.rows} of the batch's {batch.rows} rows"
+    rows += ", with shorter sequences" * bool(short)
     report = (
         f"the loss is {loss:.6g} here and {plain.item():.6g} in the plain loop{rows}. The worst gradient is that of "
         f"{worst}, off by {errors[worst]:.1e} of its size, where rounding allows {allowed:.0e}. {_CONDITIONS}"

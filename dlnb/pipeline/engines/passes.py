@@ -178,9 +178,9 @@ class Passes:
             value = objective(output, to_device(target, self.layout.devices[-1]))
         if shared.statistics:
             shared.statistics.at(None, part)
-        if objective.is_custom and chunks > 1:
-            if autograd_graphs.made_elsewhere(value, output, range(first, BLOCK_CALLS.next_number())):
-                raise LossUsesLayers("the loss uses a value that a layer left behind")
+        may_reach_layers = objective.is_custom and chunks > 1
+        if may_reach_layers and autograd_graphs.made_elsewhere(value, output, range(first, BLOCK_CALLS.next_number())):
+            raise LossUsesLayers("the loss uses a value that a layer left behind")
         return value
 
     def _in_loss(self, shared: Pass, chunk: Chunk, part: int) -> AbstractContextManager[None]:

@@ -17,6 +17,7 @@ from dlnb.pipeline.memory.batch_sizes import FittingSizes
 from dlnb.pipeline.memory.guard import MemoryGuard, Overflow
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.optim.update import Updater
+from dlnb.pipeline.planning import explain
 from dlnb.pipeline.planning.explain import TooLarge
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.planning.trials import TooManyRows
@@ -42,7 +43,7 @@ class ThreadsEngine(Engine):
         super()._adopt(choice)
         choice.planner.place(choice)
         self._passes = Passes(self._train_state, choice, self._numerics, self._threads)
-        layout = self._passes.layout
+        layout, self._kept = self._passes.layout, set(choice.needs.kept)
         self._is_spread = layout.several_devices or choice.planner.placement.moved
         self._on_cpu = all(device.type == "cpu" for device in layout.devices)
         self._sizes, self._val_sizes, self._val_chunks = FittingSizes(), FittingSizes(), choice.plan.chunks
@@ -150,11 +151,11 @@ class ThreadsEngine(Engine):
         """Makes sure that the plan suits this batch. For the plain loop that is found out in the step, by a guard."""
         self._keep_training()
         self._train_state.drop_gradients()
-        if self._on_cpu and not self._is_planned_for_next:
-            if not self._sizes.include(batch.raw, batch.rows, self._plan.chunks):
-                if self._plan.is_plain_loop:
-                    return self._guard(self._choice.fixed_bytes)
-                self._change_plan(batch, step)
+        is_sure = not self._on_cpu or self._is_planned_for_next  # A GPU raises an error if it runs out.
+        if not (is_sure or self._sizes.include(batch.raw, batch.rows, self._plan.chunks)):
+            if self._plan.is_plain_loop:
+                return self._guard(self._choice.fixed_bytes)
+            self._change_plan(batch, step)
         if self._is_planned_for_next:
             self._sizes.add(batch.raw, batch.rows, self._plan.chunks, self._choice.spare)
             self._is_planned_for_next = False
@@ -185,6 +186,12 @@ class ThreadsEngine(Engine):
                 self._change_plan(batch, step, ran_out=True)
             except TooLarge:
                 raise failure from None
+        elif newly_kept := [why for index, why in self._choice.needs.kept.items() if index not in self._kept]:
+            self._kept = set(self._choice.needs.kept)
+            if self._is_tight and step:
+                self._change_plan(batch, step)
+            else:
+                self.notes.append(explain.kept(newly_kept[0]))
 
     def _change_plan(self, batch: Batch, step: int, **why: Any) -> None:
         choice = self._choice.planner.again(self._choice, batch, step, **why)

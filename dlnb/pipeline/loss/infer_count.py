@@ -66,9 +66,9 @@ class Count:
     def read(self, model: nn.Module, batch: Batch, terms: list[Term]) -> None:
         """Keeps the rules that give what the loss of `batch` divided by, if its `terms` are all cross-entropies."""
         counts = {float(term.divisors[-1]) if term.kind == "labels" else 0.0 for term in terms}
-        if len(counts) == 1 and (count := counts.pop()) and batch.cuttable:
-            if rules := [rule for rule in _rules(_masks(model, batch)) if rule.by_row(batch).sum() == count]:
-                self._rules, self.is_known, self.is_readable = rules, True, True
+        count = counts.pop() if len(counts) == 1 and batch.cuttable else 0
+        if count and (rules := [rule for rule in _rules(_masks(model, batch)) if rule.by_row(batch).sum() == count]):
+            self._rules, self.is_known, self.is_readable = rules, True, True
 
     def narrow(self, chunks: list[Batch], weights: list[float]) -> bool:
         """Keeps the rules that give `chunks` these `weights`. Returns False, and keeps all, if no rule does."""

@@ -94,7 +94,7 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{func} got logits that have not been computed.")  # The pass then runs again, with all.
 
     def as_real(self) -> Tensor:
@@ -157,8 +157,8 @@ def _of_tokens(index: Any, dimensions: int) -> tuple[slice, ...] | None:
         return None
     at = parts.index(...) if ... in parts else len(parts)
     given = [part for part in parts if part is not ...]
-    *tokens, words = [*given[:at], *[slice(None)] * (dimensions - len(given)), *given[at:]]
-    return tuple(tokens) if words == slice(None) else None
+    full = [*given[:at], *[slice(None)] * (dimensions - len(given)), *given[at:]]
+    return tuple(full[:-1]) if full[-1] == slice(None) else None
 
 
 def _slice_loss(head: Head, steps: tuple[Step, ...], smoothing: float, labels: Tensor, *inputs: Any) -> Tensor:

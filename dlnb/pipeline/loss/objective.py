@@ -71,7 +71,7 @@ class Objective:
         return [count / total if total else 1 / len(chunks) for count in counts]
 
     def telling_indices(self, batch: Batch, count: int) -> list[int]:
-        """`count` rows from all over the batch. A row without labels gives way to a near one, since it shows nothing."""
+        """`count` rows from all over the batch. A row without labels shows nothing, so a near one replaces it."""
         found: list[int] = []
         for row in batch.spread(count):
             near = sorted(

@@ -59,6 +59,8 @@ class Budget:
         self._others = {pool: _in_use(pool) - self.held_on(pool) for pool in {*self._entries, CPU}}
         self._left_at: int | None = resident()
         self.overhead = 0  # Resident bytes that the run has added beside its tensors.
+        self._growth = 0  # The most that the run has grown between two calls of `keep_within`.
+        self._last_used: int | None = None
         self.expect(self.limit())
 
     def held_on(self, device: torch.device) -> int:
@@ -100,8 +102,7 @@ class Budget:
 
     def expect(self, working: float) -> None:
         """`working` is how many bytes the work between two calls of `keep_within` is predicted to add."""
-        self._limit, self._working, self._growth = self.limit(), working, 0
-        self._last_used: int | None = None
+        self._limit, self._working, self._growth, self._last_used = self.limit(), working, 0, None
 
     def used(self, device: torch.device) -> int:
         return _in_use(_pool(device)) - self._others[_pool(device)]

@@ -33,7 +33,7 @@ class MemoryGuard(TorchFunctionMode):
         self.in_backward = 3  # Beside a result, its backward pass holds two gradients and a copy of that size.
         self.peak = 0.0  # The most bytes that the pass has needed so far.
         self.room, self._live, self._largest = room, 0, 0
-        self._known: dict[int, Any] = {id(each): each for each in map(_storage, existing)}
+        self._known: dict[int, Any] = dict.fromkeys(map(id, map(_storage, existing)))
         # Operations keep tensors that they don't return, and only the system sees those.
         self._start = resident() if RESOLUTION / 2 <= room < math.inf else None
         self._unseen = self._since_reading = 0

@@ -59,7 +59,7 @@ def copy_optimizer(train_state: TrainState, dummies: dict[str, nn.Parameter]) ->
 
 
 def measure(optimizer: Optimizer, device: torch.device, longest: int) -> OptimizerCost:
-    """Times a step on a few weights, cut to `longest` entries a side. AdamW stands in for an optimizer from outside torch."""
+    """Times a step on a few weights, cut to `longest` entries a side. AdamW stands in for one from outside torch."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     total = sum(map(torch.numel, weights))
     sample = weights[:: max(1, len(weights) // _SAMPLED) | 1]  # An odd step, so that it meets both weights and biases.

@@ -110,7 +110,7 @@ class ChunkGradients:
         return self._known.get(settings.switches, "")
 
     def at_branch(self, batch: Batch, step: int, seeds: Seeds) -> None:
-        """Compares again, with the branches that `seeds` take. If chunks differ there, `at_step` says so from now on."""
+        """Compares again, in the branches that `seeds` take. If chunks differ there, `at_step` says so for good."""
         self._by_branch = self._in_mid_run(batch, step, seeds) or ""
 
     def _in_mid_run(self, batch: Batch, step: int, seeds: Seeds | None) -> str | None:

@@ -33,7 +33,7 @@ class Costs(NamedTuple):
 
     forward: np.ndarray  # Seconds.
     backward: np.ndarray
-    cpu: np.ndarray  # CPU seconds of all cores together. Time that a layer spends waiting doesn't count.
+    cpu: np.ndarray  # CPU seconds of all cores together. For a GPU, those of launching its work.
     inputs: np.ndarray  # Bytes.
     saved: np.ndarray  # Bytes saved for the backward pass, without those that the previous block has saved too.
     overlap: np.ndarray  # Bytes that both this block and the previous block have saved.
@@ -85,7 +85,8 @@ class Profile:
                 raise
             return
         typical = np.median(passes, axis=0)
-        typical[Costs._fields.index("cpu")] *= threads
+        if not any(weight.is_cuda for weight in trials.blocks.model.parameters()):
+            typical[Costs._fields.index("cpu")] *= threads
         self.points.setdefault(threads, {})[chunk.rows] = typical
 
 

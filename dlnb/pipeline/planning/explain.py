@@ -28,11 +28,15 @@ def refuse_options(fixed: PlanOptions, found: TrialResults) -> None:
         raise BadValue(f"A batch can't be cut into chunks: {behaviour.unchunkable}. Use `chunks=1`.")
     if chunked and behaviour.uncountable:
         raise BadValue(behaviour.uncountable)
-    if (reason := behaviour.unrepeatable) and chunked and not found.objective.splits:
-        if fixed.schedule not in (None, "gpipe"):
-            raise BadValue(
-                f'This loss needs two forward passes under {fixed.schedule}, but {reason}. Use `schedule="gpipe"`.'
-            )
+    twice = chunked and not found.objective.splits and fixed.schedule not in (None, "gpipe")
+    if twice and (reason := behaviour.unrepeatable):
+        raise BadValue(
+            f'This loss needs two forward passes under {fixed.schedule}, but {reason}. Use `schedule="gpipe"`.'
+        )
+
+
+def kept(reason: str) -> str:
+    return f"Some activations are kept and not recomputed, because {reason}."
 
 
 def refuse_size(fixed: PlanOptions, best: Candidate, found: TrialResults) -> None:
@@ -106,7 +110,7 @@ def notes(plan: Plan, blocks: Blocks, fixed: PlanOptions, found: TrialResults) -
     if plan.chunks > 1 and not found.objective.splits and plan.schedule != "gpipe":
         notes.append(Noted("The loss sees the whole batch, which costs this schedule an extra forward pass."))
     if found.needs.kept and plan.recompute != "never":
-        notes.append(Noted(f"Some activations are kept and not recomputed: {next(iter(found.needs.kept.values()))}."))
+        notes.append(Noted(kept(next(iter(found.needs.kept.values())))))
     if SAVED_TENSORS.problem:
         notes.append(Noted(f"The predicted memory leaves out the activations: {SAVED_TENSORS.problem}."))
     return tuple(notes)

@@ -148,9 +148,9 @@ class _Watcher:
         found.calls.append(block.name)
         before, first = _State(block, self._trial), BLOCK_CALLS.next_number()
         result = function(*args, **kwargs)
-        if self._trial.trials.blocks.chained:
-            if autograd_graphs.made_elsewhere(result, (args, kwargs), range(first, BLOCK_CALLS.next_number())):
-                found.uncuttable = f"{block.label} gets a value from an earlier layer outside its input"
+        numbers = range(first, BLOCK_CALLS.next_number())
+        if self._trial.trials.blocks.chained and autograd_graphs.made_elsewhere(result, (args, kwargs), numbers):
+            found.uncuttable = f"{block.label} gets a value from an earlier layer outside its input"
         self._compare(block, before)
         for container in before.attributes.changed_containers():
             if (other := self._users.setdefault(id(container), block)) is not block:

@@ -115,7 +115,7 @@ def _graph(costs: Costs, part: slice) -> float:
 
 
 def _recomputed(costs: Costs, stage: slice, sizes: tuple[int, ...], held: int) -> float:
-    """The most bytes of `held` chunks, if the blocks of `stage` are recomputed in segments of `sizes`, and the rest not."""
+    """The most bytes of `held` chunks, if the first blocks of `stage` are recomputed in segments of `sizes`."""
     parts = [slice(stage.start + part.start, stage.start + part.stop) for part in ranges(sizes)]
     inputs = np.cumsum([0, *(costs.inputs[part.start] for part in parts)])
     rest = slice(stage.start + sum(sizes), stage.stop)

@@ -74,6 +74,8 @@ class Planner:
     fixed: PlanOptions
     placement: Placement
     budget: Budget
+    keeps_best: bool  # A copy of the trained weights is kept in RAM.
+    kept: tuple[tuple[str, str], ...] = ()  # Blocks that steps could not recompute, by name and with the reason.
     when: str = "in a trial on the first batch before step 1"
 
     def __post_init__(self) -> None:
@@ -92,9 +94,9 @@ class Planner:
         is_sequential = _by_children(model, fixed) and not batch.keywords
         one_stage = device_maps.wanted_stages(fixed) == 1 and not fixed.balance
         plain = one_stage and fixed.allow_plain_loop and (fixed.earlier_chunks or 1) == 1 and not fixed.topology
-        if BLOCK_CALLS.problem or (plain and not measure):
-            if choice := self._plain_loop(children(model) if is_sequential else unsplit(model)):
-                return choice
+        untried = BLOCK_CALLS.problem or (plain and not measure)
+        if untried and (choice := self._plain_loop(children(model) if is_sequential else unsplit(model))):
+            return choice
         if is_sequential:
             return self._plan_for(children(model), batch)
         if not fixed.topology:
@@ -116,11 +118,13 @@ class Planner:
             fixed = replace(fixed, chunks=chunks, chunks_given=True)
         if plan.stages > 1:
             fixed = replace(fixed, stages=plan.stages, balance=plan.balance, starts=())
-        planner = replace(self, fixed=fixed, when=f"in a trial before step {step}")
+        kept = tuple((earlier.blocks.items[index].name, why) for index, why in earlier.needs.kept.items())
+        planner = replace(self, fixed=fixed, kept=kept, when=f"in a trial before step {step}")
         is_whole = earlier.blocks.items[0].module is earlier.blocks.model
         blocks = planner._called(batch) if is_whole else earlier.blocks
         choice = planner._plan_for(blocks, batch, plan if ran_out else None)
         choice.needs.streams |= earlier.needs.streams
+        choice.needs.one_at_a_time = choice.needs.one_at_a_time or earlier.needs.one_at_a_time
         return choice
 
     def place(self, choice: ChosenPlan) -> None:
@@ -172,7 +176,8 @@ class Planner:
         behaviour, needs = found.behaviour, found.needs
         if self.fixed.topology and behaviour.uncuttable and len(blocks) > 1:
             return self._plan_for(unsplit(blocks.model, behaviour.uncuttable), batch)
-        needs.kept |= {block.index: why for block in blocks.items if (why := behaviour.overwriting.get(block.name))}
+        kept = behaviour.overwriting | dict(self.kept)
+        needs.kept |= {block.index: kept[block.name] for block in blocks.items if block.name in kept}
         explain.refuse_options(self.fixed, found)
         try:
             search = self._search(blocks, batch, found, maps, balance)
@@ -249,7 +254,7 @@ class Planner:
     def _findings(self, blocks: Blocks, batch: Batch) -> TrialResults:
         model, cache, fixed = blocks.model, planning_cache.of(blocks.model), self.fixed
         cut = frozenset(block.name for block in blocks.items), type(blocks), device_maps.wanted_stages(fixed) > 1
-        how = fixed.precision, device_maps.given_devices(fixed)[0], bool(fixed.topology), fixed.memory
+        how = fixed.precision, device_maps.given_devices(fixed)[0], bool(fixed.topology), fixed.memory, self.kept
         key = planning_cache.model_key(model), planning_cache.call_key(batch, self.objective), cut, how
         if key not in cache.findings:
             objective, trials = self._fresh_objective(), self._trials(blocks, _first_needs(blocks))
@@ -274,6 +279,8 @@ class Planner:
         return replace(known, objective=replace(self.objective, splits=splits, own_count=count))
 
     def _weights(self, blocks: Blocks, update: optimizer_cost.OptimizerCost) -> Weights:
+        if self.keeps_best and not self.fixed.topology and device_maps.given_devices(self.fixed)[0].type == "cpu":
+            update = update._replace(state=update.state + 1)
         return Weights.of(blocks.items, list(self.train_state.weights.values()), update)
 
     def _search(

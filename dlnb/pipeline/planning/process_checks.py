@@ -1,6 +1,7 @@
 """What only stages in processes need: a trace to cut, and a check that no value passes outside the layers' inputs."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -60,21 +61,21 @@ def _check(trial: Trial, found: LayerBehaviour, sample: Batch, objective: Object
         shared = trial.begin(interleave=True)
         return pipeline.forward(shared, trial.inputs(*batches), lambda _, out: map_tensors(Tensor.detach, out), True)[0]
 
+    may_be_cut = len(blocks) > 1 and not (found.unchunkable or found.uncuttable)
     if not (found.only_torch_code or blocks.traced or found.unrepeatable or found.counting):
         with zeros_randomised(blocks.model, trial.write_guard):
             if not close(alone := first_output(sample), first_output(sample)):
                 found.unrepeatable = "a layer gives another result each time, whatever the seed"
-            elif len(blocks) > 1 and not found.unchunkable:
-                if not close(alone, first_output(sample, sample.take([0] * sample.rows))):
-                    found.uncuttable = found.uncuttable or "a layer gets a value from an earlier one outside its input"
+            elif may_be_cut and not close(alone, first_output(sample, sample.take([0] * sample.rows))):
+                found.uncuttable = "a layer gets a value from an earlier one outside its input"
     if objective.is_custom:
         pipeline.forward(
-            trial.begin(), trial.inputs(sample), lambda *ran: _check_loss(*ran, trial, found, sample, objective), True
+            trial.begin(), trial.inputs(sample), partial(_check_loss, trial, found, sample, objective), True
         )
 
 
 def _check_loss(
-    chunk: Chunk, output: Any, trial: Trial, found: LayerBehaviour, sample: Batch, objective: Objective
+    trial: Trial, found: LayerBehaviour, sample: Batch, objective: Objective, chunk: Chunk, output: Any
 ) -> None:
     target, states = to_device(sample.target, next((each.device for each in tensors(output)), "cpu")), []
     with chunk.model_code():

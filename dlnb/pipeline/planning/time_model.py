@@ -127,7 +127,7 @@ def time(
 
 
 def _contention_bound(plan: Plan, costs: Costs, spans: list[Span]) -> float:
-    """The least time that the work can take if stages share a GPU, or if there are more stages than cores."""
+    """The least time that the work can take if stages share a GPU, the cores, or Python's GIL."""
     busy = Counter[str]()
     for span in spans:
         busy[plan.devices[span.stage]] += span.end - span.start  # type: ignore[assignment]
@@ -135,4 +135,5 @@ def _contention_bound(plan: Plan, costs: Costs, spans: list[Span]) -> float:
     cores_each = costs.cpu.sum() / max(1e-9, (costs.forward + costs.backward).sum())
     on_gpus = [seconds for device, seconds in busy.items() if not device.startswith("cpu")]
     on_cores = plan.replicas * on_cpu * cores_each / usable_cores() if plan.lanes * plan.replicas > 1 else 0.0
-    return float(max([on_cores, *on_gpus]))
+    launching = plan.chunks * costs.cpu.sum() if on_gpus and not (on_cpu or plan.ranks) else 0.0
+    return float(max([on_cores, launching, *on_gpus]))

@@ -110,7 +110,7 @@ class Trial:
         guard_writes: bool = True,
         timed: bool = False,
     ) -> Pass:
-        """A pass in which each block is a stage. Without `guard_writes` it is quicker, but can't undo a weight's change."""
+        """A pass with a stage for each block. Without `guard_writes` it is quicker, but a weight's change stays."""
         trials = self.trials
         layout = Layout.for_trial(trials.blocks, self.recomputes, interleave)
 
@@ -128,7 +128,7 @@ class Trial:
             trials.when,
             trials.precision,
             memory_guard=guards,
-            between_blocks=trials.budget.keep_within if trials.budget.memory else None,
+            between_blocks=trials.budget.keep_within if trials.budget.memory and self.room < math.inf else None,
             observer=observer,
             logit_bytes=trials.logit_bytes,
             names_stages=False,

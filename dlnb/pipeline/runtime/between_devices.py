@@ -63,8 +63,8 @@ class Mover(MoveArguments):
     ) -> tuple[Any, Callable[[], None]]:
         """Returns `arguments` on `device`, and a function that gives the originals what the block wrote to the copies.
 
-        `arrive` is called while the copies are under way, and `leave` while their gradients are. Unless `whole`, tensors
-        in lists and dicts stay where they are: the block may add to those for its caller, who wouldn't see a copy.
+        `arrive` is called while the copies are under way, and `leave` while their gradients are. Unless `whole`,
+        tensors in lists and dicts stay: the block may add to those for its caller, who wouldn't see a copy.
         """
         if device != self.device:
             self.device, self._copies = device, {}

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from dlnb.pipeline.common.autograd_graphs import Gradients, in_this_thread
 from dlnb.pipeline.common.devices import autocast
@@ -84,7 +85,7 @@ class Chunk:
         layout = self._layout = shared.layout
         self.number, self.stage, self.nodes = number, 0, 0  # `nodes` is how many autograd nodes the forward pass made.
         self.generators = ChunkGenerators(shared.seeds, number)
-        self.block: Block | None = None  # The one that is running. It stays set if the block raises.
+        self.block: Block | None = None  # The one that is running.
         self.in_backward = False
         self.heads: list[Head] = []  # Those whose logits are lazy.
         self._shared, self._marks = shared, trains and not shared.users_backward
@@ -125,11 +126,13 @@ class Chunk:
         del roots, gradients
         self.generators = ChunkGenerators(self._shared.seeds, self.number, backward=True)
         self._markers, self.heads, self.in_backward = [], [], True
-        # The function mode is for code that the model's own checkpointing runs again.
+        # The function mode is for code that the model's own checkpointing runs again. Given tensors and not edges,
+        # `backward` would be a function of that mode, and so would run without it.
         mover = None if self._layout.blocks.chained else self._mover
+        starts: list[Any] = [get_gradient_edge(root) if mover else root for root, _ in pairs]
         with self._running("the backward pass"), self.generators.active(), mover or nullcontext(), in_this_thread():
             if pairs:
-                torch.autograd.backward(*zip(*pairs, strict=True))
+                torch.autograd.backward(starts, [gradient for _, gradient in pairs])
             self._retreat(0)
         self.leave()
 
@@ -183,15 +186,20 @@ class Chunk:
             self._advance(stage)
         if self._has_lazy_logits(block, arguments):
             return self._lazy_logits(block, arguments[0][0])
-        self.block = block
         if shared.observer:
             function = partial(shared.observer, block, function)
-        with self._in_block(block, self.generators):
-            if self._should_recompute(block):
-                result = self._checkpoint(block, function, arguments)
-            else:
-                self._segment, result = None, function(*arguments[0], **arguments[1])
-        self.block = None
+        try:
+            self.block = block
+            with self._in_block(block, self.generators):
+                if self._should_recompute(block):
+                    result = self._checkpoint(block, function, arguments)
+                else:
+                    self._segment, result = None, function(*arguments[0], **arguments[1])
+        except Exception as error:
+            locate(error, self.place(block.label))
+            raise
+        finally:
+            self.block = None  # The caller may catch the error, as torch's checkpointing does to end early.
         if write_back:
             write_back()
         return result
@@ -266,9 +274,9 @@ class Chunk:
         # The model's own checkpointing saves the generators of the devices that the arguments are on, not this one's.
         if self.in_backward and block.index in self._states:
             self.generators.on(device).set_state(self._states[block.index])
-        elif not (self.in_backward or chained) and device != mover.device:
-            if (state := self.generators.carry(mover.device, device)) is not None:
-                self._states[block.index] = state
+        changes_device = not (self.in_backward or chained) and device != mover.device
+        if changes_device and (state := self.generators.carry(mover.device, device)) is not None:
+            self._states[block.index] = state
         leave = partial(self._retreat, stage - 1) if stage > self.stage else lambda: None
         return mover.bring(arguments, device, chained, partial(self._advance, stage), leave)
 

@@ -16,7 +16,7 @@ Postpone = Callable[[Callable[[], None]], bool]
 
 def layers(model: nn.Module) -> list[nn.Linear]:
     """The trained, unchanged Linears. A shared weight is left out, since the order of its sum would vary."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = Counter[Tensor](weight for _, weight in model.named_parameters(remove_duplicate=False))
     found = [layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
     found = [layer for layer in found if not has_hooks(layer) and type(layer.weight) is nn.Parameter]
     return [layer for layer in found if layer.weight.requires_grad and uses[layer.weight] == 1]

@@ -86,7 +86,8 @@ def choose(
     budget.limit_gpus(cleanup)
     if here:  # Chunks need it at every step.
         cleanup.enter_context(per_thread.routing())
-    planner = Planner(train_state, Objective(train_state.loss, request.loss_count), plan_options, placement, budget)
+    objective, keeps_best = Objective(train_state.loss, request.loss_count), bool(request.val_options.goal)
+    planner = Planner(train_state, objective, plan_options, placement, budget, keeps_best)
     with per_thread.apart(), budget.counting(sample=here):
         return planner.choose(batch, measure), batch
 

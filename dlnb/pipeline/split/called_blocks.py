@@ -17,7 +17,7 @@ class CalledBlocks(Blocks):
 
     @classmethod
     def of(cls, model: nn.Module, paths: Sequence[str], calls: Sequence[str] = ()) -> "CalledBlocks":
-        """A block for each of `paths`. One that is not in `calls`, as with LayerDrop, follows the one defined before."""
+        """A block for each of `paths`. One that LayerDrop has left out of `calls` follows the one defined before."""
         everything = dict(model.named_modules(remove_duplicate=False))
         modules, wanted = dict[nn.Module, str](), set(paths)
         for path in filter(wanted.__contains__, everything):
