@@ -34,6 +34,7 @@ from dlnb.pipeline.rng.chunk_generators import ChunkGenerators, Seeds
 from dlnb.pipeline.runtime.between_devices import Mover, TiedWeights
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
+from dlnb.pipeline.runtime.late_weight_gradients import Sums, Work
 from dlnb.pipeline.runtime.layout import BETWEEN, Layout, Needs, with_own_code
 from dlnb.pipeline.runtime.recompute import Comparison, OwnBackward, Segment, Unrepeatable
 from dlnb.pipeline.runtime.timeline import Timeline
@@ -76,7 +77,8 @@ class Pass:
         self.tied = TiedWeights(as_leaves=not self.users_backward)
         self.has_lazy_logits = False
         self.comparisons: list[Comparison] = []
-        self.postponed: dict[Task, list[Callable[[], None]]] = {}  # The work of each "weights" task.
+        self.postponed: dict[Task, list[Work]] = {}  # The work of each "weights" task.
+        self.late_sums: Sums = {}
 
 
 class Chunk:
@@ -143,7 +145,7 @@ class Chunk:
             self._task = None
             self._shared.threads.finish(task)
 
-    def postpone(self, work: Callable[[], None]) -> bool:
+    def postpone(self, work: Work) -> bool:
         """Leaves `work` for the "weights" task of this stage, if this is the chunk's own backward pass."""
         if self.in_backward:
             self._shared.postponed.setdefault(Task("weights", self.stage, self.number), []).append(work)

@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from dlnb.pipeline.model.hooks import has_hooks
 
-# Takes the work on the weights' gradients, and returns False if that must be done now.
-Postpone = Callable[[Callable[[], None]], bool]
+Sums = dict[Tensor, Tensor]  # By weight. They are kept apart from `.grad`, which another stage's thread may add to.
+Work = Callable[[Sums], None]
+Postpone = Callable[[Work], bool]  # Returns False if the work must be done now.
 
 
 def layers(model: nn.Module) -> list[nn.Linear]:
@@ -26,6 +27,11 @@ def call(layer: nn.Linear, value: Tensor, postpone: Postpone) -> Any:
     return _Linear.apply(value, layer.weight, layer.bias, postpone)
 
 
+def add_gradients(sums: Sums) -> None:
+    for weight, total in sums.items():
+        weight.grad = total if weight.grad is None else total.add_(weight.grad)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, weight: Tensor, bias: Tensor | None, postpone: Postpone) -> Tensor:
@@ -38,13 +44,17 @@ class _Linear(torch.autograd.Function):
         (value,), weight = ctx.saved_tensors, ctx.weight
         rows = gradient.reshape(-1, gradient.shape[-1])
 
-        def of_weight() -> Tensor:
-            return (rows.T @ value.reshape(-1, value.shape[-1]).to(rows.dtype).conj()).to(weight.dtype)  # type: ignore[no-any-return]
+        def inputs() -> Tensor:
+            return value.reshape(-1, value.shape[-1]).to(rows.dtype).conj()  # type: ignore[no-any-return]
 
-        def later() -> None:
-            with torch.no_grad():
-                torch.autograd.backward(weight, of_weight())
+        def later(sums: Sums) -> None:
+            if weight not in sums:
+                sums[weight] = (rows.T @ inputs()).to(weight.dtype)
+            elif rows.dtype is weight.dtype:
+                sums[weight].addmm_(rows.T, inputs())
+            else:
+                sums[weight].add_(rows.T @ inputs())
 
         of_value = gradient @ weight.to(gradient.dtype).conj() if ctx.needs_input_grad[0] else None
         now = torch.is_grad_enabled() or not ctx.postpone(later)
-        return of_value, of_weight() if now else None, rows.sum(0) if ctx.needs_input_grad[2] else None, None
+        return of_value, rows.T @ inputs() if now else None, rows.sum(0) if ctx.needs_input_grad[2] else None, None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.core.patches import Patches
-from dlnb.pipeline.common.autograd_graphs import Gradients, in_this_thread
+from dlnb.pipeline.common.autograd_graphs import Gradients
 from dlnb.pipeline.common.compare_tensors import close
 from dlnb.pipeline.common.devices import is_out_of_memory, threads_each
 from dlnb.pipeline.common.torch_internals import RANDOM_OPS, intercept
@@ -74,6 +74,7 @@ def train(shared: Pass, inputs: list[Values], after_forward: Callable[[Chunk, An
         for block, first, second in shared.comparisons:
             if not close(first, second, shared.precision or torch.float64, slack=10):
                 raise Unrepeatable(block, "gives another result when it is run again")
+        late_weight_gradients.add_gradients(shared.late_sums)
         shared.tied.add_gradients()
 
 
@@ -101,9 +102,9 @@ def _in_threads(shared: Pass, tasks: Schedule, work: Callable[[int], None], coun
         for task in own:
             shared.threads.take(task)
             began, waiting = shared.timeline.now(task.stage), shared.postponed.pop(task, [])
-            with in_this_thread():
+            with torch.no_grad():
                 while waiting:
-                    waiting.pop(0)()
+                    waiting.pop(0)(shared.late_sums)
             shared.timeline.add(task.stage, task.action, task.chunk, began)
             shared.threads.finish(task)
 
