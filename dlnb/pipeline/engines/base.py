@@ -57,7 +57,7 @@ class Engine(ABC):
         self._modes = modes_of(train_state.model)
         self._miscounted = False
         self.notes: list[str] = []  # Warnings for the user. The trainer removes each as it shows it.
-        self.new_plans: list[Plan] = []  # Those that the engine has changed to. The trainer removes them likewise.
+        self.new_plan: tuple[Plan, str] | None = None  # One that the engine has changed to, and why.
         self._adopt(choice)
 
     def _adopt(self, choice: ChosenPlan) -> None:

@@ -67,6 +67,7 @@ class ThreadsEngine(Engine):
         with self._counting():
             if self._is_tight:
                 self._budget.keep_within()
+            self._budget.before_update()
             self._updater.apply()
         self._steps_to_watch -= 1
 
@@ -176,7 +177,7 @@ class ThreadsEngine(Engine):
         elif isinstance(failure, LossUsesLayers):
             if self._choice.chunks_given or not self._choice.one_chunk_fits:
                 raise BadValue(f"A batch can't be cut into chunks: {failure}. Use `chunks=1`.") from None
-            self._change_plan(batch, step, chunks=1)
+            self._change_plan(batch, step, str(failure), chunks=1)
         elif isinstance(failure, Overflow):
             self._change_plan(batch, step)
         elif not isinstance(failure, RunAgain):
@@ -189,16 +190,21 @@ class ThreadsEngine(Engine):
         elif newly_kept := [why for index, why in self._choice.needs.kept.items() if index not in self._kept]:
             self._kept = set(self._choice.needs.kept)
             if self._is_tight and step:
-                self._change_plan(batch, step)
+                self._change_plan(batch, step, newly_kept[0])
             else:
                 self.notes.append(explain.kept(newly_kept[0]))
 
-    def _change_plan(self, batch: Batch, step: int, **why: Any) -> None:
-        choice = self._choice.planner.again(self._choice, batch, step, **why)
+    def _change_plan(self, batch: Batch, step: int, because: str = "the batch needs more memory", **how: Any) -> None:
+        try:
+            choice = self._choice.planner.again(self._choice, batch, step, **how)
+        except TooLarge as error:
+            if step > 1:
+                error.args = (f"{error} That is for the batch of step {step:,}. {self.outcome(step - 1)}",)
+            raise
         sizes = self._sizes if choice.plan.segments == self._plan.segments and choice.plan == self._plan else None
         self._adopt(choice)
         self._sizes = sizes or self._sizes
-        self.new_plans.append(choice.plan)
+        self.new_plan = choice.plan, because
 
     def _evaluate(self, evaluator: Evaluator, batch: Batch, number: int, has_metrics: bool) -> bool:
         """Returns False if the batch has to run again, since it needed more room."""

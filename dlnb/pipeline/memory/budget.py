@@ -14,7 +14,7 @@ from functools import cache
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dlnb.machine.memory import free_on
 from dlnb.pipeline.common import autograd_graphs
@@ -57,6 +57,9 @@ class Budget:
         self._peaks = Counter[torch.device]()
         # For each pool, the bytes that are not the run's.
         self._others = {pool: _in_use(pool) - self.held_on(pool) for pool in {*self._entries, CPU}}
+        # `from_pretrained` may map the weights from their file. Their first update copies them, page by page.
+        self._in_files = _unwritten_in_files([each for each in held() if each.requires_grad and each.device == CPU])
+        self._others[CPU] += self._in_files
         self._left_at: int | None = resident()
         self.overhead = 0  # Resident bytes that the run has added beside its tensors.
         self._growth = 0  # The most that the run has grown between two calls of `keep_within`.
@@ -105,7 +108,11 @@ class Budget:
         self._limit, self._working, self._growth, self._last_used = self.limit(), working, 0, None
 
     def used(self, device: torch.device) -> int:
-        return _in_use(_pool(device)) - self._others[_pool(device)]
+        pool = _pool(device)
+        return _in_use(pool) - self._others[pool] + self._in_files * (pool == CPU)
+
+    def before_update(self) -> None:
+        self._in_files = 0
 
     def peak(self) -> int:
         return self._peaks.total()
@@ -155,6 +162,18 @@ class Budget:
     def _note(self, pools: Iterable[torch.device]) -> None:
         for pool in pools:
             self._peaks[pool] = max(self._peaks[pool], self.used(pool))
+
+
+def _unwritten_in_files(weights: list[Tensor]) -> int:
+    """The bytes of `weights` that are still pages of a file, which `resident` leaves out."""
+    borrowed = [each for each in weights if type(each) is nn.Parameter and not each.untyped_storage().resizable()]
+    total = 0
+    for mapping in psutil.Process().memory_maps(grouped=False) if borrowed and psutil.LINUX else ():
+        if mapping.path.startswith("/") and "p" in mapping.perms:
+            start, stop = (int(each, 16) for each in mapping.addr.split("-"))
+            inside = sum(each.nbytes for each in borrowed if start <= each.data_ptr() < stop)
+            total += max(0, inside - mapping.anonymous)
+    return total
 
 
 def _pool(device: torch.device) -> torch.device:

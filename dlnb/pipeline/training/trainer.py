@@ -233,17 +233,16 @@ class Trainer:
         self._run_callbacks({"loss": outcome.loss, "lr": lr})
 
     def _show_new_plan(self, step: int) -> None:
-        if not self.engine.new_plans:
+        if not self.engine.new_plan:
             return
-        earlier, plan = self.run.plan, self.engine.new_plans[-1]
-        self.engine.new_plans.clear()
+        earlier, (plan, because), self.engine.new_plan = self.run.plan, self.engine.new_plan, None
         self.run.plan, self.identity["chunks"] = plan, plan.chunks
         self._emit(plan._started(self.intervals.total_steps(self.feed.length), self.intervals.epochs))
         for note in plan.notes:
             if note not in earlier.notes:
                 self._emit(note)
         if step > self._first_step and plan != earlier:
-            self._emit(Noted(f"From step {step:,} on, the plan is {plan}. Before, it was {earlier}."))
+            self._emit(Noted(f"From step {step:,} on, the plan is {plan}, because {because}."))
 
     def _run_callbacks(self, logs: dict[str, float]) -> None:
         step = self.history.step

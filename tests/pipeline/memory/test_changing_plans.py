@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dlnb
+from dlnb.pipeline.memory import budget
 from dlnb.pipeline.memory.batch_sizes import FittingSizes
 from dlnb.pipeline.memory.guard import MemoryGuard, Overflow
 from tests.support import fake_devices
@@ -125,3 +126,11 @@ def test_a_longer_row_counts_with_its_square():
     sizes.add(torch.ones(8, 10), 8, 2, spare=4)
     fits = [sizes.include(torch.ones(rows, length), rows, 2) for rows, length in [(32, 10), (34, 10), (8, 20), (8, 21)]]
     assert fits == [True, False, True, False]
+
+
+def test_weights_that_are_mapped_from_a_file_count_once(tmp_path):
+    torch.save(nn.Linear(512, 512, bias=False).state_dict(), tmp_path / "weights.pt")
+    weight = nn.Parameter(torch.load(tmp_path / "weights.pt", mmap=True)["weight"])
+    assert budget._unwritten_in_files([weight, nn.Parameter(torch.ones(999))]) == weight.nbytes
+    weight.detach().add_(1)
+    assert budget._unwritten_in_files([weight]) == 0
