@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import closing, nullcontext
 from typing import Any, Self
 
 import torch
@@ -17,6 +17,7 @@ from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, number_of, set_num
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data.batch import join
 from dlnb.pipeline.model.batchnorm import Statistics
+from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.plans.plan import RECOMPUTE, Plan, ranges
 from dlnb.pipeline.rng import per_thread
@@ -25,7 +26,7 @@ from dlnb.pipeline.rng.per_chunk import is_random
 from dlnb.pipeline.runtime import pipeline, recompute
 from dlnb.pipeline.runtime.chunk import Pass
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
-from dlnb.pipeline.runtime.layout import Layout, Needs
+from dlnb.pipeline.runtime.layout import Layout, Needs, RunAgain
 from dlnb.pipeline.runtime.timeline import Timeline
 from dlnb.pipeline.split.blocks import children
 
@@ -54,6 +55,8 @@ class GPipe(nn.Module):
         checkpoint: "always", "except_last" or "never": which chunks are recomputed in the backward pass.
         deferred_batch_norm: Update BatchNorm's running statistics once, from the whole batch.
     """
+
+    _kept: tuple[tuple[int, str], ...] = ()  # The partitions that can't be recomputed, with the reason.
 
     def __init__(
         self,
@@ -92,6 +95,9 @@ class GPipe(nn.Module):
             zip(map(known_devices.all_tensors, partitions), self.devices, strict=True)
         )
         self._deferred = deferred_batch_norm
+        # TorchScript fuses operations after their first run, so a second run would save other tensors.
+        scripted = (any(isinstance(part, torch.jit.ScriptModule) for part in each.modules()) for each in partitions)
+        self._kept = tuple((index, "") for index, has_script in enumerate(scripted) if has_script)
 
     def __len__(self) -> int:
         return sum(self.balance)
@@ -122,14 +128,9 @@ class GPipe(nn.Module):
             return input
         pieces = zip(*(part.chunk(self.chunks) for part in parts), strict=True)
         inputs = [{"inputs": (piece[0] if isinstance(input, Tensor) else piece,), "keywords": {}} for piece in pieces]
-        shared, trains = self._pass(len(inputs)), torch.is_grad_enabled() and self.training
-        upstream = [part.grad_fn for part in tensors(inputs)]
-        with ExitStack() as stack:
-            stack.callback(shared.threads.close)
-            stack.enter_context(per_thread.routing(everywhere=False))
-            if shared.statistics:
-                stack.enter_context(shared.statistics.deferred())
-            outputs = pipeline.forward(shared, inputs, lambda _, output: output, trains)
+        upstream, outputs = [part.grad_fn for part in tensors(inputs)], None
+        while outputs is None:
+            outputs = self._run(inputs)
         # Autograd runs the nodes with the highest numbers first, and each thread has numbered its own. With the chunks
         # in order, the backward pass recomputes one at a time on each device, and the devices overlap.
         for number, output in enumerate(outputs if len(outputs) > 1 else ()):
@@ -138,12 +139,25 @@ class GPipe(nn.Module):
                     set_number(node, number_of(node) % _PER_CHUNK + number * _PER_CHUNK)
         return join(outputs)
 
+    def _run(self, inputs: list[Any]) -> list[Any] | None:
+        """None if a partition has turned out not to be recomputable. It keeps its activations from then on."""
+        shared, trains = self._pass(len(inputs)), torch.is_grad_enabled() and self.training
+        buffers = Buffers(self.modules() if trains and self.checkpoint != "never" else ())
+        try:
+            deferred = shared.statistics.deferred() if shared.statistics else nullcontext()
+            with closing(shared.threads), per_thread.routing(everywhere=False), deferred:
+                return pipeline.forward(shared, inputs, lambda _, output: output, trains)
+        except RunAgain:
+            buffers.restore()
+            self._kept = tuple(shared.needs.kept.items())
+            return None
+
     def _pass(self, chunks: int) -> Pass:
         stages, kind = len(self.partitions), self.devices[0].type
         ones, names = (1,) * stages, tuple(map(str, self.devices))
         plan = Plan(ones, names, chunks, "gpipe", self.checkpoint, stages, segments=((1,),) * stages)
         layout = Layout(children(nn.Sequential(*self.partitions)), plan)
-        # Nothing can run again, so a partition gets at once whatever it may need.
+        # The backward pass can't run again, so a partition gets at once whatever it may need.
         own_code = {index for index, partition in enumerate(self.partitions) if not runs_only_torch_code(partition)}
         borrowing = {
             index
@@ -154,7 +168,7 @@ class GPipe(nn.Module):
         seeds = Seeds(int(torch.randint(2**62, (), device="cpu")) if is_seeded else 0, 0, set(range(stages)))
         return Pass(
             layout,
-            Needs(careful=False, mix_devices=borrowing),
+            Needs(careful=False, kept=dict(self._kept), mix_devices=borrowing),
             seeds,
             ChunkThreads(),
             Timeline(self.devices, enabled=False),

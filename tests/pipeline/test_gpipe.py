@@ -219,3 +219,23 @@ def test_a_hook_on_a_partition_fires_and_checkpoint_is_read_as_a_string(library)
     model.partitions[1].register_forward_hook(lambda _, __, output: rows.append(len(output)))
     model(X)
     assert (rows, model.checkpoint) == ([6, 5], "never")
+
+
+class Slope(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x).tanh()
+        return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("make", [lambda: Slope(8, 8), lambda: torch.jit.script(nn.Linear(8, 8))])
+def test_a_partition_that_cannot_be_recomputed_keeps_its_activations(make):
+    torch.manual_seed(0)
+    expected = outcome(mlp(make()))
+    torch.manual_seed(0)
+    assert_same(outcome(GPipe(mlp(make()), [2, 4], devices=CPUS, chunks=3, checkpoint="always")), expected)
+
+
+def test_autograd_grad_works_through_recomputed_stages():
+    model = GPipe(mlp(), [2, 3], devices=CPUS, chunks=3, checkpoint="always")
+    assert_same(list(torch.autograd.grad(model(X).square().sum(), list(model.parameters()))), outcome(mlp())[2])

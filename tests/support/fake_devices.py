@@ -73,7 +73,8 @@ class Placed(torch.Tensor):
         draws = torch.Tag.nondeterministic_seeded in func.tags and not random_ops.has_generator(args, inner_kwargs)
         if draws and (overload := random_ops.with_generator(func)):
             func, inner_kwargs = overload, inner_kwargs | {"generator": _generators[device]}
-        result = _real_call(func, *inner_args, **inner_kwargs)
+        with torch._C.DisableTorchFunction():  # A function mode doesn't see what a real device does inside.
+            result = _real_call(func, *inner_args, **inner_kwargs)
         if func._schema.is_mutable and result is inner_args[0]:
             return args[0]
         return tree_map_only(torch.Tensor, lambda tensor: cls(tensor, device), result)

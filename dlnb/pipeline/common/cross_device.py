@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dlnb.pipeline.common.devices import CPU
-from dlnb.pipeline.common.torch_internals import DATA_SETTER_CHECK
+from dlnb.pipeline.common.torch_internals import DATA_SETTER_CHECK, version_of
 from dlnb.pipeline.common.trees import map_tensors, tensors
 
 _TAKES_SEVERAL_DEVICES = {"to", "copy_", "type_as", "backward", "grad", "__set__", DATA_SETTER_CHECK}
@@ -26,20 +26,32 @@ class MoveArguments(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         found = tensors((args, kwargs))
-        if len({tensor.device for tensor in found}) > 1 and name not in _TAKES_SEVERAL_DEVICES:
-            in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-            device = found[0].device if in_place else self.target(found)
-            lengths = any(word in name for word in _WITH_LENGTHS)
-
-            def move(tensor: Tensor) -> Tensor:
-                is_length = lengths and not tensor.is_floating_point()
-                return tensor if is_length or tensor.device == device else self.move(tensor, device)
-
-            args, kwargs = map_tensors(move, (args, kwargs))
-        return func(*args, **kwargs)
+        if len({tensor.device for tensor in found}) < 2 or name in _TAKES_SEVERAL_DEVICES:
+            return func(*args, **kwargs)
+        device = next((tensor.device for tensor in tensors(_overwritten(name, args, kwargs))), None) or self.target(
+            found
+        )
+        lengths = any(word in name for word in _WITH_LENGTHS)
+        away = [each for each in found if each.device != device and (each.is_floating_point() or not lengths)]
+        copies = {id(tensor): self.move(tensor, device) for tensor in away}
+        versions = list(map(version_of, copies.values()))
+        args, kwargs = map_tensors(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+        result = func(*args, **kwargs)
+        for tensor, copy, version in zip(away, copies.values(), versions, strict=True):
+            if version_of(copy) != version:  # As an embedding with `max_norm` does to its weight.
+                tensor.detach().copy_(copy.detach())
+        return result
 
     def target(self, found: list[Tensor]) -> torch.device:
         return min(found, key=lambda tensor: (not isinstance(tensor, nn.Parameter), tensor.device == CPU)).device
 
     def move(self, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
+
+
+def _overwritten(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+        return args[:1]
+    if name in ("batch_norm", "instance_norm"):
+        return [args[1:3], kwargs.get("running_mean")]
+    return kwargs.get("out")

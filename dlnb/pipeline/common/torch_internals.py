@@ -63,6 +63,8 @@ BLOCK_CALLS = _names(
     call="torch.nn.Module._call_impl",
     next_number="torch.autograd._get_sequence_nr",
     saved_tensor_hooks="torch._C._autograd._top_saved_tensors_default_hooks",
+    backward_pass="torch._C._current_graph_task_id",
+    in_transform="torch._C._are_functorch_transforms_active",
     function_mode="torch.overrides._get_current_function_mode",
     without_function_mode="torch.overrides._pop_mode_temporarily",
 )
@@ -129,6 +131,7 @@ OPTIMIZER_HOOKS = _names(
     install="torch.optim.Optimizer._patch_step_function",
 )
 
+COMPILED_MODULE = "_orig_mod"  # The child of the wrapper that torch.compile returns.
 STEPPED = "_opt_called"  # A scheduler warns unless its optimizer has this attribute.
 SCHEDULERS_WRAPPER = "_wrapped_by_lr_sched"  # Marks the function that a scheduler puts in place of `step`.
 LAYER_VERSIONS = "_metadata"  # An attribute of a state_dict.

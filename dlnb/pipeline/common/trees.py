@@ -11,12 +11,12 @@ from torch import Tensor
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], value: Any, copy_all: bool = False) -> Any:
     """`value` with `function` applied to each tensor, once even if the tensor appears twice.
 
-    Containers and plain objects, such as dataclasses, are copied if they hold a tensor.
+    Containers and plain objects, such as dataclasses, are copied if they hold a tensor, or with `copy_all` always.
     """
-    return _visit(function, value, {})
+    return _visit(function, value, {}, copy_all)
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -49,28 +49,28 @@ def to_device(value: Any, device: Any) -> Any:
     return map_tensors(lambda tensor: tensor.to(device), value)
 
 
-def with_tensors(value: Any, replacements: Iterable[Any]) -> Any:
+def with_tensors(value: Any, replacements: Iterable[Any], copy_all: bool = False) -> Any:
     """The inverse of `tensors`: `value` with its tensors replaced, in order."""
     remaining = iter(replacements)
-    return map_tensors(lambda _: next(remaining), value)
+    return map_tensors(lambda _: next(remaining), value, copy_all)
 
 
-def _visit(function: Callable[[Tensor], Any], value: Any, seen: dict[int, Any]) -> Any:
+def _visit(function: Callable[[Tensor], Any], value: Any, seen: dict[int, Any], copy_all: bool) -> Any:
     if type(value) in _ATOMS:
         return value
     if id(value) not in seen:
         seen[id(value)] = value  # A cycle ends here.
-        seen[id(value)] = function(value) if isinstance(value, Tensor) else _rebuild(function, value, seen)
+        seen[id(value)] = function(value) if isinstance(value, Tensor) else _rebuild(function, value, seen, copy_all)
     return seen[id(value)]
 
 
-def _rebuild(function: Callable[[Tensor], Any], value: Any, seen: dict[int, Any]) -> Any:
+def _rebuild(function: Callable[[Tensor], Any], value: Any, seen: dict[int, Any], copy_all: bool) -> Any:
     if type(value) is dict:
-        fresh = {key: _visit(function, item, seen) for key, item in value.items()}
-        return value if all(map(operator.is_, fresh.values(), value.values())) else fresh
+        fresh = {key: _visit(function, item, seen, copy_all) for key, item in value.items()}
+        return value if not copy_all and all(map(operator.is_, fresh.values(), value.values())) else fresh
     if isinstance(value, (tuple, list)):
-        items = [_visit(function, item, seen) for item in value]
-        if all(map(operator.is_, items, value)):
+        items = [_visit(function, item, seen, copy_all) for item in value]
+        if not (copy_all and isinstance(value, list)) and all(map(operator.is_, items, value)):
             return value
         kind: Any = type(value)
         return kind._make(items) if hasattr(value, "_make") else kind(items)
@@ -80,8 +80,8 @@ def _rebuild(function: Callable[[Tensor], Any], value: Any, seen: dict[int, Any]
     ):
         return value  # Layers, functions, classes and Python modules are not data.
     fields = value if mapping else vars(value)
-    changed = {key: new for key, old in fields.items() if (new := _visit(function, old, seen)) is not old}
-    if not changed:
+    changed = {key: new for key, old in fields.items() if (new := _visit(function, old, seen, copy_all)) is not old}
+    if not (changed or copy_all):
         return value
     result = copy.copy(value)
     for key, new in changed.items():

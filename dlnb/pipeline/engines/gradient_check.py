@@ -48,7 +48,7 @@ def check(
     recomputes, scale = choice.plain_rows < part.rows, 256.0 if precision is torch.float16 else 1.0
     short = choice.objective.shortened([part]) if recomputes else []
     part = short[0] if short else part
-    with per_thread.apart(), torch.enable_grad(), choice.planner.budget.counting(sample=True):
+    with per_thread.apart(), torch.enable_grad(), choice.planner.budget.counting(watch=True):
         with without_dropout(*train_state.modules):
             loss = engine.dry_run(part, scale)
             ours = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
@@ -83,7 +83,7 @@ def check(
         * recomputes
     )
     if not (errors[worst] <= allowed and math.isclose(loss, plain.item(), rel_tol=allowed, abs_tol=allowed / 100)):
-        fix = "Use `chunks=1`" if choice.plan.chunks > 1 else "Use `stages=1`"
+        fix = "Use `chunks=1`" if choice.plan.chunks > 1 else 'Use `stages=1` and `recompute="never"`'
         # BatchNorm can't be the cause, since the check freezes it.
         cause = "" if choice.behaviour.batch_norm else choice.behaviour.changed_by_chunks
         raise Mismatch(f"The check failed: {report} Nothing was trained. {fix}{cause and f', since {cause}'}.")
@@ -100,11 +100,10 @@ def plain_loss(train_state: TrainState, choice: ChosenPlan, batch: Batch, precis
 @contextmanager
 def _checkpointing(choice: ChosenPlan) -> Iterator[None]:
     """torch's own checkpointing of the blocks, so that the plain step owes nothing to dlnb's recomputation."""
-    budget, blocks = choice.planner.budget, choice.chunk_check.trials.blocks
+    blocks = choice.chunk_check.trials.blocks
 
     def checkpointed(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         def run() -> Any:
-            budget.keep_within()
             with ConstantRandom(), across_devices(blocks.model):
                 return call(*map_tensors(torch.clone, args) if blocks.chained else args, **kwargs)
 

@@ -66,11 +66,11 @@ class Passes:
     def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, threads: ChunkThreads) -> None:
         self.layout, self.objective = Layout(choice.blocks, choice.plan), choice.objective
         self.guard: MemoryGuard | None = None
-        self.is_tight = False
         self.shapes: GraphShapes | None = None  # If set, a chunk with a new graph raises NewBranch.
         self._train_state, self._choice, self._numerics, self._threads = train_state, choice, numerics, threads
         self._statistics, self._copier = Statistics(train_state.model), DeviceCopier(self.layout.devices)
         self._with_buffers = [part for module in train_state.modules for part in module.modules() if part._buffers]
+        self._eval_overlaps: bool | None = None
         self._knows_loss = bool(choice.spare)  # A trial has shown how the loss splits.
 
     def remember(self, attributes: bool) -> Rewind:
@@ -139,11 +139,16 @@ class Passes:
 
             return pipeline.forward(shared, self.layout.blocks.enter(chunks), finish_chunk)
 
+        # In eval mode a model may keep other state than trials have seen. Until that is known, chunks take turns.
+        shared.overlaps, may_overlap = bool(self._eval_overlaps), len(chunks) > 1 and self.layout.plan.lanes > 1
+        before = self.remember(attributes=True) if self._eval_overlaps is None and may_overlap else None
         targets = eval_targets(self.objective, batch, chunks, has_metrics)
         evaluator.add(forward, targets, lambda part: self._in_loss(shared, running[0], part))
+        if before:
+            self._eval_overlaps = not before.sees_changes()
 
     def _begin(self, key: object, timeline: Timeline, when: str) -> Pass:
-        choice, guard = self._choice, self.guard
+        choice = self._choice
         return Pass(
             self.layout,
             choice.needs,
@@ -152,8 +157,7 @@ class Passes:
             timeline,
             when,
             self._numerics.precision,
-            memory_guard=(lambda: guard) if guard else nullcontext,
-            between_blocks=choice.planner.budget.keep_within if self.is_tight else None,
+            guard=self.guard,
             logit_bytes=choice.planner.logit_bytes if choice.plan.recompute == "always" else 0,
             copier=self._copier,
         )

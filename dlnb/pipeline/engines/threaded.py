@@ -23,10 +23,11 @@ from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.planning.trials import TooManyRows
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
 from dlnb.pipeline.runtime.evaluate import Evaluator
-from dlnb.pipeline.runtime.pipeline import RunAgain
+from dlnb.pipeline.runtime.layout import RunAgain
 from dlnb.pipeline.runtime.timeline import Timeline
 
 _WATCHED_STEPS = 2  # Of each plan. The second is the first that has the optimizer's state.
+_MOST_SURPRISES = 3  # After these, every pass is careful, which is quicker than running each twice.
 _AMPLE = 2  # If the activations fit this many times, the allocator's habits can't matter.
 
 
@@ -36,6 +37,7 @@ class ThreadsEngine(Engine):
         super().__init__(train_state, choice, numerics)
         names = {weight: name for name, weight in train_state.weights.items()}
         self._updater = Updater(train_state.optimizer, names, numerics.clip, numerics.scale)
+        self._trained = self._trained_weights()
         self._shown: tuple[int, ...] = ()
         self._is_stateful = True  # The model's attributes may change in a step.
 
@@ -48,8 +50,7 @@ class ThreadsEngine(Engine):
         self._on_cpu = all(device.type == "cpu" for device in layout.devices)
         self._sizes, self._val_sizes, self._val_chunks = FittingSizes(), FittingSizes(), choice.plan.chunks
         self._is_planned_for_next, self._steps_to_watch = bool(choice.spare), _WATCHED_STEPS
-        self._budget.expect(choice.working or self._budget.limit())
-        self._is_tight = self._on_cpu and 0 < choice.spare < _AMPLE * (4 if self._budget.memory else 1)
+        self._is_tight = self._on_cpu and 0 < choice.spare < _AMPLE
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         scale = self._numerics.scale
@@ -65,8 +66,6 @@ class ThreadsEngine(Engine):
 
     def update(self) -> None:
         with self._counting():
-            if self._is_tight:
-                self._budget.keep_within()
             self._budget.before_update()
             self._updater.apply()
         self._steps_to_watch -= 1
@@ -91,7 +90,7 @@ class ThreadsEngine(Engine):
         return self._shown
 
     def has_new_peak(self) -> bool:
-        return self._steps_to_watch >= 0 or (self._is_tight and self._budget.peak() > 1.01 * sum(self._shown))
+        return self._steps_to_watch >= 0 or self._budget.peak() > 1.01 * sum(self._shown)
 
     def abandon(self) -> None:
         self._threads.abandon()
@@ -102,8 +101,8 @@ class ThreadsEngine(Engine):
             self._train_state.drop_gradients()
 
     def _counting(self) -> AbstractContextManager[None]:
-        is_watched = self._steps_to_watch > 0
-        return self._budget.counting(is_watched) if is_watched or self._is_tight else nullcontext()
+        is_watched = self._steps_to_watch > 0 or self._is_tight or (self._on_cpu and bool(self._budget.memory))
+        return self._budget.counting(watch=True) if is_watched else nullcontext()
 
     def _complete(self, batch: Batch, step: int, timed: bool, scale: float) -> tuple[float, Timeline]:
         """Runs the step's passes until one succeeds. Step 0 is a dry run. If this raises, the model is as it was."""
@@ -127,7 +126,7 @@ class ThreadsEngine(Engine):
                 failure = error
             self._recover(failure, batch, step)
         if step:
-            needs.careful, self._is_stateful = False, rewind.sees_changes()
+            needs.careful, self._is_stateful = needs.surprises > _MOST_SURPRISES, rewind.sees_changes()
             self._objective = self._passes.objective
         if guard:
             spare = guard.room / (guard.peak or 1)
@@ -138,7 +137,7 @@ class ThreadsEngine(Engine):
     def _attempt(
         self, batch: Batch, step: int, timeline: Timeline, scale: float, guard: MemoryGuard | None, rewind: Rewind
     ) -> float:
-        self._passes.guard, self._passes.is_tight = guard, self._is_tight
+        self._passes.guard = guard
         self._passes.shapes = self._chunk_check.shapes if self._chunk_check and step else None
 
         def attempt(chunks: list[Batch], weights: list[float] | None) -> tuple[float, list[float] | None]:
@@ -152,6 +151,14 @@ class ThreadsEngine(Engine):
         """Makes sure that the plan suits this batch. For the plain loop that is found out in the step, by a guard."""
         self._keep_training()
         self._train_state.drop_gradients()
+        if self._trained != (trained := self._trained_weights()):
+            self._trained, matters = (
+                trained,
+                self._budget.memory or self._budget.held_on(CPU) > self._budget.limit() / 100,
+            )
+            if self._on_cpu and (matters or self._is_tight or self._plan.is_plain_loop):
+                self._sizes = FittingSizes()
+                self._change_plan(batch, step, "other weights are trained", untried=True)
         is_sure = not self._on_cpu or self._is_planned_for_next  # A GPU raises an error if it runs out.
         if not (is_sure or self._sizes.include(batch.raw, batch.rows, self._plan.chunks)):
             if self._plan.is_plain_loop:
@@ -162,6 +169,9 @@ class ThreadsEngine(Engine):
             self._is_planned_for_next = False
         self._recheck_chunks(batch, step)
         return None
+
+    def _trained_weights(self) -> list[bool]:
+        return [weight.requires_grad for weight in self._train_state.weights.values()]
 
     def _guard(self, fixed_bytes: float) -> MemoryGuard:
         self._budget.measure_overhead()
@@ -212,7 +222,7 @@ class ThreadsEngine(Engine):
         if self._on_cpu and not self._val_sizes.include(batch.raw, batch.rows, len(chunks)):
             guard = self._guard(self._budget.held_on(CPU))
             guard.in_backward = 1  # No backward pass follows, but a softmax of the result may.
-        self._passes.guard, self._passes.is_tight = guard, self._is_tight
+        self._passes.guard = guard
         try:
             self._passes.evaluate(evaluator, batch, chunks, number, has_metrics)
         except BaseException as error:

@@ -4,6 +4,7 @@ The model's head returns a `LazyLogits`, which only records the casts, reshapes 
 it. If the model does anything else with it than a cross-entropy, it becomes the real tensor, and nothing is saved.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -17,7 +18,9 @@ from dlnb.pipeline.common.trees import detach, map_tensors, tensors
 from dlnb.pipeline.model.hooks import has_hooks
 
 _FEWEST_WORDS, _FEWEST_TOKENS = 8192, 16
-_ATTRIBUTES = [getattr(Tensor, name) for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda")]
+_ATTRIBUTES = [
+    getattr(Tensor, name) for name in ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "requires_grad")
+]
 _QUESTIONS = {"size", "dim", "numel", "is_floating_point", "element_size", "__len__", "__hash__"}
 _CASTS = {"float", "double", "half", "bfloat16", "to", "contiguous"}
 _BY_A_NUMBER = {"mul", "div", "true_divide", "__mul__", "__rmul__", "__truediv__"}
@@ -33,20 +36,14 @@ def is_head(module: nn.Module) -> bool:
 class Head:
     """One call of a head. `slice_bytes` is about the size of a slice's logits."""
 
-    def __init__(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        slice_bytes: int,
-        before_slice: Callable[[], None] | None,
-    ) -> None:
-        self.before_slice = before_slice
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, slice_bytes: int) -> None:
         self.inputs, kind = (hidden, weight, bias), hidden.device.type
         self.precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self.tokens = max(_FEWEST_TOKENS, slice_bytes // (4 * len(weight)))
         self.nbytes = hidden.shape[:-1].numel() * len(weight) * max(4, hidden.element_size())  # Losses cast to float32.
         self.is_real, self._grad = False, torch.is_grad_enabled()
+        self.requires_grad = self._grad and any(each.requires_grad for each in tensors(self.inputs))
+        self.made: list[weakref.ref[LazyLogits]] = []
 
     def logits(self) -> Tensor:
         hidden, weight, _ = self.inputs
@@ -68,7 +65,8 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def __new__(cls, head: Head, compute: Any, rows: Any, steps: Any, shape: Any, dtype: torch.dtype) -> "LazyLogits":
-        return cast(LazyLogits, LAZY_TENSORS.make(cls, shape, dtype=dtype, device=head.inputs[0].device))
+        device, trains = head.inputs[0].device, head.requires_grad
+        return cast(LazyLogits, LAZY_TENSORS.make(cls, shape, dtype=dtype, device=device, requires_grad=trains))
 
     def __init__(
         self, head: Head, compute: Callable[[], Tensor], rows: Tensor, steps: tuple[Step, ...], shape: Any, dtype: Any
@@ -76,6 +74,10 @@ class LazyLogits(Tensor):
         self._head, self._compute, self._rows, self._steps = head, compute, rows, steps
         self._real: Tensor | None = None
         self._is_transposed = False  # From (rows, tokens, words) to (rows, words, tokens).
+        head.made.append(weakref.ref(self))
+        if head.requires_grad:  # A custom autograd function takes this tensor without asking it.
+            with LAZY_TENSORS.as_plain():
+                self.register_hook(_refuse)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,12 +97,16 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(f"{func} got logits that have not been computed.")  # The pass then runs again, with all.
+        _refuse(None)
 
     def as_real(self) -> Tensor:
+        """All logits of this call of the head become real at once, since one of them may be overwritten next."""
         if self._real is None:
-            self._real = self._compute()
-        return self._real
+            for each in (reference() for reference in self._head.made):
+                if each is not None and each._real is None:
+                    with torch.set_grad_enabled(self._head.requires_grad):
+                        each._real = each._compute()
+        return cast(Tensor, self._real)
 
     def _record(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyLogits | None":
         """The result of an operation that leaves each token's logits together, or else None."""
@@ -150,6 +156,11 @@ class LazyLogits(Tensor):
         return functional.nll_loss(-losses[:, None], torch.zeros_like(kept), reduction=reduction)
 
 
+def _refuse(_: object) -> None:
+    """After this error, the pass runs again with real logits."""
+    raise RuntimeError("Logits were used that have not been computed.")
+
+
 def _of_tokens(index: Any, dimensions: int) -> tuple[slice, ...] | None:
     """An index of slices, without its last dimension. None unless it takes all words."""
     parts = list(index) if isinstance(index, tuple) else [index]
@@ -162,8 +173,6 @@ def _of_tokens(index: Any, dimensions: int) -> tuple[slice, ...] | None:
 
 
 def _slice_loss(head: Head, steps: tuple[Step, ...], smoothing: float, labels: Tensor, *inputs: Any) -> Tensor:
-    if head.before_slice:
-        head.before_slice()
     with head.autocast():
         logits = functional.linear(*inputs)
         for step in steps:

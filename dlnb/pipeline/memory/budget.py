@@ -26,6 +26,7 @@ _HEADROOM = {"cpu": 1.03, "cuda": 1.1}  # A GPU's allocator splits its blocks, a
 _WORKSPACES = 64_000_000  # Those of cuBLAS and cuDNN.
 _LOGIT_BYTES = {"cpu": 24_000_000, "cuda": 128_000_000}
 _SAMPLE_EVERY = 0.002  # Seconds.
+_MARGIN = 20_000_000  # Bytes that a step can touch before the watching thread has handed memory back.
 
 
 _process = cache(psutil.Process)
@@ -62,9 +63,7 @@ class Budget:
         self._others[CPU] += self._in_files
         self._left_at: int | None = resident()
         self.overhead = 0  # Resident bytes that the run has added beside its tensors.
-        self._growth = 0  # The most that the run has grown between two calls of `keep_within`.
-        self._last_used: int | None = None
-        self.expect(self.limit())
+        self._limit = self.limit()
 
     def held_on(self, device: torch.device) -> int:
         return autograd_graphs.size(tensor for tensor in self._held() if _pool(tensor.device) == _pool(device))
@@ -93,20 +92,6 @@ class Budget:
             # In a background run, another cell's variables would look like the run's own.
             self.overhead = max(0, min(limit // 4, self.used(CPU) - self.held_on(CPU)))
 
-    def keep_within(self) -> None:
-        """Hands freed memory back if the work until the next call could cross the limit. Taking it again costs time."""
-        used = self.used(CPU)
-        if self._last_used is not None:
-            self._growth = max(self._growth, used - self._last_used)
-        if used + max(self._working, 1.25 * self._growth) > self._limit:
-            return_free_memory()
-            used = self.used(CPU)
-        self._last_used = used
-
-    def expect(self, working: float) -> None:
-        """`working` is how many bytes the work between two calls of `keep_within` is predicted to add."""
-        self._limit, self._working, self._growth, self._last_used = self.limit(), working, 0, None
-
     def used(self, device: torch.device) -> int:
         pool = _pool(device)
         return _in_use(pool) - self._others[pool] + self._in_files * (pool == CPU)
@@ -125,19 +110,18 @@ class Budget:
         return tuple(int(most[pool] * share / totals[pool]) for pool, share in zip(pools, shares, strict=True))
 
     @contextmanager
-    def counting(self, sample: bool) -> Iterator[None]:
-        """The run's own code runs inside. With `sample`, a thread watches the peak."""
+    def counting(self, watch: bool) -> Iterator[None]:
+        """The run's own code runs inside. With `watch`, a thread notes the peak, and keeps it within the limit.
+
+        To do that it hands freed memory back, but only near the limit, since taking it again costs time.
+        """
         if self._left_at is None:
             yield
             return
         self._others[CPU] += resident() - self._left_at
         self._left_at, done = None, threading.Event()
 
-        def watch() -> None:
-            while not done.wait(_SAMPLE_EVERY):
-                self._note([CPU])
-
-        thread = threading.Thread(None, watch, "dlnb-memory", daemon=True) if sample else None
+        thread = threading.Thread(None, self._watch, "dlnb-memory", (done,), daemon=True) if watch else None
         try:
             if thread:
                 thread.start()
@@ -158,6 +142,15 @@ class Budget:
             before, total = torch.cuda.get_per_process_memory_fraction(gpu), torch.cuda.mem_get_info(gpu)[1]
             cleanup.callback(torch.cuda.set_per_process_memory_fraction, before, gpu)
             torch.cuda.set_per_process_memory_fraction(min(before, allowed / total), gpu)
+
+    def _watch(self, done: threading.Event) -> None:
+        near, in_use = self._limit - max(_MARGIN, self._limit / 20), 0.0
+        while not done.wait(_SAMPLE_EVERY):
+            used = self.used(CPU)
+            self._peaks[CPU], in_use = max(self._peaks[CPU], used), min(in_use, used)
+            if used > max(near, in_use + _MARGIN / 4):  # Otherwise nothing much can have been freed since last time.
+                return_free_memory()
+                in_use = self.used(CPU)
 
     def _note(self, pools: Iterable[torch.device]) -> None:
         for pool in pools:

@@ -6,14 +6,19 @@ A GPU raises an error when it is full, but a CPU doesn't: the system swaps, or k
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dlnb.core.patches import Patches
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, intercept
 from dlnb.pipeline.loss.lazy_logits import LazyLogits
 from dlnb.pipeline.memory.budget import RESOLUTION, resident, return_free_memory
+from dlnb.pipeline.memory.result_sizes import ESTIMATES, in_transformer
+
+_WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 class Overflow(BaseException):
@@ -43,11 +48,35 @@ class MemoryGuard(TorchFunctionMode):
         found, self._largest = self._largest, 0
         return found
 
+    def spare_fast_paths(self, model: nn.Module, patches: Patches) -> None:
+        """In eval mode torch's transformer layers have fused kernels, with other results at padded positions.
+
+        They don't use those under a function mode, so the guard checks their size beforehand and steps aside.
+        """
+
+        def call(layer: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if BLOCK_CALLS.function_mode() is not self:
+                return function(*args, **kwargs)
+            size = in_transformer(layer, next(iter((*args, *kwargs.values()))))
+            self._require(size, size)
+            with BLOCK_CALLS.without_function_mode():
+                return function(*args, **kwargs)
+
+        for layer in () if BLOCK_CALLS.problem else model.modules():
+            if isinstance(layer, _WITH_FAST_PATHS) and not layer.training:
+                intercept(patches, layer, partial(call, layer))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if estimate := _ESTIMATES.get(getattr(func, "__name__", "")):
+        if estimate := ESTIMATES.get(getattr(func, "__name__", "")):
             try:
                 size = estimate(*args, **(kwargs or {}))
-            except (TypeError, AttributeError, IndexError, RuntimeError):  # The operation itself knows better.
+            except (
+                TypeError,
+                AttributeError,
+                LookupError,
+                RuntimeError,
+                StopIteration,
+            ):  # The operation itself knows better.
                 size = 0
             self._require(size, size)
         result = func(*args, **(kwargs or {}))
@@ -89,48 +118,3 @@ def _storage(tensor: Any) -> Any:
         return tensor.untyped_storage() if isinstance(tensor, Tensor) and not isinstance(tensor, LazyLogits) else None
     except RuntimeError:  # Sparse, or inside vmap.
         return None
-
-
-def _broadcast(first: Iterable[int], second: Iterable[int]) -> int:
-    return math.prod(map(max, zip_longest(reversed([*first]), reversed([*second]), fillvalue=1)))
-
-
-def _elementwise(first: Any, second: Any, **_: Any) -> int:
-    grows = isinstance(second, Tensor) and first.shape != second.shape
-    return _broadcast(first.shape, second.shape) * first.element_size() if grows else 0
-
-
-def _product(first: Tensor, second: Tensor, **_: Any) -> int:
-    columns = second.shape[-1] if second.dim() > 1 else 1
-    return _broadcast(first.shape[:-2], second.shape[:-2]) * first.shape[-2] * columns * first.element_size()
-
-
-def _linear(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
-    return math.prod(input.shape[:-1]) * len(weight) * input.element_size()
-
-
-def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
-    return input.numel() * weight.shape[1] * weight.element_size()
-
-
-def _convolution(input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *_: Any, **__: Any) -> int:
-    step = stride ** (weight.dim() - 2) if isinstance(stride, int) else math.prod(stride)
-    return int(input.nbytes // input.shape[1 - weight.dim()] * len(weight) // step)
-
-
-def _attention(query: Tensor, key: Tensor, value: Any, attn_mask: Any = None, dropout_p: float = 0, **_: Any) -> int:
-    """On a CPU, attention holds all its scores only if it has dropout."""
-    holds_scores = dropout_p and query.device.type == "cpu"
-    return math.prod(query.shape[:-1]) * key.shape[-2] * query.element_size() if holds_scores else 0
-
-
-# The bytes that an operation will make, for those that can make far more than they are given.
-_ESTIMATES: dict[str, Callable[..., int]] = {
-    "linear": _linear,
-    "embedding": _embedding,
-    "scaled_dot_product_attention": _attention,
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
-    **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _product),
-    **dict.fromkeys(["addmm", "baddbmm"], lambda _, first, second, **__: _product(first, second)),
-    **dict.fromkeys(["add", "sub", "mul", "div", "__add__", "__sub__", "__mul__", "__truediv__"], _elementwise),
-}

@@ -1,5 +1,6 @@
 """Reads the state that a model keeps outside its weights and buffers, to compare it or to put it back."""
 
+import inspect
 import operator
 import pickle
 from collections import OrderedDict, deque
@@ -93,7 +94,7 @@ def fingerprint(model: nn.Module) -> dict[str, Hashable]:
         for name, value in plain(module):
             found[prefix + name] = value if type(value) in _ATOMS else _value(value, seen, 3)
         found[prefix + "hooks"] = tuple(key for table in module_hooks(module) for key in table)
-        forward = type(module).forward
+        forward = inspect.getattr_static(type(module), "forward")
         if id(forward) not in seen:
             seen[id(forward)] = None
             found[f"the class {type(module).__name__}"] = _value(type(module), seen, 1)

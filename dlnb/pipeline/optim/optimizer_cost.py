@@ -27,6 +27,10 @@ class OptimizerCost(NamedTuple):
     seconds: float
     state: float  # Bytes of optimizer state for each byte of trained weights.
 
+    def workspace(self, largest: float, trained: float, kind: str) -> float:
+        """The bytes that a step needs for a moment. On a CPU it takes one weight at a time, and on a GPU all."""
+        return min(2.0, 1 + self.state / 2) * largest if kind == "cpu" else trained
+
 
 def is_builtin(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")

@@ -32,6 +32,7 @@ from dlnb.pipeline.rng.chunk_generators import Seeds
 from dlnb.pipeline.runtime import chunk as chunks
 from dlnb.pipeline.runtime import pipeline, recompute
 from dlnb.pipeline.runtime.chunk import Chunk
+from dlnb.pipeline.runtime.layout import RunAgain
 from dlnb.pipeline.split.blocks import Block
 
 # Which of these a graph has depends on the tensors' sizes and devices, and not on what the model computes.
@@ -187,7 +188,7 @@ class _Comparison:
                 buffers, before = Buffers(model.modules()), (write_guard.writes, attributes.counters(model))
                 self._add_gradients(parts[1:], shares, interleave)
             except Exception as error:
-                if is_out_of_memory(error) or isinstance(error, pipeline.RunAgain):
+                if is_out_of_memory(error) or isinstance(error, RunAgain):
                     raise
                 if isinstance(error, _NotRows):
                     return Verdict("the first dimension of the model's output is not the rows", True)

@@ -26,7 +26,7 @@ _MOST_ROWS = 6
 def run(check: ChunkGradients, batch: Batch, found: TrialResults, rows_that_fit: int, chunks_given: bool) -> None:
     """Adds its findings to `found`."""
     behaviour, objective = found.behaviour, found.objective
-    if behaviour.inexact_in_chunks and not chunks_given:
+    if behaviour.changed_by_chunks and not chunks_given:
         return
     try:
         with located(check.trials.when):
@@ -43,7 +43,10 @@ def run(check: ChunkGradients, batch: Batch, found: TrialResults, rows_that_fit:
     behaviour.tried_chunks, behaviour.min_rows = True, check.min_rows
     if verdict and verdict.fails:
         behaviour.unchunkable = verdict.difference
-    elif verdict and not behaviour.inexact_in_chunks:
+    elif verdict and behaviour.counting and verdict.difference:
+        behaviour.one_at_a_time = behaviour.counting
+    elif verdict and not behaviour.changed_by_chunks:
+        behaviour.counting = ""  # Only the first call has changed a number, or each call sets it anew.
         behaviour.changed_by_chunks, behaviour.compared_gradients = verdict.difference, True
         behaviour.one_at_a_time = behaviour.one_at_a_time or verdict.one_at_a_time
 

@@ -13,7 +13,7 @@ from dlnb.pipeline.planning.costs import Costs
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.partition import partition
 from dlnb.pipeline.plans.plan import Plan, ranges
-from dlnb.pipeline.split.blocks import Block
+from dlnb.pipeline.split.blocks import Blocks
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,21 @@ class Weights:
     sizes: list[dict[int, int]]
     trained: frozenset[int]
     update: OptimizerCost
+    has_tied: bool = False
 
     @classmethod
-    def of(cls, blocks: Sequence[Block], trained: Sequence[Tensor], update: OptimizerCost) -> "Weights":
-        sizes = [{id(tensor): _size(tensor) for tensor in block.tensors} for block in blocks]
-        return cls(sizes, frozenset(id(weight) for weight in trained if weight.requires_grad), update)
+    def of(cls, blocks: Blocks, weights: Sequence[Tensor], update: OptimizerCost) -> "Weights":
+        sizes = [{id(tensor): _size(tensor) for tensor in block.tensors} for block in blocks.items]
+        uses = [
+            id(weight) for _, weight in blocks.model.named_parameters(remove_duplicate=False) if weight.requires_grad
+        ]
+        return cls(
+            sizes, frozenset(id(each) for each in weights if each.requires_grad), update, len(set(uses)) < len(uses)
+        )
+
+    def in_backward(self, largest: float) -> float:
+        """The bytes of gradients that wait to be added to others. A tied weight has one for each of two uses."""
+        return largest * (1 + self.has_tied)
 
     def in_blocks(self, part: slice) -> dict[int, int]:
         return {key: size for block in self.sizes[part] for key, size in block.items()}
@@ -92,17 +102,20 @@ def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[lis
         else:
             activations = graphs_held * graph + (count - graphs_held) * inputs
         activations += count * costs.fixed[part].sum()
-        is_last = stage == plan.stages - 1
-        working = 2 * max(costs.largest[part].max(), is_last * costs.largest[-1]) + largest
+        is_last, waiting_gradients = (
+            stage == plan.stages - 1,
+            weights.in_backward(largest) if plan.stages == 1 else largest,
+        )
+        working = 2 * max(costs.largest[part].max(), is_last * costs.largest[-1]) + waiting_gradients
         if is_last and plan.recompute != "always":  # The logits, their log-softmax, and the gradients of both.
             activations += count * costs.logits[-1]
-            working = max(working, 3 * costs.logits[-1] + largest)
+            working = max(working, 3 * costs.logits[-1] + waiting_gradients)
         if is_last:
             activations += costs.saved[-1] * (plan.chunks if whole else 1)
             working += 3 * plan.chunks * costs.inputs[-1] if whole else 0
         if plan.schedule == "zero-bubble" and plan.ranks:
             working += graphs_held * graph / 2  # The gradients that wait with them.
-        updating = 3 * largest if plan.devices[stage].startswith("cpu") else trained
+        updating = weights.update.workspace(largest, trained, plan.devices[stage].partition(":")[0])
         holds.append(int(fixed + activations))
         needs.append(int(fixed + max(activations + working, updating)))
         most = max(most, activations + working)

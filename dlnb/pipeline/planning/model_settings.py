@@ -1,5 +1,6 @@
 """Summarises what a callback or a batch can switch on in a model, cheaply enough to compare at every step."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
@@ -37,7 +38,10 @@ class Settings(NamedTuple):
                 values += (weight for weight in weights if not weight.requires_grad)
                 kinds.add(type(module))
         for kind in sorted(kinds, key=id):
-            values += (*vars(kind).values(), *dict(attributes.variables(kind.forward)).values())
+            values += (
+                *vars(kind).values(),
+                *dict(attributes.variables(inspect.getattr_static(kind, "forward"))).values(),
+            )
         for item in batch.keywords.values() or batch.raw:
             if isinstance(item, Tensor) and item.dim():
                 flags.append((item.dtype, item.dim()))

@@ -50,7 +50,6 @@ class ChosenPlan:
     watches_chunks: bool = False  # The plan's chunks are exact now, and the user's code could spoil that.
     one_chunk_fits: bool = True
     plain_rows: int = 0  # How many rows of the batch fit in memory with neither chunks nor recomputation.
-    working: float = 0.0  # The most bytes that one block or the loss adds for a moment.
     spare: float = 0.0  # How many times this batch's activations would fit. 0 if they have not been measured.
 
     @property
@@ -110,9 +109,20 @@ class Planner:
         return self._plan_for(process_checks.traced(model, batch, fixed), batch)
 
     def again(
-        self, earlier: ChosenPlan, batch: Batch, step: int, ran_out: bool = False, chunks: int | None = None
+        self,
+        earlier: ChosenPlan,
+        batch: Batch,
+        step: int,
+        ran_out: bool = False,
+        chunks: int | None = None,
+        untried: bool = False,
     ) -> ChosenPlan:
-        """A plan for a batch that `earlier` may not fit, or on which it `ran_out` of memory. The stages stay."""
+        """A plan for a batch that `earlier` may not fit, or on which it `ran_out` of memory. The stages stay.
+
+        With `untried`, a plain loop stays one, as long as the weights fit.
+        """
+        if untried and earlier.plan.is_plain_loop and (choice := self._plain_loop(earlier.blocks)):
+            return replace(choice, needs=earlier.needs, objective=earlier.objective)
         plan, fixed = earlier.plan, replace(self.fixed, earlier_chunks=earlier.plan.chunks)
         if chunks:
             fixed = replace(fixed, chunks=chunks, chunks_given=True)
@@ -138,8 +148,8 @@ class Planner:
             (len(blocks),), (str(device),), 1, self.fixed.schedule or "1f1b", self.fixed.recompute or "never", 1
         )
         update = optimizer_cost.measure(self.train_state.optimizer, device, longest=64)
-        ((held, largest, trained),) = self._weights(blocks, update).of_stages(plan)
-        need = with_headroom(held + (3 * largest if device.type == "cpu" else trained), device)
+        ((held, largest, trained),) = (weights := self._weights(blocks, update)).of_stages(plan)
+        need = with_headroom(held + update.workspace(largest, trained, device.type), device)
         if need > (self.fixed.memory or self.budget.free(device)) and not BLOCK_CALLS.problem:
             return None
         found = TrialResults(LayerBehaviour(), self._fresh_objective(), _first_needs(blocks))
@@ -147,7 +157,16 @@ class Planner:
             plan, layers=explain.layers(plan, blocks, self.fixed), notes=explain.notes(plan, blocks, self.fixed, found)
         )
         check = self._chunk_check(blocks, found, found.needs)
-        return ChosenPlan(plan, self, blocks, found.objective, found.behaviour, found.needs, check, held + largest)
+        return ChosenPlan(
+            plan,
+            self,
+            blocks,
+            found.objective,
+            found.behaviour,
+            found.needs,
+            check,
+            held + weights.in_backward(largest),
+        )
 
     def _called(self, batch: Batch) -> Blocks:
         """The modules that the model's own forward calls. A trial shows in what order."""
@@ -184,8 +203,6 @@ class Planner:
             best = self._best(search, blocks, batch, ran_out)
         except TooManyRows as error:
             raise explain.too_large_for_a_trial(self.fixed, self.budget, error) from None
-        if self.fixed.topology and behaviour.one_at_a_time and len(blocks) > 1:
-            return self._plan_for(unsplit(blocks.model, behaviour.one_at_a_time), batch)
         explain.refuse_size(self.fixed, best, found)
         plan, needs = best.plan, replace(copy.deepcopy(needs), careful=True, one_at_a_time=behaviour.one_at_a_time)
         plan = replace(
@@ -207,7 +224,6 @@ class Planner:
             watches_chunks=plan.chunks > 1 and chunk_trials.could_change(blocks.model, behaviour),
             one_chunk_fits=plan.chunks == 1 or search.fits_in_one_chunk(best),
             plain_rows=search.rows_for_a_plain_step(),
-            working=search.working(best),
             spare=1 + (best.room - best.need) / (1.1 * best.activations or 1),
         )
 
@@ -281,7 +297,7 @@ class Planner:
     def _weights(self, blocks: Blocks, update: optimizer_cost.OptimizerCost) -> Weights:
         if self.keeps_best and not self.fixed.topology and device_maps.given_devices(self.fixed)[0].type == "cpu":
             update = update._replace(state=update.state + 1)
-        return Weights.of(blocks.items, list(self.train_state.weights.values()), update)
+        return Weights.of(blocks, list(self.train_state.weights.values()), update)
 
     def _search(
         self,

@@ -89,12 +89,6 @@ class Search:
         costs = self.findings.profile.at(best.threads, self.rows)
         return self._weigh(dataclasses.replace(best.plan, chunks=1), best.device_map, costs, self.rows)[0].fits
 
-    def working(self, best: Candidate) -> float:
-        costs = self.findings.profile.at(best.threads, best.rows)
-        weight = max((largest for _, largest, _ in self.weights.of_stages(best.plan)), default=0)
-        logits = 4 * costs.logits[-1] * (best.plan.recompute != "always")
-        return float(best.plan.lanes * ((costs.saved + 2 * costs.largest).max() + weight) + logits)
-
     def rows_for_a_plain_step(self) -> int:
         """How many rows fit with neither chunks nor recomputation."""
         costs = self.findings.profile.at(next(iter(self.findings.profile.points)), self.rows)

@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,8 +20,7 @@ from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.rng.chunk_generators import Seeds
 from dlnb.pipeline.runtime.chunk import Observer, Pass
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
-from dlnb.pipeline.runtime.layout import Layout, Needs
-from dlnb.pipeline.runtime.pipeline import RunAgain
+from dlnb.pipeline.runtime.layout import Layout, Needs, RunAgain
 from dlnb.pipeline.runtime.timeline import Timeline
 from dlnb.pipeline.split.blocks import Blocks, Values
 
@@ -63,7 +62,6 @@ class Trials:
         """Returns `work(trial)`, and undoes what that did to the model. It may have to call `work` more than once."""
         while True:
             room, needed = self.room(keeps_gradients), None
-            self.budget.expect(room / 2)
             try:
                 with ExitStack() as stack:
                     stack.enter_context(per_thread.apart())
@@ -114,11 +112,6 @@ class Trial:
         trials = self.trials
         layout = Layout.for_trial(trials.blocks, self.recomputes, interleave)
 
-        @contextmanager
-        def guards() -> Iterator[None]:
-            with self.guard, self.write_guard if guard_writes else nullcontext():
-                yield
-
         return Pass(
             layout,
             trials.needs,
@@ -127,8 +120,8 @@ class Trial:
             Timeline(layout.devices, timed),
             trials.when,
             trials.precision,
-            memory_guard=guards,
-            between_blocks=trials.budget.keep_within if trials.budget.memory and self.room < math.inf else None,
+            guard=self.guard,
+            write_guard=self.write_guard if guard_writes else None,
             observer=observer,
             logit_bytes=trials.logit_bytes,
             names_stages=False,

@@ -124,7 +124,8 @@ class ChunkGenerators(per_thread.Generators):
         return self._unit()
 
     def _run_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if random_ops.has_generator(args, kwargs):
+        # While torch.compile traces a function, nothing is drawn. The compiled code draws through here later.
+        if random_ops.has_generator(args, kwargs) or torch.compiler.is_compiling():
             return func(*args, **kwargs)
         seeds, unit, device = self._seeds, self._unit(), random_ops.device_of(args, kwargs)
         streams = self._backward or unit.index in seeds.streams

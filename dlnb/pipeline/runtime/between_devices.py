@@ -23,6 +23,10 @@ class TiedWeights:
         self._as_leaves, self._lock = as_leaves, threading.Lock()
         self._copies: dict[tuple[Tensor, torch.device], Tensor] = {}
 
+    @property
+    def has_leaves(self) -> bool:
+        return self._as_leaves and any(copy.requires_grad for copy in self._copies.values())
+
     def on(self, weight: Tensor, device: torch.device) -> Tensor:
         if weight.device == device:
             return weight
@@ -35,7 +39,7 @@ class TiedWeights:
 
     def add_gradients(self) -> None:
         for (weight, _), copy in sorted(self._copies.items(), key=lambda item: str(item[0][1])):
-            if copy.grad is not None:
+            if self._as_leaves and copy.grad is not None:
                 torch.autograd.backward(weight, copy.grad.to(weight.device))
 
 
@@ -45,10 +49,15 @@ class Mover(MoveArguments):
     def __init__(self, copier: DeviceCopier, tied: TiedWeights, device: torch.device) -> None:
         super().__init__()
         self.device, self.in_block = device, False
+        self.saw_grad = False
         self.moves = 0  # How many tensors the function mode has moved.
         self._copier, self._tied = copier, tied
         # Masks and positions go to every block of a stage. They are copied once: by id, with their version.
         self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_grad |= func is torch.autograd.grad
+        return super().__torch_function__(func, types, args, kwargs)
 
     def target(self, found: list[Tensor]) -> torch.device:
         has_weight = not self.in_block and any(isinstance(tensor, nn.Parameter) for tensor in found)
@@ -111,7 +120,7 @@ class _Transfer(torch.autograd.Function):
     def forward(ctx: Any, copier: DeviceCopier, device: torch.device, arrive: Any, leave: Any, *given: Tensor) -> Any:
         ctx.copier, ctx.leave, ctx.sources = copier, leave, [tensor.device for tensor in given]
         ctx.set_materialize_grads(False)
-        pending = [copier.send(tensor.detach(), device) for tensor in given]
+        pending = [copier.send(tensor.detach(), device, source_lives_on=True) for tensor in given]
         arrive()
         copies = tuple(each.open() for each in pending)
         ctx.mark_non_differentiable(*(copy for copy, each in zip(copies, given, strict=True) if not each.requires_grad))

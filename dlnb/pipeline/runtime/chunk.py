@@ -19,11 +19,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from dlnb.pipeline.common.autograd_graphs import Gradients, in_this_thread
-from dlnb.pipeline.common.devices import autocast
+from dlnb.pipeline.common.devices import autocast, is_out_of_memory
 from dlnb.pipeline.common.error_notes import locate
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, RANDOM_OPS, BatchNorm
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.loss.lazy_logits import Head, is_head
+from dlnb.pipeline.memory.guard import MemoryGuard
 from dlnb.pipeline.model.attributes import Snapshot
 from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
@@ -35,7 +36,7 @@ from dlnb.pipeline.runtime.between_devices import Mover, TiedWeights
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
 from dlnb.pipeline.runtime.late_weight_gradients import Sums, Work
-from dlnb.pipeline.runtime.layout import BETWEEN, Layout, Needs, with_own_code
+from dlnb.pipeline.runtime.layout import BETWEEN, Layout, Needs, RunAgain, with_own_code
 from dlnb.pipeline.runtime.recompute import Comparison, OwnBackward, Segment, Unrepeatable
 from dlnb.pipeline.runtime.timeline import Timeline
 from dlnb.pipeline.split.blocks import Block, Values, call_model
@@ -65,8 +66,9 @@ class Pass:
     when: str  # For errors: "at step 7".
     precision: torch.dtype | None = None
     statistics: Statistics | None = None  # If BatchNorm's statistics are updated after the pass.
-    memory_guard: Callable[[], AbstractContextManager[Any]] = nullcontext
-    between_blocks: Callable[[], None] | None = None
+    guard: MemoryGuard | None = None
+    write_guard: AbstractContextManager[Any] | None = None
+    overlaps: bool = True  # Chunks may be in the model at once, as far as the caller knows.
     observer: Observer | None = None
     users_backward: bool = False  # The caller runs the backward pass, so no marker is needed and nothing can run again.
     logit_bytes: int = 0  # If not 0, a language model's logits are computed in slices of this size.
@@ -74,7 +76,7 @@ class Pass:
     copier: DeviceCopier = field(default_factory=lambda: DeviceCopier(()))
 
     def __post_init__(self) -> None:
-        self.tied = TiedWeights(as_leaves=not self.users_backward)
+        self.tied = TiedWeights(as_leaves=not (self.users_backward or self.needs.inner_gradients))
         self.has_lazy_logits = False
         self.comparisons: list[Comparison] = []
         self.postponed: dict[Task, list[Work]] = {}  # The work of each "weights" task.
@@ -93,6 +95,7 @@ class Chunk:
         self._shared, self._marks = shared, trains and not shared.users_backward
         self._recomputes = trains and recomputes(layout.plan.recompute, number, count)
         self._task: Task | None = None
+        self._backward_pass: int | None = None  # torch's number for it. A hook may run others inside it.
         self._markers: list[Tensor] = []
         self._segment: tuple[Segment, int] | None = None  # With the index of its latest block.
         self._states: dict[int, Tensor] = {}  # A generator's state at each block that began on another device.
@@ -124,6 +127,8 @@ class Chunk:
         self._take(Task("backward", self.stage, self.number))
         roots, gradients = start()
         pairs = [(r, g) for r, g in zip(roots, gradients, strict=True) if g is not None and r.requires_grad]
+        if self._layout.plan.schedule == "zero-bubble":
+            self._add_marker(Chunk._begin_backward)
         pairs += [(marker, torch.ones_like(marker)) for marker in self._markers]
         del roots, gradients
         self.generators = ChunkGenerators(self._shared.seeds, self.number, backward=True)
@@ -147,9 +152,9 @@ class Chunk:
 
     def postpone(self, work: Work) -> bool:
         """Leaves `work` for the "weights" task of this stage, if this is the chunk's own backward pass."""
-        if self.in_backward:
+        if is_own := self._backward_pass == BLOCK_CALLS.backward_pass():
             self._shared.postponed.setdefault(Task("weights", self.stage, self.number), []).append(work)
-        return self.in_backward
+        return bool(is_own)
 
     @contextmanager
     def model_code(self) -> Iterator[None]:
@@ -158,12 +163,14 @@ class Chunk:
         with ExitStack() as stack:
             for kind in {device.type for device in self._layout.devices} if shared.precision else ():
                 stack.enter_context(autocast(torch.device(kind), shared.precision))
-            stack.enter_context(shared.memory_guard())
-            if mover:
-                stack.enter_context(mover)
+            for mode in filter(None, (shared.guard, shared.write_guard, mover)):
+                stack.enter_context(mode)
             yield
         if mover and mover.moves:
             shared.needs.mix_devices.add(BETWEEN)
+        if mover and mover.saw_grad and shared.tied.has_leaves:
+            shared.needs.inner_gradients = True
+            raise RunAgain
 
     def runs(self, blocks: tuple[Block, ...]) -> bool:
         """Whether these are this chunk's blocks, and not those of a pipeline that runs around it."""
@@ -175,12 +182,11 @@ class Chunk:
 
     def call(self, block: Block, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a block. In the backward pass, that is the model's own checkpointing running it again."""
-        if self.block:  # A module that is a block, and also part of another block.
+        # A block may also be part of another block. And under vmap or torch.func.grad, tensors are not real ones.
+        if self.block or (not self._layout.blocks.chained and BLOCK_CALLS.in_transform()):
             return function(*args, **kwargs)
         shared, arguments, write_back = self._shared, (args, kwargs), None
         shared.threads.check()
-        if shared.between_blocks:
-            shared.between_blocks()
         stage = self.stage if self.in_backward else self._mark(self._layout.stage_of[block.index])
         if self._mover and self._layout.several_devices:
             arguments, write_back = self._bring(self._mover, block, arguments, stage)
@@ -218,13 +224,13 @@ class Chunk:
         if shared.observer:
             shared.observer(block, lambda same: same, hidden)
         weight, bias = map_tensors(partial(shared.tied.on, device=hidden.device), (layer.weight, layer.bias))
-        self.heads.append(Head(hidden, weight, bias, shared.logit_bytes, shared.between_blocks))
+        self.heads.append(Head(hidden, weight, bias, shared.logit_bytes))
         shared.has_lazy_logits, self._segment = True, None
         return self.heads[-1].logits()
 
     def _chain(self, values: Values) -> Values:
         shared, layout, generators = self._shared, self._layout, self.generators
-        extras = self._mover or shared.observer or shared.between_blocks or layout.in_cudnn or RANDOM_OPS.problem
+        extras = self._mover or shared.observer or layout.in_cudnn or RANDOM_OPS.problem
         for block, stage in zip(layout.blocks.items, layout.stage_of, strict=True):
             generators.unit = block.index
             if extras or self._recomputes or stage > self.stage or shared.threads.cancelled:
@@ -255,21 +261,26 @@ class Chunk:
     def _mark(self, stage: int) -> int:
         """Makes the markers for the cuts up to `stage`. Returns the stage to go to, since a chunk never goes back."""
         for before in range(self.stage, stage) if self._marks else ():
-            with torch.enable_grad():
-                marker: Any = torch.zeros((), device="cpu", requires_grad=True).view(())
-            marker.grad_fn.register_prehook(partial(Chunk._retreat, weakref.proxy(self), before))
-            self._markers.append(marker)
+            self._add_marker(partial(Chunk._retreat, stage=before))
         return max(stage, self.stage)
+
+    def _add_marker(self, on_arrival: Callable[["Chunk"], None]) -> None:
+        with torch.enable_grad():
+            marker: Any = torch.zeros((), device="cpu", requires_grad=True).view(())
+        chunk = weakref.proxy(self)  # The garbage collector can't see a cycle through autograd's nodes.
+        marker.grad_fn.register_prehook(lambda _: on_arrival(chunk))
+        self._markers.append(marker)
+
+    def _begin_backward(self) -> None:
+        self._backward_pass = BLOCK_CALLS.backward_pass()
 
     def _advance(self, stage: int) -> None:
         while self.stage < stage:
             self._take(Task("forward", self.stage + 1, self.number))
 
-    def _retreat(self, stage: int, _gradients: object = None) -> None:
+    def _retreat(self, stage: int) -> None:
         while self.in_backward and self.stage > stage:
             self._take(Task("backward", self.stage - 1, self.number))
-            if self._shared.between_blocks:
-                self._shared.between_blocks()
 
     def _bring(self, mover: Mover, block: Block, arguments: Any, stage: int) -> tuple[Any, Callable[[], None]]:
         device, chained = self._layout.device_of(block), self._layout.blocks.chained
@@ -325,6 +336,10 @@ class Chunk:
             result = segment.run(block, function, arguments, again)
         except OwnBackward:
             raise Unrepeatable(block, "runs a backward pass of its own") from None
+        except RuntimeError as error:  # torch.func.grad refuses to be recomputed. Any other error will come again.
+            if is_out_of_memory(error):
+                raise
+            raise Unrepeatable(block, f"fails under recomputation ({type(error).__name__})") from error
         if shared.users_backward and segment.saves_nothing:  # A layer may count on being told of both runs.
             torch.autograd.graph.register_multi_grad_hook(tensors(result), lambda _: segment.run_again(), mode="any")
         return result
@@ -345,8 +360,6 @@ class Chunk:
     ) -> Iterator[None]:
         """Gives a block's second run the state that its first run had, and undoes what the second run changes."""
         shared, outer, generators = self._shared, self.block, generators.copy()
-        if shared.between_blocks:
-            shared.between_blocks()
         if before and not shared.users_backward and (before[0].changed() or before[1].changed()):
             shared.needs.stateful.add(block.index)
         now = Snapshot(self._own_code(block), contents=bool(before))

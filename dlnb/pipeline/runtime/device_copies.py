@@ -40,13 +40,16 @@ class DeviceCopier:
             for target in everywhere - {source}
         }
 
-    def send(self, value: Any, device: torch.device) -> PendingCopy:
-        """Start copying `value` to `device`, cut off from the graph that made it."""
+    def send(self, value: Any, device: torch.device, source_lives_on: bool = False) -> PendingCopy:
+        """Start copying `value` to `device`, cut off from the graph that made it.
+
+        If the `source_lives_on`, it may be overwritten next, so its device's later work waits for the copy.
+        """
         pending = PendingCopy(None, device)
-        pending.value = map_tensors(lambda tensor: self._copy(tensor, pending), value)
+        pending.value = map_tensors(lambda tensor: self._copy(tensor, pending, source_lives_on), value)
         return pending
 
-    def _copy(self, tensor: Tensor, pending: PendingCopy) -> Tensor:
+    def _copy(self, tensor: Tensor, pending: PendingCopy, source_lives_on: bool) -> Tensor:
         if tensor.device == pending.device:
             return detach(tensor)
         streams = self._streams.get((tensor.device, pending.device), [])
@@ -57,6 +60,8 @@ class DeviceCopier:
             for stream in streams:
                 stack.enter_context(torch.cuda.stream(stream))
             copy = tensor.detach().to(pending.device, non_blocking=bool(streams))
+        if streams and source_lives_on and tensor.device.type == "cuda":
+            torch.cuda.current_stream(tensor.device).wait_stream(streams[0])
         if streams:
             pending.arrivals.append((copy, streams[-1].record_event()))
         return copy.requires_grad_(tensor.requires_grad)

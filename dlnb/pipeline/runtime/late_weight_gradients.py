@@ -48,12 +48,9 @@ class _Linear(torch.autograd.Function):
             return value.reshape(-1, value.shape[-1]).to(rows.dtype).conj()  # type: ignore[no-any-return]
 
         def later(sums: Sums) -> None:
-            if weight not in sums:
-                sums[weight] = (rows.T @ inputs()).to(weight.dtype)
-            elif rows.dtype is weight.dtype:
-                sums[weight].addmm_(rows.T, inputs())
-            else:
-                sums[weight].add_(rows.T @ inputs())
+            # Not addmm_, which rounds otherwise than the other schedules do.
+            part = (rows.T @ inputs()).to(weight.dtype)
+            sums[weight] = sums[weight].add_(part) if weight in sums else part
 
         of_value = gradient @ weight.to(gradient.dtype).conj() if ctx.needs_input_grad[0] else None
         now = torch.is_grad_enabled() or not ctx.postpone(later)

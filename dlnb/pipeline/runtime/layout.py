@@ -15,6 +15,10 @@ from dlnb.pipeline.split.blocks import Block, Blocks
 BETWEEN = -1  # In place of a block's index: the model's own code between its blocks.
 
 
+class RunAgain(Exception):
+    """The pass has shown that a block needs something that it didn't get. The next pass will give it that."""
+
+
 @dataclass
 class Needs:
     """What trials and steps have found out about the blocks, which are given by their indices."""
@@ -25,6 +29,8 @@ class Needs:
     stateful: set[int] = field(default_factory=set)  # Their attributes or buffers change between their two runs.
     mix_devices: set[int] = field(default_factory=set)  # They use tensors of other devices beside their arguments.
     streams: set[int] = field(default_factory=set)  # See `chunk_generators`.
+    inner_gradients: bool = False  # The model calls autograd.grad, so a tied weight's copy must stay in the graph.
+    surprises: int = 0  # How often a pass that was not careful has had to run again.
     all_logits: bool = False  # The model fails if its logits are lazy.
     one_at_a_time: str = ""  # Why chunks can't be in the model at once, if they can't.
 

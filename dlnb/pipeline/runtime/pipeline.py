@@ -18,14 +18,11 @@ from dlnb.pipeline.plans.schedule import Schedule, Task
 from dlnb.pipeline.runtime import chunk as chunks
 from dlnb.pipeline.runtime import late_weight_gradients
 from dlnb.pipeline.runtime.chunk import Chunk, Pass
+from dlnb.pipeline.runtime.layout import RunAgain
 from dlnb.pipeline.runtime.recompute import Unrepeatable
 from dlnb.pipeline.split.blocks import Block, Values
 
 Start = Callable[[], tuple[Sequence[Tensor], Gradients]]  # Gives the roots of a backward pass, and their gradients.
-
-
-class RunAgain(Exception):
-    """The pass has shown that a block needs something that it didn't get. The next pass will give it that."""
 
 
 def forward(shared: Pass, inputs: list[Values], finish: Callable[[Chunk, Any], Any], trains: bool = False) -> list[Any]:
@@ -87,7 +84,7 @@ def _overlap(shared: Pass, inputs: list[Values]) -> bool:
     """Whether several chunks are in the model at once."""
     plan = shared.layout.plan
     at_once = plan.lanes > 1 or plan.schedule == schedule.BREADTH_FIRST
-    return at_once and len(inputs) > 1 and not (shared.needs.one_at_a_time or RANDOM_OPS.problem)
+    return at_once and shared.overlaps and len(inputs) > 1 and not (shared.needs.one_at_a_time or RANDOM_OPS.problem)
 
 
 def _in_threads(shared: Pass, tasks: Schedule, work: Callable[[int], None], count: int, in_flight: int) -> None:
@@ -124,16 +121,20 @@ def _in_control(shared: Pass, splits_backward: bool = False) -> Iterator[None]:
         with Patches() as patches, torch.cuda.device(torch.cuda.current_device() if on_gpu else -1):
             for layer in late_weight_gradients.layers(blocks.model) if splits_backward else ():
                 intercept(patches, layer, partial(_call_linear, layer))
+            if shared.guard:
+                shared.guard.spare_fast_paths(blocks.model, patches)
             for block in () if blocks.chained else blocks.items:
                 intercept(patches, block.module, partial(_call_block, blocks.items, block))
             yield
     except Unrepeatable as error:
-        if shared.users_backward or error.block.index in needs.kept:
+        if error.block.index in needs.kept:
             raise
-        if needs.careful:  # Blocks of one class tend to fail alike, and each failure costs a pass.
+        if (
+            needs.careful or shared.users_backward
+        ):  # Blocks of one class tend to fail alike, and each failure costs a pass.
             alike = [each for each in blocks.items if type(each.module) is type(error.block.module)]
-            needs.kept |= {each.index: str(error) for each in (alike if not blocks.chained else [error.block])}
-        needs.careful = True
+            needs.kept |= {each.index: error.reason for each in (alike if not blocks.chained else [error.block])}
+        needs.careful, needs.surprises = True, needs.surprises + (not needs.careful)
         raise RunAgain from None
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, RunAgain) or shared.users_backward:

@@ -7,13 +7,15 @@ side door all work as in the plain loop. The second run only supplies the saved 
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from dlnb.core.errors import Unusable
+from dlnb.pipeline.common.autograd_graphs import storage
 from dlnb.pipeline.common.devices import is_out_of_memory
 from dlnb.pipeline.common.torch_internals import version_of
 from dlnb.pipeline.common.trees import detach, tensors, with_tensors
@@ -28,12 +30,13 @@ def phase() -> str | None:
     return getattr(_HERE, "phase", None)
 
 
-class Unrepeatable(Exception):
+class Unrepeatable(Unusable):
     """A block's second run is not the same as its first."""
 
     def __init__(self, block: Block, reason: str) -> None:
-        super().__init__(f"{block.label} {reason}")
-        self.block = block
+        self.block, self.reason = block, f"{block.label} {reason}"
+        # `fit` keeps the block's activations instead, so only a user of GPipe sees this.
+        super().__init__(f'A stage can\'t be recomputed: {self.reason}. Use `checkpoint="never"`.')
 
 
 class Comparison(NamedTuple):
@@ -107,15 +110,20 @@ class Segment:
         """Calls `function`. `again()` is the context of the second run, which gives it the same state as the first."""
         call, given = _Call(block, function, again), tensors(arguments)
         call.slots = [_Slot(self._source(tensor)) for tensor in given]
-        call.arguments = with_tensors(arguments, map(_placeholder, given))
+        # The block may add to a list or a cache that it is given.
+        call.arguments = with_tensors(arguments, map(_placeholder, given), copy_all=True)
         # A block may overwrite its input. It gets the original, so that its caller sees that as in the plain loop.
         copies = [_backup(slot.source) for slot in call.slots]
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack), _in_phase("checkpointing"):
             result = function(*arguments[0], **arguments[1])
-        for slot, copy in zip(call.slots, copies, strict=True):
-            if copy is not None and isinstance(kept := slot.source, _Input) and version_of(kept.tensor) != kept.version:
-                slot.source = _Input(copy, version_of(copy), True)
         made, call.saved = tensors(result), len(self._shapes)
+        # The next block may overwrite the input too, if this one returns a view of it.
+        passes_on = bool(given and made) and storage(made[0]) == storage(given[0])
+        for slot, copy in zip(call.slots, copies, strict=True):
+            if copy is None or not isinstance(kept := slot.source, _Input):
+                continue
+            if version_of(kept.tensor) != kept.version or (passes_on and slot is call.slots[0]):
+                slot.source = _Input(copy, version_of(copy), True)
         for place, tensor in enumerate(made):
             self._made[id(tensor)] = weakref.ref(tensor), version_of(tensor), (len(self._calls), place)
         if self._comparisons is not None and self._complete:
@@ -133,15 +141,15 @@ class Segment:
         self._values, made = {}, dict[tuple[int, int], Tensor]()
         last_uses = {slot.source: n for n, call in enumerate(self._calls) for slot in call.slots if _is_made(slot)}
         for number, call in enumerate(self._calls):
+            outputs = []
             try:
-                with call.again(), torch.enable_grad(), _in_phase("recomputing"):
+                with suppress(_Enough), call.again(), torch.enable_grad(), _in_phase("recomputing"):
                     outputs = self._repeat(call, made)
-            except _Enough:
-                outputs = []
             except Exception as error:
                 if is_out_of_memory(error) or isinstance(error, Unrepeatable):
                     raise
-                raise Unrepeatable(call.block, f"fails when it is run again ({type(error).__name__})") from error
+                if not (self._ends_early and len(self._values) == len(self._shapes)):  # TorchScript wraps `_Enough`.
+                    raise Unrepeatable(call.block, f"fails when it is run again ({type(error).__name__})") from error
             if len(self._values) != call.saved:
                 raise Unrepeatable(call.block, "does other work when it is run again")
             if self._comparisons is not None and call.samples:
@@ -178,7 +186,7 @@ class Segment:
         def refuse(_: None) -> Tensor:
             raise Unrepeatable(call.block, "leaves a value behind that the model uses later")
 
-        args, kwargs = with_tensors(call.arguments, map(value, call.slots))
+        args, kwargs = with_tensors(call.arguments, map(value, call.slots), copy_all=True)
         with torch.autograd.graph.saved_tensors_hooks(supply, refuse):
             return tensors(call.function(*args, **kwargs))
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 from dlnb.core.errors import BadType, BadValue
+from dlnb.core.events import Noted
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.common.devices import Placement
 from dlnb.pipeline.data import sources
@@ -12,7 +14,7 @@ from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.memory.budget import Budget
-from dlnb.pipeline.model import quantized, train_eval_mode
+from dlnb.pipeline.model import compiled, quantized, train_eval_mode
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.planning.planner import ChosenPlan, Planner
@@ -86,10 +88,15 @@ def choose(
     budget.limit_gpus(cleanup)
     if here:  # Chunks need it at every step.
         cleanup.enter_context(per_thread.routing())
+        is_compiled = compiled.run_eagerly(train_state.model, cleanup)
     objective, keeps_best = Objective(train_state.loss, request.loss_count), bool(request.val_options.goal)
     planner = Planner(train_state, objective, plan_options, placement, budget, keeps_best)
-    with per_thread.apart(), budget.counting(sample=here):
-        return planner.choose(batch, measure), batch
+    with per_thread.apart(), budget.counting(watch=here):
+        choice = planner.choose(batch, measure)
+    if here and is_compiled:
+        notes = (*choice.plan.notes, Noted("The model runs without torch.compile while it trains here."))
+        choice = replace(choice, plan=replace(choice.plan, notes=notes))
+    return choice, batch
 
 
 def _check_batch(name: str, batch: Batch | None, train_state: TrainState) -> Batch:

@@ -124,7 +124,8 @@ def _first_layer(module: nn.Module) -> Callable[[nn.Module, Values], Values]:
     kinds = [argument.kind for argument in arguments.values()]
     takes_one = len(kinds) == 1 and kinds[0] is not inspect.Parameter.VAR_POSITIONAL
     # A language model's cache of keys and values is for generating. In training it only takes memory.
-    caches = getattr(getattr(module, "config", None), "use_cache", None) is True
+    config = getattr(module, "config", None)
+    caches = any(getattr(each, "use_cache", None) is True for each in (config, getattr(config, "text_config", None)))
     takes_flag = "use_cache" in arguments or inspect.Parameter.VAR_KEYWORD in kinds
     extra = {"use_cache": False} if caches and takes_flag else {}
 

@@ -75,6 +75,8 @@ WHOLE = {
     "some words": lambda logits, labels: flat(logits[..., 1:], labels.clamp(max=WORDS - 2)),
     "written to": masked,
     "a custom function": lambda logits, labels: flat(Doubled.apply(logits), labels),
+    "a custom function beside it": lambda logits, labels: flat(logits, labels) + Doubled.apply(logits).square().mean(),
+    "written to after a copy": lambda logits, labels: flat((logits / 2, logits.__setitem__(0, -5.0))[0], labels),
     "as a keyword": lambda logits, labels: (
         F.cross_entropy(input=logits.flatten(0, 1), target=labels.flatten()) / 2 + logits.mean()
     ),

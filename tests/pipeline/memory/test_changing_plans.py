@@ -113,6 +113,10 @@ def test_if_no_plan_is_small_enough_for_a_device_its_own_error_is_raised(monkeyp
         lambda: F.embedding(torch.zeros(500, dtype=torch.int64), torch.ones(1, 400)),
         lambda: F.conv2d(torch.ones(5, 1, 20, 20), torch.ones(400, 1, 1, 1), stride=2),
         lambda: torch.ones(500, 1) - torch.ones(400),
+        lambda: torch.einsum("...id,...jd->...ij", torch.ones(5, 100, 1), torch.ones(5, 400, 1)),
+        lambda: torch.cdist(torch.ones(500, 1), torch.ones(400, 1)),
+        lambda: torch.ones(500, 1).repeat(1, 400),
+        lambda: F.one_hot(torch.zeros(500, dtype=torch.int64), 200),
     ],
 )
 def test_the_guard_knows_a_results_size_beforehand(grow):
@@ -134,3 +138,15 @@ def test_weights_that_are_mapped_from_a_file_count_once(tmp_path):
     assert budget._unwritten_in_files([weight, nn.Parameter(torch.ones(999))]) == weight.nbytes
     weight.detach().add_(1)
     assert budget._unwritten_in_files([weight]) == 0
+
+
+def test_layers_that_a_callback_unfreezes_get_a_new_plan():
+    model, plans = wide().requires_grad_(False), []
+    optimizer = torch.optim.SGD(model[-1].requires_grad_().parameters(), 0.1)
+
+    def unfreeze(run, logs):
+        plans.append(run.plan.recompute)
+        model.requires_grad_(logs["step"] >= 2)[-1].requires_grad_()
+
+    fit(model, batches(300, 300, 300), optimizer=optimizer, memory="1500kB", callbacks=[unfreeze])
+    assert plans == ["never", "never", "always"]

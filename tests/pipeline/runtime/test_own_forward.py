@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -39,7 +40,10 @@ class Layer(nn.Module):
         super().__init__()
         self.linear, self.dropout = nn.Linear(8, 8), nn.Dropout(dropout)
 
-    def forward(self, x, then=lambda layer, x: x):
+    def forward(self, x, then=lambda layer, x: x, cache=None):
+        if cache:
+            cache["keys"].append(x.sin())
+            x = torch.stack(cache["keys"]).square().mean(0)
         return then(self, self.dropout(self.linear(x).tanh()))
 
 
@@ -74,6 +78,13 @@ def through_a_list(net, x):
     for layer in net.layers:
         x = layer(x, lambda _, y: (kept.append(y.sin()), y + kept[0])[1])
     return x + sum(kept)
+
+
+def through_a_cache(net, x):
+    cache = {"keys": []}
+    for layer in net.layers:
+        x = layer(x, cache=cache)
+    return x + cache["keys"][0]
 
 
 def through_attributes(net, x):
@@ -126,7 +137,35 @@ def penalty(net, x):
     return y + slope
 
 
-MIDDLES = [long_skips, through_a_list, through_attributes, twice, by_the_size, only_the_weight, in_place]
+def implicit(net, x):
+    """As in a deep equilibrium model, a hook runs a backward pass that must not reach the weights."""
+    z = in_order(net, x)
+    leaf = z.detach().requires_grad_()
+    again = net.layers[3](leaf)
+    z.register_hook(lambda gradient: gradient + torch.autograd.grad(again, leaf, gradient, retain_graph=True)[0])
+    return z
+
+
+def set_by_the_parent(net, x):
+    for factor in (1.0, 3.0):
+        for layer in net.layers:
+            layer.factor = factor
+            x = layer(x, lambda layer, y: y * layer.factor)
+    return x
+
+
+MIDDLES = [
+    through_a_cache,
+    implicit,
+    set_by_the_parent,
+    long_skips,
+    through_a_list,
+    through_attributes,
+    twice,
+    by_the_size,
+    only_the_weight,
+    in_place,
+]
 MIDDLES += [checkpointed(False), checkpointed(True), checkpointed_together, frozen_half, penalty]
 
 
@@ -135,6 +174,10 @@ MIDDLES += [checkpointed(False), checkpointed(True), checkpointed_together, froz
 @pytest.mark.filterwarnings("ignore:Some activations are kept")
 def test_it_trains_like_the_plain_loop(middle, split, devices):
     assert check(Net(middle), batches(), devices=devices, **split).plan.stages == split["stages"]
+
+
+def test_a_cache_that_the_layers_add_to_does_not_prevent_recomputation():
+    assert not check(Net(through_a_cache), batches(), recompute="always").plan.notes[1:]
 
 
 def test_chunks_that_would_share_an_attribute_take_turns():
@@ -254,3 +297,79 @@ def test_check_notices_damage_that_a_trial_could_not_undo():
     model.middle = lambda net, x: (weights.__iadd__(1), in_order(net, x))[1]
     with pytest.raises(dlnb.Error, match="running the model has changed first.bias"):
         fit(model, batches(), stages=2, chunks=1, check=True)
+
+
+def test_validation_chunks_take_turns_if_the_model_keeps_state_only_in_eval_mode():
+    threads = set()
+
+    def middle(net, x):
+        if net.training:
+            return in_order(net, x)
+        net.aside = x
+        threads.add(threading.current_thread())
+        return in_order(net, x) + net.aside
+
+    model = Net(middle)
+    run = fit(model, batches(), stages=2, chunks=4, val=batches(11) * 2)
+    assert threads == {threading.current_thread()}
+    ((x, y),) = batches(11)
+    assert_same(run.history[-1]["val_loss"], F.cross_entropy(model.eval()(x), y).item())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_validation_takes_the_plain_loops_fast_path_from_its_first_batch_on():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
+
+        def forward(self, x):
+            return self.body(x, src_key_padding_mask=torch.arange(5) > torch.arange(1, 4)[:, None]).mean(1)
+
+    model, data = Encoder(), [(torch.randn(3, 5, 4), torch.randint(4, (3,)))]
+    run = fit(model, data, lr=0, epochs=2, val=data)
+    with torch.no_grad():
+        expected = F.cross_entropy(model.eval()(data[0][0]), data[0][1]).item()
+    assert_same([step["val_loss"] for step in run.history], [expected] * 2, 1e-6)
+
+
+def with_statistics(net, x):
+    return F.batch_norm(in_order(net, x), net.mean, net.variance, training=True)
+
+
+def with_out(net, x):
+    x = in_order(net, x)
+    torch.mean(x.detach(), 0, out=net.mean)
+    return x - net.mean
+
+
+def inner_step(net, x):
+    weight = net.layers[0].linear.weight
+    y = in_order(net, x)
+    return y + torch.autograd.grad(y.sum(), weight, create_graph=True)[0].sum(0)
+
+
+@pytest.mark.parametrize("middle", [with_statistics, with_out, inner_step])
+def test_the_models_own_code_reaches_the_tensors_of_another_device(middle, monkeypatch):
+    fake_devices.install(monkeypatch)
+    model = Net(middle)
+    model.layers[3].linear.weight = model.layers[0].linear.weight
+    model.register_buffer("mean", torch.zeros(8).double())
+    model.register_buffer("variance", torch.ones(8).double())
+    check(model, batches(), devices=FAKE, balance=[3, 3], chunks=1)
+
+
+def test_layers_under_vmap_train_in_chunks():
+    check(Net(lambda net, x: torch.vmap(partial(in_order, net))(x)), batches(), chunks=2, recompute="always")
+
+
+@pytest.mark.parametrize("options", [{}, {"stages": 2, "chunks": 2, "recompute": "always"}])
+def test_a_compiled_model_trains_and_stays_compiled(options):
+    graphs, reference = [], Net(long_skips)
+    model = torch.compile(Net(long_skips), backend=lambda graph, _: graphs.append(graph) or graph)
+    run = fit(model, batches(), optimizer=sgd(model), **options)
+    assert_same(run.losses, check(reference, batches()).losses)
+    assert graphs == [] and "without torch.compile" in run.plan.notes[-1].text
+    torch.compiler.reset()
+    assert_same(model(batches()[0][0]), reference(batches()[0][0]))
+    assert graphs
