@@ -152,7 +152,8 @@ class Chunk:
 
     def postpone(self, work: Work) -> bool:
         """Leaves `work` for the "weights" task of this stage, if this is the chunk's own backward pass."""
-        if is_own := self._backward_pass == BLOCK_CALLS.backward_pass():
+        # No stage waits for the first stage's gradients.
+        if is_own := self.stage > 0 and self._backward_pass == BLOCK_CALLS.backward_pass():
             self._shared.postponed.setdefault(Task("weights", self.stage, self.number), []).append(work)
         return bool(is_own)
 

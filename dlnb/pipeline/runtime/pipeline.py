@@ -120,7 +120,7 @@ def _in_control(shared: Pass, splits_backward: bool = False) -> Iterator[None]:
     try:
         with Patches() as patches, torch.cuda.device(torch.cuda.current_device() if on_gpu else -1):
             for layer in late_weight_gradients.layers(blocks.model) if splits_backward else ():
-                intercept(patches, layer, partial(_call_linear, layer))
+                intercept(patches, layer, partial(_call_late, layer))
             if shared.guard:
                 shared.guard.spare_fast_paths(blocks.model, patches)
             for block in () if blocks.chained else blocks.items:
@@ -155,8 +155,8 @@ def _call_block(items: tuple[Block, ...], block: Block, call: Callable[..., Any]
     return chunk.call(block, call, args, kwargs) if chunk and chunk.runs(items) else call(*args, **kwargs)
 
 
-def _call_linear(layer: nn.Linear, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_late(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     chunk = chunks.current()
-    if chunk and len(args) == 1 and type(args[0]) is type(layer.weight.data) and args[0].device == layer.weight.device:
-        return late_weight_gradients.call(layer, args[0], chunk.postpone)
+    if chunk and len(args) == 1 and not kwargs:
+        return late_weight_gradients.call(layer, call, args[0], chunk.postpone)
     return call(*args, **kwargs)

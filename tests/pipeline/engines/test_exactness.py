@@ -297,3 +297,10 @@ def test_a_step_limit_takes_no_extra_batch_from_a_generator():
     runs = [fit(model, stream, steps=5, optimizer=optimizer, stages=2) for _ in range(2)]
     assert_same(runs[0].losses + runs[1].losses, losses)
     assert_same(model, reference)
+
+
+def test_convolutions_under_zero_bubble():
+    convolutions = nn.Conv2d(2, 4, 3, 2, 1, groups=2), nn.ReLU(True), nn.Conv2d(4, 4, 2, dilation=2, bias=False)
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), *convolutions, nn.Conv2d(4, 4, 3, padding="same"), nn.Flatten()).double()
+    data = [(torch.randn(7, 2, 6, 6).double(), torch.randint(4, (7,))) for _ in range(2)]
+    check(model, data, balance=[1, 5], chunks=3, schedule="zero-bubble")

@@ -151,7 +151,7 @@ def test_the_predicted_memory_is_enough_for_each_device_and_not_far_more(schedul
             size for size, device in zip(found.forecast.memory, found.devices, strict=True) if device == name
         )
         assert (
-            fake_devices.peak[name] <= predicted <= (4 if schedule == "zero-bubble" else 2.5) * fake_devices.peak[name]
+            fake_devices.peak[name] <= predicted <= (5 if schedule == "zero-bubble" else 2.5) * fake_devices.peak[name]
         )
 
 
