@@ -32,6 +32,7 @@ KIND, VERSION = "dlnb checkpoint", 2
 MANIFEST = "checkpoint.json"
 _JOB = "dlnb checkpoint's job"
 _TENSOR_FILE = re.compile(r"(weights|frozen|best|state|history\d+)-[0-9a-f]{12}\.safetensors")
+_PIECE = 2**23  # Bytes.
 _BLOCK = 64  # Steps. The history's files hold whole blocks, and the state has the steps after the last one.
 
 
@@ -234,10 +235,23 @@ def _spans(step: int) -> dict[str, tuple[int, int]]:
 
 
 def _verify(file: Path, tensors: dict[str, torch.Tensor]) -> None:
-    with safe_open(file, "pt") as stored:
-        for name, tensor in tensors.items():
-            if quick_digest({name: stored.get_tensor(name)}) != quick_digest({name: tensor}):
-                raise OSError(f"{name} reads back differently")
+    """Opens the file anew for each group of pieces, since the pages that were read count as memory until it closes."""
+    groups, room = list[list[tuple[str, slice | None]]](), 0
+    for name, tensor in tensors.items():
+        rows = max(1, len(tensor) * _PIECE // tensor.nbytes) if tensor.nbytes > _PIECE else 0
+        for part in (
+            [slice(start, min(len(tensor), start + rows)) for start in range(0, len(tensor), rows)] if rows else [None]
+        ):
+            if room <= 0:
+                groups, room = [*groups, []], _PIECE
+            groups[-1].append((name, part))
+            room -= tensor.nbytes
+    for group in groups:
+        with safe_open(file, "pt") as stored:
+            for name, part in group:
+                found = stored.get_tensor(name) if part is None else stored.get_slice(name)[part]
+                if quick_digest({name: found}) != quick_digest({name: tensors[name][part or ...]}):
+                    raise OSError(f"{name} reads back differently")
 
 
 def _file_of(entry: dict[str, Any]) -> str:

@@ -122,6 +122,10 @@ class Engine(ABC):
                 self._modes = {module: module.training for module in self._modes}
             self._restore_modes()
 
+    def within_budget(self) -> AbstractContextManager[None]:
+        """The context for other work of the run that takes memory, such as a save."""
+        return nullcontext()
+
     def editing(self) -> AbstractContextManager[None]:
         """The context for the user's code that may read or change the weights or the optimizer's state."""
         return nullcontext()

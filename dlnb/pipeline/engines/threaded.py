@@ -9,7 +9,9 @@ from typing import Any
 from dlnb.core.errors import BadValue, NotFinite
 from dlnb.core.events import Validated
 from dlnb.core.units import format_size
+from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.devices import CPU, all_tensors, is_out_of_memory, synchronize
+from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine, Numerics, StepResult
 from dlnb.pipeline.engines.passes import LossUsesLayers, NewBranch, Passes, Rewind
@@ -54,7 +56,7 @@ class ThreadsEngine(Engine):
 
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         scale = self._numerics.scale
-        with self._counting():
+        with self.within_budget():
             loss, timeline = self._complete(batch, step, timed, scale.value if scale else 1.0)
             try:
                 if not math.isfinite(loss):
@@ -65,7 +67,7 @@ class ThreadsEngine(Engine):
                 raise
 
     def update(self) -> None:
-        with self._counting():
+        with self.within_budget():
             self._budget.before_update()
             self._updater.apply()
         self._steps_to_watch -= 1
@@ -79,7 +81,7 @@ class ThreadsEngine(Engine):
         evaluator = Evaluator(self._objective, metrics, self._passes.layout.devices[-1], step)
         with self._evaluating():
             for number, batch in enumerate(batches):
-                with self._counting():
+                with self.within_budget():
                     while not self._evaluate(evaluator, batch, number, bool(metrics)):
                         pass
         return evaluator.result()
@@ -92,6 +94,11 @@ class ThreadsEngine(Engine):
     def has_new_peak(self) -> bool:
         return self._steps_to_watch >= 0 or self._budget.peak() > 1.01 * sum(self._shown)
 
+    def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
+        copies = super().weights(without)
+        self._budget.copies = self._budget.copies * bool(without) + autograd_graphs.size(tensors(copies))
+        return copies
+
     def abandon(self) -> None:
         self._threads.abandon()
 
@@ -100,7 +107,7 @@ class ThreadsEngine(Engine):
         if not keep_gradients:
             self._train_state.drop_gradients()
 
-    def _counting(self) -> AbstractContextManager[None]:
+    def within_budget(self) -> AbstractContextManager[None]:
         is_watched = self._steps_to_watch > 0 or self._is_tight or (self._on_cpu and bool(self._budget.memory))
         return self._budget.counting(watch=True) if is_watched else nullcontext()
 

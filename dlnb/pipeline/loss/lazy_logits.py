@@ -40,6 +40,7 @@ class Head:
         self.inputs, kind = (hidden, weight, bias), hidden.device.type
         self.precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self.tokens = max(_FEWEST_TOKENS, slice_bytes // (4 * len(weight)))
+        self.slice_bytes = 4 * len(weight) * self.tokens
         self.nbytes = hidden.shape[:-1].numel() * len(weight) * max(4, hidden.element_size())  # Losses cast to float32.
         self.is_real, self._grad = False, torch.is_grad_enabled()
         self.requires_grad = self._grad and any(each.requires_grad for each in tensors(self.inputs))

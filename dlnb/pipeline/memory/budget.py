@@ -55,6 +55,9 @@ class Budget:
         self._entries = Counter(map(_pool, devices))
         if memory:
             return_free_memory()
+        self._weights_each = autograd_graphs.size(each for each in held() if isinstance(each, nn.Parameter)) // len(
+            devices
+        )
         self._peaks = Counter[torch.device]()
         # For each pool, the bytes that are not the run's.
         self._others = {pool: _in_use(pool) - self.held_on(pool) for pool in {*self._entries, CPU}}
@@ -62,6 +65,7 @@ class Budget:
         self._in_files = _unwritten_in_files([each for each in held() if each.requires_grad and each.device == CPU])
         self._others[CPU] += self._in_files
         self._left_at: int | None = resident()
+        self.copies = 0  # Bytes of the best weights, which plans reckon with already.
         self.overhead = 0  # Resident bytes that the run has added beside its tensors.
         self._limit = self.limit()
 
@@ -83,14 +87,14 @@ class Budget:
     def logit_bytes(self) -> int:
         """The size of a slice of a language model's logits. A GPU needs more tokens at once to be busy."""
         most = _LOGIT_BYTES["cpu" if CPU in self._entries else "cuda"]
-        return min(most, self.memory // 16) if self.memory else most
+        return min(most, max(1, (self.memory - self._weights_each) // 12)) if self.memory else most
 
     def measure_overhead(self) -> None:
         """Call this while the run holds no activations. Libraries keep buffers of their own, such as MKL's."""
         if self.memory and (limit := self.limit()) >= RESOLUTION:
             return_free_memory()
             # In a background run, another cell's variables would look like the run's own.
-            self.overhead = max(0, min(limit // 4, self.used(CPU) - self.held_on(CPU)))
+            self.overhead = max(0, min(limit // 4, self.used(CPU) - self.held_on(CPU) - self.copies))
 
     def used(self, device: torch.device) -> int:
         pool = _pool(device)

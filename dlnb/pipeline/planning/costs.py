@@ -181,7 +181,7 @@ class _Meter:
         for head in chunk.heads:
             if not head.is_real:  # Three slices exist at once, and twice `largest` is reckoned with.
                 costs.logits[last] += head.nbytes
-                costs.largest[last] = max(costs.largest[last], 1.5 * self._trial.trials.logit_bytes)
+                costs.largest[last] = max(costs.largest[last], 1.5 * head.slice_bytes)
         roots, gradients = from_outputs(output if value is None else value)
         for node in () if SAVED_TENSORS.problem else autograd_graphs.nodes(root.grad_fn for root in roots):
             index = self._ends[bisect.bisect(self._ends, (number_of(node), last)) - 1][1]

@@ -25,6 +25,8 @@ from dlnb.pipeline.runtime.timeline import Timeline
 from dlnb.pipeline.split.blocks import Blocks, Values
 
 T = TypeVar("T")
+# A trial that fills more of its room than this turns to recomputation. The guard doesn't see slices of logits.
+_WITHOUT_RECOMPUTING = 0.7
 
 
 class TooManyRows(Exception):
@@ -61,7 +63,10 @@ class Trials:
     def attempt(self, rows: int, work: Callable[["Trial"], T], keeps_gradients: bool = False) -> T:
         """Returns `work(trial)`, and undoes what that did to the model. It may have to call `work` more than once."""
         while True:
-            room, needed = self.room(keeps_gradients), None
+            room, needed = (
+                self.room(keeps_gradients) * (1 if rows >= self._recomputes_from else _WITHOUT_RECOMPUTING),
+                None,
+            )
             try:
                 with ExitStack() as stack:
                     stack.enter_context(per_thread.apart())

@@ -325,7 +325,7 @@ class Trainer:
         if self.folder and self.history.step and progress != self.saved:
             self._require_finite_weights()
             self.has_unsaved_steps = True
-            with self._optimizer_in_eval_mode():
+            with self._optimizer_in_eval_mode(), self.engine.within_budget():
                 self.folder.write(self.state())
                 self.saved, self._saved_at, self.has_unsaved_steps = progress, time.perf_counter(), False
             self._emit(Saved(self.history.step, self.folder.title))

@@ -61,8 +61,9 @@ class Validation:
     def update_best(self, validated: Validated) -> None:
         if self.best and self.best.update(validated.step, validated.metrics):
             earlier = set(self.best.weights)
-            self.best.weights, self.best.confusion = {}, validated.confusion  # So that two copies are never held.
-            self.best.weights = self.engine.weights()
+            with self.engine.within_budget():
+                self.best.weights, self.best.confusion = {}, validated.confusion  # So that two copies are never held.
+                self.best.weights = self.engine.weights()
             kept = earlier.union(self.changed_while_frozen())
             frozen = self.train_state.frozen_weights()
             self.best.weights |= on_cpu({name: weight for name, weight in frozen.items() if name in kept})

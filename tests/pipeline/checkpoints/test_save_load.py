@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import dlnb
+from dlnb.pipeline.checkpoints import save_load
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from tests.samples import make
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp
@@ -266,3 +267,14 @@ def test_the_sample_of_a_long_run_resumes_as_the_unbroken_run(tmp_path, sample):
     resumed, run = make.train_long(220, save=shutil.copytree(sample, tmp_path / "copy"), resume=True)
     assert_same(run.history, expected.history)
     assert_same(resumed, unbroken)
+
+
+@pytest.mark.parametrize("name", ["large", "small", "scalar"])
+def test_a_file_is_read_back_in_pieces_and_each_is_compared(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(save_load, "_PIECE", 100)
+    tensors = {"large": torch.rand(11, 7), "small": torch.rand(3), "scalar": torch.rand(())}
+    save_load.save_file(tensors, file := tmp_path / "weights.safetensors")
+    save_load._verify(file, tensors)
+    tensors[name].view(-1)[-1] += 1
+    with pytest.raises(OSError, match=f"{name} reads back differently"):
+        save_load._verify(file, tensors)
