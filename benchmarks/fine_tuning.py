@@ -88,7 +88,7 @@ def _measure(options: dict[str, Any], shapes: Any = ((8, 64),) * 4) -> dict[str,
 def lora() -> None:
     contenders: dict[str, dict[str, Any]] = {
         "plain loop": {"accumulate": 1, "checkpoint": False},
-        **{f"checkpointing, {n} pieces": {"accumulate": n, "checkpoint": True} for n in (1, 2, 4, 8)},
+        **{f"checkpointing, accumulating {n}": {"accumulate": n, "checkpoint": True} for n in (1, 2, 4, 8)},
         "dlnb": {},
         "dlnb, `stages=2`": {"stages": 2},
         f"dlnb, weights + {_ROOM / 1e6:.0f} MB": {"room": _ROOM},

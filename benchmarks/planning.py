@@ -80,22 +80,17 @@ def predictions() -> None:
         for name, work in workloads().items():
             plain = statistics.median(by_hand(work) for _ in range(3))
             for label, layout in layouts.items():
-                seconds, sizes, planning = [], [], []
+                seconds, planning = [], []
                 for _ in range(3):
                     model, data, start = work.make(), Stopwatch(work.batch, 6), time.perf_counter()
-                    dlnb.plan(model, [work.batch], loss="cross_entropy", **layout)
+                    plan = dlnb.plan(model, [work.batch], loss="cross_entropy", **layout)
                     planning.append((time.perf_counter() - start) / plain)
-                    run = dlnb.fit(model, data, loss="cross_entropy", progress=False, **layout)
-                    seconds.append(run.plan.forecast.seconds / data.seconds_per_step - 1)
-                    with run._view._live.current() as board:
-                        pairs = zip(run.plan.forecast.memory, board._stages._memory, strict=True)
-                    sizes += [predicted / held - 1 for predicted, held in pairs]
-                worst = f"{max(sizes, key=abs):+.0%}"
+                    dlnb.fit(model, data, loss="cross_entropy", progress=False, **layout)
+                    seconds.append(plan.forecast.seconds / data.seconds_per_step - 1)
                 yield [
                     name,
                     label,
                     ", ".join(f"{error:+.0%}" for error in sorted(seconds)),
-                    worst,
                     f"{statistics.median(planning):.0f}",
                 ]
 
@@ -104,7 +99,6 @@ def predictions() -> None:
             "Model",
             "Plan",
             "Error in the step's time",
-            "Largest error in a stage's memory",
             "Planning time, in steps of the plain loop",
         ],
         rows(),

@@ -19,11 +19,16 @@ def quick_digest(content: dict[Any, Any]) -> str:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
             kind = {1: torch.uint8, 2: torch.int16}.get(value.element_size(), torch.int32)
             bits = value.detach().reshape(-1).contiguous().view(kind)
-            value = value.dtype, value.shape, [(int(p.sum()), int(p[::3].sum())) for p in bits.split(2**22)]
+            value = value.dtype, value.shape, [(_sum(p), _sum(p[::3])) for p in bits.split(2**22)]
         else:
             value = uuid.uuid4()
         digest.update(repr((name, value)).encode())
     return digest.hexdigest()
+
+
+def _sum(bits: torch.Tensor) -> int:
+    """On a CPU, a sum first copies its input to int64, so it is taken in small pieces."""
+    return sum(int(piece.sum()) for piece in bits.split(2**18)) if bits.is_cpu else int(bits.sum())
 
 
 def exact_digest(value: Any) -> str:
