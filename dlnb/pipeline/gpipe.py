@@ -95,9 +95,6 @@ class GPipe(nn.Module):
             zip(map(known_devices.all_tensors, partitions), self.devices, strict=True)
         )
         self._deferred = deferred_batch_norm
-        # TorchScript fuses operations after their first run, so a second run would save other tensors.
-        scripted = (any(isinstance(part, torch.jit.ScriptModule) for part in each.modules()) for each in partitions)
-        self._kept = tuple((index, "") for index, has_script in enumerate(scripted) if has_script)
 
     def __len__(self) -> int:
         return sum(self.balance)

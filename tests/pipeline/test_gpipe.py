@@ -239,3 +239,19 @@ def test_a_partition_that_cannot_be_recomputed_keeps_its_activations(make):
 def test_autograd_grad_works_through_recomputed_stages():
     model = GPipe(mlp(), [2, 3], devices=CPUS, chunks=3, checkpoint="always")
     assert_same(list(torch.autograd.grad(model(X).square().sum(), list(model.parameters()))), outcome(mlp())[2])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("earlier_calls", [0, 1, 3])
+def test_a_torchscript_function_is_recomputed(earlier_calls):
+    unit = torch.jit.CompilationUnit(
+        "def gelu(x):\n    return x * 0.5 * (1 + torch.tanh(0.8 * x * (1 + 0.04 * x * x)))\n"
+    )
+    x = batches(8)[0][0]
+    for _ in range(earlier_calls):
+        unit.gelu(x.clone().requires_grad_())
+    model, reference = (mlp(Apply(lambda x: unit.gelu(x))) for _ in range(2))
+    piped = GPipe(model, [3, 3], devices=["cpu"] * 2, chunks=2, checkpoint="always")
+    for each in (piped, piped, reference, reference):
+        each(x).square().sum().backward()
+    assert_same([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])

@@ -33,6 +33,10 @@ FEW_LAYOUTS = [LAYOUTS[3], LAYOUTS[4], LAYOUTS[7]]
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: "-".join(map(str, layout.values())))
 
 
+class Log(list):
+    """A list that keeps what a trial adds to it. dlnb would put a plain list back."""
+
+
 class Apply(nn.Module):
     def __init__(self, function):
         super().__init__()

@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from dlnb.core.patches import Patches
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, intercept
 from dlnb.pipeline.loss.lazy_logits import LazyLogits
+from dlnb.pipeline.memory import result_sizes
 from dlnb.pipeline.memory.budget import RESOLUTION, resident, return_free_memory
-from dlnb.pipeline.memory.result_sizes import ESTIMATES, in_transformer
 
 _WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -57,7 +57,7 @@ class MemoryGuard(TorchFunctionMode):
         def call(layer: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if BLOCK_CALLS.function_mode() is not self:
                 return function(*args, **kwargs)
-            size = in_transformer(layer, next(iter((*args, *kwargs.values()))))
+            size = result_sizes.in_transformer(layer, next(iter((*args, *kwargs.values()))))
             self._require(size, size)
             with BLOCK_CALLS.without_function_mode():
                 return function(*args, **kwargs)
@@ -67,17 +67,7 @@ class MemoryGuard(TorchFunctionMode):
                 intercept(patches, layer, partial(call, layer))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if estimate := ESTIMATES.get(getattr(func, "__name__", "")):
-            try:
-                size = estimate(*args, **(kwargs or {}))
-            except (
-                TypeError,
-                AttributeError,
-                LookupError,
-                RuntimeError,
-                StopIteration,
-            ):  # The operation itself knows better.
-                size = 0
+        if self.room < math.inf and LazyLogits not in types and (size := result_sizes.of(func, args, kwargs or {})):
             self._require(size, size)
         result = func(*args, **(kwargs or {}))
         for tensor in result if type(result) is tuple else (result,):

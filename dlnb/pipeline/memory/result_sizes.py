@@ -1,38 +1,67 @@
-"""The bytes that an operation will make, for those that can make far more than they are given."""
+"""The bytes that an operation will make, found before it runs."""
 
 import math
-from collections.abc import Callable, Iterable
-from itertools import zip_longest
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from dlnb.pipeline.common.trees import map_tensors, tensors
+from dlnb.pipeline.rng import random_ops
 
-def _broadcast(first: Iterable[int], second: Iterable[int]) -> int:
-    return math.prod(map(max, zip_longest(reversed([*first]), reversed([*second]), fillvalue=1)))
-
-
-def _elementwise(first: Any, second: Any, **_: Any) -> int:
-    grows = isinstance(second, Tensor) and first.shape != second.shape
-    return _broadcast(first.shape, second.shape) * first.element_size() if grows else 0
-
-
-def _product(first: Tensor, second: Tensor, **_: Any) -> int:
-    columns = second.shape[-1] if second.dim() > 1 else 1
-    return _broadcast(first.shape[:-2], second.shape[:-2]) * first.shape[-2] * columns * first.element_size()
+_FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn", "randperm", "zeros"}
+# Trying these would run the user's code or print, and they make no large tensor.
+_NOT_TRIED = {"__get__", "__set__", "__repr__", "__format__", "backward", "grad", "register_hook", "apply_", "map_"}
+_MOST_KNOWN = 10_000
+_known: dict[Hashable, int] = {}
 
 
-def _linear(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
-    return math.prod(input.shape[:-1]) * len(weight) * input.element_size()
+def of(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """Tries the operation on the meta device, where tensors have shapes and no values.
+
+    Returns 0 if only the values can tell, as for `nonzero`, or if the operation is going to fail.
+    """
+    name = getattr(func, "__name__", "")
+    if name in _NOT_TRIED or not (name in _FACTORIES or tensors(args) or tensors(kwargs)):
+        return 0
+    try:
+        if (size := _known.get(key := (func, _signature(args), _signature(kwargs)))) is None:
+            if len(_known) > _MOST_KNOWN:
+                _known.clear()
+            _known[key] = 0
+            hidden = _HIDDEN[name](*args, **kwargs) if name in _HIDDEN else 0
+            _known[key] = size = hidden or _on_meta(func, args, kwargs, name in _FACTORIES)
+        return size
+    except Exception:
+        return 0
 
 
-def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
-    return input.numel() * weight.shape[1] * weight.element_size()
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, dict | tuple | list):
+        return tuple(map(_signature, value.items() if isinstance(value, dict) else value))
+    return (
+        repr(value)
+        if isinstance(value, slice | float | torch.dtype)
+        else value
+        if isinstance(value, int | str)
+        else type(value)
+    )
 
 
-def _convolution(input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, *_: Any, **__: Any) -> int:
-    step = stride ** (weight.dim() - 2) if isinstance(stride, int) else math.prod(stride)
-    return int(input.nbytes // input.shape[1 - weight.dim()] * len(weight) // step)
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any], is_factory: bool) -> int:
+    def like(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    with torch.no_grad(), random_ops.random_operators(None):
+        args, kwargs = map_tensors(
+            like, (args, kwargs | {"device": "meta"} if is_factory or "device" in kwargs else kwargs)
+        )
+        given = {id(tensor.untyped_storage()) for tensor in tensors((args, kwargs))}
+        made = [tensor.untyped_storage() for tensor in tensors(func(*args, **kwargs))]
+        return max((storage.nbytes() for storage in made if id(storage) not in given), default=0)
 
 
 def _attention(query: Tensor, key: Tensor, value: Any, attn_mask: Any = None, dropout_p: float = 0, **_: Any) -> int:
@@ -57,39 +86,15 @@ def in_transformer(layer: nn.Module, value: Tensor) -> int:
     return int(value.nbytes // value.shape[-1] * max(scores, *widths))
 
 
-def _einsum(equation: str, *operands: Any) -> int:
-    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
-    inputs, _, output = equation.replace(" ", "").partition("->")
-    sizes = {"...": 1}
-    for names, operand in zip(inputs.split(","), operands, strict=False):
-        before, dots, after = names.partition("...")
-        sizes |= zip(before, operand.shape, strict=False)
-        sizes |= zip(after[::-1], operand.shape[::-1], strict=False)
-        sizes["..."] = max(
-            sizes["..."], math.prod(operand.shape[len(before) : operand.dim() - len(after)]) * bool(dots)
-        )
-    entries = math.prod(sizes.get(name, 1) for name in output) * (sizes["..."] if "..." in output else 1)
-    return int(entries * operands[0].element_size())
-
-
 def _recurrent(input: Tensor, *others: Any) -> int:
     """An LSTM or a GRU keeps each layer's gates at every time step."""
     weights = next(each for each in reversed(others) if isinstance(each, list))
     return input.nbytes // input.shape[-1] * sum(len(each) for each in weights if each.dim() == 2) // 2
 
 
-ESTIMATES: dict[str, Callable[..., int]] = {
-    "linear": _linear,
-    "einsum": _einsum,
-    "multi_head_attention_forward": _heads,
-    "cdist": lambda first, second, *_, **__: _product(first, second.mT),
-    "one_hot": lambda labels, num_classes: 8 * labels.numel() * num_classes,
-    "repeat": lambda value, *counts: value.nbytes * math.prod(counts if isinstance(counts[0], int) else counts[0]),
-    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurrent),
-    "embedding": _embedding,
+# These hold larger tensors than they return.
+_HIDDEN: dict[str, Callable[..., int]] = {
     "scaled_dot_product_attention": _attention,
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
-    **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _product),
-    **dict.fromkeys(["addmm", "baddbmm"], lambda _, first, second, **__: _product(first, second)),
-    **dict.fromkeys(["add", "sub", "mul", "div", "__add__", "__sub__", "__mul__", "__truediv__"], _elementwise),
+    "multi_head_attention_forward": _heads,
+    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _recurrent),
 }

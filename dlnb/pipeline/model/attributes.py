@@ -4,7 +4,7 @@ import inspect
 import operator
 import pickle
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType
@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from dlnb.pipeline.common.torch_internals import MODULE_CALL, module_hooks
+from dlnb.pipeline.model import outside_state
 from dlnb.pipeline.rng.generators import GENERATORS, get_state, set_state
 
 _MODULE_INTERNALS = frozenset([*vars(nn.Module()), MODULE_CALL]) - {"training"}
@@ -27,20 +28,30 @@ def plain(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, value) for name, value in vars(module).items() if name not in _MODULE_INTERNALS)
 
 
-def counters(model: nn.Module) -> dict[tuple[nn.Module, str], float]:
-    """The attributes that are plain numbers, by module and name."""
-    return {(m, name): value for m in model.modules() for name, value in plain(m) if type(value) in (int, float)}
+def counters(model: nn.Module) -> dict[tuple[int, str], float]:
+    """The plain numbers that the layers keep, by the id of what holds each and by a name for the user."""
+    own = {(id(m), f"its attribute {name}"): value for m in model.modules() for name, value in plain(m)}
+    outside = {
+        (id(slot.holder), slot.key if isinstance(slot.key, str) else f"item {slot.key!r} of a list or dict"): slot.value
+        for slot in outside_state.numbers(model.modules())
+    }
+    return {key: value for key, value in own.items() if type(value) in (int, float)} | outside
 
 
 class Snapshot:
     """The attributes of `modules`. With `contents`, also what their lists and dicts hold, and their generators' states.
 
     That includes their hooks. A model may add some at its first call, and set a flag so as not to add them again.
+    It also includes the numbers that they keep elsewhere, such as a global counter, and all that is in `outside`.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], contents: bool = True) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], contents: bool = True, outside: Sequence[outside_state.Slot] = ()
+    ) -> None:
         self._attributes = {module: dict(vars(module)) for module in modules}
+        self._outside = outside or (outside_state.numbers(self._attributes) if contents else [])
         values = [value for each in self._attributes.values() for value in each.values()] if contents else []
+        values += [slot.value for slot in outside]
         self._contents = [(value, value.copy() if value else ()) for value in values if type(value) in _CONTAINERS]
         self._states = [(value, get_state(value)) for value in values if type(value) in GENERATORS]
 
@@ -54,7 +65,8 @@ class Snapshot:
         return any(_digest(get_state(generator)) != _digest(state) for generator, state in self._states)
 
     def changed(self) -> bool:
-        return bool(self.changed_modules() or self.changed_containers() or self.has_drawn())
+        counted = any(slot.now() is not slot.value for slot in self._outside)
+        return bool(counted or self.changed_modules() or self.changed_containers() or self.has_drawn())
 
     def restore(self) -> None:
         for module in self.changed_modules():
@@ -65,6 +77,8 @@ class Snapshot:
             if not _same_items(container, saved):
                 container.clear()
                 (container.extend if isinstance(container, list | deque) else container.update)(saved)
+        for slot in self._outside:
+            slot.restore()
         for generator, state in self._states:
             set_state(generator, state)
 
@@ -107,6 +121,12 @@ def of_callable(thing: Any) -> dict[str, Hashable]:
         return fingerprint(thing)
     named = variables(thing) if isinstance(thing, FunctionType) else getattr(thing, "__dict__", {}).items()
     return {name: _value(value, {}, 2) for name, value in named}
+
+
+def changed_counter(before: dict[tuple[int, str], float], model: nn.Module) -> str:
+    """The name of one of the `counters` that has changed since `before`. A list that grows is a log, and no counter."""
+    after = {key: value for key, value in counters(model).items() if key in before or key[1].startswith("its ")}
+    return (first_change(before, after) or (0, ""))[1]
 
 
 def first_change(before: dict[Key, Any], after: dict[Key, Any]) -> Key | None:

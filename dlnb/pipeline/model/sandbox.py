@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dlnb.pipeline.common.torch_internals import DISPATCH_MODE, written
 from dlnb.pipeline.common.trees import tensors
+from dlnb.pipeline.model import outside_state
 from dlnb.pipeline.model.attributes import Snapshot, plain
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import suspended
@@ -19,10 +20,10 @@ _Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 class WriteGuard(_Mode):  # type: ignore[misc]
     """Copies a weight or tensor attribute just before it is overwritten. Copying all would double the model's size."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[nn.Module], others: Iterable[Any] = ()) -> None:
         super().__init__()
         held = [value for module in modules for _, value in (*module._parameters.items(), *plain(module))]
-        self._data = {value: value.data for value in held if isinstance(value, Tensor) and _address(value)}
+        self._data = {value: value.data for value in (*held, *others) if isinstance(value, Tensor) and _address(value)}
         self._by_address = {_address(data): data for data in self._data.values()}
         self._copies: dict[int, Any] = {}
         self._replaced: set[Tensor] = set()
@@ -73,9 +74,12 @@ class WriteGuard(_Mode):  # type: ignore[misc]
 
 @contextmanager
 def sandboxed(*roots: nn.Module) -> Iterator[WriteGuard]:
-    """Restores buffers, gradients, modes and attributes, and the weights overwritten under the yielded WriteGuard."""
+    """Restores buffers, gradients, attributes, state outside the modules, and what the WriteGuard sees overwritten."""
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-    attributes, buffers, write_guard = Snapshot(modules), Buffers(modules), WriteGuard(modules)
+    outside = outside_state.slots(modules)
+    attributes, buffers = Snapshot(modules, outside=outside), Buffers(modules)
+    own_buffers = {id(buffer) for module in modules for buffer in module._buffers.values()}
+    write_guard = WriteGuard(modules, (slot.value for slot in outside if id(slot.value) not in own_buffers))
     gradients = {weight: weight.grad for root in roots for weight in root.parameters()}
     try:
         for weight in gradients:

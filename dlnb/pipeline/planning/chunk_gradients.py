@@ -50,6 +50,7 @@ _ONLY_RESHAPE = (
     "Slice",
 )
 _MOST_RECOUNTS = 16
+_SELDOMER = 2  # Each comparison of a later batch comes after this many times the steps.
 
 
 class Verdict(NamedTuple):
@@ -83,7 +84,11 @@ class GraphShapes:
 
 
 class ChunkGradients:
-    """Runs the model's own forward and backward on a few rows: whole, and in two chunks."""
+    """Runs the model's own forward and backward on a few rows: whole, and in two chunks.
+
+    Some mixing needs more rows, or certain rows: a median, an expert's capacity, a pair with the same label. So the
+    forward pass of the whole batch, which needs little memory, is compared with those of its chunks too.
+    """
 
     def __init__(
         self, trials: Trials, objective: Objective, min_rows: int, interleave: bool, shapes: GraphShapes
@@ -93,7 +98,9 @@ class ChunkGradients:
         self._model, self._interleave = trials.blocks.model, interleave
         self._known: dict[int, str] = {}  # What `compare` found, by the switches that it ran with.
         self._magnitudes: set[tuple[int, int, int]] = set()  # All that the model's numbers have had so far.
-        self._by_branch = ""
+        self._for_good = ""  # A difference that no change of the settings can end.
+        self.chunks = 0  # How many the plan has. With 0, only a few rows are compared.
+        self._next_step = _SELDOMER  # At this step the batch is compared, even if the model has not changed.
 
     def remember(self, settings: Settings, difference: str) -> None:
         self._known[settings.switches] = difference
@@ -101,27 +108,28 @@ class ChunkGradients:
 
     def at_step(self, batch: Batch, step: int) -> str:
         """Why chunks change the gradients. It runs the model only if its settings or the form of the batch are new."""
-        if self._by_branch:
-            return self._by_branch
+        if self._for_good:
+            return self._for_good
         settings = Settings.of(self._model, batch)
         if not settings.magnitudes <= self._magnitudes:  # A term that was too small to show may show now.
             self._known = {switches: reason for switches, reason in self._known.items() if reason}
         if settings.switches not in self._known and (difference := self._in_mid_run(batch, step, None)) is not None:
             self.remember(settings, difference)
-        return self._known.get(settings.switches, "")
+        elif self.chunks and step >= self._next_step and not self._known.get(settings.switches):
+            self._next_step = _SELDOMER * step
+            self.trials.when = _comparing(step)
+            self._for_good = self._on_all_rows(batch, _constant(None), guard_writes=True)
+        return self._for_good or self._known.get(settings.switches, "")
 
     def at_branch(self, batch: Batch, step: int, seeds: Seeds) -> None:
         """Compares again, in the branches that `seeds` take. If chunks differ there, `at_step` says so for good."""
-        self._by_branch = self._in_mid_run(batch, step, seeds) or ""
+        self._for_good = self._in_mid_run(batch, step, seeds) or ""
 
     def _in_mid_run(self, batch: Batch, step: int, seeds: Seeds | None) -> str | None:
         if batch_norms(self._model):
             return CHANGED_BY_BATCH_NORM
         self._model.zero_grad()  # The last step's gradients would take the room that the check needs.
-        self.trials.when, self.trials.needs.careful = (
-            f"while comparing chunks with the whole batch, at step {step}",
-            True,
-        )
+        self.trials.when, self.trials.needs.careful = _comparing(step), True
         try:
             verdict = self.compare(batch, seeds)
         except TooManyRows:
@@ -134,15 +142,49 @@ class ChunkGradients:
         """None if these rows can't tell. If the model fails on a single row, this raises `min_rows` to 2."""
         if not batch.cuttable or batch.rows < 2 * self.min_rows:
             return None
-        seeds = replace(seeds or Seeds(0, "trial"), constant=True, streams=set(), counted=set())
+        verdict = self._on_few_rows(batch, seeds := _constant(seeds), guard_writes)
+        if (
+            self.chunks
+            and not (verdict and verdict.difference)
+            and (why := self._on_all_rows(batch, seeds, guard_writes))
+        ):
+            return Verdict(why)
+        return verdict
 
+    def _on_all_rows(self, batch: Batch, seeds: Seeds, guard_writes: bool) -> str:
+        """Why the chunks' forward passes differ from the batch's. If that doesn't fit, as many rows as do are taken."""
+
+        def attempt(part: Batch, backward: bool) -> Verdict | None:
+            parts = [part, *part.chunks(max(2, self.chunks * part.rows // batch.rows), self.min_rows)]
+            return self.trials.attempt(
+                part.rows,
+                lambda trial: _Comparison(self, trial, seeds, guard_writes, backward).run(parts, False),
+                backward,
+            )
+
+        part = batch
+        while part.rows > 2 * self.min_rows:
+            verdict = None
+            try:
+                verdict = attempt(part, backward=False)
+                # Without a graph, a model may fail, and the chunks' weights in its loss can't be verified.
+                if verdict and verdict.difference and (verdict.fails or self.objective.own_count):
+                    verdict = attempt(part, backward=True)
+            except TooManyRows:
+                if not verdict or verdict.fails:
+                    part = part.take(slice(part.rows // 2))
+                    continue
+            return verdict.difference if verdict else ""
+        return ""
+
+    def _on_few_rows(self, batch: Batch, seeds: Seeds, guard_writes: bool) -> Verdict | None:
         rows = self.objective.telling_indices(batch, 2 * self.min_rows)
         # Each part is cut from the batch, where a tensor that all rows share can't be taken for rows.
         parts = [batch.take(each) for each in (rows, rows[: self.min_rows], rows[self.min_rows :])]
 
         def attempt(interleave: bool, parts: list[Batch] = parts) -> Verdict | None:
             def work(trial: Trial) -> Verdict | None:
-                return _Comparison(self, trial, seeds, guard_writes).run(parts, interleave)
+                return _Comparison(self, trial, seeds, guard_writes, backward=True).run(parts, interleave)
 
             return self.trials.attempt(len(rows), work, keeps_gradients=True)
 
@@ -157,12 +199,21 @@ class ChunkGradients:
             verdict = in_turn
         if verdict and verdict.fails and self.min_rows == 1 and batch.rows >= 4:
             self.min_rows = 2  # A bare squeeze() drops the dimension of a single row.
-            return self.compare(batch, seeds, guard_writes)
+            return self._on_few_rows(batch, seeds, guard_writes)
         return verdict
 
 
+def _constant(seeds: Seeds | None) -> Seeds:
+    return replace(seeds or Seeds(0, "trial"), constant=True, streams=set(), counted=set())
+
+
+def _comparing(step: int) -> str:
+    return f"while comparing chunks with the whole batch, at step {step}"
+
+
 class _Comparison:
-    def __init__(self, check: ChunkGradients, trial: Trial, seeds: Seeds, guard_writes: bool) -> None:
+    def __init__(self, check: ChunkGradients, trial: Trial, seeds: Seeds, guard_writes: bool, backward: bool) -> None:
+        self._backward = backward
         self._trial, self._seeds, self._guard_writes, self._shapes = trial, seeds, guard_writes, check.shapes
         objective, self._model = check.objective, trial.trials.blocks.model
         self._objective, self._by_loss = objective, objective.is_own or (objective.splits and not objective.is_custom)
@@ -185,7 +236,7 @@ class _Comparison:
                 for name in sizes:  # The chunks then add up to zero, so no second set of gradients has to fit.
                     weights[name].grad.neg_()  # type: ignore[union-attr]
                 # The first call may have filled a cache, so only the changes of later calls count.
-                buffers, before = Buffers(model.modules()), (write_guard.writes, attributes.counters(model))
+                buffers, writes, counters = Buffers(model.modules()), write_guard.writes, attributes.counters(model)
                 self._add_gradients(parts[1:], shares, interleave)
             except Exception as error:
                 if is_out_of_memory(error) or isinstance(error, RunAgain):
@@ -193,10 +244,12 @@ class _Comparison:
                 if isinstance(error, _NotRows):
                     return Verdict("the first dimension of the model's output is not the rows", True)
                 return Verdict(f"the model fails on a part of a batch ({type(error).__name__})", True)
-            if buffers.changed() or before != (write_guard.writes, attributes.counters(model)):
+            if buffers.changed() or writes != write_guard.writes or attributes.changed_counter(counters, model):
                 return Verdict("the model changes its own tensors or attributes at every call")
             errors = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}
-        if not 0 < sum(sizes.values()) < math.inf:  # The rows have no labels, or half precision has overflowed.
+        if (
+            self._backward and not 0 < sum(sizes.values()) < math.inf
+        ):  # The rows have no labels, or half precision has overflowed.
             return None
         if self._terms and not self._objective.is_sum and verify_count.correction(shares, self._terms[1:]) is not None:
             return None  # A step would notice that too, and would run again.
@@ -232,23 +285,28 @@ class _Comparison:
 
         def after_forward(chunk: Chunk, output: Any) -> pipeline.Start:
             output = self._objective(output, None) if self._objective.is_own else output
-            self._shapes.add(chunk, output)
+            if self._backward:
+                self._shapes.add(chunk, output)
             if self._by_loss:
                 with chunk.model_code():
                     device = next(iter(tensors(output))).device
                     roots = [self._objective(output, to_device(parts[chunk.number].target, device))]
-                if self._objective.own_count:
+                if self._objective.own_count and self._backward:
                     self._terms.append(list(loss_terms(roots[0].grad_fn)))
                 share = shares[chunk.number]
                 gradients = [torch.full_like(roots[0], share) if share else None]
             else:
                 roots = tensors(output if self._objective.is_custom else builtin_losses.logits(output))
-                gradients = self._from_outputs(roots, done, is_last=chunk.number == len(parts) - 1)
+                gradients = self._from_outputs(roots, done, chunk.number == len(parts) - 1) if self._backward else []
             self._outputs.append([root.detach() for root in roots])
             return lambda: (roots, gradients)
 
         shared = self._trial.begin(self, self._seeds, interleave, self._guard_writes)
-        pipeline.train(shared, self._trial.inputs(*parts), after_forward)
+        if self._backward:
+            pipeline.train(shared, self._trial.inputs(*parts), after_forward)
+        else:
+            with torch.no_grad():
+                pipeline.forward(shared, self._trial.inputs(*parts), after_forward)
 
     def _from_outputs(self, roots: list[Tensor], done: list[int], is_last: bool) -> list[Any]:
         """The user's own loss is not called. Each chunk starts with its rows of the gradients of the whole."""

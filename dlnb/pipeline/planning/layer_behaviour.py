@@ -169,8 +169,8 @@ class _Watcher:
         if write_guard.writes != before.writes:
             reason = f"{block.label} changes its own tensors as it runs"
             found.unrepeatable = found.changed_by_chunks = found.overwriting[block.name] = reason
-        elif counter := attributes.first_change(before.counters, attributes.counters(block.module)):
-            found.counting = f"{block.label} changes its attribute {counter[1]} as it runs"
+        elif counter := attributes.changed_counter(before.counters, block.module):
+            found.counting = f"{block.label} changes {counter} as it runs"
         elif before.attributes.has_drawn():
             found.counting = f"{block.label} draws from a generator of its own"
         if before.buffers.changed():

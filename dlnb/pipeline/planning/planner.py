@@ -14,6 +14,7 @@ from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.infer_count import Count
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.memory.budget import Budget, with_headroom
+from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.optim import optimizer_cost
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import chunk_trials, device_maps, explain, planning_cache, process_checks
@@ -209,7 +210,7 @@ class Planner:
             plan, layers=explain.layers(plan, blocks, self.fixed), notes=explain.notes(plan, blocks, self.fixed, found)
         )
         found = replace(found, objective=replace(found.objective, own_count=copy.copy(found.objective.own_count)))
-        check = self._chunk_check(blocks, found, needs)
+        check = self._chunk_check(blocks, found, needs, plan.chunks)
         if behaviour.compared_gradients:
             check.remember(Settings.of(blocks.model, batch), "")
         return ChosenPlan(
@@ -236,7 +237,7 @@ class Planner:
             search.ceiling = _AFTER_RUNNING_OUT * search.need_of(ran_out).activations
         best = search.best() if ran_out or search.overhead else best
         if best.fits and best.plan.chunks > 1 and not behaviour.tried_chunks:
-            check = self._chunk_check(blocks, found, found.needs)
+            check = self._chunk_check(blocks, found, found.needs, best.plan.chunks)
             chunk_trials.run(check, batch, found, search.rows_for_a_plain_step(), self.fixed.chunks_given)
             explain.refuse_options(self.fixed, found)
             best = search.best()
@@ -329,14 +330,17 @@ class Planner:
         weights = self._weights(blocks, found.updates[kind])
         return Search(found, weights, self.fixed, maps, balance, batch.rows, free, measure, trials.room())
 
-    def _chunk_check(self, blocks: Blocks, found: TrialResults, needs: Needs) -> ChunkGradients:
+    def _chunk_check(self, blocks: Blocks, found: TrialResults, needs: Needs, chunks: int = 1) -> ChunkGradients:
         model, fixed = blocks.model, self.fixed
         if blocks.traced or blocks.why_unsplit or len(blocks) == 1:  # The comparison runs the model's own forward.
             paths = CutPoints(model, ()).paths
             blocks, needs = CalledBlocks.of(model, paths) if paths else unsplit(model), Needs()
         interleave = device_maps.wanted_stages(fixed) > 1 and not (found.behaviour.only_torch_code or fixed.topology)
         trials = self._trials(blocks, needs)
-        return ChunkGradients(trials, found.objective, found.behaviour.min_rows, interleave, found.shapes)
+        check = ChunkGradients(trials, found.objective, found.behaviour.min_rows, interleave, found.shapes)
+        # torch's own layers mix any two rows if they mix any. And a user who gives `chunks` has chosen accumulation.
+        check.chunks = 0 if fixed.chunks_given or runs_only_torch_code(model) else chunks
+        return check
 
 
 def _first_needs(blocks: Blocks) -> Needs:

@@ -80,7 +80,8 @@ class Pass:
         self.has_lazy_logits = False
         self.comparisons: list[Comparison] = []
         self.postponed: dict[Task, list[Work]] = {}  # The work of each "weights" task.
-        self.late_sums: Sums = {}
+        # For each stage, since two stages may call the same layer, and their threads must not add to one sum.
+        self.late_sums: list[Sums] = [{} for _ in self.layout.devices]
 
 
 class Chunk:

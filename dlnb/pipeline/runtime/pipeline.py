@@ -71,7 +71,8 @@ def train(shared: Pass, inputs: list[Values], after_forward: Callable[[Chunk, An
         for block, first, second in shared.comparisons:
             if not close(first, second, shared.precision or torch.float64, slack=10):
                 raise Unrepeatable(block, "gives another result when it is run again")
-        late_weight_gradients.add_gradients(shared.late_sums)
+        for sums in shared.late_sums:
+            late_weight_gradients.add_gradients(sums)
         shared.tied.add_gradients()
 
 
@@ -101,7 +102,7 @@ def _in_threads(shared: Pass, tasks: Schedule, work: Callable[[int], None], coun
             began, waiting = shared.timeline.now(task.stage), shared.postponed.pop(task, [])
             with torch.no_grad():
                 while waiting:
-                    waiting.pop(0)(shared.late_sums)
+                    waiting.pop(0)(shared.late_sums[task.stage])
             shared.timeline.add(task.stage, task.action, task.chunk, began)
             shared.threads.finish(task)
 

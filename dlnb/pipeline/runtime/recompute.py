@@ -217,7 +217,9 @@ class OwnBackward(Exception):
 def _in_phase(name: str) -> Iterator[None]:
     outer, _HERE.phase = phase(), name
     try:
-        yield
+        # TorchScript fuses operations after their first run, so a second run would save other tensors.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            yield
     finally:
         _HERE.phase = outer
 

@@ -14,6 +14,7 @@ from dlnb.core.errors import Failed, Lost
 from dlnb.core.events import Ended, Event, Noted, Saved
 from dlnb.pipeline.checkpoints import resume_checks, save_checks, unsaved_training
 from dlnb.pipeline.common import error_notes
+from dlnb.pipeline.common.torch_internals import RANDOM_OPS
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.distributed.protocol import rescue_files
@@ -90,9 +91,12 @@ class FitCall:
         plan_options = replace(request.plan_options, chunks=chunks, chunks_given=given, earlier_chunks=carried.chunks)
 
         # Make the parts of the training loop, and compare them with the saved run's.
+        routed = cleanup.enter_context(per_thread.routing())  # Chunks need the routing at every step.
+        aside = None if RANDOM_OPS.problem else routed
         feed = self._open_feed(guard)
         on_refusal.callback(feed.give_back)
-        val, first_val = prepare.validation_feeds(request, carried.seed)
+        with per_thread.using(aside):
+            val, first_val = prepare.validation_feeds(request, carried.seed)
         callbacks = Callbacks(request.callbacks, carried.seed, train_state)
         validates = bool(val or val_options.function)
         scheduling = LrScheduling(request.lr_scheduler, optimizer, intervals.lr_every, goal, validates)
@@ -141,7 +145,7 @@ class FitCall:
             notes.append(gradient_check.check(engine, train_state, choice, batch, untouched))
         validation = Validation(engine, train_state, val, val_options, carried.seed) if validates else None
         trainer = self._trainer = Trainer(
-            engine, feed, validation, intervals, train_state, scheduling, callbacks, folder, layers, identity
+            engine, feed, validation, intervals, train_state, scheduling, callbacks, folder, layers, identity, aside
         )
         self._started = choice.plan._started(intervals.total_steps(feed.length), intervals.epochs)
         self._opening.append(self._started)

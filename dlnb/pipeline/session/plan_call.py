@@ -11,7 +11,7 @@ from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.engines import gradient_check
 from dlnb.pipeline.engines.base import Numerics
 from dlnb.pipeline.plans.plan import Plan
-from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng import generators, per_thread
 from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session import prepare
 from dlnb.pipeline.session.arguments import Request
@@ -23,6 +23,7 @@ def preview(request: Request) -> Plan:
     with ExitStack() as cleanup, torch.inference_mode(False):
         lock_model(train_state, cleanup)
         cleanup.enter_context(generators.using(generators.capture()))
+        cleanup.enter_context(per_thread.routing())
         backend = request.backend_options.open(request.plan_options, metrics, lambda event: None, cleanup)
         earlier = carry_over.inherit(train_state.optimizer, request.seed)
         feed = prepare.training_feed(request, earlier, earlier.stream)

@@ -86,14 +86,12 @@ def choose(
     cleanup.callback(lambda: warn(warning) if (warning := placement.restore()) else None)
     budget = Budget(plan_options.memory if here else None, device_maps.given_devices(plan_options), train_state.held)
     budget.limit_gpus(cleanup)
-    if here:  # Chunks need it at every step.
-        cleanup.enter_context(per_thread.routing())
-        is_compiled = compiled.run_eagerly(train_state.model, cleanup)
+    is_compiled = here and compiled.run_eagerly(train_state.model, cleanup)
     objective, keeps_best = Objective(train_state.loss, request.loss_count), bool(request.val_options.goal)
     planner = Planner(train_state, objective, plan_options, placement, budget, keeps_best)
     with per_thread.apart(), budget.counting(watch=here):
         choice = planner.choose(batch, measure)
-    if here and is_compiled:
+    if is_compiled:
         notes = (*choice.plan.notes, Noted("The model runs without torch.compile while it trains here."))
         choice = replace(choice, plan=replace(choice.plan, notes=notes))
     return choice, batch

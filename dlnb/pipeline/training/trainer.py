@@ -22,6 +22,7 @@ from dlnb.pipeline.metrics.best import Best
 from dlnb.pipeline.optim import lr_scheduling
 from dlnb.pipeline.optim.lr_scheduling import LrScheduling
 from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.run_state.callbacks import Callbacks
 from dlnb.pipeline.run_state.history import History
 from dlnb.pipeline.run_state.layer_state import LayerState
@@ -56,6 +57,8 @@ class Trainer:
     folder: CheckpointFolder | None
     layers: LayerState | None  # None unless the run saves.
     identity: dict[str, Any]  # What a checkpoint records of the run's set-up.
+    # Validation and callbacks draw from these. To swap the state of the loader's would upset its threads.
+    aside: per_thread.Generators | None
 
     def __post_init__(self) -> None:
         self.history = History()
@@ -247,7 +250,8 @@ class Trainer:
     def _run_callbacks(self, logs: dict[str, float]) -> None:
         step = self.history.step
         if self.callbacks.functions:
-            with self.interrupts.allowed(at=2), located(f"in a callback, after step {step}"), self.callbacks.rng:
+            place = located(f"in a callback, after step {step}")
+            with per_thread.using(self.aside), self.callbacks.rng, self.interrupts.allowed(at=2), place:
                 for callback in self.callbacks.functions:
                     with self.engine.calling_model(evaluating=False):
                         callback(self.run, {"step": step, "epoch": self.history.epochs[-1], **logs})
@@ -277,7 +281,7 @@ class Trainer:
     def _measure(self, scheduled: bool) -> dict[str, float]:
         assert self.val
         step, start = self.history.step, time.perf_counter()
-        with self.interrupts.allowed(at=1):
+        with per_thread.using(self.aside), self.interrupts.allowed(at=1):
             validated = self.val.measure(step, self._next)
         self._validating += time.perf_counter() - start
         self.history.validations[step] = validated.metrics

@@ -116,13 +116,23 @@ def test_if_no_plan_is_small_enough_for_a_device_its_own_error_is_raised(monkeyp
         lambda: torch.einsum("...id,...jd->...ij", torch.ones(5, 100, 1), torch.ones(5, 400, 1)),
         lambda: torch.cdist(torch.ones(500, 1), torch.ones(400, 1)),
         lambda: torch.ones(500, 1).repeat(1, 400),
+        lambda: torch.ones(500, 1).expand(500, 400).contiguous(),
+        lambda: F.interpolate(torch.ones(1, 1, 5, 4), scale_factor=100.0),
+        lambda: F.conv_transpose2d(torch.ones(1, 1, 5, 4), torch.ones(1, 1, 100, 100), stride=100),
+        lambda: torch.ones(1, 400)[torch.zeros(500, dtype=torch.int64)],
+        lambda: torch.outer(torch.ones(500), torch.ones(400)),
+        lambda: torch.rand(500, 400),
         lambda: F.one_hot(torch.zeros(500, dtype=torch.int64), 200),
     ],
 )
 def test_the_guard_knows_a_results_size_beforehand(grow):
     with pytest.raises(Overflow) as caught, (guard := MemoryGuard(500_000, [])):
         grow()
-    assert guard.take_largest() == grow().nbytes and caught.value.needed == pytest.approx(4 * 800_000, rel=0.01)
+    assert (
+        guard._live < 100_000
+        and guard.take_largest() == grow().nbytes
+        and caught.value.needed == pytest.approx(4 * 800_000, rel=0.02)
+    )
 
 
 def test_a_longer_row_counts_with_its_square():

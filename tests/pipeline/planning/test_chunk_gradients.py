@@ -170,7 +170,7 @@ def test_a_term_of_the_models_own_loss_that_starts_at_zero():
 
 
 def test_a_setting_that_changes_at_every_step_is_checked_only_when_it_has_doubled():
-    small = deque()
+    small = type("Calls", (deque,), {})()  # dlnb would read a list as a setting, and put a plain deque back.
 
     class Scaled(nn.Module):
         def forward(self, x):
@@ -287,4 +287,29 @@ def test_mixing_for_some_values_is_never_trained_in_chunks():
     with pytest.raises(ValueError, match=r"At step 3, layer 2 \(Apply\) mixes the rows"):
         fit(model, data, optimizer=sgd(model), **TIGHT)
     plain_loop(reference, data[:2], F.cross_entropy, sgd(reference))
+    assert_same(model, reference)
+
+
+def over_capacity(x):
+    """As an expert does, it drops the rows that come after the first 700."""
+    return x * (torch.arange(len(x))[:, None] < 700)
+
+
+@pytest.mark.parametrize("layer", [over_capacity, lambda x: x.clamp(max=x.detach().kthvalue(min(len(x), 800), 0)[0])])
+def test_mixing_that_two_rows_do_not_show(layer):
+    with pytest.raises(ValueError, match=r"No exact plan fits.*mixes the rows"):
+        fit(mlp(Apply(layer)), LARGE, memory="200kB")
+
+
+def test_mixing_that_only_later_batches_show():
+    def attend_to_equal_rows(x):
+        return x * torch.unique(x.detach(), dim=0, return_counts=True, return_inverse=True)[2].max()
+
+    data = batches(*[12] * 4)
+    for x, _ in data[1:]:
+        x[9] = x[4]
+    model, reference = mlp(Apply(attend_to_equal_rows)), mlp(Apply(attend_to_equal_rows))
+    with pytest.warns(Notice, match="From step 2 on, batches are not cut into chunks"):
+        fit(model, data, **after_a_call_in_chunks(model, data[:1]))
+    plain_loop(reference, data, F.cross_entropy, sgd(reference))
     assert_same(model, reference)

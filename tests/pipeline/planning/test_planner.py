@@ -21,7 +21,7 @@ from dlnb.pipeline.plans.partition import partition
 from dlnb.pipeline.plans.plan import ranges
 from dlnb.pipeline.runtime import timeline
 from tests.support import fake_devices, zoo
-from tests.support.plain import Apply, assert_same, assert_trains_like_the_plain_loop, batches, fit, mlp, sgd
+from tests.support.plain import Apply, Log, assert_same, assert_trains_like_the_plain_loop, batches, fit, mlp, sgd
 
 
 def plan(model, data, **options):
@@ -33,13 +33,13 @@ def taking(monkeypatch):
     """Makes layers that take so many seconds for each row, on a clock that nothing else moves."""
 
     class Clock:
-        now = 0.0
-        perf_counter = classmethod(lambda cls: cls.now)
+        ticks = Log()
+        perf_counter = classmethod(lambda cls: float(sum(cls.ticks)))
         thread_time = staticmethod(lambda: 0.0)
 
     monkeypatch.setattr(costs, "time", Clock)
     monkeypatch.setattr(timeline, "time", Clock)
-    return lambda each: Apply(lambda x: (setattr(Clock, "now", Clock.now + each * len(x)), x)[1])
+    return lambda each: Apply(lambda x: (Clock.ticks.append(each * len(x)), x)[1])
 
 
 def deep():
@@ -66,7 +66,7 @@ def test_auto_balances_by_measured_time_and_predicts_the_step(taking, seconds, b
 
 def test_planning_calls_no_loss_of_the_users():
     model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.5))
-    before, calls = copy.deepcopy(model), []
+    before, calls = copy.deepcopy(model), Log()
     assert plan(model, batches(), stages=2, loss=lambda *pair: calls.append(pair)).forecast.seconds > 0
     assert calls == []
     assert_same(model, before, 0)
@@ -75,7 +75,7 @@ def test_planning_calls_no_loss_of_the_users():
 @pytest.mark.parametrize("options", [{}, {"memory": "1GB"}, {"stages": 1, "chunks": 1}])
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: Apply(model)], ids=["sequential", "other"])
 def test_on_one_device_auto_is_the_plain_loop_and_calls_the_users_code_once_a_batch(options, wrap):
-    calls = []
+    calls = Log()
 
     def loss(output, target):
         calls.append("loss")
@@ -125,9 +125,9 @@ def test_the_default_budget_is_what_is_free(monkeypatch):
         plan(deep(), batches())
 
 
-def test_it_never_runs_more_rows_at_once_than_fit():
-    seen = []
-    found = plan(mlp(Apply(lambda x: (seen.append(len(x)), x)[1])), batches(4096), memory="60kB")
+def test_it_never_keeps_the_activations_of_more_rows_than_fit():
+    seen = Log()
+    found = plan(mlp(Apply(lambda x: (seen.append(len(x) * x.requires_grad), x)[1])), batches(4096), memory="60kB")
     assert found.chunks >= 32 and max(seen) <= 128
 
 
@@ -177,7 +177,7 @@ def test_planning_loses_no_batch_of_a_generator(one_shot):
 
 
 def test_planning_takes_less_than_two_steps_and_is_remembered_while_model_and_shapes_stay():
-    rows = []
+    rows = Log()
     model, data = mlp(), batches(256)
     model[3].register_forward_hook(lambda _, __, output: rows.append(len(output)))
     first = plan(model, data, stages=2)

@@ -4,7 +4,6 @@ import pickle
 import queue
 import random
 import threading
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from random import gauss
@@ -23,7 +22,7 @@ import dlnb
 from dlnb.pipeline.rng import generators, per_thread
 from tests.pipeline.rng.test_per_chunk import LAYERS
 from tests.support import zoo
-from tests.support.plain import Apply, assert_same, batches, fit, mlp
+from tests.support.plain import Apply, Log, assert_same, batches, fit, mlp
 
 X, Y = batches(16)[0]
 
@@ -41,7 +40,7 @@ class Cell:
     """Draws in the main thread each time the run's thread calls it, so that the two interleave on any machine."""
 
     def __init__(self):
-        self.asked, self.answered, self.drawn = threading.Semaphore(0), threading.Semaphore(0), []
+        self.asked, self.answered, self.drawn = threading.Semaphore(0), threading.Semaphore(0), Log()
         self.turn = threading.Lock()
 
     def __call__(self, value=None):
@@ -184,7 +183,7 @@ def test_a_pool_that_a_run_started_draws_the_notebooks_numbers_for_the_notebook(
 
 @pytest.mark.parametrize("background", [False, True])
 def test_trials_do_not_rewind_a_loader_that_reads_ahead(background):
-    asked, made, drawn = queue.SimpleQueue(), queue.SimpleQueue(), deque()
+    asked, made, drawn = queue.SimpleQueue(), queue.SimpleQueue(), Log()
 
     def data():
         threading.Thread(target=lambda: [made.put(draw()) for _ in iter(asked.get, False)]).start()
@@ -279,3 +278,26 @@ def test_the_notebook_waits_to_draw_on_a_gpu_while_the_run_has_borrowed_its_gene
         thread.join()
     torch.rand(())
     assert not torch._C._dispatch_tls_is_dispatch_key_included(per_thread.random_ops._KEY)
+
+
+def test_a_loaders_thread_draws_on_undisturbed_during_callbacks_and_validation():
+    drawn, pool = [], ThreadPoolExecutor(1)
+    asked, answered = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def prefetch():
+        while asked.get():
+            answered.put((random.random(), np.random.rand(), torch.rand(()).item()))
+
+    def meanwhile(*_):
+        asked.put(True)
+        drawn.append(answered.get())
+        return {"val_loss": random.random()}
+
+    random.seed(5), np.random.seed(5), torch.manual_seed(5)
+    pool.submit(prefetch)
+    try:
+        fit(mlp(), batches(), callbacks=[meanwhile], val=meanwhile, val_every=1)
+    finally:
+        asked.put(False)
+    python, numpy, generator = random.Random(5), np.random.RandomState(5), torch.Generator().manual_seed(5)
+    assert drawn == [(python.random(), numpy.rand(), torch.rand((), generator=generator).item()) for _ in range(9)]
