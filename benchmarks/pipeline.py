@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.fine_tuning import budgets, lora
 from benchmarks.memory import largest, memory
+from benchmarks.offload import offload_depth, offload_llama, offload_speed
 from benchmarks.overhead import overlap, start_up, tiny_layers
 from benchmarks.planning import idle, predictions
 from benchmarks.processes import first_step, rank_memory, scripted
@@ -25,6 +26,9 @@ if __name__ == "__main__":
             budgets,
             memory,
             largest,
+            offload_speed,
+            offload_depth,
+            offload_llama,
             idle,
             predictions,
             saving,

@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from dlnb.kernels.api import bincount, confusion_matrix
     from dlnb.pipeline.api import fit, last_run, load, plan
     from dlnb.pipeline.gpipe import GPipe
+    from dlnb.pipeline.offload.on_disk import on_disk
     from dlnb.profiler.api import profile
 
 __version__ = "0.2.0.dev0"
-__all__ = ["Error", "GPipe", "bincount", "confusion_matrix", "fit", "last_run", "load", "plan", "profile"]
+__all__ = ["Error", "GPipe", "bincount", "confusion_matrix", "fit", "last_run", "load", "on_disk", "plan", "profile"]
 
 _LOCATIONS = {
     "GPipe": "pipeline.gpipe",
@@ -21,6 +22,7 @@ _LOCATIONS = {
     "fit": "pipeline.api",
     "last_run": "pipeline.api",
     "load": "pipeline.api",
+    "on_disk": "pipeline.offload.on_disk",
     "plan": "pipeline.api",
     "profile": "profiler.api",
 }

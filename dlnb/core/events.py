@@ -98,6 +98,23 @@ class Weighed:
 
 
 @dataclass(frozen=True)
+class Offloaded:
+    """What a run keeps off its devices, and what that has cost in its latest steps."""
+
+    in_ram: int  # Bytes.
+    on_disk: int
+    waiting: float  # A share of the time.
+    written_per_hour: float  # Bytes.
+
+
+def advice_on_waiting(share: float) -> str:
+    """A step moves the same weights whatever its batch, so a larger batch gives them more time to move."""
+    if share < 0.25:
+        return ""
+    return f"A batch {max(2, round(1 / max(0.01, 1 - share)))} times as large would hide much of the wait."
+
+
+@dataclass(frozen=True)
 class Saved:
     step: int
     path: str
@@ -138,5 +155,5 @@ class Used:
     ranks: tuple[Use, ...]
 
 
-Event = Started | Restored | Stepped | Validated | Timed | Weighed | Saved | Noted | Printed | Used | Ended
+Event = Started | Restored | Stepped | Validated | Timed | Weighed | Offloaded | Saved | Noted | Printed | Used | Ended
 Emit = Callable[[Event], None]

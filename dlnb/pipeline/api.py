@@ -52,6 +52,8 @@ def fit(
     recompute: str = "auto",
     devices: Any = None,
     memory: int | str | None = None,
+    host_memory: int | str | None = None,
+    offload: str | os.PathLike[str] | bool = "auto",
     check: bool = False,
     engine: str = "auto",
     on: Any = None,
@@ -100,6 +102,9 @@ def fit(
             computed again for the backward pass, and not kept.
         devices: Where the stages run. By default every GPU, or the CPU if there is none.
         memory: The budget for each device, such as "8GB". By default, what is free.
+        host_memory: The RAM for what is offloaded from a GPU. By default, most of what is free.
+        offload: "auto" keeps weights, gradients, optimizer state and activations in RAM or on disk, if they
+            don't fit otherwise. A folder does that too, and holds the files. False refuses instead.
         check: Compare one step with the plain loop first, and stop on a mismatch.
         engine: "threads", in this kernel, or "distributed", in processes. `on` implies "distributed".
         on: A cluster from dlnb.workers, or its name. The stages run on its workers.

@@ -24,7 +24,7 @@ from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.rng.chunk_generators import Seeds
 from dlnb.pipeline.rng.per_chunk import is_random
 from dlnb.pipeline.runtime import pipeline, recompute
-from dlnb.pipeline.runtime.chunk import Pass
+from dlnb.pipeline.runtime.batch_pass import Pass
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
 from dlnb.pipeline.runtime.layout import Layout, Needs, RunAgain
 from dlnb.pipeline.runtime.timeline import Timeline

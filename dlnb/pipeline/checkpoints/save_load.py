@@ -17,22 +17,23 @@ from typing import Any
 
 import filelock
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from dlnb.core import files
 from dlnb.core.errors import BadValue, Busy, Missing, WriteFailed
-from dlnb.pipeline.checkpoints import migration
+from dlnb.pipeline.checkpoints import migration, tensor_files
 from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.serialization import Encoder, decode
-from dlnb.pipeline.optim.train_state import split_snapshot
+from dlnb.pipeline.common.trees import map_tensors
+from dlnb.pipeline.optim.train_state import owned, split_snapshot
 from dlnb.pipeline.run_state.history import History
+from dlnb.pipeline.storage import disk, pages
 
 KIND, VERSION = "dlnb checkpoint", 2
 MANIFEST = "checkpoint.json"
 _JOB = "dlnb checkpoint's job"
 _TENSOR_FILE = re.compile(r"(weights|frozen|best|state|history\d+)-[0-9a-f]{12}\.safetensors")
-_PIECE = 2**23  # Bytes.
 _BLOCK = 64  # Steps. The history's files hold whole blocks, and the state has the steps after the last one.
 
 
@@ -116,8 +117,7 @@ class CheckpointFolder:
                 elif content := parts[part] if part in parts else history.piece(*spans[part]):
                     encoder, file = Encoder(), self.path / f"{part}-{stamp}.safetensors"
                     manifest[part] = {"file": file.name, "content": encoder.encode(content), "digest": digest}
-                    self._write_tensors(encoder.tensors(), file)
-                    manifest[part]["checksum"] = self._checksum(manifest[part])
+                    manifest[part]["checksum"] = self._write_tensors(encoder.met, manifest[part])
             files.write_document(self._manifest, KIND, VERSION, manifest)
             self._entries, self._verified = manifest, True
         except (OSError, SafetensorError) as error:
@@ -147,7 +147,10 @@ class CheckpointFolder:
             weights, frozen, best = (self._part(manifest.get(part)) for part in ("weights", "frozen", "best"))
             self._entries = manifest
             parts = {"model": frozen | weights, "frozen": list(frozen), "best_weights": best}
-            state = {**self._part(manifest["state"]), **parts, "result": manifest["result"]}
+            rest = self._part(manifest["state"])
+            # The user's objects may keep what they are given.
+            rest = {key: value if key == "optimizer" else map_tensors(owned, value) for key, value in rest.items()}
+            state = {**rest, **parts, "result": manifest["result"]}
             if manifest["version"] == 1:
                 state, pieces = migration.from_version_1(state), []
             else:
@@ -180,35 +183,28 @@ class CheckpointFolder:
                 "Restore all of the folder from a copy."
             ) from None
 
-    def _write_tensors(self, tensors: dict[str, torch.Tensor], file: Path) -> None:
-        """Restores the usual permissions, since safetensors makes a file that only its owner can read."""
-        draft = self._drafts / file.name
-        draft.touch()
-        mode = draft.stat().st_mode
-        save_file(tensors, draft)
-        with suppress(OSError):  # Not every file system has modes.
-            draft.chmod(mode)
+    def _write_tensors(self, tensors: dict[str, torch.Tensor], entry: dict[str, Any]) -> int:
+        """Returns the entry's checksum."""
+        draft = self._drafts / entry["file"]
+        checksum = tensor_files.write(tensors, draft, _checksum_of_content(entry))
         files.flush(draft)
-        if not self._verified:
-            _verify(draft, tensors)
-        draft.replace(file)
+        if not self._verified and _checksum(entry, draft) != checksum:
+            raise OSError(f"{draft.name} reads back differently")
+        draft.replace(self.path / draft.name)
         files.flush(self.path)
+        return checksum
 
     def _part(self, entry: dict[str, Any] | None) -> dict[str, Any]:
+        """Its large tensors map the file, so they take no memory until they are read, a piece at a time."""
         if entry is None:
             return {}
-        if self._checksum(entry) != entry["checksum"]:
+        if _checksum(entry, file := self.path / _file_of(entry)) != entry["checksum"]:
             raise ValueError(f"{entry['file']} or its entry has changed since it was saved")
-        # Clone the tensors so that they don't map the file, which the next save deletes.
-        tensors = {name: tensor.clone() for name, tensor in load_file(self.path / entry["file"]).items()}
+        tensors = {
+            name: tensor if tensor.nbytes >= pages.SMALL and pages.mapping_of(tensor) else disk.copy_in_ram(tensor)
+            for name, tensor in load_file(file).items()
+        }
         return dict(decode(entry["content"], tensors))
-
-    def _checksum(self, entry: dict[str, Any]) -> int:
-        checksum = zlib.crc32(json.dumps(entry["content"]).encode())
-        with (self.path / _file_of(entry)).open("rb") as file:
-            while piece := file.read(2**20):
-                checksum = zlib.crc32(piece, checksum)
-        return checksum
 
     def _delete_unused_files(self) -> None:
         """Deletes the tensor files that the manifest doesn't name: older ones, and those of a failed save."""
@@ -234,24 +230,16 @@ def _spans(step: int) -> dict[str, tuple[int, int]]:
     return spans
 
 
-def _verify(file: Path, tensors: dict[str, torch.Tensor]) -> None:
-    """Opens the file anew for each group of pieces, since the pages that were read count as memory until it closes."""
-    groups, room = list[list[tuple[str, slice | None]]](), 0
-    for name, tensor in tensors.items():
-        rows = max(1, len(tensor) * _PIECE // tensor.nbytes) if tensor.nbytes > _PIECE else 0
-        for part in (
-            [slice(start, min(len(tensor), start + rows)) for start in range(0, len(tensor), rows)] if rows else [None]
-        ):
-            if room <= 0:
-                groups, room = [*groups, []], _PIECE
-            groups[-1].append((name, part))
-            room -= tensor.nbytes
-    for group in groups:
-        with safe_open(file, "pt") as stored:
-            for name, part in group:
-                found = stored.get_tensor(name) if part is None else stored.get_slice(name)[part]
-                if quick_digest({name: found}) != quick_digest({name: tensors[name][part or ...]}):
-                    raise OSError(f"{name} reads back differently")
+def _checksum(entry: dict[str, Any], path: Path) -> int:
+    checksum = _checksum_of_content(entry)
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _checksum_of_content(entry: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(entry["content"]).encode())
 
 
 def _file_of(entry: dict[str, Any]) -> str:

@@ -1,10 +1,12 @@
 """Compares results up to rounding errors, which differ because torch picks its kernels by the tensors' shapes."""
 
+import math
 from typing import Any
 
 import torch
 
 from dlnb.pipeline.common.trees import tensors
+from dlnb.pipeline.storage import pages
 
 
 def tolerance(dtype: torch.dtype, cuda: bool) -> float:
@@ -13,7 +15,9 @@ def tolerance(dtype: torch.dtype, cuda: bool) -> float:
 
 
 def norm(gradient: torch.Tensor) -> float:
-    return float(gradient.to_dense().norm(dtype=torch.promote_types(gradient.dtype, torch.float32)))
+    wide, dense = torch.promote_types(gradient.dtype, torch.float32), gradient.to_dense()
+    parts = pages.pieces(dense) if dense.nbytes > pages.PIECE and pages.mapping_of(dense) else [dense]
+    return math.hypot(*(float(part.norm(dtype=wide)) for part in parts))
 
 
 def close(first: Any, second: Any, dtype: torch.dtype = torch.float64, slack: float = 1) -> bool:

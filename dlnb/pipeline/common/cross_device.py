@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dlnb.pipeline.common.devices import CPU
+from dlnb.pipeline.common.devices import CPU, all_tensors
 from dlnb.pipeline.common.torch_internals import DATA_SETTER_CHECK, version_of
 from dlnb.pipeline.common.trees import map_tensors, tensors
 
@@ -17,7 +17,7 @@ _WITH_LENGTHS = ("pack", "lstm", "gru", "rnn")  # These operations need their se
 
 
 def across_devices(model: nn.Module) -> AbstractContextManager[Any]:
-    return MoveArguments() if any(weight.device != CPU for weight in model.parameters()) else nullcontext()
+    return MoveArguments() if any(each.device != CPU for each in all_tensors(model)) else nullcontext()
 
 
 class MoveArguments(TorchFunctionMode):

@@ -102,6 +102,7 @@ class Placement:
         self._original_devices = {(part, name): t.device for part in self._modules for name, t in own_tensors(part)}
         self._patches = Patches()
         self.moved = False
+        self.offloaded_state: set[Tensor] = set()  # The weights whose large optimizer state stays on the CPU.
 
     def place(self, assignment: Iterable[tuple[Iterable[Tensor], torch.device]]) -> None:
         """A tensor that is listed twice goes to the first of its devices."""
@@ -125,7 +126,8 @@ class Placement:
         for places, warning in [(targets, ""), (dict.fromkeys(targets, CPU), _MOVED_TO_CPU)]:
             # Running out of RAM raises no error: the system would kill the kernel, and the trained weights with it.
             to_host = [tensor for tensor, device in places.items() if device == CPU != tensor.device]
-            needed = sum(tensor.nbytes for tensor in (*to_host, *state_tensors(self._optimizer, to_host)))
+            state = (each for each in state_tensors(self._optimizer, to_host) if each.device != CPU)
+            needed = sum(tensor.nbytes for tensor in (*to_host, *state))
             if not needed or needed < free_memory():
                 with suppress(torch.OutOfMemoryError):
                     self._move(places)
@@ -135,20 +137,21 @@ class Placement:
         return _LEFT_ON_DEVICES
 
     def _move(self, targets: dict[Tensor, torch.device]) -> None:
-        # Fused and capturable optimizers keep the step count on the weight's device. Others keep it on the CPU.
-        groups = [group for group in self._optimizer.param_groups if group.get("fused") or group.get("capturable")]
-        counts_on_device = {parameter for group in groups for parameter in group["params"]}
+        groups = {weight: group for group in self._optimizer.param_groups for weight in group["params"]}
         moving = {tensor: device for tensor, device in targets.items() if tensor.device != device}
         self.moved |= bool(moving)
         for tensor, device in moving.items():
             tensor.grad = None
             if scales := getattr(tensor, "quant_state", None):  # bitsandbytes keeps them beside a 4-bit weight.
                 scales.to(device)
-            _relocate(tensor, device)
+            relocate(tensor, tensor.detach().to(device))
+        # State may be away from a weight that doesn't move, if an earlier plan has offloaded it.
+        for tensor, device in targets.items():
             state = self._optimizer.state.get(tensor, {})
-            for key in state:
-                if key != "step" or tensor in counts_on_device:
-                    state[key] = map_tensors(lambda item: item.to(device), state[key])  # noqa: B023
+            is_away = any(each.dim() and each.device != device for each in tensors(state))
+            for key in state if tensor in moving or is_away else ():
+                target = state_device(key, groups.get(tensor, {}), CPU if tensor in self.offloaded_state else device)
+                state[key] = map_tensors(lambda item: item.to(target), state[key])  # noqa: B023
         for part in self._modules if moving else ():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()
@@ -163,8 +166,13 @@ def _follow_8_bit_weight(weight: Any, state: Any) -> None:
             holder.CB, holder.SCB = weight.data, holder.SCB.to(weight.device)
 
 
-def _relocate(tensor: Tensor, device: torch.device) -> None:
-    moved = tensor.detach().to(device)
+def state_device(key: str, settings: dict[str, Any], device: torch.device) -> torch.device:
+    """Fused and capturable optimizers keep the count of steps on the weight's `device`. Others keep it on the CPU."""
+    return device if key != "step" or settings.get("fused") or settings.get("capturable") else CPU
+
+
+def relocate(tensor: Tensor, moved: Tensor) -> None:
+    """Gives `tensor` the memory of `moved`, which is on another device."""
     if type(moved) is type(tensor.data):
         with suppress(RuntimeError):  # torch refuses this between some kinds of device.
             tensor.data = moved

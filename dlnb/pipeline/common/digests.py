@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from dlnb.pipeline.storage import pages
+
 
 def quick_digest(content: dict[Any, Any]) -> str:
     """Hashes sums of the tensors' bits, which is quick on any device and notices even a write through `.data`."""
@@ -19,11 +21,18 @@ def quick_digest(content: dict[Any, Any]) -> str:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
             kind = {1: torch.uint8, 2: torch.int16}.get(value.element_size(), torch.int32)
             bits = value.detach().reshape(-1).contiguous().view(kind)
-            value = value.dtype, value.shape, [(_sum(p), _sum(p[::3])) for p in bits.split(2**22)]
+            value = value.dtype, value.shape, list(map(_sums, bits.split(2**22)))
         else:
             value = uuid.uuid4()
         digest.update(repr((name, value)).encode())
     return digest.hexdigest()
+
+
+def _sums(bits: torch.Tensor) -> tuple[int, int]:
+    pages.load(bits)
+    found = _sum(bits), _sum(bits[::3])
+    pages.release(bits)
+    return found
 
 
 def _sum(bits: torch.Tensor) -> int:

@@ -15,9 +15,19 @@ from dlnb.core.errors import BadType
 
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "dict", defaultdict: "dict", Counter: "counter"}
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", torch.Size: "tuple", set: "set", frozenset: "set"}
-_TENSOR_TYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2),
+TENSOR_TYPES = {  # With the names that safetensors has for them.
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
 }
 
 
@@ -72,7 +82,7 @@ class Encoder:
             return {"sparse": self.encode([tensor.indices(), tensor.values(), list(tensor.shape)], path)}
         if tensor.is_complex():
             return {"complex": self.encode(torch.view_as_real(tensor.resolve_conj()), path)}
-        if tensor.layout is not torch.strided or tensor.dtype not in _TENSOR_TYPES:
+        if tensor.layout is not torch.strided or tensor.dtype not in TENSOR_TYPES:
             return None
         if _is_wrapper(tensor) and _is_wrapper(tensor.to("cpu")):  # Such as quantized and sharded weights.
             return None

@@ -131,6 +131,7 @@ OPTIMIZER_HOOKS = _names(
     install="torch.optim.Optimizer._patch_step_function",
 )
 
+CONVERT_TENSORS = "_apply"  # The method through which `to`, `half` and the like change a module's weights.
 COMPILED_MODULE = "_orig_mod"  # The child of the wrapper that torch.compile returns.
 STEPPED = "_opt_called"  # A scheduler warns unless its optimizer has this attribute.
 SCHEDULERS_WRAPPER = "_wrapped_by_lr_sched"  # Marks the function that a scheduler puts in place of `step`.
@@ -213,6 +214,16 @@ def weight_hooks(weight: Tensor) -> list[dict[int, Any]]:
 def non_persistent_buffers(module: nn.Module) -> Iterable[str]:
     """The names of the buffers that a state_dict leaves out. If torch doesn't say, all of them."""
     return getattr(module, "_non_persistent_buffers_set", module._buffers)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return any(table for name, table in vars(optimizer).items() if name.endswith(HOOK_TABLES) and "step" in name)
+
+
+def step_without_hooks(optimizer: Any) -> None:
+    """Global hooks, such as a profiler's, would count each call as a step."""
+    step = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

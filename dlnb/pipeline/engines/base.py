@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from dlnb.core.errors import Mismatch
-from dlnb.core.events import Span, Validated
+from dlnb.core.events import Offloaded, Span, Validated
 from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model.sandbox import sandboxed
 from dlnb.pipeline.model.train_eval_mode import modes_of, set_modes
-from dlnb.pipeline.optim.train_state import TrainState
+from dlnb.pipeline.optim.train_state import TrainState, on_cpu
 from dlnb.pipeline.optim.update import LossScale, not_finite
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.plans.plan import Plan
@@ -91,6 +91,14 @@ class Engine(ABC):
         """Whether `memory` may have changed since the first step."""
         return False
 
+    def offloaded(self) -> Offloaded | None:
+        """What is offloaded, and what that has cost since the last call. Call it between steps."""
+        return None
+
+    def keep(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Copies of the best weights, on the CPU."""
+        return on_cpu(tensors)
+
     @abstractmethod
     def abandon(self) -> None:
         """Make the running `gradients` or `evaluate` raise KeyboardInterrupt. Safe in a signal handler."""
@@ -147,7 +155,7 @@ class Engine(ABC):
 
     def weights(self, without: Iterable[str] = ()) -> dict[str, Any]:
         """A copy of the model's state, except frozen weights and the names in `without`."""
-        return self._train_state.snapshot(without)
+        return self._train_state.snapshot(without, self.keep)
 
     def load_snapshot(self, weights: dict[str, Any]) -> None:
         self._train_state.load_snapshot(weights)
@@ -157,9 +165,12 @@ class Engine(ABC):
         return self._train_state.state() | self._scale_state()
 
     def load(self, state: dict[str, Any]) -> None:
-        self._train_state.load(state)
+        self._load_train_state(state)
         if self._numerics.scale and state["loss_scale"]:
             vars(self._numerics.scale).update(state["loss_scale"])
+
+    def _load_train_state(self, state: dict[str, Any]) -> None:
+        self._train_state.load(state)
 
     def _scale_state(self) -> dict[str, Any]:
         return {"loss_scale": self._numerics.scale and dataclasses.asdict(self._numerics.scale)}

@@ -27,7 +27,8 @@ from dlnb.pipeline.planning.chunk_gradients import GraphShapes
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.rng.chunk_generators import LOSS, ChunkGenerators, Seeds
 from dlnb.pipeline.runtime import pipeline
-from dlnb.pipeline.runtime.chunk import Chunk, Pass
+from dlnb.pipeline.runtime.batch_pass import Pass
+from dlnb.pipeline.runtime.chunk import Chunk
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
 from dlnb.pipeline.runtime.evaluate import Evaluator, eval_targets
@@ -64,7 +65,7 @@ class Rewind:
 
 class Passes:
     def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics, threads: ChunkThreads) -> None:
-        self.layout, self.objective = Layout(choice.blocks, choice.plan), choice.objective
+        self.layout, self.objective = Layout.of(choice.blocks, choice.plan), choice.objective
         self.guard: MemoryGuard | None = None
         self.shapes: GraphShapes | None = None  # If set, a chunk with a new graph raises NewBranch.
         self._train_state, self._choice, self._numerics, self._threads = train_state, choice, numerics, threads
@@ -116,7 +117,10 @@ class Passes:
             return start
 
         # A hook on a weight must see the step's whole gradient, once.
-        deferred = nullcontext() if layout.plan.is_plain_loop else hooks.deferred(train_state.weights.values())
+        offload_again = shared.streaming.gradients.put_back if shared.streaming else None
+        deferred = (
+            nullcontext() if layout.plan.is_plain_loop else hooks.deferred(train_state.weights.values(), offload_again)
+        )
         with deferred, shared.statistics.deferred() if shared.statistics else nullcontext():
             if targets.whole and layout.plan.schedule != "gpipe":
                 # The first backward pass comes before the last forward pass, and the loss needs them all.
@@ -160,6 +164,8 @@ class Passes:
             guard=self.guard,
             logit_bytes=choice.planner.logit_bytes if choice.plan.recompute == "always" else 0,
             copier=self._copier,
+            names_stages=choice.plan.stages == self.layout.plan.stages,
+            streaming=choice.planner.streaming if choice.plan.offload else None,
         )
 
     def _learn_loss(self, batch: Batch, output: Any) -> None:

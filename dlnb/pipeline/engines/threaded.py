@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from dlnb.core.errors import BadValue, NotFinite
 from dlnb.core.events import Validated
 from dlnb.core.units import format_size
@@ -37,8 +40,6 @@ class ThreadsEngine(Engine):
     def __init__(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> None:
         self._threads, self._budget = ChunkThreads(), choice.planner.budget
         super().__init__(train_state, choice, numerics)
-        names = {weight: name for name, weight in train_state.weights.items()}
-        self._updater = Updater(train_state.optimizer, names, numerics.clip, numerics.scale)
         self._trained = self._trained_weights()
         self._shown: tuple[int, ...] = ()
         self._is_stateful = True  # The model's attributes may change in a step.
@@ -46,6 +47,7 @@ class ThreadsEngine(Engine):
     def _adopt(self, choice: ChosenPlan) -> None:
         super()._adopt(choice)
         choice.planner.place(choice)
+        self._updater = self._new_updater({weight: name for name, weight in self._train_state.weights.items()})
         self._passes = Passes(self._train_state, choice, self._numerics, self._threads)
         layout, self._kept = self._passes.layout, set(choice.needs.kept)
         self._is_spread = layout.several_devices or choice.planner.placement.moved
@@ -54,6 +56,9 @@ class ThreadsEngine(Engine):
         self._is_planned_for_next, self._steps_to_watch = bool(choice.spare), _WATCHED_STEPS
         self._is_tight = self._on_cpu and 0 < choice.spare < _AMPLE
 
+    def _new_updater(self, names: dict[Tensor, str]) -> Updater:
+        return Updater(self._train_state.optimizer, names, self._numerics.clip, self._numerics.scale)
+
     def gradients(self, batch: Batch, step: int, timed: bool) -> StepResult:
         scale = self._numerics.scale
         with self.within_budget():
@@ -61,7 +66,9 @@ class ThreadsEngine(Engine):
             try:
                 if not math.isfinite(loss):
                     raise NotFinite(f"The loss is {loss} at step {step}.")
-                return StepResult(loss, self._updater.prepare(step), timeline.spans())
+                # Under breadth-first, the passes have a stage for each block.
+                spans = tuple(span._replace(stage=min(span.stage, self._plan.stages - 1)) for span in timeline.spans())
+                return StepResult(loss, self._updater.prepare(step), spans)
             except BaseException:
                 self._rewind()
                 raise
@@ -88,7 +95,9 @@ class ThreadsEngine(Engine):
 
     def memory(self) -> tuple[int, ...]:
         forecast = self._plan.forecast
-        self._shown = self._budget.peaks(self._passes.layout.devices, forecast.memory if forecast else [1])
+        self._shown = self._budget.peaks(
+            list(map(torch.device, self._plan.devices)), forecast.memory if forecast else [1]
+        )
         return self._shown
 
     def has_new_peak(self) -> bool:
@@ -163,7 +172,7 @@ class ThreadsEngine(Engine):
                 trained,
                 self._budget.memory or self._budget.held_on(CPU) > self._budget.limit() / 100,
             )
-            if self._on_cpu and (matters or self._is_tight or self._plan.is_plain_loop):
+            if self._plan.offload or (self._on_cpu and (matters or self._is_tight or self._plan.is_plain_loop)):
                 self._sizes = FittingSizes()
                 self._change_plan(batch, step, "other weights are trained", untried=True)
         is_sure = not self._on_cpu or self._is_planned_for_next  # A GPU raises an error if it runs out.
@@ -218,7 +227,8 @@ class ThreadsEngine(Engine):
             if step > 1:
                 error.args = (f"{error} That is for the batch of step {step:,}. {self.outcome(step - 1)}",)
             raise
-        sizes = self._sizes if choice.plan.segments == self._plan.segments and choice.plan == self._plan else None
+        old, new = ((plan, plan.segments, plan.offload) for plan in (self._plan, choice.plan))
+        sizes = self._sizes if old == new else None
         self._adopt(choice)
         self._sizes = sizes or self._sizes
         self.new_plan = choice.plan, because

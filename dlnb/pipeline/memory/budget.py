@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from dlnb.machine.memory import free_on
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.devices import CPU
+from dlnb.pipeline.storage import pages
 
 # Python and the allocator vary by megabytes, so a smaller budget than this is counted in tensors alone.
 RESOLUTION = 32_000_000
@@ -59,22 +60,35 @@ class Budget:
             devices
         )
         self._peaks = Counter[torch.device]()
+        self.pager: pages.Pager | None = None  # Set once the run offloads.
+        self.window = 0  # Bytes of RAM for the offloaded weights that are in use.
+        self.recount(lambda _: False)
         # For each pool, the bytes that are not the run's.
         self._others = {pool: _in_use(pool) - self.held_on(pool) for pool in {*self._entries, CPU}}
-        # `from_pretrained` may map the weights from their file. Their first update copies them, page by page.
-        self._in_files = _unwritten_in_files([each for each in held() if each.requires_grad and each.device == CPU])
-        self._others[CPU] += self._in_files
+        self._others[CPU] += self._frozen_in_files + self._trained_in_files
         self._left_at: int | None = resident()
         self.copies = 0  # Bytes of the best weights, which plans reckon with already.
         self.overhead = 0  # Resident bytes that the run has added beside its tensors.
         self._limit = self.limit()
 
+    def recount(self, is_offloaded: Callable[[Tensor], bool]) -> None:
+        """Call this when weights have moved.
+
+        `from_pretrained` may map weights from their file, and `resident` leaves those out. The first update copies
+        the trained ones, page by page.
+        """
+        self._is_offloaded = is_offloaded
+        mapped = [each for each in self._held() if not is_offloaded(each) and pages.is_in_a_file(each)]
+        self._trained_in_files = autograd_graphs.size(each for each in mapped if each.requires_grad)
+        self._frozen_in_files = autograd_graphs.size(mapped) - self._trained_in_files
+
     def held_on(self, device: torch.device) -> int:
-        return autograd_graphs.size(tensor for tensor in self._held() if _pool(tensor.device) == _pool(device))
+        found = (tensor for tensor in self._held() if _pool(tensor.device) == _pool(device))
+        return autograd_graphs.size(tensor for tensor in found if not self._is_offloaded(tensor))
 
     def free(self, device: torch.device) -> int:
         """The memory that the model takes now counts as free, since every plan's need includes it."""
-        return free_on(device) + self.held_on(device)
+        return free_on(device) + self.held_on(device) - self._in_files(device)
 
     def limit(self) -> int:
         """The bytes of RAM that the run may take."""
@@ -82,12 +96,12 @@ class Budget:
 
     def room_beside(self, fixed: float) -> float:
         """The bytes of RAM that are left for activations, beside `fixed` bytes of weights, gradients and state."""
-        return (self.limit() - self.overhead) / _HEADROOM["cpu"] - fixed
+        return (self.limit() - self.overhead) / _HEADROOM["cpu"] - fixed - self.window
 
     def logit_bytes(self) -> int:
         """The size of a slice of a language model's logits. A GPU needs more tokens at once to be busy."""
         most = _LOGIT_BYTES["cpu" if CPU in self._entries else "cuda"]
-        return min(most, max(1, (self.memory - self._weights_each) // 12)) if self.memory else most
+        return min(most, max(1, (self.memory - self._weights_each * (not self.pager)) // 12)) if self.memory else most
 
     def measure_overhead(self) -> None:
         """Call this while the run holds no activations. Libraries keep buffers of their own, such as MKL's."""
@@ -98,10 +112,11 @@ class Budget:
 
     def used(self, device: torch.device) -> int:
         pool = _pool(device)
-        return _in_use(pool) - self._others[pool] + self._in_files * (pool == CPU)
+        paged = self.pager.in_memory() if self.pager and pool == CPU else 0
+        return _in_use(pool) - self._others[pool] + self._in_files(pool) + paged
 
     def before_update(self) -> None:
-        self._in_files = 0
+        self._trained_in_files = 0
 
     def peak(self) -> int:
         return self._peaks.total()
@@ -147,6 +162,9 @@ class Budget:
             cleanup.callback(torch.cuda.set_per_process_memory_fraction, before, gpu)
             torch.cuda.set_per_process_memory_fraction(min(before, allowed / total), gpu)
 
+    def _in_files(self, device: torch.device) -> int:
+        return (self._frozen_in_files + self._trained_in_files) * (_pool(device) == CPU)
+
     def _watch(self, done: threading.Event) -> None:
         near, in_use = self._limit - max(_MARGIN, self._limit / 20), 0.0
         while not done.wait(_SAMPLE_EVERY):
@@ -159,18 +177,6 @@ class Budget:
     def _note(self, pools: Iterable[torch.device]) -> None:
         for pool in pools:
             self._peaks[pool] = max(self._peaks[pool], self.used(pool))
-
-
-def _unwritten_in_files(weights: list[Tensor]) -> int:
-    """The bytes of `weights` that are still pages of a file, which `resident` leaves out."""
-    borrowed = [each for each in weights if type(each) is nn.Parameter and not each.untyped_storage().resizable()]
-    total = 0
-    for mapping in psutil.Process().memory_maps(grouped=False) if borrowed and psutil.LINUX else ():
-        if mapping.path.startswith("/") and "p" in mapping.perms:
-            start, stop = (int(each, 16) for each in mapping.addr.split("-"))
-            inside = sum(each.nbytes for each in borrowed if start <= each.data_ptr() < stop)
-            total += max(0, inside - mapping.anonymous)
-    return total
 
 
 def _pool(device: torch.device) -> torch.device:

@@ -5,20 +5,15 @@ A GPU raises an error when it is full, but a CPU doesn't: the system swaps, or k
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from dlnb.core.patches import Patches
-from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, intercept
 from dlnb.pipeline.loss.lazy_logits import LazyLogits
 from dlnb.pipeline.memory import result_sizes
 from dlnb.pipeline.memory.budget import RESOLUTION, resident, return_free_memory
-
-_WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 class Overflow(BaseException):
@@ -48,23 +43,9 @@ class MemoryGuard(TorchFunctionMode):
         found, self._largest = self._largest, 0
         return found
 
-    def spare_fast_paths(self, model: nn.Module, patches: Patches) -> None:
-        """In eval mode torch's transformer layers have fused kernels, with other results at padded positions.
-
-        They don't use those under a function mode, so the guard checks their size beforehand and steps aside.
-        """
-
-        def call(layer: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if BLOCK_CALLS.function_mode() is not self:
-                return function(*args, **kwargs)
-            size = result_sizes.in_transformer(layer, next(iter((*args, *kwargs.values()))))
-            self._require(size, size)
-            with BLOCK_CALLS.without_function_mode():
-                return function(*args, **kwargs)
-
-        for layer in () if BLOCK_CALLS.problem else model.modules():
-            if isinstance(layer, _WITH_FAST_PATHS) and not layer.training:
-                intercept(patches, layer, partial(call, layer))
+    def before_fast_path(self, layer: nn.Module, value: Tensor) -> None:
+        size = result_sizes.in_transformer(layer, value)
+        self._require(size, size)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.room < math.inf and LazyLogits not in types and (size := result_sizes.of(func, args, kwargs or {})):

@@ -1,6 +1,6 @@
 """Finds the user's hooks, and delays those on weights, which must see a step's whole gradient and not each chunk's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
@@ -24,14 +24,19 @@ def suspended(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 
 @contextmanager
-def deferred(weights: Iterable[Tensor]) -> Iterator[None]:
-    """Turns the hooks on `weights` off inside, and calls them at the end with the accumulated gradients."""
+def deferred(weights: Iterable[Tensor], then: Callable[[Tensor], None] | None = None) -> Iterator[None]:
+    """Turns the hooks on `weights` off inside, and calls them at the end with the accumulated gradients.
+
+    `then(weight)` follows each of those calls.
+    """
     with suspended(weights) as hooked:
         yield
     for weight in reversed(hooked):
         if weight.grad is not None:
             gradient, weight.grad = weight.grad, None
             weight.backward(gradient)
+            if then:
+                then(weight)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -17,6 +17,7 @@ from dlnb.pipeline.common.torch_internals import LAYER_VERSIONS
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model import quantized
+from dlnb.pipeline.storage import disk, pages
 
 LOSS = "<loss>"  # The prefix of the names of the loss's own weights.
 _OPTIMIZERS = {
@@ -119,23 +120,27 @@ class TrainState:
             self.optimizer.add_param_group({"params": weights})
 
     def load(self, saved: dict[str, Any]) -> None:
+        self.load_modules(saved)
+        self.load_optimizer(saved)
+
+    def load_modules(self, saved: dict[str, Any]) -> None:
         load_weights(self.model, saved["model"])
         if saved["loss"] and isinstance(self.loss, nn.Module):
             load_weights(self.loss, saved["loss"])
         self.regroup(saved)
-        self.load_optimizer(saved)
 
     def load_optimizer(self, saved: dict[str, Any]) -> None:
         own, state = self.optimizer.state_dict(), dict(saved["optimizer"])
         indices = {name: index for index, name in self._names_by_index(own).items()}
-        state["state"] = {indices[name]: entry for name, entry in state["state"].items()}
+        entries = map_tensors(owned, state["state"])
+        state["state"] = {indices[name]: entry for name, entry in entries.items()}
         state["param_groups"] = [
             theirs | {key: ours[key] for key in ("params", "param_names") if key in ours}
             for theirs, ours in zip(state["param_groups"], own["param_groups"], strict=True)
         ]
         self.optimizer.load_state_dict(state)
         # load_state_dict casts state to its weight's dtype, which would round a bfloat16 weight's float32 state.
-        for name, entry in saved["optimizer"]["state"].items():
+        for name, entry in entries.items():
             weight = self.weights[name]
             if getattr(saved["model"].get(name), "dtype", None) == weight.dtype:
                 loaded = self.optimizer.state[weight]
@@ -143,11 +148,11 @@ class TrainState:
                     if isinstance(value, Tensor) and getattr(loaded.get(key), "dtype", value.dtype) != value.dtype:
                         loaded[key] = value.to(loaded[key].device)
 
-    def snapshot(self, without: Iterable[str]) -> dict[str, Any]:
-        """Copies the state of the model and the loss to the CPU, except frozen weights and the names in `without`."""
+    def snapshot(self, without: Iterable[str], copy: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+        """Copies the state of the model and the loss, except frozen weights and the names in `without`."""
         state = self._live_state()
         left_out = {*without, *self._frozen(state), *(name for name in state if _is_frozen(state[name]))}
-        return on_cpu({name: value for name, value in state.items() if name not in left_out})
+        return copy({name: value for name, value in state.items() if name not in left_out})
 
     def frozen_weights(self) -> dict[str, Tensor]:
         """Keyed as in a snapshot. Quantized weights are left out, since they mean nothing without their scales."""
@@ -194,7 +199,15 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)  # type: ignore[no-any-return]
+    def copy(tensor: Tensor) -> Tensor:
+        return disk.copy_in_ram(tensor) if pages.mapping_of(tensor) else tensor.detach().to("cpu", copy=True)
+
+    return map_tensors(copy, state)  # type: ignore[no-any-return]
+
+
+def owned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it maps a checkpoint's file, which the next save deletes."""
+    return disk.copy_in_ram(tensor) if pages.mapping_of(tensor) and not pages.own_file(tensor) else tensor
 
 
 def split_snapshot(snapshot: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -208,7 +221,8 @@ def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
     own = model.state_dict()
     weights: Any = OrderedDict(quantized.without_scales(model, saved))
     setattr(weights, LAYER_VERSIONS, getattr(own, LAYER_VERSIONS, None))
-    model.load_state_dict(weights)
+    with disk.CopyInPieces():
+        model.load_state_dict(weights)
     quantized.load_scales(model, saved, own)
 
 

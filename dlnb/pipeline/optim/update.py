@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from dlnb.core.errors import NotFinite
 from dlnb.pipeline.common.torch_internals import FOREACH, mark_stepped
+from dlnb.pipeline.storage import pages
 
 # If gradients still overflow at this loss scale, the scale is not the cause.
 _SMALLEST_SCALE = 2.0**-8
@@ -67,7 +68,12 @@ def measure(named: dict[str, Tensor]) -> GradientNorm:
 
 def not_finite(named: dict[str, Tensor]) -> list[str]:
     """The names of the tensors that hold NaN or inf. A sum is quick, and finite only if all its terms are."""
-    return [name for name, tensor in named.items() if not tensor.sum().isfinite() and not tensor.isfinite().all()]
+
+    def is_finite(tensor: Tensor) -> bool:
+        parts = pages.pieces(tensor) if pages.mapping_of(tensor) else [tensor]
+        return all(part.sum().isfinite() or part.isfinite().all() for part in parts)
+
+    return [name for name, tensor in named.items() if not is_finite(tensor)]
 
 
 @dataclass

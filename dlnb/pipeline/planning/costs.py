@@ -137,7 +137,7 @@ class _Meter:
                 result = function(*args, **kwargs)
             outputs = tensors(result)
             found = saved if hooks else list(autograd_graphs.saved(outputs, inputs))
-            found = [tensor for tensor in found if storage(tensor) not in self._weights]
+            found = [tensor for tensor in found if not self._is_weight(tensor)]
             in_backward = bool(chunk and chunk.in_backward)
             checkpoints_itself = in_backward or (bool(hooks) and recompute.phase() is None)
             if checkpoints_itself:  # It holds its activations only for a moment, as it does two of its largest tensors.
@@ -188,9 +188,13 @@ class _Meter:
             (costs.saved if index == last else costs.fixed)[index] += self._count(list(saved_by(node)))
         return roots, gradients
 
+    def _is_weight(self, tensor: Tensor) -> bool:
+        streaming = self._trial.trials.streaming
+        return storage(tensor) in self._weights or bool(streaming and streaming.is_copy(tensor))
+
     def _count(self, found: list[Tensor]) -> int:
         """The bytes of those of `found` that have not been counted yet."""
-        new = [each for each in found if (key := storage(each)) not in self._counted and key not in self._weights]
+        new = [each for each in found if storage(each) not in self._counted and not self._is_weight(each)]
         self._counted.update(_storages(new))
         return size(new) if new else 0
 

@@ -4,10 +4,13 @@ import torch
 from torch import nn
 
 from dlnb.core.errors import BadValue
-from dlnb.core.events import Noted, StageSummary
+from dlnb.core.events import Noted, StageSummary, advice_on_waiting
 from dlnb.core.units import format_size, plural
-from dlnb.pipeline.common.torch_internals import SAVED_TENSORS
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, SAVED_TENSORS
 from dlnb.pipeline.memory.budget import Budget
+from dlnb.pipeline.offload import piecewise
+from dlnb.pipeline.offload.tiers import Tiers
+from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
 from dlnb.pipeline.planning.planning_cache import TrialResults
@@ -16,6 +19,7 @@ from dlnb.pipeline.planning.trials import TooManyRows
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.split.blocks import Blocks
+from dlnb.pipeline.storage import pages
 
 
 class TooLarge(BadValue):
@@ -46,7 +50,36 @@ def refuse_size(fixed: PlanOptions, best: Candidate, found: TrialResults) -> Non
             f"No plan fits: {_room(fixed, best.room)}, and the smallest needs {format_size(best.need, up=True)} on a "
             f"device ({best.plan}). Use more `devices`, an optimizer with less state, or a larger `memory`."
             + (f" Chunks can't help, because {reason}." if reason else f" {uncountable}".rstrip())
+            + " Stages in processes don't offload, as those in this kernel do." * bool(fixed.topology)
         )
+
+
+def weights_too_large(fixed: PlanOptions, need: float, room: int) -> TooLarge:
+    what = "the weights, their gradients and the optimizer's state"
+    return TooLarge(
+        f"No plan fits: {_room(fixed, fixed.memory or room)}, and {what} take {format_size(need, up=True)}."
+    )
+
+
+def why_not_offload(fixed: PlanOptions, train_state: TrainState) -> str:
+    if not fixed.offload:
+        return "Leave `offload` out, and dlnb keeps what doesn't fit in RAM or on disk."
+    reason = BLOCK_CALLS.problem or ("" if pages.SUPPORTED else "that needs Linux")
+    if not reason and (reason := piecewise.problem(train_state)):
+        return f"dlnb can't offload, because {reason}. Use another `optimizer`, such as AdamW."
+    return reason and f"dlnb can't offload, because {reason}."
+
+
+def offloading(plan: Plan, tiers: Tiers) -> Noted:
+    assert plan.offload and plan.forecast
+    offload, seconds = plan.offload, plan.forecast.seconds
+    places = [f"{format_size(offload.in_ram)} to RAM"] if offload.in_ram else []
+    places += [f"{format_size(offload.on_disk)} to the disk, in {tiers.disk.folder}"] if offload.on_disk else []
+    kept = format_size(max(plan.forecast.memory))
+    text = f"The plan offloads {' and '.join(places) or 'nothing'}, and keeps up to {kept} on a device."
+    text += f" It expects to wait for that {offload.waiting / seconds:.0%} of the time"
+    text += f", and to write {format_size(3600 * offload.written / seconds)} an hour." if offload.written else "."
+    return Noted(f"{text} {advice_on_waiting(offload.waiting / seconds)}".strip())
 
 
 def too_large_to_be_exact(fixed: PlanOptions, exact: Candidate, best: Candidate, behaviour: LayerBehaviour) -> TooLarge:

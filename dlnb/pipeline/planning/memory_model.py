@@ -27,13 +27,17 @@ class Weights:
 
     @classmethod
     def of(cls, blocks: Blocks, weights: Sequence[Tensor], update: OptimizerCost) -> "Weights":
-        sizes = [{id(tensor): _size(tensor) for tensor in block.tensors} for block in blocks.items]
+        sizes = cls.sizes_of(blocks)
         uses = [
             id(weight) for _, weight in blocks.model.named_parameters(remove_duplicate=False) if weight.requires_grad
         ]
         return cls(
             sizes, frozenset(id(each) for each in weights if each.requires_grad), update, len(set(uses)) < len(uses)
         )
+
+    @staticmethod
+    def sizes_of(blocks: Blocks) -> list[dict[int, int]]:
+        return [{id(tensor): _size(tensor) for tensor in block.tensors} for block in blocks.items]
 
     def in_backward(self, largest: float) -> float:
         """The bytes of gradients that wait to be added to others. A tied weight has one for each of two uses."""
@@ -93,7 +97,7 @@ def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[lis
     holds, needs, most = [], [], 0.0
     stages = zip(ranges(plan.balance), weights.of_stages(plan), strict=True)
     for stage, (part, (fixed, largest, trained)) in enumerate(stages):
-        graph, inputs, count = _graph(costs, part), costs.inputs[part.start], held[stage]
+        graph, inputs, count = graph_bytes(costs, part), costs.inputs[part.start], held[stage]
         # Under zero-bubble, chunks keep their graphs while they wait for the second half.
         waiting = stage if plan.schedule == "zero-bubble" else 0
         graphs_held = min(count, {"never": count, "except_last": waiting + 2, "always": waiting + 1}[plan.recompute])
@@ -122,7 +126,7 @@ def memory(plan: Plan, costs: Costs, weights: Weights, whole: bool) -> tuple[lis
     return holds, needs, most
 
 
-def _graph(costs: Costs, part: slice) -> float:
+def graph_bytes(costs: Costs, part: slice) -> float:
     """One chunk's activations in a run of blocks, with its inputs and outputs."""
     return float(costs.inputs[part.start] + costs.overlap[part.start] + costs.saved[part].sum() + costs.loose[part][-1])
 
@@ -132,6 +136,6 @@ def _recomputed(costs: Costs, stage: slice, sizes: tuple[int, ...], held: int) -
     parts = [slice(stage.start + part.start, stage.start + part.stop) for part in ranges(sizes)]
     inputs = np.cumsum([0, *(costs.inputs[part.start] for part in parts)])
     rest = slice(stage.start + sum(sizes), stage.stop)
-    between = inputs[-1] + (_graph(costs, rest) if rest.start < rest.stop else 0)
-    peaks = [before + _graph(costs, part) for before, part in zip(inputs, parts, strict=False)]
+    between = inputs[-1] + (graph_bytes(costs, rest) if rest.start < rest.stop else 0)
+    peaks = [before + graph_bytes(costs, part) for before, part in zip(inputs, parts, strict=False)]
     return float((held - 1) * between + max([between, *peaks]))

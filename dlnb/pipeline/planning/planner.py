@@ -1,13 +1,14 @@
 """Chooses what the user left on "auto", and refuses options that would give a wrong result."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.common.devices import Placement, all_tensors
+from dlnb.pipeline.common.devices import CPU, Placement
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
@@ -15,6 +16,8 @@ from dlnb.pipeline.loss.infer_count import Count
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.memory.budget import Budget, with_headroom
 from dlnb.pipeline.model.hooks import runs_only_torch_code
+from dlnb.pipeline.offload.streaming import Streaming
+from dlnb.pipeline.offload.tiers import is_large
 from dlnb.pipeline.optim import optimizer_cost
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import chunk_trials, device_maps, explain, planning_cache, process_checks
@@ -23,18 +26,21 @@ from dlnb.pipeline.planning.explain import TooLarge
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, observe_layers
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.planning.model_settings import Settings
+from dlnb.pipeline.planning.offload_model import Offloadable
+from dlnb.pipeline.planning.offload_search import OffloadSearch
 from dlnb.pipeline.planning.planning_cache import TrialResults
 from dlnb.pipeline.planning.search import Candidate, Search
 from dlnb.pipeline.planning.trials import TooManyRows, Trials
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.partition import partition
-from dlnb.pipeline.plans.plan import Plan
+from dlnb.pipeline.plans.plan import Offload, Plan
 from dlnb.pipeline.runtime.layout import Needs
 from dlnb.pipeline.split.blocks import Blocks, children, is_plain_sequential, unsplit
 from dlnb.pipeline.split.called_blocks import CalledBlocks
 from dlnb.pipeline.split.cut_points import CutPoints
 
 _MOST_REFINEMENTS = 3
+_BESIDE_THE_CACHE = 0.8  # The share of free RAM for a plan that offloads. Linux needs the rest to read ahead.
 _AFTER_RUNNING_OUT = 0.8  # The next plan's activations must be at most this share of those that didn't fit.
 
 
@@ -74,9 +80,11 @@ class Planner:
     fixed: PlanOptions
     placement: Placement
     budget: Budget
+    streaming: Streaming
     keeps_best: bool  # A copy of the trained weights is kept in RAM.
+    offloads: bool = False
     kept: tuple[tuple[str, str], ...] = ()  # Blocks that steps could not recompute, by name and with the reason.
-    when: str = "in a trial on the first batch before step 1"
+    step: int = 0  # The step that it plans for, in mid-run.
 
     def __post_init__(self) -> None:
         fixed = self.fixed
@@ -97,10 +105,10 @@ class Planner:
         untried = BLOCK_CALLS.problem or (plain and not measure)
         if untried and (choice := self._plain_loop(children(model) if is_sequential else unsplit(model))):
             return choice
-        if is_sequential:
-            return self._plan_for(children(model), batch)
-        if not fixed.topology:
-            return self._plan_for(self._called(batch), batch)
+        if is_sequential or not fixed.topology:
+            return self._offloading_if_needed(
+                lambda planner: planner._plan_for(children(model) if is_sequential else planner._called(batch), batch)
+            )
         # A trace takes seconds, and one stage needs it only to recompute a layer at a time.
         if one_stage and fixed.recompute != "always":
             try:
@@ -122,6 +130,7 @@ class Planner:
 
         With `untried`, a plain loop stays one, as long as the weights fit.
         """
+        self.streaming.updates.finish()
         if untried and earlier.plan.is_plain_loop and (choice := self._plain_loop(earlier.blocks)):
             return replace(choice, needs=earlier.needs, objective=earlier.objective)
         plan, fixed = earlier.plan, replace(self.fixed, earlier_chunks=earlier.plan.chunks)
@@ -130,17 +139,42 @@ class Planner:
         if plan.stages > 1:
             fixed = replace(fixed, stages=plan.stages, balance=plan.balance, starts=())
         kept = tuple((earlier.blocks.items[index].name, why) for index, why in earlier.needs.kept.items())
-        planner = replace(self, fixed=fixed, kept=kept, when=f"in a trial before step {step}")
+        planner = replace(self, fixed=fixed, kept=kept, step=step)
         is_whole = earlier.blocks.items[0].module is earlier.blocks.model
-        blocks = planner._called(batch) if is_whole else earlier.blocks
-        choice = planner._plan_for(blocks, batch, plan if ran_out else None)
+        choice = planner._offloading_if_needed(
+            lambda each: each._plan_for(
+                each._called(batch) if is_whole else earlier.blocks, batch, plan if ran_out else None
+            )
+        )
         choice.needs.streams |= earlier.needs.streams
         choice.needs.one_at_a_time = choice.needs.one_at_a_time or earlier.needs.one_at_a_time
         return choice
 
     def place(self, choice: ChosenPlan) -> None:
-        """Moves the model to the plan's devices."""
-        self._place(choice.blocks, choice.plan.balance, tuple(map(torch.device, choice.plan.devices)))
+        """Moves the model to the plan's devices, and reserves the space for what it offloads."""
+        plan = choice.plan
+        self._place(choice.blocks, plan.balance, tuple(map(torch.device, plan.devices)), plan.offload)
+        if plan.offload:
+            self.streaming.tiers.reserve(plan.offload.in_ram + plan.offload.on_disk)
+
+    def _offloading_if_needed(self, choose: Callable[["Planner"], ChosenPlan]) -> ChosenPlan:
+        fixed, weights = self.fixed, self.train_state.weights.values()
+        if self.offloads or fixed.topology or not any(map(is_large, weights)):
+            return choose(self)
+        devices = device_maps.given_devices(fixed)
+        pools = {device if device.type == "cuda" else CPU for device in devices}
+        room = fixed.memory * len(devices) if fixed.memory else sum(map(self.budget.free, pools))
+        update = optimizer_cost.measure(self.train_state.optimizer, devices[0], longest=64)
+        need = self._weights(unsplit(self.train_state.model), update).of_block(0)
+        too_large = explain.weights_too_large(fixed, need, room)
+        if need < room:
+            try:
+                return choose(self)
+            except TooLarge as error:
+                too_large = TooLarge(str(error))  # Without the frames, which hold a trial's tensors.
+        if obstacle := explain.why_not_offload(fixed, self.train_state):
+            raise TooLarge(f"{too_large} {obstacle}")
+        return choose(replace(self, offloads=True))
 
     def _plain_loop(self, blocks: Blocks) -> ChosenPlan | None:
         """None if the weights, their gradients and the optimizer's state already don't fit."""
@@ -209,6 +243,8 @@ class Planner:
         plan = replace(
             plan, layers=explain.layers(plan, blocks, self.fixed), notes=explain.notes(plan, blocks, self.fixed, found)
         )
+        if plan.offload:
+            plan = replace(plan, notes=(*plan.notes, explain.offloading(plan, self.streaming.tiers)))
         found = replace(found, objective=replace(found.objective, own_count=copy.copy(found.objective.own_count)))
         check = self._chunk_check(blocks, found, needs, plan.chunks)
         if behaviour.compared_gradients:
@@ -234,7 +270,7 @@ class Planner:
         self.budget.measure_overhead()
         search.overhead = self.budget.overhead
         if ran_out:
-            search.ceiling = _AFTER_RUNNING_OUT * search.need_of(ran_out).activations
+            search.ceiling = _AFTER_RUNNING_OUT * search.activations_of(ran_out)
         best = search.best() if ran_out or search.overhead else best
         if best.fits and best.plan.chunks > 1 and not behaviour.tried_chunks:
             check = self._chunk_check(blocks, found, found.needs, best.plan.chunks)
@@ -248,20 +284,33 @@ class Planner:
             raise explain.too_large_to_be_exact(self.fixed, exact, best, behaviour)
         return exact
 
-    def _place(self, blocks: Blocks, balance: tuple[int, ...], stage_devices: tuple[torch.device, ...]) -> None:
-        stages = zip(blocks.by_stage(balance), stage_devices, strict=True)
-        loss = [(all_tensors(module), stage_devices[-1]) for module in self.train_state.modules[1:]]
-        self.placement.place([(block.tensors, device) for stage, device in stages for block in stage] + loss)
+    def _place(
+        self, blocks: Blocks, balance: tuple[int, ...], devices: tuple[torch.device, ...], offload: Offload | None
+    ) -> None:
+        by_block = [device for device, count in zip(devices, balance, strict=True) for _ in range(count)]
+        self.streaming.tiers.arrange(blocks, by_block, offload)
 
     def _place_for_trials(self, blocks: Blocks, balance: tuple[int, ...] | None) -> list[device_maps.DeviceMap]:
         """Spreads the model over the devices, since it needn't fit on one. Returns the maps to consider."""
         maps = device_maps.options(blocks, self.fixed)
         sizes = [autograd_graphs.size(block.tensors) for block in blocks.items]
-        self._place(blocks, balance or partition(sizes, len(maps[0].devices)), maps[0].devices)
+        balance, offload = balance or partition(sizes, len(maps[0].devices)), None
+        if self.offloads and self.step and self.streaming.tiers.offload:
+            return maps  # To offload what the last plan has kept would only wear the disk.
+        if self.offloads:
+            offload = self._offloadable(blocks).for_trials()
+        self._place(blocks, balance, maps[0].devices, offload)
         return maps
 
+    def _offloadable(self, blocks: Blocks) -> Offloadable:
+        return Offloadable.of(blocks, self.streaming.tiers, device_maps.given_devices(self.fixed)[0], self.keeps_best)
+
     def _trials(self, blocks: Blocks, needs: Needs) -> Trials:
-        return Trials(self.train_state, blocks, self.fixed.precision, self.budget, needs, self.when, self.logit_bytes)
+        when = f"in a trial before step {self.step}" if self.step else "in a trial on the first batch before step 1"
+        streaming = self.streaming if self.offloads else None
+        return Trials(
+            self.train_state, blocks, self.fixed.precision, self.budget, needs, when, self.logit_bytes, streaming
+        )
 
     def _fresh_objective(self) -> Objective:
         objective = self.objective
@@ -271,7 +320,14 @@ class Planner:
     def _findings(self, blocks: Blocks, batch: Batch) -> TrialResults:
         model, cache, fixed = blocks.model, planning_cache.of(blocks.model), self.fixed
         cut = frozenset(block.name for block in blocks.items), type(blocks), device_maps.wanted_stages(fixed) > 1
-        how = fixed.precision, device_maps.given_devices(fixed)[0], bool(fixed.topology), fixed.memory, self.kept
+        how = (
+            fixed.precision,
+            device_maps.given_devices(fixed)[0],
+            bool(fixed.topology),
+            fixed.memory,
+            self.kept,
+            self.offloads,
+        )
         key = planning_cache.model_key(model), planning_cache.call_key(batch, self.objective), cut, how
         if key not in cache.findings:
             objective, trials = self._fresh_objective(), self._trials(blocks, _first_needs(blocks))
@@ -296,7 +352,11 @@ class Planner:
         return replace(known, objective=replace(self.objective, splits=splits, own_count=count))
 
     def _weights(self, blocks: Blocks, update: optimizer_cost.OptimizerCost) -> Weights:
-        if self.keeps_best and not self.fixed.topology and device_maps.given_devices(self.fixed)[0].type == "cpu":
+        if (
+            self.keeps_best
+            and not (self.fixed.topology or self.offloads)
+            and device_maps.given_devices(self.fixed)[0].type == "cpu"
+        ):
             update = update._replace(state=update.state + 1)
         return Weights.of(blocks, list(self.train_state.weights.values()), update)
 
@@ -328,7 +388,22 @@ class Planner:
             )
 
         weights = self._weights(blocks, found.updates[kind])
-        return Search(found, weights, self.fixed, maps, balance, batch.rows, free, measure, trials.room())
+        if not self.offloads:
+            return Search(found, weights, self.fixed, maps, balance, batch.rows, free, measure, trials.room())
+        free = {device: int(size * (_BESIDE_THE_CACHE if device == CPU else 1)) for device, size in free.items()}
+        return OffloadSearch(
+            found,
+            weights,
+            self.fixed,
+            maps,
+            balance,
+            batch.rows,
+            free,
+            measure,
+            trials.room(),
+            tiers=self.streaming.tiers,
+            offloadable=self._offloadable(blocks),
+        )
 
     def _chunk_check(self, blocks: Blocks, found: TrialResults, needs: Needs, chunks: int = 1) -> ChunkGradients:
         model, fixed = blocks.model, self.fixed

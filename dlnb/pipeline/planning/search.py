@@ -77,12 +77,12 @@ class Search:
         self.findings.searched.add(self.fixed)
         return self._pick(measured=bool(topology))
 
-    def need_of(self, plan: Plan) -> Candidate:
-        """What an earlier `plan` needs for this batch."""
+    def activations_of(self, plan: Plan) -> float:
+        """The bytes that an earlier `plan` needs for this batch's activations."""
         device_map = next((each for each in self.device_maps if each.lanes == plan.lanes), self.device_maps[0])
         rows = -(-self.rows // plan.chunks)
         plan = plan if plan.stages > 1 else dataclasses.replace(plan, balance=(len(self.weights.sizes),))
-        return self._weigh(plan, device_map, self.findings.profile.at(device_map.threads, rows), rows)[0]
+        return self._weigh(plan, device_map, self.findings.profile.at(device_map.threads, rows), rows)[0].activations
 
     def fits_in_one_chunk(self, best: Candidate) -> bool:
         """Whether the stages of `best` have room for the whole batch at once."""
@@ -235,7 +235,7 @@ class Search:
         whole = not self.findings.objective.splits and plan.chunks > 1
         real = dataclasses.replace(plan, chunks=-(-min(plan.chunks, self.rows) // plan.replicas))
         real = dataclasses.replace(real, segments=plan.segments or memory_model.segments(real, costs))
-        holds, needs, activations = memory_model.memory(real, costs, self.weights, whole)
+        holds, needs, activations = self._memory(real, costs, whole)
         budgets, devices = Counter[tuple[object, int]](), dict[tuple[object, int], torch.device]()
         for replica in range(plan.replicas):
             for stage, need in enumerate(needs):
@@ -252,6 +252,9 @@ class Search:
             need = max(need, room + 1)
         # In this process, the view compares the prediction with the real peak.
         return Candidate(plan, device_map, rows, need, room, activations), real, holds if plan.ranks else needs
+
+    def _memory(self, plan: Plan, costs: Costs, whole: bool) -> tuple[list[int], list[int], float]:
+        return memory_model.memory(plan, costs, self.weights, whole)
 
     def _budget(self, slot: int, device: torch.device) -> tuple[object, int]:
         """A key for the memory that a stage uses, and the size of that memory."""

@@ -15,10 +15,11 @@ from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.memory.budget import RESOLUTION, Budget, return_free_memory
 from dlnb.pipeline.memory.guard import MemoryGuard, Overflow
 from dlnb.pipeline.model.sandbox import WriteGuard, sandboxed
+from dlnb.pipeline.offload.streaming import Streaming
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.rng.chunk_generators import Seeds
-from dlnb.pipeline.runtime.chunk import Observer, Pass
+from dlnb.pipeline.runtime.batch_pass import Observer, Pass
 from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
 from dlnb.pipeline.runtime.layout import Layout, Needs, RunAgain
 from dlnb.pipeline.runtime.timeline import Timeline
@@ -47,21 +48,31 @@ class Trials:
     needs: Needs
     when: str  # For errors.
     logit_bytes: int
+    streaming: Streaming | None  # If the plan offloads.
 
     def __post_init__(self) -> None:
-        self._recomputes_from = math.inf  # Trials with at least this many rows have to recompute.
+        self._recomputes_from = (
+            0 if self.streaming else math.inf
+        )  # Trials with at least this many rows have to recompute.
+
+    @property
+    def offloaded(self) -> dict[torch.Tensor, torch.device]:
+        return self.streaming.tiers.weights if self.streaming else {}
 
     def room(self, with_gradients: bool = False) -> float:
         """The bytes of RAM for a trial's activations. A GPU raises an error of its own."""
         weights = self.train_state.weights.values()
-        if any(weight.device.type == "cuda" for weight in weights):
+        if any(self.offloaded.get(weight, weight.device).type == "cuda" for weight in weights):
             return math.inf
-        sizes = [weight.nbytes for weight in weights if weight.requires_grad]
-        gradients = sum(sizes) * with_gradients + 2 * max(sizes, default=0)
+        trained = [weight for weight in weights if weight.requires_grad]
+        gradients = sum(weight.nbytes for weight in trained if with_gradients and weight not in self.offloaded)
+        gradients += (1 if self.streaming else 2) * max((weight.nbytes for weight in trained), default=0)
         return max(RESOLUTION / 4, self.budget.room_beside(self.budget.held_on(CPU) + gradients))
 
     def attempt(self, rows: int, work: Callable[["Trial"], T], keeps_gradients: bool = False) -> T:
         """Returns `work(trial)`, and undoes what that did to the model. It may have to call `work` more than once."""
+        if self.streaming:
+            self.streaming.updates.finish()
         while True:
             room, needed = (
                 self.room(keeps_gradients) * (1 if rows >= self._recomputes_from else _WITHOUT_RECOMPUTING),
@@ -115,8 +126,7 @@ class Trial:
     ) -> Pass:
         """A pass with a stage for each block. Without `guard_writes` it is quicker, but a weight's change stays."""
         trials = self.trials
-        layout = Layout.for_trial(trials.blocks, self.recomputes, interleave)
-
+        layout = Layout.for_trial(trials.blocks, self.recomputes, interleave, trials.offloaded)
         return Pass(
             layout,
             trials.needs,
@@ -130,6 +140,7 @@ class Trial:
             observer=observer,
             logit_bytes=trials.logit_bytes,
             names_stages=False,
+            streaming=trials.streaming,
         )
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,7 @@ from dlnb.pipeline.common import devices as known_devices
 from dlnb.pipeline.plans import plan
 from dlnb.pipeline.plans import schedule as schedules
 from dlnb.pipeline.plans.topology import Topology
+from dlnb.pipeline.storage import disk
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -42,6 +44,8 @@ class PlanOptions:
     chunks_given: bool  # False also if `chunks` repeats the planner's own choice, as a resume does.
     earlier_chunks: int | None = None  # The `chunks` of the earlier call that this call continues.
     topology: Topology | None = None  # The processes of a distributed run.
+    offload: Path | bool = True  # Whether a plan may offload, or the folder for that.
+    host_memory: int | None = None
 
     @classmethod
     def of(cls, given: SimpleNamespace) -> "PlanOptions":
@@ -61,7 +65,14 @@ class PlanOptions:
             memory=None if _is_auto(given.memory) else _size("memory", given.memory),
             precision=precision,
             chunks_given=not _is_auto(given.chunks),
+            offload=_offload(given.offload),
+            host_memory=None if _is_auto(given.host_memory) else _size("host_memory", given.host_memory),
         )
+        if given.engine == "distributed" or given.on is not None:
+            if isinstance(options.offload, Path) or options.host_memory:
+                raise BadValue("Stages in processes don't offload. Leave out `offload` and `host_memory`.")
+        elif options.host_memory and set(options.devices or known_devices.available()) == {known_devices.CPU}:
+            options = replace(options, memory=min(options.memory or options.host_memory, options.host_memory))
         if _is_auto(balance := given.balance):
             return options
         if not isinstance(balance, Iterable):
@@ -81,6 +92,14 @@ class PlanOptions:
             wanted = f"`stages` is {self.stages}" if self.stages else "needs one or more"
             raise BadValue(f"`balance` has {len(balance)} stages, and {wanted}. Give one entry for each stage.")
         return replace(self, stages=len(balance), balance=balance, starts=())
+
+
+def _offload(value: Any) -> Path | bool:
+    if isinstance(value, str) and value.lower() in ("true", "false", "on", "off", "no", "none"):  # As typed in a magic.
+        return value.lower() in ("true", "on")
+    if isinstance(value, bool) or _is_auto(value):
+        return value is not False
+    return disk.folder_argument("offload", value)
 
 
 def _size(name: str, value: Any) -> int:

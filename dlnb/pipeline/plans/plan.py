@@ -14,6 +14,22 @@ if TYPE_CHECKING:
 RECOMPUTE = ("always", "except_last", "never")
 
 
+@dataclass(frozen=True)
+class Offload:
+    """What a plan keeps off its devices. The sets hold the indices of blocks."""
+
+    weights: frozenset[int]  # With their gradients.
+    state: frozenset[int]  # The optimizer's.
+    inputs: frozenset[int]  # Those from which a block is recomputed.
+    window: int  # The most bytes of offloaded weights that are in use at once.
+    slice_bytes: int  # The bytes of a weight that are updated at once.
+    # The rest is predicted: bytes, bytes written to the disk in a step, and the seconds that a step waits.
+    in_ram: int = field(default=0, compare=False)
+    on_disk: int = field(default=0, compare=False)
+    written: int = field(default=0, compare=False)
+    waiting: float = field(default=0.0, compare=False)
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """What `dlnb.plan` returns, and `run.plan`.
@@ -36,9 +52,20 @@ class Plan:
     forecast: Forecast | None = field(default=None, compare=False)
     layers: tuple[StageSummary, ...] = field(default=(), compare=False)
     notes: tuple[Noted, ...] = field(default=(), compare=False)
+    offload: Offload | None = field(default=None, compare=False)
 
     __dir__ = public.dir_without(
-        "devices", "replicas", "lanes", "ranks", "segments", "forecast", "layers", "notes", "engine", "is_plain_loop"
+        "devices",
+        "replicas",
+        "lanes",
+        "ranks",
+        "segments",
+        "forecast",
+        "layers",
+        "notes",
+        "engine",
+        "is_plain_loop",
+        "offload",
     )
 
     @property
@@ -51,7 +78,7 @@ class Plan:
 
     @property
     def is_plain_loop(self) -> bool:
-        return self.stages == self.chunks == 1 and self.recompute != "always"
+        return self.stages == self.chunks == 1 and self.recompute != "always" and not self.offload
 
     @property
     def engine(self) -> str:
@@ -66,7 +93,7 @@ class Plan:
     def __str__(self) -> str:
         parts = [plural(self.stages, "stage"), *[f"{self.replicas} replicas"] * (self.replicas > 1)]
         parts += [plural(self.chunks, "chunk"), self.schedule, f"recompute {self.recompute}"]
-        return " · ".join(parts + ["distributed"] * bool(self.ranks))
+        return " · ".join(parts + ["distributed"] * bool(self.ranks) + ["offload"] * bool(self.offload))
 
     def __repr__(self) -> str:
         pace = f", about {format_duration(self.forecast.seconds)} a step" if self.forecast else ""

@@ -9,10 +9,9 @@ model's graph is never cut, and no value that crosses a cut has to be known.
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,21 +23,17 @@ from dlnb.pipeline.common.error_notes import locate
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, RANDOM_OPS, BatchNorm
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.loss.lazy_logits import Head, is_head
-from dlnb.pipeline.memory.guard import MemoryGuard
 from dlnb.pipeline.model.attributes import Snapshot
-from dlnb.pipeline.model.batchnorm import Statistics
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.plans.plan import recomputes
 from dlnb.pipeline.plans.schedule import Task
 from dlnb.pipeline.rng import per_thread
-from dlnb.pipeline.rng.chunk_generators import ChunkGenerators, Seeds
-from dlnb.pipeline.runtime.between_devices import Mover, TiedWeights
-from dlnb.pipeline.runtime.chunk_threads import ChunkThreads
-from dlnb.pipeline.runtime.device_copies import DeviceCopier
-from dlnb.pipeline.runtime.late_weight_gradients import Sums, Work
-from dlnb.pipeline.runtime.layout import BETWEEN, Layout, Needs, RunAgain, with_own_code
-from dlnb.pipeline.runtime.recompute import Comparison, OwnBackward, Segment, Unrepeatable
-from dlnb.pipeline.runtime.timeline import Timeline
+from dlnb.pipeline.rng.chunk_generators import ChunkGenerators
+from dlnb.pipeline.runtime.batch_pass import Pass
+from dlnb.pipeline.runtime.between_devices import Mover
+from dlnb.pipeline.runtime.late_weight_gradients import Work
+from dlnb.pipeline.runtime.layout import BETWEEN, RunAgain, with_own_code
+from dlnb.pipeline.runtime.recompute import OwnBackward, Segment, Unrepeatable, phase
 from dlnb.pipeline.split.blocks import Block, Values, call_model
 
 _HERE = threading.local()
@@ -49,39 +44,9 @@ def current() -> "Chunk | None":
     return getattr(_HERE, "chunk", None)
 
 
-class Observer(Protocol):
-    def __call__(self, block: Block, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls `function`, which runs `block`, and watches it."""
-
-
-@dataclass
-class Pass:
-    """What the chunks of one pass over a batch share."""
-
-    layout: Layout
-    needs: Needs
-    seeds: Seeds
-    threads: ChunkThreads
-    timeline: Timeline
-    when: str  # For errors: "at step 7".
-    precision: torch.dtype | None = None
-    statistics: Statistics | None = None  # If BatchNorm's statistics are updated after the pass.
-    guard: MemoryGuard | None = None
-    write_guard: AbstractContextManager[Any] | None = None
-    overlaps: bool = True  # Chunks may be in the model at once, as far as the caller knows.
-    observer: Observer | None = None
-    users_backward: bool = False  # The caller runs the backward pass, so no marker is needed and nothing can run again.
-    logit_bytes: int = 0  # If not 0, a language model's logits are computed in slices of this size.
-    names_stages: bool = True  # An error says in which stage it was raised.
-    copier: DeviceCopier = field(default_factory=lambda: DeviceCopier(()))
-
-    def __post_init__(self) -> None:
-        self.tied = TiedWeights(as_leaves=not (self.users_backward or self.needs.inner_gradients))
-        self.has_lazy_logits = False
-        self.comparisons: list[Comparison] = []
-        self.postponed: dict[Task, list[Work]] = {}  # The work of each "weights" task.
-        # For each stage, since two stages may call the same layer, and their threads must not add to one sum.
-        self.late_sums: list[Sums] = [{} for _ in self.layout.devices]
+def _is_again() -> bool:
+    """Whether the running block has run before, and the backward pass needs it again."""
+    return phase() == "recomputing" or bool((chunk := current()) and chunk.in_backward)
 
 
 class Chunk:
@@ -126,6 +91,8 @@ class Chunk:
     def backward(self, start: Callable[[], tuple[Sequence[Tensor], Gradients]]) -> None:
         """`start()` gives the roots and their gradients. It is called in the chunk's turn at the last stage."""
         self._take(Task("backward", self.stage, self.number))
+        if self._shared.stream:
+            self._shared.stream.before_backward()
         roots, gradients = start()
         pairs = [(r, g) for r, g in zip(roots, gradients, strict=True) if g is not None and r.requires_grad]
         if self._layout.plan.schedule == "zero-bubble":
@@ -162,10 +129,11 @@ class Chunk:
     def model_code(self) -> Iterator[None]:
         """The context for the model and the loss: autocast, the memory guard, and moves between devices."""
         shared, mover = self._shared, self._mover
+        watch = shared.stream.mode() if shared.stream else None
         with ExitStack() as stack:
             for kind in {device.type for device in self._layout.devices} if shared.precision else ():
                 stack.enter_context(autocast(torch.device(kind), shared.precision))
-            for mode in filter(None, (shared.guard, shared.write_guard, mover)):
+            for mode in filter(None, (shared.guard, shared.write_guard, watch, mover)):
                 stack.enter_context(mode)
             yield
         if mover and mover.moves:
@@ -196,6 +164,8 @@ class Chunk:
             self._advance(stage)
         if self._has_lazy_logits(block, arguments):
             return self._lazy_logits(block, arguments[0][0])
+        if shared.stream:
+            function = partial(shared.stream.call, block, function, _is_again)
         if shared.observer:
             function = partial(shared.observer, block, function)
         try:
@@ -225,14 +195,17 @@ class Chunk:
         shared, layer = self._shared, block.module
         if shared.observer:
             shared.observer(block, lambda same: same, hidden)
-        weight, bias = map_tensors(partial(shared.tied.on, device=hidden.device), (layer.weight, layer.bias))
+        weights = (
+            shared.stream.weights_of(block, layer.weight, layer.bias) if shared.stream else (layer.weight, layer.bias)
+        )
+        weight, bias = map_tensors(partial(shared.tied.on, device=hidden.device), weights)
         self.heads.append(Head(hidden, weight, bias, shared.logit_bytes))
         shared.has_lazy_logits, self._segment = True, None
         return self.heads[-1].logits()
 
     def _chain(self, values: Values) -> Values:
         shared, layout, generators = self._shared, self._layout, self.generators
-        extras = self._mover or shared.observer or layout.in_cudnn or RANDOM_OPS.problem
+        extras = self._mover or shared.stream or shared.observer or layout.in_cudnn or RANDOM_OPS.problem
         for block, stage in zip(layout.blocks.items, layout.stage_of, strict=True):
             generators.unit = block.index
             if extras or self._recomputes or stage > self.stage or shared.threads.cancelled:
@@ -334,8 +307,9 @@ class Chunk:
         kind = self._layout.device_of(block).type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         again = partial(self._again, block, self.generators.copy(), precision, before)
+        offload = partial(shared.stream.offload_input, block) if shared.stream else None
         try:
-            result = segment.run(block, function, arguments, again)
+            result = segment.run(block, function, arguments, again, offload)
         except OwnBackward:
             raise Unrepeatable(block, "runs a backward pass of its own") from None
         except RuntimeError as error:  # torch.func.grad refuses to be recomputed. Any other error will come again.

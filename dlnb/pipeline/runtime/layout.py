@@ -1,9 +1,9 @@
 """Says for each block where it runs and whether it is recomputed, and records what blocks turn out to need."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.model.hooks import has_hooks
@@ -51,9 +51,21 @@ class Layout:
         self.in_cudnn = {block.index for block in on_gpus if rnn_weights.intersection(block.tensors)}
 
     @classmethod
-    def for_trial(cls, blocks: Blocks, recompute: bool, interleave: bool = False) -> "Layout":
-        """Each block is a stage of its own, and runs where its weights are."""
-        devices = [next((tensor.device for tensor in block.tensors), None) for block in blocks.items]
+    def of(cls, blocks: Blocks, plan: Plan) -> "Layout":
+        """Under breadth-first, the chunks take turns at every block, so each block becomes a stage."""
+        if plan.schedule != schedule.BREADTH_FIRST:
+            return cls(blocks, plan)
+        segments = tuple((1,) * (index < sum(plan.segments[0])) for index in range(len(blocks)))
+        return cls(
+            blocks, replace(plan, balance=(1,) * len(blocks), devices=plan.devices * len(blocks), segments=segments)
+        )
+
+    @classmethod
+    def for_trial(
+        cls, blocks: Blocks, recompute: bool, interleave: bool, offloaded: dict[Tensor, torch.device]
+    ) -> "Layout":
+        """Each block is a stage of its own. It runs where its weights are, or where they are `offloaded` from."""
+        devices = [next((offloaded.get(each, each.device) for each in block.tensors), None) for block in blocks.items]
         device, names = next(filter(None, devices), CPU), []
         for own in devices:
             names.append(str(device := own or device))

@@ -12,16 +12,20 @@ from dlnb.core.patches import Patches
 from dlnb.pipeline.common.autograd_graphs import Gradients
 from dlnb.pipeline.common.compare_tensors import close
 from dlnb.pipeline.common.devices import is_out_of_memory, threads_each
-from dlnb.pipeline.common.torch_internals import RANDOM_OPS, intercept
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, RANDOM_OPS, intercept
+from dlnb.pipeline.memory.guard import MemoryGuard
+from dlnb.pipeline.offload.streaming import WeightWatch
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.schedule import Schedule, Task
 from dlnb.pipeline.runtime import chunk as chunks
 from dlnb.pipeline.runtime import late_weight_gradients
-from dlnb.pipeline.runtime.chunk import Chunk, Pass
+from dlnb.pipeline.runtime.batch_pass import Pass
+from dlnb.pipeline.runtime.chunk import Chunk
 from dlnb.pipeline.runtime.layout import RunAgain
 from dlnb.pipeline.runtime.recompute import Unrepeatable
 from dlnb.pipeline.split.blocks import Block, Values
 
+_WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 Start = Callable[[], tuple[Sequence[Tensor], Gradients]]  # Gives the roots of a backward pass, and their gradients.
 
 
@@ -34,7 +38,7 @@ def forward(shared: Pass, inputs: list[Values], finish: Callable[[Chunk, Any], A
         results.append(finish(chunk, chunk.forward(inputs[number])))
         chunk.leave()
 
-    with _in_control(shared):
+    with _in_control(shared, backward=False):
         if _overlap(shared, inputs):
             tasks = schedule.forward_only(schedule.build(plan.schedule, plan.stages, len(inputs), plan.lanes))
             is_breadth_first = plan.schedule == schedule.BREADTH_FIRST
@@ -47,6 +51,7 @@ def forward(shared: Pass, inputs: list[Values], finish: Callable[[Chunk, Any], A
 def train(shared: Pass, inputs: list[Values], after_forward: Callable[[Chunk, Any], Start]) -> None:
     """Adds the chunks' gradients to the weights. `after_forward(chunk, output)` says how a backward pass will start."""
     plan, overlap = shared.layout.plan, _overlap(shared, inputs)
+    splits_backward = overlap and plan.schedule == "zero-bubble" and not shared.stream
 
     def begin(number: int) -> Callable[[], None]:
         chunk = Chunk(shared, number, len(inputs), trains=True)
@@ -60,7 +65,7 @@ def train(shared: Pass, inputs: list[Values], after_forward: Callable[[Chunk, An
     def work(number: int) -> None:
         begin(number)()
 
-    with torch.enable_grad(), _in_control(shared, splits_backward=overlap and plan.schedule == "zero-bubble"):
+    with torch.enable_grad(), _in_control(shared, backward=True, splits_backward=splits_backward):
         if overlap:
             tasks = schedule.build(plan.schedule, plan.stages, len(inputs), plan.lanes)
             _in_threads(shared, tasks, work, len(inputs), schedule.held(tasks)[0])
@@ -114,7 +119,7 @@ def _in_threads(shared: Pass, tasks: Schedule, work: Callable[[int], None], coun
 
 
 @contextmanager
-def _in_control(shared: Pass, splits_backward: bool = False) -> Iterator[None]:
+def _in_control(shared: Pass, backward: bool, splits_backward: bool = False) -> Iterator[None]:
     """Inside, a chunk's thread gets control at each block. Raises RunAgain if the pass has found a new need."""
     layout, needs, blocks = shared.layout, shared.needs, shared.layout.blocks
     on_gpu = any(device.type == "cuda" for device in layout.devices)
@@ -122,8 +127,11 @@ def _in_control(shared: Pass, splits_backward: bool = False) -> Iterator[None]:
         with Patches() as patches, torch.cuda.device(torch.cuda.current_device() if on_gpu else -1):
             for layer in late_weight_gradients.layers(blocks.model) if splits_backward else ():
                 intercept(patches, layer, partial(_call_late, layer))
-            if shared.guard:
-                shared.guard.spare_fast_paths(blocks.model, patches)
+            for layer in blocks.model.modules() if (shared.guard or shared.stream) and not BLOCK_CALLS.problem else ():
+                if isinstance(layer, _WITH_FAST_PATHS) and not layer.training:
+                    intercept(patches, layer, partial(_call_fast_path, layer))
+            if shared.stream:
+                patches.enter_context(shared.stream.running(backward))
             for block in () if blocks.chained else blocks.items:
                 intercept(patches, block.module, partial(_call_block, blocks.items, block))
             yield
@@ -154,6 +162,18 @@ def _in_control(shared: Pass, splits_backward: bool = False) -> Iterator[None]:
 def _call_block(items: tuple[Block, ...], block: Block, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     chunk = chunks.current()
     return chunk.call(block, call, args, kwargs) if chunk and chunk.runs(items) else call(*args, **kwargs)
+
+
+def _call_fast_path(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """In eval mode torch's transformer layers have fused kernels, with other results at padded positions.
+
+    They don't use those under a function mode, so dlnb's modes do their part beforehand and step aside.
+    """
+    if not isinstance(mode := BLOCK_CALLS.function_mode(), MemoryGuard | WeightWatch):
+        return call(*args, **kwargs)
+    mode.before_fast_path(layer, next(iter((*args, *kwargs.values()))))
+    with BLOCK_CALLS.without_function_mode():
+        return call(*args, **kwargs)
 
 
 def _call_late(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

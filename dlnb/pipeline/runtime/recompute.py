@@ -57,13 +57,21 @@ class _Input(NamedTuple):
     is_overwritten: bool
 
 
+class _Offloaded(NamedTuple):
+    bring_back: Callable[[], Tensor]
+
+
+Offloader = Callable[[Tensor], Callable[[], Tensor] | None]
+_Place = tuple[int, int]  # The numbers of an earlier call and of its output.
+
+
 class _Slot:
     """Stands in for a tensor in a call's arguments."""
 
     __slots__ = ("source",)
 
-    def __init__(self, source: _Input | tuple[int, int]) -> None:
-        self.source = source  # A tensor that is kept, or the numbers of an earlier call and of its output.
+    def __init__(self, source: _Input | _Offloaded | _Place) -> None:
+        self.source = source
 
 
 @dataclass
@@ -106,10 +114,11 @@ class Segment:
         function: Callable[..., Any],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         again: Callable[[], AbstractContextManager[Any]],
+        offload: Offloader | None,
     ) -> Any:
         """Calls `function`. `again()` is the context of the second run, which gives it the same state as the first."""
         call, given = _Call(block, function, again), tensors(arguments)
-        call.slots = [_Slot(self._source(tensor)) for tensor in given]
+        call.slots = [_Slot(self._source(tensor, offload)) for tensor in given]
         # The block may add to a list or a cache that it is given.
         call.arguments = with_tensors(arguments, map(_placeholder, given), copy_all=True)
         # A block may overwrite its input. It gets the original, so that its caller sees that as in the plain loop.
@@ -161,15 +170,19 @@ class Segment:
             made = {key: tensor for key, tensor in made.items() if last_uses.get(key, -1) > number}
             del outputs
 
-    def _source(self, tensor: Tensor) -> _Input | tuple[int, int]:
+    def _source(self, tensor: Tensor, offload: Offloader | None) -> _Input | _Offloaded | _Place:
         reference, version, source = self._made.get(id(tensor), (lambda: None, 0, (0, 0)))
         if reference() is tensor and version == version_of(tensor):
             return source
+        if offload and not isinstance(tensor, nn.Parameter) and (bring_back := offload(tensor)):
+            return _Offloaded(bring_back)
         return _Input(tensor if isinstance(tensor, nn.Parameter) else detach(tensor), version_of(tensor), False)
 
     def _repeat(self, call: _Call, made: dict[tuple[int, int], Tensor]) -> list[Tensor]:
         def value(slot: _Slot) -> Tensor:
-            if not isinstance(source := slot.source, _Input):
+            if isinstance(source := slot.source, _Offloaded):
+                return source.bring_back().requires_grad_().clone()  # The block may overwrite it, but not as a leaf.
+            if not isinstance(source, _Input):
                 return made[source]
             if version_of(source.tensor) != source.version:
                 raise Unrepeatable(call.block, "has an input that is overwritten later")
@@ -225,7 +238,7 @@ def _in_phase(name: str) -> Iterator[None]:
 
 
 def _is_made(slot: _Slot) -> bool:
-    return not isinstance(slot.source, _Input)
+    return not isinstance(slot.source, _Input | _Offloaded)
 
 
 def _placeholder(_: Tensor) -> Tensor:
@@ -241,7 +254,7 @@ def _shape(tensor: Tensor) -> torch.Size | None:
     return None if tensor.is_nested else tensor.shape
 
 
-def _backup(source: _Input | tuple[int, int]) -> Tensor | None:
+def _backup(source: _Input | _Offloaded | _Place) -> Tensor | None:
     """A copy of a kept input. An expanded mask would grow by being copied, and can't be overwritten anyway."""
     if not isinstance(source, _Input) or isinstance(tensor := source.tensor, nn.Parameter):
         return None

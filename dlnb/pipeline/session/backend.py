@@ -11,7 +11,7 @@ from dlnb.core.events import Emit, Noted
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, OPTIMIZER_HOOKS, PIPELINING
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine, Numerics
-from dlnb.pipeline.engines.threaded import ThreadsEngine
+from dlnb.pipeline.engines.offloading import OffloadingEngine
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.plans.options import PlanOptions
@@ -78,7 +78,7 @@ class ThreadsBackend:
         return plan_options
 
     def engine(self, train_state: TrainState, choice: ChosenPlan, numerics: Numerics) -> Engine:
-        return ThreadsEngine(train_state, choice, numerics)
+        return OffloadingEngine(train_state, choice, numerics)
 
     def ready(self, trainer: Trainer, batch: Batch, replan: "Replan") -> list[Noted]:
         """Runs just before training, and is the last place that may refuse the call."""

@@ -15,6 +15,8 @@ from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.memory.budget import Budget
 from dlnb.pipeline.model import compiled, quantized, train_eval_mode
+from dlnb.pipeline.offload.streaming import Streaming
+from dlnb.pipeline.offload.tiers import Tiers
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.planning.planner import ChosenPlan, Planner
@@ -88,7 +90,8 @@ def choose(
     budget.limit_gpus(cleanup)
     is_compiled = here and compiled.run_eagerly(train_state.model, cleanup)
     objective, keeps_best = Objective(train_state.loss, request.loss_count), bool(request.val_options.goal)
-    planner = Planner(train_state, objective, plan_options, placement, budget, keeps_best)
+    streaming = Streaming(Tiers(train_state, placement, budget, plan_options, cleanup), cleanup)
+    planner = Planner(train_state, objective, plan_options, placement, budget, streaming, keeps_best)
     with per_thread.apart(), budget.counting(watch=here):
         choice = planner.choose(batch, measure)
     if is_compiled:

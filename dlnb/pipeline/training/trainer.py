@@ -221,6 +221,8 @@ class Trainer:
             self._timed_at = now
             self._emit(timeline := Timed(step, outcome.spans, seconds))
             publish(timeline)
+            if offloaded := self.engine.offloaded():
+                self._emit(offloaded)
         start, self._stepped_at = self._stepped_at, self._began + now + seconds
         publish(
             StepTimes(start, self._stepped_at, self._loading, passes, seconds - passes, self._validating, batch.rows)
@@ -244,7 +246,7 @@ class Trainer:
         for note in plan.notes:
             if note not in earlier.notes:
                 self._emit(note)
-        if step > self._first_step and plan != earlier:
+        if step > self._first_step and (plan, bool(plan.offload)) != (earlier, bool(earlier.offload)):
             self._emit(Noted(f"From step {step:,} on, the plan is {plan}, because {because}."))
 
     def _run_callbacks(self, logs: dict[str, float]) -> None:

@@ -84,5 +84,7 @@ class Validation:
     def load(self, state: dict[str, Any]) -> None:
         self._frozen_at_start = self._frozen_digests()
         if self.best and (saved := state["best"]):
-            self.best = Best(self.best.goal, saved["step"], saved["value"], saved["stale"], state["best_weights"])
+            self.best = Best(
+                self.best.goal, saved["step"], saved["value"], saved["stale"], self.engine.keep(state["best_weights"])
+            )
             self.add_unfrozen_weights()

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from typing import TYPE_CHECKING
 
 from dlnb.core import events
-from dlnb.core.units import format_count, format_duration
+from dlnb.core.units import format_count, format_duration, format_size
 from dlnb.ui.content import confusion_table
 from dlnb.ui.content.rank_table import RankTable
 from dlnb.ui.content.stage_table import StageTable
@@ -31,6 +31,7 @@ class TrainingBoard(Board):
         self._ranks = RankTable()
         self._matrix = ""
         self._saved: events.Saved | None = None
+        self._offloaded: events.Offloaded | None = None
         self._notes: deque[events.Noted] = deque(maxlen=12)
 
     def apply(self, event: events.Event) -> None:
@@ -61,6 +62,8 @@ class TrainingBoard(Board):
                 self._stages.apply(event)
             case events.Used() | events.Printed():
                 self._ranks.apply(event)
+            case events.Offloaded():
+                self._offloaded = event
             case events.Saved():
                 self._saved = event
             case events.Noted():
@@ -77,6 +80,7 @@ class TrainingBoard(Board):
         if run.steps:
             parts.append(markup.progress(self._step / run.steps, status))
         parts += [markup.figures(self._progress_figures()), markup.figures(self._metrics())]
+        parts += [markup.figures(self._offload_figures())] if self._offloaded else []
         parts += [markup.note(note.text, note.warning) for note in self._notes]
         if self._ended and self._ended.error:
             parts.append(markup.failure(self._ended.error))
@@ -121,7 +125,12 @@ class TrainingBoard(Board):
 
     def text(self) -> str:
         lines = [f"{self._run.title} {self._status}: {self._run.setup}"]
-        lines.append(", ".join(f"{name} {value}" for name, value in self._progress_figures() + self._metrics()))
+        lines.append(
+            ", ".join(
+                f"{name} {value}"
+                for name, value in self._progress_figures() + self._metrics() + self._offload_figures()
+            )
+        )
         lines += self._stages.lines() + self._ranks.lines(ended=self._ended is not None)
         lines += [note.text for note in self._notes] + self._footnotes()
         return "\n".join([*lines, self._ended.error] if self._ended and self._ended.error else lines)
@@ -160,9 +169,16 @@ class TrainingBoard(Board):
             figures.append(("time", format_duration(self._ended.elapsed)))
         return figures
 
+    def _offload_figures(self) -> list[tuple[str, str]]:
+        if not (found := self._offloaded):
+            return []
+        sizes = [("in RAM", found.in_ram), ("on disk", found.on_disk), ("written an hour", found.written_per_hour)]
+        return [*((name, format_size(size)) for name, size in sizes if size), ("waiting", f"{found.waiting:.0%}")]
+
     def _footnotes(self) -> list[str]:
+        advice = events.advice_on_waiting(self._offloaded.waiting) if self._offloaded else ""
         saved = [f"Step {self._saved.step:,} is saved in {self._saved.path}"] if self._saved else []
-        return ([] if self._status == "planned" else self._stages.speed_note()) + saved
+        return ([] if self._status == "planned" else self._stages.speed_note()) + [advice] * bool(advice) + saved
 
 
 def _label(name: str) -> str:

@@ -3,6 +3,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from torch import nn
 import dlnb
 from dlnb.pipeline.checkpoints import save_load
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
+from dlnb.pipeline.common.serialization import TENSOR_TYPES
+from dlnb.pipeline.storage import pages
 from tests.samples import make
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp
 
@@ -269,12 +272,21 @@ def test_the_sample_of_a_long_run_resumes_as_the_unbroken_run(tmp_path, sample):
     assert_same(resumed, unbroken)
 
 
-@pytest.mark.parametrize("name", ["large", "small", "scalar"])
-def test_a_file_is_read_back_in_pieces_and_each_is_compared(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(save_load, "_PIECE", 100)
-    tensors = {"large": torch.rand(11, 7), "small": torch.rand(3), "scalar": torch.rand(())}
-    save_load.save_file(tensors, file := tmp_path / "weights.safetensors")
-    save_load._verify(file, tensors)
-    tensors[name].view(-1)[-1] += 1
-    with pytest.raises(OSError, match=f"{name} reads back differently"):
-        save_load._verify(file, tensors)
+def test_a_file_that_is_written_in_pieces_opens_with_safetensors(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "PIECE", 96)
+    tensors = {str(kind): torch.rand(11, 7).mul(9).to(kind) for kind in TENSOR_TYPES}
+    tensors |= {
+        "turned": torch.rand(11, 7).T,
+        "scalar": torch.rand(()),
+        "empty": torch.rand(0, 3),
+        "één": torch.rand(1),
+    }
+    checksum = save_load.tensor_files.write(tensors, file := tmp_path / "weights.safetensors", 0)
+    assert checksum == zlib.crc32(file.read_bytes())
+    assert_same(load_file(file), tensors, 0)
+
+
+def test_a_first_save_that_reads_back_differently_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(save_load.files, "flush", lambda path: path.is_file() and path.write_bytes(b"lost"))
+    with pytest.raises(OSError, match="reads back differently"):
+        fit(mlp(), batches(), save=tmp_path)

@@ -143,11 +143,13 @@ def test_a_longer_row_counts_with_its_square():
 
 
 def test_weights_that_are_mapped_from_a_file_count_once(tmp_path):
-    torch.save(nn.Linear(512, 512, bias=False).state_dict(), tmp_path / "weights.pt")
+    torch.save(nn.Linear(4096, 4096, bias=False).state_dict(), tmp_path / "weights.pt")
     weight = nn.Parameter(torch.load(tmp_path / "weights.pt", mmap=True)["weight"])
-    assert budget._unwritten_in_files([weight, nn.Parameter(torch.ones(999))]) == weight.nbytes
+    counted = budget.Budget(None, [weight.device], lambda: [weight])
+    assert counted.used(weight.device) == pytest.approx(weight.nbytes, rel=0.1)
     weight.detach().add_(1)
-    assert budget._unwritten_in_files([weight]) == 0
+    counted.before_update()
+    assert counted.used(weight.device) == pytest.approx(weight.nbytes, rel=0.1)
 
 
 def test_layers_that_a_callback_unfreezes_get_a_new_plan():

@@ -1,0 +1,1 @@
+"""Tensors that live in files."""
