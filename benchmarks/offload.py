@@ -118,9 +118,28 @@ def _llama(folder: str, memory: int) -> None:
             model.save_pretrained(f"{folder}/{name}")
         return run
 
-    train("small", 8, 12_000_000, Meter())
+    train("small", 8, 90_000_000, Meter())
     run = train("large", 256, memory, meter := Meter())
     meter.report(run.losses, str(run.plan).replace(" ·", ","))
+
+
+def _everything(folder: str, steps: int) -> None:
+    import dlnb
+
+    def train(layers: int, width: int, memory: str, meter: Meter) -> Any:
+        torch.manual_seed(0)
+        one = torch.randn(64, width), torch.randint(width, (64,))
+        options = {"loss": "cross_entropy", "clip": 1, "val": [one], "best": "min:val_loss", "check": True}
+        options |= {"save": f"{folder}/{width}", "resume": True, "devices": "cpu", "progress": False}
+        with dlnb.on_disk(folder):
+            model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width)) for _ in range(layers)))
+        run = dlnb.fit(model, meter.data(one, steps), memory=memory, **options)
+        dlnb.load(options["save"], model)
+        return run
+
+    train(6, 256, "3MB", Meter())
+    meter = Meter()
+    meter.report(train(18, 2048, "150MB", meter).losses)
 
 
 @contextmanager
@@ -193,6 +212,12 @@ def offload_depth() -> None:
     print_table([f"Layers, in {budget / 1e6:.0f} MB", "Peak", "Against 12 layers", "Plan"], rows)
 
 
+def offload_budget() -> None:
+    with tempfile.TemporaryDirectory(dir=_FOLDER) as folder:
+        peaks = [f"{_measure('everything', folder, steps)['peak'] / 1e6:.0f} MB" for steps in (2, 4)]
+    print_table(["1.2 GB of state in 150 MB, with `check`, `val`, `best`, `save` and `load`", "Resumed"], [peaks])
+
+
 def offload_llama() -> None:
     import transformers
 
@@ -210,4 +235,4 @@ def offload_llama() -> None:
 
 if __name__ == "__main__":
     contender, *rest = json.loads(sys.argv[1])
-    {"plain": _plain, "offloaded": _offloaded, "llama": _llama}[contender](*rest)  # type: ignore[operator]
+    {"plain": _plain, "offloaded": _offloaded, "llama": _llama, "everything": _everything}[contender](*rest)  # type: ignore[operator]

@@ -4,12 +4,13 @@ import torch
 
 from benchmarks.fine_tuning import budgets, lora
 from benchmarks.memory import largest, memory
-from benchmarks.offload import offload_depth, offload_llama, offload_speed
+from benchmarks.offload import offload_budget, offload_depth, offload_llama, offload_speed
 from benchmarks.overhead import overlap, start_up, tiny_layers
 from benchmarks.planning import idle, predictions
 from benchmarks.processes import first_step, rank_memory, scripted
 from benchmarks.saving import saving
 from benchmarks.simulated import simulated
+from benchmarks.simulated_offload import simulated_offload
 from benchmarks.speed import DEVICES, same_split, speed
 from benchmarks.timing import run_parts
 from benchmarks.view import drawing, loading, view
@@ -28,6 +29,7 @@ if __name__ == "__main__":
             largest,
             offload_speed,
             offload_depth,
+            offload_budget,
             offload_llama,
             idle,
             predictions,
@@ -39,6 +41,7 @@ if __name__ == "__main__":
             first_step,
             rank_memory,
             simulated,
+            simulated_offload,
         ],
         f"torch {torch.__version__}, {torch.get_num_threads()} threads, stages on {' and '.join(DEVICES)}",
     )

@@ -51,6 +51,18 @@ def test_qlora_passes_its_check_resumes_and_lowers_the_held_out_loss(tmp_path):
     assert last < first - 0.3 and re.search("When a function is called, the.+", text)
 
 
+def test_full_fine_tuning_in_less_than_the_weights_is_interrupted_resumes_and_generates(tmp_path):
+    """With shorter texts and fewer steps."""
+    text = run(
+        "offload.ipynb",
+        tmp_path,
+        lambda source: source.replace("max_length=64", "max_length=12").replace("--steps 8", "--steps 4"),
+    )
+    first, last = map(float, re.search(r"Held-out loss: ([\d.]+) at first, ([\d.]+) at the end", text).groups())
+    assert "gpipe interrupted" in text and "Check passed" in text and "Resumed after step 3" in text
+    assert "The plan offloads" in text and last < first and re.search("When a function is called, the.+", text)
+
+
 def test_segmenting_stops_early_with_its_best_weights(tmp_path):
     text = run("segment.ipynb", tmp_path)
     overlap = float(re.search(r"Stopped after \d+ epochs. Overlap: ([\d.]+)", text)[1])

@@ -92,3 +92,25 @@ def test_a_plan_and_then_its_run_with_predictions_beside_measurements(open_noteb
     notebook.command("notebook:interrupt-kernel")
     expect(cell.locator(".dlnb-result")).to_contain_text("from layers.3")
     assert notebook.errors == []
+
+
+LARGE = """
+import dlnb
+
+with dlnb.on_disk():
+    model = nn.Sequential(nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(12)), nn.Linear(256, 4))
+model = model.to(data[0][0].dtype)
+"""
+
+
+def test_a_run_that_offloads_shows_its_tiers_and_its_wait_while_it_runs_and_afterwards(open_notebook):
+    notebook = open_notebook(SETUP, LARGE, "run = %gpipe model data --loss cross_entropy --memory 5MB --steps 100000")
+    notebook.command("notebook:run-all-cells")
+    cell = notebook.cell(2)
+    wait_for_growth(cell)
+    for words in ("The plan offloads", "on disk", "written an hour", "waiting"):
+        expect(cell.locator(".dlnb-live")).to_contain_text(words)
+    notebook.command("notebook:interrupt-kernel")
+    expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text(["interrupted"])
+    expect(cell.locator(".dlnb-result")).to_contain_text("written an hour")
+    assert notebook.errors == []

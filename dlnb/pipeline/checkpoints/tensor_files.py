@@ -14,7 +14,7 @@ from dlnb.pipeline.storage import pages
 def write(tensors: dict[str, Tensor], path: Path, checksum: int) -> int:
     """Returns the file's CRC-32, continued from `checksum`."""
     # The widest entries come first, so that every tensor is aligned.
-    names, header, end = sorted(tensors, key=lambda name: -tensors[name].element_size()), {}, 0
+    names, header, end = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name)), {}, 0
     for name in names:
         tensor, start, end = tensors[name], end, end + tensors[name].nbytes
         header[name] = {"dtype": TENSOR_TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}

@@ -15,9 +15,15 @@ def tolerance(dtype: torch.dtype, cuda: bool) -> float:
 
 
 def norm(gradient: torch.Tensor) -> float:
-    wide, dense = torch.promote_types(gradient.dtype, torch.float32), gradient.to_dense()
-    parts = pages.pieces(dense) if dense.nbytes > pages.PIECE and pages.mapping_of(dense) else [dense]
-    return math.hypot(*(float(part.norm(dtype=wide)) for part in parts))
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    return math.hypot(*(float(part.norm(dtype=wide)) for part in pages.in_parts(gradient.to_dense())))
+
+
+def negated(gradient: torch.Tensor) -> torch.Tensor:
+    """Negates it in place. Another pass then adds up to zero with it, so no second set of gradients has to fit."""
+    for part in pages.in_parts(gradient):
+        part.neg_()
+    return gradient
 
 
 def close(first: Any, second: Any, dtype: torch.dtype = torch.float64, slack: float = 1) -> bool:

@@ -13,7 +13,7 @@ from dlnb.core.errors import Mismatch
 from dlnb.core.events import Noted
 from dlnb.core.patches import Patches
 from dlnb.pipeline.common.autograd_graphs import in_this_thread
-from dlnb.pipeline.common.compare_tensors import norm, tolerance
+from dlnb.pipeline.common.compare_tensors import negated, norm, tolerance
 from dlnb.pipeline.common.cross_device import across_devices
 from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.digests import quick_digest
@@ -54,8 +54,8 @@ def check(
             ours = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
         sizes = {name: norm(gradient) for name, gradient in ours.items()}
         with without_dropout(*train_state.modules), located("in the plain step of `check`"):
-            for name in sizes:  # The plain step then adds up to zero, so no second set of gradients has to fit.
-                weights[name].grad = ours.pop(name).to_dense().neg_()
+            for name in sizes:
+                weights[name].grad = negated(ours.pop(name).to_dense())
             with ConstantRandom(), in_this_thread(), _checkpointing(choice) if recomputes else nullcontext():
                 plain = plain_loss(train_state, choice, part, precision)
                 (plain * scale).backward()
@@ -72,8 +72,10 @@ def check(
     worst = max(errors, key=errors.__getitem__)
     types = [precision or train_state.dtype, plain.dtype]
     allowed = 2 * max(tolerance(dtype, torch.cuda.is_initialized()) for dtype in types)
-    if allowed < 1e-6 and errors[worst] > allowed and not choice.behaviour.only_torch_code:
-        allowed = 1e-5  # Many float64 models compute their norms or their softmax in float32.
+    if errors[worst] > allowed and not choice.behaviour.only_torch_code:
+        # Many float64 models compute their norms or their softmax in float32. And in float32, a sum over a vocabulary
+        # is off by 1e-4 for some numbers of rows, which a deep model's norms make ten times larger.
+        allowed = 1e-5 if allowed < 1e-6 else max(allowed, 2e-3)
     rows = "" if part.rows == batch.rows else f" on {part.rows} of the batch's {batch.rows} rows"
     rows += ", with shorter sequences" * bool(short)
     report = (

@@ -15,6 +15,7 @@ from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Numerics, StepResult
 from dlnb.pipeline.engines.threaded import ThreadsEngine
+from dlnb.pipeline.memory.budget import return_free_memory
 from dlnb.pipeline.offload.streaming import WeightWatch
 from dlnb.pipeline.offload.updater import OffloadedUpdater
 from dlnb.pipeline.optim.train_state import TrainState
@@ -130,6 +131,7 @@ class OffloadingEngine(ThreadsEngine):
                 if weight in self._tiers.states:
                     self._tiers.offload_state(weight)
                 loaded[weight] = train_state.optimizer.state[weight]
+            return_free_memory()
         train_state.optimizer.state.update(loaded)
 
     def _new_updater(self, names: dict[Tensor, str]) -> Updater:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dlnb.pipeline.common.torch_internals import LAZY_TENSORS
-from dlnb.pipeline.common.trees import detach, map_tensors, tensors
+from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.model.hooks import has_hooks
 
 _FEWEST_WORDS, _FEWEST_TOKENS = 8192, 16
@@ -39,6 +39,7 @@ class Head:
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, slice_bytes: int) -> None:
         self.inputs, kind = (hidden, weight, bias), hidden.device.type
         self.precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.autocast = partial(torch.autocast, kind, self.precision, bool(self.precision), cache_enabled=False)
         self.tokens = max(_FEWEST_TOKENS, slice_bytes // (4 * len(weight)))
         self.slice_bytes = 4 * len(weight) * self.tokens
         self.nbytes = hidden.shape[:-1].numel() * len(weight) * max(4, hidden.element_size())  # Losses cast to float32.
@@ -51,9 +52,6 @@ class Head:
         rows = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
         dtype = self.precision if self.precision and hidden.dtype is not torch.float64 else hidden.dtype
         return LazyLogits(self, self._compute, rows, (), (*rows.shape, len(weight)), dtype)
-
-    def autocast(self) -> Any:
-        return torch.autocast(self.inputs[0].device.type, self.precision, bool(self.precision), cache_enabled=False)
 
     def _compute(self) -> Tensor:
         self.is_real = True
@@ -149,8 +147,8 @@ class LazyLogits(Tensor):
         (kept,) = (labels != ignore_index).nonzero(as_tuple=True)
         if not len(kept):
             return None
-        loss = partial(_slice_loss, self._head, self._steps, label_smoothing)
-        losses = _InSlices.apply(loss, self._head.tokens, self._rows.flatten()[kept], labels[kept], *self._head.inputs)
+        loss = partial(_slice_loss, self._steps, label_smoothing)
+        losses = _InSlices.apply(loss, self._head, self._rows.flatten()[kept], labels[kept], *self._head.inputs)
         if reduction == "none":
             return losses.new_zeros(len(labels)).index_put((kept,), losses).view(target.shape)
         # torch's own mean, since `loss_terms` reads the number of labels from it.
@@ -173,41 +171,43 @@ def _of_tokens(index: Any, dimensions: int) -> tuple[slice, ...] | None:
     return tuple(full[:-1]) if full[-1] == slice(None) else None
 
 
-def _slice_loss(head: Head, steps: tuple[Step, ...], smoothing: float, labels: Tensor, *inputs: Any) -> Tensor:
-    with head.autocast():
-        logits = functional.linear(*inputs)
-        for step in steps:
-            logits = step(logits)
-        return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+def _slice_loss(steps: tuple[Step, ...], smoothing: float, logits: Tensor, labels: Tensor) -> Tensor:
+    for step in steps:
+        logits = step(logits)
+    return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
 
 
 class _InSlices(torch.autograd.Function):
     """Each token's loss. The backward pass computes each slice's logits again."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Any, tokens: int, rows: Tensor, labels: Tensor, hidden: Tensor, *weights: Any) -> Any:
-        ctx.loss, ctx.tokens = loss, tokens
+    def forward(ctx: Any, loss: Any, head: Head, rows: Tensor, labels: Tensor, hidden: Tensor, *weights: Any) -> Any:
+        ctx.loss, ctx.tokens, ctx.autocast = loss, head.tokens, head.autocast
         ctx.save_for_backward(rows, labels, hidden, *weights)
-        flat, pairs = hidden.flatten(0, -2), zip(rows.split(tokens), labels.split(tokens), strict=True)
-        return torch.cat([loss(own_labels, flat[own_rows], *weights) for own_rows, own_labels in pairs])
+        flat, pairs = hidden.flatten(0, -2), zip(rows.split(head.tokens), labels.split(head.tokens), strict=True)
+        with head.autocast():
+            return torch.cat([loss(functional.linear(flat[own], *weights), wanted) for own, wanted in pairs])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows, labels, hidden, *weights = ctx.saved_tensors
-        flat, sums = hidden.flatten(0, -2), [None] * len(weights)
-        of_hidden = torch.zeros_like(flat) if hidden.requires_grad else None
-        for own_rows, own_labels, own in zip(
-            *(each.split(ctx.tokens) for each in (rows, labels, gradient)), strict=True
-        ):
-            inputs = [flat[own_rows].requires_grad_(hidden.requires_grad), *map_tensors(detach, weights)]
-            wanted = [each for each in inputs if each is not None and each.requires_grad]
-            with torch.enable_grad():
-                found = list(torch.autograd.grad(ctx.loss(own_labels, *inputs), wanted, own))
+        rows, labels, *inputs = ctx.saved_tensors
+        (hidden, weight, bias), flat = inputs, inputs[0].flatten(0, -2)
+        needs = zip((flat, weight, bias), ctx.needs_input_grad[4:], strict=True)
+        of_hidden, of_weight, of_bias = (torch.zeros_like(each) if wanted else None for each, wanted in needs)
+        for own, wanted, start in zip(*(each.split(ctx.tokens) for each in (rows, labels, gradient)), strict=True):
+            with ctx.autocast():
+                logits = functional.linear(flat[own], weight, bias).requires_grad_()
+                with torch.enable_grad():
+                    losses = ctx.loss(logits, wanted)
+            (slope,) = torch.autograd.grad(losses, logits, start)
+            del logits, losses
             if of_hidden is not None:
-                of_hidden.index_add_(0, own_rows, found.pop(0))
-            for place, weight in enumerate(weights):
-                if weight is not None and weight.requires_grad:
-                    part, total = found.pop(0), cast("Tensor | None", sums[place])
-                    sums[place] = part if total is None else total.add_(part)  # type: ignore[call-overload]
-        return None, None, None, None, None if of_hidden is None else of_hidden.view(hidden.shape), *sums
+                of_hidden.index_add_(0, own, (slope @ weight.to(slope.dtype)).to(flat.dtype))
+            if of_weight is not None and of_weight.dtype == slope.dtype:
+                of_weight.addmm_(slope.T, flat[own].to(slope.dtype))  # In place, since it is as large as the weight.
+            elif of_weight is not None:
+                of_weight.add_(slope.T @ flat[own].to(slope.dtype))
+            if of_bias is not None:
+                of_bias.add_(slope.sum(0))
+        return None, None, None, None, None if of_hidden is None else of_hidden.view(hidden.shape), of_weight, of_bias

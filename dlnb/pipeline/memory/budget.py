@@ -115,6 +115,11 @@ class Budget:
         paged = self.pager.in_memory() if self.pager and pool == CPU else 0
         return _in_use(pool) - self._others[pool] + self._in_files(pool) + paged
 
+    def make_room(self, size: int) -> None:
+        """Hands freed memory back if `size` more bytes would cross the limit. The watching thread could be too late."""
+        if self.window and self._limit >= RESOLUTION and self.used(CPU) + size > self._limit - _MARGIN:
+            return_free_memory()
+
     def before_update(self) -> None:
         self._trained_in_files = 0
 
@@ -166,9 +171,9 @@ class Budget:
         return (self._frozen_in_files + self._trained_in_files) * (_pool(device) == CPU)
 
     def _watch(self, done: threading.Event) -> None:
-        near, in_use = self._limit - max(_MARGIN, self._limit / 20), 0.0
+        in_use = 0.0
         while not done.wait(_SAMPLE_EVERY):
-            used = self.used(CPU)
+            used, near = self.used(CPU), self._limit - max(_MARGIN + self.window, self._limit / 20)
             self._peaks[CPU], in_use = max(self._peaks[CPU], used), min(in_use, used)
             if used > max(near, in_use + _MARGIN / 4):  # Otherwise nothing much can have been freed since last time.
                 return_free_memory()

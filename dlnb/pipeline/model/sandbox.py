@@ -13,6 +13,7 @@ from dlnb.pipeline.model import outside_state
 from dlnb.pipeline.model.attributes import Snapshot, plain
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import suspended
+from dlnb.pipeline.storage import pages
 
 _Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 
@@ -100,7 +101,8 @@ def zeros_randomised(model: nn.Module, write_guard: WriteGuard | None = None) ->
 
     Inside `sandboxed`, pass its `write_guard`, which would otherwise put the noise back at its end.
     """
-    zeros = [weight.detach() for weight in model.parameters() if weight.requires_grad and not weight.any()]
+    trained = (weight.detach() for weight in model.parameters() if weight.requires_grad)
+    zeros = [weight for weight in trained if not any(part.any() for part in pages.in_parts(weight))]
     noise = torch.Generator().manual_seed(0)
     try:
         for weight in zeros:

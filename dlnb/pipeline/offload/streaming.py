@@ -163,6 +163,7 @@ class Stream:
         streaming.updates.finish(self._all[index])
         began, (coming, future) = time.perf_counter(), self._coming.pop(stage, (None, None))
         if self._devices[index] == CPU:
+            self._tiers.budget.make_room((1 + backward) * sum(weight.nbytes for weight in self._offloaded[index]))
             for weight in self._offloaded[index]:
                 pages.load(weight)
             copies = {}

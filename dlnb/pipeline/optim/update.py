@@ -70,8 +70,7 @@ def not_finite(named: dict[str, Tensor]) -> list[str]:
     """The names of the tensors that hold NaN or inf. A sum is quick, and finite only if all its terms are."""
 
     def is_finite(tensor: Tensor) -> bool:
-        parts = pages.pieces(tensor) if pages.mapping_of(tensor) else [tensor]
-        return all(part.sum().isfinite() or part.isfinite().all() for part in parts)
+        return all(part.sum().isfinite() or part.isfinite().all() for part in pages.in_parts(tensor))
 
     return [name for name, tensor in named.items() if not is_finite(tensor)]
 

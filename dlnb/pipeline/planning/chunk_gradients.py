@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.common.compare_tensors import close, norm, tolerance
+from dlnb.pipeline.common.compare_tensors import close, negated, norm, tolerance
 from dlnb.pipeline.common.devices import is_out_of_memory
 from dlnb.pipeline.common.torch_internals import RANDOM_OPS, Term, loss_terms
 from dlnb.pipeline.common.trees import tensors, to_device
@@ -233,8 +233,8 @@ class _Comparison:
             try:
                 self._add_gradients(parts[:1], [1.0], False)
                 sizes = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}
-                for name in sizes:  # The chunks then add up to zero, so no second set of gradients has to fit.
-                    weights[name].grad.neg_()  # type: ignore[union-attr]
+                for name in sizes:
+                    negated(weights[name].grad)  # type: ignore[arg-type]
                 # The first call may have filled a cache, so only the changes of later calls count.
                 buffers, writes, counters = Buffers(model.modules()), write_guard.writes, attributes.counters(model)
                 self._add_gradients(parts[1:], shares, interleave)

@@ -87,16 +87,13 @@ def memory(
         Counter(key for sizes in weights.sizes for key in sizes),
         plan.schedule == schedule.BREADTH_FIRST,
     )
-    needs = []
+    last_use, needs = {key: index for index, sizes in enumerate(weights.sizes) for key in sizes}, []
     for stage, part in enumerate(ranges(plan.balance)):
         sizes, on_gpu, count = weights.in_blocks(part), torch.device(plan.devices[stage]) != CPU, held[stage]
         trained = {key: size for key, size in sizes.items() if key in weights.trained}
         fixed: float = sum(size for key, size in sizes.items() if key not in away)
-        # A tied weight's first gradient waits for its last, through all the blocks between them.
-        fixed += sum(
-            size * ((key not in away) + state * (key not in stateless) + count * (uses[key] > 1))
-            for key, size in trained.items()
-        )
+        fixed += sum(size * ((key not in away) + state * (key not in stateless)) for key, size in trained.items())
+        tied = {key: size for key, size in trained.items() if uses[key] > 1}
         recomputed = part.start + sum(plan.segments[stage]) if plan.recompute == "always" else part.start
         kept, peaks = count * costs.fixed[part].sum(), []
         for index in range(part.start, part.stop):
@@ -112,8 +109,10 @@ def memory(
                 )
                 working += (count + 3) * costs.logits[-1] * (plan.recompute != "always")
             gradients = [size for key, size in own.items() if key in trained]
-            # A head that computes its logits in slices adds each slice's gradient to the sum so far.
-            moving: float = max(gradients, default=0) * (1 + on_gpu + bool(is_last and costs.logits[-1]))
+            # A GPU holds a gradient while it leaves. Under autocast, a head makes one for each slice of its logits.
+            moving: float = max(gradients, default=0) * (1 + on_gpu + 0.5 * bool(is_last and costs.logits[-1]))
+            # A tied weight's gradient from a later block waits for that from its first.
+            moving += count * sum(size for key, size in tied.items() if last_use[key] > index)
             moving += sum(size for key, size in own.items() if key in away and key in trained) * is_breadth_first
             for near in range(max(part.start, index - on_gpu), min(part.stop, index + 1 + on_gpu)):  # A GPU prefetches.
                 moving += sum(size for key, size in weights.sizes[near].items() if key in away) * (

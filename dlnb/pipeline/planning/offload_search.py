@@ -16,6 +16,7 @@ from dlnb.pipeline.planning.search import Candidate, Search
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.plan import Plan, ranges
 
+_IN_THREADS = 1.15  # Each thread has a heap of its own, whose pages a tight budget hands back after every turn.
 _MOST_THREADS = 16  # Breadth-first takes one for each chunk.
 
 
@@ -64,6 +65,8 @@ class OffloadSearch(Search):
         candidate, real, needs = weigh(0, kept[0])
         whole = not self.findings.objective.splits and plan.chunks > 1
         computing, idle, spans = time_model.time(real, costs, self.weights, whole)
+        if plan.schedule == schedule.BREADTH_FIRST and device_map.devices[0] == CPU:
+            computing *= _IN_THREADS
         offload = offload_model.with_traffic(real, costs, self.weights, self.offloadable, self.tiers, computing)
         seconds = computing + offload.waiting
         forecast = Forecast(seconds, idle, tuple(needs), spans)

@@ -150,7 +150,8 @@ class FitCall:
         self._started = choice.plan._started(intervals.total_steps(feed.length), intervals.epochs)
         self._opening.append(self._started)
         if folder and saved:
-            trainer.load(saved)
+            with engine.within_budget():
+                trainer.load(saved)
             step = trainer.history.step
             resumed = Noted(f"Resumed after step {step:,}.")
             self._opening += [trainer.history.restored(), Saved(step, folder.title), resumed]

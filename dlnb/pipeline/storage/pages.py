@@ -124,14 +124,22 @@ def load(tensor: Tensor, to_write: bool = False) -> None:
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor's entries in order, in flat pieces. Each piece is released when the next is asked for."""
-    if tensor.is_contiguous() or not tensor.numel():
-        parts = tensor.detach().view(-1).split(PIECE // tensor.element_size())
-    else:
-        parts = tensor.detach().split(max(1, len(tensor) * PIECE // tensor.nbytes))
-    for part in parts:
+    whole = tensor.detach().view(-1) if tensor.is_contiguous() else tensor
+    return (part.reshape(-1) for part in _rows(whole))
+
+
+def in_parts(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor: itself, or else slices of its rows, each released when the next is asked for."""
+    return _rows(tensor) if mapping_of(tensor) and tensor.dim() else iter([tensor])
+
+
+def _rows(tensor: Tensor) -> Iterator[Tensor]:
+    for part in tensor.detach().split(max(1, len(tensor) * PIECE // (tensor.nbytes or 1))):
         load(part)
-        yield part.reshape(-1)
-        release(part)
+        try:
+            yield part
+        finally:
+            release(part)
 
 
 def span(tensor: Tensor) -> int:
@@ -183,7 +191,8 @@ class Pager:
         storages = [reference() for reference in _foreign.keyrefs()]
         for mapping in {each for storage in storages if storage is not None and (each := _foreign.get(storage))}:
             _advise(mapping.start, mapping.stop, _PAGE_OUT)
-        self._others = resident()
+        # Libraries' code comes in slowly. Any more is what another thread has mapped since the release.
+        self._others = min(resident(), self._others + _HUGE_PAGE) if self._others else resident()
 
 
 _process = cache(psutil.Process)

@@ -164,17 +164,17 @@ def test_a_failed_run_brings_the_model_home(pair):
 
 
 def test_a_model_whose_home_has_no_room_ends_on_the_cpu(pair, monkeypatch):
-    model, relocate = mlp(), known_devices._relocate
+    model, relocate = mlp(), known_devices.relocate
     for weight in model.parameters():
-        relocate(weight, torch.device(pair[1]))
+        relocate(weight, weight.detach().to(pair[1]))
 
-    def full(tensor, device):
-        if str(device) == pair[1] and dlnb.last_run() is not before:
+    def full(tensor, moved):
+        if str(moved.device) == pair[1] and dlnb.last_run() is not before:
             raise torch.OutOfMemoryError
-        relocate(tensor, device)
+        relocate(tensor, moved)
 
     before = dlnb.last_run()
-    monkeypatch.setattr(known_devices, "_relocate", full)
+    monkeypatch.setattr(known_devices, "relocate", full)
     with pytest.warns(Notice, match="on the CPU now"):
         fit(model, batches(), devices=pair, balance=[2, 3])
     assert {str(weight.device) for weight in model.parameters()} == {"cpu"}

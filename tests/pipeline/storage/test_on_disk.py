@@ -4,8 +4,6 @@ import copy
 import gc
 import os
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import psutil
@@ -126,10 +124,3 @@ def test_a_full_disk_and_a_folder_in_ram_are_refused_and_torch_is_as_before(tmp_
     with pytest.raises(ValueError, match=r"needs 4.\d+ MB more.*has 1 MB free"), dlnb.on_disk(tmp_path):
         nn.Linear(1000, 1000)
     assert not in_files(nn.Linear(1000, 1000).double().parameters())
-
-
-@pytest.mark.slow
-def test_a_model_larger_than_the_budget_stays_within_it_from_building_to_loading(tmp_path):
-    command = [sys.executable, "-m", "tests.pipeline.storage.within_budget", str(tmp_path)]
-    peak, first, last = map(float, subprocess.check_output(command).split()[-3:])
-    assert peak < 1.05 * 150e6 and last < first
