@@ -62,6 +62,7 @@ class Budget:
         self._peaks = Counter[torch.device]()
         self.pager: pages.Pager | None = None  # Set once the run offloads.
         self.window = 0  # Bytes of RAM for the offloaded weights that are in use.
+        self._frozen_in_files = self._trained_in_files = 0
         self.recount(lambda _: False)
         # For each pool, the bytes that are not the run's.
         self._others = {pool: _in_use(pool) - self.held_on(pool) for pool in {*self._entries, CPU}}
@@ -77,10 +78,12 @@ class Budget:
         `from_pretrained` may map weights from their file, and `resident` leaves those out. The first update copies
         the trained ones, page by page.
         """
-        self._is_offloaded = is_offloaded
+        self._is_offloaded, before = is_offloaded, self._in_files(CPU)
         mapped = [each for each in self._held() if not is_offloaded(each) and pages.is_in_a_file(each)]
         self._trained_in_files = autograd_graphs.size(each for each in mapped if each.requires_grad)
         self._frozen_in_files = autograd_graphs.size(mapped) - self._trained_in_files
+        if self.pager:  # The peak has counted those weights as if they were read whole, and now they won't be.
+            self._peaks[CPU] -= min(self._peaks[CPU], max(0, before - self._in_files(CPU)))
 
     def held_on(self, device: torch.device) -> int:
         found = (tensor for tensor in self._held() if _pool(tensor.device) == _pool(device))

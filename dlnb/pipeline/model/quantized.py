@@ -57,6 +57,11 @@ def keep_trainable(model: nn.Module, cleanup: ExitStack) -> None:
             cleanup.callback(vars(layer).update, support_avx512bf16_for_cpu=True)
 
 
+def is_quantized(weight: Tensor) -> bool:
+    """Whether it is one of bitsandbytes, or wraps other tensors, as those of torchao do."""
+    return any(hasattr(weight, name) for name in ("quant_state", "SCB", "__tensor_flatten__"))
+
+
 def _is_quantized(layer: nn.Module) -> bool:
     weight = layer._parameters.get("weight")
     return hasattr(weight, "quant_state") or hasattr(weight, "SCB")

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from dlnb.machine.memory import free_memory
 from dlnb.pipeline.common.devices import CPU, Placement, all_tensors, state_tensors
 from dlnb.pipeline.memory.budget import Budget, return_free_memory
+from dlnb.pipeline.model.quantized import is_quantized
 from dlnb.pipeline.offload import transfers
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.plans.options import PlanOptions
@@ -29,22 +30,13 @@ _STAGING = 8 * pages.PIECE  # Bytes of pinned buffers and mapped pieces beside a
 
 
 def offloadable(block: Block, device: torch.device) -> list[Tensor]:
-    """The weights of a block that can be kept off `device`. A GPU gets copies, which only a plain weight can have."""
-    in_rnns = {
-        weight for part in block.module.modules() if isinstance(part, nn.RNNBase) for weight in part.parameters()
-    }
-    return [
-        weight
-        for weight in block.module.parameters()
-        if weight.nbytes >= pages.SMALL and transfers.is_dense(weight)
-        if (pages.is_plain(weight) if device == CPU else _is_ordinary(weight) and weight not in in_rnns)
-    ]
-
-
-def _is_ordinary(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter or (
-        weight.device != CPU and not hasattr(weight, "quant_state") and not weight.is_cuda
-    )
+    """The weights of a block that can be kept off `device`."""
+    if device == CPU:
+        return [weight for weight in block.module.parameters() if pages.is_plain(weight) and is_large(weight)]
+    # A GPU gets copies. A quantized weight means nothing without its scales, and an RNN would hold on to its copies.
+    rnns = (part for part in block.module.modules() if isinstance(part, nn.RNNBase))
+    kept = {weight for part in rnns for weight in part.parameters()}
+    return [each for each in block.module.parameters() if not (each in kept or is_quantized(each)) and is_large(each)]
 
 
 class Tiers:
@@ -56,16 +48,13 @@ class Tiers:
         self.offload: Offload | None = None
         self.written = 0.0  # Bytes that have gone to the disk.
         self.waited = 0.0  # Seconds in which a stage has stood still for tensors to arrive or leave.
-        self.train_state, self.budget, self._placement, self._fixed, self._cleanup = (
-            train_state,
-            budget,
-            placement,
-            fixed,
-            cleanup,
-        )
+        self.train_state, self.budget = train_state, budget
+        self._placement, self._fixed, self._cleanup = placement, fixed, cleanup
         self._kept: dict[object, Tensor] = {}
         self._in_ram = weakref.WeakSet[Any]()  # The storages that count against `host_memory`.
         self._has_gpu = False
+        if isinstance(fixed.offload, Path):
+            self.disk.require(0)  # A folder that won't do is refused at once.
 
     @cached_property
     def disk(self) -> disk.Disk:
@@ -82,8 +71,8 @@ class Tiers:
         return max(0, (self._fixed.host_memory or int(_SHARE_OF_FREE_RAM * (free_memory() + held))) - _STAGING)
 
     def arrange(self, blocks: Blocks, devices: list[torch.device], offload: Offload | None) -> None:
-        """Puts everything in its place. `devices` has one for each block, and last that of the loss."""
-        optimizer, placed = self.train_state.optimizer, list(zip(blocks.items, devices, strict=False))
+        """Puts everything in its place. `devices` has one for each block. The loss goes with the last."""
+        optimizer, placed = self.train_state.optimizer, list(zip(blocks.items, devices, strict=True))
         self.offload, self._has_gpu = offload, set(devices) != {CPU}
         self.weights = _chosen(placed, offload.weights) if offload else {}
         self.states = _chosen(placed, offload.state) if offload else {}
@@ -170,7 +159,7 @@ class Tiers:
         for key in [key for key in self._kept if isinstance(key, Tensor) and key not in self.weights]:
             del self._kept[key]
         moving = [weight for weight in self.weights if self._has_to_move(weight)]
-        if (needed := sum(weight.nbytes for weight in moving) - max(0, self._ram_left())) > 0:
+        if (needed := sum(weight.nbytes for weight in moving) - max(0, self._ram_left())) > 0 or not self._has_gpu:
             self.disk.require(needed)
         for weight in self.states:
             self.offload_state(weight)

@@ -26,11 +26,9 @@ def shaped(entries: Tensor, like: Tensor) -> Tensor:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its entries fill a stretch of memory in some order, as those of a channels-last weight do."""
-    return (
-        tensor.layout is torch.strided
-        and not tensor.is_nested
-        and tensor.detach().permute(_order(tensor)).is_contiguous()
-    )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return tensor.is_contiguous() or tensor.detach().permute(_order(tensor)).is_contiguous()
 
 
 def ready(device: torch.device) -> Any:

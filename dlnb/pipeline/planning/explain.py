@@ -6,11 +6,9 @@ from torch import nn
 from dlnb.core.errors import BadValue
 from dlnb.core.events import Noted, StageSummary, advice_on_waiting
 from dlnb.core.units import format_size, plural
-from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, SAVED_TENSORS
+from dlnb.pipeline.common.torch_internals import SAVED_TENSORS
 from dlnb.pipeline.memory.budget import Budget
-from dlnb.pipeline.offload import piecewise
 from dlnb.pipeline.offload.tiers import Tiers
-from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
 from dlnb.pipeline.planning.planning_cache import TrialResults
@@ -19,7 +17,6 @@ from dlnb.pipeline.planning.trials import TooManyRows
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.split.blocks import Blocks
-from dlnb.pipeline.storage import pages
 
 
 class TooLarge(BadValue):
@@ -54,20 +51,9 @@ def refuse_size(fixed: PlanOptions, best: Candidate, found: TrialResults) -> Non
         )
 
 
-def weights_too_large(fixed: PlanOptions, need: float, room: int) -> TooLarge:
+def weights_too_large(fixed: PlanOptions, need: float, room: int) -> str:
     what = "the weights, their gradients and the optimizer's state"
-    return TooLarge(
-        f"No plan fits: {_room(fixed, fixed.memory or room)}, and {what} take {format_size(need, up=True)}."
-    )
-
-
-def why_not_offload(fixed: PlanOptions, train_state: TrainState) -> str:
-    if not fixed.offload:
-        return "Leave `offload` out, and dlnb keeps what doesn't fit in RAM or on disk."
-    reason = BLOCK_CALLS.problem or ("" if pages.SUPPORTED else "that needs Linux")
-    if not reason and (reason := piecewise.problem(train_state)):
-        return f"dlnb can't offload, because {reason}. Use another `optimizer`, such as AdamW."
-    return reason and f"dlnb can't offload, because {reason}."
+    return f"No plan fits: {_room(fixed, fixed.memory or room)}, and {what} take {format_size(need, up=True)}."
 
 
 def offloading(plan: Plan, tiers: Tiers) -> Noted:

@@ -1,6 +1,7 @@
 """Predicts the memory of a plan that offloads, and the bytes that it moves in a step."""
 
-from collections import Counter
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -73,65 +74,70 @@ class Offloadable:
         return sum(max(sizes[part]) for part in parts)
 
 
-def memory(
-    plan: Plan, costs: Costs, weights: Weights, able: Offloadable, whole: bool
-) -> tuple[list[int], list[int], float]:
-    """As `memory_model.memory`. The peak comes at one block, with that block's weights, gradients and activations.
-
-    All of the need counts as activations here, since any part of it can be made smaller.
-    """
+def memory(plan: Plan, costs: Costs, weights: Weights, able: Offloadable, whole: bool) -> list[int]:
+    """The bytes that each stage needs. Its peak comes at one block, with that block's weights and activations."""
     assert plan.offload
     held = schedule.held(schedule.build(plan.schedule, plan.stages, plan.chunks, plan.lanes))
-    away, stateless, state = able.chosen(plan.offload.weights), able.chosen(plan.offload.state), weights.update.state
-    uses, is_breadth_first = (
-        Counter(key for sizes in weights.sizes for key in sizes),
-        plan.schedule == schedule.BREADTH_FIRST,
-    )
-    last_use, needs = {key: index for index, sizes in enumerate(weights.sizes) for key in sizes}, []
+    away, stateless = able.chosen(plan.offload.weights), able.chosen(plan.offload.state)
+    state, needs = weights.update.state, []
     for stage, part in enumerate(ranges(plan.balance)):
-        sizes, on_gpu, count = weights.in_blocks(part), torch.device(plan.devices[stage]) != CPU, held[stage]
+        sizes, on_gpu = weights.in_blocks(part), torch.device(plan.devices[stage]) != CPU
         trained = {key: size for key, size in sizes.items() if key in weights.trained}
         fixed: float = sum(size for key, size in sizes.items() if key not in away)
         fixed += sum(size * ((key not in away) + state * (key not in stateless)) for key, size in trained.items())
-        tied = {key: size for key, size in trained.items() if uses[key] > 1}
-        recomputed = part.start + sum(plan.segments[stage]) if plan.recompute == "always" else part.start
-        kept, peaks = count * costs.fixed[part].sum(), []
-        for index in range(part.start, part.stop):
-            own, graph = weights.sizes[index], graph_bytes(costs, slice(index, index + 1))
-            is_last = index == len(weights.sizes) - 1
-            working = graph + 2 * max(costs.largest[index], is_last * costs.largest[-1])
-            # Each waiting chunk holds a block's input, and in the backward pass its gradient.
-            working += (2 * count if is_breadth_first else 1) * max(costs.inputs[index], costs.inputs[index + 1])
-            if is_last:
-                working += (
-                    costs.saved[-1] * (plan.chunks if whole or is_breadth_first else 1)
-                    + 3 * plan.chunks * costs.inputs[-1] * whole
-                )
-                working += (count + 3) * costs.logits[-1] * (plan.recompute != "always")
-            gradients = [size for key, size in own.items() if key in trained]
-            # A GPU holds a gradient while it leaves. Under autocast, a head makes one for each slice of its logits.
-            moving: float = max(gradients, default=0) * (1 + on_gpu + 0.5 * bool(is_last and costs.logits[-1]))
-            # A tied weight's gradient from a later block waits for that from its first.
-            moving += count * sum(size for key, size in tied.items() if last_use[key] > index)
-            moving += sum(size for key, size in own.items() if key in away and key in trained) * is_breadth_first
-            for near in range(max(part.start, index - on_gpu), min(part.stop, index + 1 + on_gpu)):  # A GPU prefetches.
-                moving += sum(size for key, size in weights.sizes[near].items() if key in away) * (
-                    1 if near == index else 0.5
-                )
-            peaks.append(kept + working + moving)
-            if index >= recomputed:
-                kept += count * (costs.saved[index] + (index == recomputed) * costs.inputs[index])
-            elif index not in plan.offload.inputs:
-                kept += count * costs.inputs[index]
-        largest = max(trained.values(), default=0)
-        staying = [size for key, size in trained.items() if key not in stateless]
+        activations = _activations(plan, costs, stage, held[stage], whole)
+        in_use = _weights_in_use(plan, weights, away, stage, held[stage], bool(costs.logits[-1]))
+        passes = max(map(operator.add, activations, in_use))
+        largest, staying = max(trained.values(), default=0), [trained[key] for key in trained.keys() - stateless]
         updating = weights.update.workspace(max(staying, default=0), sum(staying), "cuda" if on_gpu else "cpu")
-        updating = updating if able.in_slices else max(updating, (5 + state) * largest)
-        slices = _IN_A_SLICE * min(able.slice_bytes, largest) + (
-            0 if on_gpu else 2 * min(pages.PIECE, max(sizes.values(), default=0))
-        )
-        needs.append(int(fixed + slices + max(*peaks, updating)))
-    return needs, needs, max(needs)
+        if not able.in_slices:  # A weight, its gradient, its state, and the optimizer's own temporaries.
+            updating = max(updating, (5 + state) * largest)
+        slices = _IN_A_SLICE * min(able.slice_bytes, largest)
+        read_ahead = 0 if on_gpu else 2 * min(pages.PIECE, max(sizes.values(), default=0))
+        needs.append(int(fixed + slices + read_ahead + max(passes, updating)))
+    return needs
+
+
+def _activations(plan: Plan, costs: Costs, stage: int, held: int, whole: bool) -> Iterator[float]:
+    """For each block of a stage that holds `held` chunks, the bytes of activations in its backward pass."""
+    assert plan.offload
+    part, is_breadth_first = ranges(plan.balance)[stage], plan.schedule == schedule.BREADTH_FIRST
+    first_kept = part.start + sum(plan.segments[stage]) * (plan.recompute == "always")
+    earlier = held * costs.fixed[part].sum()
+    for index in range(part.start, part.stop):
+        is_last = index == sum(plan.balance) - 1
+        own = graph_bytes(costs, slice(index, index + 1)) + 2 * max(costs.largest[index], is_last * costs.largest[-1])
+        # Under breadth-first, each waiting chunk holds the block's input and its gradient.
+        own += (2 * held if is_breadth_first else 1) * max(costs.inputs[index : index + 2])
+        if is_last:
+            own += costs.saved[-1] * (plan.chunks if whole or is_breadth_first else 1)
+            own += 3 * plan.chunks * costs.inputs[-1] * whole
+            own += (held + 3) * costs.logits[-1] * (plan.recompute != "always")
+        yield earlier + own
+        if index >= first_kept:
+            earlier += held * (costs.saved[index] + (index == first_kept) * costs.inputs[index])
+        elif index not in plan.offload.inputs:
+            earlier += held * costs.inputs[index]
+
+
+def _weights_in_use(
+    plan: Plan, weights: Weights, away: set[int], stage: int, held: int, has_lazy_logits: bool
+) -> Iterator[float]:
+    """For each block of a stage, the bytes of offloaded weights and of gradients while it runs."""
+    part, on_gpu = ranges(plan.balance)[stage], torch.device(plan.devices[stage]) != CPU
+    last_use = {key: index for index, sizes in enumerate(weights.sizes) for key in sizes}
+    offloaded = [sum(size for key, size in sizes.items() if key in away) for sizes in weights.sizes]
+    tied: dict[int, int] = {}  # Their gradients from later blocks wait for those from earlier ones.
+    for index in range(part.start, part.stop):
+        trained = {key: size for key, size in weights.sizes[index].items() if key in weights.trained}
+        tied = {key: size for key, size in (tied | trained).items() if last_use[key] > index}
+        # A GPU holds a gradient while it leaves. Under autocast, a head makes one for each slice of its logits.
+        copies = 1 + on_gpu + 0.5 * (has_lazy_logits and index == len(offloaded) - 1)
+        size = offloaded[index] + copies * max(trained.values(), default=0) + held * sum(tied.values())
+        if plan.schedule == schedule.BREADTH_FIRST:
+            size += sum(trained[key] for key in trained.keys() & away)
+        neighbours = [offloaded[near] for near in (index - 1, index + 1) if part.start <= near < part.stop]
+        yield size + on_gpu * max(neighbours, default=0)  # A GPU has the next block's weights on their way.
 
 
 def with_traffic(
@@ -139,25 +145,22 @@ def with_traffic(
 ) -> Offload:
     """The plan's `offload`, with the bytes in each tier and the wait in a step of `computing` seconds."""
     assert plan.offload
-    sizes, offload = weights.in_blocks(slice(None)), plan.offload
+    sizes, offload, on_cpu = weights.in_blocks(slice(None)), plan.offload, set(plan.devices) == {"cpu"}
     away, stateless = able.chosen(offload.weights), able.chosen(offload.state)
     frozen = sum(sizes[key] for key in away - weights.trained)
-    trained, state = (
-        sum(sizes[key] for key in away & weights.trained),
-        weights.update.state * sum(sizes[key] for key in stateless & weights.trained),
-    )
+    trained = sum(sizes[key] for key in away & weights.trained)
+    state = weights.update.state * sum(sizes[key] for key in stateless & weights.trained)
     inputs = plan.chunks * float(sum(costs.inputs[index] for index in offload.inputs)) * (plan.recompute == "always")
     best = able.keeps_best * sum(size for key, size in sizes.items() if key in weights.trained)
     total = frozen + 2 * trained + state + inputs + best
-    in_ram = min(total, tiers.host_room) if set(plan.devices) != {"cpu"} else 0
+    in_ram = 0 if on_cpu else min(total, tiers.host_room)
     passes = 1 if plan.schedule == schedule.BREADTH_FIRST else plan.chunks
-    read, written = (
-        2 * passes * (frozen + trained) + passes * trained + state + inputs,
-        (passes + 1) * trained + state + inputs,
-    )
-    share = (total - in_ram) / (total or 1)
-    on_disk = share * (read + written) / tiers.disk.speed if share else 0.0
-    waiting = max(on_disk - computing, (read + written) / _COPYING / (1 if set(plan.devices) == {"cpu"} else 2))
+    read = 2 * passes * (frozen + trained) + passes * trained + state + inputs
+    written = (passes + 1) * trained + state + inputs
+    on_disk = (total - in_ram) / (total or 1)
+    disk_seconds = on_disk * (read + written) / tiers.disk.speed if on_disk else 0.0
+    copying = (read + written) / _COPYING * (1 if on_cpu else 0.5)  # A GPU copies in both directions at once.
+    waiting = max(disk_seconds - computing, copying)
     return replace(
-        offload, in_ram=int(in_ram), on_disk=int(total - in_ram), written=int(share * written), waiting=waiting
+        offload, in_ram=int(in_ram), on_disk=int(total - in_ram), written=int(on_disk * written), waiting=waiting
     )

@@ -17,6 +17,9 @@ from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.plan import Plan, ranges
 
 _IN_THREADS = 1.15  # Each thread has a heap of its own, whose pages a tight budget hands back after every turn.
+# What stays on a device first. A GPU recomputes quickly and copies slowly, and a CPU does the opposite.
+_FIRST_ON_A_GPU = ("weights", "inputs", "state", "activations")
+_FIRST_ON_A_CPU = ("inputs", "activations", "weights", "state")
 _MOST_THREADS = 16  # Breadth-first takes one for each chunk.
 
 
@@ -35,9 +38,8 @@ class OffloadSearch(Search):
         # If all chunks go through one block before the next, its weights are read only once in each pass.
         suits = len(device_map.devices) == 1 and 1 < chunks <= _MOST_THREADS and self.findings.objective.splits
         shares_state = behaviour.one_at_a_time or (behaviour.inexact_in_chunks and not behaviour.batch_norm)
-        return [schedule.BREADTH_FIRST] * bool(suits and not shares_state) + [
-            each for each in found if each != "zero-bubble"
-        ]
+        found = [each for each in found if each != "zero-bubble"]
+        return [schedule.BREADTH_FIRST, *found] if suits and not shares_state else found
 
     def _recomputations(self) -> list[str]:
         return [self.fixed.recompute or "always"]
@@ -75,25 +77,19 @@ class OffloadSearch(Search):
     def _in_order(
         self, plan: Plan, part: slice, device: torch.device
     ) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
-        """What has to stay on a stage's device, and the rest, with what saves the most time for its size first.
-
-        A GPU recomputes quickly and copies slowly, and a CPU does the opposite.
-        """
+        """What has to stay on a stage's device, and the rest, with what saves the most time for its size first."""
         indices, recomputes = range(part.stop - 1, part.start - 1, -1), plan.recompute == "always"
         # On a GPU, the backward pass of a block that is not recomputed would keep the copies of its weights.
         fixed = [index for index in indices if index in self.findings.needs.kept or not recomputes]
         always = [(kind, index) for index in fixed for kind in ("inputs", *["weights"] * (device != CPU))]
-        kinds = (
-            ["inputs", "activations", "weights", "state"]
-            if device == CPU
-            else ["weights", "inputs", "state", "activations"]
-        )
+        kinds = list(_FIRST_ON_A_CPU if device == CPU else _FIRST_ON_A_GPU)
         if self.fixed.recompute:
             kinds.remove("activations")
         return always, [(kind, index) for kind in kinds for index in indices]
 
     def _memory(self, plan: Plan, costs: Costs, whole: bool) -> tuple[list[int], list[int], float]:
-        return offload_model.memory(plan, costs, self.weights, self.offloadable, whole)
+        needs = offload_model.memory(plan, costs, self.weights, self.offloadable, whole)
+        return needs, needs, max(needs)  # All of it counts as activations, since any part can be made smaller.
 
     def activations_of(self, plan: Plan) -> float:
         room = self.fixed.memory or min(self.free.values())

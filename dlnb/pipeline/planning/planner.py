@@ -17,10 +17,9 @@ from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.memory.budget import Budget, with_headroom
 from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.offload.streaming import Streaming
-from dlnb.pipeline.offload.tiers import is_large
 from dlnb.pipeline.optim import optimizer_cost
 from dlnb.pipeline.optim.train_state import TrainState
-from dlnb.pipeline.planning import chunk_trials, device_maps, explain, planning_cache, process_checks
+from dlnb.pipeline.planning import chunk_trials, device_maps, explain, last_resort, planning_cache, process_checks
 from dlnb.pipeline.planning.chunk_gradients import ChunkGradients
 from dlnb.pipeline.planning.explain import TooLarge
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, observe_layers
@@ -84,6 +83,7 @@ class Planner:
     keeps_best: bool  # A copy of the trained weights is kept in RAM.
     offloads: bool = False
     kept: tuple[tuple[str, str], ...] = ()  # Blocks that steps could not recompute, by name and with the reason.
+    offloaded_before: bool = False  # The plan that this one replaces has offloaded too.
     step: int = 0  # The step that it plans for, in mid-run.
 
     def __post_init__(self) -> None:
@@ -139,7 +139,7 @@ class Planner:
         if plan.stages > 1:
             fixed = replace(fixed, stages=plan.stages, balance=plan.balance, starts=())
         kept = tuple((earlier.blocks.items[index].name, why) for index, why in earlier.needs.kept.items())
-        planner = replace(self, fixed=fixed, kept=kept, step=step)
+        planner = replace(self, fixed=fixed, kept=kept, step=step, offloaded_before=bool(plan.offload))
         is_whole = earlier.blocks.items[0].module is earlier.blocks.model
         choice = planner._offloading_if_needed(
             lambda each: each._plan_for(
@@ -158,23 +158,11 @@ class Planner:
             self.streaming.tiers.reserve(plan.offload.in_ram + plan.offload.on_disk)
 
     def _offloading_if_needed(self, choose: Callable[["Planner"], ChosenPlan]) -> ChosenPlan:
-        fixed, weights = self.fixed, self.train_state.weights.values()
-        if self.offloads or fixed.topology or not any(map(is_large, weights)):
+        if self.offloads:
             return choose(self)
-        devices = device_maps.given_devices(fixed)
-        pools = {device if device.type == "cuda" else CPU for device in devices}
-        room = fixed.memory * len(devices) if fixed.memory else sum(map(self.budget.free, pools))
-        update = optimizer_cost.measure(self.train_state.optimizer, devices[0], longest=64)
-        need = self._weights(unsplit(self.train_state.model), update).of_block(0)
-        too_large = explain.weights_too_large(fixed, need, room)
-        if need < room:
-            try:
-                return choose(self)
-            except TooLarge as error:
-                too_large = TooLarge(str(error))  # Without the frames, which hold a trial's tensors.
-        if obstacle := explain.why_not_offload(fixed, self.train_state):
-            raise TooLarge(f"{too_large} {obstacle}")
-        return choose(replace(self, offloads=True))
+        return last_resort.offloading(
+            self.train_state, self.fixed, self.budget, lambda offloads: choose(replace(self, offloads=offloads))
+        )
 
     def _plain_loop(self, blocks: Blocks) -> ChosenPlan | None:
         """None if the weights, their gradients and the optimizer's state already don't fit."""
@@ -243,7 +231,7 @@ class Planner:
         plan = replace(
             plan, layers=explain.layers(plan, blocks, self.fixed), notes=explain.notes(plan, blocks, self.fixed, found)
         )
-        if plan.offload:
+        if plan.offload and not self.offloaded_before:
             plan = replace(plan, notes=(*plan.notes, explain.offloading(plan, self.streaming.tiers)))
         found = replace(found, objective=replace(found.objective, own_count=copy.copy(found.objective.own_count)))
         check = self._chunk_check(blocks, found, needs, plan.chunks)
@@ -295,7 +283,7 @@ class Planner:
         maps = device_maps.options(blocks, self.fixed)
         sizes = [autograd_graphs.size(block.tensors) for block in blocks.items]
         balance, offload = balance or partition(sizes, len(maps[0].devices)), None
-        if self.offloads and self.step and self.streaming.tiers.offload:
+        if self.offloaded_before:
             return maps  # To offload what the last plan has kept would only wear the disk.
         if self.offloads:
             offload = self._offloadable(blocks).for_trials()

@@ -125,13 +125,24 @@ class Disk:
 
     @cached_property
     def speed(self) -> float:
-        """The bytes a second with which the disk takes a short write."""
-        block = os.urandom(2**20) * 8
+        """The bytes a second of the quickest of three short writes. The others may have waited for earlier ones."""
+        block, seconds = mmap.mmap(-1, pages.PIECE), []
+        block.write(os.urandom(2**20) * (pages.PIECE // 2**20))
         with tempfile.TemporaryFile(dir=self.folder, buffering=0) as file, _failures(self.folder):
-            began = time.perf_counter()
-            file.write(block)
-            os.fdatasync(file.fileno())
-            return len(block) / (time.perf_counter() - began)
+            try:
+                import fcntl
+
+                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+                is_direct = True
+            except OSError:  # Some file systems can't bypass the cache.
+                is_direct = False
+            for _ in range(3):
+                began = time.perf_counter()
+                os.pwrite(file.fileno(), block, 0)
+                if not is_direct:
+                    os.fdatasync(file.fileno())
+                seconds.append(time.perf_counter() - began)
+        return len(block) / min(seconds)
 
     def _untaken(self) -> int:
         return len(self._file) - self._taken if self._file and not self._file.is_inherited else 0
