@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from dlnb.pipeline.storage import pages
+from dlnb.pipeline.common import pages
 
 WIDTH = 64
 TIGHT = {"memory": "600kB"}

@@ -23,12 +23,12 @@ from safetensors.torch import load_file
 from dlnb.core import files
 from dlnb.core.errors import BadValue, Busy, Missing, WriteFailed
 from dlnb.pipeline.checkpoints import migration, tensor_files
+from dlnb.pipeline.common import disk, pages
 from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.serialization import Encoder, decode
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.optim.train_state import owned, split_snapshot
 from dlnb.pipeline.run_state.history import History
-from dlnb.pipeline.storage import disk, pages
 
 KIND, VERSION = "dlnb checkpoint", 2
 MANIFEST = "checkpoint.json"

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.serialization import TENSOR_TYPES
-from dlnb.pipeline.storage import pages
 
 
 def write(tensors: dict[str, Tensor], path: Path, checksum: int) -> int:

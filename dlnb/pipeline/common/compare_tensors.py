@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.trees import tensors
-from dlnb.pipeline.storage import pages
 
 
 def tolerance(dtype: torch.dtype, cuda: bool) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlnb.pipeline.storage import pages
+from dlnb.pipeline.common import pages
 
 
 def quick_digest(content: dict[Any, Any]) -> str:

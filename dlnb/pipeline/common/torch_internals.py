@@ -113,6 +113,9 @@ NODE_INPUTS = _names("split a backward pass", lambda: inputs_of(_example_node())
 # Without these, gradients are scaled and measured one at a time.
 FOREACH = _names("work on many gradients at once", multiply="torch._foreach_mul_", norms="torch._foreach_norm")
 
+# Without this, a run that offloads takes new space on disk for each step's gradients, and frees the old.
+STORAGE_USERS = _names("count a storage's tensors", count="torch._C._storage_Use_Count")
+
 # Without these, `engine="distributed"` and `on` are refused.
 PIPELINING = _names(
     "run stages in processes",
@@ -132,6 +135,7 @@ OPTIMIZER_HOOKS = _names(
 )
 
 CONVERT_TENSORS = "_apply"  # The method through which `to`, `half` and the like change a module's weights.
+SWAP_MEMORY = "_swap_data_ptr_"  # A storage's method in newer torch. Without it, views of a moved weight stay behind.
 COMPILED_MODULE = "_orig_mod"  # The child of the wrapper that torch.compile returns.
 STEPPED = "_opt_called"  # A scheduler warns unless its optimizer has this attribute.
 SCHEDULERS_WRAPPER = "_wrapped_by_lr_sched"  # Marks the function that a scheduler puts in place of `step`.
@@ -216,7 +220,20 @@ def non_persistent_buffers(module: nn.Module) -> Iterable[str]:
     return getattr(module, "_non_persistent_buffers_set", module._buffers)
 
 
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor uses its memory. The storage's own Python object is the second user."""
+    storage = tensor.untyped_storage()
+    return bool(STORAGE_USERS.problem) or STORAGE_USERS.count(storage._cdata) > 2
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether the user's code runs around a step: a hook, or a `step` of theirs. A scheduler's `step` only counts."""
+    step = vars(optimizer).get("step")
+    if step and not (hasattr(step, SCHEDULERS_WRAPPER) and step.__wrapped__ is type(optimizer).step):
+        return True
+    everywhere = () if OPTIMIZER_HOOKS.problem else (OPTIMIZER_HOOKS.before_step, OPTIMIZER_HOOKS.after_step)
+    if any(not getattr(hook, "__module__", "").startswith("dlnb.") for table in everywhere for hook in table.values()):
+        return True
     return any(table for name, table in vars(optimizer).items() if name.endswith(HOOK_TABLES) and "step" in name)
 
 

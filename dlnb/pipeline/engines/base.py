@@ -115,6 +115,10 @@ class Engine(ABC):
         """The context for the user's code that makes a batch."""
         return nullcontext()
 
+    def scheduling(self) -> AbstractContextManager[None]:
+        """The context for the user's scheduler."""
+        return nullcontext()
+
     @contextmanager
     def calling_model(self, evaluating: bool) -> Iterator[None]:
         """Inside, the user's code can call the model."""

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from dlnb.core.errors import Mismatch
 from dlnb.core.events import Noted
 from dlnb.core.patches import Patches
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.autograd_graphs import in_this_thread
 from dlnb.pipeline.common.compare_tensors import negated, norm, tolerance
 from dlnb.pipeline.common.cross_device import across_devices
@@ -19,7 +21,7 @@ from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, intercept
-from dlnb.pipeline.common.trees import copied, map_tensors
+from dlnb.pipeline.common.trees import copied, map_tensors, tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine
 from dlnb.pipeline.model.deterministic import without_dropout
@@ -104,14 +106,26 @@ def _checkpointing(choice: ChosenPlan) -> Iterator[None]:
     """torch's own checkpointing of the blocks, so that the plain step owes nothing to dlnb's recomputation."""
     blocks = choice.chunk_check.trials.blocks
 
-    def checkpointed(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def release(weight: Tensor) -> None:
+        for tensor in tensors((weight, weight.grad)):
+            pages.release(tensor)
+        choice.planner.budget.make_room(3 * weight.nbytes)
+
+    def checkpointed(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         def run() -> Any:
-            with ConstantRandom(), across_devices(blocks.model):
-                return call(*map_tensors(torch.clone, args) if blocks.chained else args, **kwargs)
+            try:
+                with ConstantRandom(), across_devices(blocks.model):
+                    return call(*map_tensors(torch.clone, args) if blocks.chained else args, **kwargs)
+            finally:
+                for weight in module.parameters() if choice.plan.offload else ():
+                    release(weight)
 
         return call(*args, **kwargs) if BLOCK_CALLS.saved_tensor_hooks(True) else checkpoint(run, use_reentrant=False)
 
     with Patches() as patches:
+        for weight in choice.planner.streaming.tiers.weights:
+            if weight.requires_grad:
+                patches.enter_context(weight.register_post_accumulate_grad_hook(release))
         for module in {block.module for block in blocks.items if block.index not in choice.needs.kept} - {blocks.model}:
-            intercept(patches, module, checkpointed)
+            intercept(patches, module, partial(checkpointed, module))
         yield

@@ -65,6 +65,9 @@ class OffloadingEngine(ThreadsEngine):
             self._tiers.waited = waited
 
     def loading(self) -> AbstractContextManager[Any]:
+        return self.scheduling()
+
+    def scheduling(self) -> AbstractContextManager[Any]:
         return WeightWatch(self._streaming) if self._updates.are_pending else nullcontext()
 
     @contextmanager
@@ -72,7 +75,7 @@ class OffloadingEngine(ThreadsEngine):
         if isinstance(self._updater, OffloadedUpdater):
             with self.within_budget(), self._timed():
                 self._updater.show_gradients()
-        with super().calling_model(evaluating):
+        with self._tiers.taking_back() if self._plan.offload else nullcontext(), super().calling_model(evaluating):
             yield
 
     def editing(self) -> AbstractContextManager[None]:

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.machine.memory import free_on
-from dlnb.pipeline.common import autograd_graphs
+from dlnb.pipeline.common import autograd_graphs, pages
 from dlnb.pipeline.common.devices import CPU
-from dlnb.pipeline.storage import pages
 
 # Python and the allocator vary by megabytes, so a smaller budget than this is counted in tensors alone.
 RESOLUTION = 32_000_000

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import tee
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.torch_internals import DISPATCH_MODE, written
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.model import outside_state
 from dlnb.pipeline.model.attributes import Snapshot, plain
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import suspended
-from dlnb.pipeline.storage import pages
 
 _Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 
@@ -82,13 +83,19 @@ def sandboxed(*roots: nn.Module) -> Iterator[WriteGuard]:
     own_buffers = {id(buffer) for module in modules for buffer in module._buffers.values()}
     write_guard = WriteGuard(modules, (slot.value for slot in outside if id(slot.value) not in own_buffers))
     gradients = {weight: weight.grad for root in roots for weight in root.parameters()}
+    # An iterator can't be turned back. So the trial gets one copy, and the model is left with another.
+    copies = {id(slot.value): tee(slot.value) for slot in outside if isinstance(slot.value, Iterator)}
     try:
+        for slot in (each for each in outside if id(each.value) in copies):
+            slot.set(copies[id(slot.value)][0])
         for weight in gradients:
             weight.grad = None
         with suspended(gradients):
             yield write_guard
     finally:
         attributes.restore()
+        for slot in (each for each in outside if id(each.value) in copies):
+            slot.set(copies[id(slot.value)][1])
         buffers.restore()
         write_guard.restore()
         for weight, gradient in gradients.items():

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.compare_tensors import norm
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.offload import transfers
 from dlnb.pipeline.offload.tiers import Tiers
-from dlnb.pipeline.storage import pages
 
 
 class OffloadedGradients:

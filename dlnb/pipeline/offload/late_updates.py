@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.autograd_graphs import storage
 from dlnb.pipeline.common.devices import CPU, is_out_of_memory, state_device
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.offload import piecewise, transfers
 from dlnb.pipeline.offload.tiers import Tiers
-from dlnb.pipeline.storage import pages
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from dlnb.core.patches import Patches
+from dlnb.pipeline.common import pages
+from dlnb.pipeline.common.disk import Disk, default_folder, folder_argument
 from dlnb.pipeline.common.torch_internals import CONVERT_TENSORS
 from dlnb.pipeline.memory.budget import return_free_memory
-from dlnb.pipeline.storage import pages
-from dlnb.pipeline.storage.disk import Disk, default_folder, folder_argument
 
 _ALLOWANCE = 2**25  # Bytes of mapped pages.
 # Otherwise transformers converts all weights ahead, in threads, and holds them until each has its turn.

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,7 @@ _BY_ENTRY = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.Adadelta),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
 )
-_TRIED_STEPS = 4
+_TRIED_STEPS = 13  # Some optimizers do more at every fifth or tenth step.
 
 
 def works_in_slices(optimizer: Optimizer) -> bool:
@@ -38,23 +38,33 @@ def step_slice(
     return twin.state[entries]  # type: ignore[no-any-return]
 
 
-def step_visible(optimizer: Optimizer) -> None:
-    """Updates the weights that have a `.grad`. A count that the optimizer keeps for all weights doesn't advance."""
-    step_without_hooks(_twin(optimizer, [dict(group) for group in optimizer.param_groups]))
+def step_one(optimizer: Optimizer, weight: Tensor) -> None:
+    """Updates `weight` alone. A count that the optimizer keeps for all weights doesn't advance."""
+    blank = _blank()
+    groups = [
+        group | {"params": [w if w is weight else blank for w in group["params"]]} for group in optimizer.param_groups
+    ]
+    step_without_hooks(_twin(optimizer, groups))
+    optimizer.state.pop(blank, None)
 
 
 @contextmanager
-def hidden_gradients(optimizer: Optimizer) -> Iterator[dict[Tensor, Tensor]]:
-    """Inside, no weight has a `.grad`. Those that are left in the yielded dict get theirs back."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    found = {weight: weight.grad for weight in weights if weight.grad is not None}
+def left_out(optimizer: Optimizer, weights: Container[Tensor]) -> Iterator[None]:
+    """Inside, the optimizer doesn't have `weights`."""
+    blank, before = _blank(), [(group, group["params"]) for group in optimizer.param_groups]
     try:
-        for weight in found:
-            weight.grad = None
-        yield found
+        for group, own in before:
+            group["params"] = [blank if weight in weights else weight for weight in own]
+        yield
     finally:
-        for weight, gradient in found.items():
-            weight.grad = gradient
+        optimizer.state.pop(blank, None)
+        for group, own in before:
+            group["params"] = own
+
+
+def _blank() -> Tensor:
+    """Takes a weight's place in a group, since bitsandbytes looks a weight's settings up by its place."""
+    return torch.empty(0, device="cpu")
 
 
 def problem(train_state: TrainState) -> str:
@@ -62,6 +72,8 @@ def problem(train_state: TrainState) -> str:
     name = type(train_state.optimizer).__name__
     if type(train_state.optimizer) in _BY_ENTRY:
         return ""
+    if any(isinstance(each, Optimizer) for each in vars(train_state.optimizer).values()):
+        return f"{name} wraps another optimizer"
     try:
         together, apart = _tried(train_state, apart=False), _tried(train_state, apart=True)
     except Exception as error:
@@ -91,13 +103,11 @@ def _tried(train_state: TrainState, apart: bool) -> list[Tensor]:
     with per_thread.apart(), generators.using(generators.seeded(0)):
         for step in range(_TRIED_STEPS):
             for weight, direction in directions.items():
-                weight.grad = (direction + random(weight) / 2) * 10.0**step
-            with hidden_gradients(optimizer) as gradients:
-                for each in list(gradients) if apart else ():
-                    each.grad = gradients.pop(each)
-                    step_visible(optimizer)
-                    each.grad = None
-            step_without_hooks(optimizer)
+                weight.grad = (direction + random(weight) / 2) * 10.0 ** (step % 4)
+            for weight in directions if apart else ():
+                step_one(optimizer, weight)
+            with left_out(optimizer, directions if apart else set()):
+                step_without_hooks(optimizer)
     return [weight.detach() - start for weight, start in zip(tiny.values(), starts, strict=True)]
 
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.autograd_graphs import storage
 from dlnb.pipeline.common.devices import CPU, state_tensors
 from dlnb.pipeline.common.torch_internals import version_of
@@ -27,7 +28,6 @@ from dlnb.pipeline.offload.gradients import OffloadedGradients
 from dlnb.pipeline.offload.late_updates import LateUpdates
 from dlnb.pipeline.offload.tiers import Tiers, is_large
 from dlnb.pipeline.split.blocks import Block
-from dlnb.pipeline.storage import pages
 
 Copies = dict[Tensor, Tensor]  # By weight. Empty on a CPU.
 
@@ -68,7 +68,7 @@ class Stream:
         self._at_hand: dict[int, tuple[int, Copies]] = {}  # By stage.
         self._coming: dict[int, tuple[int, Future[Copies]]] = {}
         self._inputs = itertools.count()
-        self._trains = False
+        self._trains = self._in_backward = False
 
     def mode(self) -> "WeightWatch | None":
         """The function mode for the model's code, if it needs one."""
@@ -98,7 +98,10 @@ class Stream:
 
     def before_backward(self) -> None:
         """The last step's gradients are about to be overwritten."""
-        self.streaming.updates.finish()
+        if not self._in_backward:
+            self.streaming.updates.finish()
+            self.streaming.reader.submit(lambda: None).result()  # It may still hold one of them.
+            self._in_backward = True
 
     def call(
         self, block: Block, function: Callable[..., Any], is_again: Callable[[], bool], /, *args: Any, **kwargs: Any
@@ -231,6 +234,7 @@ class Stream:
             ):  # As an embedding's `max_norm` does.
                 weight.data.copy_(each.detach().to(CPU))
                 copies[weight] = each.detach()
+                self._coming.pop(self._stage_of[block.index], None)  # The next block may share the weight.
 
 
 class _StandIn(torch.autograd.Function):

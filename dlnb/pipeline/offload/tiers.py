@@ -5,8 +5,8 @@ while `host_memory` lasts, and the disk after that. Where the CPU is the device,
 """
 
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dlnb.core.patches import Patches
 from dlnb.machine.memory import free_memory
+from dlnb.pipeline.common import disk, pages
 from dlnb.pipeline.common.devices import CPU, Placement, all_tensors, state_tensors
+from dlnb.pipeline.common.torch_internals import is_shared
 from dlnb.pipeline.memory.budget import Budget, return_free_memory
 from dlnb.pipeline.model.quantized import is_quantized
 from dlnb.pipeline.offload import transfers
@@ -23,7 +26,6 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.plan import Offload
 from dlnb.pipeline.split.blocks import Block, Blocks
-from dlnb.pipeline.storage import disk, pages
 
 _SHARE_OF_FREE_RAM = 0.75  # The rest is for the loader, and for the pages that are on their way to and from the disk.
 _STAGING = 8 * pages.PIECE  # Bytes of pinned buffers and mapped pieces beside a GPU.
@@ -109,10 +111,10 @@ class Tiers:
         return sum(each.nbytes for each in found) - on_disk, on_disk
 
     def empty_like(self, like: Tensor, dtype: torch.dtype | None = None, key: object = None) -> Tensor:
-        """An offloaded tensor. With a `key`, it has the same memory as the last one with that key, if that fits."""
+        """An offloaded tensor. It has the memory of the last one with that `key`, if nothing uses that any more."""
         size = like.numel() * (dtype := dtype or like.dtype).itemsize
         memory = self._kept.pop(key, None)
-        if memory is None or len(memory) < size:
+        if memory is None or len(memory) < size or is_shared(memory):
             del memory
             if size <= self._ram_left():
                 self._in_ram.add((memory := torch.empty(size, dtype=torch.uint8, device="cpu")).untyped_storage())
@@ -134,7 +136,31 @@ class Tiers:
         self.count(target)
 
     def count(self, changed: Tensor) -> None:
-        self.written += changed.nbytes * bool(pages.own_file(changed))
+        self.written += changed.nbytes if pages.own_file(changed) else 0
+
+    def take_back(self, weight: Tensor) -> None:
+        """Offloads a weight again, if the user's code has given it other memory, as `weight.data = ...` does."""
+        if weight in self.weights and not self.holds(weight) and is_large(weight):
+            self._move_away(weight)
+            self.count(weight)
+            self.budget.make_room(2 * weight.nbytes)
+
+    @contextmanager
+    def taking_back(self) -> Iterator[None]:
+        """Inside, that happens at once, since the user's code may be going through all weights."""
+        data: Any = Tensor.data
+
+        def assign(weight: Tensor, value: Tensor) -> None:
+            data.__set__(weight, value)
+            if weight.device == CPU:
+                self.take_back(weight)
+
+        with Patches() as patches:
+            patches.put(nn.Parameter, "data", property(data.__get__, assign))
+            yield
+        for weight in self.states:
+            self.take_back(weight)
+            self.offload_state(weight)
 
     def offload_state(self, weight: Tensor, earlier: dict[str, Any] | None = None) -> None:
         """Offloads what the optimizer has for `weight`, into the tensors that it had `earlier` if they are alike."""
@@ -165,13 +191,17 @@ class Tiers:
             self.offload_state(weight)
         self._placement.offloaded_state = set(self.states)
         for weight in moving:
-            self._placement.place([([weight], CPU)])
-            if weight.nbytes <= self._ram_left():
-                disk.to_ram(weight)
-                self._in_ram.add(weight.untyped_storage())
-            else:
-                self.disk.take_in(weight)
+            self._move_away(weight)
         return_free_memory()
+
+    def _move_away(self, weight: Tensor) -> None:
+        if weight.device != CPU:
+            self._placement.place([([weight], CPU)])
+        if weight.nbytes <= self._ram_left():
+            disk.to_ram(weight)
+            self._in_ram.add(weight.untyped_storage())
+        else:
+            self.disk.take_in(weight)
 
     def _has_to_move(self, weight: Tensor) -> bool:
         """A frozen weight stays in the file that it was loaded from, unless RAM beside a GPU has room for it."""

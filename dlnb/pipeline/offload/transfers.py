@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlnb.pipeline.storage import disk, pages
+from dlnb.pipeline.common import disk, pages
 
 _HERE = threading.local()
 

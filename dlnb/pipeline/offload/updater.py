@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.devices import CPU, relocate, state_device
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.offload import piecewise, transfers
@@ -17,7 +18,6 @@ from dlnb.pipeline.offload.late_updates import Update
 from dlnb.pipeline.offload.streaming import Streaming
 from dlnb.pipeline.optim import update
 from dlnb.pipeline.optim.update import GradientNorm, Updater
-from dlnb.pipeline.storage import pages
 
 
 @dataclass
@@ -29,7 +29,7 @@ class OffloadedUpdater(Updater):
         self._tiers = self.streaming.tiers
         self._offloaded: dict[Tensor, Tensor] = {}  # The step's offloaded gradients, by weight.
         self._factor = 1.0  # What they are yet to be multiplied by.
-        self._taken: dict[Tensor, Tensor] = {}  # All gradients that were kept from the optimizer's own step.
+        self._taken: dict[Tensor, Tensor] = {}  # All gradients that are not in their weights' `.grad`.
 
     def prepare(self, step: int) -> bool:
         self.streaming.updates.finish()
@@ -56,7 +56,14 @@ class OffloadedUpdater(Updater):
         gradients = {weight: weight.grad for weight in states if weight.grad is not None} | self._offloaded
         if not piecewise.works_in_slices(optimizer) or any(each.is_sparse for each in gradients.values()):
             self.show_gradients()
-            with optimizer.register_step_pre_hook(lambda *_: self._update_whole_weights()):
+            with ExitStack() as hooks, ExitStack() as during_step:
+                # Between the user's hooks, which must see every weight, the optimizer has only those on the devices.
+                hooks.enter_context(
+                    optimizer.register_step_pre_hook(lambda *_: self._update_whole_weights(during_step))
+                )
+                after = hooks.enter_context(optimizer.register_step_post_hook(lambda *_: during_step.close()))
+                after.hooks_dict_ref().move_to_end(after.id, last=False)  # type: ignore[union-attr]
+                hooks.enter_context(self._tiers.taking_back())
                 super().apply()
             return
         settings = piecewise.settings_by_weight(optimizer)
@@ -91,12 +98,13 @@ class OffloadedUpdater(Updater):
     def forget_gradients(self) -> None:
         self._offloaded, self._taken, self._factor = {}, {}, 1.0
 
-    def _update_whole_weights(self) -> None:
-        with piecewise.hidden_gradients(self.optimizer) as gradients:
-            for weight in [weight for weight in gradients if weight in self._tiers.states]:
-                self._taken[weight] = gradient = gradients.pop(weight)
-                with self._on_device(weight, gradient):
-                    piecewise.step_visible(self.optimizer)
+    def _update_whole_weights(self, during_step: ExitStack) -> None:
+        weights = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        gradients = {each: each.grad for each in weights if each in self._tiers.states and each.grad is not None}
+        for weight, gradient in gradients.items():
+            with self._on_device(weight, gradient):
+                piecewise.step_one(self.optimizer, weight)
+        during_step.enter_context(piecewise.left_out(self.optimizer, gradients))
 
     @contextmanager
     def _on_device(self, weight: Any, gradient: Tensor) -> Iterator[None]:
@@ -114,6 +122,7 @@ class OffloadedUpdater(Updater):
                     tiers.count(tensor)
             for key, value in earlier.items() if device != CPU else ():
                 entry[key] = map_tensors(lambda each: each.to(state_device(key, settings, device)), value)  # noqa: B023
+            weight.grad = None
             if moves:
                 relocate(weight, transfers.to_device(offloaded, device))
             weight.grad = (
@@ -126,7 +135,9 @@ class OffloadedUpdater(Updater):
             weight.grad = None
             if moves:
                 relocate(weight, offloaded)
+            weight.grad = gradient
         with torch.no_grad():
             tiers.offload_state(weight, earlier)
+        tiers.budget.make_room(4 * weight.nbytes)
         for tensor in (*touched, gradient):
             pages.release(tensor)

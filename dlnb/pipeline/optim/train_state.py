@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dlnb.core.errors import BadType, BadValue, one_of
+from dlnb.pipeline.common import disk, pages
 from dlnb.pipeline.common.devices import all_tensors, state_tensors
 from dlnb.pipeline.common.torch_internals import LAYER_VERSIONS
 from dlnb.pipeline.common.trees import map_tensors
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.model import quantized
-from dlnb.pipeline.storage import disk, pages
 
 LOSS = "<loss>"  # The prefix of the names of the loss's own weights.
 _OPTIMIZERS = {

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dlnb.core.errors import NotFinite
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.torch_internals import FOREACH, mark_stepped
-from dlnb.pipeline.storage import pages
 
 # If gradients still overflow at this loss scale, the scale is not the cause.
 _SMALLEST_SCALE = 2.0**-8

@@ -42,9 +42,10 @@ def kept(reason: str) -> str:
 
 def refuse_size(fixed: PlanOptions, best: Candidate, found: TrialResults) -> None:
     if not best.fits:
+        need = best.need * (1.1 if best.plan.offload else 1)  # What libraries keep varies from call to call.
         reason, uncountable = found.behaviour.unchunkable, found.behaviour.uncountable
         raise TooLarge(
-            f"No plan fits: {_room(fixed, best.room)}, and the smallest needs {format_size(best.need, up=True)} on a "
+            f"No plan fits: {_room(fixed, best.room)}, and the smallest needs {format_size(need, up=True)} on a "
             f"device ({best.plan}). Use more `devices`, an optimizer with less state, or a larger `memory`."
             + (f" Chunks can't help, because {reason}." if reason else f" {uncountable}".rstrip())
             + " Stages in processes don't offload, as those in this kernel do." * bool(fixed.topology)

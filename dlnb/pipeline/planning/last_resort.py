@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS
 from dlnb.pipeline.memory.budget import Budget
@@ -15,7 +16,6 @@ from dlnb.pipeline.planning.explain import TooLarge
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.split.blocks import unsplit
-from dlnb.pipeline.storage import pages
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, LOSS_NODES, WEIGHT
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
-from dlnb.pipeline.model import attributes
+from dlnb.pipeline.model import attributes, outside_state
 from dlnb.pipeline.model.batchnorm import CHANGED_BY_BATCH_NORM, batch_norms, without_running_stats
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.hooks import runs_only_torch_code
@@ -166,8 +166,8 @@ class _Watcher:
     def _compare(self, block: Block, before: _State) -> None:
         found, write_guard = self._found, self._trial.write_guard
         write_guard.notice_replaced()
-        if write_guard.writes != before.writes:
-            reason = f"{block.label} changes its own tensors as it runs"
+        if (overwrites := write_guard.writes != before.writes) or outside_state.iterators(block.module.modules()):
+            reason = f"{block.label} {'changes its own tensors' if overwrites else 'advances an iterator'} as it runs"
             found.unrepeatable = found.changed_by_chunks = found.overwriting[block.name] = reason
         elif counter := attributes.changed_counter(before.counters, block.module):
             found.counting = f"{block.label} changes {counter} as it runs"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.offload import piecewise
 from dlnb.pipeline.offload.tiers import Tiers, offloadable
@@ -14,7 +15,6 @@ from dlnb.pipeline.planning.memory_model import Weights, graph_bytes
 from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.plan import Offload, Plan, ranges
 from dlnb.pipeline.split.blocks import Blocks
-from dlnb.pipeline.storage import pages
 
 _COPYING = 8e9  # Bytes a second, between RAM and a GPU or the system's cache of a file.
 _IN_A_SLICE = 8  # How many tensors of a slice's size its update holds.

@@ -12,10 +12,10 @@ from dlnb.core.checks import positive, whole
 from dlnb.core.errors import BadType, BadValue, one_of
 from dlnb.core.units import parse_size
 from dlnb.pipeline.common import devices as known_devices
+from dlnb.pipeline.common import disk
 from dlnb.pipeline.plans import plan
 from dlnb.pipeline.plans import schedule as schedules
 from dlnb.pipeline.plans.topology import Topology
-from dlnb.pipeline.storage import disk
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -303,7 +303,7 @@ class Trainer:
             self._emit(Noted(f"{new[0]} is {found[new[0]]} after step {validated.step:,}. {advice}", warning=True))
 
     def _schedule(self, moment: str) -> None:
-        with located(f"in the learning-rate scheduler, after step {self.history.step}"):
+        with located(f"in the learning-rate scheduler, after step {self.history.step}"), self.engine.scheduling():
             self.scheduling.after(moment, self.history.validations.get(self.history.step))
 
     def _set_optimizer_mode(self, training: bool) -> None:

@@ -14,8 +14,8 @@ from torch import nn
 import dlnb
 from dlnb.pipeline.checkpoints import save_load
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
+from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.serialization import TENSOR_TYPES
-from dlnb.pipeline.storage import pages
 from tests.samples import make
 from tests.support.plain import Tripwire, assert_same, batches, fit, mlp
 

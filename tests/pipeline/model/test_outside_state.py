@@ -1,6 +1,9 @@
 """Trials and recomputation don't advance what a layer keeps in a closure, a global or another object."""
 
+import itertools
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -61,12 +64,17 @@ def in_a_queue():
     return lambda: calls.append(None) or len(calls)
 
 
+def in_an_iterator():
+    calls = itertools.count(1)
+    return lambda: next(calls)
+
+
 def warming_up(counter):
     advance = counter()
     return mlp(Apply(lambda x: x * advance() / 3)), advance
 
 
-NUMBERS = [in_a_global, in_a_closure, in_a_list, in_an_object]
+NUMBERS = [in_a_global, in_a_closure, in_a_list, in_an_object, in_an_iterator]
 
 
 @pytest.mark.parametrize(
@@ -80,3 +88,11 @@ def test_a_counter_counts_the_steps(counter, recompute):
     fit(model, batches(), optimizer=sgd(model), stages=2, recompute=recompute)
     assert advance() == 4
     assert_same(model, reference)
+
+
+def test_a_number_that_only_another_thread_changes_is_left_alone():
+    settings, counts, pool = {"scale": 2.0, "seen": 0}, [], ThreadPoolExecutor(1)
+    elsewhere = partial(pool.submit, lambda: counts.append(settings.update(seen=settings["seen"] + 1)))
+    model = mlp(Apply(lambda x: elsewhere().result() or x * settings["scale"]))
+    fit(model, batches(), stages=2, chunks=2)
+    assert settings["seen"] == len(counts) > 6

@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.storage import pages
+from dlnb.pipeline.common import pages
 from tests.support.offloading import TIGHT, Deep, adamw
 from tests.support.plain import Tripwire, assert_same, batches, fit, plain_loop
 

@@ -51,10 +51,11 @@ def test_more_memory_offloads_less_until_nothing_is_offloaded():
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble"])
 def test_stages(place, schedule):
-    check(Deep(16), stages=4, chunks=4, schedule=schedule, clip=0.05, **place | {"memory": "2700kB"})
+    check(Deep(24), stages=4, chunks=4, schedule=schedule, clip=0.05, **place | {"memory": "2800kB"})
 
 
-def test_all_chunks_go_through_one_block_before_the_next(place):
+def test_on_a_slow_disk_all_chunks_go_through_one_block_before_the_next(place, monkeypatch):
+    monkeypatch.setattr("dlnb.pipeline.common.disk.Disk.speed", 1.0)
     run = check(Deep(), chunks=4, clip=0.05, recompute="always", **place | {"memory": "800kB"})
     assert (run.plan.schedule == "breadth-first") == (run.plan.stages == 1)
 
@@ -73,6 +74,85 @@ class Lion(optim.Optimizer):
                 state = self.state[weight]
                 state["mean"] = 0.9 * state.get("mean", 0) + weight.grad
                 weight -= group["lr"] / group["steps"] * state["mean"] / state["mean"].norm()
+
+
+class Periodic(optim.Optimizer):
+    """It keeps the last gradient itself, gives weights new memory, and shrinks them all at every second step."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1})
+        self.steps = 0
+
+    def step(self):
+        self.steps += 1
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                weight.data = weight.data - 0.1 * (weight.grad + self.state[weight].get("last", 0))
+                self.state[weight]["last"] = weight.grad
+            if not self.steps % 2:
+                weight.data.mul_(0.9)
+
+
+def with_its_own_step(weights):
+    step = (made := optim.Adam(weights := list(weights), eps=1e-4)).step
+    made.step = lambda: (nn.utils.clip_grad_value_(weights, 1e-4), step())
+    return made
+
+
+def test_a_step_that_the_user_has_wrapped_sees_every_gradient():
+    check(Deep(), optimizer=lambda model: with_its_own_step(model.parameters()), memory="700kB")
+
+
+def test_an_optimizer_that_keeps_gradients_and_replaces_memory():
+    check(model := Deep(), optimizer=lambda model: Periodic(model.parameters()), memory="700kB")
+    assert in_files(model.parameters()) > 400_000
+
+
+def test_sparse_gradients():
+    model = nn.Sequential(nn.Embedding(99, WIDTH, sparse=True), *Deep().layers, nn.Linear(WIDTH, 4)).double()
+    data = [(torch.arange(20) + n, torch.arange(20) % 4) for n in range(3)]
+    reference, optimizer = copy.deepcopy(model), partial(optim.SGD, lr=0.1, momentum=0.9)
+    assert fit(model, data, optimizer=optimizer, memory="800kB").plan.offload
+    plain_loop(reference, data, F.cross_entropy, optimizer(reference.parameters()))
+    assert_same(model, reference)
+
+
+def test_what_a_callback_keeps_stays_and_what_it_replaces_is_offloaded_again():
+    def train(**options):
+        def callback(*_):
+            kept.append(model.layers[0].inner[0].weight.grad.detach())
+            for weight in model.parameters():
+                weight.data = weight.data.clamp(-0.1, 0.1)
+
+        kept, model = [], Deep()
+        fit(model, DATA, optimizer=adamw(model), callbacks=[callback], **options)
+        return kept, model
+
+    (kept, model), expected = train(**TIGHT), train()
+    assert_same(kept, expected[0])
+    assert_same(model, expected[1])
+    assert in_files(model.parameters()) > 400_000
+
+
+def test_views_and_weights_that_share_memory_follow_even_after_numpy():
+    def shared():
+        model = Deep()
+        model.layers[1].inner[0].weight.detach().numpy()
+        model.layers[5].inner[0].weight.data = model.layers[1].inner[0].weight.data
+        return model
+
+    views, reference = (model := shared()).state_dict(), shared()
+    fit(model, DATA, optimizer=adamw(model), **TIGHT)
+    plain_loop(reference, DATA, F.cross_entropy, adamw(reference))
+    assert_same(views, reference.state_dict())
+
+
+def test_a_scheduler_reads_the_latest_weights():
+    def scheduler(optimizer):
+        weight = optimizer.param_groups[0]["params"][2]
+        return optim.lr_scheduler.LambdaLR(optimizer, lambda _: abs(weight.sum().item()))
+
+    check(Deep(), scheduler=scheduler, **TIGHT)
 
 
 OPTIMIZERS = {

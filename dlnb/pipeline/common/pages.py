@@ -45,6 +45,7 @@ class File(mmap.mmap):
     descriptor: int
     folder: Path
     is_inherited = False  # This is a forked child, whose writes must stay its own.
+    has_children = False  # A forked child may still read what this process has freed.
 
 
 class Mapping(NamedTuple):
@@ -65,6 +66,15 @@ def map_file(descriptor: int, size: int, folder: Path) -> File:
     key = id(file)
     _files[key] = weakref.ref(file, lambda _: _files.pop(key))
     return file
+
+
+def mapped_bytes() -> int:
+    return sum(map(len, _own_files()))
+
+
+def forget(storage: Any) -> None:
+    """Call this when a storage has got other memory."""
+    _foreign.pop(storage, None)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -257,5 +267,10 @@ def _make_private() -> None:
                 _libc().mmap(*where, access, mmap.MAP_PRIVATE | _IN_PLACE, file.descriptor, ctypes.c_long(0))
 
 
+def _note_child() -> None:
+    for file in _own_files():
+        file.has_children = True
+
+
 if SUPPORTED:
-    os.register_at_fork(after_in_child=_make_private)
+    os.register_at_fork(after_in_child=_make_private, after_in_parent=_note_child)

@@ -22,13 +22,14 @@ from torch.overrides import TorchFunctionMode
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.core.units import format_size
-from dlnb.pipeline.storage import pages
-from dlnb.pipeline.storage.pages import DiskFailed
+from dlnb.pipeline.common import pages
+from dlnb.pipeline.common.pages import DiskFailed
+from dlnb.pipeline.common.torch_internals import SWAP_MEMORY, is_shared
 
 _SMALLEST_FILE = 2**20
 _SPARE = 2**26  # Bytes that are left free on a disk, so that the notebook can still be saved.
-_SWAP = "_swap_data_ptr_"  # A storage's method since torch 2.10. Without it, views of a moved weight stay behind.
 _loaded_on = weakref.WeakKeyDictionary[Any, "Disk"]()  # By storage, for tensors that stay in the user's own files.
+_shown_to_numpy = weakref.WeakKeyDictionary[Any, list[Any]]()
 
 
 def default_folder() -> Path:
@@ -50,7 +51,7 @@ class Disk:
             raise BadValue("Only on Linux can dlnb keep weights on disk.")
         self.folder, self._fix, self._lock = folder, fix, threading.RLock()
         self._file: pages.File | None = None
-        self._taken = self._total = 0
+        self._taken = 0
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -99,22 +100,24 @@ class Disk:
             if (whole := _whole_pages(size)) > self._untaken():
                 # Files grow with the total, since each takes a descriptor, and there may be only 1,024 of those.
                 room = shutil.disk_usage(self.folder).free - _SPARE
-                self.reserve(max(whole, min(room // 2, max(_SMALLEST_FILE, self._total // 4))))
+                self.reserve(max(whole, min(room // 2, max(_SMALLEST_FILE, pages.mapped_bytes() // 4))))
             assert self._file
             region = memoryview(self._file)[self._taken : self._taken + size]
             weakref.finalize(region, _punch, weakref.ref(self._file), self._taken, whole).atexit = False
-            self._taken, self._total = self._taken + whole, self._total + whole
+            self._taken += whole
         return torch.frombuffer(region, dtype=torch.uint8)
 
     def take_in(self, tensor: Tensor) -> None:
         """Moves a tensor on the CPU into a file. It stays the same object, and its memory is freed."""
         if not pages.own_file(tensor):
-            source = _bytes(tensor)
-            target = self.empty(len(source))
-            for piece, part in zip(pages.pieces(source), target.split(pages.PIECE), strict=True):
-                if piece.max():  # A weight that is yet to be initialized is mostly zero, as is a new file.
-                    write(part, piece)
-            _replace_memory(tensor, target)
+            _replace_memory(tensor, self._copy(_bytes(tensor)))
+
+    def _copy(self, source: Tensor) -> Tensor:
+        target = self.empty(len(source))
+        for piece, part in zip(pages.pieces(source), target.split(pages.PIECE), strict=True):
+            if piece.max():  # A weight that is yet to be initialized is mostly zero, as is a new file.
+                write(part, piece)
+        return target
 
     def adopt(self, tensor: Tensor) -> None:
         """Like `take_in`, but a tensor over one of the user's files stays there until it has to be written to."""
@@ -212,27 +215,22 @@ def _are_same(first: Tensor, second: Tensor) -> bool:
     return first.data_ptr() == second.data_ptr() or all(torch.equal(*pair) for pair in pairs)
 
 
-def _can_swap(tensor: Tensor) -> bool:
-    """Memory that torch doesn't own may be part of a whole file's storage, or may be shared with NumPy."""
-    storage = tensor.untyped_storage()
-    return hasattr(storage, _SWAP) and storage.resizable()
-
-
 def _bytes(tensor: Tensor) -> Tensor:
-    """The memory that has to move with `tensor`: its whole storage, or else the part that it spans."""
-    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-    if _can_swap(tensor):
-        return whole
-    start = tensor.storage_offset() * tensor.element_size()
-    return whole[start : start + pages.span(tensor)]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
 
 
 def _replace_memory(tensor: Tensor, memory: Tensor) -> None:
-    if _can_swap(tensor):
-        getattr(tensor.untyped_storage(), _SWAP)(memory.untyped_storage())
-    else:
+    """Gives the tensor's storage other memory, so that its views and the weights that are tied to it follow."""
+    storage, other = tensor.untyped_storage(), memory.untyped_storage()
+    if not hasattr(storage, SWAP_MEMORY):
         moved = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        tensor.data = moved.set_(memory.untyped_storage(), 0, tensor.shape, tensor.stride())
+        tensor.data = moved.set_(other, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return
+    # `numpy()` makes a storage not resizable. If the array still exists, it would point at freed memory.
+    if not (storage.resizable() or pages.mapping_of(tensor)) and is_shared(tensor):
+        _shown_to_numpy.setdefault(storage, []).append(other)
+    getattr(storage, SWAP_MEMORY)(other)
+    pages.forget(storage)
 
 
 def _whole_pages(size: int) -> int:
@@ -240,7 +238,7 @@ def _whole_pages(size: int) -> int:
 
 
 def _punch(reference: "weakref.ref[pages.File]", start: int, size: int) -> None:
-    if size and (file := reference()) is not None and not file.is_inherited:
+    if size and (file := reference()) is not None and not (file.is_inherited or file.has_children):
         with suppress(OSError):  # Not every file system can free a part of a file.
             file.madvise(mmap.MADV_REMOVE, start, size)
 

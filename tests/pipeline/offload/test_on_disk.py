@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import dlnb
-from dlnb.pipeline.storage import disk, pages
+from dlnb.pipeline.common import disk, pages
 from tests.support.offloading import Deep, in_files
 from tests.support.plain import assert_same
 

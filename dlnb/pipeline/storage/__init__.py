@@ -1,1 +1,0 @@
-"""Tensors that live in files."""
