@@ -3,6 +3,7 @@
 It runs in an environment of its own, with Debian's libaio-dev and ninja-build. Its first run compiles for minutes.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -18,6 +19,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.offload import LAYERS, ROWS, Meter, batch, transformer
+
+_MMAP_THRESHOLD = -3  # For mallopt.
 
 
 def _config(folder: str, tuned: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def _config(folder: str, tuned: dict[str, Any]) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": ROWS,
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
-        "zero_optimization": zero | tuned.get("zero", {}),
+        "zero_optimization": zero,
         "aio": tuned.get("aio", {}),
     }
 
@@ -68,8 +71,17 @@ def _train(steps: int, tuned: dict[str, Any]) -> None:
     meter.report(losses)
 
 
-_TUNED: dict[str, Any] = {}
+# Fewest bytes: the small buffers above, with malloc returning freed blocks. Fastest: reads and writes beside the update.
+_TUNED: dict[str, Any] = {
+    "lean": {},
+    "fast": {
+        "optimizer": {"pipeline_read": True, "pipeline_write": True, "buffer_count": 12},
+        "aio": {"block_size": 2**22, "queue_depth": 32, "intra_op_parallelism": 2, "overlap_events": True},
+    },
+}
 
 if __name__ == "__main__":
-    steps, *other = json.loads(sys.argv[1])
-    _train(steps, other[0] if other else _TUNED)
+    steps, tuning = json.loads(sys.argv[1])
+    if tuning == "lean":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**20)
+    _train(steps, _TUNED[tuning])

@@ -93,9 +93,12 @@ def memory() -> None:
 
 
 def largest() -> None:
-    """Halves the range of depths until it knows the deepest model whose measured peak is within the budget."""
+    """Halves the range of depths until it knows the deepest model that trains within the budget without offloading."""
     rows = []
-    for name, kind, layout, high in [("plain loop", "plain", {}, 16), ("dlnb", "dlnb", {"memory": _BUDGET}, 128)]:
+    for name, kind, layout, high in [
+        ("plain loop", "plain", {}, 16),
+        ("dlnb", "dlnb", {"memory": _BUDGET, "offload": False}, 128),
+    ]:
         low, found = 0, {"total": 0, "plan": ""}
         while high - low > max(1, low // 8):
             middle = (low + high) // 2

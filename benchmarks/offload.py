@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ _FOLDER = Path(__file__).parents[1] / ".venv"  # On a disk, which the folder for
 _PICTURE = Path(__file__).parents[1] / "docs/offload.png"
 _TINY_LLAMA = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
 _BALLOON = """
-import mmap, sys
+import mmap, pathlib, sys
+pathlib.Path("/proc/self/oom_score_adj").write_text("1000")  # If RAM runs out, Linux is to end this process.
 held = mmap.mmap(-1, int(sys.argv[1]), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
 print(flush=True)
 sys.stdin.read()
@@ -148,6 +150,7 @@ def _rest_of_ram_taken(budget: int) -> Iterator[None]:
     with subprocess.Popen([sys.executable, "-c", _BALLOON, str(size)], stdin=-1, stdout=-1) as balloon:
         assert balloon.stdout and balloon.stdout.readline()
         yield
+        assert balloon.poll() is None, "RAM ran out, so the page cache was not kept small."
 
 
 def _measure(*arguments: Any, budget: int = 0, python: str = sys.executable, module: str = "offload") -> dict[str, Any]:
@@ -159,11 +162,12 @@ def _measure(*arguments: Any, budget: int = 0, python: str = sys.executable, mod
 
 def offload_speed() -> None:
     contenders: dict[str, Any] = {"plain loop, no limit": lambda: _measure("plain", 4)}
-    for name, share in [("a tenth", 0.1), ("a quarter", 0.25), ("half", 0.5), ("all", 1.0)]:
+    for name, share in [("a tenth", 0.1), ("half", 0.5), ("all", 1.0)]:
         size = int(share * _STATE)
         contenders[f"dlnb, {name} of the state"] = lambda size=size: _measure("offloaded", 4, size, LAYERS, budget=size)
     if python := os.environ.get("DEEPSPEED_PYTHON"):
-        contenders["DeepSpeed"] = lambda: _measure(4, budget=1_700_000_000, python=python, module="deepspeed_peer")
+        for tuning in ("lean", "fast"):  # It bypasses the page cache by itself.
+            contenders[f"DeepSpeed, {tuning}"] = partial(_measure, 4, tuning, python=python, module="deepspeed_peer")
     found: dict[str, list[Any]] = in_turn(contenders, 2)
     steps = {name: statistics.median(each["step"] for each in runs) for name, runs in found.items()}
     points = {

@@ -8,6 +8,7 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 import sys
 import threading
 import weakref
@@ -32,6 +33,7 @@ _DROP, _PAGE_OUT, _POPULATE_READ, _POPULATE_WRITE = 4, 21, 22, 23  # For madvise
 _IN_PLACE = 0x10 | 0x4000  # MAP_FIXED and MAP_NORESERVE, for mmap.
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # In /proc/self/pagemap.
 _SAMPLE_EVERY = 0.002  # Seconds.
+_WEIGHT_FILE = rb"(\.safetensors|/blobs/[0-9a-f/]+)$"  # Hugging Face's cache names a file by its hash.
 
 
 class DiskFailed(Error, OSError):
@@ -95,7 +97,7 @@ def mapping_of(tensor: Tensor) -> Mapping | None:
     if storage.resizable():
         return None
     if storage not in _foreign:
-        _foreign[storage] = next((each for each in _foreign_mappings("") if each.start <= address < each.stop), None)
+        _foreign[storage] = next((each for each in _foreign_mappings(b"") if each.start <= address < each.stop), None)
     return _foreign[storage]
 
 
@@ -117,9 +119,9 @@ def release(tensor: Tensor) -> None:
         _release(found._replace(start=max(start, found.start), stop=min(stop, found.stop)))
 
 
-def release_files(ending: str) -> None:
-    """Releases the pages of the user's files with this `ending`."""
-    for mapping in _foreign_mappings(ending):
+def release_weight_files() -> None:
+    """Releases the pages of the safetensors files that the user has loaded."""
+    for mapping in _foreign_mappings(_WEIGHT_FILE):
         _release(mapping)
 
 
@@ -212,12 +214,12 @@ def _own_files() -> list[File]:
     return [file for reference in list(_files.values()) if (file := reference()) is not None]
 
 
-def _foreign_mappings(ending: str) -> Iterator[Mapping]:
+def _foreign_mappings(pattern: bytes) -> Iterator[Mapping]:
     if os.access("/proc/self/pagemap", os.R_OK):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             span, modes, *_, path = (*line.split(maxsplit=5), b"")[:6]
             is_file = path.startswith(b"/") and not path.startswith(b"/dev/") and modes.endswith(b"p")
-            if is_file and path.removesuffix(b" (deleted)").endswith(ending.encode()):
+            if is_file and re.search(pattern, path.removesuffix(b" (deleted)")):
                 start, stop = (int(each, 16) for each in span.split(b"-"))
                 yield Mapping(start, stop, None)
 

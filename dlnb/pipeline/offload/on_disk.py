@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 from torch import Tensor, nn
 
 from dlnb.core.patches import Patches
@@ -13,7 +14,7 @@ from dlnb.pipeline.common.disk import Disk, default_folder, folder_argument
 from dlnb.pipeline.common.torch_internals import CONVERT_TENSORS
 from dlnb.pipeline.memory.budget import return_free_memory
 
-_ALLOWANCE = 2**25  # Bytes of mapped pages.
+_ALLOWANCE = 2**25  # Bytes of mapped pages and of freed memory.
 # Otherwise transformers converts all weights ahead, in threads, and holds them until each has its turn.
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -31,18 +32,19 @@ def on_disk(folder: str | os.PathLike[str] | None = None) -> Iterator[None]:
         folder: A folder on a local disk. By default, dlnb's folder in your cache.
     """
     where = default_folder() if folder is None else folder_argument("folder", folder)
-    disk, moved = Disk(where, "Give `on_disk` a folder on another disk."), 0
+    disk, process = Disk(where, "Give `on_disk` a folder on another disk."), psutil.Process()
+    settled = process.memory_info().rss
     make, convert = nn.Parameter.__new__, getattr(nn.Module, CONVERT_TENSORS)
 
     def keep(weight: Tensor | None) -> None:
-        nonlocal moved
+        nonlocal settled
         if weight is None or nn.parameter.is_lazy(weight) or not pages.is_plain(weight) or weight.nbytes < pages.SMALL:
             return
         disk.adopt(weight)
-        if (moved := moved + weight.nbytes) > _ALLOWANCE:
-            moved = 0
-            pages.release_files(".safetensors")  # A weight of another type was converted from there.
+        if process.memory_info().rss > settled + _ALLOWANCE:
+            pages.release_weight_files()  # A weight of another type was converted from there.
             return_free_memory()
+            settled = process.memory_info().rss
 
     def new(kind: Any, *args: Any, **kwargs: Any) -> Any:  # Copying a layer registers no weight, but it comes here.
         keep(weight := make(kind, *args, **kwargs))

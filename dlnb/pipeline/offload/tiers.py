@@ -74,6 +74,10 @@ class Tiers:
 
     def arrange(self, blocks: Blocks, devices: list[torch.device], offload: Offload | None) -> None:
         """Puts everything in its place. `devices` has one for each block. The loss goes with the last."""
+        with self.budget.counting(watch=False):  # Otherwise weights that come into RAM would look like the user's data.
+            self._arrange(blocks, devices, offload)
+
+    def _arrange(self, blocks: Blocks, devices: list[torch.device], offload: Offload | None) -> None:
         optimizer, placed = self.train_state.optimizer, list(zip(blocks.items, devices, strict=True))
         self.offload, self._has_gpu = offload, set(devices) != {CPU}
         self.weights = _chosen(placed, offload.weights) if offload else {}
