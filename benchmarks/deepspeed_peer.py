@@ -71,7 +71,7 @@ def _train(steps: int, tuned: dict[str, Any]) -> None:
     meter.report(losses)
 
 
-# Fewest bytes: the small buffers above, with malloc returning freed blocks. Fastest: reads and writes beside the update.
+# Lean: the small buffers above, with malloc returning freed blocks. Fast: reads and writes beside the update.
 _TUNED: dict[str, Any] = {
     "lean": {},
     "fast": {

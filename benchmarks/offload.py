@@ -1,8 +1,9 @@
 """Training beyond memory: the real peak and the pace, beside the plain loop and DeepSpeed's ZeRO-3 on NVMe.
 
-Each contender runs in a new process. The peak is Linux's own record of resident memory, with mapped pages. While a
-contender that offloads runs, another process holds the rest of the RAM, so that the page cache can't stand in for the
-disk. DEEPSPEED_PYTHON names the Python of an environment that has DeepSpeed. Without it, that peer is left out.
+Each contender runs in a new process. The peak is Linux's own record of resident memory, with mapped pages. While dlnb
+is timed, another process holds the rest of the RAM, so that the page cache can't stand in for the disk. Its peak is
+from a run without that, since Linux would evict the libraries' pages, and the peak would look lower.
+DEEPSPEED_PYTHON names the Python of an environment that has DeepSpeed. Without it, that peer is left out.
 """
 
 import json
@@ -63,7 +64,7 @@ class Meter:
 
     def __init__(self) -> None:
         Path("/proc/self/clear_refs").write_text("5")
-        self._before, self._fetches, self._began = status("VmRSS"), list[float](), time.perf_counter()
+        self._before, self._fetches = status("VmRSS"), list[float]()
 
     def data(self, one: Any, steps: int) -> Iterator[Any]:
         for _ in range(steps):
@@ -73,7 +74,7 @@ class Meter:
     def report(self, losses: list[float], plan: str = "") -> None:
         steps = [after - before for before, after in pairwise(self._fetches)]
         found = {"peak": status("VmHWM") - self._before, "step": statistics.mean(steps[1:] or steps), "plan": plan}
-        print(json.dumps(found | {"loss": losses[-1], "seconds": time.perf_counter() - self._began}))
+        print(json.dumps(found | {"loss": losses[-1]}))
 
 
 def _plain(steps: int) -> None:
@@ -162,16 +163,18 @@ def _measure(*arguments: Any, budget: int = 0, python: str = sys.executable, mod
 
 def offload_speed() -> None:
     contenders: dict[str, Any] = {"plain loop, no limit": lambda: _measure("plain", 4)}
+    peaks = {}
     for name, share in [("a tenth", 0.1), ("half", 0.5), ("all", 1.0)]:
         size = int(share * _STATE)
-        contenders[f"dlnb, {name} of the state"] = lambda size=size: _measure("offloaded", 4, size, LAYERS, budget=size)
+        contenders[f"dlnb, {name} of the state"] = partial(_measure, "offloaded", 4, size, LAYERS, budget=size)
+        peaks[f"dlnb, {name} of the state"] = _measure("offloaded", 3, size, LAYERS)["peak"]
     if python := os.environ.get("DEEPSPEED_PYTHON"):
         for tuning in ("lean", "fast"):  # It bypasses the page cache by itself.
             contenders[f"DeepSpeed, {tuning}"] = partial(_measure, 4, tuning, python=python, module="deepspeed_peer")
     found: dict[str, list[Any]] = in_turn(contenders, 2)
     steps = {name: statistics.median(each["step"] for each in runs) for name, runs in found.items()}
     points = {
-        name: (max(each["peak"] for each in runs), steps["plain loop, no limit"] / steps[name])
+        name: (peaks.get(name) or max(each["peak"] for each in runs), steps["plain loop, no limit"] / steps[name])
         for name, runs in found.items()
     }
     rows = [
@@ -208,7 +211,7 @@ def _plot(points: dict[str, tuple[float, float]]) -> None:
 
 def offload_depth() -> None:
     budget = _STATE // 10
-    found = {layers: _measure("offloaded", 2, budget, layers, budget=budget) for layers in (12, 120)}
+    found = {layers: _measure("offloaded", 2, budget, layers) for layers in (12, 120)}
     rows = [
         [n, f"{each['peak'] / 1e6:.0f} MB", f"{each['peak'] / found[12]['peak']:.2f}x", each["plan"]]
         for n, each in found.items()
@@ -232,9 +235,8 @@ def offload_llama() -> None:
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
                 f"{folder}/{name}"
             )
-        found = _measure("llama", folder, 1_100_000_000, budget=1_100_000_000)
-    row = [f"{found['peak'] / 1e6:,.0f} MB", f"{found['step']:.0f} s", f"{found['seconds']:.0f} s", found["plan"]]
-    print_table(["1.1B weights in 1,100 MB: peak", "A step of 512 tokens", "From loading to saving", "Plan"], [row])
+        found = _measure("llama", folder, 1_100_000_000)
+    print_table(["1.1B weights in 1,100 MB: peak", "Plan"], [[f"{found['peak'] / 1e6:,.0f} MB", found["plan"]]])
 
 
 if __name__ == "__main__":
