@@ -73,7 +73,7 @@ class Meter:
 
     def report(self, losses: list[float], plan: str = "") -> None:
         steps = [after - before for before, after in pairwise(self._fetches)]
-        found = {"peak": status("VmHWM") - self._before, "step": statistics.mean(steps[1:] or steps), "plan": plan}
+        found = {"peak": status("VmHWM") - self._before, "step": statistics.mean(steps[1:] or steps or [0]), "plan": plan}
         print(json.dumps(found | {"loss": losses[-1]}))
 
 
@@ -129,20 +129,20 @@ def _llama(folder: str, memory: int) -> None:
 def _everything(folder: str, steps: int) -> None:
     import dlnb
 
-    def train(layers: int, width: int, memory: str, meter: Meter) -> Any:
+    def train(layers: int, width: int, memory: str) -> Any:
         torch.manual_seed(0)
         one = torch.randn(64, width), torch.randint(width, (64,))
         options = {"loss": "cross_entropy", "clip": 1, "val": [one], "best": "min:val_loss", "check": True}
         options |= {"save": f"{folder}/{width}", "resume": True, "devices": "cpu", "progress": False}
         with dlnb.on_disk(folder):
             model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width)) for _ in range(layers)))
-        run = dlnb.fit(model, meter.data(one, steps), memory=memory, **options)
+        run = dlnb.fit(model, [one] * 4, steps=steps, memory=memory, **options)
         dlnb.load(options["save"], model)
         return run
 
-    train(6, 256, "3MB", Meter())
+    train(6, 256, "3MB")
     meter = Meter()
-    meter.report(train(18, 2048, "150MB", meter).losses)
+    meter.report(train(18, 2048, "150MB").losses)
 
 
 @contextmanager
