@@ -73,7 +73,11 @@ class Meter:
 
     def report(self, losses: list[float], plan: str = "") -> None:
         steps = [after - before for before, after in pairwise(self._fetches)]
-        found = {"peak": status("VmHWM") - self._before, "step": statistics.mean(steps[1:] or steps or [0]), "plan": plan}
+        found = {
+            "peak": status("VmHWM") - self._before,
+            "step": statistics.mean(steps[1:] or steps or [0]),
+            "plan": plan,
+        }
         print(json.dumps(found | {"loss": losses[-1]}))
 
 
@@ -205,7 +209,7 @@ def _plot(points: dict[str, tuple[float, float]]) -> None:
     axes.set(xlim=0, ylim=(0, 1.1), xlabel="peak resident memory (GB)", ylabel="speed against the plain loop")
     axes.set_title("170M weights, float32 AdamW with clipping, two CPU cores", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="lower right", bbox_to_anchor=(0.9, 0))
     figure.savefig(_PICTURE, dpi=120)
 
 

@@ -6,6 +6,7 @@ from benchmarks.fine_tuning import budgets, lora
 from benchmarks.memory import largest, memory
 from benchmarks.offload import offload_budget, offload_depth, offload_llama, offload_speed
 from benchmarks.overhead import overlap, start_up, tiny_layers
+from benchmarks.own_loop import trainer_largest, trainer_overhead, trainer_overlap
 from benchmarks.planning import idle, predictions
 from benchmarks.processes import first_step, rank_memory, scripted
 from benchmarks.saving import saving
@@ -31,6 +32,9 @@ if __name__ == "__main__":
             offload_depth,
             offload_budget,
             offload_llama,
+            trainer_overhead,
+            trainer_overlap,
+            trainer_largest,
             idle,
             predictions,
             saving,

@@ -7,22 +7,37 @@ from dlnb.core.errors import Error
 
 if TYPE_CHECKING:
     from dlnb.kernels.api import bincount, confusion_matrix
-    from dlnb.pipeline.api import fit, last_run, load, plan
+    from dlnb.pipeline.api import compare, fit, last_run, load, pipelined, plan
     from dlnb.pipeline.gpipe import GPipe
     from dlnb.pipeline.offload.on_disk import on_disk
     from dlnb.profiler.api import profile
 
 __version__ = "0.2.0.dev0"
-__all__ = ["Error", "GPipe", "bincount", "confusion_matrix", "fit", "last_run", "load", "on_disk", "plan", "profile"]
+__all__ = [
+    "Error",
+    "GPipe",
+    "bincount",
+    "compare",
+    "confusion_matrix",
+    "fit",
+    "last_run",
+    "load",
+    "on_disk",
+    "pipelined",
+    "plan",
+    "profile",
+]
 
 _LOCATIONS = {
     "GPipe": "pipeline.gpipe",
     "bincount": "kernels.api",
+    "compare": "pipeline.api",
     "confusion_matrix": "kernels.api",
     "fit": "pipeline.api",
     "last_run": "pipeline.api",
     "load": "pipeline.api",
     "on_disk": "pipeline.offload.on_disk",
+    "pipelined": "pipeline.api",
     "plan": "pipeline.api",
     "profile": "profiler.api",
 }

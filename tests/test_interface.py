@@ -13,7 +13,7 @@ import pytest
 import dlnb
 from dlnb.kernels.labels.count_labels import distribution
 from dlnb.kernels.magic import BINCOUNT
-from dlnb.pipeline.magic import GPIPE
+from dlnb.pipeline.magic import GPIPE, GPIPE_CELL
 from dlnb.pipeline.training.run import Run
 from dlnb.profiler.findings.evidence import Finding
 from dlnb.profiler.magic import DPERF
@@ -58,10 +58,11 @@ def test_the_arguments():
 
 def test_the_flags():
     found = {}
-    rows = {name: rest.split("|") for name, rest in re.findall(r"^\| `%+(\w+)` \|(.*)\|$", FLAGS, re.M)}
-    for magic in (GPIPE, DPERF, BINCOUNT, TPU, EC2, REMOTE):
-        keywords = {each for function in re.findall(r"`(.*?)`", rows[magic.name][0]) for each in TAKEN[function]}
-        found[magic.name] = [flag.name for flag in magic.flags if flag.keyword not in keywords]
+    rows = {name: rest.split("|") for name, rest in re.findall(r"^\| `(%+\w+)` \|(.*)\|$", FLAGS, re.M)}
+    for name, magic in zip(rows, (GPIPE, GPIPE_CELL, DPERF, BINCOUNT, TPU, EC2, REMOTE), strict=True):
+        assert name.lstrip("%") == magic.name
+        keywords = {each for function in re.findall(r"`(.*?)`", rows[name][0]) for each in TAKEN[function]}
+        found[name] = [flag.name for flag in magic.flags if flag.keyword not in keywords]
     assert found == {name: re.findall(r"`(.*?)`", own) for name, (_, own) in rows.items()}
 
 
@@ -72,6 +73,7 @@ def test_the_results():
     with dlnb.workers.local() as cluster:
         results = {
             "A run": run,
+            "A comparison of runs": dlnb.compare(run),
             "A plan": run.plan,
             "The result of %bincount": distribution([0, 1], progress=False),
             "A recording": rec,

@@ -63,6 +63,22 @@ def test_full_fine_tuning_in_less_than_the_weights_is_interrupted_resumes_and_ge
     assert "The plan offloads" in text and last < first and re.search("When a function is called, the.+", text)
 
 
+def test_one_line_lets_an_sft_trainer_train_in_less_memory_with_the_same_losses(tmp_path):
+    """With a third of the model's blocks, shorter texts and fewer steps."""
+
+    def shrink(source):
+        source = source.replace("dtype=torch.float32", "dtype=torch.float32, num_hidden_layers=10")
+        return (
+            source.replace("max_length=64", "max_length=16")
+            .replace("max_steps=4", "max_steps=2")
+            .replace("1GB", "700MB")
+        )
+
+    text = run("trainer.ipynb", tmp_path, shrink)
+    assert "gpipe finished" in text and "offload" in text and "Peak with dlnb" in text
+    assert float(re.search(r"Largest difference in a step's loss: (\S+)", text)[1]) < 1e-3
+
+
 def test_segmenting_stops_early_with_its_best_weights(tmp_path):
     text = run("segment.ipynb", tmp_path)
     overlap = float(re.search(r"Stopped after \d+ epochs. Overlap: ([\d.]+)", text)[1])

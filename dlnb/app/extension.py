@@ -19,4 +19,6 @@ def register(shell: Any) -> None:
     with deferred():
         for feature in (gpipe, dperf, bincount, tpu, workers):
             feature.register(shell)
-    overview.register(shell, (gpipe.GPIPE, dperf.DPERF, bincount.BINCOUNT, tpu.TPU, workers.EC2, workers.REMOTE))
+    overview.register(
+        shell, (gpipe.GPIPE_CELL, gpipe.GPIPE, dperf.DPERF, bincount.BINCOUNT, tpu.TPU, workers.EC2, workers.REMOTE)
+    )

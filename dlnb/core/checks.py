@@ -1,8 +1,10 @@
 """Checks of arguments that several features take."""
 
+import inspect
 import math
 import numbers
 import operator
+from contextlib import suppress
 from typing import Any
 
 from dlnb.core.errors import BadType, BadValue
@@ -38,6 +40,13 @@ def positive(name: str, value: Any, or_zero: bool = False) -> float | None:
 def function(name: str, value: Any, signature: str) -> Any:
     if value is not None and not callable(value):
         raise BadType(f"`{name}` must be a function({signature}); got a {type(value).__name__}.")
+    if value is None:
+        return None
+    try:
+        with suppress(ValueError):  # It has no signature.
+            inspect.signature(value).bind(None)
+    except TypeError as error:
+        raise BadType(f"`{name}` is called as function({signature}), and yours doesn't take that: {error}.") from None
     return value
 
 

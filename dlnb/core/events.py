@@ -55,6 +55,7 @@ class Restored:
     lrs: list[float]
     epochs: list[int]
     validations: dict[int, dict[str, float]]
+    details: dict[str, list[float]] = field(default_factory=dict)
 
 
 class Stepped(NamedTuple):
@@ -64,6 +65,7 @@ class Stepped(NamedTuple):
     lr: float
     rows: int
     elapsed: float  # Seconds since this call began to train.
+    details: dict[str, float] | None = None  # The gradient's norm, and each group's learning rate.
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +35,16 @@ def document(kind: str, version: int, body: dict[str, Any]) -> bytes:
 
 def replace(path: Path, content: bytes, durable: bool = True) -> None:
     """Writes the file atomically. If `durable`, the content also survives a loss of power."""
+    with replacing(path, durable) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Like `replace`, for a caller that writes the file that this yields."""
     draft = path.with_name(path.name + ".partial")
     try:
-        draft.write_bytes(content)
+        yield draft
         if durable:
             flush(draft)
         draft.replace(path)

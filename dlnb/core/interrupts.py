@@ -1,10 +1,13 @@
 """Turns Ctrl-C and Jupyter's interrupt into a stop at a safe place."""
 
+import _thread
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 # An exception inside these modules could leave a lock held, or one of torch's modes on for the whole kernel.
 _UNSAFE_MODULES = (
@@ -75,3 +78,21 @@ def deferred() -> Iterator[None]:
         yield
     if interrupts.count:
         raise KeyboardInterrupt
+
+
+@contextmanager
+def never_lost() -> Iterator[None]:
+    """Python drops an interrupt that lands in a weak reference's callback. Inside, such an interrupt is sent again."""
+    before = sys.unraisablehook
+
+    def hook(event: Any) -> None:
+        if event.exc_type is KeyboardInterrupt:
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        else:
+            before(event)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = before

@@ -26,6 +26,7 @@ class Entry:
     done: int = 0
     total: int | None = None
     words: str = ""
+    ended: str = ""  # Its status, once it has ended.
 
 
 @dataclass(frozen=True)

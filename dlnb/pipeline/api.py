@@ -1,21 +1,30 @@
-"""The public functions `dlnb.fit`, `dlnb.plan`, `dlnb.load` and `dlnb.last_run`."""
+"""The public functions `dlnb.fit`, `dlnb.pipelined`, `dlnb.plan`, `dlnb.load`, `dlnb.compare` and `dlnb.last_run`."""
 
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from dlnb.core import checks
 from dlnb.core.errors import BadType, BadValue, suggest
 from dlnb.pipeline.checkpoints import location, unsaved_training
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.optim import train_state
+from dlnb.pipeline.own_loop import session
+from dlnb.pipeline.planning import device_maps
+from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.session.arguments import Request
 from dlnb.pipeline.session.fit_call import FitCall
 from dlnb.pipeline.session.plan_call import preview
+from dlnb.pipeline.training import comparison
+from dlnb.pipeline.training.records import RECORDS, Record
 from dlnb.pipeline.training.run import Run, latest
 from dlnb.pipeline.view import View
 
@@ -27,7 +36,9 @@ def fit(
     data: Any,
     *,
     batch_size: int | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     prepare: Callable[[Any], Any] | None = None,
+    augment: Callable[[Any], Any] | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
@@ -36,6 +47,7 @@ def fit(
     optimizer: Any = "adamw",
     lr: float | None = None,
     lr_scheduler: Any = None,
+    warmup: float | None = None,
     lr_every: str = "step",
     clip: float | None = None,
     precision: str | None = None,
@@ -61,6 +73,7 @@ def fit(
     save_every: int | str = "epoch",
     resume: bool = False,
     background: bool = False,
+    name: str | None = None,
     progress: bool | str = True,
 ) -> Run:
     """Train `model` as a pipeline, with the gradients of the plain loop.
@@ -70,10 +83,11 @@ def fit(
     Args:
         model: Any module, as it is.
         data: An iterable of batches; or, with `batch_size`, a Dataset or a tuple of arrays, which
-            is shuffled each epoch. A batch is (*inputs, target), or a mapping of keywords for a
-            model that returns its own loss.
+            is shuffled each epoch. A batch is (*inputs, target), or a mapping of the model's keywords.
         batch_size: Rows in a batch, for a Dataset or arrays.
+        collate: A function(rows) that makes a batch from rows of a Dataset or a list, as by padding them.
         prepare: Turns each batch of `data` and `val` into one of those two forms.
+        augment: Like `prepare` and after it, but for training batches only. Mixup belongs here.
         epochs: Passes over the data. One, if `steps` is not given either.
         steps: The run's total number of updates. With `epochs` too, the first limit ends the run.
         seed: Fixes the shuffling and the layers' random numbers.
@@ -83,7 +97,8 @@ def fit(
             Without it, a loss that is not torch's own is computed on the whole batch.
         optimizer: An optimizer, or the name of one in torch.optim.
         lr: The learning rate for an optimizer given by name.
-        lr_scheduler: A scheduler, or a function(optimizer) that makes one.
+        lr_scheduler: "cosine", "linear", a scheduler, or a function(optimizer) that makes one.
+        warmup: The steps over which the rate rises from 0, or their share of the run, such as 0.05.
         lr_every: When the scheduler steps: "step", "epoch" or "val".
         clip: The largest global gradient norm.
         precision: "bf16" or "fp16" for autocast.
@@ -112,11 +127,12 @@ def fit(
         save_every: A number of steps, "epoch", or a duration. A run also saves when it ends.
         resume: Continue from the checkpoint in `save`, if there is one.
         background: Return at once, and train in a thread. With `on`, train as a detached job, which needs `save`.
+        name: The run's name in its view, in the side panel and in `dlnb.compare`.
         progress: True for the live view, "plain" for one without widgets, False for none.
     """
     arguments = dict(locals())
     request = Request.of(arguments)
-    view = View(progress, request.background, saves=save is not None)
+    view = View(progress, request.background, saves=save is not None, name=name)
     if request.folder and request.folder.pending_job():
         from dlnb.pipeline.detached import download
 
@@ -126,6 +142,58 @@ def fit(
 
         return launch(request, arguments, view)
     return FitCall(request, view).start()
+
+
+def pipelined(
+    model: nn.Module,
+    *,
+    memory: int | str | None = None,
+    host_memory: int | str | None = None,
+    offload: str | os.PathLike[str] | bool = "auto",
+    devices: Any = None,
+    stages: int | str = "auto",
+    balance: Sequence[int] | Sequence[str] | None = None,
+    chunks: int | str = "auto",
+    recompute: str = "auto",
+    check: bool = False,
+    name: str | None = None,
+    progress: bool | str = True,
+) -> AbstractContextManager[Run]:
+    """Inside, `model` gets stages, recomputation and offloading, under your own loop or trainer.
+
+        with dlnb.pipelined(model, memory="6GB") as run:
+            trainer.train()
+
+    Your code keeps the optimizer, the logging and the checkpoints. `%%gpipe` is this function as a magic.
+
+    Args:
+        model: Any module, as it is. Other models that are called inside, such as a teacher, are covered too.
+        memory: The budget for each device, such as "8GB". By default, what is free.
+        host_memory: The RAM for what is offloaded from a GPU. By default, most of what is free.
+        offload: "auto" keeps what doesn't fit in RAM or on disk. A folder does that too, and holds the files.
+            False refuses instead.
+        devices: Where the stages run. By default every GPU, or the CPU if there is none.
+        stages: How many stages to split the model into.
+        balance: The number of layers in each stage, or the names of the modules that begin stages.
+        chunks: Each layer runs on this many parts of a batch in turn, so that a large batch fits.
+        recompute: "always" or "never". By default, as many layers are recomputed as the budget requires.
+        check: Compare the gradients of the first call with those of plain PyTorch, and stop on a mismatch.
+        name: The run's name in its view, in the side panel and in `dlnb.compare`.
+        progress: True for the live view, "plain" for one without widgets, False for none.
+    """
+    arguments = dict(locals())
+    given = SimpleNamespace(**arguments, schedule=None, precision=None, engine=None, on=None)
+    if not isinstance(model, nn.Module):
+        inside = [each for each in ("model", "unet", "transformer") if isinstance(getattr(model, each, 0), nn.Module)]
+        hint = f" Give its .{inside[0]}." if inside else ""
+        raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}.{hint}")
+    if recompute == "except_last":
+        raise BadValue('Under your own loop, `recompute` is "auto", "always" or "never".')
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):  # Yours may be around this.
+        fixed = PlanOptions.of(given)
+    device_maps.check_names(model, fixed.starts)
+    view = View(progress, background=False, name=name)
+    return session.running(model, fixed, checks.switch("check", check), view, comparison.settings_of(arguments))
 
 
 def plan(model: nn.Module, data: Any, **same: Any) -> Plan:
@@ -171,6 +239,30 @@ def load(path: str | os.PathLike[str] | Run, model: Model) -> Model:
     train_state.load_weights(model, weights)
     unsaved_training.mark_saved(model, bucket or folder.path)
     return model
+
+
+def compare(*runs: Run | str) -> comparison.Comparison:
+    """Overlay the curves of runs, and tabulate the settings that differ and each one's best result.
+
+    Give runs or their names. By default, it compares all runs of this kernel that have taken a step.
+    """
+    found: list[Record] = []
+    for run in runs:
+        if isinstance(run, str):
+            if not (named := [each for each in RECORDS if each.name == run]):
+                hint = suggest(run, (each.name for each in RECORDS))
+                raise BadValue(f"No run of this kernel is named {run}.{hint}")
+            found += named
+        elif isinstance(run, Run):
+            found.append(run._record)
+        else:
+            hint = (
+                "Write compare(*runs)." if isinstance(run, list | tuple) else "dlnb.profiler.compare takes recordings."
+            )
+            raise BadType(f"compare takes runs or their names; got a {type(run).__name__}. {hint}")
+    if not (found := found or [each for each in RECORDS if each.history.step]):
+        raise BadValue("No run of this kernel has taken a step yet, so there is nothing to compare.")
+    return comparison.Comparison(found)
 
 
 def last_run(place: Any = None) -> Run | None:

@@ -1,12 +1,16 @@
-"""Defines the `%gpipe` magic."""
+"""Defines the magics `%gpipe` and `%%gpipe`."""
 
+import re
+from collections.abc import Container
+from functools import partial
 from typing import Any
 
+from dlnb.core.errors import BadValue
 from dlnb.pipeline.plans import plan, schedule
 from dlnb.pipeline.training.run import latest
 from dlnb.ui.magics import statement
 from dlnb.ui.magics.magic import PROGRESS, Magic
-from dlnb.ui.magics.magic_line import Flag
+from dlnb.ui.magics.magic_line import Flag, is_variable, parse
 
 _ABOUT = """
 Train a PyTorch model as a pipeline, with the gradients of the plain loop.
@@ -16,16 +20,34 @@ Train a PyTorch model as a pipeline, with the gradients of the plain loop.
     run = %gpipe model loader --loss cross_entropy --on cluster --save checkpoint
 
 MODEL is any nn.Module, as it is. DATA yields batches or, with --batch-size, is a Dataset or a
-tuple of arrays. A batch is (*inputs, target), or a mapping of keywords for a model that
-returns its own loss. Values are Python expressions. Choices, names, paths, sizes and durations
+tuple of arrays. A batch is (*inputs, target), or a mapping of the model's keywords, with
+its labels. Values are Python expressions. Choices, names, paths, sizes and durations
 are written as they are, with {expression} to compute one.
 
-The result is in your own model and optimizer. The run has losses, history, status, plan,
+The result is in your own model and optimizer. The run has name, losses, history, status, plan,
 optimizer, plot(), wait() and stop(). An interrupt ends the run after the current step. Even
 if the run is interrupted or fails, it is assigned to your variable, and dlnb.last_run()
 returns it. From plain Python, call dlnb.fit.
+
+To keep your own loop or trainer, put %%gpipe above its cell. %%gpipe? has the details.
+"""
+_ABOUT_CELL = """
+Give a model stages, recomputation and offloading, under the loop or trainer that you have.
+
+    %%gpipe MODEL [flags]
+
+    %%gpipe model --memory 6GB
+    trainer = SFTTrainer(model, args=args, train_dataset=data)
+    trainer.train()
+
+The cell needs no change. It may hold your own loop, a trainer of Hugging Face, TRL or
+Lightning, or plain inference. Your code keeps the optimizer, the logging and the checkpoints.
+Other models that the cell calls, such as a teacher, count against the same budget.
+From plain Python, use dlnb.pipelined.
 """
 _AUTO = ("auto",)
+_SCHEDULERS = ("cosine", "linear", "constant")
+_SWITCHES = ("true", "false", "on", "off", "yes", "no")
 _ENGINES = ("threads", "distributed")
 _RECOMPUTE = (*_AUTO, *plan.RECOMPUTE)
 _LOSSES = ("cross_entropy", "nll", "mse", "l1", "smooth_l1", "huber", "bce", "bce_with_logits", "kl_div")
@@ -34,7 +56,8 @@ _FLAGS = (
     Flag("loss_count", "value", "FUNCTION", "How many items your own mean loss averages in a chunk."),
     Flag("optimizer", "named", "OPTIMIZER", "An optimizer, or a name. Default: adamw.", ("adamw", "adam", "sgd")),
     Flag("lr", "value", "RATE", "The learning rate for an optimizer given by name."),
-    Flag("lr_scheduler", "value", "SCHEDULER", "A scheduler, or a function(optimizer) that makes one."),
+    Flag("lr_scheduler", "value", "SCHEDULER", "cosine, linear, a scheduler, or a function(optimizer).", _SCHEDULERS),
+    Flag("warmup", "value", "STEPS", "The steps over which the rate rises from 0, or their share, such as 0.05."),
     Flag(
         "lr_every", "literal", "WHEN", "Step the scheduler each step (default), epoch or val.", ("step", "epoch", "val")
     ),
@@ -44,7 +67,9 @@ _FLAGS = (
     Flag("steps", "value", "N", "The run's total number of updates."),
     Flag("seed", "value", "N", "Fixes the shuffling and the layers' random numbers."),
     Flag("batch_size", "value", "N", "Rows in a batch, for a Dataset or arrays. They are shuffled."),
+    Flag("collate", "value", "FUNCTION", "Makes a batch from rows of a Dataset, as by padding them."),
     Flag("prepare", "value", "FUNCTION", "Turns each batch into (*inputs, target) or a mapping."),
+    Flag("augment", "value", "FUNCTION", "Like --prepare and after it, for training batches only."),
     Flag("val", "value", "DATA", "Validation data, or a function(model) that returns a dict."),
     Flag("val_every", "literal", "WHEN", "A number of steps, epoch (default), or a duration like 10m.", ("epoch",)),
     Flag("metrics", "value", "DICT", "{name: function(output, target)} or torchmetrics, on the whole validation set."),
@@ -74,8 +99,40 @@ _FLAGS = (
     Flag("save_every", "literal", "WHEN", "A number of steps, epoch (default), or a duration.", ("epoch",)),
     Flag("resume", "switch", "", "Continue from the checkpoint in --save, if there is one."),
     Flag("background", "switch", "", "Free the notebook while training."),
+    Flag("name", "literal", "NAME", "The run's name in its view, in the side panel and in dlnb.compare()."),
     PROGRESS,
 )
+
+
+_ACCUMULATE = (
+    "Give the whole batch as one, and --chunks N to go through it in N parts. By default, dlnb picks N to fit."
+)
+_HABITS = {
+    r"--(accum|grad(ient)?-acc).*": _ACCUMULATE,
+    r"--learning-rate": "Write --lr.",
+    r"--(max-grad-norm|gradient-clip-val)": "Write --clip.",
+    r"--(num-(train-)?|max-)epochs": "Write --epochs.",
+    r"--max-steps": "Write --steps.",
+    r"--output-dir": "Write --save.",
+    r"--(bf16|fp16|amp)": "Write --precision bf16 or --precision fp16.",
+    r"--(weight-decay|momentum)": "Make the optimizer yourself, and give it as --optimizer.",
+}
+
+
+def _catch_habits(words: list[str], variables: Container[str]) -> None:
+    """What users of other tools type."""
+    for word, following in zip(words, [*words[1:], "--"], strict=True):
+        flag, _, value = word.replace("_", "-").partition("=")
+        for fix in (fix for pattern, fix in _HABITS.items() if re.fullmatch(pattern, flag)):
+            raise BadValue(f"There is no flag {flag}. {fix}")
+        value = (word.partition("=")[2] or following) if flag in ("--resume", "--resume-from-checkpoint") else "--"
+        is_unknown = value.isidentifier() and value not in variables and value.lower() not in _SWITCHES
+        if re.fullmatch(r"[^(){}]*/.*|['\"].*", value) or (is_unknown and words.index(word) > 1):
+            raise BadValue(f"--resume takes no folder. Write --save {value} --resume.")
+    if len(words) > 2 and all(word in variables for word in words[:3]):
+        raise BadValue(
+            f"DATA is one word. For arrays, write %gpipe {words[0]} ({words[1]}, {words[2]}) --batch-size 32."
+        )
 
 
 def _fit(*args: Any, plan: bool = False, **keywords: Any) -> Any:
@@ -93,8 +150,41 @@ def _fit(*args: Any, plan: bool = False, **keywords: Any) -> Any:
         raise
 
 
-GPIPE = Magic("gpipe", _ABOUT, "%gpipe model loader", ("MODEL", "DATA"), _FLAGS)
+def _run_cell(shell: Any, line: str, cell: str | None, _scope: object) -> Any:
+    from dlnb.pipeline import api
+    from dlnb.ui.magics.cell_code import CellCode
+
+    __tracebackhide__ = True
+    with GPIPE_CELL.errors(GPIPE_CELL.how_to_use):
+        (model,), keywords = parse(line, GPIPE_CELL.positionals, GPIPE_CELL.flags, shell.user_ns)
+        if not is_variable(out := keywords.pop("out", "_")):
+            raise BadValue(f"`out` takes a variable's name; got {out!r}.")
+    code = CellCode(shell, f"\n{cell}")  # So that lines have the numbers that the editor shows.
+    with GPIPE_CELL.errors():
+        if code.awaits:
+            raise BadValue("%%gpipe can't await. Write `with dlnb.pipelined(model):` around the code instead.")
+        with api.pipelined(model, **keywords) as run:
+            if out != "_":
+                shell.user_ns[out] = run
+            return code.run()
+
+
+_SHARED = ("memory", "host_memory", "offload", "devices", "stages", "balance", "name")
+_CELL_FLAGS = (
+    *(flag for keyword in _SHARED for flag in _FLAGS if flag.keyword == keyword),
+    Flag("chunks", "value", "N", "Run each layer on this many parts of a batch in turn.", _AUTO),
+    Flag(
+        "recompute", "literal", "WHEN", "always or never. Default: as the budget requires.", (*_AUTO, "always", "never")
+    ),
+    Flag("check", "switch", "", "Compare the first call's gradients with plain PyTorch's."),
+    Flag("out", "literal", "NAME", "The variable that gets the run, even if the cell fails."),
+    PROGRESS,
+)
+_OWN_LOOP = " For a trainer or a loop of your own, put %%gpipe MODEL above its cell."
+GPIPE = Magic("gpipe", _ABOUT, "%gpipe model loader", ("MODEL", "DATA"), _FLAGS, hint=_OWN_LOOP, precheck=_catch_habits)
+GPIPE_CELL = Magic("gpipe", _ABOUT_CELL, "%%gpipe model", ("MODEL",), _CELL_FLAGS, signs="%%")
 
 
 def register(shell: Any) -> None:
     GPIPE.register(shell, _fit)
+    GPIPE_CELL.register_for_cells(shell, partial(_run_cell, shell))

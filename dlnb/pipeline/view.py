@@ -2,13 +2,14 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from dlnb.core.errors import Notice
-from dlnb.core.events import Ended, Event, Noted, Printed, Started
+from dlnb.core.errors import BadType, Notice
+from dlnb.core.events import Ended, Event, Noted, Printed, Restored, Started
 from dlnb.core.interrupts import in_main_thread
+from dlnb.ui.content.compared_runs import ComparedRuns
 from dlnb.ui.content.training import TrainingBoard
 from dlnb.ui.drawing import static_output
 from dlnb.ui.drawing.board import Board
@@ -22,13 +23,21 @@ if TYPE_CHECKING:
 
 
 class View:
-    def __init__(self, progress: Any, background: bool, saves: bool = False) -> None:
+    def __init__(self, progress: Any, background: bool, saves: bool = False, name: Any = None) -> None:
         """`saves` says whether the run keeps a checkpoint."""
+        if not isinstance(name, str | None) or (isinstance(name, str) and not name.strip()):
+            raise BadType(f"`name` must be a text; got {name!r:.60}.")
+        self.name, self._board = name, TrainingBoard(name or "")
         running = statement.take()
         self._variable = running.target if running else ""
         self._resume_hint = _resume_hint(running) if saves else []
-        self._live = Live(TrainingBoard(), progress)
+        self._live = Live(self._board, progress)
         self._background, self._has_no_view = background, background and not progress
+
+    def number(self, number: int) -> str:
+        """Gives a run without a name its number. Returns its name."""
+        self._board.listed_as = self.name or f"run {number}"
+        return self._board.listed_as
 
     def planning(self) -> AbstractContextManager[None]:
         message = "Planning: trying and timing the model …"
@@ -97,6 +106,10 @@ def planned(started: Started, notes: Iterable[Noted]) -> Board:
     for event in events:
         board.apply(event)
     return board
+
+
+def compared(header: list[str], rows: list[list[str]], runs: Sequence[tuple[str, Restored]]) -> Board:
+    return ComparedRuns(header, rows, runs)
 
 
 def bundle(board: Board) -> dict[str, str]:

@@ -25,7 +25,7 @@ def kernel(tmp_path_factory):
 
 
 def test_the_list_has_each_magic_and_the_doctor_each_feature(kernel):
-    assert re.findall(r"^%%?(\w+).*\n    \w", kernel.run("%dlnb").text, re.M) == MAGICS
+    assert re.findall(r"^%%?(\w+).*\n    \w", kernel.run("%dlnb").text, re.M) == ["gpipe", *MAGICS]
     in_cell = kernel.run("%dlnb doctor").text
     in_terminal = subprocess.check_output([Path(sys.executable).with_name("dlnb"), "doctor"], text=True)
     for text in (in_cell, in_terminal):
@@ -158,7 +158,7 @@ def test_dperf_around_remote_shows_each_worker(kernel, tmp_path):
 
 def test_the_public_names_are_the_designs():
     expected = {
-        dlnb: "Error GPipe bincount confusion_matrix fit last_run load plan profile",
+        dlnb: "Error GPipe bincount compare confusion_matrix fit last_run load on_disk pipelined plan profile",
         dlnb.pipeline: "GPipe is_checkpointing is_recomputing",
         dlnb.profiler: "compare load",
         dlnb.tpu: "check convert",

@@ -114,3 +114,27 @@ def test_a_run_that_offloads_shows_its_tiers_and_its_wait_while_it_runs_and_afte
     expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text(["interrupted"])
     expect(cell.locator(".dlnb-result")).to_contain_text("written an hour")
     assert notebook.errors == []
+
+
+OWN_LOOP = """%%gpipe model --stages 2 --devices cpu
+from tqdm.auto import tqdm
+
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x, y in tqdm(data * 100000, desc="my own bar"):
+    nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_the_view_of_the_users_own_loop_is_live_beside_their_bar(open_notebook):
+    notebook = open_notebook(SETUP, OWN_LOOP)
+    notebook.command("notebook:run-all-cells")
+    cell = notebook.cell(1)
+    wait_for_growth(cell)
+    for words in ("2 stages", "samples/s", "timeline of step", "memory"):
+        expect(cell.locator(".dlnb-live")).to_contain_text(words)
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("my own bar")
+    notebook.command("notebook:interrupt-kernel")
+    expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text(["interrupted"])
+    assert notebook.errors == []

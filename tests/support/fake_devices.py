@@ -98,7 +98,8 @@ def to(tensor, *args, **kwargs):
     target = torch.device(named or tensor.device)
     if isinstance(tensor, FakeTensor) or target == tensor.device:
         return _real_to(tensor, *args, **kwargs)
-    return _Move.apply(tensor, target)
+    dtype = next((each for each in (*args, kwargs.get("dtype")) if isinstance(each, torch.dtype)), tensor.dtype)
+    return _real_to(_Move.apply(tensor, target), dtype)
 
 
 def call(operator, /, *args, **kwargs):
@@ -165,6 +166,13 @@ class _States:
                 yield
             finally:
                 _States.set(devices, states)
+
+
+def swap_tensors(first, second):
+    """A move between real devices assigns to `.data`, which works while an old graph still holds the weight."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
 
 
 def install(monkeypatch):

@@ -7,6 +7,8 @@ from typing import Any
 LABELS = {
     "tour": "Tour",
     "gpipe": "Pipeline",
+    "trainer": "Your own trainer",
+    "offload": "Larger than memory",
     "finetune": "Fine-tune an LLM",
     "segment": "Segment images",
     "distributed": "Pipeline on workers",

@@ -116,7 +116,7 @@ class _Stop(_Route):
     @web.authenticated
     @authorized(action="execute")
     async def post(self, run: str) -> None:
-        entry = next((each for each in self.entries() if each.id == run), None)
+        entry = next((each for each in self.entries() if each.id == run and not each.ended), None)
         if entry is None:
             job = "A job on a cluster may still be training: dlnb.last_run(cluster).stop() stops it."
             raise web.HTTPError(410, f"That run is no longer in its kernel. {job}")

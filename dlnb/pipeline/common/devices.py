@@ -98,11 +98,19 @@ class Placement:
 
     def __init__(self, modules: Iterable[nn.Module], optimizer: Optimizer | None) -> None:
         self._optimizer: Any = optimizer or SimpleNamespace(param_groups=[], state={})
-        self._modules = list(dict.fromkeys(part for module in modules for part in module.modules()))
-        self._original_devices = {(part, name): t.device for part in self._modules for name, t in own_tensors(part)}
+        self._modules: dict[nn.Module, None] = {}
+        self._original_devices: dict[tuple[nn.Module, str], torch.device] = {}
+        self.include(modules)
         self._patches = Patches()
         self.moved = False
         self.offloaded_state: set[Tensor] = set()  # The weights whose large optimizer state stays on the CPU.
+
+    def include(self, modules: Iterable[nn.Module], home: torch.device | None = None) -> None:
+        """At the end, their tensors go to `home`, or else to where they were when they were first included."""
+        for part in (part for module in modules for part in module.modules()):
+            self._modules[part] = None
+            for name, tensor in own_tensors(part):
+                self._original_devices[part, name] = home or self._original_devices.get((part, name), tensor.device)
 
     def place(self, assignment: Iterable[tuple[Iterable[Tensor], torch.device]]) -> None:
         """A tensor that is listed twice goes to the first of its devices."""

@@ -134,6 +134,7 @@ OPTIMIZER_HOOKS = _names(
     install="torch.optim.Optimizer._patch_step_function",
 )
 
+CALL_MODULE = "_call_impl"  # The method that runs a module with its hooks.
 CONVERT_TENSORS = "_apply"  # The method through which `to`, `half` and the like change a module's weights.
 SWAP_MEMORY = "_swap_data_ptr_"  # A storage's method in newer torch. Without it, views of a moved weight stay behind.
 COMPILED_MODULE = "_orig_mod"  # The child of the wrapper that torch.compile returns.
@@ -182,6 +183,11 @@ def set_number(node: Any, number: int) -> None:
 def version_of(tensor: Tensor) -> int:
     """How often the tensor's memory has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if (base := getattr(tensor, "_base", None)) is None else base
 
 
 def _calls_can_be_controlled() -> bool:

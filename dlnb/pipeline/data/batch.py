@@ -1,6 +1,6 @@
 """Checks a batch, cuts it into chunks (micro-batches), and joins the chunks' outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.common.trees import map_tensors, tensors, with_tensors
 
+TARGETS = ("labels", "label", "targets", "target")
 _SHORTEST = 16  # Tokens.
 
 
@@ -22,9 +23,10 @@ class Batch:
     rows: int
     keywords: dict[str, Any] = field(default_factory=dict)  # The items of a batch that is a mapping, labels included.
     cuttable: bool = True  # False if the rows are not the first dimension of its tensors.
+    withheld: frozenset[str] = frozenset()  # The keywords that are for the loss, and that the model doesn't get.
 
     @classmethod
-    def of(cls, raw: Any, dtype: torch.dtype) -> "Batch":
+    def of(cls, raw: Any, dtype: torch.dtype, withholds: Callable[[str], bool] | None = None) -> "Batch":
         """Check `raw`. NumPy arrays in it become tensors, the floats among them of `dtype`."""
 
         def converted(item: Any) -> Any:
@@ -34,7 +36,9 @@ class Batch:
             keywords = {name: converted(item) for name, item in raw.items()}
             target = _target(keywords)
             rows, cuttable = _rows(list(keywords.values()), target)
-            return cls((), target, rows, keywords, cuttable)
+            return cls(
+                (), target, rows, keywords, cuttable, frozenset(filter(withholds, keywords) if withholds else ())
+            )
         if not isinstance(raw, tuple | list) or len(raw) < 2:
             got = type(raw).__name__ + (f" of length {len(raw)}" if isinstance(raw, tuple | list) else "")
             raise BadType(
@@ -48,7 +52,8 @@ class Batch:
     @property
     def arguments(self) -> dict[str, Any]:
         """What the first block gets."""
-        return {"inputs": self.inputs, "keywords": self.keywords}
+        keywords = {name: value for name, value in self.keywords.items() if name not in self.withheld}
+        return {"inputs": self.inputs, "keywords": keywords}
 
     @property
     def raw(self) -> Any:
@@ -72,7 +77,7 @@ class Batch:
 
         if self.keywords:
             keywords = cut(self.keywords)
-            return Batch((), _target(keywords), len(numbers), keywords)
+            return Batch((), _target(keywords), len(numbers), keywords, withheld=self.withheld)
         return Batch(tuple(map(cut, self.inputs)), cut(self.target), len(numbers))
 
     def sample_rows(self, count: int) -> "Batch":
@@ -117,7 +122,7 @@ def join(outputs: list[Any]) -> Any:
 
 
 def _target(keywords: dict[str, Any]) -> Any:
-    return next((keywords[name] for name in ("labels", "label", "targets", "target") if name in keywords), keywords)
+    return next((keywords[name] for name in TARGETS if name in keywords), keywords)
 
 
 def _rows(items: list[Any], target: Any) -> tuple[int, bool]:

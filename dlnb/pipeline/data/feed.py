@@ -1,7 +1,7 @@
 """Reads batches in order, and saves and restores a position in the data."""
 
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from dlnb.pipeline.common.torch_internals import LOADER_ITERATOR, PERSISTENT_WOR
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data import loader_state, sources
 from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.data.batch_maker import BatchMaker
 from dlnb.pipeline.rng import generators
 
 
@@ -28,8 +29,7 @@ class Feed:
     def __init__(
         self,
         source: Iterable[Any],
-        prepare: Callable[[Any], Any] | None,
-        dtype: torch.dtype,
+        make: BatchMaker,
         stream: generators.PrivateState | None = None,
         first_epoch: int | None = None,
         saved: bool = False,
@@ -40,11 +40,10 @@ class Feed:
         self.one_shot = isinstance(source, Iterator)
         self.epoch = 0  # Whole epochs trained.
         self.done = 0  # Batches trained in this epoch.
-        self._prepare, self._first_epoch, self._saved = prepare, first_epoch, saved
+        self._make, self._first_epoch, self._saved = make, first_epoch, saved
         self._initial_fingerprint = loader_state.fingerprint(source) if saved else {}
         self._changed_earlier: set[str] = set()
-        self._dtype = dtype
-        is_random = prepare is not None or not isinstance(source, list | tuple | sources.Arrays)
+        is_random = bool(make.functions) or not isinstance(source, list | tuple | sources.Arrays)
         self._stream = stream
         self._while_loading: AbstractContextManager[None] = stream if stream and is_random else nullcontext()
         self._iterator: Iterator[Any] | None = None
@@ -66,7 +65,7 @@ class Feed:
                     self._iterator = _iterate(self.source)
                 for raw in sources.take_back(self.source) or islice(self._iterator, 1):
                     self._unused = [raw]
-                    self._waiting = Batch.of(self._prepare(raw) if self._prepare else raw, self._dtype)
+                    self._waiting = self._make(raw)
         return self._waiting
 
     def advance(self) -> None:

@@ -2,16 +2,17 @@
 
 import random
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.pipeline.rng.generators import GENERATORS
 
+Collate = Callable[[list[Any]], Any]
 _HELD: dict[int, tuple[Any, Any]] = {}
 
 
@@ -37,8 +38,24 @@ class Arrays:
             yield tuple(array[rows if isinstance(array, torch.Tensor) else rows.numpy()] for array in self.arrays)
 
 
-def batches(name: str, data: Any, batch_size: int | None, shuffle: torch.Generator | None) -> Iterable[Any]:
+def batches(
+    name: str, data: Any, batch_size: int | None, shuffle: torch.Generator | None, collate: Collate | None = None
+) -> Iterable[Any]:
     """The argument called `name` as an iterable of batches. Data that is batched here is shuffled by `shuffle`."""
+    is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, str | Mapping)
+    is_table = is_indexed and hasattr(data, "column_names") and hasattr(data, "with_format")  # A datasets.Dataset.
+    has_rows = isinstance(data, Dataset) or is_table or (collate and is_indexed and not isinstance(data, tuple))
+    if collate and not has_rows and name == "data":
+        fix = "Give it to the DataLoader as collate_fn." if isinstance(data, DataLoader) else "Use `prepare` instead."
+        raise BadValue(f"`collate` is for a Dataset or a list of rows, and `data` is a {type(data).__name__}. {fix}")
+    if isinstance(data, IterableDataset) and (batch_size or not collate):
+        return data if batch_size is None else DataLoader(data, batch_size, collate_fn=collate or _stacked)
+    if has_rows:
+        if batch_size is None:
+            raise BadValue(f"`{name}` is a Dataset, so give `batch_size`, or pass a DataLoader.")
+        # Otherwise torch would turn each row's list of tokens into a list of columns.
+        data = data.with_format("torch") if is_table and not collate and data.format["type"] is None else data
+        return _loader(data, batch_size, shuffle, collate)
     if _is_arrays(data):
         lengths = [len(array) for array in data]
         if len(set(lengths)) > 1:
@@ -46,12 +63,6 @@ def batches(name: str, data: Any, batch_size: int | None, shuffle: torch.Generat
         if batch_size is None:
             raise BadValue(f"`{name}` is a tuple of arrays, so give `batch_size`.")
         return Arrays(data, batch_size, shuffle)
-    if isinstance(data, IterableDataset):
-        return data if batch_size is None else DataLoader(data, batch_size)
-    if isinstance(data, Dataset):
-        if batch_size is None:
-            raise BadValue(f"`{name}` is a Dataset, so give `batch_size`, or pass a DataLoader.")
-        return _loader(data, batch_size, shuffle)
     if isinstance(data, str | Mapping) or hasattr(data, "__array__") or not _is_iterable(data):
         raise BadType(
             f"`{name}` is a {type(data).__name__}. Pass an iterable of batches, such as a DataLoader, "
@@ -59,11 +70,11 @@ def batches(name: str, data: Any, batch_size: int | None, shuffle: torch.Generat
         )
     if batch_size is None or name == "val":  # `val` may be in batches while `data` is arrays.
         return data  # type: ignore[no-any-return]
-    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, list | tuple):
-        return _loader(data, batch_size, shuffle)  # A dataset that doesn't derive from torch's.
+    if is_indexed and not isinstance(data, list | tuple):
+        return _loader(data, batch_size, shuffle, None)  # A dataset that doesn't derive from torch's.
     raise BadValue(
         f"`batch_size` is for a Dataset or a tuple of arrays, and `{name}` is a {type(data).__name__}, "
-        "which is taken as batches. Leave `batch_size` out."
+        "which is taken as batches. Leave `batch_size` out, or give `collate` if it lists rows."
     )
 
 
@@ -109,10 +120,22 @@ def own_generators(source: Any) -> dict[str, Any]:
     }
 
 
-def _loader(dataset: Any, batch_size: int, shuffle: torch.Generator | None) -> Iterable[Any]:
+def _loader(dataset: Any, batch_size: int, shuffle: torch.Generator | None, collate: Collate | None) -> Iterable[Any]:
     if length(dataset) == 0:
         return []
-    return DataLoader(dataset, batch_size, shuffle=shuffle is not None, generator=shuffle)
+    return DataLoader(
+        dataset, batch_size, shuffle=shuffle is not None, generator=shuffle, collate_fn=collate or _stacked
+    )
+
+
+def _stacked(rows: list[Any]) -> Any:
+    try:
+        return default_collate(rows)
+    except (RuntimeError, TypeError) as error:
+        error.add_note(
+            "dlnb: these rows can't be stacked as they are. Give `collate`, a function that pads or converts them."
+        )
+        raise
 
 
 def _is_iterable(data: Any) -> bool:

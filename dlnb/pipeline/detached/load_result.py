@@ -32,7 +32,7 @@ class ResultLoader:
         with modes_kept(train_state.model):
             LayerState(train_state).load(saved["layers"])
         Callbacks(request.callbacks, saved["seed"], train_state).load(saved["callbacks"])
-        if not lr_scheduling.is_scheduler_factory(request.lr_scheduler):
+        if not (request.named_scheduler or lr_scheduling.is_scheduler_factory(request.lr_scheduler)):
             lr_scheduling.load_state(request.lr_scheduler, saved)
         if saved["result"] == "best":
             train_state.load_snapshot(saved["best_weights"])

@@ -31,12 +31,13 @@ class Replay:
                     self._raised = kind
                 case Ended():
                     self.ending = entry
-                case Stepped(_, epoch, loss, lr):
-                    self.history.add(epoch, loss, lr)
+                case Stepped(_, epoch, loss, lr, details=details):
+                    self.history.add(epoch, loss, lr, details)
                 case Validated(step, metrics):
                     self.history.validations[step] = metrics
-                case Restored(losses, lrs, epochs, validations):
-                    self.history.replace_with(History(list(losses), list(lrs), list(epochs), dict(validations)))
+                case Restored(losses, lrs, epochs, validations, columns):
+                    rows = {name: list(row) for name, row in columns.items()}
+                    self.history.replace_with(History(list(losses), list(lrs), list(epochs), dict(validations), rows))
                 case Saved(step):
                     self.saved_step, self.saves = step, self.saves + 1
             if not isinstance(entry, Plan | journal.Raised | Ended):

@@ -18,7 +18,7 @@ from dlnb.pipeline.distributed.driver.pack_stages import refuse_step_hooks
 from dlnb.pipeline.rng import generators
 from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session.arguments import Request
-from dlnb.pipeline.training.model_lock import lock_model
+from dlnb.pipeline.training.model_lock import lock_weights
 from dlnb.pipeline.view import View
 from dlnb.workers import view as workers_view
 from dlnb.workers.calls import payload
@@ -41,7 +41,7 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
         )
     refuse_step_hooks(request.train_state.optimizer)
     with ExitStack() as locks:
-        lock = lock_model(request.train_state, locks)
+        lock = lock_weights(request.train_state.weights.values(), locks)
         if folder:
             locks.callback(folder.unlock)
             folder.lock()
@@ -58,6 +58,7 @@ def launch(request: Request, arguments: dict[str, Any], view: View) -> DetachedR
             folder.set_pending_job({"cluster": cluster.name, "id": cluster._record.id, "number": number})
         loader = ResultLoader(request, locks.pop_all())
     run = lock.run = DetachedRun.of_job(cluster._job(number), place, view, loader)
+    run._record.describe(request.settings, request.val_options.goal)
     return run
 
 

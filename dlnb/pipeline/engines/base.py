@@ -40,6 +40,7 @@ class StepResult(NamedTuple):
     loss: float
     usable: bool  # False if fp16 overflowed, and there is nothing to update with.
     spans: tuple[Span, ...]
+    norm: float  # Of the gradient, before clipping.
 
 
 # attempt(chunks, corrected weights or None) runs a step. It returns the loss and `verify_count.correction`.

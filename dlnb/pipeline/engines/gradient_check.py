@@ -67,31 +67,39 @@ def check(
             f"The check failed: running the model has changed {changed[0]}, and dlnb could not undo that. "
             "Nothing was trained. Load the model again, and leave `stages`, `chunks` and `check` out."
         )
-    # A gradient that is zero up to rounding is compared on the scale of the other gradients.
-    floor = max(sizes.values(), default=0) / 1000
-    errors = {name: error / (max(sizes.get(name, 0), floor) or 1) for name, error in left.items()}
-    errors = {name: error if math.isfinite(error) else math.inf for name, error in errors.items()}
-    worst = max(errors, key=errors.__getitem__)
     types = [precision or train_state.dtype, plain.dtype]
-    allowed = 2 * max(tolerance(dtype, torch.cuda.is_initialized()) for dtype in types)
-    if errors[worst] > allowed and not choice.behaviour.only_torch_code:
-        # Many float64 models compute their norms or their softmax in float32. And in float32, a sum over a vocabulary
-        # is off by 1e-4 for some numbers of rows, which a deep model's norms make ten times larger.
-        allowed = 1e-5 if allowed < 1e-6 else max(allowed, 2e-3)
+    worst, error, allowed = worst_gradient(sizes, left, types, choice.behaviour.only_torch_code)
     rows = "" if part.rows == batch.rows else f" on {part.rows} of the batch's {batch.rows} rows"
     rows += ", with shorter sequences" * bool(short)
     report = (
         f"the loss is {loss:.6g} here and {plain.item():.6g} in the plain loop{rows}. The worst gradient is that of "
-        f"{worst}, off by {errors[worst]:.1e} of its size, where rounding allows {allowed:.0e}. {_CONDITIONS}"
+        f"{worst}, off by {error:.1e} of its size, where rounding allows {allowed:.0e}. {_CONDITIONS}"
         + " To fit in memory, the plain loop used torch's gradient checkpointing."
         * recomputes
     )
-    if not (errors[worst] <= allowed and math.isclose(loss, plain.item(), rel_tol=allowed, abs_tol=allowed / 100)):
+    if not (error <= allowed and math.isclose(loss, plain.item(), rel_tol=allowed, abs_tol=allowed / 100)):
         fix = "Use `chunks=1`" if choice.plan.chunks > 1 else 'Use `stages=1` and `recompute="never"`'
         # BatchNorm can't be the cause, since the check freezes it.
         cause = "" if choice.behaviour.batch_norm else choice.behaviour.changed_by_chunks
         raise Mismatch(f"The check failed: {report} Nothing was trained. {fix}{cause and f', since {cause}'}.")
     return Noted(f"Check passed: {report}")
+
+
+def worst_gradient(
+    sizes: dict[str, float], differences: dict[str, float], types: list[torch.dtype], only_torch_code: bool
+) -> tuple[str, float, float]:
+    """Its name, its relative error, and the error that rounding in `types` allows. The dicts hold norms."""
+    # A gradient that is zero up to rounding is compared on the scale of the other gradients.
+    floor = max(sizes.values(), default=0) / 1000
+    errors = {name: error / (max(sizes.get(name, 0), floor) or 1) for name, error in differences.items()}
+    errors = {name: error if math.isfinite(error) else math.inf for name, error in errors.items()}
+    worst = max(errors, key=errors.__getitem__)
+    allowed = 2 * max(tolerance(dtype, torch.cuda.is_initialized()) for dtype in types)
+    if errors[worst] > allowed and not only_torch_code:
+        # Many float64 models compute their norms or their softmax in float32. And in float32, a sum over a vocabulary
+        # is off by 1e-4 for some numbers of rows, which a deep model's norms make ten times larger.
+        allowed = 1e-5 if allowed < 1e-6 else max(allowed, 2e-3)
+    return worst, errors[worst], allowed
 
 
 def plain_loss(train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None) -> Tensor:

@@ -68,7 +68,7 @@ class ThreadsEngine(Engine):
                     raise NotFinite(f"The loss is {loss} at step {step}.")
                 # Under breadth-first, the passes have a stage for each block.
                 spans = tuple(span._replace(stage=min(span.stage, self._plan.stages - 1)) for span in timeline.spans())
-                return StepResult(loss, self._updater.prepare(step), spans)
+                return StepResult(loss, self._updater.prepare(step), spans, self._updater.norm)
             except BaseException:
                 self._rewind()
                 raise

@@ -72,8 +72,12 @@ def models_own_loss(output: Any, _target: Any) -> Tensor:
 
 def logits(output: Any) -> Any:
     """The part of a model's output that torch's losses and metrics take."""
-    found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    return output if found is None else found
+    for name in () if isinstance(output, Tensor) else ("logits", "sample"):  # As transformers and diffusers call it.
+        if isinstance(
+            found := output.get(name) if isinstance(output, Mapping) else getattr(output, name, None), Tensor
+        ):
+            return found
+    return output
 
 
 def is_builtin(loss: Any) -> bool:

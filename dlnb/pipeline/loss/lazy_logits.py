@@ -6,13 +6,14 @@ it. If the model does anything else with it than a cross-entropy, it becomes the
 
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dlnb.core.errors import Unusable
 from dlnb.pipeline.common.torch_internals import LAZY_TENSORS
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.model.hooks import has_hooks
@@ -45,6 +46,7 @@ class Head:
         self.nbytes = hidden.shape[:-1].numel() * len(weight) * max(4, hidden.element_size())  # Losses cast to float32.
         self.is_real, self._grad = False, torch.is_grad_enabled()
         self.requires_grad = self._grad and any(each.requires_grad for each in tensors(self.inputs))
+        self.is_sliced = False  # A loss has been computed without the logits.
         self.made: list[weakref.ref[LazyLogits]] = []
 
     def logits(self) -> Tensor:
@@ -53,7 +55,11 @@ class Head:
         dtype = self.precision if self.precision and hidden.dtype is not torch.float64 else hidden.dtype
         return LazyLogits(self, self._compute, rows, (), (*rows.shape, len(weight)), dtype)
 
+    def before_use(self) -> None:
+        """A hook for subclasses. The weights are about to be read."""
+
     def _compute(self) -> Tensor:
+        self.before_use()
         self.is_real = True
         with self.autocast(), torch.set_grad_enabled(self._grad):
             return functional.linear(*self.inputs)
@@ -85,8 +91,12 @@ class LazyLogits(Tensor):
             with LAZY_TENSORS.as_plain():
                 return func(*args, **kwargs)
         if args and isinstance(first := args[0], cls) and not first._head.is_real:
+            if name in ("register_hook", "retain_grad") and first._head.is_sliced:
+                _refuse(None)
             if func is functional.cross_entropy:
                 result = first._cross_entropy(*args[1:], **kwargs)
+            elif name == "argmax":
+                result = first._argmax(*args[1:], **kwargs)
             else:
                 result = None if tensors((args[1:], kwargs)) else first._record(name, func, args[1:], kwargs)
             if result is not None:
@@ -97,6 +107,11 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         _refuse(None)
+
+    @property
+    def hidden(self) -> Tensor:
+        """The head's input."""
+        return self._head.inputs[0]
 
     def as_real(self) -> Tensor:
         """All logits of this call of the head become real at once, since one of them may be overwritten next."""
@@ -137,6 +152,18 @@ class LazyLogits(Tensor):
         made._is_transposed = transposes
         return made
 
+    def _argmax(self, dim: int | None = None, **others: Any) -> Tensor | None:
+        if others or self._is_transposed or dim not in (-1, self.dim() - 1) or not self.numel():
+            return None
+        self._head.before_use()
+        (hidden, weight, bias), found = self._head.inputs, []
+        with torch.no_grad():
+            for rows in self._rows.flatten().split(self._head.tokens):
+                with self._head.autocast():
+                    logits = functional.linear(hidden.flatten(0, -2)[rows], weight, bias)
+                found.append(reduce(lambda value, step: step(value), self._steps, logits).argmax(-1))
+        return torch.cat(found).view(self._rows.shape)
+
     def _cross_entropy(
         self, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float, **others: Any
     ) -> Any:
@@ -147,6 +174,8 @@ class LazyLogits(Tensor):
         (kept,) = (labels != ignore_index).nonzero(as_tuple=True)
         if not len(kept):
             return None
+        self._head.before_use()
+        self._head.is_sliced = True
         loss = partial(_slice_loss, self._steps, label_smoothing)
         losses = _InSlices.apply(loss, self._head, self._rows.flatten()[kept], labels[kept], *self._head.inputs)
         if reduction == "none":
@@ -156,8 +185,8 @@ class LazyLogits(Tensor):
 
 
 def _refuse(_: object) -> None:
-    """After this error, the pass runs again with real logits."""
-    raise RuntimeError("Logits were used that have not been computed.")
+    """After this error, `fit` runs the pass again with real logits. Only under their own loop does a user see it."""
+    raise Unusable('To save memory the logits were never computed whole, and this needs them. Use `recompute="never"`.')
 
 
 def _of_tokens(index: Any, dimensions: int) -> tuple[slice, ...] | None:

@@ -1,7 +1,7 @@
 """Computes the loss from the model's outputs, and weights the chunks so that they add up to the whole batch's loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import BadType, BadValue
+from dlnb.pipeline.common.devices import is_out_of_memory
 from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.infer_count import Count
 
 _NEAR = 8  # Rows.
+_MOST_SHOWN = 6  # Items of an output or a target, in an error.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,13 @@ class Objective:
     own_count: Count | None = None  # For a model that returns its own loss, unless `loss_count` is given.
 
     def __call__(self, output: Any, target: Any) -> Tensor:
-        value = self.loss(builtin_losses.logits(output) if builtin_losses.is_builtin(self.loss) else output, target)
+        output = builtin_losses.logits(output) if builtin_losses.is_builtin(self.loss) else output
+        try:
+            value = self.loss(output, target)
+        except Exception as error:
+            if not (self.is_own or is_out_of_memory(error)):
+                error.add_note(f"dlnb: the loss got the output {_shapes(output)} and the target {_shapes(target)}.")
+            raise
         if not isinstance(value, Tensor):
             raise BadType(f"`loss` must return a tensor with one number; it returned a {type(value).__name__}.")
         if value.numel() != 1:
@@ -110,3 +118,13 @@ class Objective:
                 f"`loss_count` doesn't describe this loss: on {batch.rows} rows the loss is {whole:.6g}, "
                 f"and its chunks add up to {summed:.6g}. Correct it, or leave it out to use the whole batch."
             )
+
+
+def _shapes(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{'[ragged]' if value.is_nested else list(value.shape)}"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name}: {_shapes(item)}" for name, item in list(value.items())[:_MOST_SHOWN]) + "}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_shapes, value[:_MOST_SHOWN]))}{', …' * (len(value) > _MOST_SHOWN)})"
+    return type(value).__name__

@@ -9,7 +9,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 
 import psutil
@@ -48,6 +48,12 @@ def with_headroom(size: float, device: torch.device) -> int:
     return int(size * _HEADROOM[device.type]) + _WORKSPACES * (device.type == "cuda")
 
 
+def without_headroom(limit: int, device: torch.device) -> float:
+    """The bytes of tensors that fit in `limit`, if nothing has measured what the run adds beside them."""
+    margin = _WORKSPACES if device.type == "cuda" else min(_MARGIN, limit / 10) * (limit >= RESOLUTION)
+    return (limit - margin) / _HEADROOM[device.type]
+
+
 class Budget:
     def __init__(self, memory: int | None, devices: Sequence[torch.device], held: Callable[[], list[Tensor]]) -> None:
         """`memory` is for each entry of `devices`. `held()` lists the weights, their gradients and their state."""
@@ -83,6 +89,12 @@ class Budget:
         self._frozen_in_files = autograd_graphs.size(mapped) - self._trained_in_files
         if self.pager:  # The peak has counted those weights as if they were read whole, and now they won't be.
             self._peaks[CPU] -= min(self._peaks[CPU], max(0, before - self._in_files(CPU)))
+
+    def include(self, found: Iterable[Tensor]) -> None:
+        """These tensors were there before the run, and count as its own from now on."""
+        in_memory = [each for each in found if not pages.is_in_a_file(each)]
+        for pool in self._others:
+            self._others[pool] -= autograd_graphs.size(each for each in in_memory if _pool(each.device) == pool)
 
     def held_on(self, device: torch.device) -> int:
         found = (tensor for tensor in self._held() if _pool(tensor.device) == _pool(device))
@@ -137,27 +149,39 @@ class Budget:
 
     @contextmanager
     def counting(self, watch: bool) -> Iterator[None]:
-        """The run's own code runs inside. With `watch`, a thread notes the peak, and keeps it within the limit.
-
-        To do that it hands freed memory back, but only near the limit, since taking it again costs time.
-        """
+        """The run's own code runs inside, and with `watch` so does `watching`."""
         if self._left_at is None:
             yield
             return
         self._others[CPU] += resident() - self._left_at
-        self._left_at, done = None, threading.Event()
-
-        thread = threading.Thread(None, self._watch, "dlnb-memory", (done,), daemon=True) if watch else None
+        self._left_at = None
         try:
-            if thread:
-                thread.start()
+            with self.watching() if watch else nullcontext():
+                yield
+        finally:
+            self.note()
+            self._left_at = resident()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Inside, a thread notes the peak, and keeps it within the limit.
+
+        To do that it hands freed memory back, but only near the limit, since taking it again costs time.
+        """
+        done = threading.Event()
+        thread = threading.Thread(None, self._watch, "dlnb-memory", (done,), daemon=True)
+        try:
+            thread.start()
             yield
         finally:
             done.set()
-            self._note(self._others)
-            self._left_at = resident()
-            if thread and thread.ident:
+            if thread.ident:
                 thread.join()
+
+    def note(self) -> None:
+        """Counts the present use towards the peak."""
+        for pool in self._others:
+            self._peaks[pool] = max(self._peaks[pool], self.used(pool))
 
     def limit_gpus(self, cleanup: ExitStack) -> None:
         """Until `cleanup` closes, torch raises an error instead of reserving more than `memory` for the run."""
@@ -180,10 +204,6 @@ class Budget:
             if used > max(near, in_use + _MARGIN / 4):  # Otherwise nothing much can have been freed since last time.
                 return_free_memory()
                 in_use = self.used(CPU)
-
-    def _note(self, pools: Iterable[torch.device]) -> None:
-        for pool in pools:
-            self._peaks[pool] = max(self._peaks[pool], self.used(pool))
 
 
 def _pool(device: torch.device) -> torch.device:

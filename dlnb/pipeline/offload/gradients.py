@@ -20,6 +20,7 @@ from dlnb.pipeline.offload.tiers import Tiers
 class OffloadedGradients:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._lock = tiers, threading.RLock()
+        self.is_collecting = False  # Between `begin` and `end`.
         self._writer = ThreadPoolExecutor(1, "dlnb-gradients")
         self._under_way: deque[Future[None]] = deque()
         self._held: dict[Tensor, Tensor] = {}  # On the device, while more chunks are about to add to them.
@@ -31,7 +32,7 @@ class OffloadedGradients:
         for weight in self._tiers.weights:
             if weight.grad is not None and self._tiers.holds(weight.grad):
                 self._sums[weight], weight.grad = weight.grad, None
-        self._norms = {}
+        self._norms, self.is_collecting = {}, True
 
     def take(self, weight: Any, hold: bool = False) -> None:
         """Takes over `weight.grad`. A sparse gradient is small, and stays."""
@@ -62,7 +63,7 @@ class OffloadedGradients:
             if succeeded:
                 self.send_held([])
         finally:
-            self._held = {}
+            self._held, self.is_collecting = {}, False
             self._writer.submit(lambda: None).result()
             sums, under_way, self._sums, self._under_way = self._sums, self._under_way, {}, deque()
         for write in under_way if succeeded else ():

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.autograd_graphs import storage
@@ -23,6 +24,7 @@ from dlnb.pipeline.offload.tiers import Tiers
 
 @dataclass
 class Update:
+    optimizer: Optimizer
     weight: Tensor
     gradient: Tensor
     factor: float  # What the gradient is yet to be multiplied by.
@@ -93,7 +95,7 @@ class LateUpdates:
     def _in_slices(self, update: Update, device: torch.device) -> float:
         tiers, weight, seconds = self._tiers, update.weight, 0.0
         assert tiers.offload
-        optimizer, size = tiers.train_state.optimizer, max(64, tiers.offload.slice_bytes // weight.element_size())
+        optimizer, size = update.optimizer, max(64, tiers.offload.slice_bytes // weight.element_size())
         entry = optimizer.state.get(weight, {})
         large = {key: each for key, each in entry.items() if isinstance(each, Tensor) and each.shape == weight.shape}
         for key, each in large.items():

@@ -1,6 +1,7 @@
 """Steps the user's optimizer on one weight, or on a slice of one, and finds out whether that gives the same result."""
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
@@ -23,9 +24,14 @@ _BY_ENTRY = (
 _TRIED_STEPS = 13  # Some optimizers do more at every fifth or tenth step.
 
 
+def is_by_entry(optimizer: Optimizer) -> bool:
+    """Whether it treats each entry of a weight by itself."""
+    return type(optimizer) in _BY_ENTRY
+
+
 def works_in_slices(optimizer: Optimizer) -> bool:
-    """Whether it treats each entry of a weight by itself, and nothing of the user's has to see the step."""
-    return type(optimizer) in _BY_ENTRY and not has_step_hooks(optimizer)
+    """Whether it can update late and in slices, since nothing of the user's has to see the step."""
+    return is_by_entry(optimizer) and not has_step_hooks(optimizer)
 
 
 def step_slice(
@@ -70,10 +76,14 @@ def _blank() -> Tensor:
 def problem(train_state: TrainState) -> str:
     """Why the optimizer can't update one weight at a time. Two copies of it take a few steps on tiny weights."""
     name = type(train_state.optimizer).__name__
-    if type(train_state.optimizer) in _BY_ENTRY:
+    if is_by_entry(train_state.optimizer):
         return ""
     if any(isinstance(each, Optimizer) for each in vars(train_state.optimizer).values()):
         return f"{name} wraps another optimizer"
+    if (closure := inspect.signature(type(train_state.optimizer).step).parameters.get("closure")) and (
+        closure.default is closure.empty
+    ):
+        return f"{name} computes the loss again within its step"
     try:
         together, apart = _tried(train_state, apart=False), _tried(train_state, apart=True)
     except Exception as error:

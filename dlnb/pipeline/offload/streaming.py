@@ -5,7 +5,6 @@ modules in place of the weights while the block runs.
 """
 
 import itertools
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -29,6 +28,7 @@ from dlnb.pipeline.offload.late_updates import LateUpdates
 from dlnb.pipeline.offload.tiers import Tiers, is_large
 from dlnb.pipeline.split.blocks import Block
 
+_DATA = Tensor.data  # Taken now, since `overlap.py` may wrap it.
 Copies = dict[Tensor, Tensor]  # By weight. Empty on a CPU.
 
 
@@ -47,7 +47,7 @@ class Streaming:
 
 
 class Stream:
-    """One pass over a batch. Each stage has one block at hand, and the next on its way."""
+    """One pass over a batch, or several in turn. Each stage has one block at hand, and the next on its way."""
 
     def __init__(
         self,
@@ -62,13 +62,26 @@ class Stream:
         With `holds_gradients`, all chunks go through one block before the next, and its gradients leave only then.
         """
         self.streaming, self._tiers, self._holds_gradients = streaming, streaming.tiers, holds_gradients
-        self._stage_of, self._devices, self._lock = stage_of, devices, threading.RLock()
-        self._all = [list[Tensor](block.module.parameters()) for block in blocks]
-        self._offloaded = [[weight for weight in each if weight in self._tiers.weights] for each in self._all]
         self._at_hand: dict[int, tuple[int, Copies]] = {}  # By stage.
         self._coming: dict[int, tuple[int, Future[Copies]]] = {}
         self._inputs = itertools.count()
         self._trains = self._in_backward = False
+        self.use(blocks, stage_of, devices)
+
+    def use(self, blocks: tuple[Block, ...], stage_of: list[int], devices: list[torch.device]) -> None:
+        """Call this after `finish` when tensors have moved."""
+        self._blocks = blocks
+        self._stage_of, self._devices = stage_of, devices
+        self._all = [list[Tensor](block.module.parameters()) for block in blocks]
+        self._offloaded = [[weight for weight in each if weight in self._tiers.weights] for each in self._all]
+
+    def finish(self) -> None:
+        """Lets go of the weights that are at hand or on their way."""
+        if self._at_hand or self._coming:
+            self.streaming.reader.submit(lambda: None).result()
+        for stage in list(self._at_hand):
+            self._let_go(stage)
+        self._coming, self._inputs = {}, itertools.count()
 
     def mode(self) -> "WeightWatch | None":
         """The function mode for the model's code, if it needs one."""
@@ -90,9 +103,7 @@ class Stream:
             succeeded = True
         finally:
             self.streaming.reader.submit(lambda: None).result()
-            for stage in list(self._at_hand):
-                self._let_go(stage)
-            self._coming = {}
+            self.finish()
             if trains:
                 gradients.end(succeeded)
 
@@ -111,8 +122,9 @@ class Stream:
         with self._standing_in(block, self._turn_to(block.index, backward), keeps_writes=not backward):
             result = function(*args, **kwargs)
         if not backward and (node := next((each.grad_fn for each in tensors(result) if each.grad_fn), None)):
-            this = weakref.proxy(self)  # The garbage collector can't see a cycle through autograd's nodes.
-            node.register_prehook(lambda _: this._reached(block.index))
+            # The garbage collector can't see a cycle through autograd's nodes.
+            reached, which = weakref.WeakMethod(self._reached), weakref.ref(block)
+            node.register_prehook(lambda _: method(which()) if (method := reached()) else None)
         return result
 
     def weights_of(self, block: Block, *weights: Any) -> list[Any]:
@@ -151,10 +163,11 @@ class Stream:
 
         return bring_back
 
-    def _reached(self, index: int) -> None:
+    def _reached(self, block: Any) -> None:
         """The backward pass has come to a block. On a GPU, the weights are needed only if it is recomputed."""
-        if self._devices[index] == CPU:
-            self._turn_to(index, backward=True)
+        is_current = block and block.index < len(self._blocks) and self._blocks[block.index] is block
+        if is_current and self._devices[block.index] == CPU:
+            self._turn_to(block.index, backward=True)
 
     def _turn_to(self, index: int, backward: bool) -> Copies:
         stage, streaming = self._stage_of[index], self.streaming
@@ -208,8 +221,12 @@ class Stream:
     def _tracked(self, weight: Tensor, copy: Tensor) -> Tensor:
         gradients, hold = self.streaming.gradients, self._holds_gradients
 
-        def add(gradient: Tensor) -> None:  # Autograd may pass the same tensor on, and a held one is added to.
-            gradients.add(weight, gradient.clone() if hold else gradient, hold)
+        def add(gradient: Tensor) -> Tensor | None:
+            if gradient.is_sparse or not gradients.is_collecting:
+                return gradient.to(CPU)
+            # Autograd may pass the same tensor on, and a held one is added to.
+            gradients.add(weight, gradient.detach().clone() if hold else gradient.detach(), hold)
+            return None
 
         self.streaming.copies.add((stand_in := _StandIn.apply(weight, [copy], add)).untyped_storage())
         return stand_in  # type: ignore[no-any-return]
@@ -238,21 +255,17 @@ class Stream:
 
 
 class _StandIn(torch.autograd.Function):
-    """Its result is the copy, and its gradient goes to the weight's offloaded one."""
+    """Its result is the copy. `add` takes the gradient, and returns it if autograd is to pass it on to the weight."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, copy: list[Tensor], add: Callable[[Tensor], None]) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, copy: list[Tensor], add: Callable[[Tensor], Tensor | None]) -> Tensor:
         ctx.add = add
         ctx.set_materialize_grads(False)
         return copy[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        if gradient is not None and gradient.is_sparse:
-            return gradient.to(CPU), None, None
-        if gradient is not None:
-            ctx.add(gradient.detach())
-        return None, None, None
+        return None if gradient is None else ctx.add(gradient), None, None
 
 
 class WeightWatch(TorchFunctionMode):
@@ -264,7 +277,7 @@ class WeightWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._streaming.updates.before_reading(args, kwargs)
-        if getattr(func, "__self__", None) is Tensor.data and len(args) == 1 and self._streaming.is_copy(args[0]):
+        if getattr(func, "__self__", None) is _DATA and len(args) == 1 and self._streaming.is_copy(args[0]):
             return args[0].detach()
         return func(*args, **(kwargs or {}))
 

@@ -1,18 +1,13 @@
 """Checks, clips and applies a step's gradients, when some of them or of the optimizer's state are offloaded."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from dlnb.pipeline.common import pages
-from dlnb.pipeline.common.devices import CPU, relocate, state_device
-from dlnb.pipeline.common.trees import map_tensors, tensors
-from dlnb.pipeline.offload import piecewise, transfers
+from dlnb.pipeline.offload import piecewise, transfers, whole_updates
 from dlnb.pipeline.offload.gradients import exact_norm
 from dlnb.pipeline.offload.late_updates import Update
 from dlnb.pipeline.offload.streaming import Streaming
@@ -70,6 +65,7 @@ class OffloadedUpdater(Updater):
         events = {device: transfers.ready(device) for device in set(states.values())}
         late = [
             Update(
+                optimizer,
                 weight,
                 gradient,
                 self._factor if weight in self._offloaded else 1,
@@ -99,45 +95,6 @@ class OffloadedUpdater(Updater):
         self._offloaded, self._taken, self._factor = {}, {}, 1.0
 
     def _update_whole_weights(self, during_step: ExitStack) -> None:
-        weights = (weight for group in self.optimizer.param_groups for weight in group["params"])
-        gradients = {each: each.grad for each in weights if each in self._tiers.states and each.grad is not None}
-        for weight, gradient in gradients.items():
-            with self._on_device(weight, gradient):
-                piecewise.step_one(self.optimizer, weight)
+        gradients = whole_updates.gradients_for(self._tiers, self.optimizer)
+        whole_updates.update(self._tiers, self.optimizer, gradients)
         during_step.enter_context(piecewise.left_out(self.optimizer, gradients))
-
-    @contextmanager
-    def _on_device(self, weight: Any, gradient: Tensor) -> Iterator[None]:
-        tiers, device, offloaded = self._tiers, self._tiers.states[weight], weight.data
-        entry = self.optimizer.state.get(weight, {})
-        earlier, moves = dict(entry), weight.device != device
-        settings = next(
-            group for group in self.optimizer.param_groups if any(weight is each for each in group["params"])
-        )
-        touched = [offloaded, *tensors(earlier)]
-        try:
-            if device == CPU:
-                for tensor in touched:
-                    pages.load(tensor, to_write=True)
-                    tiers.count(tensor)
-            for key, value in earlier.items() if device != CPU else ():
-                entry[key] = map_tensors(lambda each: each.to(state_device(key, settings, device)), value)  # noqa: B023
-            weight.grad = None
-            if moves:
-                relocate(weight, transfers.to_device(offloaded, device))
-            weight.grad = (
-                transfers.to_device(gradient, device) if moves and not gradient.is_sparse else gradient.to(device)
-            )
-            yield
-            if moves:
-                tiers.write(transfers.flat(offloaded), transfers.flat(weight, offloaded))
-        finally:
-            weight.grad = None
-            if moves:
-                relocate(weight, offloaded)
-            weight.grad = gradient
-        with torch.no_grad():
-            tiers.offload_state(weight, earlier)
-        tiers.budget.make_room(4 * weight.nbytes)
-        for tensor in (*touched, gradient):
-            pages.release(tensor)

@@ -83,6 +83,7 @@ class Updater:
     scale: LossScale | None
 
     def __post_init__(self) -> None:
+        self.norm = math.nan  # Of the latest gradient, before clipping.
         self._grouped: list[int] = []  # The ids of the weights in `_groups`.
         self._groups: list[list[Tensor]] = []  # Weights whose gradients can be concatenated.
 
@@ -98,6 +99,7 @@ class Updater:
 
     def clip_factor(self, size: GradientNorm, step: int) -> float | None:
         """The factor that clips gradients of this norm, or None if fp16 overflowed and the step is skipped."""
+        self.norm = size.norm
         if size.not_finite_in is None:
             # As clip_grad_norm_ does.
             return 1.0 if self.clip is None else min(1.0, self.clip / (size.norm + 1e-6))
@@ -112,16 +114,20 @@ class Updater:
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         if self._grouped != (ids := list(map(id, weights))):
             groups = defaultdict(list)
-            for weight in weights if sum(map(Tensor.numel, weights)) < _FEW else ():
+            are_few = sum(map(Tensor.numel, weights)) < _FEW and not any(map(Tensor.is_complex, weights))
+            for weight in weights if are_few else ():
                 groups[weight.dim(), weight.shape[1:], weight.dtype].append(weight)
             self._grouped, self._groups = ids, list(groups.values())
         total: Any = 0.0 if self._groups else math.nan
         try:
             for group in self._groups:
                 if found := [each for weight in group if (each := weight.grad) is not None]:
-                    total = total + (torch.cat(found) if found[0].dim() else torch.stack(found)).sum()
-            return math.isfinite(total)
-        except (RuntimeError, TypeError):  # They are sparse or complex, or on several devices.
+                    entries = (torch.cat(found) if found[0].dim() else torch.stack(found)).flatten()
+                    entries = entries.float() if entries.element_size() < 4 else entries
+                    total = total + entries.dot(entries)
+            self.norm = math.sqrt(total)
+            return math.isfinite(self.norm)
+        except (RuntimeError, TypeError):  # They are sparse, or on several devices.
             return False
 
     def apply(self) -> None:

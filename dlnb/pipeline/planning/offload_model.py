@@ -17,7 +17,7 @@ from dlnb.pipeline.plans.plan import Offload, Plan, ranges
 from dlnb.pipeline.split.blocks import Blocks
 
 _COPYING = 8e9  # Bytes a second, between RAM and a GPU or the system's cache of a file.
-_IN_A_SLICE = 8  # How many tensors of a slice's size its update holds.
+IN_A_SLICE = 8  # How many tensors of a slice's size its update holds.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Offloadable:
         """Everything is offloaded, and one block runs at a time."""
         everything = frozenset(range(len(self.keys)))
         return Offload(
-            everything, everything, everything, self._window([slice(0, len(self.keys))], everything), self.slice_bytes
+            everything, everything, everything, self.window([slice(0, len(self.keys))], everything), self.slice_bytes
         )
 
     def plan_keeping(self, plan: Plan, staying: set[tuple[str, int]]) -> Plan:
@@ -54,7 +54,7 @@ class Offloadable:
         return replace(
             plan,
             segments=segments,
-            offload=Offload(weights, state | weights, inputs, self._window(parts, weights), self.slice_bytes),
+            offload=Offload(weights, state | weights, inputs, self.window(parts, weights), self.slice_bytes),
         )
 
     def chosen(self, indices: frozenset[int]) -> set[int]:
@@ -67,7 +67,7 @@ class Offloadable:
         }
         return {key for index in indices for key in self.keys[index]} - refused
 
-    def _window(self, parts: list[slice], offloaded: frozenset[int]) -> int:
+    def window(self, parts: list[slice], offloaded: frozenset[int]) -> int:
         sizes = [
             sum(self.sizes[index][key] for key in keys) * (index in offloaded) for index, keys in enumerate(self.keys)
         ]
@@ -92,7 +92,7 @@ def memory(plan: Plan, costs: Costs, weights: Weights, able: Offloadable, whole:
         updating = weights.update.workspace(max(staying, default=0), sum(staying), "cuda" if on_gpu else "cpu")
         if not able.in_slices:  # A weight, its gradient, its state, and the optimizer's own temporaries.
             updating = max(updating, (5 + state) * largest)
-        slices = _IN_A_SLICE * min(able.slice_bytes, largest)
+        slices = IN_A_SLICE * min(able.slice_bytes, largest)
         read_ahead = 0 if on_gpu else 2 * min(pages.PIECE, max(sizes.values(), default=0))
         needs.append(int(fixed + slices + read_ahead + max(passes, updating)))
     return needs

@@ -77,7 +77,7 @@ class Mover(MoveArguments):
         """
         if device != self.device:
             self.device, self._copies = device, {}
-        found = tensors(arguments) if whole else _in_tuples((arguments[0], tuple(arguments[1].values())))
+        found = tensors(arguments) if whole else direct_tensors(arguments)
         away = {id(tensor): tensor for tensor in found if tensor.device != device}
         known = {key: kept[2] for key in away if (kept := self._copies.get(key)) and kept[1] == version_of(kept[0])}
         missing = [tensor for key, tensor in away.items() if key not in known]
@@ -105,6 +105,11 @@ def _replaced(value: Any, copies: dict[int, Tensor]) -> Any:
     if isinstance(value, tuple) and _in_tuples(value):
         return getattr(value, "_make", type(value))(_replaced(item, copies) for item in value)
     return copies.get(id(value), value)
+
+
+def direct_tensors(arguments: Any) -> list[Tensor]:
+    """The tensors among a call's arguments, without those in lists, dicts and objects."""
+    return _in_tuples((arguments[0], tuple(arguments[1].values())))
 
 
 def _in_tuples(value: Any) -> list[Tensor]:

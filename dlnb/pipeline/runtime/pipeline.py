@@ -25,7 +25,7 @@ from dlnb.pipeline.runtime.layout import RunAgain
 from dlnb.pipeline.runtime.recompute import Unrepeatable
 from dlnb.pipeline.split.blocks import Block, Values
 
-_WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 Start = Callable[[], tuple[Sequence[Tensor], Gradients]]  # Gives the roots of a backward pass, and their gradients.
 
 
@@ -128,8 +128,8 @@ def _in_control(shared: Pass, backward: bool, splits_backward: bool = False) -> 
             for layer in late_weight_gradients.layers(blocks.model) if splits_backward else ():
                 intercept(patches, layer, partial(_call_late, layer))
             for layer in blocks.model.modules() if (shared.guard or shared.stream) and not BLOCK_CALLS.problem else ():
-                if isinstance(layer, _WITH_FAST_PATHS) and not layer.training:
-                    intercept(patches, layer, partial(_call_fast_path, layer))
+                if isinstance(layer, WITH_FAST_PATHS) and not layer.training:
+                    intercept(patches, layer, partial(call_fast_path, layer))
             if shared.stream:
                 patches.enter_context(shared.stream.running(backward))
             for block in () if blocks.chained else blocks.items:
@@ -164,7 +164,7 @@ def _call_block(items: tuple[Block, ...], block: Block, call: Callable[..., Any]
     return chunk.call(block, call, args, kwargs) if chunk and chunk.runs(items) else call(*args, **kwargs)
 
 
-def _call_fast_path(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_fast_path(layer: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """In eval mode torch's transformer layers have fused kernels, with other results at padded positions.
 
     They don't use those under a function mode, so dlnb's modes do their part beforehand and step aside.

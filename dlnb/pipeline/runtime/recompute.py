@@ -22,6 +22,7 @@ from dlnb.pipeline.common.trees import detach, tensors, with_tensors
 from dlnb.pipeline.split.blocks import Block
 
 _HERE = threading.local()
+_OVERWRITTEN = "A tensor that is needed for gradient computation has been modified by an inplace operation."
 _SAMPLED = 4, 16  # About how many entries of each dimension are compared, and how many of the last.
 
 
@@ -74,6 +75,15 @@ class _Slot:
         self.source = source
 
 
+class _Saved:
+    """What autograd holds in place of a saved tensor."""
+
+    __slots__ = ("__weakref__", "kept", "number")
+
+    def __init__(self, number: int, kept: tuple[Tensor, int] | None) -> None:
+        self.number, self.kept = number, kept  # `kept` has the tensor and its version.
+
+
 @dataclass
 class _Call:
     block: Block
@@ -93,8 +103,11 @@ class Segment:
     tensor, and the last saved activation of each call is compared.
     """
 
-    def __init__(self, comparisons: list[Comparison] | None, complete: bool, draws: Callable[[], int]) -> None:
-        """`draws()` counts the random operations so far."""
+    def __init__(
+        self, comparisons: list[Comparison] | None, complete: bool, draws: Callable[[], int], keeps: bool = False
+    ) -> None:
+        """`draws()` counts the random operations so far. With `keeps`, the saved tensors stay until `drop`."""
+        self._kept = weakref.WeakSet[_Saved]() if keeps else None
         self._comparisons, self._complete, self._draws = comparisons, complete, draws
         self._draws_when_saved = 0
         self._ends_early = False
@@ -115,6 +128,7 @@ class Segment:
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         again: Callable[[], AbstractContextManager[Any]],
         offload: Offloader | None,
+        may_be_overwritten: Callable[[Tensor], bool] = lambda _: True,
     ) -> Any:
         """Calls `function`. `again()` is the context of the second run, which gives it the same state as the first."""
         call, given = _Call(block, function, again), tensors(arguments)
@@ -122,7 +136,8 @@ class Segment:
         # The block may add to a list or a cache that it is given.
         call.arguments = with_tensors(arguments, map(_placeholder, given), copy_all=True)
         # A block may overwrite its input. It gets the original, so that its caller sees that as in the plain loop.
-        copies = [_backup(slot.source) for slot in call.slots]
+        pairs = zip(call.slots, given, strict=True)
+        copies = [_backup(slot.source) if may_be_overwritten(tensor) else None for slot, tensor in pairs]
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack), _in_phase("checkpointing"):
             result = function(*arguments[0], **arguments[1])
         made, call.saved = tensors(result), len(self._shapes)
@@ -145,6 +160,22 @@ class Segment:
         self._activation = None
         self._calls.append(call)
         return result
+
+    def drop(self) -> bool:
+        """Frees the saved tensors that were kept. Returns False, and keeps them, if an input has been overwritten."""
+        sources = [slot.source for call in self._calls for slot in call.slots]
+        if any(isinstance(each, _Input) and version_of(each.tensor) != each.version for each in sources):
+            return False
+        for saved in list(self._kept or ()):
+            saved.kept = None
+        return True
+
+    def offload_inputs(self, offload: Offloader) -> None:
+        for slot in (slot for call in self._calls for slot in call.slots):
+            if not isinstance(kept := slot.source, _Input) or isinstance(kept.tensor, nn.Parameter):
+                continue
+            if version_of(kept.tensor) == kept.version and (bring_back := offload(kept.tensor)):
+                slot.source = _Offloaded(bring_back)
 
     def run_again(self) -> None:
         self._values, made = {}, dict[tuple[int, int], Tensor]()
@@ -203,14 +234,22 @@ class Segment:
         with torch.autograd.graph.saved_tensors_hooks(supply, refuse):
             return tensors(call.function(*args, **kwargs))
 
-    def _pack(self, tensor: Tensor) -> int:
+    def _pack(self, tensor: Tensor) -> _Saved:
         if tensor.grad_fn:
             self._activation = len(self._shapes), tensor
         self._shapes.append(_shape(tensor))
         self._draws_when_saved = self._draws()
-        return len(self._shapes) - 1
+        if self._kept is None:
+            return _Saved(len(self._shapes) - 1, None)
+        self._kept.add(saved := _Saved(len(self._shapes) - 1, (tensor.detach(), version_of(tensor))))
+        return saved
 
-    def _unpack(self, number: int) -> Tensor:
+    def _unpack(self, saved: _Saved) -> Tensor:
+        number, kept = saved.number, saved.kept
+        if kept:
+            if version_of(kept[0]) != kept[1]:
+                raise RuntimeError(_OVERWRITTEN)
+            return kept[0]
         if number not in self._values:
             if number >= (self._calls[-1].saved if self._calls else 0):
                 raise OwnBackward

@@ -24,12 +24,12 @@ from dlnb.pipeline.optim.lr_scheduling import LrScheduling
 from dlnb.pipeline.planning.planner import ChosenPlan
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.rng import generators, per_thread
-from dlnb.pipeline.run_state import carry_over
+from dlnb.pipeline.run_state import carry_over, lineage
 from dlnb.pipeline.run_state.callbacks import Callbacks
 from dlnb.pipeline.run_state.layer_state import LayerState
 from dlnb.pipeline.session import prepare
 from dlnb.pipeline.session.arguments import Request
-from dlnb.pipeline.training.model_lock import lock_model
+from dlnb.pipeline.training.model_lock import lock_weights
 from dlnb.pipeline.training.run import Run
 from dlnb.pipeline.training.trainer import Trainer
 from dlnb.pipeline.training.validation import Validation
@@ -73,7 +73,7 @@ class FitCall:
         request, train_state, cleanup = self._request, self._train_state, self._cleanup
         folder, intervals, val_options = request.folder, request.intervals, request.val_options
         optimizer, goal = train_state.optimizer, val_options.goal
-        lock = lock_model(train_state, cleanup)
+        lock = lock_weights(train_state.weights.values(), cleanup)
         on_refusal.callback(_restore_groups, optimizer, [(group, dict(group)) for group in optimizer.param_groups])
 
         # Read the checkpoint, and start the processes if there are any.
@@ -90,6 +90,9 @@ class FitCall:
         given = request.plan_options.chunks_given or bool(saved and saved.get("chunks_given", True))
         plan_options = replace(request.plan_options, chunks=chunks, chunks_given=given, earlier_chunks=carried.chunks)
 
+        self._at_start = lineage.fingerprint(train_state.model)
+        notes += [] if saved else [Noted(text) for text in lineage.origin(self._at_start)]
+
         # Make the parts of the training loop, and compare them with the saved run's.
         routed = cleanup.enter_context(per_thread.routing())  # Chunks need the routing at every step.
         aside = None if RANDOM_OPS.problem else routed
@@ -99,7 +102,9 @@ class FitCall:
             val, first_val = prepare.validation_feeds(request, carried.seed)
         callbacks = Callbacks(request.callbacks, carried.seed, train_state)
         validates = bool(val or val_options.function)
-        scheduling = LrScheduling(request.lr_scheduler, optimizer, intervals.lr_every, goal, validates)
+        named, total = request.named_scheduler, intervals.total_steps(feed.length)
+        given_scheduler = named.make(optimizer, total) if named else request.lr_scheduler
+        scheduling = LrScheduling(given_scheduler, optimizer, intervals.lr_every, goal, validates)
         scheduler = scheduling.scheduler
         if folder:
             save_checks.check(train_state, scheduler, callbacks)
@@ -116,7 +121,7 @@ class FitCall:
             "lr_scheduler_class": None if scheduler is None else type(scheduler).__name__,
         }
         notes += resume_checks.compare(saved, identity) if saved else []
-        warnings += prepare.start_training(train_state, cleanup)
+        warnings += request.warnings + prepare.start_training(train_state, cleanup)
         layers = LayerState(train_state) if folder else None
         if layers and saved:  # The plan depends on the layers' attributes, and on which weights are trained.
             on_refusal.callback(layers.load, layers.before_loading(saved["layers"]))
@@ -147,7 +152,7 @@ class FitCall:
         trainer = self._trainer = Trainer(
             engine, feed, validation, intervals, train_state, scheduling, callbacks, folder, layers, identity, aside
         )
-        self._started = choice.plan._started(intervals.total_steps(feed.length), intervals.epochs)
+        self._started = choice.plan._started(total, intervals.epochs)
         self._opening.append(self._started)
         if folder and saved:
             with engine.within_budget():
@@ -158,9 +163,10 @@ class FitCall:
         elif request.resume:
             notes.append(Noted("There was no checkpoint to resume from, so the run began at step 1."))
         self._opening += [*choice.plan.notes, *notes, *backend.ready(trainer, batch, self._replan)]
-        if batch.cuttable and first_val and not first_val.cuttable and not choice.plan.ranks:
-            engine.evaluate([first_val], 0, {})  # Its lengths may be a mistake, which must not wait for an epoch.
+        if validation and first_val and not choice.plan.ranks:
+            validation.try_out(first_val)
         run = lock.run = Run(trainer.history, choice.plan, optimizer, self._view)
+        run._record.describe(request.settings, goal)
         run._trainer, trainer.run = trainer, run
         return run
 
@@ -225,6 +231,7 @@ class FitCall:
         epochs = earlier.epochs + max(trainer.history.epochs[-1:], default=0)
         carried = replace(earlier, steps=steps, epochs=epochs, chunks=run.plan.chunks)
         carry_over.remember(run.optimizer, carried)
+        lineage.remember(self._train_state.model, self._at_start, run.name)
         if folder and folder.has_checkpoint() and not trainer.has_unsaved_steps:
             unsaved_training.mark_saved(self._train_state.model, folder.path)
 

@@ -15,13 +15,13 @@ from dlnb.pipeline.rng import generators, per_thread
 from dlnb.pipeline.run_state import carry_over
 from dlnb.pipeline.session import prepare
 from dlnb.pipeline.session.arguments import Request
-from dlnb.pipeline.training.model_lock import lock_model
+from dlnb.pipeline.training.model_lock import lock_weights
 
 
 def preview(request: Request) -> Plan:
     train_state, metrics = request.train_state, request.val_options.metrics
     with ExitStack() as cleanup, torch.inference_mode(False):
-        lock_model(train_state, cleanup)
+        lock_weights(train_state.weights.values(), cleanup)
         cleanup.enter_context(generators.using(generators.capture()))
         cleanup.enter_context(per_thread.routing())
         backend = request.backend_options.open(request.plan_options, metrics, lambda event: None, cleanup)

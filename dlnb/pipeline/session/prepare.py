@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from dlnb.core.errors import BadType, BadValue
 from dlnb.core.events import Noted
 from dlnb.pipeline.common import error_notes
 from dlnb.pipeline.common.devices import Placement
 from dlnb.pipeline.data import sources
-from dlnb.pipeline.data.batch import Batch
+from dlnb.pipeline.data.batch import TARGETS, Batch
+from dlnb.pipeline.data.batch_maker import BatchMaker, for_the_loss
 from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.objective import Objective
@@ -28,8 +30,8 @@ from dlnb.pipeline.session.arguments import Request
 
 def training_feed(request: Request, carried: CarryOver, stream: generators.PrivateState | None) -> Feed:
     epochs, saves = request.intervals.epochs, request.folder is not None
-    source = sources.batches("data", request.data, request.batch_size, carried.shuffle)
-    feed = Feed(source, request.prepare, request.train_state.dtype, stream, carried.epochs, saved=saves)
+    source = sources.batches("data", request.data, request.batch_size, carried.shuffle, request.collate)
+    feed = Feed(source, _batch_maker(request, request.prepare, request.augment), stream, carried.epochs, saved=saves)
     if feed.one_shot and (epochs or 1) > 1:
         raise BadValue(
             f"`data` is a one-shot iterator, and `epochs` is {epochs}. "
@@ -42,12 +44,12 @@ def validation_feeds(request: Request, seed: int) -> tuple[Callable[[], Feed] | 
     """A function that opens the validation data, and its first batch, which is read now so that a mistake shows."""
     if request.val_data is None:
         return None, None
-    source = sources.batches("val", request.val_data, request.batch_size, None)
+    source = sources.batches("val", request.val_data, request.batch_size, None, request.collate)
 
     def val() -> Feed:
         # Validation has its own RNG, so that validating more or less often doesn't change the training.
         stream = generators.PrivateState(generators.seeded(seed))
-        return Feed(source, request.prepare, request.train_state.dtype, stream)
+        return Feed(source, _batch_maker(request, request.prepare), stream)
 
     if isinstance(source, Iterator):
         if request.intervals.epochs != 1 or not request.intervals.val_every.epoch:
@@ -100,6 +102,12 @@ def choose(
     return choice, batch
 
 
+def _batch_maker(request: Request, *functions: Callable[[Any], Any] | None) -> BatchMaker:
+    train_state = request.train_state
+    withholds = None if train_state.loss is builtin_losses.models_own_loss else for_the_loss(train_state.model)
+    return BatchMaker(tuple(filter(None, functions)), train_state.dtype, withholds)
+
+
 def _check_batch(name: str, batch: Batch | None, train_state: TrainState) -> Batch:
     if batch is None:
         raise BadValue(f"`{name}` is empty: it gave no batch. If it is an iterator, it may be used up.")
@@ -108,9 +116,11 @@ def _check_batch(name: str, batch: Batch | None, train_state: TrainState) -> Bat
             'Say which loss to train with, such as `loss="cross_entropy"` or `loss="mse"`. '
             f"For a model that returns its own, the batches of `{name}` must be mappings of its keywords."
         )
-    if batch.keywords and train_state.loss is not builtin_losses.models_own_loss:
+    lacks_target = builtin_losses.is_builtin(train_state.loss) and batch.keywords.keys().isdisjoint(TARGETS)
+    if batch.keywords and (lacks_target or not batch.arguments["keywords"]):
+        lacking = "the key labels or target, for `loss`" if lacks_target else "a key that the model's forward takes"
         raise BadType(
-            f"With `loss`, a batch must be (*inputs, target); got a mapping with the keys {', '.join(batch.keywords)}. "
-            "Give `prepare`, a function from your batch to that; or leave `loss` out if the model returns its own."
+            f"A batch that is a mapping needs {lacking}; got the keys {', '.join(batch.keywords)}. "
+            "Give `prepare`, a function from your batch to (*inputs, target)."
         )
     return batch

@@ -1,10 +1,12 @@
 """Keeps two runs from updating the same weights."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from dlnb.core.errors import Busy
-from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.training.run import Run, latest
 
 
@@ -17,9 +19,9 @@ class ModelLock:
 _held: set[ModelLock] = set()
 
 
-def lock_model(train_state: TrainState, cleanup: ExitStack) -> ModelLock:
+def lock_weights(weights: Iterable[Tensor], cleanup: ExitStack) -> ModelLock:
     """Locks the weights until `cleanup` closes. Waits for a run that was asked to stop and is in its last step."""
-    own = ModelLock({id(weight) for weight in train_state.weights.values()})
+    own = ModelLock({id(weight) for weight in weights})
     for other in list(_held):
         if other.weights & own.weights:
             if other.run and other.run._stop_asked:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlnb.core.events import Validated
 from dlnb.core.units import plural
+from dlnb.pipeline.training.records import RECORDS, Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +29,7 @@ class Run:
     """A training run.
 
     Attributes:
+        name: The `name` that it was given, or else its number, as in "run 3".
         status: "running", "finished", "stopped", "interrupted" or "failed".
         plan: The `stages`, `balance`, `chunks`, `schedule` and `recompute` in use.
         optimizer: Pass it to another call to go on training.
@@ -35,7 +37,9 @@ class Run:
 
     def __init__(self, history: "History", plan: "Plan", optimizer: "Optimizer", view: "View") -> None:
         global _last
-        self.status = "running"
+        self.name = view.number(len(RECORDS) + 1)
+        RECORDS.append(record := Record(self.name, history))
+        self._record = record
         self.plan = plan
         self.optimizer = optimizer
         self._trainer: Trainer | None = None
@@ -48,6 +52,14 @@ class Run:
         self._load_best: Callable[[Any], None] | None = None  # Set if the run was cut short after its best step.
         self._ended = threading.Event()
         _last = self
+
+    @property
+    def status(self) -> str:
+        return self._record.status
+
+    @status.setter
+    def status(self, status: str) -> None:
+        self._record.status = status
 
     @property
     def losses(self) -> list[float]:

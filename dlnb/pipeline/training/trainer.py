@@ -24,7 +24,7 @@ from dlnb.pipeline.optim.lr_scheduling import LrScheduling
 from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.run_state.callbacks import Callbacks
-from dlnb.pipeline.run_state.history import History
+from dlnb.pipeline.run_state.history import History, details_of
 from dlnb.pipeline.run_state.layer_state import LayerState
 from dlnb.pipeline.training import divergence
 from dlnb.pipeline.training.intervals import Intervals
@@ -207,7 +207,7 @@ class Trainer:
         finally:
             self._show_new_plan(step)
         passes = time.perf_counter() - self._began - now
-        self._mid_update = True
+        details, self._mid_update = details_of(self.train_state.optimizer, outcome.norm), True
         with located(f"in the optimizer, at step {step}. Some weights may have been updated"):
             if outcome.usable:
                 self.engine.update()
@@ -215,8 +215,9 @@ class Trainer:
         seconds = time.perf_counter() - self._began - now
         self._skipped += not outcome.usable
         self.feed.advance()
-        self.history.add(self.feed.epoch + 1, outcome.loss, lr)
-        self._emit(Stepped(step, self.feed.epoch + 1, outcome.loss, lr, batch.rows, time.perf_counter() - self._began))
+        self.history.add(self.feed.epoch + 1, outcome.loss, lr, details)
+        elapsed = time.perf_counter() - self._began
+        self._emit(Stepped(step, self.feed.epoch + 1, outcome.loss, lr, batch.rows, elapsed, details))
         if timed:
             self._timed_at = now
             self._emit(timeline := Timed(step, outcome.spans, seconds))
@@ -235,7 +236,7 @@ class Trainer:
             self._emit(Weighed(self.engine.memory()))
         if step == self._first_step and self.folder:
             save_checks.check_state(self.train_state, self.state())  # Now the optimizer has its state.
-        self._run_callbacks({"loss": outcome.loss, "lr": lr})
+        self._run_callbacks({"loss": outcome.loss, "lr": lr, **details})
 
     def _show_new_plan(self, step: int) -> None:
         if not self.engine.new_plan:

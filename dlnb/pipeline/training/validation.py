@@ -1,12 +1,17 @@
 """Validates on data or with the user's function, and keeps the best weights."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
+
+from torch import nn
 
 from dlnb.core.errors import BadValue
 from dlnb.core.events import Validated
+from dlnb.pipeline.common.devices import is_out_of_memory
 from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.data.batch import Batch
@@ -14,8 +19,9 @@ from dlnb.pipeline.data.feed import Feed
 from dlnb.pipeline.engines.base import Engine
 from dlnb.pipeline.metrics import metrics_argument
 from dlnb.pipeline.metrics.best import Best, BestMetric
+from dlnb.pipeline.model.sandbox import sandboxed
 from dlnb.pipeline.optim.train_state import TrainState, on_cpu
-from dlnb.pipeline.rng import generators
+from dlnb.pipeline.rng import generators, per_thread
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,23 @@ class Validation:
         if not feed.done:
             raise BadValue("`val` gave no batch. Pass validation data that can be read more than once.")
         return validated
+
+    def try_out(self, first: Batch) -> None:
+        """Raises now what would otherwise wait for the end of an epoch. It leaves no trace in the user's objects."""
+        holder = nn.Module()  # The sandbox follows a module's hooks to their globals and closures.
+        for function in (self.train_state.loss, *self.options.metrics.values()):
+            if isinstance(function, FunctionType):
+                holder.register_forward_hook(function)
+        with per_thread.apart(), sandboxed(*self.train_state.modules, holder), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                self.engine.evaluate([first], 0, self.options.metrics)
+            except Exception as error:
+                if not self.options.metrics or is_out_of_memory(error):
+                    raise
+                # A metric may need more than one batch, as AUC needs both classes, or a model that has been trained.
+                with suppress(ArithmeticError):
+                    self.measure(0, lambda feed, _: feed.peek())
 
     def update_best(self, validated: Validated) -> None:
         if self.best and self.best.update(validated.step, validated.metrics):

@@ -19,7 +19,8 @@ _RATE_WINDOW = 10.0  # Seconds.
 
 
 class TrainingBoard(Board):
-    def __init__(self) -> None:
+    def __init__(self, name: str = "") -> None:
+        self._name = name  # The one that the user gave.
         self._run = events.Started("", "", (), None, None)
         self._ended: events.Ended | None = None
         self._series: defaultdict[str, Series] = defaultdict(Series)
@@ -76,7 +77,7 @@ class TrainingBoard(Board):
 
     def top(self) -> str:
         run, status = self._run, self._status
-        parts = [markup.heading(run.title, status, run.setup)]
+        parts = [markup.heading(self._title, status, run.setup)]
         if run.steps:
             parts.append(markup.progress(self._step / run.steps, status))
         parts += [markup.figures(self._progress_figures()), markup.figures(self._metrics())]
@@ -121,10 +122,10 @@ class TrainingBoard(Board):
 
     def bar(self) -> tuple[str, int, int | None, str]:
         words = ", ".join(f"{name} {value}" for name, value in self._metrics())
-        return self._run.title, self._step, self._run.steps, words
+        return self._title, self._step, self._run.steps, words
 
     def text(self) -> str:
-        lines = [f"{self._run.title} {self._status}: {self._run.setup}"]
+        lines = [f"{self._title} {self._status}: {self._run.setup}"]
         lines.append(
             ", ".join(
                 f"{name} {value}"
@@ -134,6 +135,13 @@ class TrainingBoard(Board):
         lines += self._stages.lines() + self._ranks.lines(ended=self._ended is not None)
         lines += [note.text for note in self._notes] + self._footnotes()
         return "\n".join([*lines, self._ended.error] if self._ended and self._ended.error else lines)
+
+    def ending(self) -> str:
+        return self._ended.status if self._ended and self.listed_as else ""
+
+    @property
+    def _title(self) -> str:
+        return f"{self._run.title} {self._name}".strip()
 
     @property
     def _status(self) -> str:

@@ -52,6 +52,12 @@ class Gantt:
 class Board(Protocol):
     """The state of one view, whose size is bounded however many events come. A subclass inherits the parts it lacks."""
 
+    listed_as: str = ""  # A name for the side panel, in place of the title.
+
+    def ending(self) -> str:
+        """How the work has ended, if the side panel is to keep it."""
+        return ""
+
     def apply(self, event: Any) -> None:
         """Updates the state with one event."""
 

@@ -15,7 +15,7 @@ from dlnb.ui.drawing.board import Board
 from dlnb.ui.drawing.markup import NextSteps
 from dlnb.ui.live import surfaces
 from dlnb.ui.live.slot import Slot
-from dlnb.ui.live.stop_button import Background, StopButton
+from dlnb.ui.live.stop_button import Background, Description, StopButton
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -112,12 +112,18 @@ class Live:
                 frames += 1
         finally:
             if self._stop_button:
+                with suppress(Exception), self.current() as board:
+                    self._stop_button.close(board.ending(), self._describe)
                 self._stop_button.close()
+
+    def _describe(self) -> Description:
+        title, done, total, words = self._board.bar()
+        return self._board.listed_as or title, done, total, words
 
     def _post(self) -> None:
         if self._stop_button:
-            with suppress(Exception), self.current() as board:  # If the board has a bug, `_show` reports it.
-                self._stop_button.update(board.bar)
+            with suppress(Exception), self.current():  # If the board has a bug, `_show` reports it.
+                self._stop_button.update(self._describe)
 
     def _show(self, action: Callable[[surfaces.Surface, Board], None]) -> bool:
         """A fault in drawing must not cost the user their run."""

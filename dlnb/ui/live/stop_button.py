@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from dlnb.ui import notebook
 from dlnb.ui.drawing import markup
 
 _POST_INTERVAL = 1.0  # Seconds between two posts.
+Description = tuple[str, int, int | None, str]  # A title, how much is done, of how much, and a few words.
+_MOST_ENDED = 20  # Runs that the side panel keeps.
+_ended: deque[run_registry.Entry] = deque()
 
 
 class Background(NamedTuple):
@@ -41,8 +45,7 @@ class StopButton:
         hint = self._background.hint if self._background else "Interrupt the kernel to stop"
         return markup.stop(self._entry.id if self._registry else "", hint)
 
-    def update(self, describe: Callable[[], tuple[str, int, int | None, str]]) -> None:
-        """`describe` gives a title, how much is done, of how much, and a few words."""
+    def update(self, describe: Callable[[], Description]) -> None:
         if not self._registry:
             return
         entry = self._entry
@@ -59,9 +62,18 @@ class StopButton:
             self._stopping = threading.Thread(target=_stop, args=(self._background,), name="dlnb-stop", daemon=True)
             self._stopping.start()
 
-    def close(self) -> None:
-        if self._registry:
-            self._registry.remove(self._entry)
+    def close(self, status: str = "", describe: Callable[[], Description] | None = None) -> None:
+        """With a `status`, the run stays in the side panel."""
+        entry = self._entry
+        if self._registry and status and describe:
+            entry.title, entry.done, entry.total, entry.words = describe()
+            entry.stop, entry.ended = "", status
+            self._registry.post(entry)
+            _ended.append(entry)
+            if len(_ended) > _MOST_ENDED:
+                self._registry.remove(_ended.popleft())
+        elif self._registry:
+            self._registry.remove(entry)
         self._registry = self._background = None
 
 

@@ -7,10 +7,11 @@ from typing import Any
 from dlnb.ui.magics.magic_line import Flag
 
 
-def register(shell: Any, name: str, flags: Sequence[Flag], commands: Sequence[str] = ()) -> None:
+def register(shell: Any, name: str, flags: Sequence[Flag], commands: Sequence[str] = (), signs: str = "%%?") -> None:
+    """`signs` is a pattern for the percent signs before the name."""
     from IPython.core import completer
 
-    pattern = rf"(.*=)?\s*%%?{name}\s"
+    pattern, identifier = rf"(.*=)?\s*{signs}{name}\s", f"dlnb.{signs}{name}"
 
     def complete(line: str) -> tuple[str, list[str]]:
         *before, word = re.split(r"\s+", line)
@@ -32,9 +33,9 @@ def register(shell: Any, name: str, flags: Sequence[Flag], commands: Sequence[st
         found = [completer.SimpleCompletion(option, type="param") for option in options]
         return {"completions": found, "matched_fragment": word, "suppress": True}
 
-    completer.context_matcher(identifier=f"dlnb.{name}")(matcher)
+    completer.context_matcher(identifier=identifier)(matcher)
     matchers = shell.Completer.custom_matchers
-    earlier = [each for each in matchers if getattr(each, "matcher_identifier", "") != f"dlnb.{name}"]
+    earlier = [each for each in matchers if getattr(each, "matcher_identifier", "") != identifier]
     matchers[:] = [matcher, *earlier]  # %reload_ext must not add a second one.
 
 

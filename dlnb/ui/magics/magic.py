@@ -4,7 +4,7 @@ import re
 import sys
 import textwrap
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
@@ -28,14 +28,20 @@ class Magic:
     positionals: tuple[str, ...]
     flags: tuple[Flag, ...]
     commands: tuple[str, ...] = ()  # Words that the line may begin with.
+    signs: str = "%"  # "%%" for a cell magic that shares its name with a line magic, and has other flags.
+    hint: str = ""  # Follows the usage, after a line that can't be read.
+    precheck: Callable[[list[str], Container[str]], None] | None = None  # Gets the line's words, and the variables.
 
     def register(self, shell: Any, function: Callable[..., Any]) -> None:
         def magic(line: str, local_ns: dict[str, Any] | None = None) -> Any:
             __tracebackhide__ = True
-            with self.errors(f"\nUsage: {self.usage}. %{self.name}? lists the flags."):
+            with self.errors(self.how_to_use):
                 if "--out" in split_words(line):
                     raise BadValue(f"There is no flag --out. Write NAME = %{self.name} ...")
-                args, keywords = parse(line, self.positionals, self.flags, {**shell.user_ns, **(local_ns or {})})
+                variables = {**shell.user_ns, **(local_ns or {})}
+                if self.precheck:
+                    self.precheck(split_words(line), variables)
+                args, keywords = parse(line, self.positionals, self.flags, variables)
             with self.errors(), statement.running(line) as running:
                 try:
                     return function(*args, **keywords)
@@ -57,7 +63,7 @@ class Magic:
                 error.__traceback__ = user_frames(error.__traceback__)
                 raise
 
-        self._install(shell, magic, "line_cell")
+        self._install(shell, magic, "cell" if self.signs == "%%" else "line_cell")
         return magic
 
     def _install(self, shell: Any, magic: Callable[..., Any], kind: str) -> None:
@@ -65,14 +71,19 @@ class Magic:
 
         magic.__doc__, magic.__name__, magic.__qualname__ = self.help, self.name, self.name
         shell.register_magic_function(needs_local_scope(no_var_expand(magic)), kind, self.name)
-        completion.register(shell, self.name, self.flags, self.commands)
+        signs = {"line": "%", "cell": "%%", "line_cell": "%%?"}[kind]
+        completion.register(shell, self.name, self.flags, self.commands, signs)
 
     def errors(self, hint: str = "") -> "_Errors":
         return _Errors(self.reword, hint)
 
     @property
     def usage(self) -> str:
-        return f"%{self.name} {' '.join(self.positionals)} [flags]"
+        return f"{self.signs}{self.name} {' '.join(self.positionals)} [flags]"
+
+    @property
+    def how_to_use(self) -> str:
+        return f"\nUsage: {self.usage}. {self.signs}{self.name}? lists the flags.{self.hint}"
 
     @property
     def help(self) -> str:

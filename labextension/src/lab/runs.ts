@@ -27,8 +27,10 @@ class Row {
 
   show(run: Run): void {
     const where = run.cell ? ` [${run.cell}]` : "";
-    this.title.textContent = `${run.title}${where}${run.stop === "ask" ? ", in the background" : ""}`;
-    this.bar.hidden = !run.total;
+    const state = run.ended || (run.stop === "ask" ? "in the background" : "");
+    this.title.textContent = `${run.title}${where}${state && `, ${state}`}`;
+    if (run.ended) this.root.querySelector(".dlnb-stop")?.remove();
+    this.bar.hidden = !run.total || Boolean(run.ended);
     this.bar.value = run.total ? run.done / run.total : 0;
     const count = run.total ? `${run.done.toLocaleString("en")} of ${run.total.toLocaleString("en")}` : "";
     this.words.textContent = [count, run.words].filter(Boolean).join(", ");
@@ -60,7 +62,7 @@ export class RunList {
     }
     // A run that an interrupt stops belongs to the busy cell, whose note would then repeat it.
     const cell = busy && !runs.some((run) => run.stop === "interrupt");
-    const idle = busy === false && runs.length === 0;
+    const idle = busy === false && runs.every((run) => run.ended);
     this.note.textContent = cell ? BUSY : idle ? IDLE : "";
   }
 }

@@ -13,6 +13,8 @@ export interface Run {
   done: number;
   total: number | null;
   words: string;
+  /** Its status, once it has ended. */
+  ended: string;
 }
 
 export interface Usage {

@@ -261,15 +261,21 @@ def test_the_sample_of_every_format_resumes_as_the_unbroken_run(tmp_path, sample
     assert_same(resumed, unbroken)
     assert_same(run.optimizer, expected.optimizer)
     assert_same(dlnb.load(sample, make.train(1)[0]), make.train(6)[0])
-    assert_same(run.history[3], expected.history[3])
+    assert_same(without_norms(run)[3], without_norms(expected)[3])
 
 
 @pytest.mark.parametrize("sample", sorted(make.FOLDER.glob("long-checkpoint-v*")), ids=lambda path: path.name)
 def test_the_sample_of_a_long_run_resumes_as_the_unbroken_run(tmp_path, sample):
     unbroken, expected = make.train_long(220)
     resumed, run = make.train_long(220, save=shutil.copytree(sample, tmp_path / "copy"), resume=True)
-    assert_same(run.history, expected.history)
+    assert_same(without_norms(run), without_norms(expected))
+    assert_same(run.history[-1], expected.history[-1])
     assert_same(resumed, unbroken)
+
+
+def without_norms(run):
+    """The samples' steps have none."""
+    return [{name: value for name, value in entry.items() if name != "grad_norm"} for entry in run.history]
 
 
 def test_a_file_that_is_written_in_pieces_opens_with_safetensors(tmp_path, monkeypatch):

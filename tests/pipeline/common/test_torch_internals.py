@@ -10,6 +10,7 @@ import dlnb.pipeline.api  # Imported while every name is there, for the tests th
 from dlnb.core.private_names import PrivateNames
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common import torch_internals as internals
+from dlnb.pipeline.data.batch_maker import BatchMaker
 from dlnb.pipeline.data.feed import Feed
 from tests.support.plain import Apply, assert_same, assert_trains_like_the_plain_loop, batches, fit, mlp, sgd
 
@@ -128,5 +129,9 @@ def test_a_plan_says_when_it_could_not_count_activations(remove, monkeypatch):
 
 def test_a_position_among_persistent_workers_does_not_count_as_restored_if_they_are_unreadable(remove):
     remove("PERSISTENT_WORKERS")
-    feed = Feed(DataLoader(batches(), None, num_workers=1, persistent_workers=True), None, torch.float64, saved=True)
+    feed = Feed(
+        DataLoader(batches(), None, num_workers=1, persistent_workers=True),
+        BatchMaker((), torch.float64, None),
+        saved=True,
+    )
     assert "can't restore persistent workers" in feed.restore(feed.position())

@@ -76,7 +76,7 @@ VALUES = [
 TYPES = [
     ({"data": X}, "`data` is a Tensor"),
     ({"data": [X]}, r"must be \(\*inputs, target\) or a mapping; got a Tensor"),
-    ({"data": [{"x": X, "y": Y}]}, "mapping with the keys x, y. Give `prepare`"),
+    ({"data": [{"x": X, "y": Y}]}, "labels or target, for `loss`; got the keys x, y. Give `prepare`"),
     ({"balance": 5}, "lists the number of layers"),
     ({"epochs": "3"}, "must be a whole number"),
     ({"loss": nn.MSELoss}, r"Pass an instance: MSELoss\(\)"),
@@ -84,7 +84,7 @@ TYPES = [
     ({"callbacks": [3]}, "function.run, logs"),
     ({"val": batches(), "metrics": {"m": 3}}, "`metrics` must be"),
     ({"prepare": 3}, r"function\(batch\)"),
-    ({"lr_scheduler": "cosine"}, "must be a scheduler"),
+    ({"lr_scheduler": 3}, "must be a scheduler"),
     ({"background": "yes"}, "True or False"),
 ]
 

@@ -1,5 +1,4 @@
 import copy
-import itertools
 import math
 import multiprocessing
 import threading
@@ -110,7 +109,7 @@ def test_other_stages_do_not_finish_the_step_first():
     failed, later = threading.Event(), []
 
     def slow(x):
-        if dlnb.last_run().status == "running" and next(calls):
+        if dlnb.last_run().status == "running" and not first_call.acquire(blocking=False):
             assert failed.wait(30)
             later.append(x)
             threading.Event().wait(0.05)
@@ -120,7 +119,7 @@ def test_other_stages_do_not_finish_the_step_first():
         failed.set()
         explode(x)
 
-    calls = itertools.count()
+    first_call = threading.Lock()
     fit(mlp(), batches(1))
     with pytest.raises(ZeroDivisionError):
         fit(mlp(Apply(slow), Tripwire(0, fail)), batches(64), balance=[3, 4], chunks=64, schedule="gpipe")

@@ -41,7 +41,14 @@ def test_a_binary_classifier_has_an_accuracy_and_a_regression_none():
     model, data = mlp(outputs=1), [(X, target)]
     last = fit(model, data, loss="bce_with_logits", val=data).history[-1]
     assert_same(last["val_accuracy"], ((model(X) > 0) == target).double().mean().item())
-    assert list(fit(model, data, loss="mse", val=data).history[-1]) == ["step", "epoch", "loss", "lr", "val_loss"]
+    assert list(fit(model, data, loss="mse", val=data).history[-1]) == [
+        "step",
+        "epoch",
+        "loss",
+        "lr",
+        "grad_norm",
+        "val_loss",
+    ]
 
 
 @pytest.mark.parametrize(

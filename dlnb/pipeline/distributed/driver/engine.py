@@ -117,7 +117,7 @@ class DistributedEngine(Engine):
         self._next_update = factor, step
         if factor is None:
             self._commit()
-        return StepResult(loss, factor is not None, tuple(span for report in reports for span in report.spans))
+        return StepResult(loss, factor is not None, tuple(span for report in reports for span in report.spans), norm)
 
     def update(self) -> None:
         mark_stepped(self._train_state.optimizer)

@@ -38,7 +38,7 @@ class RescuePoint(NamedTuple):
     base: int  # Identifies the checkpoint that the file continues.
     step: int
     ranks: int  # How many ranks write a file.
-    steps: list[tuple[int, float, float]]  # The epoch, loss and learning rate of each step since the last update.
+    steps: list[tuple[Any, ...]]  # What `History.add` takes, for each step since the last update.
     state: bytes | None  # The trainer's state, for rank 0 only.
 
     def after(self, earlier: "RescuePoint | None") -> "RescuePoint":
@@ -73,7 +73,8 @@ class RescuePoints:
         if self._saved != trainer.saved:
             self._saved, self._sent_steps, self._base = trainer.saved, trainer.saved.step, checkpoint_id(self._save)
         new, self._sent_steps = slice(self._sent_steps, None), history.step
-        steps = list(zip(history.epochs[new], history.losses[new], history.lrs[new], strict=True))
+        details = map(history.details_at, range(1, history.step + 1)[new])
+        steps = list(zip(history.epochs[new], history.losses[new], history.lrs[new], details, strict=True))
         since_save = itertools.takewhile(lambda step: step >= trainer.saved.step, reversed(history.validations))
         validations = {step: history.validations[step] for step in sorted(since_save)}
         state = pickling.pack(trainer.loop_state() | engine_state | {"validations": validations})

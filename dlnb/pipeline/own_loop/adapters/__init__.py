@@ -1,0 +1,1 @@
+"""What single frameworks need. Each adapter is loaded only when its framework is."""

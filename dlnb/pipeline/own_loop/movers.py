@@ -1,0 +1,58 @@
+"""Function modes that move an operation's tensors to one device, in the model's code and in the user's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlnb.pipeline.common.cross_device import MoveArguments
+from dlnb.pipeline.common.devices import CPU, is_out_of_memory
+from dlnb.pipeline.common.torch_internals import BLOCK_CALLS
+from dlnb.pipeline.common.trees import tensors
+from dlnb.pipeline.runtime.between_devices import Mover
+
+
+class MoveOnError(MoveArguments):
+    """Few operations mix devices, so this looks at an operation's tensors only after it has failed."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").startswith("_foreach_"):
+            return self._on_lists(func, types, args, kwargs)
+        try:
+            # A failed operation may have saved tensors already, which would upset a checkpoint's count.
+            if not BLOCK_CALLS.saved_tensor_hooks(True):
+                return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if is_out_of_memory(error) or len({each.device for each in tensors((args, kwargs))}) < 2:
+                raise
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _on_lists(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Such an operation could fail halfway through its lists, so it can't simply be tried."""
+        lists = [each for each in args if isinstance(each, list | tuple) and each and isinstance(each[0], Tensor)]
+        if all(len({tensor.device for tensor in row}) == 1 for row in zip(*lists, strict=False)):
+            return func(*args, **(kwargs or {}))
+        results: list[Tensor] = []
+        for row in range(len(lists[0])):
+            own = [each[row : row + 1] if isinstance(each, list | tuple) else each for each in args]
+            results += super().__torch_function__(func, types, own, kwargs) or ()
+        return lists[0] if func.__name__.endswith("_") else tuple(results)
+
+
+class MoverInModel(MoveOnError, Mover):
+    def target(self, found: list[Tensor]) -> torch.device:
+        """An offloaded weight comes to the GPU, as when a layer's own checkpointing runs it again."""
+        device = super().target(found)
+        return next(each.device for each in found if each.device != CPU) if device == CPU != self.device else device
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device) if tensor.device == CPU else super().move(tensor, device)
+
+
+@contextmanager
+def without_the_cells_mover() -> Iterator[None]:
+    """A model that is on one device needs none, and a function mode would slow each of its operations."""
+    with BLOCK_CALLS.without_function_mode() if type(BLOCK_CALLS.function_mode()) is MoveOnError else nullcontext():
+        yield
