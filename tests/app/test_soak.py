@@ -76,7 +76,8 @@ def census():
         "processes": dict(collections.Counter(name for _, name in earlier & children())),
         "files": dict(before & handles()),
         "widgets": len(comm.get_comm_manager().comms),
-        "listed": os.listdir(os.environ["DLNB_ROSTER"]),
+        "listed": [run.title for run in dlnb.core.run_registry.inherited().entries() if not run.ended],
+        "kept": len(os.listdir(os.environ["DLNB_ROSTER"])),
         "hooks": len(torch.nn.modules.module._global_forward_hooks) + len(dlnb.core.broadcast._listeners),
         "callbacks": sum(map(len, get_ipython().events.callbacks.values())),
         "modes": (torch.is_grad_enabled(), torch._C._len_torch_dispatch_stack(), torch.get_num_threads()),
@@ -92,6 +93,7 @@ CELLS = {
     f"run = {TRAIN} --steps 4 --progress off --val data": 4,
     f"run = {TRAIN} --steps 3 --progress plain": 1,
     f"try:\n    {TRAIN} --steps 9999 --background --progress off\nfinally:\n    dlnb.last_run().stop()": 2,
+    "%%gpipe model --stages 2 --recompute always --progress off\nloop(5)": 2,
     "%gpipe model data --loss mse": 1,
     "%%dperf\nloop(5)": 3,
     f"%%dperf --progress off\n{TRAIN} --steps 2 --progress off": 2,
@@ -139,6 +141,7 @@ def test_soak(tmp_path):
             kernel.run("pair.terminate(), spare.terminate()")
     memory = [each.pop("memory") for each in counts]
     assert max(each.pop("views") for each in counts) <= 5  # Those of `run`, `spread`, last_run and the last error.
+    assert max(each.pop("kept") for each in counts) <= 20  # Ended runs, for the side panel.
     for kind in ("files", "processes"):  # One that was still ending at the first count is no leak.
         first, second, third = (Counter(each.pop(kind)) for each in counts)
         assert not second - first and not third - first

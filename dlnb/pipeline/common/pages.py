@@ -274,5 +274,5 @@ def _note_child() -> None:
         file.has_children = True
 
 
-if SUPPORTED:
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_make_private, after_in_parent=_note_child)

@@ -148,6 +148,8 @@ class Progress:
         is_due = history.step == 1 or 2 * now - self._step_began - self._sampled_at > _SAMPLE_EVERY
         turns.timeline = Timeline(arrangement.devices, True) if is_due else None
         self._loss, self._rows, turns.chunk, self._step_began = None, 0, 0, now
+        if self.run._stop_asked:  # The loop is the user's, so only an exception can end it.
+            raise KeyboardInterrupt
 
     def _emit(self, event: Event) -> None:
         (self._view.emit if self._is_open else self._waiting.append)(event)

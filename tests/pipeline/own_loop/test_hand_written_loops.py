@@ -477,6 +477,15 @@ def test_nothing_is_left_afterwards(place, error):
     assert_same(loop(model), loop(twin))
 
 
+def test_stop_interrupts_the_loop_after_a_whole_step():
+    loop(plain := Deep(), data=batches(5, 7))
+    block = dlnb.pipelined(model := Deep(), memory=TIGHT, devices="cpu", progress=False)
+    with pytest.raises(KeyboardInterrupt), block as run:
+        run.stop()
+        loop(model)
+    assert_same(model, plain)
+
+
 def test_a_model_is_not_kept_alive():
     with dlnb.pipelined(model := Deep(), memory=TIGHT, devices="cpu", progress=False), torch.no_grad():
         model(batches(3)[0][0])
