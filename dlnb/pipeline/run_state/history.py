@@ -89,7 +89,10 @@ class History:
         for name in self.details | rows:
             if name not in self.details:
                 self.details[name] = [math.nan] * self.step
-            self.details[name] += rows.get(name) or [math.nan] * steps
+            # Always the same NaN, so that equal histories compare equal.
+            self.details[name] += [
+                math.nan if math.isnan(each) else each for each in rows.get(name, [math.nan] * steps)
+            ]
 
 
 def details_of(optimizer: Optimizer, norm: float = math.nan) -> dict[str, float]:
