@@ -14,6 +14,7 @@ from dlnb.pipeline.common.autograd_graphs import in_this_thread
 from dlnb.pipeline.common.torch_internals import weight_hooks
 from dlnb.pipeline.own_loop.blocks import Call, unrepeatable
 from dlnb.pipeline.own_loop.calls import Calls
+from dlnb.pipeline.own_loop.weight_graphs import refuse_if_moved
 from dlnb.pipeline.runtime.recompute import Unrepeatable
 
 
@@ -33,6 +34,8 @@ class Backward:
                 with in_this_thread():
                     run(tensors, grad_tensors)
                 return
+            if others.get("inputs") and self._arrangement.placement.moved:
+                refuse_if_moved(tensors)
             self._on_loss(tensors)
             self._calls.retains_graph = bool(retain_graph or create_graph)
             is_plain = not (create_graph or others.get("inputs"))
@@ -45,6 +48,8 @@ class Backward:
                 with in_this_thread():
                     return plain_grad(*args, **kwargs)
             self._calls.overlap.finish()
+            if self._arrangement.placement.moved:
+                refuse_if_moved((args[:1], kwargs.get("outputs")))
             self._calls.retains_graph = True
             with self._running(Call(None, None, is_backward=True), collects=False):
                 return plain_grad(*args, **kwargs)

@@ -41,6 +41,10 @@ class MoveOnError(MoveArguments):
         return lists[0] if func.__name__.endswith("_") else tuple(results)
 
 
+class CellMover(MoveOnError):
+    """The mode for the user's code outside the models."""
+
+
 class MoverInModel(MoveOnError, Mover):
     def target(self, found: list[Tensor]) -> torch.device:
         """An offloaded weight comes to the GPU, as when a layer's own checkpointing runs it again."""
@@ -54,5 +58,5 @@ class MoverInModel(MoveOnError, Mover):
 @contextmanager
 def without_the_cells_mover() -> Iterator[None]:
     """A model that is on one device needs none, and a function mode would slow each of its operations."""
-    with BLOCK_CALLS.without_function_mode() if type(BLOCK_CALLS.function_mode()) is MoveOnError else nullcontext():
+    with BLOCK_CALLS.without_function_mode() if isinstance(BLOCK_CALLS.function_mode(), CellMover) else nullcontext():
         yield

@@ -26,11 +26,11 @@ from dlnb.pipeline.own_loop.calls import Calls
 from dlnb.pipeline.own_loop.check import check
 from dlnb.pipeline.own_loop.eviction import Evictor
 from dlnb.pipeline.own_loop.models import Models
-from dlnb.pipeline.own_loop.movers import MoveOnError
 from dlnb.pipeline.own_loop.moves import Moves
 from dlnb.pipeline.own_loop.overlap import Overlap
 from dlnb.pipeline.own_loop.progress import Progress
 from dlnb.pipeline.own_loop.steps import Steps
+from dlnb.pipeline.own_loop.weight_graphs import WeightGraphs
 from dlnb.pipeline.plans.options import PlanOptions
 from dlnb.pipeline.training.model_lock import lock_weights
 from dlnb.pipeline.training.run import Run
@@ -70,7 +70,7 @@ def running(model: nn.Module, fixed: PlanOptions, checks: bool, view: View, sett
             lock.run = progress.run
             calls = _install(model, fixed, checks, progress, cleanup)
         # The user's code may combine weights that are now on different devices, as a moving average of them does.
-        with MoveOnError() if set(calls.arrangement.given) != {CPU} else nullcontext():
+        with WeightGraphs() if set(calls.arrangement.given) != {CPU} else nullcontext():
             yield progress.run
         calls.overlap.finish()
         status = "finished"

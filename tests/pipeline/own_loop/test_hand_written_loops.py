@@ -349,6 +349,16 @@ def test_a_moving_average_of_the_weights_and_a_penalty_on_them(place):
     assert_runs_like_the_plain_cell(Deep, cell, **place)
 
 
+def test_a_gradient_toward_a_weight_that_has_moved_since_is_refused(monkeypatch):
+    def cell(model):
+        x, y = next(iter(batches(1, 6)))
+        penalty = sum(each.square().sum() for each in model.parameters())
+        return torch.autograd.grad(F.cross_entropy(model(x), y) + penalty, list(model.parameters()))
+
+    with pytest.raises(ValueError, match="Compute it after the call"):
+        assert_runs_like_the_plain_cell(Deep, cell, **options_for("two fakes", None, monkeypatch))
+
+
 def test_what_a_hook_appends_in_a_recomputation_is_taken_back():
     def cell(model):
         seen = []
