@@ -18,6 +18,7 @@ def add_to(commands: Any) -> None:
     about = "Run a script, and say what holds it back. The exit status is the script's."
     profile = commands.add_parser("profile", help=about, description=about, allow_abbrev=False)
     profile.add_argument("--ops", action="store_true", help="also the costliest operators and modules")
+    profile.add_argument("--tune", action="store_true", help="then time likely changes on copies, for a minute")
     profile.add_argument("--interval", default="100ms", metavar="TIME", help="between two samples (default: 100ms)")
     profile.add_argument("--save", type=Path, metavar="FILE", help="where to save the recording")
     about = "a Python file, and its own arguments; or last, for the latest recording, even of a killed process"
@@ -47,7 +48,7 @@ def _profile(options: argparse.Namespace) -> NoReturn:
     script = Path(options.script[0])
     if not script.is_file():
         raise Error(f"there is no file {script}")
-    profile = api.Profile(options.interval, options.ops, True, script.name)
+    profile = api.Profile(options.interval, options.ops, True, script.name, options.tune)
     sys.argv, sys.path[0] = options.script, str(script.resolve().parent)
     ending: BaseException | None = None
 

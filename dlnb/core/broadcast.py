@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dlnb.core.events import Started
 
@@ -25,6 +25,21 @@ class KerasBatch(NamedTuple):
 
     number: int
     logs: object = None
+
+
+class CallBegins(NamedTuple):
+    """A call is about to go to workers. A listener may add the name of a context manager, as "module:function".
+
+    Each rank then runs the call inside it, and gives it a file. The JSON lines in that file come back as `RankSteps`.
+    """
+
+    observers: list[str]
+
+
+class RankSteps(NamedTuple):
+    rank: int
+    place: str
+    records: list[dict[str, Any]]
 
 
 class ReportsOwnSteps(NamedTuple):

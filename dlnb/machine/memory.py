@@ -14,6 +14,7 @@ _NAMES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
     2: ("memory.max", "memory.current", "inactive_file"),
 }
+_KILLS = {1: "memory.oom_control", 2: "memory.events"}
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -26,6 +27,25 @@ def free_memory(root: Path = Path("/")) -> int:
             room = int((folder / limit).read_text()) - int((folder / used).read_text())
             rooms.append(max(0, room + int(stat.get(cache, 0))))
     return min(rooms)
+
+
+def room_for_process() -> int:
+    """Like `free_memory`, and within this process's own limits, as `ulimit` sets them."""
+    rooms, process = [free_memory()], psutil.Process()
+    if psutil.LINUX:
+        used = process.memory_info()
+        limits = [(process.rlimit(psutil.RLIMIT_AS)[0], used.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], used.data)]
+        rooms += [max(0, limit - size) for limit, size in limits if limit != psutil.RLIM_INFINITY]
+    return min(rooms)
+
+
+def processes_killed_for_memory(root: Path = Path("/")) -> int:
+    """How many processes Linux has killed for lack of memory: in this container if it says, or else on the machine."""
+    paths = [folder / _KILLS[version] for folder, version in cgroups.folders("memory", root)]
+    for path in (*paths, root / "proc/vmstat"):
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            return int(dict(row.split() for row in path.read_text().splitlines())["oom_kill"])
+    return 0
 
 
 def free_on(device: Any) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from collections.abc import Callable
 from numbers import Real
@@ -16,13 +17,16 @@ from dlnb.profiler.comparison import Comparison
 from dlnb.profiler.findings.ranking import diagnose
 from dlnb.profiler.recording import Recording
 from dlnb.profiler.session import Session
+from dlnb.profiler.source.frames import is_users, stack
 from dlnb.profiler.store import file_format, origin, recordings_folder
 from dlnb.profiler.store.history import History
-from dlnb.profiler.store.records import End, Facts, Mark, Record
-from dlnb.profiler.view import View, notebook_and_kernel
+from dlnb.profiler.store.records import LOOP_FACTS, End, Facts, Mark, Record
+from dlnb.profiler.tuning.observed_loop import ObservedLoop
+from dlnb.profiler.view import View, cell_number, notebook_and_kernel
 
 _DIAGNOSIS_PAUSE = 1000  # After updating the live findings, wait this many times as long as the update took.
-_LOOP_FACTS = ("loader", "stages", "background", "syncs", "backend", "ops", "ranks")  # A new cell starts without them.
+_CELL_FACTS = (*LOOP_FACTS, "ops", "ranks", "rank_steps", "out_of_memory")  # A new cell starts without them.
+_TUNING = 60.0  # Seconds.
 
 INTERVAL = 0.1  # The default number of seconds between two samples.
 
@@ -30,11 +34,13 @@ INTERVAL = 0.1  # The default number of seconds between two samples.
 class Profile:
     """The context manager that `profile` returns. The magics also keep it open across cells."""
 
-    def __init__(self, interval: Any, ops: Any, progress: Any, title: str = "") -> None:
+    def __init__(self, interval: Any, ops: Any, progress: Any, title: str = "", tune: Any = False) -> None:
         if not isinstance(ops, bool):
             raise BadType(f"`ops` must be True or False; got {ops!r:.60}.")
         self._view = View(progress)
-        self._session = Session(_seconds(interval), ops, title, self._on_records)
+        self._session = Session(_seconds("interval", interval, 0.01, "10ms"), ops, title, self._on_records, cell_number)
+        self._tuning = _TUNING * tune if isinstance(tune, bool) else _seconds("tune", tune, 5, "5s")
+        self._observed = self._session.observer = ObservedLoop() if self._tuning else None
         self._recording = Recording(self._session.history, self._view, self._session.lock)
         self._cell: History | None = None  # The latest cell's own history, from which the live findings come.
         self._in_cell = self._entered = False
@@ -61,17 +67,37 @@ class Profile:
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
         interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)  # A cell that awaits is cancelled.
-        self._close("finished" if ended_well else "interrupted" if interrupted else "failed")
+        self._close("finished" if ended_well else "interrupted" if interrupted else "failed", error)
 
-    def _close(self, status: str) -> None:
+    def _close(self, status: str, error: BaseException | None = None) -> None:
         if self._session.pid != os.getpid():  # A forked child that leaves the block.
             return
-        with deferred():
-            try:
-                self._session.close(status)
-            finally:
+        observed, self._observed, self._session.observer = self._observed, None, None
+        try:
+            with deferred():
+                try:
+                    self._session.note_error(error)
+                finally:
+                    self._session.close(status)
+            if observed:
+                self._view.show([], self._recording.findings)
+                self._tune(observed, status)
+        finally:
+            with deferred():
                 self._view.show([], self._recording.findings)
                 self._view.close()
+
+    def _tune(self, observed: ObservedLoop, status: str) -> None:
+        def show(state: dict[str, Any]) -> None:
+            self._session.add_afterwards({"tuning": state})
+
+        if reason := observed.why_not(self._session.history, status):
+            return show({"skipped": reason})
+        from dlnb.profiler.tuning.client import Tuner
+        from dlnb.profiler.tuning.code_lines import CodeLines
+
+        opener = next((each for each in reversed(stack(sys._getframe())) if is_users(each.f_code.co_filename)), None)
+        return Tuner(observed.loop, CodeLines(observed.loop, opener, cell_number), self._tuning, show).run()
 
     def _close_view(self) -> None:
         self._view.show([End(self._session.now(), "stopped")], None)
@@ -80,8 +106,9 @@ class Profile:
     def _begin_cell(self, label: str) -> None:
         self._session.flush(Mark(round(self._session.now(), 4), label))
 
-    def _end_cell(self) -> History | None:
+    def _end_cell(self, error: BaseException | None) -> History | None:
         """Returns the history since `_begin_cell`."""
+        self._session.note_error(error)
         self._session.flush()
         with self._session.lock:
             cell, self._in_cell = self._cell if self._in_cell else None, False
@@ -93,7 +120,7 @@ class Profile:
     def _on_records(self, new: list[Record]) -> None:
         for record in new:
             if isinstance(record, Mark):
-                facts = {name: value for name, value in self._session.history.facts.items() if name not in _LOOP_FACTS}
+                facts = {name: value for name, value in self._session.history.facts.items() if name not in _CELL_FACTS}
                 self._cell, self._in_cell = History([Facts(facts)], record.time), True
             elif self._cell and self._in_cell:
                 self._cell.add(record)
@@ -105,15 +132,19 @@ class Profile:
         self._view.show(new, findings)
 
 
-def profile(interval: float | str = INTERVAL, ops: bool = False, progress: bool | str = True) -> Profile:
+def profile(
+    interval: float | str = INTERVAL, ops: bool = False, progress: bool | str = True, tune: bool | float | str = False
+) -> Profile:
     """Watch a block as it runs, and find what slows it down: `with dlnb.profile() as rec: ...`.
 
     Args:
         interval: The time between two samples, in seconds or as a string such as "250ms".
         ops: Also find the costliest operators and modules, from three steps under torch.profiler.
         progress: True for the live view, "plain" for one without widgets, or False for none.
+        tune: Afterwards, try likely changes on copies of the model and its batches, and report what each gains.
+            True allows a minute for that, and a time such as "3min" allows that long.
     """
-    return Profile(interval, ops, progress)
+    return Profile(interval, ops, progress, tune=tune)
 
 
 def load(path: str | os.PathLike[str]) -> Recording:
@@ -151,14 +182,15 @@ def compare(before: Recording | str | os.PathLike[str], after: Recording | str |
     return Comparison(history("before", before), history("after", after))
 
 
-def _seconds(interval: Any) -> float:
-    if isinstance(interval, bool) or not isinstance(interval, Real | str):
-        raise BadType(f"`interval` must be a number of seconds, or a string such as 250ms; got {interval!r:.60}.")
-    has_unit = isinstance(interval, str) and interval.strip()[-1:].isalpha()
+def _seconds(name: str, given: Any, least: float, in_words: str) -> float:
+    example = "250ms" if least < 1 else "3min"
+    if isinstance(given, bool) or not isinstance(given, Real | str):
+        raise BadType(f"`{name}` must be a number of seconds, or a string such as {example}; got {given!r:.60}.")
+    has_unit = isinstance(given, str) and given.strip()[-1:].isalpha()
     try:
-        seconds = parse_duration(str(interval)) if has_unit else float(interval)
+        seconds = parse_duration(str(given)) if has_unit else float(given)
     except ValueError:
-        raise BadValue(f"`interval` is {interval!r}. Write it like 0.5 or 250ms.") from None
-    if not 0.01 <= seconds <= 3600:
-        raise BadValue(f"`interval` must be from 10ms to 1h; got {interval!r}.")
+        raise BadValue(f"`{name}` is {given!r}. Write it in seconds, or like {example}.") from None
+    if not least <= seconds <= 3600:
+        raise BadValue(f"`{name}` must be from {in_words} to 1h; got {given!r}.")
     return seconds

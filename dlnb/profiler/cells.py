@@ -43,7 +43,7 @@ class CellWatcher:
                 self._profile._begin_cell(f"[{len(history)}]" if info.store_history else "")
                 self._badge = view.Badge() if self._badges else None
 
-    def _after(self, _: Any) -> None:
+    def _after(self, result: Any) -> None:
         with self._lock:
             self._depth -= 1
             if self._depth > 0:
@@ -51,6 +51,6 @@ class CellWatcher:
             self._depth, self._in_cell = 0, False  # The depth is -1 after the cell that opened the profile.
             if self._stopping:
                 self.close()
-            elif (cell := self._profile._end_cell()) and self._badge:
+            elif (cell := self._profile._end_cell(getattr(result, "error_in_exec", None))) and self._badge:
                 # With a run in the background, the steps and the load are not this cell's.
                 self._badge.show(cell, [] if cell.facts.get("background") else diagnose(cell))

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.units import format_count, format_duration, format_size
-from dlnb.profiler import report, view
+from dlnb.profiler import view
 from dlnb.profiler.findings.evidence import Evidence
 from dlnb.profiler.findings.ranking import diagnose
+from dlnb.profiler.report import summary
+from dlnb.profiler.report.table import Table
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import PHASES
 
@@ -53,12 +55,12 @@ class Comparison:
     def _headline(self) -> str:
         return f"{self._speedup:.2f}x as fast, by {_MEASURES[self._measure]}"
 
-    def _table(self) -> report.Table:
+    def _table(self) -> Table:
         rows = [
             [name, *map(_FORMATS.get(name, format_duration), (old, new)), f"{new / old - 1:+.0%}" if old else ""]
             for name, (old, new) in self._figures.items()
         ]
-        return report.Table(["", "before", "after", "change"], [*rows, ["findings", *self._findings, ""]])
+        return Table(["", "before", "after", "change"], [*rows, ["findings", *self._findings, ""]])
 
 
 def _figures(history: History) -> dict[str, float]:
@@ -67,8 +69,8 @@ def _figures(history: History) -> dict[str, float]:
     total = steady if steady.steps else history.total
     if total.steps and total.seconds:
         found["step"] = total.seconds / total.steps
-        if report.phases(history):
+        if summary.phases(history):
             found |= {name: seconds / total.steps for name, seconds in zip(PHASES, total.phases, strict=True)}
         found["samples/s"] = total.rows / total.seconds or None
-    found |= {"cores in use": history.mean("cpu"), "peak memory": report.peak_memory(history)}
+    found |= {"cores in use": history.mean("cpu"), "peak memory": summary.peak_memory(history)}
     return {name: value for name, value in found.items() if value is not None}

@@ -23,23 +23,28 @@ Plot a cell live as it runs, and say what slows it down.
     %dperf on                    a badge under every later cell
     %dperf off                   ends the monitor and the badges
     %dperf last                  this notebook's latest recording, even of a kernel that was killed
+    %dperf free                  frees the memory that the last error's traceback holds
 
 It shows CPU, memory, disk, network and GPUs, and splits each training step into data, forward,
 backward, optimizer and other. The code needs no change, and runs as it does without the magic.
+If the cell runs out of memory, it says what held the memory, and what to do.
 
-A recording has steps, phases, peak_memory, findings, save(), export_trace() and plot().
+A recording has steps, phases, peak_memory, findings, trials, save(), export_trace() and plot().
 dlnb.profiler.compare(before, after) shows what changed. From plain Python, use dlnb.profile.
 """
 _FLAGS = (
     Flag("out", "literal", "NAME", "The variable that gets the recording, even if the cell fails."),
     Flag("ops", "switch", "", "Also list the costliest operators and modules, from three steps."),
+    Flag("tune", "switch", "", "Then time likely changes on copies, for a minute, or as in --tune=3min."),
     Flag("interval", "literal", "TIME", "The time between two samples. Default: 100ms."),
     PROGRESS,
 )
-_COMMANDS = ("on", "off", "last")
+_COMMANDS = ("on", "off", "last", "free")
 _USAGE = "\nUsage: %%dperf [flags] above a cell, or %dperf [flags] STATEMENT. %dperf? lists the flags."
 # Flags come first, and the rest of the line is the user's own Python.
-_FLAG = r"--(?:(?:out|interval)\s+(?!--)(?:\{[^}]*\}|\S+)|progress\s+\w+(?!\S)|[a-z][\w-]*(?:=\S+)?)"
+_FLAG = (
+    r"--(?:(?:out|interval)\s+(?!--)(?:\{[^}]*\}|\S+)|progress\s+\w+(?!\S)|tune\s+\d[\w.]*(?=\s)|[a-z][\w-]*(?:=\S+)?)"
+)
 _LINE = re.compile(rf"((?:\s*{_FLAG})*)\s*(.*)", re.S)
 
 
@@ -99,6 +104,7 @@ class Dperf:
             rest = ""
         elif first in _COMMANDS and "".join(others)[:2] in ("--", "# ", "#"):
             flags, rest = f"{flags} {others[0]}", first
+        flags = re.sub(r"--tune[=\s]\s*(\d[\d.]*[a-z]\w*)", r"--tune='\1'", flags)  # A time is no Python.
         options = parse(flags, (), _FLAGS, self._shell.user_ns)[1]
         name = options.get("out", "_")
         if not is_variable(name):
@@ -111,7 +117,7 @@ class Dperf:
         if cell is not None:
             return CellCode(self._shell, "\n" + cell)  # So that lines have the numbers that the editor shows.
         if statement.isidentifier() and statement not in {**self._shell.user_ns, **(scope or {})}:
-            raise BadValue(f"{statement} is not a variable, nor on, off or last.{suggest(statement, _COMMANDS)}")
+            raise BadValue(f"{statement} is not a variable, nor on, off, last or free.{suggest(statement, _COMMANDS)}")
         return CellCode(self._shell, statement, scope)
 
     @contextmanager
@@ -125,9 +131,14 @@ class Dperf:
     def _command(self, command: str, options: dict[str, Any]) -> Any:
         from dlnb.profiler import api
         from dlnb.profiler.cells import CellWatcher
+        from dlnb.profiler.memory.release import release_last_traceback
 
-        if command in ("off", "last") and (extra := set(options) - ({"out"} if command == "last" else set())):
+        if command in ("off", "last", "free") and (extra := set(options) - ({"out"} if command == "last" else set())):
             raise BadValue(f"%dperf {command} takes no `{extra.pop()}`.")
+        if options.get("tune"):
+            raise BadValue("`tune` needs one cell. Put %%dperf --tune on top of the cell that trains.")
+        if command == "free":
+            return release_last_traceback()
         if command == "off":
             return self.stop()
         if command == "last":
@@ -149,7 +160,9 @@ def _profile(options: dict[str, Any], title: str) -> Any:
     from dlnb.profiler.api import INTERVAL, Profile  # Loading the extension must stay quick.
 
     interval = options.get("interval", INTERVAL)
-    return Profile(interval, options.get("ops", False), options.get("progress", True), title)
+    return Profile(
+        interval, options.get("ops", False), options.get("progress", True), title, options.get("tune", False)
+    )
 
 
 DPERF = Magic("dperf", _ABOUT, "%%dperf", (), _FLAGS, _COMMANDS)

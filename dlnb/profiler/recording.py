@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from dlnb.core import files
 from dlnb.core.errors import BadType, WriteFailed
 from dlnb.core.units import format_duration, plural
-from dlnb.profiler import report
 from dlnb.profiler.findings.evidence import Finding
 from dlnb.profiler.findings.ranking import diagnose
-from dlnb.profiler.store import chrome_trace, file_format, origin
+from dlnb.profiler.report import summary
+from dlnb.profiler.store import chrome_trace, file_format, origin, trial
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import PHASES
+from dlnb.profiler.store.trial import Trial
 from dlnb.profiler.view import View
 
 if TYPE_CHECKING:
@@ -42,13 +43,18 @@ class Recording:
     def peak_memory(self) -> int | None:
         """The most bytes that the process and its children held, or None if memory could not be read."""
         with self._lock:
-            return report.peak_memory(self._history)
+            return summary.peak_memory(self._history)
 
     @property
     def findings(self) -> list[Finding]:
         """What slows the work down or endangers it, worst first."""
         with self._lock:
             return diagnose(self._history)
+
+    @property
+    def trials(self) -> list[Trial]:
+        """The changes that `tune` has tried, and last the best combination of them, if any helps."""
+        return trial.stored(self._history.facts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that dlnb.profiler.load reads."""
@@ -70,7 +76,7 @@ class Recording:
 
     def __str__(self) -> str:
         with self._lock:
-            return report.text(self._history, self.findings)
+            return summary.text(self._history, self.findings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:

@@ -1,7 +1,9 @@
 """Runs one open profile: a thread merges the records of the hooks and of the sampler into its history."""
 
 import atexit
+import contextlib
 import functools
+import mmap
 import os
 import sys
 import threading
@@ -16,21 +18,37 @@ from dlnb.core.errors import one_line
 from dlnb.machine import gpus
 from dlnb.machine.processes import own_peak
 from dlnb.profiler.capture import cuda_stats, install
+from dlnb.profiler.capture.loop_watcher import LoopWatcher
+from dlnb.profiler.capture.model_calls import Observer
+from dlnb.profiler.memory.summary import out_of_memory
 from dlnb.profiler.sampler.client import SamplerClient
+from dlnb.profiler.source.frames import CellNumber
+from dlnb.profiler.store import file_format
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.origin import Origin
 from dlnb.profiler.store.records import End, Facts, Mark, Record, Sample, Steps
 
 _PERIOD = 0.5  # Seconds between two exchanges with the sampler.
 _MOST_STEP_RECORDS = 50  # The most step records in one exchange. If there are more steps, neighbours are summed.
+_RESERVE = 2**25  # Bytes that are never touched. Under `ulimit`, giving them back leaves room to explain an error.
 _TIMEOUT = 5  # Seconds to wait for the sampler.
 
 
 class Session:
-    def __init__(self, interval: float, ops: bool, title: str, on_records: Callable[[list[Record]], None]) -> None:
+    def __init__(
+        self,
+        interval: float,
+        ops: bool,
+        title: str,
+        on_records: Callable[[list[Record]], None],
+        cell_number: CellNumber,
+    ) -> None:
         """`on_records` is called with each list of new records, while `lock` is held."""
         self.ops, self.history, self.lock = ops, History(), threading.RLock()
-        self._on_records, self._interval = on_records, interval
+        self._on_records, self._interval, self._cell_number = on_records, interval, cell_number
+        self.observer: Observer | None = None
+        self._loops: LoopWatcher | None = None
+        self._held = 0.0  # The bytes that the process held when a snapshot was last hurried.
         self._facts = {"title": title, "asked_ops": ops}
         self._waiting: deque[Record] = deque()
         self._requests: deque[threading.Event] = deque()
@@ -48,10 +66,16 @@ class Session:
             self._start_time, self._peak = time.perf_counter(), own_peak()
             self._sampler = SamplerClient(self._start_time, self._interval, self._facts)
             stack.callback(self._sampler.close)
+            self._reserve = stack.enter_context(mmap.mmap(-1, _RESERVE, access=mmap.ACCESS_COPY))
             self._add([Facts(self._facts)])
             meanwhile()
             self._sampler.wait_until_detached()
-            self._pause = stack.enter_context(install.listening(self))
+            hooks = stack.enter_context(install.listening(self))
+            self._pause, self._loops = hooks.pause, LoopWatcher(hooks, self.now, self._cell_number, self.take)
+            stack.callback(self._loops.close)
+            if self.observer:
+                hooks.calls.observers.append(self.observer)
+                stack.callback(hooks.calls.observers.remove, self.observer)
             self._thread = threading.Thread(target=self._run, name="dlnb-profiler", daemon=True)
             self._thread.start()
             self._stack = stack.pop_all()
@@ -59,7 +83,9 @@ class Session:
 
     def take(self, record: Steps | Facts | Sample) -> None:
         """Queues a record from the hooks, whose times are values of `perf_counter`."""
-        if isinstance(record, Sample):
+        if type(record) is Facts and self._loops:
+            self._loops.note(record.values)
+        elif type(record) is Sample:
             start, end = (round(moment - self._start_time, 4) for moment in (record.start, record.end))
             record = record._replace(start=max(0, start), end=end)
         self._waiting.append(record)
@@ -67,10 +93,25 @@ class Session:
     def now(self) -> float:
         return time.perf_counter() - self._start_time
 
+    def note_error(self, error: BaseException | None) -> None:
+        """If `error` says that memory ran out, records what holds it. The error's frames still do."""
+        if self._loops and (cause := out_of_memory(error)):
+            self._reserve.close()
+            try:
+                self._waiting.append(Facts({"out_of_memory": self._loops.explain(cause, error)}))
+            except Exception as failure:  # The user must get their own error.
+                self._waiting.append(Facts({"no_snapshot": one_line(failure)}))
+
+    def add_afterwards(self, facts: dict[str, Any]) -> None:
+        """Adds facts to a closed profile. The sampler has ended, so its file is written from here."""
+        self._add([Facts(facts)])
+        with contextlib.suppress(OSError):
+            if self._sampler.path and self._sampler.path.exists():
+                file_format.write(self._sampler.path, self.history)
+
     def flush(self, *marks: Mark) -> None:
         """Waits until the history has every record up to now, followed by `marks`."""
-        self._pause()
-        self._note_peak()
+        self._end_cell()
         self._waiting.extend(marks)
         self._exchange_now()
 
@@ -79,12 +120,17 @@ class Session:
         end = End(round(self.now(), 4), status)
         with self._stack:
             try:
-                self._pause()
-                self._note_peak()
+                self._end_cell()
             finally:
                 self._waiting.append(end)
                 self._exchange_now()
                 self._thread.join(_TIMEOUT)
+
+    def _end_cell(self) -> None:
+        if self._loops:
+            self._loops.end_cell()
+        self._pause()
+        self._note_peak()
 
     def _at_exit(self) -> None:
         if self.pid == os.getpid():
@@ -116,10 +162,23 @@ class Session:
             ended: list[Record] = [record for record in own if isinstance(record, End)]
             last = [*(record for record in own if isinstance(record, Mark)), *ended]
             own = [*self._gpu_records(), *(record for record in own if not isinstance(record, Mark | End))]
+            own += self._loops.drain() if self._loops else []
             theirs = self._sampler.exchange([*own, *last], fresh=bool(asked or last))
             self._add([*own, *theirs, *last])
+            if self._is_filling_up():
+                period = 0.1
             for request in [*asked, *(self._requests if ended else ())]:
                 request.set()
+
+    def _is_filling_up(self) -> bool:
+        """If so, the kernel may be killed soon, and what is known by then has to be in the file."""
+        held, free = self.history.latest("held") or 0, self.history.latest("free")
+        self._held = min(held, self._held or held)
+        if free is None or held - self._held < free / 5 or not self._loops:
+            return False
+        self._held = held
+        self._loops.hurry()
+        return True
 
     def _add(self, new: list[Record]) -> None:
         with self.lock:

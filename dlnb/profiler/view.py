@@ -1,13 +1,15 @@
 """Shows a recording as live charts, and draws the badges and comparisons."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.units import plural
-from dlnb.profiler import report
 from dlnb.profiler.findings.evidence import Finding, cards
+from dlnb.profiler.report import summary, tuning_report
+from dlnb.profiler.report.table import Table
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import PHASES, Record, Sample, Steps
 from dlnb.ui import notebook
@@ -75,13 +77,21 @@ class ProfileBoard(Board):
 
     def top(self) -> str:
         history = self._history
-        parts = [markup.heading("dperf", history.status, report.subtitle(history))]
-        parts += [markup.figures(report.figures(history))]
-        parts += [markup.note(text, warning=True) for text in report.warnings(history)]
-        parts += [markup.shares([(_PHASES[name], share, name, words) for name, share, words in report.phases(history)])]
+        parts = [
+            markup.heading(
+                "dperf", "tuning" if tuning_report.is_running(history) else history.status, summary.subtitle(history)
+            )
+        ]
+        parts += [markup.figures(summary.figures(history))]
+        parts += [markup.note(text, warning=True) for text in summary.warnings(history)]
+        parts += [
+            markup.shares([(_PHASES[name], share, name, words) for name, share, words in summary.phases(history)])
+        ]
         parts += [markup.finding(each.kind, each.evidence, each.advice) for each in self._findings]
-        verdict = report.verdict(history, self._findings)
-        return "".join(parts) + (markup.note(verdict, warning=False) if verdict else "")
+        parts += [markup.note(verdict, warning=False)] if (verdict := summary.verdict(history, self._findings)) else []
+        for piece in tuning_report.pieces(history):
+            parts += [markup.table(piece.header, piece.rows) if isinstance(piece, Table) else markup.advice(piece)]
+        return "".join(parts)
 
     def charts(self) -> list[Chart]:
         axis = TimeAxis(self._history.end, tuple(self._history.marks)[-100:])
@@ -100,21 +110,21 @@ class ProfileBoard(Board):
         history = self._history
         by_core = history.by_core(latest=history.status == "running")
         parts = [markup.meters(f"{plural(len(by_core), 'core')}, with other programs", by_core)] if by_core else []
-        for table in report.tables(history):
+        for table in summary.tables(history):
             parts += [markup.table(table.header, table.rows), markup.small(table.caption) if table.caption else ""]
-        return "".join(parts + [markup.small(text) for text in report.notes(history)])
+        return "".join(parts + [markup.small(text) for text in summary.notes(history)])
 
     def bar(self) -> tuple[str, int, int | None, str]:
-        words = [f"{name} {value}" for name, value in report.figures(self._history) if name in ("CPU", "peak memory")]
+        words = [f"{name} {value}" for name, value in summary.figures(self._history) if name in ("CPU", "peak memory")]
         return "dperf", self._history.total.steps, None, ", ".join(words + [each.kind for each in self._findings[:1]])
 
     def text(self) -> str:
-        return report.text(self._history, self._findings)
+        return summary.text(self._history, self._findings)
 
     def _layout(self) -> Iterator[tuple[str, str, list[tuple[str, str, str]]]]:
         """Each chart's title and unit, and the key, name and colour of its curves."""
         history, shown = self._history, cards(self._history)
-        phases = [(name, name, colour) for name, colour in _PHASES.items()] if report.phases(history) else []
+        phases = [(name, name, colour) for name, colour in _PHASES.items()] if summary.phases(history) else []
         yield "step time", "s", [("step", "whole", PURPLE), *phases]
         yield "CPU, in cores", "", [("cpu", "CPU", BLUE)]
         yield "memory", "B", [("memory", "memory", GREEN)]
@@ -143,8 +153,17 @@ class Badge:
 
     def show(self, history: History, findings: list[Finding]) -> None:
         worst = findings[0] if findings else Finding("", "", "")
-        html = markup.badge(report.brief(history), worst.kind, f"{worst.evidence} {worst.advice}")
-        self._footer.show({"text/plain": f"dperf: {report.one_line(history, findings)}", "text/html": html})
+        html = markup.badge(
+            summary.brief(history), worst.kind, f"{worst.evidence}\n{worst.advice}", worst.kind == "out-of-memory"
+        )
+        self._footer.show({"text/plain": f"dperf: {summary.one_line(history, findings)}", "text/html": html})
+
+
+def cell_number(filename: str) -> int | None:
+    """The number of the cell whose code IPython has compiled under this name."""
+    describe = getattr(getattr(notebook.shell(), "compile", None), "format_code_name", None)  # Since IPython 8.
+    number = re.search(r"In ?\[(\d+)\]|^<ipython-input-(\d+)", str((describe and describe(filename)) or filename))
+    return int(number[1] or number[2]) if number else None
 
 
 def notebook_and_kernel() -> tuple[str, str]:
@@ -155,7 +174,7 @@ def notebook_and_kernel() -> tuple[str, str]:
     return str(notebook.shell().user_ns.get("__vsc_ipynb_file__", path)), notebook.connection_file()
 
 
-def comparison(headline: str, table: report.Table) -> str:
+def comparison(headline: str, table: Table) -> str:
     return markup.result(markup.figures([("after", headline)]) + markup.table(table.header, table.rows))
 
 

@@ -33,7 +33,7 @@ class WeightGraphs(CellMover):
             result = super().__torch_function__(func, types, args, kwargs)
         for weight in weights if any(each.grad_fn for each in tensors(result)) else ():
             if _KEY not in (node := _node(weight)).metadata:
-                node.metadata[_KEY] = mark = [weight]
+                node.metadata[_KEY] = mark = list[Tensor]([weight])
                 node.register_prehook(partial(_pass_on, mark))
         return result
 

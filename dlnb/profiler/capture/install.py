@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any, Protocol
@@ -12,13 +12,15 @@ from typing import Any, Protocol
 from dlnb.core import broadcast, events
 from dlnb.core.errors import one_line
 from dlnb.core.patches import Patches
-from dlnb.profiler.capture import cuda_stats, loop_start, step_counter, step_timer, torch_internals
+from dlnb.profiler import torch_internals
+from dlnb.profiler.capture import cuda_stats, loop_start, model_calls, step_counter, step_timer
 from dlnb.profiler.capture.gpipe_events import PipelineSteps
 from dlnb.profiler.capture.rank_usage import RankUsage
 from dlnb.profiler.capture.step_timer import StepTimer
-from dlnb.profiler.capture.torch_internals import compiled_graphs
+from dlnb.profiler.capture.worker_lines import WorkerLines
 from dlnb.profiler.store import records
 from dlnb.profiler.store.records import Facts, Sample, Steps
+from dlnb.profiler.torch_internals import compiled_graphs
 
 # An inspection is a costly measurement that lasts a few steps: timing operators, or counting syncs with the GPU.
 _INSPECTED_STEPS = 3
@@ -33,10 +35,11 @@ class Listener(Protocol):
     def take(self, record: Steps | Facts | Sample) -> None: ...
 
 
-class _Hooks:
+class Hooks:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.timer = StepTimer(self._step_ended)
+        self.calls, self.worker_lines = model_calls.ModelCalls(), WorkerLines()
         self._patches = Patches()
         self._inspection: ExitStack | None = None
         self._inspection_ends = self._steps = 0
@@ -78,6 +81,7 @@ class _Hooks:
             with self._optional(records.OPERATORS_PART):
                 self._report({"ops": operators.tables(steps)} if steps else {})
         self._steps = 0
+        self.calls.reset()
 
     def _hook_torch(self) -> None:
         with self._optional(records.STEPS_PART):
@@ -85,14 +89,17 @@ class _Hooks:
 
             run_in_steps = [torch_hooks, torch_internals, step_timer, step_counter, loop_start, cuda_stats, operators]
             torch_hooks.never_compile([*run_in_steps, records, sys.modules[__name__]])
+            torch_hooks.never_compile([model_calls], nor_callees=True)
             new_loader: list[Any] = []
             self._user_profilers = operators.user_profilers(self._patches)
-            torch_hooks.hook_steps(self._patches, self.timer, self._report, new_loader)
-            self._forward = torch_hooks.ForwardHook(self.timer)
+            torch_hooks.hook_steps(self._patches, self.timer, self.calls, self._report, new_loader)
+            self._forward = torch_hooks.ForwardHook(self.timer, self.calls)
             with self._optional("Calls of modules"):
                 self._forward.install(self._patches)
             with self._optional("DataLoaders"):
-                torch_hooks.hook_loaders(self._patches, self.timer, self._report, new_loader)
+                torch_hooks.hook_loaders(
+                    self._patches, self.timer, self.calls, self.worker_lines, self._report, new_loader
+                )
 
     def _hook_keras(self) -> None:
         with self._optional("Keras steps"):
@@ -108,6 +115,10 @@ class _Hooks:
             self._claim(thread, event.started) if event.claimed else self._release(thread)
         elif isinstance(event, events.Used):
             self._publish(*self._ranks.on_event(event))
+        elif isinstance(event, broadcast.RankSteps):
+            self._publish(*self._ranks.on_steps(event))
+        elif isinstance(event, broadcast.CallBegins):
+            event.observers.append("dlnb.profiler.capture.rank_steps:reporting")
         elif (pipeline := self._pipelines.get(thread)) and self._listeners_of(thread):
             pipeline.on_event(event)
 
@@ -123,7 +134,11 @@ class _Hooks:
             listener.ignored_threads.discard(thread)  # A later thread may get the same id.
 
     def _step_ended(self, step: Steps) -> None:
-        graphs = compiled_graphs()
+        graphs, calls = compiled_graphs(), self.calls
+        if (calls.observers or calls.jobs) and step.steps and not self.timer.self_reporting:
+            calls.tell("on_step", step.phases)
+            if calls.model() is None:  # The model is a plain function, so no forward pass will run the jobs.
+                self.timer.leave_out(calls.run_jobs, None)
         if self._inspection or self._overhead or graphs != self._graphs:
             aside = step.seconds if self._inspection else min(step.seconds, step.aside + self._overhead)
             longest = (step.seconds - aside) / max(1, step.steps)
@@ -223,23 +238,23 @@ class _Hooks:
         self._report({"unhooked": dict(self._failed)})
 
 
-_installed: _Hooks | None = None
+_installed: Hooks | None = None
 _lock = threading.RLock()
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[Callable[[], None]]:
-    """Passes records to `listener` during the block. Yields a function that publishes all pending records."""
+def listening(listener: Listener) -> Iterator[Hooks]:
+    """Passes records to `listener` during the block."""
     global _installed
     with _lock:
         first = _installed is None
-        hooks = _installed = _installed or _Hooks()
+        hooks = _installed = _installed or Hooks()
         hooks.pause()
         hooks.listeners = [*hooks.listeners, listener]
     try:
         if first:
             hooks.install()
-        yield hooks.pause
+        yield hooks
     finally:
         with _lock:
             try:
@@ -248,6 +263,7 @@ def listening(listener: Listener) -> Iterator[Callable[[], None]]:
                 hooks.listeners = [each for each in hooks.listeners if each is not listener]
                 if not hooks.listeners:
                     hooks.remove()
+                    hooks.worker_lines.close()
                     _installed = None
 
 
@@ -255,6 +271,7 @@ def _in_child() -> None:
     global _installed, _lock
     if _installed:
         _installed.remove()
+        _installed.worker_lines.in_child()
     _installed, _lock = None, threading.RLock()
 
 

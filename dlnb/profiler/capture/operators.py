@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.profiler import ProfilerActivity, record_function
 
 from dlnb.core.patches import Patches
-from dlnb.profiler.capture.torch_internals import OPERATORS
+from dlnb.profiler.torch_internals import OPERATORS
 
 _LISTED = 8
 _PREFIX = "dlnb::"

@@ -103,6 +103,13 @@ class StepTimer:
             self.end_step(1)
         return seconds
 
+    def leave_out(self, job: Callable[..., None], *args: object) -> None:
+        """Runs the profiler's own work, whose time belongs to no phase."""
+        start = perf_counter()
+        job(*args)
+        seconds = perf_counter() - start
+        self._since, self._last_ended = self._since + seconds, self._last_ended + seconds
+
     def begin_loader(self) -> None:
         if self._start is not None and self.phase == OTHER and (gap := perf_counter() - self._since) > _LONG_GAP:
             self._outside_loop[OTHER] += gap

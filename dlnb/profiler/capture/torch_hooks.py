@@ -9,20 +9,24 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from dlnb.core.patches import Patches
-from dlnb.profiler.capture import torch_internals
+from dlnb.profiler import torch_internals
+from dlnb.profiler.capture.model_calls import ModelCalls
 from dlnb.profiler.capture.step_timer import StepTimer
-from dlnb.profiler.capture.torch_internals import COMPILED_CALL, LOADERS, MODULE_CALLS, RUN_BACKWARD, STEPS
+from dlnb.profiler.capture.worker_lines import WorkerLines
 from dlnb.profiler.store.records import BACKWARD, DATA, FORWARD, OPTIMIZER, ReportFacts
+from dlnb.profiler.torch_internals import COMPILED_CALL, GRAPHS, LOADERS, MODULE_CALLS, RUN_BACKWARD, STEPS
 
 
 class ForwardHook:
@@ -31,12 +35,13 @@ class ForwardHook:
     It is a descriptor on `nn.Module`. A global forward hook would slow every module, and make torch.compile recompile.
     """
 
-    def __init__(self, timer: StepTimer) -> None:
+    def __init__(self, timer: StepTimer, calls: ModelCalls) -> None:
         self.label: Callable[[Module, Any], Any] | None = None  # While operators are timed, wraps every module's call.
-        self._timer, self._counted_module = timer, 0
+        self._timer, self._calls, self._counted_module = timer, calls, 0
 
     def install(self, patches: Patches) -> None:
         self._caller, self._loss = MODULE_CALLS.caller, MODULE_CALLS.loss
+        self._next_node = float if GRAPHS.problem else GRAPHS.next_number
         patches.put(Module, COMPILED_CALL, self)
 
     def __get__(self, module: Any, _: Any = None) -> Any:
@@ -59,26 +64,41 @@ class ForwardHook:
 
     def _timed(self, module: Module, call: Any, /, *args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        timer, with_grad = self._timer, is_grad_enabled()
-        outer = timer.enter(FORWARD, with_grad, isinstance(module, self._loss))
+        timer, calls, with_grad, is_loss = self._timer, self._calls, is_grad_enabled(), isinstance(module, self._loss)
+        if calls.observers and not is_loss:
+            timer.leave_out(calls.tell, "on_call", module, args, keywords)
+        outer = timer.enter(FORWARD, with_grad, is_loss)
         try:
+            shape = _shape(args or keywords)
             wants_rows = with_grad and timer.wants_rows and not timer.has_loader_rows
             if wants_rows and (not timer.rows or id(module) == self._counted_module):
-                timer.rows += _rows(args or keywords)
+                timer.rows += shape[0] if shape else 0
                 timer.wants_rows, self._counted_module = False, id(module)
-            return call(*args, **keywords)
+            if not is_loss:
+                calls.note(module, shape, self._next_node())
+            output = call(*args, **keywords)
         finally:
-            timer.leave(outer)
+            seconds = timer.leave(outer)
+        if calls.observers and not is_loss:
+            calls.tell("on_return", seconds)
+        if calls.jobs:
+            timer.leave_out(calls.run_jobs, output)
+        return output
 
 
-def hook_steps(patches: Patches, timer: StepTimer, report_facts: ReportFacts, new_loader: list[Any]) -> None:
+def hook_steps(
+    patches: Patches, timer: StepTimer, calls: ModelCalls, report_facts: ReportFacts, new_loader: list[Any]
+) -> None:
     """Hooks backward passes and optimizers. A backward pass shows that the loader in `new_loader` is trained on."""
     run_backward = getattr(torch.autograd, RUN_BACKWARD)
     has_nested_steps = False  # Whether an optimizer has called another.
 
     def backward(*args: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        if is_dynamo_compiling() or not timer.is_timing():
+        if is_dynamo_compiling():
+            return run_backward(*args, **keywords)
+        if not timer.is_timing():
+            calls.has_backward_threads |= not timer.busy and get_ident() != timer.owner
             return run_backward(*args, **keywords)
         if new_loader:
             report_facts({"loader": new_loader.pop()})
@@ -101,6 +121,8 @@ def hook_steps(patches: Patches, timer: StepTimer, report_facts: ReportFacts, ne
         if is_dynamo_compiling():
             timer.compiled_optimizer = optimizer  # torch.compile replays an assignment, with no graph break.
         elif not (has_nested_steps and _within_a_step()):
+            if calls.observers and timer.is_timing():
+                calls.tell("on_optimizer", optimizer)
             timer.leave_optimizer(optimizer)
 
     patches.wrap(torch.autograd, RUN_BACKWARD, backward)
@@ -108,7 +130,14 @@ def hook_steps(patches: Patches, timer: StepTimer, report_facts: ReportFacts, ne
     patches.callback(register_optimizer_step_post_hook(after_step).remove)
 
 
-def hook_loaders(patches: Patches, timer: StepTimer, report_facts: ReportFacts, new_loader: list[Any]) -> None:
+def hook_loaders(
+    patches: Patches,
+    timer: StepTimer,
+    calls: ModelCalls,
+    workers: WorkerLines,
+    report_facts: ReportFacts,
+    new_loader: list[Any],
+) -> None:
     """Hooks DataLoaders. `new_loader` gets the settings of each loader that is begun with gradients on."""
     begin, fetch = DataLoader.__iter__, LOADERS.iterator.__next__
 
@@ -121,10 +150,14 @@ def hook_loaders(patches: Patches, timer: StepTimer, report_facts: ReportFacts, 
                 report_facts({"loader": _loader_settings(loader)})
             return begin(loader)
         new_loader[:] = [_loader_settings(loader)] * is_grad_enabled()
+        if loader.num_workers:
+            workers.expect_workers()
         timer.begin_loader()
         try:
-            return begin(loader)
+            calls.tell("on_loader", loader, iterator := begin(loader))
+            return iterator
         finally:
+            workers.forking_thread = 0
             timer.leave_loader(0, restart=True)
 
     def next_batch(iterator: Any) -> Any:
@@ -135,6 +168,8 @@ def hook_loaders(patches: Patches, timer: StepTimer, report_facts: ReportFacts, 
         timer.enter(DATA)
         try:
             batch = fetch(iterator)
+            if calls.observers:
+                calls.tell("on_batch", iterator)
             return batch
         finally:
             timer.leave_loader(_samples(iterator, batch), first or batch is None)
@@ -146,11 +181,11 @@ def hook_loaders(patches: Patches, timer: StepTimer, report_facts: ReportFacts, 
     patches.wrap(LOADERS.iterator, "__next__", next_batch)
 
 
-def never_compile(modules: Iterable[types.ModuleType]) -> None:
+def never_compile(modules: Iterable[types.ModuleType], nor_callees: bool = False) -> None:
     """Marks these modules' functions as skipped. After a graph break, torch.compile would compile them otherwise."""
 
     def skip(code: types.CodeType) -> None:
-        STEPS.set_strategy(code, STEPS.strategy(STEPS.skip, STEPS.default))
+        STEPS.set_strategy(code, STEPS.strategy(STEPS.skip, STEPS.skip if nor_callees else STEPS.default))
         for inner in code.co_consts:
             if isinstance(inner, types.CodeType):
                 skip(inner)
@@ -186,20 +221,24 @@ def _samples(iterator: Any, batch: Any) -> int:
     return int(min(sampler.batch_size, len(sampler.sampler) - (given - 1) * sampler.batch_size))
 
 
-def _rows(batch: Any, depth: int = 3) -> int:
-    """The length of the first tensor in a batch, or 0 if it has none."""
+def _rows(batch: Any) -> int:
+    return shape[0] if (shape := _shape(batch)) else 0
+
+
+def _shape(batch: Any, depth: int = 3) -> tuple[int, ...]:
+    """The shape of the first tensor in a batch, or an empty one if it has none."""
     if type(batch) in (list, tuple) and batch and type(batch[0]) is Tensor:
         batch = batch[0]
     if type(batch) is Tensor:
         try:
-            return 0 if torch.jit.is_tracing() else batch.shape[0]  # type: ignore[attr-defined]
-        except (IndexError, RuntimeError):  # A scalar, or a nested tensor.
-            return 0
+            return () if is_tracing() else batch.shape
+        except RuntimeError:  # A nested tensor.
+            return ()
     if depth and isinstance(batch, tuple | list | Mapping):
         for part in batch.values() if isinstance(batch, Mapping) else batch[:4]:
-            if rows := _rows(part, depth - 1):
-                return rows
-    return 0
+            if (shape := _shape(part, depth - 1)) and shape[0]:
+                return shape
+    return ()
 
 
 def _loader_settings(loader: Any) -> dict[str, Any]:

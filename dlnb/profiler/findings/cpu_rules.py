@@ -33,6 +33,24 @@ def oversubscribed(evidence: Evidence) -> Rated | None:
     return slowdown("oversubscribed", share, words, advice)
 
 
+def other_programs(evidence: Evidence) -> Rated | None:
+    """The cores are full, and this work's threads wait for them."""
+    cpu, others, wanted = evidence.mean("cpu"), evidence.others(), evidence.mean("runnable")
+    count = len(evidence.history.by_core())
+    if evidence.end - evidence.start < (1 if evidence.trains else 3) or cpu is None or not others or not wanted:
+        return None
+    share = 1 - cpu / min(wanted, evidence.cores)
+    if others < 0.3 * count or cpu + others < 0.85 * count or wanted < 0.7 or share < 0.25:
+        return None
+    words = f"Other programs keep {others:.1f} of the {plural(count, 'core')} busy, and leave this work {cpu:.1f}."
+    if programs := evidence.facts.get("programs"):
+        words += f" The busiest: {', '.join(f'{name} (process {pid})' for name, pid in programs)}."
+    advice = "Stop those programs, such as other kernels."
+    if evidence.trains and evidence.facts.get("threads", 0) > (free := max(1, round(count - others))):
+        advice += f" Or call torch.set_num_threads({free}), since torch's threads wait for each other."
+    return slowdown("other-programs", share, words, advice)
+
+
 def cores_idle(evidence: Evidence) -> Rated | None:
     cores, cpu, threads = evidence.cores, evidence.mean("cpu"), evidence.facts.get("threads", 0)
     if cpu is None or cores < 2 or cpu > 0.6 * cores or evidence.gpus_in_use() or "ranks" in evidence.facts:
@@ -45,6 +63,7 @@ def cores_idle(evidence: Evidence) -> Rated | None:
         if not 0.7 < cpu < 1.2 or not _are_free(evidence, cpu):
             return None
         words, share = f"{words}, as a loop in Python does.", 1 - cpu / cores
+        words += evidence.costliest_line(OTHER)
         advice = "Work on whole arrays with NumPy or torch, or spread the items over processes with joblib.Parallel."
     elif evidence.total.seconds < 2e-3 * evidence.total.steps or not evidence.has_phases:
         return None
@@ -57,6 +76,7 @@ def cores_idle(evidence: Evidence) -> Rated | None:
     elif statistics.median(each.phases[OTHER] / (each.seconds or 1) for each in evidence.steps) > 0.5:
         share = evidence.share(OTHER)
         words += f", and {share:.0%} of the time is spent outside the data, the model and the optimizer."
+        words += evidence.costliest_line(OTHER)
         advice = "Log, score or plot less often, and move any work on the batch into a DataLoader's workers."
     else:
         return None

@@ -1,6 +1,8 @@
 """Selects the part of a history that the rules read, and defines what a rule returns."""
 
 import functools
+import textwrap
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ from dlnb.core.units import format_duration
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import NO_STEPS, OTHER, Steps
 
+CODE = "    "  # How a line to paste begins.
 _WARM_UP = 3  # Steps.
 _ENOUGH_STEPS, _ENOUGH_SECONDS = 5, 1.0
 
@@ -55,11 +58,51 @@ class Evidence:
     def mean(self, name: str) -> float | None:
         return self.history.mean(name, self.start, self.end)
 
+    def costliest_line(self, *phases: int) -> str:
+        """A sentence on the user's line in which most of these phases' time goes, if one stands out."""
+        seconds: dict[tuple[str, str], float] = defaultdict(float)
+        for loop in self.history.loops.values():
+            for place, text, by_phase in loop.values["lines"]:
+                seconds[place, text] += sum(by_phase[phase] for phase in phases)
+        return _most_of(seconds, "Of that")
+
+    def costliest_line_in_workers(self) -> str:
+        seconds: dict[tuple[str, str], float] = defaultdict(float)
+        for loop in self.history.loops.values():
+            for place, text, spent in loop.values["worker_lines"]:
+                seconds[place, text] += spent
+        return _most_of(seconds, "Of the workers' time in your code")
+
+    def others(self) -> float | None:
+        """How many cores other programs kept busy."""
+        samples, own = self.history.samples("runnable", self.start, self.end), self.mean("cpu")
+        seconds = sum(each.end - each.start for each in samples)
+        if own is None or not seconds:
+            return None
+        busy = (
+            sum(v for name, v in each.values.items() if name.startswith("core")) * (each.end - each.start)
+            for each in samples
+        )
+        return max(0.0, sum(busy) / seconds - own)
+
     def gpus_in_use(self) -> list[dict[str, Any]]:
         highest = self.history.highest
         return [
             card for card in cards(self.history) if any(highest(f"{card['key']}.{x}") for x in ("allocated", "own"))
         ]
+
+
+def _most_of(seconds: dict[tuple[str, str], float], whole: str) -> str:
+    total = sum(seconds.values())
+    if total < 0.2 or (share := max(seconds.values()) / total) < 0.3:
+        return ""
+    place, text = max(seconds, key=seconds.__getitem__)
+    return f" {whole}, {share:.0%} is at {place}: `{text}`."
+
+
+def code(lines: list[str]) -> str:
+    """Lines to paste, as part of a finding's advice."""
+    return textwrap.indent("\n".join(lines), CODE)
 
 
 def cards(history: History) -> list[dict[str, Any]]:

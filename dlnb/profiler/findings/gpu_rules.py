@@ -12,7 +12,7 @@ _REASONS = {
 
 def unused(evidence: Evidence) -> Rated | None:
     shown = cards(evidence.history)
-    if not evidence.trains or not shown or evidence.gpus_in_use():
+    if not evidence.trains or not shown or evidence.gpus_in_use() or "ranks" in evidence.facts:
         return None
     # Only torch reports its GPU memory. With another backend, the GPUs count as unused only if they are idle.
     by_torch = evidence.facts.get("backend", "torch") == "torch" and "no_torch_memory" not in evidence.facts

@@ -6,7 +6,7 @@ from typing import Any
 
 from dlnb.core.units import format_duration, plural
 from dlnb.profiler.findings.evidence import Evidence, Rated, slowdown
-from dlnb.profiler.store.records import DATA, FORWARD, PHASES, Steps
+from dlnb.profiler.store.records import DATA, FORWARD, OTHER, PHASES, Steps
 
 _NEIGHBOURS = 15
 
@@ -27,6 +27,10 @@ def data_bound(evidence: Evidence) -> Rated | None:
         words += f" Starting the loader's workers takes {restarts:.0%} of that."
         advice, share = "Pass persistent_workers=True to the DataLoader.", share * restarts
     else:
+        has_workers = loader and loader["workers"]
+        # Without a DataLoader, a batch's time is only known to be data once the forward pass begins.
+        phases = (DATA,) if loader else (DATA, OTHER)
+        words += evidence.costliest_line_in_workers() if has_workers else evidence.costliest_line(*phases)
         advice = _load_faster(evidence, loader)
     return slowdown("data-bound", share, words, advice)
 
@@ -34,7 +38,7 @@ def data_bound(evidence: Evidence) -> Rated | None:
 def data_bound_in_evaluation(evidence: Evidence) -> Rated | None:
     total = evidence.history.total
     data = total.phases[DATA]
-    if total.aside < 2 or not total.phases[FORWARD] or data_bound(evidence):
+    if total.aside < 2 or "ranks" in evidence.facts or not total.phases[FORWARD] or data_bound(evidence):
         return None
     # Take off the waits of the training steps, counted at their median.
     usual = statistics.median_low(each.phases[DATA] / each.steps for each in evidence.steps) if evidence.steps else 0
@@ -106,6 +110,7 @@ def slow_steps(evidence: Evidence) -> Rated | None:
         if phase == DATA and data_bound(evidence):
             return None
         words += f" The time is lost in the {PHASES[phase]} phase." if evidence.has_phases else ""
+        words += evidence.costliest_line(phase) if phase in (DATA, OTHER) else ""
         advice = {
             "data": "Some batches load slowly. Look for large files, a remote disk, or a shuffle buffer that refills.",
             "other": "Save, log or plot less often, or do it in a thread.",

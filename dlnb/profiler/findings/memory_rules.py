@@ -3,36 +3,45 @@
 import itertools
 
 from dlnb.core.units import format_duration, format_size
+from dlnb.profiler.findings import holders
 from dlnb.profiler.findings.evidence import Evidence, Finding, Rated, cards
+from dlnb.profiler.findings.holders import HOST
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import FORWARD
 
 _PARTS = 5
 _LEAST = 50e6  # Bytes. Less growth than this may only be allocators and caches filling up.
+_MANY_GRAPHS = 100  # Keeping so many graphs is a mistake, however small they are.
 _KEEPS = "Something is kept from every step. Store loss.item() or tensor.detach() in place of a tensor with its graph"
 
 
 def growth(evidence: Evidence) -> Rated | None:
-    history = evidence.history
-    places = [("Memory", "held", history.latest("free"))]
+    history, length = evidence.history, evidence.end - evidence.start
+    rooms: dict[str, tuple[str, float | None]] = {HOST: ("held", history.latest("free"))}
     for card in cards(history):
         used = history.latest(f"{card['key']}.allocated")
-        room = card["memory"] - used if card["memory"] and used is not None else None
-        places.append((f"Memory on {card['label']}", f"{card['key']}.allocated", room))
+        rooms[card["label"]] = f"{card['key']}.allocated", card["memory"] - used if card["memory"] and used else None
+    growing = [row for loop in history.loops.values() for row in loop.values.get("growing", ())]
+    rooms |= {row["device"]: ("", None) for row in growing if row["device"] not in rooms}
     last = history.steps.recent[-1] if history.steps.recent else None
     evaluates = bool(last and not last.steps and last.phases[FORWARD] > 0.2 * (last.end - last.start) > 0.3)
     found = []
-    for place, name, room in places:
-        length = evidence.end - evidence.start
+    for device, (name, room) in rooms.items():
         rate = _rate(history, name, evidence.start, evidence.end)
         rate = rate or _rate(history, name, evidence.end - length / 3, evidence.end)
         trains = evidence.trains and bool(rate)
         rate = rate or (_rate(history, name, last.start, last.end) if evaluates and last else 0)
+        rows = [row for row in growing if row["device"] == device]
+        # The process need not grow with the variable, if it reuses memory that an earlier peak has left it.
+        named = _culprit(rows, rate, evidence.trains or evaluates)
+        if named and not rate:
+            rate = named["gains"]["bytes"] / named["seconds"]
         left = room / rate if rate and room is not None else None
         # Work without steps may be loading data, so it gets a finding only if memory will soon run out.
-        if not rate or not (trains or evaluates or (left is not None and left < 2 * length)):
+        if not rate or not (named or trains or evaluates or (left is not None and left < 2 * length)):
             continue
-        words, advice = f"{place} grows by {format_size(rate)} a second", "Load or keep less at a time."
+        words = f"Memory{f' on {device}' * (device != HOST)} grows by {format_size(rate)} a second"
+        advice = "Load or keep less at a time."
         if evaluates and not trains:
             advice = "If the loop keeps the model's outputs, run it under torch.no_grad(), and keep only what you need."
         if trains:
@@ -40,9 +49,34 @@ def growth(evidence: Evidence) -> Rated | None:
             advice = f"{_KEEPS}, and look for lists and caches that only grow."
         if left is not None:
             words += f". At this rate, the free {format_size(room or 0)} runs out in {format_duration(left)}"
+        if named:
+            holds = f"{holders.with_contents(named)} holds {format_size(named['bytes'])} and keeps growing."
+            words, advice = f"{holds[0].upper()}{holds[1:]} {words}", how_to_stop(named)
         weight = 0.1 if left is None or left > 86400 else 3
-        found.append(Rated(weight, Finding("memory-growth", f"{words}.", f"{advice} Then memory won't run out.")))
+        found.append(Rated(weight, Finding("memory-growth", f"{words}.", advice)))
     return max(found, key=lambda rated: rated.weight, default=None)
+
+
+def how_to_stop(row: holders.Row) -> str:
+    where = f"It grows at {row['line'][0]}: `{row['line'][1]}`. " if row.get("line") else ""
+    if row["graphs"]:
+        return f"{where}Keep x.item() or x.detach() in place of x. If the code doesn't train, use torch.no_grad()."
+    if row["device"] != HOST:
+        return f"{where}Keep only what you need of each tensor, and move that to RAM with .cpu()."
+    return f"{where}Keep only what you need, or write it to a file. A slice keeps its whole tensor unless it is cloned."
+
+
+def _culprit(rows: list[holders.Row], rate: float, runs_model: bool) -> holders.Row | None:
+    """The variable whose growth matters by itself, or best explains the process's."""
+    for row in sorted(rows, key=lambda row: -row["gains"]["bytes"]):
+        gains, seconds = row["gains"], row["seconds"]
+        is_large = gains["bytes"] >= _LEAST if runs_model else gains["bytes"] >= 2 * _LEAST and seconds >= 1.5
+        if is_large or gains["graphs"] >= _MANY_GRAPHS or (rate and gains["bytes"] > rate * seconds / 5):
+            return row
+    # The memory of objects that are neither tensors nor arrays can't be measured, nor all that a graph leaves behind.
+    return next(
+        (row for row in rows if rate and runs_model and (row["gains"]["graphs"] or row["gains"]["objects"])), None
+    )
 
 
 def _rate(history: History, name: str, start: float, end: float) -> float:
@@ -60,8 +94,8 @@ def _rate(history: History, name: str, start: float, end: float) -> float:
     return sum(rises) / len(rises) / length
 
 
-def near_limit(evidence: Evidence) -> Rated | None:
-    history, limit = evidence.history, evidence.facts.get("limit")
+def near_limit(history: History) -> Rated | None:
+    limit = history.facts.get("limit")
     if history.seconds < 1 and history.status not in ("killed", "cut off"):
         return None
     free, peak = history.lowest("free"), history.highest("memory") or 0

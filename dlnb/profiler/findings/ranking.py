@@ -1,17 +1,20 @@
 """Runs all the rules on a history, and sorts their findings, worst first."""
 
-from dlnb.profiler.findings import cpu_rules, gpu_rules, loop_rules, memory_rules
-from dlnb.profiler.findings.evidence import Evidence, Finding
+import dataclasses
+
+from dlnb.profiler.findings import cpu_rules, gpu_rules, loop_rules, memory_rules, parts
+from dlnb.profiler.findings.evidence import Finding, Rated
+from dlnb.profiler.findings.out_of_memory import out_of_memory
 from dlnb.profiler.store.history import History
 
 _RULES = (
     memory_rules.growth,
-    memory_rules.near_limit,
     loop_rules.data_bound,
     loop_rules.data_bound_in_evaluation,
     loop_rules.slow_steps,
     loop_rules.stage_imbalance,
     cpu_rules.oversubscribed,
+    cpu_rules.other_programs,
     cpu_rules.cores_idle,
     gpu_rules.unused,
     gpu_rules.host_sync,
@@ -20,14 +23,31 @@ _RULES = (
 )
 # Each of these findings is only a symptom, and is left out if one of its causes was found.
 _CAUSES = {
-    "cores-idle": {"data-bound", "slow-steps", "stage-imbalance", "gpu-unused", "gpu-starved", "host-sync"},
+    "cores-idle": {
+        "data-bound",
+        "slow-steps",
+        "stage-imbalance",
+        "gpu-unused",
+        "gpu-starved",
+        "host-sync",
+        "other-programs",
+    },
     "gpu-starved": {"data-bound", "slow-steps", "stage-imbalance", "host-sync"},
     "host-sync": {"data-bound"},
+    "slow-steps": {"other-programs"},
+    "near-memory-limit": {"out-of-memory"},
 }
 
 
 def diagnose(history: History) -> list[Finding]:
-    evidence = Evidence(history)
-    rated = sorted(filter(None, (rule(evidence) for rule in _RULES)), key=lambda each: -each.weight)
-    kinds = {finding.kind for _, finding in rated}
-    return [finding for _, finding in rated if not kinds & _CAUSES.get(finding.kind, set())]
+    rated = _without_symptoms([out_of_memory(history), memory_rules.near_limit(history)])
+    for evidence, where, share in parts.of(history):
+        for weight, finding in _without_symptoms([rule(evidence) for rule in _RULES]):
+            words = f"In {where}: {finding.evidence}" if where else finding.evidence
+            rated.append(Rated(weight if weight >= 1 else weight * share, dataclasses.replace(finding, evidence=words)))
+    return [finding for _, finding in sorted(rated, key=lambda each: -each.weight)]
+
+
+def _without_symptoms(found: list[Rated | None]) -> list[Rated]:
+    kinds = {each.finding.kind for each in found if each}
+    return [each for each in found if each and not kinds & _CAUSES.get(each.finding.kind, set())]

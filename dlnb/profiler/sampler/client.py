@@ -38,9 +38,11 @@ class SamplerClient:
         self._process: subprocess.Popen[bytes] | None = None
         self._sampler: psutil.Process | None = None
         self._fault = ""
+        self.path: Path | None = None  # Of the recording's file.
         try:
             setup = {"origin": start_time, "interval": interval, "facts": facts, "imports": imports}
-            setup |= {"path": str(recordings_folder.new_path()), "root": str(ROOT)}
+            self.path = recordings_folder.new_path()
+            setup |= {"path": str(self.path), "root": str(ROOT)}
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", "-c", _START, SAMPLER, json.dumps(setup)],
                 stdin=subprocess.PIPE,

@@ -95,7 +95,7 @@ class _Sampler:
     def _exit(self) -> NoReturn:
         """If the kernel has ended the recording, the stream is closed by now, and nothing is written."""
         with self._writing:
-            self._write([End(self._now(), "killed")])
+            self._write([self._readings.after_kill(), End(self._now(), "killed")])
             os._exit(0)
 
     def _now(self) -> float:

@@ -9,8 +9,9 @@ import psutil
 from dlnb.core.errors import one_line
 from dlnb.machine.cores import usable_cores
 from dlnb.machine.gpus import Gpus
-from dlnb.machine.memory import free_memory, memory_limit
+from dlnb.machine.memory import free_memory, memory_limit, processes_killed_for_memory
 from dlnb.machine.processes import Meter, Tree
+from dlnb.profiler.sampler.other_programs import OtherPrograms
 from dlnb.profiler.store.records import CPU_PART, Facts, Record, Sample
 
 Values = dict[str, float]
@@ -28,6 +29,7 @@ class Readings:
         self._meters: dict[str, Meter] = {}
         self._times: dict[str, float] = {}
         self._failed: dict[str, str] = {}
+        self._kills, self._others = processes_killed_for_memory(root), OtherPrograms()
         self._count = self._held = self._held_at_last_read = self._free = 0
 
     def facts(self) -> Facts:
@@ -38,6 +40,9 @@ class Readings:
         self._gpus = gpus = Gpus()
         return Facts({"cards": [card._asdict() for card in gpus.cards], "no_gpu": gpus.absence})
 
+    def after_kill(self) -> Facts:
+        return Facts({"killed_for_memory": processes_killed_for_memory(self._root) > self._kills})
+
     def read(self, now: float, everything: bool) -> Iterator[Record]:
         failed = len(self._failed)
         yield from self._group("fast", now, {CPU_PART: self._cpu, "Memory": self._memory})
@@ -45,7 +50,9 @@ class Readings:
         if everything or self._count % _SLOWER == 0 or self._held - self._held_at_last_read > self._free / 10:
             slow = {"Children": self._children, "Free memory": self._free_memory, "Cores": self._by_core}
             slow |= {"Disk": self._disk, "Network": self._network, "Threads": self._threads, "GPU": self._cards}
-            yield from self._group("slow", now, slow)
+            for sample in self._group("slow", now, slow):
+                yield sample
+                yield from self._others.read(sample, self.tree)
         self._count += 1
         if len(self._failed) > failed:
             yield Facts({"unavailable": dict(self._failed)})

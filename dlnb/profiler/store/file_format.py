@@ -12,9 +12,9 @@ from dlnb.core import files
 from dlnb.core.errors import BadValue, Missing
 from dlnb.profiler.store import records
 from dlnb.profiler.store.history import History
-from dlnb.profiler.store.records import PHASES, End, Facts, Mark, Record, Sample, Steps
+from dlnb.profiler.store.records import PHASES, End, Facts, Loop, Mark, Record, Sample, Steps
 
-FORMAT, VERSION = "dlnb recording", 1
+FORMAT, VERSION = "dlnb recording", 2
 _COMPACT = 2**23  # Bytes. A stream that has grown by this much is rewritten, with its older records merged.
 
 
@@ -97,6 +97,8 @@ def _checked(record: Record) -> Record:
         numbers = [*record[:2], *record.values.values(), *(end for name in record.values for end in record.range(name))]
     elif isinstance(record, Steps):
         numbers = [*record[:3], *(record.phases[number] for number in range(len(PHASES))), *record[4:]]
+    elif isinstance(record, Loop):
+        numbers = [record.start, record.end, len(record.values.keys())]
     else:
         numbers = [] if isinstance(record, Facts) else [record.time]
     if not all(map(math.isfinite, numbers)) or (isinstance(record, Mark | End) and not isinstance(record[1], str)):

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from dlnb.profiler.store.records import NO_STEPS, End, Facts, Mark, Record, Sample, Steps
+from dlnb.profiler.store.records import NO_STEPS, End, Facts, Loop, Mark, Record, Sample, Steps
 
-_RECENT, _OLDER, _MARKS = 2048, 1024, 500
+_RECENT, _OLDER, _MARKS, _LOOPS = 2048, 1024, 500, 200
 Span = TypeVar("Span", Sample, Steps)
 
 
@@ -45,6 +45,7 @@ class History:
         self.status = "running"
         self.facts: dict[str, Any] = {}
         self.marks: deque[Mark] = deque(maxlen=_MARKS)
+        self.loops: dict[float, Loop] = {}  # By their start, in order.
         self.steps: Track[Steps] = Track()
         self.total = NO_STEPS
         self._samples: dict[str, Track[Sample]] = {}
@@ -76,6 +77,10 @@ class History:
             self.steps.width = max(self.steps.width, self._widths.get("steps", 0))
         elif isinstance(record, Mark):
             self.marks.append(record)
+        elif isinstance(record, Loop):
+            self.loops[record.start] = record
+            if len(self.loops) > _LOOPS:
+                del self.loops[next(iter(self.loops))]
         else:
             self.end, self.status = record
 
@@ -84,11 +89,21 @@ class History:
         widths = {name: each.width for name, each in self._samples.items()} | {"steps": self.steps.width}
         yield Facts(self.facts | ({"widths": widths} if any(widths.values()) else {}))
         yield from self.marks
+        yield from self.loops.values()
         for track in self._samples.values():
             yield from track
         yield from self.steps
         if self.status != "running":
             yield End(self.end, self.status)
+
+    def part(self, start: float, end: float, facts: dict[str, Any]) -> "History":
+        """The records whose midpoint lies between the two times, with other facts."""
+        found = History([Facts(facts)], start)
+        for record in self.records():
+            if isinstance(record, Sample | Steps | Loop) and 2 * start <= record.start + record.end < 2 * end:
+                found.add(record)
+        found.end, found.status = min(end, self.end), self.status if end >= self.end else "finished"
+        return found
 
     def samples(self, name: str, start: float, end: float) -> list[Sample]:
         """The samples that have the reading `name`, and whose midpoint lies between the two times."""

@@ -9,6 +9,9 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = range(5)
 # Keys under which a recording's facts say that a part failed. The report shows them, and also looks them up.
 STEPS_PART, OPERATORS_PART, CPU_PART = "Steps", "Operators", "CPU"
 
+# Facts that describe one loop. A new cell starts without them.
+LOOP_FACTS = ("loader", "stages", "background", "syncs", "backend")
+
 
 class Sample(NamedTuple):
     """Readings that were taken together. After merging, their means and extremes over a longer time."""
@@ -85,13 +88,23 @@ class Mark(NamedTuple):
     label: str
 
 
+class Loop(NamedTuple):
+    """An outermost loop of the user's code, or a long statement. It replaces an earlier record with the same start."""
+
+    start: float
+    end: float
+    place: str
+    text: str
+    values: dict[str, Any]
+
+
 class End(NamedTuple):
     time: float
     status: str
 
 
-Record = Sample | Steps | Facts | Mark | End
-_TYPES: dict[str, Any] = {"sample": Sample, "steps": Steps, "facts": Facts, "mark": Mark, "end": End}
+Record = Sample | Steps | Facts | Mark | Loop | End
+_TYPES: dict[str, Any] = {"sample": Sample, "steps": Steps, "facts": Facts, "mark": Mark, "loop": Loop, "end": End}
 
 
 def encode(record: Record) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Styles are inline and colours inherited, since notebook viewers drop style sheet
 """
 
 import re
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -11,7 +12,7 @@ from html import escape
 from dlnb.ui.drawing.board import BLUE, GREEN, GREY, ORANGE, RED
 
 _STATUS = {"running": BLUE, "finished": GREEN, "failed": RED, "interrupted": ORANGE, "stopped": GREY, "planned": GREY}
-_STATUS |= {"killed": RED, "cut off": ORANGE}
+_STATUS |= {"killed": RED, "cut off": ORANGE, "tuning": BLUE}
 _STATUS |= {"compiles and fits": GREEN, "doesn't fit": RED, "doesn't compile": RED, "not checked": ORANGE}
 _STATUS |= {"up": GREEN, "launching": BLUE, "half launched": ORANGE, "degraded": ORANGE, "lost": RED, "unknown": ORANGE}
 _FAINT = "rgba(128,128,128,0.25)"
@@ -72,7 +73,7 @@ def cover(name: str) -> str:
     return f"<style>{''.join(each + '{display:none}' for each in selectors)}</style>"
 
 
-def badge(facts: Sequence[str], kind: str, explanation: str) -> str:
+def badge(facts: Sequence[str], kind: str, explanation: str, is_open: bool = False) -> str:
     """A cell's badge. If it has the `kind` of a finding, it opens to show the `explanation`."""
     pill = f"border:1px solid {ORANGE if kind else _FAINT};border-radius:10px;padding:0 8px;display:inline-block"
     inside = f'<span style="{_MUTED}">{escape(" · ".join(facts))}</span>' + (f" <b>{escape(kind)}</b>" if kind else "")
@@ -80,7 +81,8 @@ def badge(facts: Sequence[str], kind: str, explanation: str) -> str:
     if not kind:
         return f'<div {outer}><span style="{pill}">{inside}</span></div>'
     summary = f'<summary data-lm-suppress-shortcuts="true" style="{pill};cursor:pointer">{inside}</summary>'
-    return f"<details {outer}>{summary}{note(explanation, True)}</details>"
+    inside = f'<div style="border-left:3px solid {ORANGE};padding:1px 8px;margin:4px 0">{advice(explanation)}</div>'
+    return f"<details {outer}{' open' * is_open}>{summary}{inside}</details>"
 
 
 def progress(fraction: float, status: str) -> str:
@@ -126,11 +128,25 @@ def meters(title: str, levels: Sequence[float]) -> str:
     return f'<div class="dlnb-meters"><span style="{_MUTED};margin-right:8px">{escape(title)}</span>{bars}</div>'
 
 
-def finding(kind: str, evidence: str, advice: str) -> str:
+def finding(kind: str, evidence: str, what_to_do: str) -> str:
     edge = f"border-left:3px solid {ORANGE};padding:2px 8px;margin:6px 0;overflow-wrap:anywhere"
-    return (
-        f'<div class="dlnb-finding" style="{edge}"><b>{escape(kind)}</b> {escape(evidence)}<br>{escape(advice)}</div>'
+    inside = f"<b>{escape(kind)}</b> {_with_names(evidence)}{advice(what_to_do)}"
+    return f'<div class="dlnb-finding" style="{edge}">{inside}</div>'
+
+
+def advice(text: str) -> str:
+    """Lines that begin with four spaces are code to paste."""
+    parts = re.split(r"(?m)((?:^ {4}.*\n?)+)", text)
+    return "".join(
+        code(textwrap.dedent(part).rstrip()) if number % 2 else f"<div>{_with_names(' '.join(part.splitlines()))}</div>"
+        for number, part in enumerate(parts)
+        if part
     )
+
+
+def _with_names(text: str) -> str:
+    """Sets what stands between backticks as code."""
+    return re.sub(r"`([^`]+)`", r'<span style="font:12px monospace">\1</span>', escape(text))
 
 
 def check(passed: bool | None, name: str, text: str) -> str:

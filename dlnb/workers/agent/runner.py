@@ -5,6 +5,7 @@ import importlib
 import json
 import linecache
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -29,7 +30,12 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
         about = json.loads((payload / "about.json").read_bytes())
         use_local_modules(about, cache)
         function, args = pickling.load(payload / "work.pkl", on_worker=True)
-        _save_result(function(*args), stem)
+        with contextlib.ExitStack() as stack:
+            for name in os.environ.pop("DLNB_OBSERVERS", "").split():
+                with contextlib.suppress(ImportError):  # The call must run, even if this Python can't be observed.
+                    stack.enter_context(pkgutil.resolve_name(name)(stem.with_suffix(".observed")))
+            result = function(*args)
+        _save_result(result, stem)
     except BaseException as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if isinstance(error, SystemExit) and not error.code:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dlnb.core.broadcast import publish
+from dlnb.core.broadcast import CallBegins, RankSteps, publish
 from dlnb.core.errors import Error, Lost
 from dlnb.core.events import Noted, Use, Used
 from dlnb.workers.calls import remote_errors
@@ -28,10 +28,12 @@ class Call:
         self._running: set[Connection] = set()
         self._stopped = False
         self._use: dict[int, Use] = {}
+        self._observers: list[str] = []
         self._first: int | None = None  # The worker that failed first. Later failures may follow from it.
 
     def run(self) -> list[Any]:
         self._results.mkdir()
+        publish(CallBegins(self._observers))
         outcomes = self._parallel.each(self._on, self._stop)
         if self._use:
             publish(Used(tuple(self._use.values())))
@@ -64,7 +66,8 @@ class Call:
             return {}
         self._payload.send_modules(worker, link)
         fetch_results.mark_files(worker)
-        link.send({"do": "call", "envs": self._layout[worker.index], "origin": fetch_results.origin()})
+        envs = [each | {"DLNB_OBSERVERS": " ".join(self._observers)} for each in self._layout[worker.index]]
+        link.send({"do": "call", "envs": envs, "origin": fetch_results.origin()})
         file_stream.send(link, self._payload.entries, sent)
         with self._lock:
             self._running.add(link)
@@ -75,6 +78,9 @@ class Call:
                 self._stop(worker.index)
             elif "use" in received[0]:
                 self._publish_use(worker, received[0]["use"])
+            elif "observed" in received[0]:
+                with self._lock:
+                    publish(RankSteps(received[0]["rank"], worker.title.lower(), received[0]["observed"]))
             else:
                 self._parallel.emit(Printed(received[0]["stream"], received[1].decode()))
         with self._lock:

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import dlnb
 from dlnb.core.private_names import PrivateNames
-from dlnb.profiler.capture import torch_internals as internals
+from dlnb.profiler import torch_internals as internals
 from tests.support import loops
 
 GROUPS = {name: each for name, each in vars(internals).items() if isinstance(each, PrivateNames)}

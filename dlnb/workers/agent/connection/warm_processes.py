@@ -43,6 +43,7 @@ class WarmProcesses:
         self._mark = home.mark(f"calls-{secrets.token_hex(4)}")
         self._runners: dict[int, _Runner] = {}
         self._count = 0
+        self._observed: dict[Path, int] = {}  # The bytes that were sent of each file that an observer writes.
 
     def run(self, envs: list[dict[str, str]], payload: Path, results: Path) -> dict[str, Any]:
         """Runs one call on every local rank. Returns the first `failure`, and the ranks that are `gone`."""
@@ -56,7 +57,11 @@ class WarmProcesses:
             env |= {processes.MARK: f"{runner.mark}{self._count}/"}
             call = {"env": env, "parcel": str(payload), "results": str(results)}
             runner.control.sendall(json.dumps(call).encode() + b"\n")
+        self._observed = {}
         failure, stopped = self._watch(procs, results)
+        self._relay_observed(results)
+        for path in self._observed:
+            path.unlink()
         self._relay(procs, last=True)
         for runner in procs if stopped else ():
             processes.end(f"{runner.mark}{self._count}/")
@@ -75,6 +80,7 @@ class WarmProcesses:
         while busy:
             if use := meter.read_if_due():
                 self._wire.send({"use": use})
+                self._relay_observed(results)
             ready = user_processes.wait(procs, [self._source, *(runner.control for runner in busy)])
             self._relay(procs)
             stop = self._source in ready and self._wire.receive()[0].get("do") == "stop"
@@ -113,6 +119,15 @@ class WarmProcesses:
     def _relay(self, procs: list[_Runner], last: bool = False) -> None:
         for name, text in user_processes.printed(procs, last):
             self._wire.send({"stream": name}, text.encode())
+
+    def _relay_observed(self, results: Path) -> None:
+        for path in results.glob("*.observed"):
+            with path.open("rb") as file:
+                file.seek(self._observed.setdefault(path, 0))
+                lines = [line for line in file if line.endswith(b"\n")]
+            self._observed[path] += sum(map(len, lines))
+            if lines:
+                self._wire.send({"observed": list(map(json.loads, lines)), "rank": int(path.stem)})
 
     def close(self) -> None:
         if self._runners:

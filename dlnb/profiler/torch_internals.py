@@ -1,12 +1,15 @@
 """The private names of torch that the profiler uses. If a release removes one, the recording says what is missing."""
 
 import sys
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 from dlnb.core.private_names import PrivateNames
 
 _names = partial(PrivateNames, "torch")
 COMPILED_CALL = "_compiled_call_impl"  # The attribute in which a module's call looks for a compiled form.
+COMPILED_MODULE = "_orig_mod"  # The submodule in which the result of torch.compile has the model.
 RUN_BACKWARD = "_engine_run_backward"  # The function of torch.autograd through which every backward pass goes.
 BATCHES_GIVEN = "_num_yielded"  # An attribute of a DataLoader's iterator. Without it, workers' start isn't timed.
 INDEX_SAMPLER = "_index_sampler"  # Another. Without it, the samples are counted along a batch's first axis.
@@ -37,6 +40,28 @@ LOADERS = _names("time a DataLoader", iterator="torch.utils.data.dataloader._Bas
 OPERATORS = _names(
     "time operators", is_profiling="torch.autograd._profiler_enabled", config="torch.profiler._ExperimentalConfig"
 )
+
+# Without these, no activations are counted when memory runs out, nor the graphs that variables keep.
+SAVED = "_raw_saved_"  # How the attributes begin in which an autograd node has its saved tensors.
+GRAPHS = _names(
+    "count the memory of tensors",
+    next_number="torch.autograd._get_sequence_nr",
+    number="torch._C._FunctionBase._sequence_nr",
+    without_functions="torch._C.DisableTorchFunction",
+)
+
+# Without these, `tune` tries nothing.
+TREES = _names("copy a batch", map_only="torch.utils._pytree.tree_map_only", leaves="torch.utils._pytree.tree_leaves")
+
+
+def number_of(node: Any) -> int:
+    """An autograd node's place in the order in which its thread made the nodes."""
+    return int(node._sequence_nr())
+
+
+def without_torch_functions() -> AbstractContextManager[Any]:
+    """Inside, reading a tensor calls no `__torch_function__` of a subclass or a mode."""
+    return GRAPHS.without_functions()  # type: ignore[no-any-return]
 
 
 def compiled_graphs() -> int:

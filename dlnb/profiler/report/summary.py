@@ -1,25 +1,19 @@
-"""Describes a recording's history in words and tables, for the view and for plain text."""
+"""Summarises a history: its figures, warnings and tables, and all of that as plain text."""
 
+import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from dlnb.core.lines import format_table
 from dlnb.core.units import format_count, format_duration, format_size, plural
+from dlnb.profiler.findings import holders
 from dlnb.profiler.findings.evidence import Finding, cards
+from dlnb.profiler.report import code_tables, tuning_report
+from dlnb.profiler.report.table import Table
 from dlnb.profiler.store import origin
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import CPU_PART, OPERATORS_PART, OTHER, PHASES, STEPS_PART
 
 _UNAVAILABLE = "unavailable"
-
-
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-
-    def lines(self) -> list[str]:
-        return format_table([self.header, *self.rows])
 
 
 def peak_memory(history: History) -> int | None:
@@ -45,6 +39,8 @@ def figures(history: History) -> list[tuple[str, str]]:
     if cpu is not None or CPU_PART in history.facts.get("unavailable", ()) or "no_sampler" in history.facts:
         cores = plural(history.facts.get("cores", 1), "core")
         found.append(("CPU", _UNAVAILABLE if cpu is None else f"{cpu:.1f} of {cores}"))
+    if cpu is not None and (others := sum(history.by_core()) - cpu) > 0.25 * len(history.by_core()) > 0:
+        found.append(("other programs", f"{others:.1f} cores"))
     if peak is not None or not live:
         of = f" of {format_size(limit)}" if limit else ""
         found.append(("peak memory", _UNAVAILABLE if peak is None else format_size(peak) + of))
@@ -81,6 +77,8 @@ def warnings(history: History) -> list[str]:
         if held and free is not None:
             state = f" It held {format_size(held)} then, with {format_size(free)} free."
         how = "The process was killed" if history.status == "killed" else "The recording breaks off"
+        last = holders.at_the_end(history) or {}
+        state += f" It was last seen at {last['at'][0]}: {last['at'][1]}" if last.get("at") else ""
         found.append(f"{how} after {format_duration(history.seconds)}.{state}")
     if facts.get("beside_a_run"):
         found.append(
@@ -98,6 +96,9 @@ def notes(history: History) -> list[str]:
     facts = history.facts
     failed = facts.get("unavailable", {}) | facts.get("unhooked", {})
     failed |= {"torch's GPU memory": facts["no_torch_memory"]} if "no_torch_memory" in facts else {}
+    failed |= {"Lines of code": facts["no_lines"]} if "no_lines" in facts else {}
+    for values in (*(each.values for each in history.loops.values()), facts):
+        failed |= {"What holds the memory": values["no_snapshot"]} if "no_snapshot" in values else {}
     found = [f"{name}: {_UNAVAILABLE} ({reason})." for name, reason in failed.items()]
     if facts.get("no_gpu"):
         found.append(f"GPU: {_UNAVAILABLE}, since {facts['no_gpu']}.")
@@ -110,7 +111,8 @@ def notes(history: History) -> list[str]:
 
 
 def tables(history: History) -> list[Table]:
-    found = [_gpus(history)] if cards(history) else []
+    found = [*code_tables.memory(history), *code_tables.loops(history), *code_tables.lines(history)]
+    found += [_gpus(history)] if cards(history) else []
     found += [_workers(history)] if history.facts.get("ranks") else []
     if len(stages := history.facts.get("stages") or []) > 1:
         rows = [[str(n), each["device"], format_duration(each["seconds"])] for n, each in enumerate(stages, 1)]
@@ -140,9 +142,13 @@ def _workers(history: History) -> Table:
         "mean GPU": column(history.mean, "use", "{:.0%}".format),
         "peak GPU memory": column(history.highest, "gpu_memory", format_size),
     }
+    totals = [history.facts.get("rank_steps", {}).get(key, [0]) for key in places]
+    found["steps"] = [f"{steps:,}" if steps else "" for steps, *_ in totals]
+    found["step"] = [format_duration(sum(spent) / steps) if steps else "" for steps, *spent in totals]
+    found["waits for data"] = [f"{spent[0] / sum(spent):.0%}" if steps else "" for steps, *spent in totals]
     found = {title: cells for title, cells in found.items() if any(cells)}
     rows = list(map(list, zip(*found.values(), strict=True)))
-    return Table(list(found), rows, "The figures at the top are for this kernel only.")
+    return Table(list(found), rows, "At the top, the steps are one rank's, and the other figures this kernel's.")
 
 
 def _gpus(history: History) -> Table:
@@ -190,8 +196,10 @@ def text(history: History, findings: list[Finding]) -> str:
     lines += [f"Recorded by {words}."] if (words := origin.in_words(history.facts)) else []
     lines += warnings(history)
     lines += ["; ".join(f"{name} {words}" for name, _, words in shares)] if (shares := phases(history)) else []
-    lines += [f"{finding.kind}: {finding.evidence}\n  {finding.advice}" for finding in findings]
+    lines += [f"{finding.kind}: {finding.evidence}\n{textwrap.indent(finding.advice, '  ')}" for finding in findings]
     lines += filter(None, [verdict(history, findings)])
+    for piece in tuning_report.pieces(history):
+        lines += ["", *piece.lines()] if isinstance(piece, Table) else [piece]
     for table in tables(history):
         lines += ["", *table.lines()]
     return "\n".join([*lines, *notes(history)])

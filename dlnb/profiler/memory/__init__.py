@@ -1,0 +1,1 @@
+"""Finds what holds memory, and what grows."""

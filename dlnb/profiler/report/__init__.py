@@ -1,0 +1,1 @@
+"""Describes a recording in words and tables, for the view and for plain text."""

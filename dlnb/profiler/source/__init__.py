@@ -1,0 +1,1 @@
+"""Reads the user's own code: its frames, their variables and its statements."""
