@@ -55,6 +55,7 @@ else
 	$(BIN)/python -m benchmarks.pipeline
 	$(BIN)/python -m benchmarks.bincount
 	$(BIN)/python -m benchmarks.profiler
+	$(BIN)/python -m benchmarks.advice
 	$(BIN)/python -m benchmarks.tpu
 	$(BIN)/python -m benchmarks.workers
 	$(BIN)/python -m benchmarks.extension

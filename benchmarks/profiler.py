@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import dlnb
-from benchmarks.timing import Stopwatch, in_turn, print_table, ratios, run_parts, spread
+from benchmarks.timing import Stopwatch, in_turn, print_table, run_parts, spread
+from dlnb.machine.processes import SAMPLER
 from dlnb.profiler import recording
 from dlnb.profiler.store import file_format
 from dlnb.profiler.store.history import History
@@ -59,27 +61,66 @@ def _kernel() -> Iterator[Callable[..., str]]:
 
 
 _SETUP = """
-import torch
-from torch import nn
-from benchmarks.profiler import train
-from benchmarks.timing import Stopwatch
-model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(512, 512), nn.ReLU())), nn.Linear(512, 10))
-optimizer, batch = torch.optim.SGD(model.parameters(), 1e-3), (torch.randn(256, 512), torch.randint(10, (256,)))
-def work():
-    train(model, watch := Stopwatch(batch, 50, warm_up=50), optimizer)
-    print(watch.seconds_per_step)
+import time, torch
+from benchmarks.profiler import SelfTimed
+torch.set_num_threads(1)
+loop = SelfTimed(0.016)
 """
 
 
+class SelfTimed:
+    """A loop whose real work times itself, so that the little time around that work can be read precisely.
+
+    A shared machine changes a step's time by far more than 1%. It changes the time around the work only in proportion.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._matrix, self._seconds, self._worked = torch.randn(512, 512), seconds / 4, 0.0
+        self._model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(10)))
+        self._model[5].register_forward_hook(self._work)
+        self._model[5].weight.register_hook(self._work)
+        self._optimizer = torch.optim.SGD(self._model.parameters(), 0)
+        self._optimizer.register_step_pre_hook(self._work)
+
+    def _work(self, *_: Any) -> None:
+        """Matrix products, which empty the CPU's caches as a model does. Each phase has some."""
+        start = time.thread_time()
+        while time.thread_time() - start < self._seconds:
+            self._matrix.relu()[:16] @ self._matrix
+        self._worked += time.thread_time() - start
+
+    def overheads(self, steps: int, warm_up: int) -> list[float]:
+        """CPU seconds in a step, beside the work: in the loop's thread, in other threads, and in the sampler."""
+        batch = torch.randn(2, 4), torch.randint(4, (2,))
+        samplers = [each for each in psutil.process_iter(["cmdline"]) if SAMPLER in (each.info["cmdline"] or ())]
+
+        def run(count: int) -> list[float]:
+            loader = DataLoader(range(count), None, collate_fn=lambda _: self._work() or batch)
+            train(self._model, loader, self._optimizer)
+            tasks = (path for each in samplers for path in Path(f"/proc/{each.pid}/task").glob("*/schedstat"))
+            sampler = sum(int(path.read_text().split()[0]) for path in tasks) / 1e9
+            return [time.thread_time() - self._worked, time.process_time() - time.thread_time(), sampler]
+
+        before, after = [run(count) for count in (warm_up, steps)]
+        return [(b - a) / steps for a, b in zip(before, after, strict=True)]
+
+
 def slowdown() -> None:
-    """With the live view. The first 50 steps of each round are left out, as the sampler starts during them."""
-    cells = {"none": "work()", "dperf": "%%dperf\nwork()", "torch": "with torch.profiler.profile(): work()"}
+    """In a real kernel, from the 5th to the 13th second of a loop. All CPU time counts, as if no core were free."""
+    magics = {"none": "", "`%%dperf`": "%%dperf\n", "`%%dperf --progress off`": "%%dperf --progress off\n"}
     with _kernel() as run:
         run(_SETUP)
-        times = in_turn({name: lambda cell=cell: float(run(cell)) for name, cell in cells.items()}, 21)
-    added = [spread([ratio - 1 for ratio in ratios(times[name], times["none"])], "{:+.1%}") for name in cells]
-    step = f"{1000 * statistics.median(times['none']):.1f} ms"
-    print_table(["A step without a profiler", "`%%dperf` adds", "`torch.profiler` adds"], [[step, *added[1:]]])
+
+        def overheads(magic: str) -> Any:
+            return json.loads(run(f"{magic}print(loop.overheads(500, 300))"))
+
+        found: Any = in_turn({name: partial(overheads, magic) for name, magic in magics.items()}, 5)
+    rows = []
+    for name in list(magics)[1:]:
+        added = [[a - b for a, b in zip(*pair, strict=True)] for pair in zip(found[name], found["none"], strict=True)]
+        columns = [spread([1e6 * each for each in column], "{:.0f}") for column in zip(*added, strict=True)]
+        rows.append([name, *columns, spread([sum(each) / 0.016 for each in added], "{:.2%}")])
+    print_table(["µs added to a step of 16 ms", "The loop's thread", "Other threads", "The sampler", "In all"], rows)
 
 
 def per_step() -> None:

@@ -11,6 +11,7 @@ _names = partial(PrivateNames, "torch")
 COMPILED_CALL = "_compiled_call_impl"  # The attribute in which a module's call looks for a compiled form.
 COMPILED_MODULE = "_orig_mod"  # The submodule in which the result of torch.compile has the model.
 RUN_BACKWARD = "_engine_run_backward"  # The function of torch.autograd through which every backward pass goes.
+NEW_STATE = "_init_group"  # The method in which torch's optimizers make their state.
 BATCHES_GIVEN = "_num_yielded"  # An attribute of a DataLoader's iterator. Without it, workers' start isn't timed.
 INDEX_SAMPLER = "_index_sampler"  # Another. Without it, the samples are counted along a batch's first axis.
 

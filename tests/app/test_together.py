@@ -156,6 +156,25 @@ def test_dperf_around_remote_shows_each_worker(kernel, tmp_path):
     assert "worker 1" in str(dlnb.profiler.load(tmp_path / "kept"))
 
 
+def test_dperf_around_remote_counts_each_ranks_steps(kernel):
+    work = """import os, time, torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+rows = range(20 + 5 * int(os.environ['RANK']))
+for x in torch.utils.data.DataLoader(rows, collate_fn=lambda _: time.sleep(0.1) or torch.ones(3, 2)):
+    model(x).sum().backward()
+    optimizer.step()"""
+    kernel.run("pair = dlnb.workers.local(2, name='stepping')")
+    try:
+        cell = kernel.run(f"%%dperf --out rec\n%%remote pair\n{work}")
+        after = kernel.run("%%remote pair\nvars(torch.nn.Module)['_compiled_call_impl'] is None")
+    finally:
+        kernel.run("pair.terminate()")
+    text = cell.displays[-1]["text/plain"]
+    assert re.findall(r"^\d +worker \d .*B +(\d+) +[\d.]+ m?s +\d+%", text, re.M) == ["20", "25"], text
+    assert "data-bound" in text and kernel.run("rec.steps").text in ("20", "25") and after.text.count("True") == 2
+
+
 def test_the_public_names_are_the_designs():
     expected = {
         dlnb: "Error GPipe bincount compare confusion_matrix fit last_run load on_disk pipelined plan profile",

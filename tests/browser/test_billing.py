@@ -23,7 +23,7 @@ def test_the_status_bar_counts_workers_with_no_kernel_and_terminates_after_a_con
     expect(item).to_be_hidden()
     assert cloud.calls == []  # Whoever has launched nothing is not taken to AWS.
 
-    dlnb.workers.ec2("g5.xlarge", 2, name="pair")
+    pair = dlnb.workers.ec2("g5.xlarge", 2, name="pair")
     dlnb.workers.ec2("m5.large", name="small")
     extras = 100 * 0.08 / 730 + 0.005  # The disk and the address.
     expect(item).to_have_text(f"3 EC2 workers · ${2 * 1.006 + 0.096 + 3 * extras:.2f}/h")
@@ -41,6 +41,7 @@ def test_the_status_bar_counts_workers_with_no_kernel_and_terminates_after_a_con
     terminate(page, "pair")
     expect(item).to_have_text("1 EC2 worker · $0.112/h")
     assert [each.instance_type for each in cloud.instances()] == ["m5.large"]
+    until(lambda: not pair._record.folder.exists())  # Its security group goes after its instances.
 
     cloud.refuse = lambda action, form: "RequestExpired"
     terminate(page, "small")

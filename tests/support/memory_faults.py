@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 SETUP = """
 %load_ext dlnb
+%xmode minimal
 import ctypes, gc, resource, time
 import numpy as np, psutil, torch
 import torch.nn.functional as F
@@ -49,7 +50,8 @@ def step(model, opt, x):
     return loss
 
 warm = Net()
-with dlnb.profile(progress=False):
+with dlnb.profile(progress="plain"), dlnb.pipelined(warm, progress=False):  # Under a limit, an import could fail.
+    time.sleep(0.4)
     step(warm, torch.optim.Adam(warm.parameters()), torch.randn(8, 16))
 del warm
 """
@@ -137,7 +139,8 @@ LEAKS = {
     ),
     "a hidden state that is not detached": Fault(
         ["rnn = nn.GRUCell(64, 64)"],
-        "def run():\n    hidden = None\n    for _ in during(3):\n        hidden = rnn(torch.randn(600, 64), hidden)\nrun()",
+        "def run():\n    hidden = None\n    for _ in during(3):\n"
+        "        hidden = rnn(torch.randn(600, 64), hidden)\nrun()",
         "`hidden` in run()",
     ),
     "after a higher peak": Fault(
@@ -145,7 +148,8 @@ LEAKS = {
             SMALL + "ctypes.CDLL(None).mallopt(-3, 2**25); ctypes.CDLL(None).mallopt(-1, 2**30)\n"
             "peak = [torch.ones(250_000) for _ in range(700)]; del peak"
         ],
-        "kept = []\nfor _ in during(3):\n    step(model, opt, torch.randn(8, 16))\n    kept.append(torch.ones(250_000))",
+        "kept = []\nfor _ in during(3):\n    step(model, opt, torch.randn(8, 16))\n"
+        "    kept.append(torch.ones(250_000))",
         "`kept`",
     ),
 }

@@ -1,8 +1,7 @@
-"""Training cells with a planted fault, or with none, and a way to paste what `--tune` advises."""
+"""Parts for training cells, and a way to paste what `--tune` advises."""
 
 import re
 import textwrap
-from typing import NamedTuple
 
 SETUP = """
 %load_ext dlnb
@@ -29,7 +28,8 @@ class Rows(Dataset):
         return self.x[index], self.y[index]
 
 def mlp(width, depth):
-    return nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(width, width), nn.ReLU())), nn.Linear(width, 4))
+    layers = (each for _ in range(depth) for each in (nn.Linear(width, width), nn.ReLU()))
+    return nn.Sequential(*layers, nn.Linear(width, 4))
 
 def tensors(count, *shape):
     return [(torch.randn(*shape), torch.randint(4, shape[:1])) for _ in range(count)]
@@ -41,11 +41,6 @@ LOOP = """for epoch in range({epochs}):
         opt.step()
         opt.zero_grad()
 """
-
-
-class Case(NamedTuple):
-    setup: str
-    cell: str = LOOP.format(epochs=1)
 
 
 def pasted(code, cell):

@@ -14,6 +14,7 @@ from dlnb.profiler.memory import roots, snapshot, summary
 from dlnb.profiler.memory.growth import Growth
 from dlnb.profiler.memory.summary import Summary
 from dlnb.profiler.source.frames import from_users_code, stack
+from dlnb.profiler.torch_internals import NEW_STATE
 
 Describe = Callable[[str, int], list[str]]
 
@@ -73,12 +74,16 @@ class LoopMemory:
 def explain_out_of_memory(
     error: BaseException, frames: list[FrameType], calls: ModelCalls, seen: list[tuple[str, int]], describe: Describe
 ) -> dict[str, Any]:
-    found = snapshot.take(start_from := _paused(frames, calls, None), snapshot.THOROUGH)
-    described = Summary(found, start_from, seen, describe)
-    values = described.values()
+    values: dict[str, Any] = {"holders": [], "model": "", "layer": "", "has_optimizer": True}
+    try:
+        found = snapshot.take(start_from := _paused(frames, calls, None), snapshot.THOROUGH)
+        values = (described := Summary(found, start_from, seen, describe)).values()
+        described.lines_that_add(values["holders"])
+    except Exception as failure:  # Looking needs some memory too.
+        values["no_snapshot"] = one_line(failure)
     device = summary.device_of(error, values["holders"])
     values["holders"] = [row for row in values["holders"] if row["device"] == device]
-    described.lines_that_add(values["holders"])
+    values["is_state_unfinished"] = any(frame.f_code.co_name == NEW_STATE for frame in frames)
     return values | {"device": device, "asked": summary.bytes_asked_for(error), "batch": calls.batch()} | _room(device)
 
 
@@ -91,7 +96,9 @@ def _paused(frames: list[FrameType], calls: ModelCalls, output: Any) -> roots.Ro
 def _room(device: str) -> dict[str, int]:
     if device == snapshot.HOST:
         return {"free": room_for_process()}
-    with contextlib.suppress(RuntimeError, AssertionError, KeyError):  # After some errors, CUDA answers no more.
+    with contextlib.suppress(
+        Exception
+    ):  # It may not be a device of CUDA, which also stops answering after some errors.
         torch = sys.modules["torch"]
         free, total = torch.cuda.mem_get_info(device)
         reserved, allocated = torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)

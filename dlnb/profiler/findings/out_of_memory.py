@@ -1,6 +1,7 @@
 """Says what held the memory when it ran out, and gives the lines that free it or that make the loop fit."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,13 +81,17 @@ def _advice(
         yield "Shut down the other kernels and programs that use this GPU."
     spare = [row for row in major if row["kind"] != "activations" and (row.get("line") or not row["is_used"])]
     keepers = {name for row in spare for name in row["keepers"]}
-    lines = [f"del {', '.join(sorted(names))}"] if (names := set(filter(str.isidentifier, keepers - {"Out"}))) else []
-    lines += ["%reset -f out"] * ("Out" in keepers)
+    outputs = sorted(name for name in keepers if re.fullmatch(r"_\d+", name))
+    names = sorted(filter(str.isidentifier, keepers.difference(outputs)))
+    # `%reset out` would leave a copy in IPython's hidden variables.
+    lines = [f"del {', '.join(names)}"] * bool(names) + [f"%xdel {name}" for name in outputs]
     if not found.get("is_kill"):
         yield f"To free what {'you no longer need, and what ' * bool(lines)}the error's traceback holds, run:"
         yield code([*lines, "%dperf free"])
     elif lines and not any(row.get("line") for row in spare):
         yield f"If you no longer need them by then, free them before that cell:\n{code(lines)}"
+    if found.get("is_state_unfinished"):
+        yield "The optimizer has only a part of its state, so make the optimizer again."
     own = sum(size for size, _, row in largest if row["kind"] != "variable" and row not in spare)
     if own > held / 3 and found["model"] and not (is_one_request and not found["layer"]):
         if not (steps or found["has_optimizer"]):
@@ -95,5 +100,5 @@ def _advice(
         budget = format_size(room).replace(" ", "")
         yield "With this line on top, the cell trains in the memory that there is:"
         yield code([f"%%gpipe {found['model']}" + f" --memory {budget}" * (found["device"] == HOST)])
-    elif not (lines or is_one_request or any(row.get("line") for row in major)):
+    elif not (spare or is_one_request):
         yield "Use a smaller batch, or load less at a time. To load a model that is too large, see dlnb.on_disk."

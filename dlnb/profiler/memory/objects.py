@@ -144,7 +144,8 @@ class Walk:
             whole = container.__getitem__ if base in (list, tuple) else None
             items, times = self._sampled(container.__iter__(value), container.__len__(value), whole, value)
             yield from (child(item, times=times) for item in items)
-        elif own := attributes(value):
+        else:
+            own = attributes(value)
             is_module, is_optimizer = is_a(value, "torch.nn", "Module"), is_a(value, "torch.optim", "Optimizer")
             for name, item in list(own.items()):
                 if is_module and name in _MODULE_PARTS:
@@ -153,8 +154,10 @@ class Walk:
                     yield child(item, part="optimizer state")
                 elif not _is_slight(item):
                     yield child(item, "" if str(name).startswith("_") and not is_module else f".{name}")
-        else:
-            items, times = self._sampled(held := gc.get_referents(value), len(held))
+            # Slots, and what a class that is written in C holds.
+            named = {id(own), *map(id, own.values())}
+            held = [] if is_module else [each for each in gc.get_referents(value) if id(each) not in named]
+            items, times = self._sampled(held, len(held))
             yield from (child(item, times=times) for item in items if not issubclass(type(item), type))
 
     def _sampled(self, items: Iterable[Any], count: int, get: Any = None, whole: Any = None) -> tuple[list[Any], float]:

@@ -4,7 +4,7 @@ import math
 import sys
 import traceback
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from dlnb.profiler.memory.objects import Found, globals_of, is_a, outputs_of
@@ -51,12 +51,13 @@ def _in_last_traceback(running: list[FrameType]) -> list[Found]:
 
 
 def last_frames() -> list[FrameType]:
-    """The frames that Python keeps of the last error, and of the errors that led to it."""
-    error, found = getattr(sys, "last_value", None), list[FrameType]()
-    traces = [getattr(sys, "last_traceback", None)]
+    return list(dict.fromkeys(frame for trace in last_tracebacks() for frame, _ in traceback.walk_tb(trace)))
+
+
+def last_tracebacks() -> list[TracebackType]:
+    """Those that Python keeps: of the last error, and of the errors that led to it."""
+    error, traces = getattr(sys, "last_value", None), [getattr(sys, "last_traceback", None)]
     while isinstance(error, BaseException) and len(traces) < 10:
         traces.append(error.__traceback__)
         error = error.__cause__ or error.__context__
-    for trace in traces:
-        found += [frame for frame, _ in traceback.walk_tb(trace)]
-    return list(dict.fromkeys(found))
+    return [each for each in traces if each]

@@ -4,7 +4,7 @@ import mmap
 import re
 import sys
 from collections import Counter, defaultdict, deque
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,7 +125,7 @@ class Snapshot:
 
     def _add_weight(self, tensor: Any, holder: Holder, times: float) -> None:
         self._count(holder, *_tensor_memory(tensor), times)
-        if self._roots.is_paused and tensor.is_leaf and (gradient := tensor.grad) is not None:
+        if self._roots.is_paused and _read(tensor, "is_leaf") and (gradient := _read(tensor, "grad")) is not None:
             self._count(self._holder(holder.name, holder.scope, "gradients"), *_tensor_memory(gradient), times)
 
     def _add_tensor(self, found: Found) -> None:
@@ -133,11 +133,11 @@ class Snapshot:
             self._owners[id(tensor)].keepers.add(_root(found))
             return
         holder = self._owners[id(tensor)] = self._holder(found.name, found.scope, found.kind)
-        has_graph = tensor.requires_grad and not tensor.is_leaf
+        has_graph = _read(tensor, "requires_grad") and not _read(tensor, "is_leaf")
         holder.counts["graph" if has_graph else "tensor"] += found.times
         self._add_weight(tensor, holder, found.times)
         if has_graph and self._roots.is_paused:
-            self._graphs.setdefault(id(holder), (holder, []))[1].append((tensor.grad_fn, found))
+            self._graphs.setdefault(id(holder), (holder, []))[1].append((_read(tensor, "grad_fn"), found))
 
     def _count(self, holder: Holder, key: tuple[str, int], size: int, times: float) -> None:
         """Memory that several tensors share counts once, even if only a sample of them was read."""
@@ -197,23 +197,24 @@ def block_of(path: str) -> str:
 
 
 def _root(found: Found) -> str:
-    """The variable that a path starts from. A function's variables end with their traceback."""
-    return "" if found.scope else re.split(r"[.\[]", found.name)[0]
+    """The variable that a path starts from. That of `Out[3]` is `_3`. A function's variables don't count."""
+    return "" if found.scope else re.split(r"[.\[]", re.sub(r"^Out\[(\d+)\]", r"_\1", found.name))[0]
+
+
+def _read(tensor: Any, name: str) -> Any:
+    """Bypasses a subclass's property."""
+    return getattr(sys.modules["torch"].Tensor, name).__get__(tensor)
 
 
 def _tensor_memory(tensor: Any) -> tuple[tuple[str, int], int]:
     """A key for the tensor's memory, and its bytes. A view holds all of the memory that it is a view of."""
-    plain = sys.modules["torch"].Tensor
-    device = str(plain.device.__get__(tensor))
-    try:
-        storage = plain.untyped_storage(tensor)
-        if address := storage.data_ptr():
+    plain, device = sys.modules["torch"].Tensor, str(_read(tensor, "device"))
+    with suppress(RuntimeError):
+        if address := (storage := plain.untyped_storage(tensor)).data_ptr():
             return (device, address), storage.nbytes()
-        return (device, id(tensor)), 0 if type(tensor) is plain or device == "meta" else plain.nbytes.__get__(tensor)
-    except RuntimeError:  # A sparse tensor, or a subclass that wraps another.
-        return (device, id(tensor)), 0 if plain.is_sparse.__get__(tensor) else plain.element_size(tensor) * plain.numel(
-            tensor
-        )
+    # What is left is empty, sparse, or a subclass that wraps another tensor.
+    is_wrapper = type(tensor) is not plain and device != "meta" and not _read(tensor, "is_sparse")
+    return (device, id(tensor)), plain.element_size(tensor) * plain.numel(tensor) if is_wrapper else 0
 
 
 def _array_memory(array: Any) -> tuple[tuple[str, int], int, bool]:

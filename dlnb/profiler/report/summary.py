@@ -97,7 +97,7 @@ def notes(history: History) -> list[str]:
     failed = facts.get("unavailable", {}) | facts.get("unhooked", {})
     failed |= {"torch's GPU memory": facts["no_torch_memory"]} if "no_torch_memory" in facts else {}
     failed |= {"Lines of code": facts["no_lines"]} if "no_lines" in facts else {}
-    for values in (*(each.values for each in history.loops.values()), facts):
+    for values in (*(each.values for each in history.loops.values()), facts, facts.get("out_of_memory", {})):
         failed |= {"What holds the memory": values["no_snapshot"]} if "no_snapshot" in values else {}
     found = [f"{name}: {_UNAVAILABLE} ({reason})." for name, reason in failed.items()]
     if facts.get("no_gpu"):

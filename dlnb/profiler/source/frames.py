@@ -21,7 +21,6 @@ CellNumber = Callable[[str], int | None]  # Gives the number of the cell whose c
 _FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(PACKAGE))
 _LIBRARIES = tuple(str(Path(folder, "_"))[:-1] for folder in _FOLDERS)
 _GENERATED = re.compile(r"^<(?!ipython-input|stdin|remote)|(site|dist)-packages|torchinductor")
-_READS_ITS_LOCALS = {"locals", "vars", "exec", "eval"}
 
 
 @lru_cache(4096)
@@ -72,11 +71,14 @@ def variables(frame: FrameType) -> dict[str, Any]:
         return {}
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    if sys.gettrace() or _READS_ITS_LOCALS.intersection(frame.f_code.co_names):
+    if sys.gettrace():  # A debugger may be changing them.
         return {}
     # Older Pythons leave this dict on the frame, where it would keep the values alive after the function drops them.
     left = frame.f_locals
     found = dict(left)
-    left.clear()
-    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # Writes nothing, and marks the dict as unused.
+    if sys.getrefcount(left) <= 3:  # Otherwise the function itself has it, from `locals()`.
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            left.pop(name, None)
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # Marks the dict as no longer needed.
     return found

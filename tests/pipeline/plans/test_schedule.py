@@ -3,6 +3,7 @@ import itertools
 import threading
 import weakref
 from collections import defaultdict
+from queue import SimpleQueue
 
 import pytest
 from hypothesis import example, given, settings
@@ -68,8 +69,8 @@ def test_how_many_chunks_a_schedule_holds(name, held):
 
 def in_training(action):
     """A layer that calls `action(number of the call, input)`, but not in the trials before the run."""
-    before, calls = dlnb.last_run(), itertools.count()
-    return Apply(lambda x: x if dlnb.last_run() is before else (action(next(calls), x), x)[1])
+    before, calls = dlnb.last_run(), SimpleQueue()  # A layer with a plain counter would not be recomputed.
+    return Apply(lambda x: x if dlnb.last_run() is before else (action(calls.qsize(), x), calls.put(None), x)[2])
 
 
 @pytest.mark.parametrize("name", ["gpipe", "1f1b", "zero-bubble"])
@@ -88,14 +89,16 @@ def test_three_stages_work_at_the_same_time(name):
     [("gpipe", "never", 6, 6), ("1f1b", "never", 6, 2), ("gpipe", "always", 12, 1), ("gpipe", "except_last", 11, 2)],
 )
 def test_how_many_chunks_activations_the_first_stage_holds(name, recompute, passes, most):
-    alive, counts = weakref.WeakSet(), []
+    alive, counts = SimpleQueue(), SimpleQueue()  # What a recomputation adds to a list is taken back.
 
     def count(_, activation):
-        alive.add(activation.untyped_storage())
-        counts.append(len(alive))
+        alive.put(None)
+        weakref.finalize(activation.untyped_storage(), alive.get)
+        counts.put(alive.qsize())
 
     fit(mlp(in_training(count)), batches(12), balance=[5, 1], chunks=6, schedule=name, recompute=recompute)
-    assert (len(counts), max(counts)) == (passes, most)
+    seen = [counts.get() for _ in range(counts.qsize())]
+    assert (len(seen), max(seen)) == (passes, most)
 
 
 @given(

@@ -191,6 +191,7 @@ def test_the_stages_are_cut_in_the_order_of_the_calls():
     assert sum(stage.parameters for stage in plan.layers) == sum(map(torch.numel, Net(in_order).parameters()))
 
 
+@pytest.mark.filterwarnings("ignore:.*advances an iterator")
 def test_two_stages_work_at_the_same_time():
     barrier, arrived = threading.Barrier(2, timeout=60), itertools.count()
 

@@ -98,7 +98,7 @@ def test_a_file_that_is_cut_off_opens_up_to_its_last_whole_record(tmp_path, data
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (b'"version": 1', b'"version": 2', "version 2, and this dlnb reads up to 1. Upgrade"),
+        (b'"version": 1', b'"version": 3', "version 3, and this dlnb reads up to 2. Upgrade"),
         (b"dlnb recording", b"dlnb checkpoint", "is not a dlnb recording"),
         (b'{"format"', b"\x89PNG", "is not a dlnb recording"),
         (b'"rows":8', b'"rows":"8"', r"damaged in line \d+"),

@@ -1,0 +1,125 @@
+"""Planted causes in a real kernel, whose memory `setrlimit` bounds. The advice is pasted, and has to work."""
+
+import os
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.support import kernel as kernels
+from tests.support.memory_faults import DEEP, LEAKS, RUNNING_OUT, SETUP, SMALL, names_the_holder
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's RLIMIT_DATA")]
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    with kernels.start(tmp_path) as kernel:
+        assert kernel.run(SETUP).status == "ok"
+        yield kernel
+
+
+def finding(kernel, kind):
+    found = eval(kernel.run("print([(each.kind, each.evidence, each.advice) for each in rec.findings])").text)
+    assert kind in [each[0] for each in found], found
+    assert kind != "out-of-memory" or found[0][0] == kind
+    return next(each[1:] for each in found if each[0] == kind)
+
+
+def profiled(kernel, fault):
+    for cell in fault.before:
+        kernel.run(cell)
+    return kernel.run(f"%%dperf --out rec --progress off\n{fault.cell}")
+
+
+def lines_in(advice):
+    return re.findall(r"^ {4}(.*)", advice, re.M)
+
+
+@pytest.mark.parametrize("name", RUNNING_OUT)
+def test_the_holder_is_named_and_the_advice_makes_the_cell_run(kernel, name):
+    fault = RUNNING_OUT[name]
+    assert profiled(kernel, fault).status == "error"
+    evidence, advice = finding(kernel, "out-of-memory")
+    assert names_the_holder("out-of-memory", evidence, fault), evidence
+    assert ("x as large as the usual 100 \N{MULTIPLICATION SIGN} 16" in evidence) == (name == "one long batch")
+    if "sum" in name:
+        assert re.search(r"line 5: `total \+= ", advice)
+        return
+    if name in ("activations", "one long batch"):
+        assert "(`model.layers[*].mlp` " in evidence
+    top = [line for line in lines_in(advice) if line.startswith("%%gpipe model --memory")]
+    assert bool(top) == fault.holder.startswith(("activations", "optimizer"))
+    assert kernel.run("\n".join(line for line in lines_in(advice) if line not in top)).status == "ok"
+    assert ("make the optimizer again" in advice) == (name == "optimizer state")
+    kernel.run("opt = type(opt)(model.parameters(), amsgrad=True)" * (name == "optimizer state"))
+    again = kernel.run("\n".join([*top, fault.cell]))
+    assert again.status == "ok", again.text
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("name", LEAKS)
+def test_what_grows_is_named_with_its_line(kernel, name):
+    assert profiled(kernel, LEAKS[name]).status == "ok"
+    evidence, advice = finding(kernel, "memory-growth")
+    assert names_the_holder("memory-growth", evidence, LEAKS[name]), evidence
+    assert re.match(r"It grows at cell \[\d+\], line \d+: `.*(append\(|self.cache\[index\] =|hidden = rnn)", advice)
+    assert ("that keep" in evidence) == ("graphs" in name or "detached" in name)
+
+
+@pytest.mark.alone
+def test_findings_belong_to_their_cell_and_loop(kernel):
+    kernel.run(f"{SMALL}%dperf on --out rec")
+    kernel.run("time.sleep(1.2)")
+    cell = kernel.run(
+        "for _ in during(2, 0.02):\n    step(model, opt, torch.randn(8, 16))\n"
+        "outputs = []\nfor _ in during(3):\n    outputs.append(model(torch.randn(1000, 16)))"
+    )
+    number = kernel.run("len(In) - 2").text
+    assert f"memory-growth: In cell [{number}], line 4: `outputs`, " in cell.displays[-1]["text/plain"]
+    assert "memory-growth" not in kernel.run("time.sleep(1.2)").displays[-1]["text/plain"]
+    assert finding(kernel, "data-bound")[0].startswith(f"In cell [{number}], line 1: ")
+    assert finding(kernel, "memory-growth")[0].startswith(f"In cell [{number}], line 4: ")
+
+
+def test_a_badge_opens_when_its_cell_runs_out(kernel):
+    kernel.run(f"{DEEP}%dperf on")
+    html = kernel.run("limit(400e6)\nstep(model, opt, torch.randn(3000, 16))").displays[-1]["text/html"]
+    assert re.search(r"<details [^>]* open>.*out-of-memory.*%%gpipe model --memory", html, re.S)
+    assert "out-of-memory" not in kernel.run("limit()").displays[-1]["text/html"]
+
+
+def test_after_a_kill_the_next_kernel_names_the_holder_the_cell_and_the_line(tmp_path):
+    """The sampler reads a container of the test's own, in which the test counts a kill as Linux would."""
+    (group := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/\n")
+    (group / "memory.events").write_text("oom_kill 0\n")
+    env = os.environ | {"DLNB_HOME": str(tmp_path / "state"), "JPY_SESSION_NAME": "a.ipynb"}
+    cell = (
+        "kept = []\nfor _ in during(60, 0.02):\n    kept.append(np.ones(200_000))\n"
+        "    if any('growing' in each.values and each.values['growing'] for each in rec._history.loops.values()):\n"
+        "        print('ready', flush=True); time.sleep(60)"
+    )
+
+    class Killed(Exception):
+        pass
+
+    def kill(seen):
+        if "ready" in seen.text:
+            (group / "memory.events").write_text("oom_kill 1\n")
+            os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)
+            raise Killed
+
+    with kernels.start(tmp_path, env=env) as kernel, pytest.raises(Killed):
+        root = f"from dlnb.profiler.sampler import client\nclient.ROOT = client.Path({str(tmp_path)!r})"
+        kernel.run(f"%load_ext dlnb\nimport time, numpy as np\n{root}\n%dperf on --out rec")
+        kernel.run(SETUP[SETUP.index("def during") : SETUP.index("def step")])
+        kernel.run(cell, kill)
+    with kernels.start(tmp_path, env=env) as kernel:
+        wait = "while 'killed' not in repr(rec):\n    %dperf last --out rec"
+        kernel.run(f"%load_ext dlnb\nrec = None\n{wait}")
+        evidence, advice = finding(kernel, "out-of-memory")
+    assert re.match(r"RAM ran out, last seen at cell \[\d\], line \d: .*Held by: `kept` ", evidence)
+    assert "cell [3], line 3: `kept.append(" in advice
