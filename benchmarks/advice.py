@@ -19,7 +19,8 @@ from tests.support.slow_loops import LOOP, SETUP, pasted
 _SGD, _ADAM = "opt = torch.optim.SGD(model.parameters(), 1e-3)", "opt = torch.optim.Adam(model.parameters(), 1e-4)"
 _FUSED = "opt = torch.optim.Adam(model.parameters(), 1e-4, fused=True)"
 _CONVOLUTIONS = """model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2),
-    nn.Conv2d(32, 32, 3, groups=32), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4))
+    nn.Conv2d(32, 32, 3, groups=32), nn.ReLU(), nn.MaxPool2d(2),
+    nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4))
 """
 _TRAINER = """
 import transformers
@@ -45,7 +46,7 @@ class Lit(lightning.LightningModule):
 lit, data = Lit(), DataLoader(Rows(2560, 256, 0.001), 32)
 """
 _TRAIN = "transformers.Trainer(model, args, train_dataset=data).train();"
-_FIT = "lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(lit, data)"
+_FIT = "lightning.Trainer(max_epochs=1, barebones=True).fit(lit, data)"
 
 
 def _loop(model: str, optimizer: str, loader: str, epochs: int = 1, threads: int = 0) -> tuple[str, str]:

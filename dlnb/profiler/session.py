@@ -28,7 +28,7 @@ from dlnb.profiler.store.history import History
 from dlnb.profiler.store.origin import Origin
 from dlnb.profiler.store.records import End, Facts, Mark, Record, Sample, Steps
 
-_PERIOD = 0.5  # Seconds between two exchanges with the sampler.
+_PERIOD, _LATER, _EARLY = 0.5, 1.0, 4.0  # Seconds between two exchanges with the sampler, and after the early ones.
 _MOST_STEP_RECORDS = 50  # The most step records in one exchange. If there are more steps, neighbours are summed.
 _RESERVE = 2**25  # Bytes that are never touched. Under `ulimit`, giving them back leaves room to explain an error.
 _TIMEOUT = 5  # Seconds to wait for the sampler.
@@ -156,7 +156,7 @@ class Session:
         while self.history.status == "running":
             self._wake.wait(period)
             self._wake.clear()
-            period = min(_PERIOD, 1.5 * period)
+            period = min(_PERIOD if self.now() < _EARLY else _LATER, 1.5 * period)
             asked = [self._requests.popleft() for _ in range(len(self._requests))]
             own = self._drain()
             ended: list[Record] = [record for record in own if isinstance(record, End)]

@@ -33,7 +33,7 @@ _POINTS = 256
 class View:
     def __init__(self, progress: Any) -> None:
         self.is_shown = bool(progress)
-        self._live = Live(ProfileBoard(), progress, slower=2)
+        self._live = Live(ProfileBoard(), progress, slower=4)
 
     def open(self, stop: Callable[[], None] | None = None) -> None:
         """A monitor passes `stop`, for its stop button, since interrupting a cell doesn't end it."""

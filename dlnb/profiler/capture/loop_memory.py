@@ -19,6 +19,7 @@ from dlnb.profiler.torch_internals import NEW_STATE
 Describe = Callable[[str, int], list[str]]
 
 _FIRST, _PAUSE = 0.2, 0.4  # Seconds until the first snapshot, and the fewest between two.
+_LONGEST_PAUSE = 20.0
 _ALLOWANCE, _SHARE = 0.1, 0.002  # Snapshots may take these seconds, and beyond them this share of the loop's time.
 _PATIENCE = 0.15  # Seconds to wait for a forward pass to end, before the watching thread looks by itself.
 
@@ -68,7 +69,8 @@ class LoopMemory:
             self.values = self.values | {"no_snapshot": one_line(error)}
         self._spent += (cost := thread_time() - start)
         age = now - self._start
-        self._due = self._now() + max(_PAUSE, age / 8, cost / _SHARE * (self._spent > _ALLOWANCE + _SHARE * age))
+        pause = age / 8 if self._growth[self._has_paused].has_risen else min(age, _LONGEST_PAUSE)
+        self._due = self._now() + max(_PAUSE, pause, cost / _SHARE * (self._spent > _ALLOWANCE + _SHARE * age))
 
 
 def explain_out_of_memory(

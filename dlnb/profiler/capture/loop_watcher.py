@@ -16,7 +16,7 @@ from dlnb.profiler.capture.loop_memory import LoopMemory, explain_out_of_memory
 from dlnb.profiler.source.frames import CellNumber, describe, from_users_code, is_users
 from dlnb.profiler.store.records import LOOP_FACTS, PHASES, Facts, Loop
 
-_FASTEST, _SLOWEST = 0.01, 0.1  # Seconds between two samples. A longer loop needs them less often.
+_FASTEST, _SLOWEST = 0.01, 0.25  # Seconds between two samples. A longer loop needs them less often.
 _SHORTEST = 0.05  # Seconds. Shorter statements are not recorded.
 _LISTED = 10
 
@@ -108,13 +108,13 @@ class LoopWatcher:
             if position is None:
                 self._end_loop(self._sampled)
                 self._sampled = now
-                return _SLOWEST / 4
+                return _SLOWEST / 10
             loop = self._enter(position, now)
             loop.lines[position.line][phase] += now - self._sampled
             loop.at, self._sampled = (position.line, phase), now
         if not self._hooks.timer.self_reporting:  # A pipeline's threads move tensors that a look would hold on to.
             loop.memory.look_if_due(now, position.frames)
-        return min(_SLOWEST, max(_FASTEST, (now - loop.start) / 40))
+        return min(_SLOWEST, max(_FASTEST, (now - loop.start) / 30))
 
     def _enter(self, position: Position, now: float) -> _Running:
         if not self._loop or self._loop.path != position.loop:

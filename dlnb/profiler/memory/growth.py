@@ -24,6 +24,7 @@ _EMPTY = _Level(0, 0, 0)
 class Growth:
     def __init__(self) -> None:
         self._points: list[tuple[float, dict[tuple[str, str], _Level]]] = []
+        self.has_risen = True  # Whether anything was clearly larger at the last look than at the one before.
 
     def add(self, time: float, snapshot: Snapshot, row: Callable[[Holder], dict[str, Any]]) -> list[dict[str, Any]]:
         """Returns a row for each variable that has grown at every look, in the whole loop or lately."""
@@ -35,6 +36,9 @@ class Growth:
         levels = {key: level for key, level in levels.items() if level.bytes > 1000}
         if len(self._points) >= _KEPT:
             del self._points[1 : _KEPT // 2 + 1 : 2]
+        before = self._points[-1][1] if self._points else {}
+        rises = (zip(level, before.get(key, _EMPTY), _WORTH_IT.values(), strict=True) for key, level in levels.items())
+        self.has_risen = not before or any(now - then > least / 4 for each in rises for now, then, least in each)
         self._points.append((time, levels))
         found = []
         for key in levels:

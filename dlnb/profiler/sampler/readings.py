@@ -15,7 +15,7 @@ from dlnb.profiler.sampler.other_programs import OtherPrograms
 from dlnb.profiler.store.records import CPU_PART, Facts, Record, Sample
 
 Values = dict[str, float]
-_SLOWER = 5  # The costlier readings are taken only at every fifth sample.
+_EARLY = 40  # Samples. The costlier readings are taken at every fifth of these, and later at every tenth.
 
 
 class Readings:
@@ -47,7 +47,11 @@ class Readings:
         failed = len(self._failed)
         yield from self._group("fast", now, {CPU_PART: self._cpu, "Memory": self._memory})
         # When memory grows fast, read everything: the moments before it runs out matter most.
-        if everything or self._count % _SLOWER == 0 or self._held - self._held_at_last_read > self._free / 10:
+        if (
+            everything
+            or self._count % (5 if self._count < _EARLY else 10) == 0
+            or self._held - self._held_at_last_read > self._free / 10
+        ):
             slow = {"Children": self._children, "Free memory": self._free_memory, "Cores": self._by_core}
             slow |= {"Disk": self._disk, "Network": self._network, "Threads": self._threads, "GPU": self._cards}
             for sample in self._group("slow", now, slow):

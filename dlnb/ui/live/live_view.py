@@ -25,7 +25,7 @@ _AGAIN = [("Run the cell again.", "")]
 
 class Live:
     def __init__(self, board: Board, progress: Any, slower: float = 1) -> None:
-        """`slower` multiplies the time between two redraws."""
+        """The time between two redraws grows, until it is `slower` times as long."""
         if progress not in (True, False, "plain"):
             raise BadValue(f"`progress` is True, False or plain; got {progress!r}.{suggest(str(progress), ['plain'])}")
         self._board, self._progress, self._slower = board, progress, slower
@@ -106,7 +106,7 @@ class Live:
         interval, frames, can_draw = self._surface.interval if self._surface else 1, 0, True
         try:
             self._post()
-            while not self._closing.wait(interval * (self._slower if frames > 3 else 1)):
+            while not self._closing.wait(interval * min(self._slower, 1 + frames // 4)):
                 can_draw = can_draw and self._show(lambda surface, board: surface.draw(board))
                 self._post()
                 frames += 1
