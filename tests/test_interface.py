@@ -18,6 +18,7 @@ from dlnb.pipeline.training.run import Run
 from dlnb.profiler.findings.evidence import Finding
 from dlnb.profiler.magic import DPERF
 from dlnb.profiler.recording import Recording
+from dlnb.profiler.store.trial import Trial
 from dlnb.tpu import report
 from dlnb.tpu.magic import TPU
 from dlnb.workers.cluster import Cluster
@@ -78,6 +79,7 @@ def test_the_results():
             "The result of %bincount": distribution([0, 1], progress=False),
             "A recording": rec,
             "A recording's finding": Finding("", "", ""),
+            "A recording's trial": Trial(""),
             "A comparison": dlnb.profiler.compare(rec, rec),
             "A report": report.Report("mine", "v5e-8", 8, 8, 1),
             "A report's finding": report.Finding("", None, "", ""),

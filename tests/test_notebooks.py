@@ -95,9 +95,10 @@ def test_counting_finds_the_missing_class_and_the_matrix_shows_its_cost(tmp_path
 @pytest.mark.alone
 def test_profiling_finds_the_slow_loading_and_the_leak(tmp_path):
     text = run("dperf.ipynb", tmp_path)
-    slow, mended, leaking = text.split("dperf finished")[1:]
+    slow, mended, tuned, leaking = text.split("dperf finished")[1:]
     assert "data-bound" in slow and "data-bound" not in mended and "memory-growth" in leaking
     assert "convolution" in mended and "dperf: time" in leaking
+    assert "fused optimizer" in tuned and "`kept`, " in leaking and "Held by: `forgotten` 200 MB" in leaking
 
 
 def test_the_tpu_notebook_trains_both_models_and_mends_the_third(tmp_path):

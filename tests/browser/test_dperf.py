@@ -100,3 +100,34 @@ def test_a_badge_leaves_the_last_plot_and_last_names_the_notebook(open_notebook)
         expect(notebook.cell(3).locator(".dlnb-badge")).to_have_count(1)
         expect(notebook.cell(5).locator(".dlnb-result")).to_contain_text(re.compile(r"test\.ipynb, \d{4}-\d\d-\d\d"))
     assert notebook.errors == []
+
+
+TOO_LARGE = """%%dperf
+import torch
+forgotten = torch.ones(20_000_000)
+torch.ones(10**15)"""
+TUNED = """%%dperf --tune=10min
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader = torch.utils.data.DataLoader(range(40), collate_fn=lambda _: time.sleep(0.04) or torch.ones(2, 4))
+for x in loader:
+    model(x).sum().backward()
+    optimizer.step()"""
+
+
+def test_running_out_of_memory_and_tuning_give_lines_to_paste(open_notebook):
+    notebook = open_notebook(SETUP, TOO_LARGE, TUNED)
+    for index in range(2):
+        notebook.run(index)
+    finding = notebook.cell(1).locator(".dlnb-result .dlnb-finding").first
+    expect(finding).to_contain_text(re.compile("out-of-memory RAM ran out at .* Held by: forgotten 80 MB"))
+    expect(finding.locator(".dlnb-code")).to_contain_text("%dperf free")
+    notebook.command("notebook:select-last-cell")
+    notebook.command("notebook:run-cell")
+    cell = notebook.cell(2)
+    expect(cell.locator(".dlnb-status")).to_have_text(["tuning"])
+    expect(cell.get_by_role("row").filter(has_text="num_workers=2")).to_contain_text("as fast", timeout=180_000)
+    notebook.command("kernelmenu:interrupt")
+    expect(cell.locator(".dlnb-result .dlnb-code")).to_contain_text("loader = torch.utils.data.DataLoader(loader.dataset")
+    expect(cell.locator(".dlnb-result")).to_contain_text("Skipped: it was interrupted.")
+    assert notebook.errors == []
