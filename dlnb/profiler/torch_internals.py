@@ -1,7 +1,7 @@
 """The private names of torch that the profiler uses. If a release removes one, the recording says what is missing."""
 
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -61,8 +61,11 @@ def number_of(node: Any) -> int:
 
 
 def without_torch_functions() -> AbstractContextManager[Any]:
-    """Inside, reading a tensor calls no `__torch_function__` of a subclass or a mode."""
-    return GRAPHS.without_functions()  # type: ignore[no-any-return]
+    """Inside, reading a tensor calls no `__torch_function__` of a subclass or a mode.
+
+    It imports nothing, since a thread that imported torch beside the cell's own import could deadlock with it.
+    """
+    return getattr(sys.modules.get("torch._C"), "DisableTorchFunction", nullcontext)()
 
 
 def compiled_graphs() -> int:

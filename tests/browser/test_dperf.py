@@ -122,12 +122,13 @@ def test_running_out_of_memory_and_tuning_give_lines_to_paste(open_notebook):
     finding = notebook.cell(1).locator(".dlnb-result .dlnb-finding").first
     expect(finding).to_contain_text(re.compile("out-of-memory RAM ran out at .* Held by: forgotten 80 MB"))
     expect(finding.locator(".dlnb-code")).to_contain_text("%dperf free")
-    notebook.command("notebook:select-last-cell")
-    notebook.command("notebook:run-cell")
+    notebook.start(2)
     cell = notebook.cell(2)
     expect(cell.locator(".dlnb-status")).to_have_text(["tuning"])
-    expect(cell.get_by_role("row").filter(has_text="num_workers=2")).to_contain_text("as fast", timeout=180_000)
+    expect(cell.get_by_role("row").filter(has_text="num_workers=2").first).to_contain_text("as fast", timeout=180_000)
     notebook.command("kernelmenu:interrupt")
-    expect(cell.locator(".dlnb-result .dlnb-code")).to_contain_text("loader = torch.utils.data.DataLoader(loader.dataset")
+    expect(cell.locator(".dlnb-result .dlnb-code")).to_contain_text(
+        "loader = torch.utils.data.DataLoader(loader.dataset"
+    )
     expect(cell.locator(".dlnb-result")).to_contain_text("Skipped: it was interrupted.")
     assert notebook.errors == []

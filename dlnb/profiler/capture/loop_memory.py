@@ -46,7 +46,7 @@ class LoopMemory:
             self._calls.jobs.remove(self._look_paused)
 
     def look_if_due(self, now: float, frames: list[FrameType]) -> None:
-        if now < self._due:
+        if now < self._due or any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in frames):
             return
         if self._look_paused not in self._calls.jobs:
             self._calls.jobs.append(self._look_paused)

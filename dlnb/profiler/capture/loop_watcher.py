@@ -1,5 +1,6 @@
 """Samples the cell's stack from a thread, and records each loop: its costliest lines, and what holds its memory."""
 
+import itertools
 import random
 import sys
 import threading
@@ -13,12 +14,14 @@ from dlnb.core.errors import one_line
 from dlnb.profiler.capture.install import Hooks
 from dlnb.profiler.capture.loop_finder import Line, LoopFinder, Position
 from dlnb.profiler.capture.loop_memory import LoopMemory, explain_out_of_memory
-from dlnb.profiler.source.frames import CellNumber, describe, from_users_code, is_users
+from dlnb.profiler.source.frames import CellNumber, describe, from_users_code, is_users, prompt_switches
 from dlnb.profiler.store.records import LOOP_FACTS, PHASES, Facts, Loop
 
 _FASTEST, _SLOWEST = 0.01, 0.25  # Seconds between two samples. A longer loop needs them less often.
+_WINDOW = 0.025  # The last part of a pause, at whose end this thread needs the GIL at once.
 _SHORTEST = 0.05  # Seconds. Shorter statements are not recorded.
 _LISTED = 10
+_MAGIC = "get_ipython().run_cell_magic("
 
 
 @dataclass
@@ -94,8 +97,11 @@ class LoopWatcher:
     def _run(self) -> None:
         try:
             pause = _FASTEST
-            # Uneven pauses keep the samples from falling into step with the loop.
-            while not self._closing.wait(pause * self._random.uniform(0.5, 1.5)):
+            while pause <= _WINDOW or not self._closing.wait(pause - _WINDOW):
+                # Uneven pauses keep the samples from falling into step with the loop.
+                with prompt_switches():
+                    if self._closing.wait(min(pause, _WINDOW) * self._random.uniform(0.25, 1.75)):
+                        return
                 pause = self._sample()
         except Exception as error:
             self._fail(Facts({"no_lines": one_line(error)}))
@@ -108,7 +114,7 @@ class LoopWatcher:
             if position is None:
                 self._end_loop(self._sampled)
                 self._sampled = now
-                return _SLOWEST / 10
+                return 2 * _WINDOW
             loop = self._enter(position, now)
             loop.lines[position.line][phase] += now - self._sampled
             loop.at, self._sampled = (position.line, phase), now
@@ -134,9 +140,10 @@ class LoopWatcher:
     def _record(self, loop: _Running | None) -> list[Loop]:
         if not loop or loop.end - loop.start < _SHORTEST:
             return []
-        place, text = self._describe(*loop.path[-1])
-        if text.startswith("get_ipython().run_cell_magic('dperf'"):  # The profiler's own work.
+        path = [each for each in itertools.starmap(self._describe, loop.path) if not each[1].startswith(_MAGIC)]
+        if not path:  # The profiler's own work.
             return []
+        place, text = path[0][0] + f" (in {path[-1][0]})" * (len(path) > 1), path[-1][1]
         loop.worker_lines += self._hooks.worker_lines.take()
         lines = sorted(loop.lines.items(), key=lambda each: -sum(each[1]))[:_LISTED]
         values = {

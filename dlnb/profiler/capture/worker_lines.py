@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 
-from dlnb.profiler.source.frames import is_users, stack
+from dlnb.profiler.source.frames import is_users, prompt_switches, stack
 
 _INTERVAL, _SAMPLES = 0.02, 5  # A worker reports after this many samples.
 _WORKER_LOOP = "_worker_loop"  # A forked worker also has its parent's frames, above this function of torch.
@@ -48,7 +48,7 @@ class WorkerLines:
 
 
 def _report(thread: int, pipe: int) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), prompt_switches():
         while True:
             counts = Counter(filter(None, (_next_line(thread) for _ in range(_SAMPLES))))
             # Each write is short enough to arrive whole. The empty one only asks whether anyone still reads.

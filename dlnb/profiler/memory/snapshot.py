@@ -4,7 +4,7 @@ import mmap
 import re
 import sys
 from collections import Counter, defaultdict, deque
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -186,7 +186,7 @@ class Snapshot:
 
 def take(roots: Roots, effort: Effort) -> Snapshot:
     snapshot = Snapshot(roots, effort)
-    with without_torch_functions() if "torch.nn" in sys.modules else nullcontext():
+    with without_torch_functions():
         snapshot.fill()
     return snapshot
 

@@ -8,7 +8,8 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
@@ -20,6 +21,7 @@ CellNumber = Callable[[str], int | None]  # Gives the number of the cell whose c
 
 _FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(PACKAGE))
 _LIBRARIES = tuple(str(Path(folder, "_"))[:-1] for folder in _FOLDERS)
+_PROMPT = 1e-4  # Seconds.
 _GENERATED = re.compile(r"^<(?!ipython-input|stdin|remote)|(site|dist)-packages|torchinductor")
 
 
@@ -40,6 +42,22 @@ def stack(frame: FrameType | None) -> list[FrameType]:
 def from_users_code(frames: list[FrameType]) -> list[FrameType]:
     """Without the kernel's own frames, which come before the user's first."""
     return next((frames[number:] for number, frame in enumerate(frames) if is_users(frame.f_code.co_filename)), [])
+
+
+@contextmanager
+def prompt_switches() -> Iterator[None]:
+    """Inside, a thread that wakes gets the GIL almost at once.
+
+    It would otherwise wait until torch releases the GIL, and so hardly ever find the loop in plain Python.
+    """
+    before = sys.getswitchinterval()
+    if is_ours := before > 2 * _PROMPT:
+        sys.setswitchinterval(_PROMPT)
+    try:
+        yield
+    finally:
+        if is_ours and sys.getswitchinterval() < 2 * _PROMPT:
+            sys.setswitchinterval(before + 1e-9)  # Python rounds it down to microseconds.
 
 
 def describe(filename: str, line: int, cell_number: CellNumber) -> list[str]:

@@ -6,6 +6,7 @@ import psutil
 import torch
 from torch.utils.data import IterableDataset
 
+from dlnb.core.units import plural
 from dlnb.machine.cores import usable_cores
 from dlnb.profiler.torch_internals import COMPILED_CALL, COMPILED_MODULE
 from dlnb.profiler.tuning.observed_loop import Loop
@@ -56,6 +57,10 @@ def _loader_changes(loop: Loop, step: dict[str, float], device: torch.device) ->
         counts.append(0)
     settings = [stay] * bool(now and stay) + [{"num_workers": count} | (stay if count else {}) for count in counts]
     changes = [Change(", ".join(f"{key}={value}" for key, value in each.items()), "workers", each) for each in settings]
+    if device.type == "cpu" and counts and not now and (fewer := max(1, cores - counts[0])) < torch.get_num_threads():
+        # torch's idle threads spin, so workers may gain only if they get cores of their own.
+        name = f"{changes[0].name} + {plural(fewer, 'thread')}"
+        changes.append(Change(name, "workers", changes[0].settings | {"threads": fewer}))
     if now:
         more = 2 * (loader.prefetch_factor or 2)
         found.append(Change(f"prefetch_factor={more}", "prefetch", {"prefetch_factor": more}))
@@ -67,8 +72,7 @@ def _thread_changes(device: torch.device) -> list[Change]:
     physical = min(cores, psutil.cpu_count(False) or cores)
     counts = {physical, cores, max(1, physical // 2)} if device.type == "cpu" else {physical} if now > cores else set()
     return [
-        Change(f"{count} thread{'s' * (count > 1)}", "threads", {"threads": count})
-        for count in sorted(counts - {now}, reverse=True)
+        Change(plural(count, "thread"), "threads", {"threads": count}) for count in sorted(counts - {now}, reverse=True)
     ]
 
 

@@ -22,9 +22,10 @@ class Loading:
         """`arguments` make the loader. A step takes `per_step` of its batches, and an epoch `per_epoch`."""
         self._replay, self._arguments, self._per_step, self._per_epoch = replay, arguments, per_step, per_epoch
 
-    def seconds(self, settings: Settings, first: int, steps: int, rest: float) -> float:
-        """A step's time, with its share of what starting an epoch takes. `rest` is its time for other things.
+    def seconds(self, settings: Settings, first: int, steps: int, rest: float, with_loss: float) -> float:
+        """A step's time, with its share of what starting an epoch takes.
 
+        `rest` is its time for other things, and the loss makes the model's time `with_loss` times as long.
         Each call has workers of its own, since a queue that filled while others were timed would hide the waiting.
         """
         loader, now = self._loader(settings), self._replay.now
@@ -43,7 +44,7 @@ class Loading:
         work = 0.0
         for number in range(max(1, count)):
             before = time.perf_counter()
-            self._train(batch, first, number, rest * bool(workers))
+            self._train(batch, first, number, rest, with_loss)
             work += time.perf_counter() - before
             batch = next(batches, None) if count else None
         ended = now()
@@ -52,7 +53,7 @@ class Loading:
         work, waves = work / max(1, count), (ended - began) / max(1, count)
         seconds = began - start + max(0, epoch - wave) * waves + min(wave, epoch) * work
         # In the loop, workers have nothing left to finish when an epoch ends.
-        return (seconds + min(stopping, 0.01 * workers)) / epoch * self._per_step + rest * (not workers)
+        return (seconds + min(stopping, 0.01 * workers)) / epoch * self._per_step
 
     def first_batches(self, settings: Settings, with_seed: int = 0) -> list[Tensor]:
         seed(with_seed)
@@ -66,15 +67,17 @@ class Loading:
             arguments |= {"persistent_workers": False, "prefetch_factor": None, "multiprocessing_context": None}
         return DataLoader(**arguments)
 
-    def _train(self, batch: Any, first: int, number: int, rest: float) -> None:
+    def _train(self, batch: Any, first: int, number: int, rest: float, with_loss: float) -> None:
+        start = time.perf_counter()
         if (device := self._replay.device).type != "cpu":
             TREES.map_only(Tensor, lambda each: each.to(device), dict(batch) if hasattr(batch, "keys") else batch)
         step, place = divmod(number, self._per_step)
         parts = self._replay.parts(first + step)
         for part in parts[len(parts) * place // self._per_step : len(parts) * (place + 1) // self._per_step]:
             part()
-        if rest > 1e-4:
-            time.sleep(rest / self._per_step)
+        end = start + (time.perf_counter() - start) * with_loss + rest / self._per_step
+        while time.perf_counter() < end:  # The loop's own code would keep a core from the workers too.
+            pass
 
 
 def seed(number: int) -> None:

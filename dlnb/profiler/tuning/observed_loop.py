@@ -9,11 +9,12 @@ from typing import Any
 from dlnb.profiler.memory.objects import attributes
 from dlnb.profiler.source.frames import is_users, stack, variables
 from dlnb.profiler.store.history import History
-from dlnb.profiler.store.records import BACKWARD, DATA, OPTIMIZER
+from dlnb.profiler.store.records import DATA, FORWARD, OTHER
 from dlnb.profiler.torch_internals import TREES
 
 _EXAMPLES = 5  # The most steps whose inputs are kept.
 _MOST_BYTES = 2**28  # After one whole step, inputs are kept only up to this size.
+_HOOKS = 25e-6  # About the seconds that the profiler adds to the time between two phases of a step.
 _MOST_CALLS = 256  # In one step.
 
 
@@ -61,15 +62,16 @@ class Loop:
         return [step for step in self.steps if len(step) <= max(fewest, statistics.median_low(map(len, self.steps)))]
 
     def usual_step(self) -> dict[str, float]:
-        """Its `seconds`, its `batches`, its seconds for `data`, and the `rest` that is neither data nor the model."""
+        """Its `seconds` and `batches`, and its seconds for `data`, for the `loss`, and for the `rest`."""
         times = list(self.times)[min(3, len(self.times) // 2) :]
         usual = statistics.median_low(calls for calls, *_ in times)
         times = [each for each in times if each[0] <= usual]
         data = statistics.fmean(phases[DATA] for *_, phases in times)
-        rest = statistics.fmean(sum(p) - p[DATA] - p[BACKWARD] - p[OPTIMIZER] - inside for *_, inside, p in times)
+        loss = statistics.fmean(max(0.0, phases[FORWARD] - inside) for *_, inside, phases in times)
+        rest = statistics.fmean(phases[OTHER] for *_, phases in times) - _HOOKS
         seconds = statistics.fmean(sum(phases) for *_, phases in times)
         batches = statistics.median_low(each[1] for each in times)
-        return {"seconds": seconds, "data": data, "rest": max(0.0, rest), "batches": batches}
+        return {"seconds": seconds, "data": data, "loss": loss, "rest": max(0.0, rest), "batches": batches}
 
 
 class ObservedLoop:

@@ -33,9 +33,14 @@ class Replay:
             for part, training in zip(each.module.modules(), each.training, strict=False):
                 part.training = training
         self._optimizers, self._steps = optimizers, [list(map(_on_its_devices, step)) for step in steps]
+        calls = (call for step in self._steps for call in step)
+        self._with_gradients = {
+            id(call) for call in calls if any(getattr(x, "requires_grad", 0) for x in TREES.leaves(call.inputs))
+        }
         self._groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]
         for group, _ in self._groups:  # The weights must not drift, since NaNs and tiny numbers take other times.
             group["lr"] = 0.0
+        self._weights = [weight for group, _ in self._groups for weight in group["params"]]
         self._place_state()
         self._compiled: dict[int, Any] = {}
         self._gradients: dict[Any, Tensor] = {}
@@ -123,11 +128,15 @@ class Replay:
         if self._settings.get("compile") or id(module) in self._was_compiled:
             module = self._compiled.get(id(module)) or self._compiled.setdefault(id(module), torch.compile(module))
         dtype = call.autocast or getattr(torch, self._settings.get("autocast", ""), None)
-        # The model may overwrite its inputs, or its gradient may accumulate in them.
-        args, keywords = TREES.map_only(Tensor, _fresh, (args, keywords))
-        with torch.set_grad_enabled(call.with_grad), torch.autocast(self.device.type, dtype, dtype is not None):
+        if id(call) in self._with_gradients:  # Otherwise the gradient would accumulate in the input.
+            args, keywords = TREES.map_only(Tensor, _fresh, (args, keywords))
+        if call.with_grad and dtype is None:  # In a small model, even a context that does nothing shows.
             output = module(*args, **keywords)
-        found = [each for each in TREES.leaves(_without_wrapper(output)) if isinstance(each, Tensor)]
+        else:
+            with torch.set_grad_enabled(call.with_grad), torch.autocast(self.device.type, dtype, dtype is not None):
+                output = module(*args, **keywords)
+        leaves = [output] if isinstance(output, Tensor) else TREES.leaves(_without_wrapper(output))
+        found = [each for each in leaves if isinstance(each, Tensor)]
         trained = [each for each in found if each.requires_grad]
         if losses := [each for each in trained if each.numel() == 1]:
             losses[0].backward()
@@ -148,8 +157,9 @@ class Replay:
         self._clear_gradients()
 
     def _clear_gradients(self) -> None:
-        for each in self._optimizers:
-            each.zero_grad()
+        """Quicker than `zero_grad`, whose time is part of the loop's other time already."""
+        for weight in self._weights:
+            weight.grad = None
 
     def _fuse(self, is_on: bool) -> None:
         for group, given in self._groups:

@@ -33,10 +33,14 @@ class Search:
         self._result, self._draws = replay.result()
         self._compute = replay.seconds(0, max(1, min(20, int(_TURN / step["seconds"]))))
         self._data: float = step["data"]
-        # The host's phases say little about a GPU, so there the rest is what the replay leaves of the whole step.
-        self._rest: float = (
-            step["rest"] if replay.device.type == "cpu" else max(0, step["seconds"] - self._data - self._compute)
+        # The loss is taken to gain as the model does, as it would from the right number of threads.
+        self._with_loss: float = 1 + step["loss"] / max(
+            1e-9, step["seconds"] - self._data - step["rest"] - step["loss"]
         )
+        self._rest: float = step["rest"]
+        if replay.device.type != "cpu" or self._with_loss > 1.5:
+            # The host's phases say little about a GPU, and a costly loss may have little in common with the model.
+            self._with_loss, self._rest = 1, max(0, step["seconds"] - self._data - self._compute)
         self._alone: dict[str, Speedup] = {}
 
     def run(self, changes: list[Change]) -> None:
@@ -78,7 +82,8 @@ class Search:
         timed = [each for each in offered if each["name"] in self._alone]
         for change in sorted(timed, key=lambda each: -self._alone[each["name"]].low):
             alone = self._alone[change["name"]]
-            if any(each["group"] == change["group"] for each in chosen):
+            is_set = change["settings"].items() <= _settings(chosen).items()
+            if is_set or any(each["group"] == change["group"] for each in chosen):
                 continue
             if not chosen:
                 chosen = [change] * alone.is_gain
@@ -130,8 +135,8 @@ class Search:
             if self._compute < _TURN:  # The first step after a change of threads or layout is slower.
                 self._replay.warm_up(every_shape=False)
             if loading:
-                return loading.seconds(settings, number * steps, steps, self._rest)
-            return self._replay.seconds(number * steps, steps) + self._rest + self._data
+                return loading.seconds(settings, number * steps, steps, self._rest, self._with_loss)
+            return self._replay.seconds(number * steps, steps) * self._with_loss + self._rest + self._data
 
     def _compare_results(self, change: Change) -> tuple[bool, str]:
         settings, replay = change["settings"], self._replay

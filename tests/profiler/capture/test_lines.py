@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -50,6 +51,19 @@ def test_the_lines_shares_are_those_of_their_time():
     assert shares["time.sleep(0.03)"] == pytest.approx(0.75, abs=0.2) and "time.sleep(0.03)" in str(rec)
 
 
+def test_plain_python_between_torchs_calls_gets_its_share():
+    interval, matrix = sys.getswitchinterval(), torch.ones(4, 4)
+    with profile() as rec:
+        for _ in loops.repeated(None, 2):
+            end = time.perf_counter() + 0.003
+            while time.perf_counter() < end:
+                pass
+            matrix @ matrix
+    lines = [row for loop in rec._history.loops.values() for row in loop.values["lines"]]
+    assert sum(sum(seconds) for _, text, seconds in lines if "matrix" in text) < 0.6
+    assert sys.getswitchinterval() == interval
+
+
 def test_each_loop_has_its_own_loader_and_findings():
     steady = loops.small(loops.Planted(lambda: time.sleep(0.03)))
     with profile() as rec:
@@ -83,14 +97,16 @@ def test_loops_are_told_apart_wherever_they_are_written():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of waiting threads")
 def test_other_programs_that_take_the_cores_are_named():
     model, batch = loops.wide()
-    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3 * os.cpu_count())]
+    spin = "import os\nif pid := os.fork(): print(pid)\nelse:\n    os.close(1)\n    while True: pass"  # An orphan.
+    others = [
+        psutil.Process(int(subprocess.check_output([sys.executable, "-c", spin]))) for _ in range(3 * os.cpu_count())
+    ]
     try:
         with profile() as rec:
             loops.train(model, loops.repeated(batch, 4))
     finally:
         for each in others:
             each.kill()
-            each.wait()
     finding = rec.findings[0]
     assert finding.kind == "other-programs" and any(f"process {each.pid})" in finding.evidence for each in others)
     assert ("set_num_threads" in finding.advice) == (min(usable_cores(), torch.get_num_threads()) > 1)

@@ -142,7 +142,7 @@ def test_evaluation_that_waits_for_data_or_leaks():
             kept.append(b"x" * keep)
 
     assert "not trained on" in first("data-bound", evaluate, loops.loader(320, sleep(0.008)), 0).evidence
-    assert "no_grad" in first("memory-growth", evaluate, [BATCH] * 150, 4_000_000).advice
+    assert "`kept.append(" in first("memory-growth", evaluate, [BATCH] * 150, 4_000_000).advice
 
 
 def test_recompiles():

@@ -204,7 +204,7 @@ def test_each_notebooks_latest_recording_is_kept(home):
     [
         ({"interval": 0}, "from 10ms to 1h"),
         ({"interval": float("nan")}, "from 10ms to 1h"),
-        ({"interval": "soon"}, "like 0.5 or 250ms"),
+        ({"interval": "soon"}, "in seconds, or like 250ms"),
         ({"interval": None}, "number of seconds"),
         ({"ops": "yes"}, "True or False"),
         ({"progress": "plian"}, "Did you mean plain"),

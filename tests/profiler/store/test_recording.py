@@ -84,6 +84,13 @@ def test_format_1_opens():
     assert [axes.get_title("left") for axes in rec.plot().axes][:3] == ["step time", "CPU, in cores", "memory"]
 
 
+def test_format_2_opens():
+    rec = dlnb.profiler.load(SAMPLE.with_name("recording-v2.dperf"))
+    found = {each.kind: each.evidence for each in rec.findings}
+    assert rec.steps == 24 and "`kept`, " in found["memory-growth"] and "train.py, line 6" in found["data-bound"]
+    assert rec.trials[-1].helps and "num_workers=" in rec.trials[-1].code and "Best combination" in str(rec)
+
+
 @settings(max_examples=25)
 @given(st.data())
 def test_a_file_that_is_cut_off_opens_up_to_its_last_whole_record(tmp_path, data):

@@ -24,14 +24,17 @@ LIKELY = changes.likely
 ONLY = """
 from dlnb.profiler.tuning import changes
 likely = vars(changes).setdefault("all_likely", changes.likely)
-changes.likely = lambda *args: [each for each in likely(*args) if any(word in each.name for word in {!r})]
+changes.likely = lambda *args: [each for each in likely(*args)
+    if "+" not in each.name and any(word in each.name for word in {!r})]
 """
 
 
 @pytest.fixture
 def only(monkeypatch):
     def choose(*words):
-        kept = lambda *args: [each for each in LIKELY(*args) if any(word in each.name for word in words)]  # noqa: E731
+        def kept(*args):
+            return [each for each in LIKELY(*args) if "+" not in each.name and any(x in each.name for x in words)]
+
         monkeypatch.setattr(changes, "likely", kept)
 
     return choose
