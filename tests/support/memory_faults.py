@@ -143,6 +143,11 @@ LEAKS = {
         "        hidden = rnn(torch.randn(600, 64), hidden)\nrun()",
         "`hidden` in run()",
     ),
+    "a sum of losses with their graphs": Fault(
+        [SMALL],
+        "total = 0\nfor _ in during(3, 0.002):\n    total += step(model, opt, torch.randn(8, 16))",
+        "`total`, ",
+    ),
     "after a higher peak": Fault(
         [
             SMALL + "ctypes.CDLL(None).mallopt(-3, 2**25); ctypes.CDLL(None).mallopt(-1, 2**30)\n"

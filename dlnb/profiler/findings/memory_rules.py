@@ -12,6 +12,7 @@ from dlnb.profiler.store.records import FORWARD
 _PARTS = 5
 _LEAST = 50e6  # Bytes. Less growth than this may only be allocators and caches filling up.
 _MANY_GRAPHS = 100  # Keeping so many graphs is a mistake, however small they are.
+_LONG_GRAPH = 2e6  # Bytes. So is a single graph that gains this much, as a sum of losses does.
 _KEEPS = "Something is kept from every step. Store loss.item() or tensor.detach() in place of a tensor with its graph"
 
 
@@ -71,7 +72,8 @@ def _culprit(rows: list[holders.Row], rate: float, runs_model: bool) -> holders.
     for row in sorted(rows, key=lambda row: -row["gains"]["bytes"]):
         gains, seconds = row["gains"], row["seconds"]
         is_large = gains["bytes"] >= _LEAST if runs_model else gains["bytes"] >= 2 * _LEAST and seconds >= 1.5
-        if is_large or gains["graphs"] >= _MANY_GRAPHS or (rate and gains["bytes"] > rate * seconds / 5):
+        keeps_graphs = gains["graphs"] >= _MANY_GRAPHS or (row["graphs"] == 1 and gains["bytes"] >= _LONG_GRAPH)
+        if is_large or keeps_graphs or (rate and gains["bytes"] > rate * seconds / 5):
             return row
     # The memory of objects that are neither tensors nor arrays can't be measured, nor all that a graph leaves behind.
     return next(

@@ -79,16 +79,16 @@ def _advice(
     yield from (how_to_stop(row) for row in major if row.get("line"))
     if found.get("others", 0) > held:
         yield "Shut down the other kernels and programs that use this GPU."
-    spare = [row for row in major if row["kind"] != "activations" and (row.get("line") or not row["is_used"])]
+    spare = [row for row in major if row["kind"] != "activations" and not row["is_used"]]
     keepers = {name for row in spare for name in row["keepers"]}
     outputs = sorted(name for name in keepers if re.fullmatch(r"_\d+", name))
     names = sorted(filter(str.isidentifier, keepers.difference(outputs)))
     # `%reset out` would leave a copy in IPython's hidden variables.
     lines = [f"del {', '.join(names)}"] * bool(names) + [f"%xdel {name}" for name in outputs]
     if not found.get("is_kill"):
-        yield f"To free what {'you no longer need, and what ' * bool(lines)}the error's traceback holds, run:"
+        yield f"To free what the error's traceback holds{', and what this cell does not use' * bool(lines)}, run:"
         yield code([*lines, "%dperf free"])
-    elif lines and not any(row.get("line") for row in spare):
+    elif lines:
         yield f"If you no longer need them by then, free them before that cell:\n{code(lines)}"
     if found.get("is_state_unfinished"):
         yield "The optimizer has only a part of its state, so make the optimizer again."
@@ -100,5 +100,5 @@ def _advice(
         budget = format_size(room).replace(" ", "")
         yield "With this line on top, the cell trains in the memory that there is:"
         yield code([f"%%gpipe {found['model']}" + f" --memory {budget}" * (found["device"] == HOST)])
-    elif not (spare or is_one_request):
+    elif not (spare or is_one_request or any(row.get("line") for row in major)):
         yield "Use a smaller batch, or load less at a time. To load a model that is too large, see dlnb.on_disk."

@@ -30,7 +30,8 @@ class Growth:
         """Returns a row for each variable that has grown at every look, in the whole loop or lately."""
         holders: dict[tuple[str, str], list[Holder]] = {}
         for each in snapshot.holders.values():
-            if each.kind not in ("activations", "gradients"):  # These come and go within a step.
+            # Activations and gradients come and go within a step.
+            if each.kind not in ("activations", "gradients") and not each.is_bounded:
                 holders.setdefault((each.name, each.scope), []).append(each)
         levels = {key: _level(parts) for key, parts in holders.items()}
         levels = {key: level for key, level in levels.items() if level.bytes > 1000}

@@ -43,6 +43,7 @@ class Found:
     is_inside: bool = False  # Whether `name` is the path of something that contains it.
     times: float = 1  # How many objects it stands for, since only a sample of a long list is read.
     depth: int = 0
+    parent: "Found | None" = None
 
 
 def is_a(value: Any, library: str, name: str) -> bool:
@@ -85,6 +86,16 @@ class Walk:
         found = self._seen.get(id(value))
         return found.name if found and not found.is_inside and not found.scope else ""
 
+    def roots_of(self, found: Found) -> Iterator[Found]:
+        """All the roots from which the walk has reached this object."""
+        waiting, done = [found], {id(found)}
+        while waiting:
+            if (each := waiting.pop()).parent is None:
+                yield each
+            new = [x for x in (each.parent, *self.again.get(id(each.value), ())) if x and id(x) not in done]
+            done.update(map(id, new))
+            waiting += new
+
     def through(self, roots: Iterable[Found], most: int) -> Iterator[Found]:
         """Yields each object once, the nearest first, and at most `most` of them."""
         waiting = deque(each for each in roots if self._is_new(each))
@@ -122,7 +133,7 @@ class Walk:
         def child(item: Any, step: str = "", times: float = 1, part: str = found.kind) -> Found:
             is_inside = found.is_inside or not step
             name = found.name if is_inside else found.name + step
-            return Found(item, name, found.scope, part, is_inside, found.times * times, found.depth + 1)
+            return Found(item, name, found.scope, part, is_inside, found.times * times, found.depth + 1, found)
 
         if is_a(value, "torch", "Tensor") or is_a(value, "numpy", "ndarray"):
             return
@@ -178,7 +189,7 @@ def _parts_of(module: Found) -> Iterator[Found]:
             is_inside = module.is_inside or group != "_modules"
             if part is not None:
                 name = module.name if is_inside else module.name + step
-                yield Found(part, name, module.scope, module.kind, is_inside, module.times, module.depth)
+                yield Found(part, name, module.scope, module.kind, is_inside, module.times, module.depth, module)
 
 
 def _is_slight(value: Any) -> bool:

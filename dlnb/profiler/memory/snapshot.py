@@ -41,7 +41,9 @@ class Holder:
         default_factory=lambda: defaultdict(float)
     )  # Of "graph", "tensor", "array" and other "object".
     aliases: set[str] = field(default_factory=set)  # Other paths to the same object.
-    keepers: set[str] = field(default_factory=set)  # The global variables that must all go to free it.
+    keepers: set[str] = field(default_factory=set)  # Global variables that share its memory.
+    examples: list[Found] = field(default_factory=list)  # A few of the tensors, arrays and models that it has.
+    is_bounded: bool = False  # A deque with a `maxlen`.
 
     def contents(self) -> str:
         """Such as "4,000 tensors that keep their graphs"."""
@@ -75,6 +77,10 @@ class Snapshot:
         """The path of the outermost module that has `module` inside."""
         return self._models.get(id(module), "")
 
+    def keepers_of(self, holder: Holder) -> set[str]:
+        """The global variables that must all go to free it."""
+        return (holder.keepers | {_root(root) for each in holder.examples for root in self._walk.roots_of(each)}) - {""}
+
     def fill(self) -> None:
         for group in self._roots.groups:
             for found in self._walk.through(group, self._effort.objects):
@@ -100,6 +106,8 @@ class Snapshot:
         holder = self._holder(found.name, found.scope, found.kind)
         if not found.is_inside:
             self._owners[id(value)] = holder
+            holder.is_bounded = type(value) is deque and value.maxlen is not None
+        holder.examples += [found] * (len(holder.examples) < 4)
         if is_a(value, "numpy", "ndarray"):
             self._owners[id(value)] = holder
             holder.counts["array"] += found.times
@@ -116,6 +124,7 @@ class Snapshot:
         if id(found.value) in self._models:
             return
         holder = self._owners[id(found.value)] = self._holder(found.name, found.scope, "weights")
+        holder.examples.append(found)
         for part in Walk(self._effort.sample).modules(found):
             self._layers.setdefault(id(part.value), part.name)
             self._models.setdefault(id(part.value), found.name)
@@ -133,6 +142,7 @@ class Snapshot:
             self._owners[id(tensor)].keepers.add(_root(found))
             return
         holder = self._owners[id(tensor)] = self._holder(found.name, found.scope, found.kind)
+        holder.examples += [found] * (len(holder.examples) < 4)
         has_graph = _read(tensor, "requires_grad") and not _read(tensor, "is_leaf")
         holder.counts["graph" if has_graph else "tensor"] += found.times
         self._add_weight(tensor, holder, found.times)

@@ -45,7 +45,7 @@ class Summary:
 
     def row(self, holder: Holder, device: str = "") -> dict[str, Any]:
         device = device or max(holder.sizes, key=holder.sizes.__getitem__, default=HOST)
-        keepers = sorted(holder.keepers - {""})
+        keepers = sorted(self._snapshot.keepers_of(holder))
         found = {"name": holder.name, "scope": holder.scope, "kind": holder.kind, "device": device}
         return found | {
             "bytes": holder.sizes[device],

@@ -1,5 +1,6 @@
 """Describes what `tune` has tried, and ends with the lines to paste."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,10 +31,13 @@ def pieces(history: History) -> Iterator[Table | str]:
     for number, best in enumerate(state["best"]):
         result = "The result stays the same." if best["same_result"] else "The result changes."
         gain = f"{best['speedup']:.2f}x as fast ({_interval(best)})"
+        where = ", or where its comments say" * bool(re.search("# (In|Give|On|Call) ", best["code"]))
         lead = "Faster still, with fewer bits" if number else "Best combination"
-        yield " ".join(filter(None, [f"{lead}: {gain}. {result}", best["note"], "Paste this before the loop:"]))
+        yield " ".join(filter(None, [f"{lead}: {gain}. {result}", best["note"], f"Paste this before the loop{where}:"]))
         yield code(best["code"].splitlines())
-    if not state["best"] and any("speedup" in each for each in trials):
+    if not state["best"] and any(map(_is_noisy, trials)):
+        yield "The machine was too noisy to tell whether anything helps. Try again when nothing else runs."
+    elif not state["best"] and any("speedup" in each for each in trials):
         yield "Nothing that was tried helps, beyond the noise."
 
 
@@ -42,7 +46,12 @@ def _row(trial: dict[str, Any]) -> list[str]:
         return [trial["change"], "", "", trial["note"]]
     is_slower = trial["interval"][1] < 1
     gain = f"{trial['speedup']:.2f}x as fast" if trial["helps"] else "slower" if is_slower else "not clearly faster"
+    gain = "too noisy to tell" if _is_noisy(trial) else gain
     return [trial["change"], gain, _interval(trial), f"{'The same.' * trial['same_result']} {trial['note']}".strip()]
+
+
+def _is_noisy(trial: dict[str, Any]) -> bool:
+    return "interval" in trial and not trial["helps"] and trial["interval"][1] > 1.3
 
 
 def _interval(trial: dict[str, Any]) -> str:

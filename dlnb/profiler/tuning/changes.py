@@ -46,7 +46,8 @@ def _loader_changes(loop: Loop, step: dict[str, float], device: torch.device) ->
         return [*found, Change("loader workers", "workers", {}, skipped=f"only {share:.0%} of a step waits for data")]
     # Workers that stay are worth their side effects only if the epochs are short.
     is_short = loop.loading.epochs > 1 and step["per_epoch"] / step["batches"] * step["seconds"] < 30
-    stay = {"persistent_workers": True} if is_short and not loader.persistent_workers else {}
+    may_stay = is_short and not loader.persistent_workers and not loop.loading.is_changing
+    stay = {"persistent_workers": True} if may_stay else {}
     counts = [max(2, min(cores, 8)), *[max(4, min(2 * cores, 16))] * (share > 0.3)]
     counts = [count for count in counts if count != now] + [2 * now] * (now in counts[-1:] and share > 0.3)
     if isinstance(loader.dataset, IterableDataset):

@@ -1,5 +1,6 @@
 """Writes a change as lines to paste, with the names that the user's variables have."""
 
+import linecache
 import sys
 import textwrap
 from collections import deque
@@ -59,6 +60,8 @@ class CodeLines:
         loader = self._loop.loading.loader
         if changed.get("num_workers") == 0:
             changed |= {"persistent_workers": False} if loader.persistent_workers else {}
+        if changed.get("persistent_workers"):
+            yield "# Persistent workers won't see changes that you make to the data set later."
         if self._arguments:
             yield from (f"{self._arguments}.dataloader_{name} = {value}" for name, value in changed.items())
         elif (name := self._walk.path_of(loader)) and type(loader) is torch.utils.data.DataLoader:
@@ -86,7 +89,8 @@ class CodeLines:
                 yield f"# Give torch.optim.{kind}: fused=True"
 
     def _autocast(self, dtype: str) -> Iterator[str]:
-        short, done = "bf16" if dtype == "bfloat16" else "fp16", set[tuple[str, int, int]]()
+        short = "bf16" if dtype == "bfloat16" else "fp16"
+        blocks: dict[tuple[str, int], tuple[int, str, str]] = {}
         if self._loop.library == "transformers":
             yield f"# Give TrainingArguments: {short}=True"
             return
@@ -95,14 +99,19 @@ class CodeLines:
             return
         for model in self._loop.models.values():
             manager = f'with torch.autocast("{model.device.type}", torch.{dtype}):'
-            found = model.line and up_to_the_loss(*model.line)
-            if not (model.line and found):
+            places = [(file, up_to_the_loss(file, line)) for file, line in sorted(model.lines)]
+            if not places or not all(found for _, found in places):
                 yield f"# Call the {type(model.module).__name__} and the loss inside: {manager}"
-            elif not any(file == model.line[0] and first <= found[0] <= last for file, first, last in done):
-                done.add((model.line[0], *found[:2]))
-                place = describe(model.line[0], found[0], self._cell_number)[0]
-                yield f"# In place of {place}{f' to {found[1]}' * (found[1] > found[0])}:"
-                yield f"{manager}\n{textwrap.indent(found[2], '    ')}"
+                continue
+            blocks |= {(file, found[0]): (found[1], manager, found[2]) for file, found in places if found}
+        end = "", 0
+        for (file, first), (last, manager, text) in sorted(blocks.items()):
+            if file != end[0] or first > end[1]:  # Otherwise it is part of the block before.
+                end, place = (file, last), describe(file, first, self._cell_number)[0]
+                if ".numpy(" in "".join(linecache.getlines(file)):
+                    text += f"\n# The outputs are {dtype} now. Write .float().numpy() in place of .numpy()."
+                yield f"# In place of {place}{f' to {last}' * (last > first)}:"
+                yield f"{manager}\n{textwrap.indent(text, '    ')}"
         if dtype == "float16":
             name = self._walk.path_of(self._loop.optimizers[0]) or "optimizer"
             yield "# float16 needs a scaler. Before the loop: scaler = torch.amp.GradScaler()"

@@ -1,9 +1,12 @@
 """Follows the cell's latest training loop, and keeps what it takes to replay a few of its steps."""
 
+import itertools
 import statistics
 import sys
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 from typing import Any
 
 from dlnb.profiler.memory.objects import attributes
@@ -34,7 +37,7 @@ class Model:
     module: Any
     device: Any
     training: list[bool]  # For each of its modules. The cell may end with `eval()`.
-    line: tuple[str, int] | None  # The user's line that calls it, unless a library does.
+    lines: set[tuple[str, int]]  # The user's lines that call it, unless a library does.
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Loading:
     loader: Any
     epochs: int = 0
     batches: int = 0
+    state: list[Any] | None = None  # Of the data set and the collate function, when the last epoch began.
+    is_changing: bool = False  # Whether that state differs between epochs, which persistent workers would miss.
 
 
 @dataclass
@@ -121,6 +126,8 @@ class ObservedLoop:
         earlier = next((key for key, each in self._loadings.items() if each.loader is loader), None)
         loading = Loading(loader) if earlier is None else self._loadings.pop(earlier)
         loading.epochs += 1
+        before, loading.state = loading.state, [*_state(loader.dataset, 3), *_state(loader.collate_fn, 3)]
+        loading.is_changing |= before not in (None, loading.state)
         self._loadings = dict(list(self._loadings.items())[-3:]) | {id(iterator): loading}
 
     def on_batch(self, iterator: Any) -> None:
@@ -166,9 +173,26 @@ class ObservedLoop:
         self._calls.append(Call(module, inputs, devices, torch.is_grad_enabled(), autocast))
         outside = (each for each in reversed(stack(sys._getframe(1))) if not _is_between(each))
         caller = next(outside)
-        line = (caller.f_code.co_filename, caller.f_lineno) if is_users(caller.f_code.co_filename) else None
+        lines = self._models[id(module)].lines if id(module) in self._models else set()
+        lines |= {(caller.f_code.co_filename, caller.f_lineno)} if is_users(caller.f_code.co_filename) else set()
         if torch.is_grad_enabled() or id(module) not in self._models:
-            self._models[id(module)] = Model(module, device, [each.training for each in module.modules()], line)
+            self._models[id(module)] = Model(module, device, [each.training for each in module.modules()], lines)
+
+
+def _state(value: Any, depth: int) -> Iterator[Any]:
+    """Numbers and texts as they are, and other objects by their id. Globals that its methods read count too."""
+    yield repr(value) if type(value) in (int, float, bool, str) else id(value)
+    if not depth or type(value) is ModuleType:
+        return
+    parts = list(attributes(value).values())
+    if type(value) in (list, tuple, dict):
+        yield len(value)
+        parts = list(itertools.islice(value.values() if type(value) is dict else value, 20))
+    for each in (value, *vars(type(value)).values()):
+        if type(each) is FunctionType and is_users(each.__code__.co_filename):
+            parts += [each.__globals__.get(name) for name in each.__code__.co_names]
+    for part in parts[:100]:
+        yield from _state(part, depth - 1)
 
 
 def _trainer() -> tuple[str, Any]:

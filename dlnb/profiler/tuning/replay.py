@@ -126,7 +126,9 @@ class Replay:
     def _pass(self, call: Call) -> list[Tensor]:
         module, (args, keywords) = call.module, call.inputs
         if self._settings.get("compile") or id(module) in self._was_compiled:
-            module = self._compiled.get(id(module)) or self._compiled.setdefault(id(module), torch.compile(module))
+            if id(module) not in self._compiled:
+                self._compiled[id(module)] = torch.compile(module)
+            module = self._compiled[id(module)]
         dtype = call.autocast or getattr(torch, self._settings.get("autocast", ""), None)
         if id(call) in self._with_gradients:  # Otherwise the gradient would accumulate in the input.
             args, keywords = TREES.map_only(Tensor, _fresh, (args, keywords))

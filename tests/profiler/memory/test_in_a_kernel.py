@@ -64,7 +64,9 @@ def test_what_grows_is_named_with_its_line(kernel, name):
     assert profiled(kernel, LEAKS[name]).status == "ok"
     evidence, advice = finding(kernel, "memory-growth")
     assert names_the_holder("memory-growth", evidence, LEAKS[name]), evidence
-    assert re.match(r"It grows at cell \[\d+\], line \d+: `.*(append\(|self.cache\[index\] =|hidden = rnn)", advice)
+    assert re.match(
+        r"It grows at cell \[\d+\], line \d+: `.*(append\(|self.cache\[index\] =|hidden = rnn|total \+=)", advice
+    )
     assert ("that keep" in evidence) == ("graphs" in name or "detached" in name)
 
 
@@ -81,6 +83,20 @@ def test_findings_belong_to_their_cell_and_loop(kernel):
     assert "memory-growth" not in kernel.run("time.sleep(1.2)").displays[-1]["text/plain"]
     assert finding(kernel, "data-bound")[0].startswith(f"In cell [{number}], line 1: ")
     assert finding(kernel, "memory-growth")[0].startswith(f"In cell [{number}], line 4: ")
+
+
+def test_what_the_cell_needs_is_never_advised_away(kernel):
+    kernel.run(f"{DEEP}X = torch.ones(6_000_000, 16)\ndef batch():\n    return X[:3000]")
+    kernel.run("data = torch.utils.data.TensorDataset(X)\nloader = torch.utils.data.DataLoader(data, 3000)")
+    for cell, freed in [
+        ("step(model, opt, batch())", []),
+        ("step(model, opt, torch.ones(3000, 16))\nprint(X[0])", []),
+        ("step(model, opt, next(iter(loader))[0])", []),
+        ("step(model, opt, torch.ones(3000, 16))", ["del X, data, loader"]),
+    ]:
+        kernel.run("%dperf free\nlimit(300e6)")
+        kernel.run(f"%%dperf --out rec --progress off\n{cell}")
+        assert [line for line in lines_in(finding(kernel, "out-of-memory")[1]) if line.startswith("del")] == freed
 
 
 def test_a_badge_opens_when_its_cell_runs_out(kernel):

@@ -194,7 +194,27 @@ def test_a_change_that_breaks_the_model_is_skipped_and_nothing_helps(only):
     model = Viewing(3, 4, 2)
     batches = [(torch.randn(2, 3, 4, 4), torch.tensor([0, 1]))] * 6
     rec = run_for(model, copy.deepcopy(batches), torch.optim.SGD(model.parameters()))
-    assert "it fails with RuntimeError: view size" in str(rec) and "Nothing that was tried helps" in str(rec)
+    assert "it fails with RuntimeError: view size" in str(rec) and not any(each.helps for each in rec.trials)
+    assert "Nothing that was tried helps" in str(rec) or "too noisy to tell" in str(rec)
+
+
+def test_a_compiled_model_stays_compiled_in_the_trials(only):
+    only("fused", "compile")
+    model = nn.Linear(8, 4)
+    rec = run_for(torch.compile(model, backend="eager"), list(loops.loader()), torch.optim.SGD(model.parameters()), 900)
+    assert rec.trials[0].speedup and "torch.compile" not in [each.change for each in rec.trials], rec.trials
+
+
+def test_workers_are_not_kept_if_the_data_set_changes_between_epochs(only, monkeypatch):
+    only("num_workers=2")
+    monkeypatch.setattr(copies, "room_for_process", lambda: 0)  # The names are enough.
+
+    def names(changes_it):
+        data = loops.loader(32, lambda: time.sleep(0.002))
+        epochs = (setattr(data.dataset, "size", epoch * changes_it) or data for epoch in range(3))
+        return [each.change for each in run_for(loops.small(), (x for epoch in epochs for x in epoch)).trials]
+
+    assert (names(False), names(True)) == (["num_workers=2, persistent_workers=True"], ["num_workers=2"])
 
 
 def test_cells_that_cant_be_tuned_say_why():
