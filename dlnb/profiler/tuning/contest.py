@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 FEWEST, _MOST = 5, 16  # Pairs of turns.
-_LEAST_GAIN = 1.02  # The whole interval has to lie above this.
+_LEAST_GAIN = 1.05  # The whole interval has to lie above this, since a step takes a little more or less in the kernel.
 # Student's t for an interval of 99%, by the number of pairs. Many changes are tried, so 95% would often mislead.
 _T = dict(enumerate((5.84, 4.6, 4.03, 3.71, 3.5, 3.36, 3.25, 3.17, 3.11, 3.05, 3.01, 2.98, 2.95), 4))
 
@@ -35,7 +35,7 @@ def compare(before: Callable[[int], float], after: Callable[[int], float], until
         if len(logs) >= FEWEST - 1:
             found = estimate(logs)
             is_precise = found.is_gain and found.high < 1.2 * found.low and len(logs) >= FEWEST
-            if is_precise or found.high < 1.06 or (found.value < 1.02 and len(logs) >= FEWEST + 1):
+            if is_precise or found.high < 1.08 or (found.value < 1.04 and len(logs) >= FEWEST + 1):
                 break
     return found
 

@@ -41,11 +41,16 @@ class Loading:
         wave = max(1, workers)
         unit = math.lcm(wave, self._per_step)
         # After a fork, the first step copies each page that it writes. That is part of starting an epoch.
-        early = unit if workers and epoch > 2 * unit else 0
+        queued = workers * (loader.prefetch_factor or 0)
+        early = unit if workers and epoch > 2 * unit + queued else 0
         for number in range(early):
             self._train(batch, first, number, rest, with_loss)
             batch, began = next(batches, None), now()
-        count = min(-(-steps * self._per_step // unit) * unit, int(epoch - early - 1) // wave * wave)
+        starting = began - start
+        for _ in range(queued * bool(early)):  # Batches that piled up meanwhile would hide the waiting.
+            batch, began = next(batches, None), now()
+        left = int(epoch - early - queued * bool(early) - 1)
+        count = min(-(-steps * self._per_step // unit) * unit, left // wave * wave)
         work = 0.0
         for number in range(early, early + max(1, count)):
             before = time.perf_counter()
@@ -56,7 +61,7 @@ class Loading:
         del batches
         stopping = 0 if loader.persistent_workers else now() - ended
         work, waves = work / max(1, count), (ended - began) / max(1, count)
-        seconds = began - start + max(0, epoch - early - wave) * waves + min(wave, epoch) * work
+        seconds = starting + max(0, epoch - early - wave) * waves + min(wave, epoch) * work
         # In the loop, workers have nothing left to finish when an epoch ends.
         return (seconds + min(stopping, 0.01 * workers)) / epoch * self._per_step
 

@@ -1,5 +1,6 @@
 """Follows the cell's latest training loop, and keeps what it takes to replay a few of its steps."""
 
+import dis
 import itertools
 import statistics
 import sys
@@ -190,7 +191,7 @@ def _state(value: Any, depth: int) -> Iterator[Any]:
         parts = list(itertools.islice(value.values() if type(value) is dict else value, 20))
     for each in (value, *vars(type(value)).values()):
         if type(each) is FunctionType and is_users(each.__code__.co_filename):
-            parts += [each.__globals__.get(name) for name in each.__code__.co_names]
+            parts += [each.__globals__.get(x.argval) for x in dis.get_instructions(each) if x.opname == "LOAD_GLOBAL"]
     for part in parts[:100]:
         yield from _state(part, depth - 1)
 

@@ -1,6 +1,7 @@
 """Tries each change alone, and then builds the best combination of them."""
 
 import gc
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -31,13 +32,17 @@ class Search:
         self._results: dict[str, tuple[bool, str]] = {}  # For each change: whether the result is the same, and why.
         replay.warm_up(every_shape=step["seconds"] < 0.5)
         self._result, self._draws = replay.result()
-        self._compute = replay.seconds(0, max(1, min(20, int(_TURN / step["seconds"]))))
+        count = max(1, min(20, int(_TURN / step["seconds"])))
+        self._compute = statistics.median(
+            replay.seconds(n * count, count) for n in range(1 + 4 * (step["seconds"] < 0.3))
+        )
         self._data: float = step["data"]
         # The loss is taken to gain as the model does, as it would from the right number of threads.
         self._with_loss: float = 1 + step["loss"] / max(
             1e-9, step["seconds"] - self._data - step["rest"] - step["loss"]
         )
-        self._rest: float = step["rest"]
+        # Time that the replay doesn't account for, such as page faults in the kernel, is taken to stay.
+        self._rest: float = max(step["rest"], step["seconds"] - self._data - self._compute * self._with_loss)
         if replay.device.type != "cpu" or self._with_loss > 1.5:
             # The host's phases say little about a GPU, and a costly loss may have little in common with the model.
             self._with_loss, self._rest = 1, max(0, step["seconds"] - self._data - self._compute)
