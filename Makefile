@@ -10,7 +10,7 @@ NODE := labextension/node_modules/.installed
 # Installs compile no bytecode, since most modules are never imported. So Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab front test test-quick lint format bench wheel
+.PHONY: demo lab front test test-quick test-colab lint format bench wheel
 .DELETE_ON_ERROR:
 
 demo: .venv/.demo
@@ -29,12 +29,18 @@ ifdef ARGS
 else
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"
 	$(BIN)/python -m pytest -m alone
+	$(MAKE) test-colab
 	@test -e .venv/.tpu || echo "WARNING: libtpu could not be installed, so the TPU compiler's tests were skipped."
 endif
 
 test-quick: .venv/.dev $(FRONT)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --hypothesis-profile quick \
 		-m "not slow and not alone" $(ARGS)
+
+# The parts that meet the notebook's libraries and JAX, on Colab's versions of those. scripts/bounds.sh has all of Colab's.
+test-colab: .venv/.colab $(FRONT)
+	PYTHONPATH=$(CURDIR)/.venv/colab KERAS_BACKEND=jax $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
+		tests/app/test_dperf_magic.py tests/app/test_ec2_form.py tests/tpu/checking/cases_check.py
 
 lint: .venv/.dev $(NODE)
 	$(BIN)/ruff check
@@ -82,6 +88,12 @@ wheel: .venv/.dev
 .venv/.dev: .venv/.lab requirements/dev.txt
 	$(INSTALL) --editable '.[lab]' --requirement requirements/dev.txt
 	$(INSTALL) --no-deps --upgrade --target .venv/timm timm
+	@touch $@
+
+# These lie in front of .venv's own packages. The names after them are what they need beyond those.
+.venv/.colab: .venv/.dev requirements/colab.txt
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv/colab --constraint requirements/colab.txt \
+		anywidget ipykernel ipython ipywidgets jax jaxlib backcall decorator ipython_genutils nest-asyncio pickleshare
 	@touch $@
 
 # Not every package mirror carries libtpu, and all else can be tested without it.

@@ -4,6 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from tests.support import installs
 from tests.support import kernel as kernels
@@ -53,3 +57,12 @@ def test_make_retries_an_install_that_failed(release, tmp_path):
     for _ in range(2):
         made = subprocess.run(["make", "demo", f"PYTHON={sys.executable}"], cwd=clone, env=offline, capture_output=True)
         assert made.returncode and b"pip install" in made.stdout
+
+
+def test_installing_into_colab_upgrades_nothing():
+    root = Path(__file__).parents[1]
+    lines = (root / "requirements/colab.txt").read_text().replace(".*", ".0").splitlines()
+    theirs = dict(line.split("==") for line in lines if "==" in line)
+    needed = map(Requirement, tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"])
+    accepted = {each.name: each.specifier.contains(theirs[each.name]) for each in needed if each.name in theirs}
+    assert len(accepted) == 6 and all(accepted.values()), accepted

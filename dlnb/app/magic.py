@@ -7,13 +7,15 @@ from typing import Any
 from dlnb.core.errors import BadValue, suggest
 from dlnb.ui.drawing import markup
 from dlnb.ui.magics.magic import Magic
+from dlnb.ui.magics.magic_line import Flag, parse
 from dlnb.ui.magics.split_words import split_words
 
 _ABOUT = """
 List dlnb's magics, or say what this machine can do.
 
-    %dlnb            the magics
-    %dlnb doctor     what works here, and how to get the rest
+    %dlnb                the magics
+    %dlnb doctor         what works here, and how to get the rest
+    %dlnb doctor --gpu   trains small models on the GPU for a few minutes, and checks their results
 """
 _RULES = (
     "%dlnb doctor says what this machine can do. %gpipe? lists that magic's flags, and Tab completes them. "
@@ -34,20 +36,23 @@ class _Overview:
 
 def _run(magics: Sequence[Magic], line: str, cell: str | None, scope: Any) -> Any:
     __tracebackhide__ = True
-    with DLNB.errors("\nUsage: %dlnb or %dlnb doctor."):
+    with DLNB.errors("\nUsage: %dlnb or %dlnb doctor [--gpu]."):
         given = split_words(line)
         if cell is not None:
             raise BadValue("%dlnb takes one percent sign.")
-        if given not in ([], ["doctor"]):
-            raise BadValue(f"There is no command {' '.join(given)}.{suggest(given[0], DLNB.commands)}")
+        if given[:1] not in ([], ["doctor"]):
+            raise BadValue(f"There is no command {given[0]}.{suggest(given[0], DLNB.commands)}")
+        options = parse(" ".join(given[1:]), (), DLNB.flags, {})[1]
     if not given:
         return _Overview(magics)
     from dlnb.app.doctor import Report
+    from dlnb.app.self_test.runner import Results
 
-    return Report()
+    return Results(partial(print, flush=True)) if options.get("gpu") else Report()
 
 
-DLNB = Magic("dlnb", _ABOUT, "%dlnb", (), (), ("doctor",))
+_GPU = Flag("gpu", "switch", "", "For doctor: check dlnb's results on this machine's GPUs, or else on its CPU.")
+DLNB = Magic("dlnb", _ABOUT, "%dlnb", (), (_GPU,), ("doctor",))
 
 
 def register(shell: Any, magics: Sequence[Magic]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dlnb.core.errors import BadType, Notice
 from dlnb.core.events import Ended, Event, Noted, Printed, Restored, Started
 from dlnb.core.interrupts import in_main_thread
+from dlnb.ui import notebook
 from dlnb.ui.content.compared_runs import ComparedRuns
 from dlnb.ui.content.training import TrainingBoard
 from dlnb.ui.drawing import static_output
@@ -47,6 +48,10 @@ class View:
         """`stop` ends a run that an interrupt can't reach. `cluster` names the cluster of a detached job."""
         needs_stop_button = stop and (self._background or not in_main_thread())
         hint = f"{self._variable}.stop() stops it" if self._variable else "The run's stop() stops it"
+        if notebook.drops_late_updates():
+            hint = (
+                f"This view stands still here. To see the progress, run {self._variable or 'dlnb.last_run()'}. {hint}"
+            )
         background = Background(stop, hint) if stop and needs_stop_button else None
         if cluster:
             found = "The job goes on without a kernel. This shows it:", f"%load_ext dlnb\ndlnb.last_run({cluster!r})"

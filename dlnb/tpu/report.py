@@ -24,6 +24,8 @@ class Finding:
 class Report:
     """One model's training step on one target. A figure that the compiler didn't give is None.
 
+    If `compiles` is None, `memory_bytes` and `flops` are estimates from XLA's CPU compiler.
+
     Attributes:
         compiles: True only if the TPU compiler said so. None if it could not be asked, and the report says why.
         fits: Whether the step fits in a device's memory. None if the compiler didn't say.

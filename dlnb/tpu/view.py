@@ -131,7 +131,7 @@ def memory(reports: Sequence["Report"]) -> "Figure":
         ("missing", RED, [max(0, (each.memory_bytes or 0) - each.capacity_bytes) for each in reports]),
     ]
     parts = [part for part in (*parts, ("use unknown", "none", unknown)) if any(part[2])]
-    rows = [each.target if each.memory_bytes is not None else f"{each.target} {verdict(each)}" for each in reports]
+    rows = [each.target if each.fits is not None else f"{each.target} {verdict(each)}" for each in reports]
     drawn = figure.stacked("memory of one device", rows, parts, "B")
     if any(unknown):  # Only the capacity is known, so its bar is hatched.
         (axes,) = drawn.axes
@@ -158,6 +158,8 @@ def _figures(report: "Report") -> dict[str, str]:
         power = min(5, int(math.log10(max(report.flops, 1) * 1.0005)) // 3)
         found["a step"] = f"{report.flops / 1000**power:.3g} {' kMGTP'[power].strip()}FLOP"
         found["step time, lower bound"] = format_duration(report.step_seconds)
+    if report.compiles is None:
+        found = {f"{name}, estimated": value for name, value in found.items()}
     return found | ({"largest batch": f"{report.largest_batch:,}"} if report.largest_batch else {})
 
 

@@ -15,6 +15,11 @@ def in_notebook() -> bool:
     return getattr(shell(), "kernel", None) is not None
 
 
+def drops_late_updates() -> bool:
+    """Whether the page misses what a thread changes in a widget once the cell has ended, as Colab's does."""
+    return "google.colab" in sys.modules
+
+
 def cell_number() -> int | None:
     return shell().execution_count if in_notebook() else None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from dlnb.core.checks import whole
 from dlnb.core.errors import BadValue
+from dlnb.machine.cores import usable_cores
 from dlnb.workers import view
 from dlnb.workers.cluster import Cluster
 from dlnb.workers.install.worker_setup import WorkerSetup
@@ -24,7 +25,8 @@ def local(
     __tracebackhide__ = True
     with view.showing() as emit:
         ssh_command.require()
-        count = whole("count", count)
+        if (count := whole("count", count)) > (most := max(16, 4 * usable_cores())):
+            raise BadValue(f"`count` is {count:,}, and this machine has room for {most} workers at most. Give fewer.")
         name = cluster_record.check_name(f"local-{count}" if name is None else name)
         return any_cluster.on_hosts(name, "local", [""] * count, WorkerSetup.of(requirements, env), emit)
 

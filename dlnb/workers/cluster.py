@@ -283,8 +283,8 @@ class Cluster:
         self._provider.reconnect(self._workers, None, emit)
         if not all(worker.gone for worker in self._workers):
             error = Unusable(
-                f"{self.name} has no keys on this machine, so its results can't be fetched here. Terminate it from the "
-                "machine that launched it. With `fetch=False` it is terminated here, and unfetched results are lost."
+                f"{self.name} has no keys on this machine, so its results can't be fetched here yet. Run "
+                f"`%ec2 attach {self.name}` first. With `fetch=False` it is terminated, and its results are lost."
             )
             error._left_unfetched = True
             raise error

@@ -75,3 +75,48 @@ def test_the_form_the_panel_the_magic_and_the_command_say_what_may_be_billing(cl
         and "RequestExpired"
     )
     assert "so it may be billing" in kernel.run("%ec2 launch m5.large --name other").text
+
+
+def test_a_profile_brings_its_region_and_check_again_finds_a_new_one(cloud, kernel, tmp_path):
+    config = tmp_path / "aws-config"
+    kernel.run(f"import os\nos.environ['AWS_CONFIG_FILE'] = {str(config)!r}\ndel os.environ['AWS_DEFAULT_REGION']")
+    kernel.run(OPEN)
+    config.write_text("[profile work]\nregion = eu-west-1\naws_access_key_id = a\naws_secret_access_key = b\n")
+    chosen = kernel.run("form._again.click()\nform._profile.value = 'work'\nform._region.value")
+    assert chosen.text == "'eu-west-1'"
+
+
+def test_the_panel_can_end_a_cluster_whose_worker_is_unreachable(cloud, kernel):
+    cloud.boots = True
+    kernel.run("%load_ext dlnb\n%ec2 launch m5.large --name far\ncluster.run(lambda: open('result', 'w').close())")
+    (machine,) = cloud.machines.values()
+    machine.power_off()
+    kernel.run("from dlnb.workers.widgets.panel import _panels\npanel = _panels['far']\npanel._sure.click()")
+    until(lambda: kernel.run("panel._force.layout.display is None").text == "True")
+    assert cloud.states() == ["running"]
+    kernel.run("panel._force.click()")
+    until(lambda: is_undone(cloud))
+
+
+def test_it_works_on_a_page_that_drops_what_arrives_after_a_cell_has_ended(cloud, kernel):
+    """As Colab's does. Each click here is a cell, and the page is made of only what arrives while that runs."""
+    cloud.boots, page = True, {}
+
+    def run(code):
+        def hear(message):
+            content = message["content"]
+            if message["msg_type"] in ("comm_open", "comm_msg"):
+                page.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
+            elif "display_data" in message["msg_type"]:
+                page[content["transient"].get("display_id")] = content["data"]
+
+        assert kernel.client.execute_interactive(code, output_hook=hear, timeout=180)["content"]["status"] == "ok"
+        return str(page)
+
+    shown = run(f"import sys, types\nsys.modules['google.colab'] = types.ModuleType('google.colab')\n{OPEN}")
+    assert "g4dn.xlarge" in shown and "may launch" in shown
+    assert 'data-status="up"' in run("form._launch.click()") and len(cloud.instances()) == 1
+    run("from dlnb.workers.widgets.panel import _panels\n(panel,) = _panels.values()\npanel._refresh.click()")
+    assert 'data-status="terminated"' in run("panel._sure.click()") and is_undone(cloud)
+    shown = run(f"{kernels.SETUP}\nslow = %gpipe model data --loss cross_entropy --background --steps 99999")
+    assert "To see the progress, run slow." in shown

@@ -18,6 +18,12 @@ def kernel(tmp_path_factory):
         started.run("both.terminate()")
 
 
+def test_figures_appear_once(kernel):
+    cell = kernel.run("%%remote both\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()")
+    assert cell.text == "" and sum("image/png" in each for each in cell.displays) == 2
+    assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
+
+
 def test_a_cell_sees_definitions_and_what_is_sent_and_keeps_its_own(kernel):
     kernel.run("a, b, kept = 2, 3, 'here'\ndef scaled(x):\n    return x * a\nopen('near.py', 'w').write('C = 100')")
     cell = kernel.run(

@@ -197,6 +197,11 @@ class Cloud:
             return _refusal(code) if is_query else Response(json.dumps({"__type": code}), 400)
         if action in ("GetProducts", "GetServiceQuota", "GetParameter"):
             return self._supplement(action, json.loads(body))
+        if action == "SendSSHPublicKey":
+            asked = json.loads(body)
+            assert asked["InstanceOSUser"] == getpass.getuser()
+            (self.machines[asked["InstanceId"]].root / "pushed").write_text(asked["SSHPublicKey"])
+            return Response(json.dumps({"Success": True}))
         if action == "DeleteSecurityGroup" and form["GroupId"] in self._groups_in_use():
             return _refusal("DependencyViolation")
         if action == "RunInstances" and form.get("DryRun") != "true":

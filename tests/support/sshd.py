@@ -53,7 +53,7 @@ class Machine:
         lines = [
             f"ListenAddress {self.address}:{self.port}",
             *(f"HostKey {key}" for key in self.root.glob("etc/ssh/ssh_host_*_key")),
-            f"AuthorizedKeysFile {self.root}/authorized",
+            f"AuthorizedKeysFile {self.root}/authorized {self.root}/pushed {self.root}/home/.ssh/authorized_keys",
             "SetEnv " + " ".join(f"{name}={value}" for name, value in (self.env | dict(env)).items()),
             *("PidFile none", "StrictModes no", "UsePAM no", "PasswordAuthentication no", "MaxStartups 100"),
             "Subsystem sftp internal-sftp",

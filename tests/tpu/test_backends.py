@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dlnb.tpu.compiler import client
+from dlnb.tpu.keras_step import accept_model
 
 HERE = Path(__file__).parent
 
@@ -31,3 +32,11 @@ def test_the_cases_pass_on_both_backends(tmp_path):
             runs[backend] = subprocess.Popen(words, env=os.environ | {"KERAS_BACKEND": backend}, stdout=log, stderr=log)
     failed = [backend for backend, run in runs.items() if run.wait()]
     assert not failed, "\n".join((tmp_path / backend).read_text()[-12_000:] for backend in failed)
+
+
+def test_an_old_keras_is_refused_before_it_is_imported(monkeypatch):
+    monkeypatch.delitem(sys.modules, "keras", raising=False)
+    monkeypatch.setattr(accept_model.packages, "version", lambda _: "3.13.2")
+    with pytest.raises(ImportError, match="3.13.2 is installed. Run: pip install 'keras>=3.16', and restart"):
+        accept_model.require()
+    assert "keras" not in sys.modules

@@ -1,6 +1,7 @@
 """Traces and runs steps on JAX. A step is written for the whole batch, and XLA divides it among the devices."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from dlnb.tpu.keras_step.padding import Limits, Rows, using_rows
 from dlnb.tpu.keras_step.step import Step, leaves, map_leaves, packed, row_count
 
 scope = jax.named_scope
+_SEVERAL_HOSTS = "This TPU spans several hosts, but a converted model can use only one. Use a single-host TPU."
 
 
 class JaxDevices:
@@ -107,6 +109,9 @@ def devices(replicas: int | None, tpu: AttachedTpu | None) -> JaxDevices:
 def _tpus(tpu: AttachedTpu) -> list[Any]:
     if tpu.address != "local":
         raise Unusable(f"JAX can't use the TPU node at {tpu.address}. Use a TPU VM, or KERAS_BACKEND=tensorflow.")
+    # On a pod, `jax.devices` would wait for the other hosts.
+    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "").strip(","):
+        raise Unusable(_SEVERAL_HOSTS)
     try:
         found: list[Any] = jax.devices("tpu")
     except RuntimeError as error:
@@ -117,7 +122,7 @@ def _tpus(tpu: AttachedTpu) -> list[Any]:
             fix = "Run pip install 'jax[tpu]', shut down any other kernel that holds the TPU, and restart this one."
         raise Unusable(f"This machine has a TPU, but JAX can't use it ({str(error)[:160]}). {fix}") from None
     if jax.process_count() > 1:
-        raise Unusable("This TPU spans several hosts, but a converted model can use only one. Use a single-host TPU.")
+        raise Unusable(_SEVERAL_HOSTS)
     return found
 
 
@@ -163,8 +168,9 @@ def _operations(jaxpr: Any, outer: str) -> Iterator[Operation]:
             yield Operation(where, "host-op", f"calls back into Python ({name})")
         elif any(getattr(each, "dtype", None) == np.dtype("float64") and each.shape for each in outputs):
             yield Operation(where, "float64", "computes in float64")
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _operations(inner, where)
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            if isinstance(inner, jax.extend.core.ClosedJaxpr | jax.extend.core.Jaxpr):
+                yield from _operations(getattr(inner, "jaxpr", inner), where)
 
 
 def _state(model: Any, kind: str) -> list[list[Any]]:

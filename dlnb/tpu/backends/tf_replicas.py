@@ -195,7 +195,7 @@ def _tpu_strategy(tpu: AttachedTpu, replicas: int | None) -> Any:
         builds = importlib.metadata.packages_distributions().get("tensorflow", [])
         raise Unusable(
             f"This machine has a TPU, but this TensorFlow ({', '.join(builds)} {tf.__version__}) sees none. Set "
-            "KERAS_BACKEND=jax and restart the kernel, or install tensorflow-tpu in its place."
+            "KERAS_BACKEND=jax and restart the kernel. TPU images come with JAX."
         )
     try:
         resolver, topology = _started(tpu.address)

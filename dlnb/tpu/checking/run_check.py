@@ -55,7 +55,7 @@ def run(model: Any, request: Request, targets: list[Target], progress: Any) -> R
             key = (fingerprint, shapes, target, request.rows, request.mixed, request.largest, client.why_unavailable())
             known = _cached_reports.setdefault(model, {})
             report = known.get(key) or check.report(target)
-            if fingerprint and report.compiles is not None:
+            if fingerprint and (report.compiles is not None or report.memory_bytes):
                 known[key] = report
             reports.append(dataclasses.replace(report, findings=list(report.findings), _shown=live))
             live.emit(reports[-1])
@@ -90,7 +90,7 @@ class _Check:
         elif attempt.error:
             facts = {"compiles": False}
         elif reason := client.why_unavailable():
-            facts = {"reason": reason}
+            facts = {"reason": reason} | (self._estimate(size, target, reason, found) if client.can_estimate() else {})
         else:
             answer = self._ask(size, target)
             facts = _facts(answer, target)
@@ -106,6 +106,20 @@ class _Check:
         for each in [*found, *advice]:
             unique.setdefault((each.kind, each.layer), each)
         return dataclasses.replace(report, findings=list(unique.values()), **facts)
+
+    def _estimate(self, size: int, target: Target, reason: str, found: list[Finding]) -> dict[str, Any]:
+        """Asks XLA's CPU compiler, which gives no verdict. What it refuses is added to `found`."""
+        attempt, answer = self._attempt(size), self._ask(size, target)
+        if answer.error and not any(each.kind in _BLOCKING for each in attempt.findings):
+            what = f"is refused by XLA's CPU compiler, though the TPU's may take it: {rules.summarise(answer.error)}"
+            culprit = attempt.layer_calls.owner_of(answer.error) or self._culprit(attempt.layer_calls, target)
+            found.insert(0, rules.finding("unsupported", culprit, what))
+        if answer.error or answer.unavailable:
+            return {"reason": f"{reason} {rules.summarise(answer.unavailable)}".strip()}
+        words = "The figures are estimates, from compiling the same step for CPUs. A TPU pads its tensors, and fuses "
+        words += "other operations."
+        words += " By this estimate, the step doesn't fit." * ((answer.memory or 0) > target.capacity)
+        return _facts(answer, target) | {"compiles": None, "fits": None, "reason": f"{words} {reason}"}
 
     def _attempt(self, size: int) -> Attempt:
         if size in self._attempts:
@@ -153,7 +167,7 @@ class _Check:
 
     def _ask(self, size: int, target: Target) -> Answer:
         attempt = self._attempt(size)
-        self._doing(f"Compiling a step of {size:,} rows for {target.name}")
+        self._doing(f"Compiling a step of {size:,} rows for {'CPUs' if client.why_unavailable() else target.name}")
         return self._compiler.ask(attempt.module, attempt.batch_arguments, target)
 
     def _need(self, size: int, target: Target) -> tuple[bool, int | None]:

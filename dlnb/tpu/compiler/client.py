@@ -64,6 +64,10 @@ def why_unavailable() -> str:
     return missing and f"The TPU compiler needs {missing}, which is not installed. {install.INSTALL}"
 
 
+def can_estimate() -> bool:
+    return importlib.util.find_spec("jax") is not None
+
+
 class Compiler:
     """The compiler's process, which starts only when the cache has no answer."""
 
@@ -72,7 +76,9 @@ class Compiler:
         self._folder = tempfile.TemporaryDirectory(prefix="dlnb-tpu-")
 
     def ask(self, module: str, batch_arguments: int, target: Target) -> Answer:
-        request = {"topology": target.topology, "devices": target.devices, "batch_arguments": batch_arguments}
+        """Without the TPU compiler, XLA compiles the same step for as many CPU devices."""
+        topology = "cpu" if why_unavailable() else target.topology
+        request = {"topology": topology, "devices": target.devices, "batch_arguments": batch_arguments}
         path = state_folder() / "compiled" / f"{_key(module, request)}.json"
         with contextlib.suppress(OSError, Error, KeyError, TypeError):
             return Answer(**files.read_document(path, _FORMAT, 1)["answer"])
@@ -103,7 +109,7 @@ class Compiler:
         lines = log.read_text("utf-8", "replace").splitlines()
         last = next((line for line in lines if "Check failed" in line), "".join(lines[-1:]))
         words = "It was killed, perhaps because this machine ran out of memory." if status == -9 else last[-300:]
-        return {"unavailable": f"The TPU compiler crashed, with status {status}. {words}"}
+        return {"unavailable": f"The compiler crashed, with status {status}. {words}"}
 
     def _end(self) -> None:
         if process := self._process:

@@ -1,8 +1,9 @@
-"""Runs the TPU compiler, as a script in its own process. It answers each line of its input with one line.
+"""Runs the TPU compiler, or XLA's for CPUs, as a script in its own process.
 
+It answers each line of its input with one line.
 A request names a StableHLO module for one device, from either backend. The module is compiled with its batch divided
-among the target's devices. All use of JAX's unstable interfaces is here, and was tried with JAX 0.10. If one of them
-changes, the answer is "unavailable", and the report says "not checked".
+among the target's devices. All use of JAX's unstable interfaces is here, and is tested with JAX 0.7 and 0.10. If one
+of them changes, the answer is "unavailable", and the report says "not checked".
 """
 
 import json
@@ -19,8 +20,15 @@ _TYPES = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "comple
 
 
 def devices(topology: str, count: int) -> list[Any]:
+    import jax
+    import jax.extend
     from jax.experimental import topologies
 
+    if topology == "cpu":
+        if jax.config.jax_num_cpu_devices < count:
+            jax.extend.backend.clear_backends()  # JAX fixes the number of devices when it starts.
+            jax.config.update("jax_num_cpu_devices", count)
+        return list(jax.devices("cpu")[:count])
     joined = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}  # A rented v4 joins its cores.
     return list(topologies.get_topology_desc(topology, "tpu", **joined).devices[:count])
 
@@ -50,10 +58,10 @@ def build(text: str, batch_arguments: int, found: list[Any]) -> dict[str, Any]:
 
     def lower(context: Any, *operands: Any) -> Any:
         module = ir.Module.parse(text)
+        results = list(ir.SymbolTable(module.operation)["main"].type.results)
         name = mlir.merge_mlir_modules(
             context.module_context.module, "step", module, context.module_context.symbol_table
         )
-        results = [mlir.aval_to_ir_type(context.module_context, each) for each in outputs]
         attributes = {"callee": ir.FlatSymbolRefAttr.get(name)}
         return list(ir.Operation.create("func.call", results, list(operands), attributes).results)
 
@@ -82,7 +90,7 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         found = devices(request["topology"], request["devices"])
     except Exception as error:
-        return {"unavailable": f"libtpu can't describe this target: {error}"}
+        return {"unavailable": f"The compiler can't describe this target: {error}"}
     import jax
 
     try:

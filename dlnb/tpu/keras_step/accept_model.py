@@ -7,7 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from packaging.version import Version
+
 from dlnb.core.errors import BadType, BadValue, Missing, NotInstalled
+from dlnb.machine import packages
 from dlnb.tpu.compiler import local_tpu
 from dlnb.tpu.compiler.install import INSTALL
 from dlnb.tpu.keras_step.keras_internals import STEP
@@ -16,9 +19,17 @@ OLDEST_KERAS = (3, 16)
 
 
 def require() -> None:
-    """Raises unless Keras is installed. It doesn't import Keras, since the cell may still choose a backend."""
+    """Raises unless a new enough Keras is installed.
+
+    It doesn't import Keras, since the cell may still choose a backend.
+    """
     if importlib.util.find_spec("keras") is None:
         raise NotInstalled(f"This needs Keras. {INSTALL}")
+    version = getattr(sys.modules.get("keras"), "__version__", None) or packages.version("keras")
+    if version and Version(version).release < OLDEST_KERAS:
+        # Only Keras is named, since a TPU image's JAX has to match its libtpu.
+        fix = "Run: pip install 'keras>=3.16', and restart the kernel."
+        raise NotInstalled(f"This needs Keras 3.16 or newer, and {version} is installed. {fix}")
 
 
 def keras() -> ModuleType:
@@ -31,8 +42,6 @@ def keras() -> ModuleType:
             raise
         fix = INSTALL if error.name == "jax" else "Run pip install tensorflow, or set KERAS_BACKEND=jax and restart."
         raise NotInstalled(f"Keras is set to use {error.name}, which is not installed. {fix}") from None
-    if tuple(map(int, module.__version__.split(".")[:2])) < OLDEST_KERAS:
-        raise NotInstalled(f"This needs Keras 3.16 or newer, and {module.__version__} is installed. {INSTALL}")
     return module
 
 

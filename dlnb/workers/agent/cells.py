@@ -1,8 +1,12 @@
 """Runs a `%%remote` cell, in a namespace that lasts from cell to cell."""
 
 import ast
+import contextlib
+import io
 import linecache
+import os
 import sys
+import warnings
 from functools import cache
 from typing import Any
 
@@ -11,8 +15,10 @@ from dlnb.workers.protocol import pickling
 
 def run_cell(
     name: str, code: str, given: dict[str, Any], definitions: dict[str, Any], wanted: list[str]
-) -> tuple[str | None, dict[str, Any]]:
-    """Returns the last expression as text, and the `wanted` variables that exist."""
+) -> tuple[str | None, dict[str, Any], list[bytes]]:
+    """Returns the last expression as text, the `wanted` variables that exist, and the cell's figures as PNG."""
+    os.environ["MPLBACKEND"] = "agg"  # A local worker inherits the kernel's, which needs a notebook.
+    warnings.filterwarnings("ignore", ".*non-interactive, and thus cannot be shown")
     names = vars(sys.modules["__main__"])
     for key, each in {"get_ipython": _shell, **definitions}.items():
         pickling.lend(key, each)
@@ -23,7 +29,22 @@ def run_cell(
     last = tree.body.pop() if shows else None
     exec(compile(tree, name, "exec"), names)
     value = eval(compile(ast.Expression(last.value), name, "eval"), names) if isinstance(last, ast.Expr) else None
-    return None if value is None else repr(value), {key: names[key] for key in wanted if key in names}
+    return None if value is None else repr(value), {key: names[key] for key in wanted if key in names}, _pictures(value)
+
+
+def _pictures(value: Any) -> list[bytes]:
+    """As in a notebook, pyplot's figures are shown and closed when the cell ends."""
+    pyplot, found = sys.modules.get("matplotlib.pyplot"), []
+    figures = list(map(pyplot.figure, pyplot.get_fignums())) if pyplot else []
+    if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())) and value not in figures:
+        figures.append(value)
+    for figure in figures:
+        with contextlib.suppress(Exception):  # A figure that can't be drawn must not cost the cell's results.
+            figure.savefig(file := io.BytesIO(), format="png", bbox_inches="tight")
+            found.append(file.getvalue())
+    if pyplot:
+        pyplot.close("all")
+    return found
 
 
 @cache

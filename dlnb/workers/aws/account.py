@@ -141,7 +141,15 @@ class Account:
         login = "aws sso login" + (f" --profile {self.profile}" if self.profile else "")
         if isinstance(cause, aws_errors.NoCredentialsError | aws_errors.PartialCredentialsError):
             return Denied(f"No AWS credentials were found. {HOW_TO_LOG_IN}")
-        if code in _EXPIRED or any(word in type(cause).__name__ for word in ("SSO", "Token", "Login")):
+        if isinstance(cause, aws_errors.MissingDependencyException):
+            return Denied("A login from `aws login` needs one more package. Run: pip install 'botocore[crt]'")
+        if "Login" in type(cause).__name__:
+            return Denied(f"Your AWS login has expired. Run `{login.replace(' sso', '')}`, and try again.")
+        if "Free Tier" in said:
+            return Denied(
+                "An account on AWS's free plan can't launch this type. Upgrade the plan in the billing console."
+            )
+        if code in _EXPIRED or any(word in type(cause).__name__ for word in ("SSO", "Token")):
             return Denied(f"Your AWS login has expired. Run `{login}`, or renew your keys, and try again.")
         if code in _WRONG:
             causes = f"Check them, this machine's clock, and that {self.region or 'the region'} is enabled"

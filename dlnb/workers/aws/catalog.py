@@ -9,6 +9,7 @@ from dlnb.workers.aws.account import Account, ignoring
 
 _UBUNTU = "/aws/service/canonical/ubuntu/server/24.04/stable/current/{debian}/hvm/ebs-gp3/ami-id"
 _DRIVERS = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
+_OLD_GPUS = dict.fromkeys(("V100", "K80", "M60"), "NVIDIA's proprietary driver")
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ def image_for(account: Account, kind: InstanceType, chosen: str | None) -> Image
 
 
 def _newest(account: Account, kind: InstanceType) -> str:
+    if driver := ("NVIDIA's GRID driver" if kind.shared else _OLD_GPUS.get(kind.gpu)):
+        fix = "Give an `image` that has it, or choose a type such as g4dn.xlarge."
+        raise BadValue(f"The GPU of {kind.name} needs {driver}, which the default image lacks. {fix}")
     debian = kind.architecture.replace("x86_64", "amd64")
     path = (_DRIVERS if kind.nvidia else _UBUNTU).format(architecture=kind.architecture, debian=debian)
     with ignoring("ParameterNotFound"):

@@ -16,6 +16,7 @@ from dlnb.workers.state import instance_list, job_archive
 from dlnb.workers.state.cluster_record import ClusterRecord, Ec2Record, InstanceSpec, WorkerRecord
 from dlnb.workers.state.instance_list import Instance
 
+_OVERDUE = 900.0  # Seconds after its deadline by which an instance has shut down, with time to upload results.
 Where = tuple[str | None, str]  # A profile and a region.
 
 
@@ -32,8 +33,12 @@ class FoundCluster(NamedTuple):
     instances: dict[str, Instance]
 
 
-def find_all(known: list[ClusterRecord], profile: str | None, region: str | None, emit: Emit) -> list[FoundCluster]:
+def find_all(
+    known: list[ClusterRecord], profile: str | None, region: str | None, emit: Emit
+) -> tuple[list[FoundCluster], str]:
     """Finds all EC2 clusters. One in a region that can't be asked is marked "unknown", and never left out.
+
+    The sentence that is returned with them says so if AWS could not be asked at all.
 
     For clusters whose keys are on this machine, it also terminates stopped instances that are known to hold no results,
     and removes the security group and keys of those that have ended.
@@ -54,7 +59,9 @@ def find_all(known: list[ClusterRecord], profile: str | None, region: str | None
     seen = [each for each in answers.values() if isinstance(each, RegionListing)]
     tagged = {record.id: record for each in seen for record in from_tags(each)}
     others = [record for name, record in tagged.items() if name not in {each.id for each in known}]
-    return [found for record in known + others if (found := _cluster_in(record, seen, emit))]
+    why = next((str(each).partition(". ")[0].rstrip(".") for each in answers.values()), "No region is set")
+    doubt = "" if seen else f"AWS could not be asked, so a cluster from another machine may be up. {why}."
+    return [found for record in known + others if (found := _cluster_in(record, seen, emit))], doubt
 
 
 def _is_disabled_region(answer: RegionListing | Error, answers: dict[Where, RegionListing | Error]) -> bool:
@@ -106,6 +113,7 @@ def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) ->
         remark = "from elsewhere" if any(map(tags.exists, own)) else "only a group is left"
         return FoundCluster(record, remark, instance_states.observe(record, own))
     provider, emptied = Ec2(record), False
+    _stop_overdue(record, there.account, own, emit)
     try:
         emptied = provider.terminate_empty(there.account, own, emit)
     except Error as error:
@@ -118,6 +126,28 @@ def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) ->
             emit(Noted(f"{record.name} {tags.why_off(own[0] if own else None)}. Its group and keys are removed."))
             return None
     return FoundCluster(record, "", instance_states.observe(record, own))
+
+
+def _stop_overdue(record: ClusterRecord, account: Account, own: list[dict[str, Any]], emit: Emit) -> None:
+    """The guard enforces `max_time`, but not on an instance that has frozen. Stopping keeps its disk."""
+    known = instance_list.read(record)
+    for each in filter(tags.is_running, own):
+        name, started = each["InstanceId"], each["LaunchTime"].timestamp()
+        deadline = max(record.ec2.deadline, tags.number(tags.of(each).get(tags.DEADLINE)) or 0)
+        # One that was started after its deadline is there for a fetch, which may take long.
+        if started > deadline or known[name].fetch_until or time.time() < deadline + _OVERDUE:
+            continue
+        words = f"{name} of {record.name} is still running after its max_time, so it has probably frozen."
+        try:
+            if record.ec2.order.spot:
+                account.call("ec2", "TerminateInstances", InstanceIds=[name])
+            else:
+                account.call("ec2", "StopInstances", InstanceIds=[name], Force=True)
+        except Error as error:
+            emit(Noted(f"{words} It is billing, and could not be shut down. {error}", warning=True))
+        else:
+            emit(Noted(f"{words} It is {'terminated' if record.ec2.order.spot else 'stopped'} now.", warning=True))
+            each["State"] = {"Name": "shutting-down" if record.ec2.order.spot else "stopping"}
 
 
 def from_tags(seen: RegionListing) -> list[ClusterRecord]:

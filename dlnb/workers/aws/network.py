@@ -3,11 +3,14 @@
 import ipaddress
 import os
 import socket
+import ssl
 import time
 import urllib.request
 from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any
+
+from botocore.httpsession import get_cert_path
 
 from dlnb.core.errors import BadValue, Lost, Missing, Unusable
 from dlnb.workers.aws import tags
@@ -41,7 +44,10 @@ def own_address(toward: str | None = None) -> str:
                 probe.connect((toward, 22))  # Sends nothing.
                 return f"{probe.getsockname()[0]}/32"
         # Bypass any web proxy, as SSH does.
-        ask = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+        (trust := ssl.create_default_context()).load_verify_locations(get_cert_path(True))  # macOS's Python has none.
+        ask = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        ).open
         with ask(os.environ.get("DLNB_ADDRESS_URL", "https://checkip.amazonaws.com"), timeout=10) as reply:
             return f"{ipaddress.IPv4Address(reply.read(100).decode().strip())}/32"
     except (OSError, ValueError, HTTPException) as error:

@@ -63,7 +63,7 @@ def check_name(account: Account, name: str) -> None:
         state, cluster = "up" if any(map(tags.is_running, found)) else "stopped", tags.of(found[0])[tags.CLUSTER]
         raise AlreadyExists(
             f"A cluster named {name} is {state} in {account.region}, and billing, but its keys are not on this machine."
-            " Use it from the machine that launched it, or give another `name`. To end it and lose what it holds,"
+            f" `%ec2 attach {name}` opens it here. Or give another `name`. To end it and lose what it holds,"
             f" terminate {cluster} with `fetch=False`."
         )
 

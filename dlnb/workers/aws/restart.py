@@ -30,7 +30,12 @@ echo $((now + {instance_states.FETCH_TIME})) > .fetch-until && mv -f .fetch-unti
 
 
 def start(
-    record: ClusterRecord, account: Account, workers: Sequence[Worker], admit: Callable[[], Any], emit: Emit
+    record: ClusterRecord,
+    account: Account,
+    workers: Sequence[Worker],
+    admit: Callable[[], Any],
+    emit: Emit,
+    before_login: Callable[[Worker], None] = lambda _: None,
 ) -> None:
     """Returns when all of `workers` answer. Some may be running already. `admit` opens SSH to this machine."""
     names = [worker.place.instance for worker in workers]
@@ -43,7 +48,7 @@ def start(
             _start(record, account, each)
         _await_addresses(record, account, names, emit)
         admit()
-        _wait_for_ssh(record, account, workers, emit)
+        _wait_for_ssh(record, account, workers, emit, before_login)
         instance_list.update(record, names, fetch_until=round(time.time() + instance_states.FETCH_TIME))
     if stopped:
         known = instance_list.read(record)
@@ -118,8 +123,15 @@ def _no_capacity(record: ClusterRecord, described: dict[str, Any]) -> Unusable:
     )
 
 
-def _wait_for_ssh(record: ClusterRecord, account: Account, workers: Sequence[Worker], emit: Emit) -> None:
+def _wait_for_ssh(
+    record: ClusterRecord,
+    account: Account,
+    workers: Sequence[Worker],
+    emit: Emit,
+    before_login: Callable[[Worker], None],
+) -> None:
     def greet(worker: Worker) -> None:
+        before_login(worker)
         worker.start(["sh", "-c", _HELLO]).close()
         worker.lost = ""
 

@@ -9,6 +9,7 @@ from dlnb.workers.aws.account import Account
 CLUSTER, NAME, DEADLINE, HOURLY = "dlnb:cluster", "dlnb:name", "dlnb:deadline", "dlnb:hourly"
 COUNT = "dlnb:count"  # The number of instances launched. HOURLY is the price of all of them.
 MONTHLY = "dlnb:monthly"  # Dollars for one instance's disks.
+ACCESS = "dlnb:access"  # The worker's index, its SSH user and public host key, and whether its address is private.
 RESTARTS = "dlnb:restarts"  # The instance's guard allows a restart after the deadline.
 
 

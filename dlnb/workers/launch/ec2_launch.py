@@ -9,7 +9,7 @@ from functools import partial
 from dlnb.core import files
 from dlnb.core.errors import AlreadyExists, Error, Unusable
 from dlnb.core.events import Noted
-from dlnb.core.units import format_dollars, format_moment, format_span
+from dlnb.core.units import format_dollars, format_moment, format_span, plural
 from dlnb.workers.aws import instance_states, network, preflight, regions, tags, user_data
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.preflight import LaunchPlan
@@ -18,7 +18,7 @@ from dlnb.workers.aws.provider import Ec2, account_of
 from dlnb.workers.aws.request import Request
 from dlnb.workers.cluster import Cluster, cluster_of
 from dlnb.workers.install.worker_setup import WorkerSetup
-from dlnb.workers.launch import any_cluster, ec2_wait
+from dlnb.workers.launch import any_cluster, ec2_wait, recover
 from dlnb.workers.protocol.events import Emit, Stage
 from dlnb.workers.state import cluster_record, instance_list
 from dlnb.workers.state.cluster_record import ClusterRecord, Ec2Record
@@ -61,8 +61,14 @@ def launch(request: Request, setup: WorkerSetup, emit: Emit) -> Cluster:
         def start() -> None:
             _run(cluster._record, account, plan, quote, address, emit)
             ec2_wait.await_all(cluster, account, emit)
+            recover.prepare(cluster._record, account)
 
-        return any_cluster.finish_launch(cluster, setup, emit, start)
+        any_cluster.finish_launch(cluster, setup, emit, start)
+        found = min(len(place.gpus) for place in cluster._record.places)
+        if plan.kind.nvidia and found < plan.kind.gpus:
+            words = f"A {plan.kind.name} has {plural(plan.kind.gpus, 'GPU')}, but a worker finds {found}"
+            emit(Noted(f"{words}, so its image lacks the driver. Terminate it, and give another `image`.", True))
+        return cluster
 
 
 def _may_be_stopped(record: ClusterRecord) -> bool:
@@ -139,6 +145,7 @@ def _resume_launch(cluster: Cluster, account: Account, request: Request, emit: E
     emit(Noted(f"{cluster.name} was half launched. Its launch now continues."))
     cluster._provider.reconnect([], request.allow_from, emit)
     ec2_wait.await_all(cluster, account, emit)
+    recover.prepare(cluster._record, account)
     _renew(cluster, request, emit)
 
 

@@ -9,24 +9,27 @@ from dlnb.workers.state import cluster_record
 
 
 class Clusters(list[Cluster]):
+    _doubt = ""  # Why AWS was not asked, if it wasn't.
+
     def __repr__(self) -> str:
-        return view.listing([each._status(ask=False) for each in self])[0]
+        return view.listing([each._status(ask=False) for each in self], self._doubt)[0]
 
     def _repr_html_(self) -> str:
-        return view.listing([each._status(ask=False) for each in self])[1]
+        return view.listing([each._status(ask=False) for each in self], self._doubt)[1]
 
 
 def shown(profile: str | None = None, region: str | None = None) -> Clusters:
     with view.showing() as emit:
-        return Clusters(find(profile, region, emit))
+        return find(profile, region, emit)
 
 
-def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
+def find(profile: str | None, region: str | None, emit: Emit) -> Clusters:
     from dlnb.workers.aws import inventory
 
     known = cluster_record.every()
-    found = [cluster_of(record) for record in known if not record.cloud]
-    for cluster_found in inventory.find_all([record for record in known if record.cloud], profile, region, emit):
+    found = Clusters(cluster_of(record) for record in known if not record.cloud)
+    on_ec2, found._doubt = inventory.find_all([record for record in known if record.cloud], profile, region, emit)
+    for cluster_found in on_ec2:
         found.append(cluster := cluster_of(cluster_found.record))
         cluster._remark = cluster_found.remark
         cluster._provider.mark_states(cluster._workers, cluster_found.instances)
@@ -34,7 +37,7 @@ def find(profile: str | None, region: str | None, emit: Emit) -> list[Cluster]:
 
 
 def named(name: str, emit: Emit, profile: str | None = None, region: str | None = None) -> Cluster:
-    """Finds a cluster by name or id. A cluster without a record on this machine can only be terminated."""
+    """Finds a cluster by name or id. One without a record on this machine has to be attached before use."""
     if not isinstance(name, str):
         raise BadType(f"A cluster is found by its name; got a {type(name).__name__}.")
     if record := cluster_record.named(name):
@@ -44,7 +47,11 @@ def named(name: str, emit: Emit, profile: str | None = None, region: str | None 
     if len(found) > 1:
         raise BadValue(f"Several clusters are named {name}. Give an id: {', '.join(c._record.id for c in found)}.")
     if not found:
-        others = f" These are up: {', '.join(each.name for each in every)}." if every else " None is up."
+        others = (
+            f" These are up: {', '.join(each.name for each in every)}."
+            if every
+            else f" {every._doubt or 'None is up.'}"
+        )
         raise Missing(f"There is no cluster named {name}.{suggest(name, (each.name for each in every)) or others}")
     return found[0]
 
@@ -58,6 +65,10 @@ def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
             raise
         emit(Noted(f"{name} is terminated. The jobs that were fetched are kept on this machine."))
         return kept
+    if cluster._record.cloud and cluster._record.places and not cluster._record.exists_here:
+        from dlnb.workers.launch import recover
+
+        recover.take_over(cluster, emit)
     if cluster._record.exists_here:
         cluster._remark = ""
         cluster._provider.reconnect(cluster._workers, None, emit)

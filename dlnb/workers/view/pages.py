@@ -86,10 +86,11 @@ def _row(index: int, worker: "WorkerStatus") -> list[str]:
     return [str(index), place.host or "this machine", worker.state, cpu, memory, gpu or ("none" if place.cpus else "")]
 
 
-def listing(statuses: Sequence["ClusterStatus"]) -> tuple[str, str]:
-    """The table of clusters, as text and as HTML."""
+def listing(statuses: Sequence["ClusterStatus"], doubt: str = "") -> tuple[str, str]:
+    """The table of clusters, as text and as HTML. `doubt` says why the list may be incomplete."""
     if not statuses:
-        return "No cluster is up.", markup.result(markup.small("No cluster is up."))
+        words = f"This machine knows of no cluster. {doubt}" if doubt else "No cluster is up."
+        return words, markup.result(markup.small(words))
     header, rows = [*_COLUMNS], [_line(each) for each in statuses]
     if any(each.stopped for each in statuses):
         header.append(_DISKS)
@@ -98,7 +99,7 @@ def listing(statuses: Sequence["ClusterStatus"]) -> tuple[str, str]:
         f"{each.record.name} keeps its results on its disks. Terminating it fetches them first, and ends the cost."
         for each in statuses
         if each.stopped and each.record.exists_here
-    ]
+    ] + [doubt] * bool(doubt)
     html = markup.table(header, rows) + "".join(map(markup.small, hints))
     return "\n".join([*format_table([header, *rows]), *hints]), markup.result(html)
 

@@ -1,11 +1,14 @@
 """The EC2 launch form. It asks AWS in the background, so the notebook stays responsive."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as w
 
+from dlnb.core.errors import Error
+from dlnb.ui import notebook
 from dlnb.ui.drawing import markup
 from dlnb.ui.live.slot import Slot
 from dlnb.workers.aws import account, request
@@ -19,7 +22,7 @@ from dlnb.workers.widgets.controls import close, error_text, hide, plain, row
 from dlnb.workers.widgets.panel import Panel
 
 _STYLE = """<style>
-.dlnb-types select, .dlnb-columns { font: 12px monospace !important; white-space: pre; }
+.dlnb-types select, .dlnb-columns { font: 11px monospace !important; white-space: pre; }
 .dlnb-form .widget-html-content, .dlnb-panel .widget-html-content { line-height: 1.4; min-width: 0; }
 </style>"""
 # What a saved notebook shows in the form's place.
@@ -31,6 +34,11 @@ def _field(kind: Any, label: str, width: int, **more: Any) -> Any:
     return kind(description=label, layout=layout, style={"description_width": "initial"}, **more)
 
 
+def _profiles(chosen: str | None) -> tuple[tuple[str, str], ...]:
+    named = [each for each in account.profiles() if each != "default" or each == chosen]
+    return (("(default)", ""), *((each, each) for each in named))
+
+
 class Form:
     def __init__(self, given: dict[str, Any], out: str, bind: Callable[[Cluster, str], None]) -> None:
         """`given` holds initial arguments for `ec2`. `bind` is called with the cluster and the equivalent code."""
@@ -39,9 +47,7 @@ class Form:
         self._revision, self._lock = 0, threading.RLock()
         self._chosen, self._listing = given.get("type"), False
         profile, region, regions = ec2_review.initial_choices(given.get("profile"), given.get("region"))
-        named = [each for each in account.profiles() if each != "default" or each == profile]
-        profiles = [("(default)", ""), *((each, each) for each in named)]
-        self._profile = _field(w.Dropdown, "Profile", 190, options=profiles, value=profile or "")
+        self._profile = _field(w.Dropdown, "Profile", 190, options=_profiles(profile), value=profile or "")
         self._region = _field(w.Dropdown, "Region", 190, options=regions, value=region)
         self._search = _field(w.Text, "Search", 200, placeholder="g5, A100, gpu…")
         self._types = w.Select(rows=8, layout={"width": "auto", "margin": "0"}).add_class("dlnb-types")
@@ -64,18 +70,18 @@ class Form:
         self._slot, self._is_open = Slot(), True
         self._style = w.HTML(_STYLE + self._slot.cover, layout={"display": "none"})
         self._widget = w.VBox([self._style, self._form], layout={"max_width": "780px"}).add_class("dlnb-form")
-        for field in (self._profile, self._region):
-            field.observe(lambda _: self._load(), "value")
+        self._profile.observe(lambda _: self._follow_profile(), "value")
+        self._region.observe(lambda _: None if self._listing else self._load(), "value")
         for field in limits:
             field.observe(lambda _: self._check(), "value")
         self._search.observe(lambda _: self._list(), "value")
         self._types.observe(lambda _: self._choose(), "value")
-        self._again.on_click(lambda _: self._load())
+        self._again.on_click(lambda _: self._look_again())
         self._launch.on_click(lambda _: self._start_ec2())
         self._local.on_click(lambda _: self._start_local())
         interruption.listen()
-        self._load()
         self._slot.show_widget(self._widget, _COPY)
+        self._load()
 
     def withdraw(self) -> None:
         """Closes the form, unless it has launched a cluster."""
@@ -90,7 +96,10 @@ class Form:
             close(self._widget, self._form)
 
     def _later(self, work: Callable[[], Any], show: Callable[[Any], None], delay: float = 0) -> None:
-        """Runs `work` in a thread, and passes its result or error to `show`, unless the form has changed since."""
+        """Runs `work` in a thread, and passes its result or error to `show`, unless the form has changed since.
+
+        Where the page would miss a thread's changes, it runs at once.
+        """
         with self._lock:
             self._revision += 1
             revision, self._launch.disabled = self._revision, True
@@ -104,9 +113,31 @@ class Form:
                 if revision == self._revision:
                     show(result)
 
+        if notebook.drops_late_updates():
+            return run()
         timer = threading.Timer(delay, run)
         timer.name, timer.daemon = "dlnb-form", True
-        timer.start()
+        return timer.start()
+
+    def _look_again(self) -> None:
+        """The user may have made a profile in a terminal meanwhile."""
+        with self._lock:
+            chosen, self._listing = self._profile.value, True
+            self._profile.options = options = _profiles(chosen)
+            self._profile.value = chosen if (chosen, chosen) in options else ""
+            self._listing = False
+        self._load()
+
+    def _follow_profile(self) -> None:
+        if self._listing:
+            return
+        with self._lock, contextlib.suppress(Error):  # `_load` shows what is wrong with the profile.
+            region, self._listing = account.Account(self._profile.value or None, None).region, True
+            if region:
+                self._region.options = sorted({*self._region.options, region})
+                self._region.value = region
+            self._listing = False
+        self._load()
 
     def _load(self) -> None:
         with self._lock:

@@ -14,7 +14,7 @@ from dlnb.workers.protocol.hide_secrets import without_logins
 
 def _columns(name: str, gpus: str, cpus: str, memory: str, price: str) -> str:
     """Formats a row with no-break spaces, since an HTML select collapses ordinary ones."""
-    return f"{name:<20} {gpus:<26} {cpus:>5} {memory:>10} {price:>10}".replace(" ", "\N{NO-BREAK SPACE}")
+    return f"{name:<14} {price:>8} {gpus:<18} {cpus:>5} {memory:>9}".replace(" ", "\N{NO-BREAK SPACE}")
 
 
 _TITLES = _columns("type", "GPUs", "vCPUs", "memory", "per hour")

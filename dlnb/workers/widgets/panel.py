@@ -7,12 +7,15 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 
 import ipywidgets as w
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
+from dlnb.core.interrupts import in_main_thread
 from dlnb.core.lines import final_lines
+from dlnb.ui import notebook
 from dlnb.ui.drawing import markup
 from dlnb.ui.live.slot import Slot
 from dlnb.workers.cluster import Cluster, being_launched
@@ -51,7 +54,12 @@ class Panel:
         self._extend, self._terminate = w.Button(description="Extend"), w.Button(description="Terminate")
         self._sure = w.Button(description="Yes, terminate", button_style="danger")
         self._keep = w.Button(description="Keep it")
-        self._controls = row(self._extend, self._by, self._terminate)
+        self._force = w.Button(description="Terminate, and lose the results", button_style="danger")
+        self._force.layout.width, self._refresh = "auto", w.Button(description="Refresh")
+        # Such a page only gets what a click's own handler changes, so all work is done there.
+        self._is_by_hand, self._is_stuck = notebook.drops_late_updates(), False
+        hide(self._refresh, not self._is_by_hand)
+        self._controls = row(self._extend, self._by, self._terminate, self._force, self._refresh)
         self._question = row(w.HTML("Running work is cancelled. Results are fetched first."), self._sure, self._keep)
         cover = w.HTML(slot.cover, layout={"display": "none"})
         parts = [cover, self._page, self._status, self._controls, self._question, self._worker, self._log]
@@ -61,6 +69,8 @@ class Panel:
         self._terminate.on_click(lambda _: self._ask(True))
         self._keep.on_click(lambda _: self._ask(False))
         self._sure.on_click(lambda _: self._end())
+        self._force.on_click(lambda _: self._do("terminating", partial(self._live._terminate, fetch=False)))
+        self._refresh.on_click(lambda _: self._watch())
         self._worker.observe(lambda _: self._changed.set(), "value")
         self._draw(cluster._status(ask=False) if cluster else None)
 
@@ -70,7 +80,10 @@ class Panel:
         return self._cluster
 
     def watch(self) -> None:
-        threading.Thread(target=self._watch, name="dlnb-panel", daemon=True).start()
+        if self._is_by_hand:
+            self._watch()
+        else:
+            threading.Thread(target=self._watch, name="dlnb-panel", daemon=True).start()
 
     def launch(self, start: Callable[[Emit], Cluster], done: Callable[[Cluster | None, str], None]) -> None:
         """Runs `start` in the background. `done` gets the cluster, or None and the reason."""
@@ -87,7 +100,8 @@ class Panel:
                 done(self._cluster, "")
 
         self._do("launching", work)
-        self.watch()
+        if not self._is_by_hand:
+            self.watch()
 
     def _ask(self, asking: bool) -> None:
         hide(self._question, not asking)
@@ -106,6 +120,7 @@ class Panel:
                 action(self._emit)
             except Exception as error:
                 self._notes.append(Noted(error_text(error), warning=True))
+                self._is_stuck |= getattr(error, "_left_unfetched", False)
             finally:
                 self._busy = ""
                 self._changed.set()
@@ -114,7 +129,12 @@ class Panel:
             self._busy, self._waiting = doing, StageProgress()
             self._notes.clear()
             self._changed.set()
-            threading.Thread(target=work, name="dlnb-panel-work", daemon=True).start()
+            if self._is_by_hand:
+                self._draw(None if doing == "launching" else self._live._status(ask=False))
+                work()
+                self._watch()
+            else:
+                threading.Thread(target=work, name="dlnb-panel-work", daemon=True).start()
 
     def _emit(self, event: Event) -> None:
         if self._cancelling:
@@ -126,16 +146,23 @@ class Panel:
             self._logs[event.worker].append(event.text + "\n")
         else:
             self._waiting.apply(event)
+        if self._is_by_hand and in_main_thread() and self._waiting.stage.text:
+            self._status.value = markup.result(self._noted() + self._waiting.html())
 
     def _watch(self) -> None:
+        last = None
         try:
             if last := self._draw_until_the_end():
                 self._replace(last)
         finally:
-            close(self.widget)
+            if last != {}:
+                close(self.widget)
 
     def _draw_until_the_end(self) -> dict[str, str] | None:
-        """Returns the final static output, or None after a failed launch, since the form then comes back."""
+        """Returns the final static output, or None after a failed launch, since the form then comes back.
+
+        A panel that is refreshed by hand is drawn once, and returns an empty output while it stays.
+        """
         while True:
             self._changed.clear()
             busy = self._busy
@@ -149,6 +176,8 @@ class Panel:
             if status and status.is_over and not (busy or self._busy):
                 html = pages.page(status) + markup.result(self._noted()) + self._log.value
                 return {"text/plain": pages.summary(status), "text/html": html}
+            if self._is_by_hand:
+                return {}
             self._changed.wait(0.5 if busy else 2)
 
     def _noted(self) -> str:
@@ -162,6 +191,7 @@ class Panel:
         waiting = self._waiting.html() if busy and self._waiting.stage.text else ""
         self._status.value = markup.result(self._noted() + waiting)
         self._extend.disabled, self._terminate.disabled = bool(busy), busy not in ("", "launching")
+        hide(self._force, bool(busy) or not self._is_stuck)
         for widget in (self._extend, self._by):
             hide(widget, not (status and status.record.cloud))
         options = tuple((f"worker {index}", index) for index in range(len(status.workers) if status else 0))

@@ -155,23 +155,32 @@ def test_it_works_while_another_process_holds_libtpu():
         holder.communicate(b"\n")
 
 
-def test_the_compilers_process_starts_and_answers_without_libtpu():
+def test_the_compilers_process_starts_and_answers():
     with contextlib.closing(client.Compiler()) as compiler:
-        reason = compiler.ask("not StableHLO", 0, targets.find("v5e-1")).unavailable
-    assert reason.startswith("libtpu can't describe this target" if client.why_unavailable() else "JAX ")
+        assert compiler.ask("not StableHLO", 0, targets.find("v5e-1")).unavailable.startswith("JAX ")
 
 
-def test_a_whole_check_with_xlas_cpu_compiler_in_place_of_libtpu(tmp_path, monkeypatch):
-    """Where libtpu can't be installed, this is the only test of the path from a trace to a verdict."""
-    (script := tmp_path / "server.py").write_text(
-        "import jax\nfrom dlnb.tpu.compiler import server\njax.config.update('jax_num_cpu_devices', 4)\n"
-        "server.devices = lambda _, count: jax.devices('cpu')[:count]\nserver.main()"
-    )
-    monkeypatch.setattr(client, "_SERVER", script)
-    monkeypatch.setattr(client, "why_unavailable", lambda: "")
-    report = check(wide(), "v5e-4", 1024)
-    assert (report.compiles, report.fits, report.findings) == (True, True, []), str(report)
-    assert report.flops == pytest.approx(2 * 2 * 1024**3, rel=0.1) and report.memory_bytes > 4 * 1024**2
+def test_without_libtpu_the_figures_are_estimates_and_there_is_no_verdict(monkeypatch):
+    monkeypatch.setattr(client, "why_unavailable", lambda: "No compiler.")
+    one, four = check(wide(), ["v5e-1", "v5e-4"], 4096)
+    for report in (one, four):
+        assert (report.compiles, report.fits, report.findings) == (None, None, []), str(report)
+        assert report.flops == pytest.approx(2 * 2 * 4096 * 1024**2, rel=0.1) and "a step, estimated" in str(report)
+    # The weights are on every device, and the batch's 16 MB are divided among them.
+    assert 4 * 1024**2 < four.memory_bytes < one.memory_bytes - 12e6
+
+
+@pytest.mark.skipif(not ON_JAX, reason="the call is JAX's")
+def test_without_libtpu_what_the_cpu_compiler_refuses_is_named(monkeypatch):
+    import jax
+
+    def unknown(x):
+        return x + jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct(x.shape, x.dtype))(ops.stop_gradient(x))
+
+    monkeypatch.setattr(client, "why_unavailable", lambda: "No compiler.")
+    report = check(mlp(Faulty(unknown)))
+    assert (report.compiles, kinds(report)[0]) == (None, ("unsupported", "faulty")), str(report)
+    assert "CPU compiler" in report.findings[0].evidence and report.memory_bytes is None
 
 
 def test_a_step_that_does_not_fit_names_its_layer_and_the_largest_batch(monkeypatch):
@@ -235,14 +244,13 @@ def test_a_small_uneven_batch_is_told_what_evens_it_and_what_fills_it(monkeypatc
 def test_without_libtpu_the_other_checks_run(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     report = check(wide(130), batch_size=250)
-    assert (report.compiles, report.fits, report.flops) == (None, None, None) and "x86-64" in str(report)
+    assert (report.compiles, report.fits) == (None, None) and "x86-64" in str(report)
     assert ("padding", "hidden") in kinds(report)
     with pytest.raises(ValueError, match="Did you mean v5e-8.*\n.*v6e-1"):
         check(wide(), "v5e8")
 
 
 @pytest.mark.parametrize("ending", ["crash", "interrupt"])
-@needs_libtpu
 def test_the_kernel_outlives_the_compiler(ending):
     def compilers():
         return [each for each in psutil.Process().children() if str(client._SERVER) in each.cmdline()]
@@ -259,4 +267,4 @@ def test_the_kernel_outlives_the_compiler(ending):
     else:
         with pytest.raises(KeyboardInterrupt):
             check(model)
-    assert compilers() == [] and check(model).fits
+    assert compilers() == [] and check(model).memory_bytes

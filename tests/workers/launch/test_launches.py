@@ -166,7 +166,7 @@ def test_without_its_keys_a_cluster_is_found_by_its_tags_and_terminated_only_wit
     with pytest.raises(FileExistsError, match="is stopped in eu-west-1"):
         launch()
     with pytest.raises(dlnb.Error, match="`fetch=False`"):
-        dlnb.workers.attach(found.name).terminate()
+        found.terminate()
     assert cloud.states() == ["stopped", "stopped"] and len(cloud.launches) == 1
     found.terminate(fetch=False)
     assert not (cloud.instances() or cloud.groups())

@@ -1,0 +1,101 @@
+"""A machine that has lost its state folder, as a recycled Colab runtime has, and still has the AWS login."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dlnb
+from dlnb.core.home import state_folder
+from dlnb.workers.aws import inventory, shutdown, tags
+from dlnb.workers.state import cluster_record
+from tests.support.waiting import until
+
+
+def recycle(cluster):
+    shutdown.finish_all()
+    cluster._end()
+    shutil.rmtree(state_folder())
+    dlnb.workers.cluster._open.clear()
+
+
+def work():
+    Path("model").write_text("weights")
+    return 7
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_it_gets_the_cluster_and_its_results_back(cloud, tmp_path, monkeypatch, stopped):
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.chdir(project)
+    cluster = dlnb.workers.ec2("m5.large", 2, name="night")
+    cluster.run(lambda: Path("notes").write_text("from a call"))
+    job = cluster.submit(work, outputs="model")
+    until(lambda: job.status == "finished")
+    recycle(cluster)
+    assert not (project / "model").exists()
+    for instance in cloud.instances() if stopped else ():
+        cloud.stop(instance, "Client.InstanceInitiatedShutdown")
+    cloud.address = "203.0.113.99"
+    with pytest.raises(FileExistsError, match="%ec2 attach night"):
+        dlnb.workers.ec2("m5.large", 2, name="night")
+
+    again = dlnb.workers.attach("night")
+    for machine in cloud.machines.values():
+        (machine.root / "pushed").unlink()  # Instance Connect admits a key only for a minute.
+    for worker in again._workers:
+        worker.close_connections()
+    assert "203.0.113.99/32" in str(cloud.client("ec2").describe_security_groups())
+    assert again.jobs()[0].wait() == [7, 7] and (project / "model").read_text() == "weights"
+    assert stopped or again.run(lambda: 1) == [1, 1]
+    again.terminate()
+    assert [path.read_text() for path in project.glob("night-files*/notes")] == ["from a call"] * 2
+    assert not (cloud.instances() or cloud.groups()) and len(cloud.launches) == 1
+
+
+def test_a_refusal_leaves_nothing_here_and_the_cluster_as_it_was(cloud):
+    recycle(dlnb.workers.ec2("m5.large", name="night"))
+    cloud.refuse = lambda action, form: action == "SendSSHPublicKey" and "AccessDeniedException"
+    with pytest.raises(PermissionError, match="ec2-instance-connect:SendSSHPublicKey"):
+        dlnb.workers.attach("night")
+    assert cluster_record.every() == [] and cloud.states() == ["running"]
+    cloud.refuse = lambda action, form: None
+    assert dlnb.workers.attach("night").run(lambda: 1) == [1]
+
+
+def test_a_cluster_without_the_tag_says_what_can_be_done(cloud):
+    recycle(dlnb.workers.ec2("m5.large", name="night"))
+    cloud.client("ec2").delete_tags(Resources=[cloud.instances()[0].id], Tags=[{"Key": tags.ACCESS}])
+    with pytest.raises(dlnb.Error, match="an earlier dlnb launched it.*fetch=False"):
+        dlnb.workers.attach("night")
+
+
+@pytest.mark.parametrize("spot", [False, True])
+def test_a_list_shuts_down_an_instance_that_outlives_its_deadline(cloud, monkeypatch, capsys, spot):
+    dlnb.workers.ec2("m5.large", name="frozen", spot=spot).run(work)
+    dlnb.workers.clusters()
+    assert cloud.states() == ["running"]
+    monkeypatch.setattr(inventory, "_OVERDUE", -9 * 3600)
+    dlnb.workers.clusters()
+    assert cloud.states() == ["terminated" if spot else "stopped"] and "probably frozen" in capsys.readouterr().err
+
+
+def test_a_list_without_credentials_does_not_say_that_nothing_is_up(cloud, monkeypatch):
+    assert repr(dlnb.workers.clusters()) == "No cluster is up."
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert "may be up. No AWS credentials were found." in repr(dlnb.workers.clusters())
+
+
+def test_a_gpu_without_its_driver_is_refused_or_reported(cloud, capsys):
+    for kind, driver in [("g6f.large", "GRID"), ("p3dn.24xlarge", "proprietary")]:
+        with pytest.raises(ValueError, match=f"{driver} driver.*`image`"):
+            dlnb.workers.ec2(kind)
+    assert not cloud.launches
+    dlnb.workers.ec2("g5.xlarge")
+    assert "has 1 GPU, but a worker finds 0" in capsys.readouterr().err
+
+
+def test_an_absurd_number_of_local_workers_is_refused():
+    with pytest.raises(ValueError, match="`count` is 100,000, and this machine has room for"):
+        dlnb.workers.local(100_000)
