@@ -111,7 +111,7 @@ def test_the_tpu_notebook_trains_both_models_and_mends_the_third(tmp_path):
 def test_two_local_workers_train_one_model(tmp_path):
     text = run("workers.ipynb", tmp_path)
     assert "[1] lr 0.3" in text and float(re.search(r"Held-out accuracy: ([\d.]+)%", text)[1]) > 88
-    assert "No cluster is up" in text
+    assert "This machine knows of no cluster" in text
 
 
 def test_the_tour_takes_down_five_walls(tmp_path):

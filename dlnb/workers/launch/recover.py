@@ -20,6 +20,7 @@ from dlnb.workers.protocol.events import Emit, Stage
 from dlnb.workers.results import fetch_results
 from dlnb.workers.state import instance_list
 from dlnb.workers.state.cluster_record import ClusterRecord, InstanceSpec, WorkerRecord
+from dlnb.workers.transport import ssh_command
 from dlnb.workers.transport.parallel import Parallel
 from dlnb.workers.transport.worker import Worker
 
@@ -39,6 +40,8 @@ def prepare(record: ClusterRecord, account: Account) -> None:
     """Tags each instance with what another machine needs to log in. None of it is secret."""
     cloud = record.ec2
     for index, place in enumerate(record.places):
+        if not ssh_command.has_own_host_key(record, place.instance):  # The first key is in the user data, and no proof.
+            continue
         host_key = (record.folder / f"{place.instance}.host").read_text().partition(" ")[2].strip()
         value = f"{index} {'private' if cloud.order.private else 'public'} {cloud.idle:.0f} {cloud.user} {host_key}"
         with contextlib.suppress(Error):  # The cluster works without it.
