@@ -54,6 +54,10 @@ class History:
         for record in records:
             self.add(record)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A recording that a job returned under release 0.1.0 was pickled without loops."""
+        vars(self).update({"loops": {}} | state)
+
     @property
     def seconds(self) -> float:
         return self.end - self.start
