@@ -138,7 +138,10 @@ def test_a_tpu_that_the_backend_cannot_use_is_an_error(tmp_path, monkeypatch):
     (device / "vendor").write_text("0x1ae0\n")
     (device / "device").write_text("0x006f\n")
     monkeypatch.setattr(local_tpu, "ROOT", tmp_path)
-    with pytest.raises(RuntimeError, match="JAX_PLATFORMS is cpu" if ON_JAX else "tensorflow-tpu"):
+    with pytest.raises(RuntimeError, match="JAX_PLATFORMS is cpu" if ON_JAX else "KERAS_BACKEND=jax"):
+        dlnb.tpu.convert(mlp())
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "127.0.0.1,127.0.0.2")
+    with pytest.raises(RuntimeError, match="spans several hosts" if ON_JAX else "KERAS_BACKEND=jax"):
         dlnb.tpu.convert(mlp())
 
 
