@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import signal
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -122,6 +124,12 @@ class Meter:
         amount = min(max(0.0, total - self._counted), most * seconds)
         self._counted += amount
         return amount / seconds
+
+
+def kill_group(process: "subprocess.Popen[Any]") -> None:
+    """Kills a process that was started in a session of its own, with the processes that it has started."""
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
 
 
 def own_peak() -> int:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import platform
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import dlnb
 from dlnb.core.home import PACKAGE
 from dlnb.core.units import format_duration
+from dlnb.machine.processes import kill_group
 from dlnb.ui.drawing import markup
 
 CASES = {
@@ -84,8 +84,7 @@ def _in_child(name: str) -> tuple[str, str]:
             except subprocess.TimeoutExpired:
                 return "FAILED", f"It did not end within {format_duration(LIMIT)}."
             finally:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+                kill_group(process)
         with contextlib.suppress(OSError, ValueError), open(answer, "rb") as file:  # noqa: PTH123
             result, detail = json.load(file)
             return result, detail

@@ -103,6 +103,5 @@ def _room(device: str) -> dict[str, int]:
     ):  # It may not be a device of CUDA, which also stops answering after some errors.
         torch = sys.modules["torch"]
         free, total = torch.cuda.mem_get_info(device)
-        reserved, allocated = torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
-        return {"free": free_on(torch.device(device)), "allocated": allocated, "others": total - free - reserved}
+        return {"free": free_on(torch.device(device)), "others": total - free - torch.cuda.memory_reserved(device)}
     return {}

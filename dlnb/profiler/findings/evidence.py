@@ -2,7 +2,6 @@
 
 import functools
 import textwrap
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,18 +59,11 @@ class Evidence:
 
     def costliest_line(self, *phases: int) -> str:
         """A sentence on the user's line in which most of these phases' time goes, if one stands out."""
-        seconds: dict[tuple[str, str], float] = defaultdict(float)
-        for loop in self.history.loops.values():
-            for place, text, by_phase in loop.values["lines"]:
-                seconds[place, text] += sum(by_phase[phase] for phase in phases)
-        return _most_of(seconds, "Of that")
+        lines = self.history.lines()
+        return _most_of({line: sum(lines[line][phase] for phase in phases) for line in lines}, "Of that")
 
     def costliest_line_in_workers(self) -> str:
-        seconds: dict[tuple[str, str], float] = defaultdict(float)
-        for loop in self.history.loops.values():
-            for place, text, spent in loop.values["worker_lines"]:
-                seconds[place, text] += spent
-        return _most_of(seconds, "Of the workers' time in your code")
+        return _most_of(self.history.worker_lines(), "Of the workers' time in your code")
 
     def others(self) -> float | None:
         """How many cores other programs kept busy."""

@@ -3,10 +3,10 @@
 from typing import Any
 
 from dlnb.core.units import format_size
+from dlnb.profiler.memory.snapshot import HOST
 from dlnb.profiler.store.history import History
 
 Row = dict[str, Any]
-HOST = "cpu"
 
 
 def name(row: Row) -> str:

@@ -5,7 +5,7 @@ import itertools
 from dlnb.core.units import format_duration, format_size
 from dlnb.profiler.findings import holders
 from dlnb.profiler.findings.evidence import Evidence, Finding, Rated, cards
-from dlnb.profiler.findings.holders import HOST
+from dlnb.profiler.memory.snapshot import HOST
 from dlnb.profiler.store.history import History
 from dlnb.profiler.store.records import FORWARD
 

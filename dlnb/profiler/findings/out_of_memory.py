@@ -8,8 +8,9 @@ from typing import Any
 from dlnb.core.units import format_size
 from dlnb.profiler.findings import holders
 from dlnb.profiler.findings.evidence import Finding, Rated, code
-from dlnb.profiler.findings.holders import HOST, Row
+from dlnb.profiler.findings.holders import Row
 from dlnb.profiler.findings.memory_rules import how_to_stop
+from dlnb.profiler.memory.snapshot import HOST
 from dlnb.profiler.store.history import History
 
 _LISTED = 5

@@ -1,7 +1,6 @@
 """The tables about the user's own code: its costliest lines, its loops, and what held the memory at the end."""
 
 import functools
-from collections import defaultdict
 
 from dlnb.core.units import format_duration, format_size
 from dlnb.profiler.findings import holders
@@ -14,22 +13,15 @@ _ENOUGH = 0.5  # Seconds. Less time has too few samples.
 
 
 def lines(history: History) -> list[Table]:
-    own: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(PHASES))
-    in_workers: dict[tuple[str, str], float] = defaultdict(float)
-    for loop in history.loops.values():
-        for place, text, seconds in loop.values["lines"]:
-            own[place, text] = [a + b for a, b in zip(own[place, text], seconds, strict=True)]
-        for place, text, spent in loop.values["worker_lines"]:
-            in_workers[place, text] += spent
     total = sum(each.end - each.start for each in history.loops.values())
     if total < _ENOUGH:
         return []
     rows = [
         [*line, f"{sum(seconds) / total:.0%}", PHASES[seconds.index(max(seconds))] * bool(history.total.seconds)]
-        for line, seconds in sorted(own.items(), key=lambda each: -sum(each[1]))[:_LINES]
+        for line, seconds in sorted(history.lines().items(), key=lambda each: -sum(each[1]))[:_LINES]
         if sum(seconds) > 0.02 * total
     ]
-    workers = sorted(in_workers.items(), key=lambda each: -each[1])[:2]
+    workers = sorted(history.worker_lines().items(), key=lambda each: -each[1])[:2]
     rows += [[*line, format_duration(spent), "loader workers"] for line, spent in workers if spent > 0.1 * total]
     caption = "Sampled. A line's time includes the libraries that it calls."
     return [Table(["costliest lines", "", "time", "mostly in" * bool(history.total.seconds)], rows, caption)] * bool(

@@ -1,11 +1,11 @@
 """Keeps a recording's records in bounded memory. Older records are merged, and keep their sums, means and extremes."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from dlnb.profiler.store.records import NO_STEPS, End, Facts, Loop, Mark, Record, Sample, Steps
+from dlnb.profiler.store.records import NO_STEPS, PHASES, End, Facts, Loop, Mark, Record, Sample, Steps
 
 _RECENT, _OLDER, _MARKS, _LOOPS = 2048, 1024, 500, 200
 Span = TypeVar("Span", Sample, Steps)
@@ -107,6 +107,22 @@ class History:
             if isinstance(record, Sample | Steps | Loop) and 2 * start <= record.start + record.end < 2 * end:
                 found.add(record)
         found.end, found.status = min(end, self.end), self.status if end >= self.end else "finished"
+        return found
+
+    def lines(self) -> dict[tuple[str, str], list[float]]:
+        """The seconds in each phase of each sampled line, by its place and text, over all loops."""
+        found: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(PHASES))
+        for loop in self.loops.values():
+            for place, text, seconds in loop.values["lines"]:
+                found[place, text] = [a + b for a, b in zip(found[place, text], seconds, strict=True)]
+        return found
+
+    def worker_lines(self) -> dict[tuple[str, str], float]:
+        """The seconds of each line that was sampled in a DataLoader's workers."""
+        found: dict[tuple[str, str], float] = defaultdict(float)
+        for loop in self.loops.values():
+            for place, text, seconds in loop.values["worker_lines"]:
+                found[place, text] += seconds
         return found
 
     def samples(self, name: str, start: float, end: float) -> list[Sample]:

@@ -3,9 +3,7 @@
 import contextlib
 import json
 import multiprocessing
-import os
 import queue
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,10 +18,11 @@ import torch
 from dlnb.core.home import PACKAGE
 from dlnb.core.interrupts import deferred
 from dlnb.machine.memory import free_memory, memory_limit
+from dlnb.machine.processes import kill_group
 from dlnb.profiler.tuning import changes, copies
 from dlnb.profiler.tuning.changes import Change
 from dlnb.profiler.tuning.code_lines import CodeLines
-from dlnb.profiler.tuning.loading import LOADER_SETTINGS
+from dlnb.profiler.tuning.loading import changes_loader
 from dlnb.profiler.tuning.observed_loop import Loop
 
 _START = """
@@ -62,7 +61,7 @@ class Tuner:
             self._update("")
 
     def _copy(self, folder: Path) -> str:
-        loader_changes = [each for each in self._changes.values() if set(each.settings) & set(LOADER_SETTINGS)]
+        loader_changes = [each for each in self._changes.values() if changes_loader(each.settings)]
         for change in self._changes.values():
             if change.skipped:
                 self._skip(change, change.skipped)
@@ -159,7 +158,7 @@ def _child(setup: dict[str, Any]) -> Iterator[queue.SimpleQueue[Any]]:
             reader = threading.Thread(target=_read, args=(process.stdout, answers), name="dlnb-tune", daemon=True)
             reader.start()
             stack.callback(reader.join, 2)
-            stack.callback(_kill, process)
+            stack.callback(kill_group, process)
         with contextlib.suppress(OSError):
             print(json.dumps(setup), file=process.stdin, flush=True)
         yield answers
@@ -170,8 +169,3 @@ def _read(lines: Any, answers: queue.SimpleQueue[Any]) -> None:
         for line in lines:
             answers.put(json.loads(line))
     answers.put(None)
-
-
-def _kill(process: subprocess.Popen[str]) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()

@@ -17,6 +17,10 @@ from dlnb.profiler.tuning.replay import Replay, Settings
 LOADER_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
 
 
+def changes_loader(settings: Settings) -> bool:
+    return any(name in settings for name in LOADER_SETTINGS)
+
+
 class Loading:
     def __init__(self, replay: Replay, arguments: dict[str, Any], per_step: int, per_epoch: float) -> None:
         """`arguments` make the loader. A step takes `per_step` of its batches, and an epoch `per_epoch`."""

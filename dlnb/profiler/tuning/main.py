@@ -36,7 +36,7 @@ def main(setup: dict[str, Any]) -> None:
 def _search(setup: dict[str, Any], until: float, say: Any) -> None:
     import torch
 
-    from dlnb.profiler.tuning.loading import LOADER_SETTINGS, Loading
+    from dlnb.profiler.tuning.loading import Loading, changes_loader
     from dlnb.profiler.tuning.replay import Replay
     from dlnb.profiler.tuning.search import Search
 
@@ -55,7 +55,7 @@ def _search(setup: dict[str, Any], until: float, say: Any) -> None:
             loading.first_batches({})
         except Exception as error:
             loading = None
-            for change in [each for each in changes if set(each["settings"]) & set(LOADER_SETTINGS)]:
+            for change in [each for each in changes if changes_loader(each["settings"])]:
                 say(skipped=change["name"], why=f"the loader's copy fails with {one_line(error)[:200]}")
                 changes.remove(change)
     Search(replay, loading, step, until, say).run(changes)

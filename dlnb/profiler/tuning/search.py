@@ -13,7 +13,7 @@ from dlnb.core.errors import one_line
 from dlnb.core.units import format_duration
 from dlnb.profiler.tuning import contest
 from dlnb.profiler.tuning.contest import Speedup
-from dlnb.profiler.tuning.loading import LOADER_SETTINGS, Loading
+from dlnb.profiler.tuning.loading import Loading, changes_loader
 from dlnb.profiler.tuning.replay import Replay, Settings, difference
 
 _TURN = 0.12  # Seconds. A turn has as many steps as fit in this time.
@@ -123,7 +123,7 @@ class Search:
 
     def _contest(self, before: Settings, after: Settings, share: float) -> Speedup | None:
         """It takes `share` of the time that is left, or more if it needs that for the fewest turns."""
-        loads = self._waits or any(name in after for name in LOADER_SETTINGS)
+        loads = self._waits or changes_loader(after)
         with self._replay.changed(after):
             self._replay.warm_up(every_shape="compile" in after)
         steps = max(1, round(_TURN / (self._compute + self._data * loads)))
@@ -145,7 +145,7 @@ class Search:
 
     def _compare_results(self, change: Change) -> tuple[bool, str]:
         settings, replay = change["settings"], self._replay
-        if self._loading and any(name in settings for name in LOADER_SETTINGS):
+        if self._loading and changes_loader(settings):
             if difference(*(self._loading.first_batches(each) for each in (Settings(), settings))):
                 return False, "The data set draws other random numbers."
             if settings.get("persistent_workers") and self._has_epochs:
