@@ -1,4 +1,4 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and whether an error says that it has run out."""
 
 import contextlib
 import sys
@@ -15,6 +15,13 @@ _NAMES = {
     2: ("memory.max", "memory.current", "inactive_file"),
 }
 _KILLS = {1: "memory.oom_control", 2: "memory.events"}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed in a way that the process survives."""
+    text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no error type for the CPU's memory.
+    on_gpu = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    return isinstance(error, MemoryError | on_gpu) or "DefaultCPUAllocator" in text or "bad_alloc" in text
 
 
 def free_memory(root: Path = Path("/")) -> int:

@@ -56,12 +56,6 @@ def threads_each(devices: Sequence[torch.device]) -> int:
     return max(1, torch.get_num_threads() // max(1, sum(device.type == "cpu" for device in devices)))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no error type for the CPU's memory.
-    on_cpu = "DefaultCPUAllocator" in text or "bad_alloc" in text
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def _device(name: Any) -> torch.device:
     try:
         number = isinstance(name, int) or (isinstance(name, str) and name.isdigit())

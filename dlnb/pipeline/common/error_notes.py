@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dlnb.core.errors import Error, user_frames, with_notes
-from dlnb.pipeline.common.devices import is_out_of_memory
+from dlnb.machine.memory import is_out_of_memory
 
 
 class _Place(str):

@@ -12,8 +12,9 @@ from torch import Tensor
 from dlnb.core.errors import BadValue, NotFinite
 from dlnb.core.events import Validated
 from dlnb.core.units import format_size
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.common.devices import CPU, all_tensors, is_out_of_memory, synchronize
+from dlnb.pipeline.common.devices import CPU, all_tensors, synchronize
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.engines.base import Engine, Numerics, StepResult

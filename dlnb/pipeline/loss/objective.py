@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import BadType, BadValue
-from dlnb.pipeline.common.devices import is_out_of_memory
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.data.batch import Batch, join
 from dlnb.pipeline.loss import builtin_losses
 from dlnb.pipeline.loss.infer_count import Count

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.autograd_graphs import storage
-from dlnb.pipeline.common.devices import CPU, is_out_of_memory, state_device
+from dlnb.pipeline.common.devices import CPU, state_device
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.offload import piecewise, transfers
 from dlnb.pipeline.offload.tiers import Tiers

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common.cross_device import MoveArguments
-from dlnb.pipeline.common.devices import CPU, is_out_of_memory
+from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.runtime.between_devices import Mover

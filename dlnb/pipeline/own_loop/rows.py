@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from dlnb.core.errors import Error, one_line
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common.compare_tensors import close
-from dlnb.pipeline.common.devices import is_out_of_memory
 from dlnb.pipeline.common.torch_internals import BatchNorm
 from dlnb.pipeline.common.trees import map_tensors, tensors, with_tensors
 from dlnb.pipeline.memory.guard import MemoryGuard

@@ -15,8 +15,9 @@ from torch.nn.modules import module as torch_modules
 from dlnb.core.errors import BadValue, Busy
 from dlnb.core.interrupts import deferred, never_lost
 from dlnb.core.patches import Patches
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common import error_notes
-from dlnb.pipeline.common.devices import CPU, is_out_of_memory
+from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, CALL_MODULE
 from dlnb.pipeline.model import compiled
 from dlnb.pipeline.own_loop.arrangement import Arrangement

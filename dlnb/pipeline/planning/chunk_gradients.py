@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common import autograd_graphs
 from dlnb.pipeline.common.compare_tensors import close, negated, norm, tolerance
-from dlnb.pipeline.common.devices import is_out_of_memory
 from dlnb.pipeline.common.torch_internals import RANDOM_OPS, Term, loss_terms
 from dlnb.pipeline.common.trees import tensors, to_device
 from dlnb.pipeline.data.batch import Batch, join

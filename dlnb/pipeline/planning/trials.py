@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from dlnb.pipeline.common.devices import CPU, all_tensors, is_out_of_memory
+from dlnb.machine.memory import is_out_of_memory
+from dlnb.pipeline.common.devices import CPU, all_tensors
 from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.memory.budget import RESOLUTION, Budget, return_free_memory

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common.autograd_graphs import Gradients, in_this_thread
-from dlnb.pipeline.common.devices import autocast, is_out_of_memory
+from dlnb.pipeline.common.devices import autocast
 from dlnb.pipeline.common.error_notes import locate
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, RANDOM_OPS, BatchNorm
 from dlnb.pipeline.common.trees import map_tensors, tensors

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.core.patches import Patches
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common.autograd_graphs import Gradients
 from dlnb.pipeline.common.compare_tensors import close
-from dlnb.pipeline.common.devices import is_out_of_memory, threads_each
+from dlnb.pipeline.common.devices import threads_each
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, RANDOM_OPS, intercept
 from dlnb.pipeline.memory.guard import MemoryGuard
 from dlnb.pipeline.offload.streaming import WeightWatch

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.core.errors import Unusable
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common.autograd_graphs import storage
-from dlnb.pipeline.common.devices import is_out_of_memory
 from dlnb.pipeline.common.torch_internals import version_of
 from dlnb.pipeline.common.trees import detach, tensors, with_tensors
 from dlnb.pipeline.split.blocks import Block

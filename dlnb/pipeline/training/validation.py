@@ -11,7 +11,7 @@ from torch import nn
 
 from dlnb.core.errors import BadValue
 from dlnb.core.events import Validated
-from dlnb.pipeline.common.devices import is_out_of_memory
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common.digests import quick_digest
 from dlnb.pipeline.common.error_notes import located
 from dlnb.pipeline.data.batch import Batch

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dlnb.core.units import parse_size
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.profiler.memory.objects import is_a
 from dlnb.profiler.memory.roots import Roots
 from dlnb.profiler.memory.snapshot import HOST, Holder, Snapshot
 from dlnb.profiler.source.statements import line_that_adds
 
 _LISTED = 12  # The most holders to keep for a device.
-_SAYS_SO = re.compile(
-    r"DefaultCPUAllocator|bad_alloc|out of memory|_ALLOC_FAILED|Cannot allocate memory|is killed by signal: Killed"
-)
+# From the driver, cuBLAS, the system and a loader's worker, none of which goes through torch's allocator.
+_SAYS_SO = re.compile(r"out of memory|_ALLOC_FAILED|Cannot allocate memory|is killed by signal: Killed")
 _ASKED = re.compile(r"(?:[Tt]ried to|Unable to) allocate ([\d.]+) (bytes|[KMGT]iB)")
 
 
@@ -72,7 +72,7 @@ class Summary:
 def out_of_memory(error: BaseException | None) -> BaseException | None:
     """The error, or the one that caused it, if it says that memory ran out."""
     for _ in range(10):
-        if error is None or isinstance(error, MemoryError):
+        if error is None or is_out_of_memory(error):
             return error
         if isinstance(error, RuntimeError | OSError) and _SAYS_SO.search(str(error)):
             return error

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dlnb.core.errors import Unusable
-from dlnb.pipeline.common.devices import autocast, is_out_of_memory, own_tensors
+from dlnb.machine.memory import is_out_of_memory
+from dlnb.pipeline.common.devices import autocast, own_tensors
 from dlnb.pipeline.common.trees import copied, tensors, to_device, with_tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.model import attributes
