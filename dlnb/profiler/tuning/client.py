@@ -105,7 +105,7 @@ class Tuner:
             }
             if answer["is_best"]:
                 self._best.append(trial | {"is_lossy": any(self._changes[name].is_lossy for name in names)})
-            else:
+            if len(names) == 1:  # A winner's second contest replaces its first.
                 self._trials[names[0]] = trial
         if "trying" in answer:
             self._update(answer["trying"])

@@ -10,6 +10,7 @@ FEWEST, _MOST = 5, 16  # Pairs of turns.
 _LEAST_GAIN = 1.05  # The whole interval has to lie above this, since a step takes a little more or less in the kernel.
 # Student's t for an interval of 99%, by the number of pairs. Many changes are tried, so 95% would often mislead.
 _T = dict(enumerate((5.84, 4.6, 4.03, 3.71, 3.5, 3.36, 3.25, 3.17, 3.11, 3.05, 3.01, 2.98, 2.95), 4))
+Contender = Callable[[int], float]  # Gets the number of a pair of turns, and returns seconds.
 
 
 class Speedup(NamedTuple):
@@ -22,8 +23,8 @@ class Speedup(NamedTuple):
         return self.low > _LEAST_GAIN
 
 
-def compare(before: Callable[[int], float], after: Callable[[int], float], until: float) -> Speedup | None:
-    """Each contender gets the pair's number and returns seconds. None if the time ends before there is an answer."""
+def compare(before: Contender, after: Contender, until: float) -> Speedup | None:
+    """None if the time ends before there is an answer."""
     logs: list[float] = []
     found, longest = None, 0.0
     while len(logs) < _MOST and (start := time.monotonic()) + longest < until:

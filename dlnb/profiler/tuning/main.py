@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -12,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from dlnb.core.errors import one_line
+from dlnb.machine.memory import is_out_of_memory, room_for_process
+
+_COPIES = 10  # Fresh processes need room for this many times the model's file: their copies, gradients and activations.
 
 
 def main(setup: dict[str, Any]) -> None:
@@ -28,7 +32,7 @@ def main(setup: dict[str, Any]) -> None:
     try:
         _search(setup, until, say)
     except Exception as error:
-        is_full = isinstance(error, MemoryError) or "out of memory" in str(error)
+        is_full = is_out_of_memory(error)
         say(failed="there is no room for a copy" if is_full else f"its copy fails with {one_line(error)[:300]}")
     say(done=True)
 
@@ -36,29 +40,46 @@ def main(setup: dict[str, Any]) -> None:
 def _search(setup: dict[str, Any], until: float, say: Any) -> None:
     import torch
 
+    from dlnb.profiler.tuning.fresh_processes import FreshProcesses
     from dlnb.profiler.tuning.loading import Loading, changes_loader
     from dlnb.profiler.tuning.replay import Replay
     from dlnb.profiler.tuning.search import Search
+    from dlnb.profiler.tuning.turns import Copies
 
     flags, folder, step, changes = setup["flags"], Path(setup["folder"]), setup["step"], setup["changes"]
-    torch.set_num_threads(flags["threads"])
+    torch.set_num_threads(1)  # A process that is forked after torch has started its threads would hang.
     torch.set_default_dtype(getattr(torch, flags["dtype"]))
     torch.set_float32_matmul_precision(flags["matmul"])
     torch.use_deterministic_algorithms(flags["deterministic"], warn_only=True)
     torch.backends.cudnn.benchmark = flags["benchmark"]
-    multiprocessing.set_start_method(flags["start_method"], force=True)
-    replay, loading = Replay(*torch.load(folder / "model", weights_only=False)), None
-    if (folder / "loader").exists():
-        try:
-            arguments = torch.load(folder / "loader", weights_only=False)
-            loading = Loading(replay, arguments, step["batches"], step["per_epoch"])
-            loading.first_batches({})
-        except Exception as error:
-            loading = None
-            for change in [each for each in changes if changes_loader(each["settings"])]:
-                say(skipped=change["name"], why=f"the loader's copy fails with {one_line(error)[:200]}")
-                changes.remove(change)
-    Search(replay, loading, step, until, say).run(changes)
+    stored, arguments = torch.load(folder / "model", weights_only=False), None
+
+    def skip_loader_changes(error: Exception) -> None:
+        for change in [each for each in changes if changes_loader(each["settings"])]:
+            say(skipped=change["name"], why=f"the loader's copy fails with {one_line(error)[:200]}")
+            changes.remove(change)
+
+    def prepare() -> Copies:
+        multiprocessing.set_start_method(flags["start_method"], force=True)
+        torch.set_num_threads(flags["threads"])
+        replay = Replay(*stored)
+        return Copies(replay, arguments and Loading(replay, arguments, step["batches"], step["per_epoch"]))
+
+    try:
+        arguments = torch.load(folder / "loader", weights_only=False) if (folder / "loader").exists() else None
+    except Exception as error:
+        skip_loader_changes(error)
+    has_room = _COPIES * (folder / "model").stat().st_size < room_for_process()
+    on_cpu = all(model.device.type == "cpu" for model in stored[0])
+    fresh = FreshProcesses(prepare) if sys.platform == "linux" and on_cpu and has_room else None
+    copies = prepare()
+    try:
+        if copies.loading:
+            copies.loading.first_batches({})
+    except Exception as error:
+        skip_loader_changes(error)
+        copies = copies._replace(loading=None)
+    Search(copies, fresh, step, until, say).run(changes)
 
 
 def _end_with_the_kernel(pipe: int) -> None:

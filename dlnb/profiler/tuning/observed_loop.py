@@ -18,7 +18,8 @@ from dlnb.profiler.torch_internals import TREES
 
 _EXAMPLES = 5  # The most steps whose inputs are kept.
 _MOST_BYTES = 2**28  # After one whole step, inputs are kept only up to this size.
-_HOOKS = 25e-6  # About the seconds that the profiler adds to the time between two phases of a step.
+# About the seconds that the profiler adds between a step's phases, and once a long step has emptied the CPU's caches.
+_HOOKS, _COLD_HOOKS = 25e-6, 150e-6
 _MOST_CALLS = 256  # In one step.
 
 
@@ -74,8 +75,8 @@ class Loop:
         times = [each for each in times if each[0] <= usual]
         data = statistics.fmean(phases[DATA] for *_, phases in times)
         loss = statistics.fmean(max(0.0, phases[FORWARD] - inside) for *_, inside, phases in times)
-        rest = statistics.fmean(phases[OTHER] for *_, phases in times) - _HOOKS
         seconds = statistics.fmean(sum(phases) for *_, phases in times)
+        rest = statistics.fmean(phases[OTHER] for *_, phases in times) - min(_COLD_HOOKS, _HOOKS + seconds / 100)
         batches = statistics.median_low(each[1] for each in times)
         return {"seconds": seconds, "data": data, "loss": loss, "rest": max(0.0, rest), "batches": batches}
 

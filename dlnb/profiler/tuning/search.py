@@ -7,27 +7,29 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from dlnb.core.errors import one_line
 from dlnb.core.units import format_duration
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.profiler.tuning import contest
-from dlnb.profiler.tuning.contest import Speedup
-from dlnb.profiler.tuning.loading import Loading, changes_loader
-from dlnb.profiler.tuning.replay import Replay, Settings, difference
+from dlnb.profiler.tuning.contest import Contender, Speedup
+from dlnb.profiler.tuning.fresh_processes import FreshProcesses
+from dlnb.profiler.tuning.loading import changes_loader
+from dlnb.profiler.tuning.replay import Settings, difference
+from dlnb.profiler.tuning.turns import Copies, Turn
 
-_TURN = 0.12  # Seconds. A turn has as many steps as fit in this time.
+_TURN, _LAST_TURN = 0.12, 0.4  # A turn has as many steps as fit in these seconds: in the search, and for the winner.
 _ROUNDING = 1e-4  # Results that differ by less than this share are the same.
 Change = dict[str, Any]  # With a `name`, a `group` of which one can be chosen, `settings`, and `is_lossy`.
 
 
 class Search:
     def __init__(
-        self, replay: Replay, loading: Loading | None, step: dict[str, Any], until: float, say: Callable[..., None]
+        self, copies: Copies, fresh: FreshProcesses | None, step: dict[str, Any], until: float, say: Callable[..., None]
     ) -> None:
         """`step` has the loop's own times. `say` sends its keywords to the kernel."""
-        self._replay, self._loading, self._until, self._say = replay, loading, until, say
-        self._waits = bool(loading) and step["data"] > 0.03 * step["seconds"]
+        self._copies, self._fresh, self._until, self._say = copies, fresh, until, say
+        replay = self._replay = copies.replay
+        self._waits = step["data"] > 0.03 * step["seconds"]
         self._has_epochs = step["epochs"] > 1
         self._results: dict[str, tuple[bool, str]] = {}  # For each change: whether the result is the same, and why.
         replay.warm_up(every_shape=step["seconds"] < 0.5)
@@ -37,12 +39,11 @@ class Search:
             replay.seconds(n * count, count) for n in range(1 + 4 * (step["seconds"] < 0.3))
         )
         self._data: float = step["data"]
+        in_loop = max(1e-9, step["seconds"] - self._data - step["rest"] - step["loss"])
         # The loss is taken to gain as the model does, as it would from the right number of threads.
-        self._with_loss: float = 1 + step["loss"] / max(
-            1e-9, step["seconds"] - self._data - step["rest"] - step["loss"]
-        )
-        # Time that the replay doesn't account for, such as page faults in the kernel, is taken to stay.
-        self._rest: float = max(step["rest"], step["seconds"] - self._data - self._compute * self._with_loss)
+        self._with_loss: float = 1 + step["loss"] / in_loop
+        # What slowed the model in the loop, such as workers that took its core, also slowed the loop's other code.
+        self._rest: float = step["rest"] * min(1, self._compute / in_loop)
         if replay.device.type != "cpu" or self._with_loss > 1.5:
             # The host's phases say little about a GPU, and a costly loss may have little in common with the model.
             self._with_loss, self._rest = 1, max(0, step["seconds"] - self._data - self._compute)
@@ -73,8 +74,8 @@ class Search:
             self._results[name] = self._compare_results(change)
             compared = self._contest({}, settings, share)
         except Exception as error:
-            is_full = isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
-            self._say(skipped=name, why="no room" if is_full else f"it fails with {one_line(error)[:200]}")
+            why = "no room" if is_out_of_memory(error) else f"it fails with {one_line(error)[:200]}"
+            self._say(skipped=name, why=why)
             del error
             gc.collect()
             return
@@ -102,7 +103,7 @@ class Search:
         """New turns, since the ones that chose the winners favour them."""
         if chosen:
             self._say(trying="the best combination")
-            found = self._quietly({}, _settings(chosen), 0.5)
+            found = self._in_fresh_processes(_settings(chosen)) or self._quietly({}, _settings(chosen), 0.5)
             if found := found or (self._alone[chosen[0]["name"]] if len(chosen) == 1 else None):
                 self._report(chosen, found, True)
 
@@ -123,33 +124,46 @@ class Search:
 
     def _contest(self, before: Settings, after: Settings, share: float) -> Speedup | None:
         """It takes `share` of the time that is left, or more if it needs that for the fewest turns."""
-        loads = self._waits or changes_loader(after)
         with self._replay.changed(after):
             self._replay.warm_up(every_shape="compile" in after)
-        steps = max(1, round(_TURN / (self._compute + self._data * loads)))
-        turn = partial(self._turn, self._loading if loads else None, steps)
-        start = time.monotonic()
-        turn(after, 0)
-        now = time.monotonic()
-        needed = (contest.FEWEST + 0.5) * (now - start + steps * (self._compute + self._data))
-        until = min(self._until, now + max(needed, share * (self._until - now)))
-        return contest.compare(partial(turn, before), partial(turn, after), until)
+        turn = self._turn(after, _TURN)
+        return self._compare(partial(self._here, turn, before), partial(self._here, turn, after), turn, share)
 
-    def _turn(self, loading: Loading | None, steps: int, settings: Settings, number: int) -> float:
+    def _here(self, turn: Turn, settings: Settings, number: int) -> float:
         with self._replay.changed(settings):
-            if self._compute < _TURN:  # The first step after a change of threads or layout is slower.
-                self._replay.warm_up(every_shape=False)
-            if loading:
-                return loading.seconds(settings, number * steps, steps, self._rest, self._with_loss)
-            return self._replay.seconds(number * steps, steps) * self._with_loss + self._rest + self._data
+            return self._copies.seconds(turn, settings, number)
+
+    def _in_fresh_processes(self, settings: Settings) -> Speedup | None:
+        if not self._fresh or not self._has_time():
+            return None
+        turn = self._turn(settings, _LAST_TURN)
+        try:
+            with self._fresh.pair(settings, self._until) as pair:
+                before, after = (partial(each.seconds, turn, self._until) for each in pair)
+                return self._compare(before, after, turn, 0.5)
+        except (OSError, EOFError):  # The time is over, or a process has ended.
+            self._fresh = None
+            return None
+
+    def _turn(self, settings: Settings, seconds: float) -> Turn:
+        loads = bool(self._copies.loading) and (self._waits or changes_loader(settings))
+        steps = max(1, round(seconds / (self._compute + self._data * loads)))
+        return Turn(steps, loads, self._data, self._rest, self._with_loss, self._compute < _TURN)
+
+    def _compare(self, before: Contender, after: Contender, turn: Turn, share: float) -> Speedup | None:
+        start = time.monotonic()
+        after(0)
+        now = time.monotonic()
+        needed = (contest.FEWEST + 0.5) * (now - start + turn.steps * (self._compute + self._data))
+        return contest.compare(before, after, min(self._until, now + max(needed, share * (self._until - now))))
 
     def _compare_results(self, change: Change) -> tuple[bool, str]:
-        settings, replay = change["settings"], self._replay
-        if self._loading and changes_loader(settings):
-            if difference(*(self._loading.first_batches(each) for each in (Settings(), settings))):
+        settings, (replay, loading) = change["settings"], self._copies
+        if loading and changes_loader(settings):
+            if difference(*(loading.first_batches(each) for each in (Settings(), settings))):
                 return False, "The data set draws other random numbers."
             if settings.get("persistent_workers") and self._has_epochs:
-                shuffles = difference(*(self._loading.first_batches({}, seed) for seed in (0, 1)))
+                shuffles = difference(*(loading.first_batches({}, seed) for seed in (0, 1)))
                 if shuffles or self._draws:
                     return False, "From the second epoch on, the random numbers are others."
             return True, ""

@@ -58,6 +58,45 @@ def test_the_holder_is_named_and_the_advice_makes_the_cell_run(kernel, name):
     assert again.status == "ok", again.text
 
 
+TRAINER = """
+from transformers import Trainer, TrainingArguments
+class Scored(Net):
+    def forward(self, x, labels):
+        return {"loss": F.mse_loss(self.layers(x), labels)}
+model = Scored(12, 16, 2048)
+def train(length):
+    args = TrainingArguments("out", max_steps=2, report_to=[], save_strategy="no", disable_tqdm=True, use_cpu=True)
+    Trainer(model, args, train_dataset=[{"x": x, "labels": x} for x in torch.randn(16, length, 16)]).train()
+"""
+LIGHTNING = """
+import lightning
+class Lit(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net(12, 16, 2048)
+    def training_step(self, x):
+        return self.net(x).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+model = Lit()
+def train(length):
+    trainer = lightning.Trainer(max_steps=2, barebones=True, accelerator="cpu")
+    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, length, 16), 8))
+"""
+
+
+@pytest.mark.parametrize("setup", [TRAINER, LIGHTNING], ids=["Trainer", "Lightning"])
+def test_a_trainer_that_runs_out_fits_under_the_advised_line(kernel, setup):
+    assert kernel.run(f"{setup}\ntrain(1)\nlimit(400e6)").status == "ok"
+    assert kernel.run("%%dperf --out rec --progress off\ntrain(400)").status == "error"
+    evidence, advice = finding(kernel, "out-of-memory")
+    assert "Held by: activations" in evidence
+    *freeing, top = lines_in(advice)
+    assert top.startswith("%%gpipe model --memory") and kernel.run("\n".join(freeing)).status == "ok"
+    again = kernel.run(f"{top}\ntrain(400)")
+    assert again.status == "ok", again.text
+
+
 @pytest.mark.alone
 @pytest.mark.parametrize("name", LEAKS)
 def test_what_grows_is_named_with_its_line(kernel, name):

@@ -2,9 +2,11 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from dlnb.profiler.report import tuning_report
 from dlnb.profiler.tuning import contest
 
 
@@ -42,3 +44,10 @@ def test_a_real_gain_is_found_and_lies_in_its_interval():
 
 def test_without_time_there_is_no_answer():
     assert contest.compare(lambda _: 2, lambda _: 1, 0) is None
+
+
+@pytest.mark.parametrize(("interval", "verdict"), [((0.97, 1.04), "Nothing that was tried"), ((0.6, 1.9), "too noisy")])
+def test_nothing_helps_is_said_only_if_a_gain_would_have_shown(interval, verdict):
+    trial = {"change": "2 threads", "speedup": 1, "interval": interval, "helps": False, "same_result": True, "note": ""}
+    history = SimpleNamespace(facts={"tuning": {"trials": [trial], "best": [], "trying": ""}})
+    assert verdict in list(tuning_report.pieces(history))[-1]
