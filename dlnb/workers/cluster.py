@@ -339,9 +339,9 @@ class Cluster:
         if self._ended:
             raise Unusable(f"{self.name} is terminated. Launch it again.")
         if not record.exists_here:
-            raise Unusable(
-                f"{self.name} has no SSH keys on this machine: it was terminated, or launched from another machine."
-            )
+            why = "it was terminated, or launched from another machine"
+            fix = f" If it is still up, `%ec2 attach {self.name}` gets it back." if record.cloud else ""
+            raise Unusable(f"{self.name} has no SSH keys on this machine: {why}.{fix}")
         if not record.ready:
             raise Unusable(f"{self.name} is half launched. {again} to finish the launch, or terminate it.")
         if pickling and record.minor != worker_setup.MINOR:

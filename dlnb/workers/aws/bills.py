@@ -44,7 +44,10 @@ def current() -> list[Bill]:
         else:
             answer = answers[record.ec2.profile, record.ec2.region]
             doubt = str(answer) if isinstance(answer, Error) else f"It is in the account {record.ec2.account}."
-            found.append(_bill(record, _from_records(record), doubt.replace("`", "")))
+            bill = _bill(record, _from_records(record), doubt.replace("`", ""))
+            if bill.workers and bill.deadline <= time.time():
+                bill = replace(bill, deadline=0, doubt=f"Its max_time is over, so it has probably ended. {bill.doubt}")
+            found.append(bill)
     return [bill for bill in found if bill.workers or bill.stopped]
 
 
@@ -63,12 +66,13 @@ def _from_aws(record: ClusterRecord, own: list[dict[str, Any]]) -> list[Instance
 
 
 def _from_records(record: ClusterRecord) -> list[Instance]:
-    """Assumes that each instance runs until its deadline, and then terminates unless it was set to stop."""
+    """An instance that was set to stop is taken to do so at its deadline. Any other stays, since it may have frozen."""
     known = _remembered(record)
     every = [known[place.instance] for place in record.places] or [Instance() for _ in range(record.ec2.order.count)]
     for each in every:
-        if each.state == "running" and time.time() >= (each.fetch_until or record.ec2.deadline):
-            each.state = "ended" if each.on_shutdown == "terminate" else "stopped"
+        is_due = time.time() >= (each.fetch_until or record.ec2.deadline)
+        if each.state == "running" and is_due and each.on_shutdown != "terminate":
+            each.state = "stopped"
     return every
 
 

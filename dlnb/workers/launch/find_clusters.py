@@ -57,7 +57,10 @@ def named(name: str, emit: Emit, profile: str | None = None, region: str | None 
 
 
 def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
-    """With `start`, stopped workers are started. That costs money, and serves only to fetch results."""
+    """With `start`, stopped workers are started, and a cluster that another machine launched is taken over.
+
+    The first costs money, and the second closes SSH to that machine. So only the user's own `attach` passes it.
+    """
     try:
         cluster = named(name, emit)
     except Missing:
@@ -65,7 +68,7 @@ def attach(name: str, emit: Emit, start: bool = False) -> Cluster:
             raise
         emit(Noted(f"{name} is terminated. The jobs that were fetched are kept on this machine."))
         return kept
-    if cluster._record.cloud and cluster._record.places and not cluster._record.exists_here:
+    if start and cluster._record.cloud and cluster._record.places and not cluster._record.exists_here:
         from dlnb.workers.launch import recover
 
         recover.take_over(cluster, emit)

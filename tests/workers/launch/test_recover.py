@@ -1,13 +1,15 @@
 """A machine that has lost its state folder, as a recycled Colab runtime has, and still has the AWS login."""
 
 import shutil
+import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import dlnb
 from dlnb.core.home import state_folder
-from dlnb.workers.aws import inventory, shutdown, tags
+from dlnb.workers.aws import bills, inventory, shutdown, tags
 from dlnb.workers.state import cluster_record
 from tests.support.waiting import until
 
@@ -61,6 +63,30 @@ def test_a_refusal_leaves_nothing_here_and_the_cluster_as_it_was(cloud):
     assert cluster_record.every() == [] and cloud.states() == ["running"]
     cloud.refuse = lambda action, form: None
     assert dlnb.workers.attach("night").run(lambda: 1) == [1]
+
+
+def test_naming_the_cluster_does_not_take_it_from_the_machine_that_launched_it(cloud, tmp_path):
+    recycle(dlnb.workers.ec2("m5.large", name="night"))
+    cloud.address = "203.0.113.99"
+    model, data = torch.nn.Sequential(torch.nn.Linear(2, 2)), [(torch.ones(2, 2), torch.ones(2, 2))]
+    for how in ({}, {"background": True, "save": tmp_path / "run"}):
+        with pytest.raises(dlnb.Error, match="`%ec2 attach night` gets it back"):
+            dlnb.fit(model, data, loss="mse", on="night", **how)
+    with pytest.raises(dlnb.Error, match="`%ec2 attach night` gets it back"):
+        dlnb.last_run("night")
+    assert "203.0.113.99" not in str(cloud.client("ec2").describe_security_groups()) and cluster_record.every() == []
+
+
+def test_an_overdue_worker_stays_in_the_status_bar_until_aws_confirms_its_end(cloud):
+    record = dlnb.workers.ec2("m5.large", spot=True)._record
+    record.cloud.deadline = time.time() - 1
+    record.save()
+    cloud.refuse = lambda action, form: "RequestExpired"
+    (bill,) = bills.current()
+    assert (bill.workers, bill.deadline) == (1, 0) and "probably ended. Your AWS login has expired" in bill.doubt
+    cloud.refuse = lambda action, form: None
+    cloud.end(cloud.instances()[0], "Client.InstanceInitiatedShutdown")
+    assert bills.current() == []
 
 
 def test_a_cluster_without_the_tag_says_what_can_be_done(cloud):
