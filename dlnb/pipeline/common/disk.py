@@ -24,12 +24,11 @@ from dlnb.core.errors import BadType, BadValue
 from dlnb.core.units import format_size
 from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.pages import DiskFailed
-from dlnb.pipeline.common.torch_internals import SWAP_MEMORY, is_shared
+from dlnb.pipeline.common.storages import replace_memory
 
 _SMALLEST_FILE = 2**20
 _SPARE = 2**26  # Bytes that are left free on a disk, so that the notebook can still be saved.
 _loaded_on = weakref.WeakKeyDictionary[Any, "Disk"]()  # By storage, for tensors that stay in the user's own files.
-_shown_to_numpy = weakref.WeakKeyDictionary[Any, list[Any]]()
 
 
 def default_folder() -> Path:
@@ -110,7 +109,7 @@ class Disk:
     def take_in(self, tensor: Tensor) -> None:
         """Moves a tensor on the CPU into a file. It stays the same object, and its memory is freed."""
         if not pages.own_file(tensor):
-            _replace_memory(tensor, self._copy(_bytes(tensor)))
+            replace_memory(tensor, self._copy(_bytes(tensor)))
 
     def _copy(self, source: Tensor) -> Tensor:
         target = self.empty(len(source))
@@ -160,7 +159,7 @@ def folder_of(tensor: Tensor) -> Path | None:
 def to_ram(tensor: Tensor) -> None:
     """The inverse of `Disk.take_in`."""
     if pages.mapping_of(tensor):
-        _replace_memory(tensor, copy_in_ram(_bytes(tensor)))
+        replace_memory(tensor, copy_in_ram(_bytes(tensor)))
 
 
 def copy_in_ram(tensor: Tensor) -> Tensor:
@@ -217,20 +216,6 @@ def _are_same(first: Tensor, second: Tensor) -> bool:
 
 def _bytes(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-
-
-def _replace_memory(tensor: Tensor, memory: Tensor) -> None:
-    """Gives the tensor's storage other memory, so that its views and the weights that are tied to it follow."""
-    storage, other = tensor.untyped_storage(), memory.untyped_storage()
-    if not hasattr(storage, SWAP_MEMORY):
-        moved = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        tensor.data = moved.set_(other, tensor.storage_offset(), tensor.shape, tensor.stride())
-        return
-    # `numpy()` makes a storage not resizable. If the array still exists, it would point at freed memory.
-    if not (storage.resizable() or pages.mapping_of(tensor)) and is_shared(tensor):
-        _shown_to_numpy.setdefault(storage, []).append(other)
-    getattr(storage, SWAP_MEMORY)(other)
-    pages.forget(storage)
 
 
 def _whole_pages(size: int) -> int:

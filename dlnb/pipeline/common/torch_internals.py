@@ -136,7 +136,7 @@ OPTIMIZER_HOOKS = _names(
 
 CALL_MODULE = "_call_impl"  # The method that runs a module with its hooks.
 CONVERT_TENSORS = "_apply"  # The method through which `to`, `half` and the like change a module's weights.
-SWAP_MEMORY = "_swap_data_ptr_"  # A storage's method in newer torch. Without it, views of a moved weight stay behind.
+SWAP_MEMORY = "_swap_data_ptr_"  # A storage's method in newer torch. 2.11 lacks it.
 COMPILED_MODULE = "_orig_mod"  # The child of the wrapper that torch.compile returns.
 STEPPED = "_opt_called"  # A scheduler warns unless its optimizer has this attribute.
 SCHEDULERS_WRAPPER = "_wrapped_by_lr_sched"  # Marks the function that a scheduler puts in place of `step`.
@@ -228,8 +228,13 @@ def non_persistent_buffers(module: nn.Module) -> Iterable[str]:
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether another tensor uses its memory. The storage's own Python object is the second user."""
+    return users_of(tensor) != 2
+
+
+def users_of(tensor: Tensor) -> int:
+    """How many objects use its memory, or 0 if torch doesn't say."""
     storage = tensor.untyped_storage()
-    return bool(STORAGE_USERS.problem) or STORAGE_USERS.count(storage._cdata) > 2
+    return 0 if STORAGE_USERS.problem else int(STORAGE_USERS.count(storage._cdata))
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

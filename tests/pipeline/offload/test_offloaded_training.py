@@ -134,7 +134,11 @@ def test_what_a_callback_keeps_stays_and_what_it_replaces_is_offloaded_again():
     assert in_files(model.parameters()) > 400_000
 
 
-def test_views_and_weights_that_share_memory_follow_even_after_numpy():
+@pytest.mark.parametrize("as_in_older_torch", [False, True])
+def test_views_and_weights_that_share_memory_follow_even_after_numpy(monkeypatch, as_in_older_torch):
+    if as_in_older_torch:
+        monkeypatch.setattr("dlnb.pipeline.common.storages.SWAP_MEMORY", "missing")
+
     def shared():
         model = Deep()
         model.layers[1].inner[0].weight.detach().numpy()
@@ -142,9 +146,11 @@ def test_views_and_weights_that_share_memory_follow_even_after_numpy():
         return model
 
     views, reference = (model := shared()).state_dict(), shared()
+    bystander = torch.nn.LazyLinear(2)
     fit(model, DATA, optimizer=adamw(model), **TIGHT)
     plain_loop(reference, DATA, F.cross_entropy, adamw(reference))
     assert_same(views, reference.state_dict())
+    assert bystander.has_uninitialized_params()
 
 
 def test_a_scheduler_reads_the_latest_weights():
