@@ -154,7 +154,8 @@ class Evictor(MemoryGuard):
         # What only the system sees may be the user's own data, which is no reason to end their training.
         if (excess := self._excess(CPU, extra) - self._unseen_on[CPU]) > 0:
             need = arrangement.needs[CPU].with_activations(arrangement.room(CPU) + excess)
-            error = arrangement.too_large(CPU, need, "with every layer recomputed, this batch needs", _FIX)
+            fix = f"The step was stopped there, so it may need far more. {_FIX}"
+            error = arrangement.too_large(CPU, need, "with every layer recomputed, this batch needs", fix)
             if not (self.has_stepped and arrangement.fixed.memory):
                 raise error
             self._warn(f"A batch has gone beyond `memory`. {_FIX}")
