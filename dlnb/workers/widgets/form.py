@@ -23,6 +23,8 @@ from dlnb.workers.widgets.panel import Panel
 
 _STYLE = """<style>
 .dlnb-types select, .dlnb-columns { font: 11px monospace !important; white-space: pre; }
+.dlnb-types select { overflow-x: auto !important; }
+.dlnb-types { contain: inline-size; } /* Or the longest row would make the form wider than the cell. */
 .dlnb-form .widget-html-content, .dlnb-panel .widget-html-content { line-height: 1.4; min-width: 0; }
 </style>"""
 # What a saved notebook shows in the form's place.

@@ -14,10 +14,10 @@ from dlnb.workers.protocol.hide_secrets import without_logins
 
 def _columns(name: str, gpus: str, cpus: str, memory: str, price: str) -> str:
     """Formats a row with no-break spaces, since an HTML select collapses ordinary ones."""
-    return f"{name:<14} {price:>8} {gpus:<18} {cpus:>5} {memory:>9}".replace(" ", "\N{NO-BREAK SPACE}")
+    return f"{name:<13} {price:>7} {gpus:<15} {cpus:>5} {memory:>7}".replace(" ", "\N{NO-BREAK SPACE}")
 
 
-_TITLES = _columns("type", "GPUs", "vCPUs", "memory", "per hour")
+_TITLES = _columns("type", "GPUs", "vCPUs", "RAM GiB", "an hour")
 HEADER = f'<div class="dlnb-columns" style="opacity:0.72;padding-left:5px;overflow:hidden">{escape(_TITLES)}</div>'
 
 
@@ -39,7 +39,7 @@ def options(catalog: Catalog, search: str) -> list[tuple[str, str]]:
 
     def label(kind: InstanceType) -> str:
         price = format_dollars(catalog.prices.get(kind.name))
-        return _columns(kind.name, _gpus(kind), str(kind.cpus), f"{kind.memory / 1024:g} GiB", price)
+        return _columns(kind.name, _gpus(kind), str(kind.cpus), f"{kind.memory / 1024:g}", price)
 
     return [(label(kind), kind.name) for kind in sorted(filter(matches, catalog.kinds), key=order)]
 
