@@ -118,5 +118,6 @@ def test_the_tour_takes_down_five_walls(tmp_path):
     text = run("tour.ipynb", tmp_path)
     slow, mended = re.findall(r"dperf finished.*\n(?:.*\n)*?data (\d+)%", text)
     assert "imbalance 33.6 to 1" in text and int(slow) > 2 * int(mended)
+    assert "num_workers=2" in text and text.count("gpipe finished") == 2
     assert "gpipe finished: 2 stages" in text and "distributed" in text and f"pumps {FITS}" in text
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", text)[1]) > 97
