@@ -41,6 +41,8 @@ test-quick: .venv/.dev $(FRONT)
 test-colab: .venv/.colab $(FRONT)
 	PYTHONPATH=$(CURDIR)/.venv/colab KERAS_BACKEND=jax $(BIN)/python -m pytest --numprocesses 2 --dist loadfile \
 		tests/app/test_dperf_magic.py tests/app/test_ec2_form.py tests/tpu/checking/cases_check.py
+	PYTHONPATH=$(CURDIR)/.venv/colab JUPYTER_PATH=$(CURDIR)/.venv/colab/share/jupyter $(BIN)/python -m pytest --numprocesses 2 \
+		tests/browser/test_ec2.py tests/browser/test_dperf.py tests/browser/test_gpipe.py -k 'launch or hover or curve_grows'
 
 lint: .venv/.dev $(NODE)
 	$(BIN)/ruff check
@@ -93,7 +95,7 @@ wheel: .venv/.dev
 # These lie in front of .venv's own packages. The names after them are what they need beyond those.
 .venv/.colab: .venv/.dev requirements/colab.txt
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target .venv/colab --constraint requirements/colab.txt \
-		anywidget ipykernel ipython ipywidgets jax jaxlib backcall decorator ipython_genutils nest-asyncio pickleshare
+		anywidget ipykernel ipython ipywidgets jax jaxlib 'jupyterlab_widgets<2' backcall decorator ipython_genutils nest-asyncio pickleshare
 	@touch $@
 
 # Not every package mirror carries libtpu, and all else can be tested without it.

@@ -21,9 +21,10 @@ fi
 if [ "$end" = colab ]; then
   # %%tpu asks for a newer Keras, which a user installs beside the runtime's JAX.
   grep -v '^keras' requirements/colab.txt >"$env/bounds.txt"
-  tools+=(--requirement "$env/bounds.txt" 'keras>=3.16')
+  tools+=(--requirement "$env/bounds.txt" 'keras>=3.16' accelerate datasets diffusers lightning sentence-transformers trl)
   [ $# -gt 0 ] || set -- tests/{app,core,ui,machine,kernels,profiler,pipeline,tpu,workers}
 fi
 uv pip install --quiet --python "$env" --editable . "${tools[@]}"
+uv pip install --quiet --python "$env" --no-deps --target "$env/timm" timm # As in the Makefile.
 [ $# -gt 0 ] || set -- tests/{app,core,ui,machine,kernels,profiler,pipeline,workers} --ignore tests/app/test_tpu_magic.py
 "$env/bin/python" -m pytest "$@"

@@ -1,13 +1,10 @@
 """Installs of dlnb, each used from a real kernel outside the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
-
-from packaging.requirements import Requirement
 
 from tests.support import installs
 from tests.support import kernel as kernels
@@ -59,10 +56,15 @@ def test_make_retries_an_install_that_failed(release, tmp_path):
         assert made.returncode and b"pip install" in made.stdout
 
 
-def test_installing_into_colab_upgrades_nothing():
-    root = Path(__file__).parents[1]
-    lines = (root / "requirements/colab.txt").read_text().replace(".*", ".0").splitlines()
-    theirs = dict(line.split("==") for line in lines if "==" in line)
-    needed = map(Requirement, tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"])
-    accepted = {each.name: each.specifier.contains(theirs[each.name]) for each in needed if each.name in theirs}
-    assert len(accepted) == 6 and all(accepted.values()), accepted
+def test_installing_into_colab_upgrades_nothing(release, tmp_path):
+    """pip resolves the wheel in an environment that has Colab's packages as metadata alone."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+    lines = (installs.ROOT / "requirements/colab.txt").read_text().replace(".*", ".0").splitlines()
+    for name, version in (line.split("==") for line in lines if "==" in line):
+        (folder := packages / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python", "install", "--dry-run", "--quiet"]
+    report = json.loads(subprocess.check_output([*pip, "--report", "-", next(release[1].glob("*.whl"))]))
+    added = {each["metadata"]["name"] for each in report["install"]}
+    assert added == {"dlnb", "boto3", "botocore", "jmespath", "s3transfer"}
