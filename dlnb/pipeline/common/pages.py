@@ -172,7 +172,8 @@ class Pager:
     """
 
     def __init__(self, allowance: int) -> None:
-        self.allowance, self._others = allowance, 0
+        self.allowance = allowance
+        self._others = resident()  # The pages of libraries. Another thread may ask for `in_memory` at once.
 
     def in_memory(self) -> int:
         return max(0, resident() - self._others)
@@ -204,7 +205,7 @@ class Pager:
         for mapping in {each for storage in storages if storage is not None and (each := _foreign.get(storage))}:
             _advise(mapping.start, mapping.stop, _PAGE_OUT)
         # Libraries' code comes in slowly. Any more is what another thread has mapped since the release.
-        self._others = min(resident(), self._others + _HUGE_PAGE) if self._others else resident()
+        self._others = min(resident(), self._others + _HUGE_PAGE)
 
 
 _process = cache(psutil.Process)

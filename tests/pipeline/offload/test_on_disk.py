@@ -107,6 +107,10 @@ def test_releasing_a_users_file_keeps_what_was_written_to_its_tensor(tmp_path):
         assert not pages.is_in_a_file(weight) and torch.equal(weight, values) and path.read_bytes() == stored
 
 
+def test_a_pager_that_has_not_started_counts_no_library_as_weights():
+    assert pages.resident() > 30_000_000 > 10 * pages.Pager(0).in_memory()
+
+
 def test_the_space_of_a_freed_tensor_is_given_back(tmp_path):
     space = disk.Disk(tmp_path, "")
     space.reserve(2**24)
