@@ -125,7 +125,7 @@ def test_kernels_that_differ_or_fail_are_replaced_with_one_warning(fault, monkey
     with pytest.warns(Notice, match="differ from torch's" if fault == "differs" else "ptxas failed") as caught:
         for _ in range(2):
             same(count.bincount(put([2, 0, 2]), None, Bins(), None), np.array([1, 0, 2]))
-    assert len(caught) == 1
+    assert sum(issubclass(each.category, Notice) for each in caught) == 1  # Triton's interpreter may warn too.
 
 
 def test_with_a_size_and_drop_no_value_is_read_back(backend, monkeypatch):
