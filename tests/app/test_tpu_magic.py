@@ -29,6 +29,7 @@ def kernel(tmp_path_factory):
 def test_the_manuals_examples_run(kernel):
     examples = re.findall(r"```ipython\n(.*?)```", (Path(__file__).parents[2] / "docs/tpu.md").read_text("utf-8"), re.S)
     cells = list(map(kernel.run, examples))
+    kernel.run(SETUP)  # The examples have their own `x` and `y`.
     assert [cell.status for cell in cells] == ["ok"] * 4, [cell.text for cell in cells]
     verdict, flags = (
         ("not checked", "(None, None, ") if client.why_unavailable() else ("compiles and fits", "(True, True, ")
