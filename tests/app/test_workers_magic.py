@@ -24,6 +24,27 @@ def test_figures_appear_once(kernel):
     assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
 
 
+@pytest.mark.parametrize(
+    ("code", "count", "text"),
+    [
+        ("plt.plot([1]); plt.show(); plt.close()", 1, ""),
+        ("for i in range(3):\n    plt.imshow([[i, 0]])\n    plt.show()", 3, ""),
+        ("fig, ax = plt.subplots(); fig.show()", 1, ""),
+        ("fig, ax = plt.subplots(); display(fig); plt.close(fig)", 1, ""),
+        ("from IPython.display import display\ndisplay(plt.subplots()[0], 'text'); plt.close()", 1, "'text'"),
+        ("from PIL import Image\ndisplay(Image.new('RGB', (4, 4)))", 1, ""),
+        ("%matplotlib inline\nplt.plot([1]); plt.show()", 1, ""),
+        ("plt.title(r'$\\nonsense$');", 0, "A figure could not be drawn"),
+        ("plt.plot([1]); plt.show(); plt.plot([2]); 1 / 0", 0, "ZeroDivisionError"),
+    ],
+)
+def test_figures_appear_as_in_a_notebook(kernel, code, count, text):
+    cell = kernel.run(f"%%remote both\nimport matplotlib.pyplot as plt\n{code}")
+    assert sum("image/png" in each for each in cell.displays) == 2 * count, cell.text
+    assert text in cell.text and bool(text) == bool(cell.text), cell.text
+    assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
+
+
 def test_a_cell_sees_definitions_and_what_is_sent_and_keeps_its_own(kernel):
     kernel.run("a, b, kept = 2, 3, 'here'\ndef scaled(x):\n    return x * a\nopen('near.py', 'w').write('C = 100')")
     cell = kernel.run(
