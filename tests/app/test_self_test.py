@@ -54,7 +54,21 @@ def test_a_planted_fault_fails_its_case(case, tmp_path, monkeypatch):
     assert not results.passed and words in results.rows[0].detail and "1 of 1 cases FAILED" in repr(results)
 
 
+@pytest.mark.parametrize(
+    ("case", "change", "words"),
+    [
+        ("half_precision", "del options['precision']", "did not run in"),
+        ("lstm", "options['lr'] *= 2", "differ by"),
+        ("recomputation", "[setattr(each, 'p', 0) for each in model.modules() if hasattr(each, 'p')]", "no effect"),
+    ],
+)
+def test_a_fit_that_is_always_wrong_in_the_same_way_fails(case, change, words, tmp_path, monkeypatch):
+    code = f"def fit(model, data, **options):\n    {change}\n    return plain(model, data, **options)"
+    results = planted(case, f"import dlnb\nplain = dlnb.fit\n{code}\ndlnb.fit = fit", tmp_path, monkeypatch)
+    assert not results.passed and words in results.rows[0].detail
+
+
 def test_a_case_that_hangs_is_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "LIMIT", 0.5)
     results = planted("lstm", "import time\ntime.sleep(600)", tmp_path, monkeypatch)
-    assert results.rows[0][1:] == ("FAILED", "It did not end within 500 ms.")
+    assert results.rows[-1][1:] == ("FAILED", "It did not end within 500 ms.")

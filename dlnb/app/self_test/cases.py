@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import statistics
 import sys
 import threading
@@ -19,6 +20,7 @@ import dlnb
 from dlnb.app.self_test.models import RATE, Checkpointed, Recurrent, batches, mlp, plain_loop, updates
 from dlnb.core.errors import one_line
 from dlnb.core.units import format_duration, format_size
+from dlnb.machine.gpus import Gpus
 
 Outcome = tuple[str, str]
 CARDS = torch.cuda.device_count()
@@ -57,15 +59,34 @@ def _in_own_loop(build: Callable[[], nn.Module]) -> Outcome:
     return _compare(updates(build, lambda model: plain_loop(model, batches(), DEVICE)), updates(build, train))
 
 
+def _without_dropout(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout | nn.LSTM):
+            setattr(module, "p" if isinstance(module, nn.Dropout) else "dropout", 0.0)
+    return model
+
+
 def _with_dropout(build: Callable[[], nn.Module]) -> Outcome:
-    """Chunks draw other masks than the plain loop. So `fit` is compared with itself, with and without recomputation."""
-    first, layout = _in_own_loop(build), {"stages": 2, "chunks": 2, "devices": [DEVICE] * 2, "seed": 1}
-    kept = updates(build, lambda model: _fit(model, batches(), recompute="never", **layout))
-    again = updates(build, lambda model: _fit(model, batches(), recompute="always", **layout))
-    return first if first[0] != "passed" else _compare(kept, again)
+    """Chunks draw other masks than the plain loop. So with dropout, `fit` is compared with itself."""
+    layout: dict[str, Any] = {"stages": 2, "chunks": 2, "devices": [DEVICE] * 2, "seed": 1}
+
+    def fitted(make: Callable[[], nn.Module], recompute: str) -> list[torch.Tensor]:
+        return updates(make, lambda model: _fit(model, batches(), recompute=recompute, **layout))
+
+    if (first := _in_own_loop(build))[0] != "passed":
+        return first
+    plain = updates(lambda: _without_dropout(build()), lambda model: plain_loop(model, batches(), DEVICE))
+    kept = fitted(build, "never")
+    if _compare(plain, kept)[0] == "passed":
+        return "FAILED", "Dropout had no effect."
+    actual = fitted(lambda: _without_dropout(build()), "always") + fitted(build, "always")
+    return _compare(plain + kept, actual)
 
 
 def machine() -> Outcome:
+    if not CARDS and (unused := Gpus().cards) and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        words = f"torch {torch.__version__} can't use the {unused[0].name}, so every case ran on the CPU."
+        return "FAILED", f"{words} Install a build of torch for your driver's CUDA."
     cards = ", ".join(torch.cuda.get_device_name(number) for number in range(CARDS))
     where = f"CUDA {torch.version.cuda}, {cards}." if CARDS else "and no GPU, so every case ran on the CPU."
     return "passed", f"torch {torch.__version__}, {where}"
@@ -95,7 +116,15 @@ def half_precision() -> Outcome:
     is_old = bool(CARDS) and not torch.cuda.is_bf16_supported(including_emulation=False)
     name, dtype = ("fp16", torch.float16) if is_old else ("bf16", torch.bfloat16)
     expected = updates(lambda: mlp(dropout=0), lambda model: plain_loop(model, batches(), DEVICE, dtype))
-    actual = updates(lambda: mlp(dropout=0), lambda model: _fit(model, batches(), precision=name, **_ONE_STAGE))
+    seen = set[torch.dtype]()
+
+    def train(model: Any) -> None:
+        model[-1].register_forward_hook(lambda *call: seen.add(call[-1].dtype))
+        _fit(model, batches(), precision=name, **_ONE_STAGE)
+
+    actual = updates(lambda: mlp(dropout=0), train)
+    if dtype not in seen:  # The limit below is wide enough for float32.
+        return "FAILED", f"The model did not run in {name}."
     return _compare(expected, actual, 0.03, f"In {name}. ")
 
 

@@ -44,7 +44,9 @@ class Results:
     def __init__(self, say: Callable[[str], None]) -> None:
         """Runs the cases. `say` gets a line as each one begins."""
         start, self.rows = time.monotonic(), []
-        self.machine = _in_child("machine")[1]
+        result, self.machine = _in_child("machine")
+        if result == "FAILED":
+            self.rows.append(Row("torch on this machine", result, self.machine))
         for number, (name, title) in enumerate(CASES.items(), 1):
             say(f"Case {number} of {len(CASES)}: {title}")
             self.rows.append(Row(title, *_in_child(name)))
