@@ -119,6 +119,7 @@ class _Check:
         words = "The figures are estimates, from compiling the same step for CPUs. A TPU pads its tensors, and fuses "
         words += "other operations."
         words += " By this estimate, the step doesn't fit." * ((answer.memory or 0) > target.capacity)
+        words += " Only the TPU's compiler can find the largest batch." * self._request.largest
         return _facts(answer, target) | {"compiles": None, "fits": None, "reason": f"{words} {reason}"}
 
     def _attempt(self, size: int) -> Attempt:
