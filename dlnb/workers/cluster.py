@@ -292,9 +292,7 @@ class Cluster:
     def _fetch_everything(self, emit: Emit) -> None:
         """Cancels the running jobs, which uploads their outputs, and fetches all that only the workers have."""
         try:
-            if any(map(fetch_results.may_have_results, self._workers)):
-                self._wake(emit)
-            answers = Parallel(self._ready(emit)).ask("list_jobs")
+            answers = self._list_jobs_awake(emit)
             self._require_answers(answers)
             queues = {w: jobs for w, jobs in zip(self._workers, answers, strict=True) if isinstance(jobs, list)}
             reports = [report for jobs in queues.values() for report in jobs]
@@ -319,6 +317,15 @@ class Cluster:
             folder = job_archive.folder_of(self._record)
             words = f"The logs and returned values of {self.name}'s jobs are kept in {folder}."
             emit(Noted(f"{words} job.wait(), job.logs(), `dlnb wait` and `dlnb logs` still give them."))
+
+    def _list_jobs_awake(self, emit: Emit) -> list[Any]:
+        """Starts stopped workers that may hold results. A failed request can reveal those of another machine."""
+        if not any(map(fetch_results.may_have_results, self._workers)):
+            answers = Parallel(self._ready(emit)).ask("list_jobs")
+            if not any(map(fetch_results.may_have_results, self._workers)):
+                return answers
+        self._wake(emit)
+        return Parallel(self._ready(emit)).ask("list_jobs")
 
     def _require_answers(self, answers: Sequence[Any]) -> None:
         """Raises if a worker that may hold results did not answer. A worker whose folder is gone holds none."""

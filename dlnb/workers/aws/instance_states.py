@@ -33,6 +33,9 @@ def _update(instance: Instance, described: dict[str, Any] | None, record: Cluste
     if described:
         marks = tags.of(described)
         instance.can_stop, instance.monthly = tags.RESTARTS in marks, tags.number(marks.get(tags.MONTHLY))
+        instance.is_shared = tags.SHARED in marks
+        if instance.is_shared and not instance.fetch_until:
+            instance.empty = False
     if state != "running":
         instance.ran, instance.why = instance.seconds(record, _end_of(described)), tags.why_off(described)
     elif instance.state == "stopped":  # It was started from outside dlnb, or by a kernel that has not noted it yet.

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -110,6 +111,11 @@ def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) ->
     if there is None or own is None:
         return FoundCluster(record, "unknown", instance_list.read(record))
     if not record.exists_here:
+        with contextlib.suppress(Error, OSError):  # A list that can't be kept must not hide the cluster.
+            regions.remember(there.account)
+        for each in _overdue(record, own):  # Its deadline may have moved without its tag, so it is left running.
+            fix = f"`%ec2 attach {record.name}` opens it here."
+            emit(Noted(f"{_frozen(record, each)} It is billing. {fix}", warning=True))
         remark = "from elsewhere" if any(map(tags.exists, own)) else "only a group is left"
         return FoundCluster(record, remark, instance_states.observe(record, own))
     provider, emptied = Ec2(record), False
@@ -128,16 +134,25 @@ def _cluster_in(record: ClusterRecord, seen: list[RegionListing], emit: Emit) ->
     return FoundCluster(record, "", instance_states.observe(record, own))
 
 
-def _stop_overdue(record: ClusterRecord, account: Account, own: list[dict[str, Any]], emit: Emit) -> None:
-    """The guard enforces `max_time`, but not on an instance that has frozen. Stopping keeps its disk."""
+def _overdue(record: ClusterRecord, own: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The guard enforces `max_time`, but not on an instance that has frozen."""
     known = instance_list.read(record)
     for each in filter(tags.is_running, own):
-        name, started = each["InstanceId"], each["LaunchTime"].timestamp()
         deadline = max(record.ec2.deadline, tags.number(tags.of(each).get(tags.DEADLINE)) or 0)
         # One that was started after its deadline is there for a fetch, which may take long.
-        if started > deadline or known[name].fetch_until or time.time() < deadline + _OVERDUE:
-            continue
-        words = f"{name} of {record.name} is still running after its max_time, so it has probably frozen."
+        is_fetching = each["LaunchTime"].timestamp() > deadline or known[each["InstanceId"]].fetch_until
+        if not is_fetching and time.time() >= deadline + _OVERDUE:
+            yield each
+
+
+def _frozen(record: ClusterRecord, instance: dict[str, Any]) -> str:
+    return f"{instance['InstanceId']} of {record.name} is still running after its max_time, so it has probably frozen."
+
+
+def _stop_overdue(record: ClusterRecord, account: Account, own: list[dict[str, Any]], emit: Emit) -> None:
+    """Stopping keeps the disk."""
+    for each in _overdue(record, own):
+        name, words = each["InstanceId"], _frozen(record, each)
         try:
             if record.ec2.order.spot:
                 account.call("ec2", "TerminateInstances", InstanceIds=[name])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlnb.core.errors import AlreadyExists, BadValue, Error, Unusable
-from dlnb.workers.aws import catalog, network, prices, tags
+from dlnb.workers.aws import catalog, network, prices, regions, tags
 from dlnb.workers.aws.account import Account, ignoring
 from dlnb.workers.aws.catalog import Image, InstanceType
 from dlnb.workers.state.cluster_record import InstanceSpec
@@ -60,6 +60,7 @@ def need_region(account: Account) -> None:
 def check_name(account: Account, name: str) -> None:
     """Raises if a cluster without a local record has this name, as after a launch from another machine."""
     if found := tags.named(account, name):
+        regions.remember(account)
         state, cluster = "up" if any(map(tags.is_running, found)) else "stopped", tags.of(found[0])[tags.CLUSTER]
         raise AlreadyExists(
             f"A cluster named {name} is {state} in {account.region}, and billing, but its keys are not on this machine."

@@ -12,7 +12,7 @@ from dlnb.core.errors import Denied, Error, TimedOut, Unusable
 from dlnb.core.events import Noted
 from dlnb.core.units import format_moment, plural
 from dlnb.workers.aws import instance_states, network, request, restart, tags
-from dlnb.workers.aws.account import Account, code_of
+from dlnb.workers.aws.account import Account, code_of, ignoring
 from dlnb.workers.aws.shutdown import Shutdown
 from dlnb.workers.protocol.events import Emit, Stage, ignore
 from dlnb.workers.protocol.job_status import ENDED
@@ -24,7 +24,8 @@ from dlnb.workers.transport.parallel import Parallel, pauses
 from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 1200.0  # Seconds for instances to end.
-_TRANSIENT = ("DependencyViolation", "InvalidInstanceID.NotFound", "InvalidGroup.NotFound")
+LISTING_LAG = 300.0  # Seconds for which an instance that was launched may not show in a listing.
+_TRANSIENT = ("DependencyViolation", "InvalidInstanceID.NotFound")
 
 
 def account_of(record: ClusterRecord) -> Account:
@@ -155,6 +156,7 @@ class Ec2(Provider):
         """Terminates stopped instances that are known to hold nothing, if there are any, and marks them in `found`."""
         if not (stopped := [each["InstanceId"] for each in found if tags.state(each) == "stopped"]):
             return False
+        instance_states.observe(self.record, found)  # Another machine may have given them work.
         with instance_list.changing(self.record) as known:
             if not (names := [name for name in stopped if known[name].empty]):
                 return False
@@ -206,11 +208,18 @@ class Ec2(Provider):
                     account.call("ec2", "TerminateInstances", InstanceIds=living[:1000])
                     emit(Stage(f"Waiting for {self.record.name} to shut down"))
                 if not found:
-                    for group in tags.groups(account, cluster):
-                        account.call("ec2", "DeleteSecurityGroup", GroupId=group["GroupId"])
-                    return
+                    return self._delete_groups(account)
             except Error as error:
                 if code_of(error) not in _TRANSIENT:
                     raise
             time.sleep(pause)
         raise TimedOut(f"After {PATIENCE / 60:g} minutes, AWS still has instances or the group of {self.record.name}.")
+
+    def _delete_groups(self, account: Account) -> None:
+        """Just after a launch, AWS's listings may show neither the instances nor their group."""
+        record, names = self.record, [each["GroupId"] for each in tags.groups(account, self.record.id)]
+        if not names and record.ec2.attempt and not record.ready and time.time() < record.created + LISTING_LAG:
+            names = record.ec2.attempt["NetworkInterfaces"][0]["Groups"]
+        for name in names:
+            with ignoring("InvalidGroup.NotFound"):
+                account.call("ec2", "DeleteSecurityGroup", GroupId=name)

@@ -1,4 +1,4 @@
-"""Remembers each profile and region in which this machine has launched, so that a listing checks them all."""
+"""Remembers each profile and region in which this machine has seen a cluster, so that a listing checks them all."""
 
 import filelock
 
@@ -15,6 +15,7 @@ def used() -> list[tuple[str | None, str]]:
 
 
 def remember(account: Account) -> None:
+    cluster_record.root().mkdir(mode=0o700, parents=True, exist_ok=True)
     with filelock.FileLock(cluster_record.root() / ".regions.lock"):
         if (account.profile, account.region) not in (before := used()):
             content = files.document(_KIND, _VERSION, {"used": [*before, (account.profile, account.region)]})

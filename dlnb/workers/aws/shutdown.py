@@ -49,7 +49,7 @@ class Shutdown:
         obstacle = self._why_cannot_stop(list(own.values()))
         if not obstacle and not job and time.monotonic() - self._refused_at < _RETRY:
             obstacle = self._refusal
-        unset = [] if obstacle else [worker for worker, each in own.items() if each.on_shutdown != "stop"]
+        unset = [] if obstacle else _not_set_to_stop(own)
         if unset or any(each.empty for each in own.values()):
             with instance_list.changing(self._record) as known:
                 for worker in workers:
@@ -180,6 +180,13 @@ class Shutdown:
             self._changed.notify()
         if thread:
             thread.join(15)  # A worker that doesn't answer must not hold up the program's exit.
+
+
+def _not_set_to_stop(own: dict[Worker, Instance]) -> list[Worker]:
+    """Another machine may have set "terminate" since this one set "stop". It tells the guard first."""
+    believed = [worker for worker, each in own.items() if each.on_shutdown == "stop"]
+    answers = dict(zip(believed, Parallel(believed).ask("is_set_to_stop"), strict=True))
+    return [worker for worker in own if not answers.get(worker)]  # An error is left for the work to report.
 
 
 def _not_set(error: Error) -> str:

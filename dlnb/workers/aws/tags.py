@@ -10,6 +10,9 @@ CLUSTER, NAME, DEADLINE, HOURLY = "dlnb:cluster", "dlnb:name", "dlnb:deadline", 
 COUNT = "dlnb:count"  # The number of instances launched. HOURLY is the price of all of them.
 MONTHLY = "dlnb:monthly"  # Dollars for one instance's disks.
 ACCESS = "dlnb:access"  # The worker's index, its SSH user and public host key, and whether its address is private.
+SHARED = "dlnb:shared"  # A second machine has a key, so no machine knows all the work that the instance was given.
+# The launch's arguments that AWS's descriptions don't give as they were passed.
+ARGUMENTS = {name: f"dlnb:{name}" for name in ("max_time", "disk", "image", "subnet", "instance_profile")}
 RESTARTS = "dlnb:restarts"  # The instance's guard allows a restart after the deadline.
 
 

@@ -14,7 +14,7 @@ from dlnb.workers.aws import instance_states, network, preflight, regions, tags,
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.preflight import LaunchPlan
 from dlnb.workers.aws.prices import Quote
-from dlnb.workers.aws.provider import Ec2, account_of
+from dlnb.workers.aws.provider import LISTING_LAG, Ec2, account_of
 from dlnb.workers.aws.request import Request
 from dlnb.workers.cluster import Cluster, cluster_of
 from dlnb.workers.install.worker_setup import WorkerSetup
@@ -29,7 +29,6 @@ _TRY_NEXT_ZONE = (
     "InsufficientFreeAddressesInSubnet",
     "SpotMaxPriceTooLow",
 )
-_IN_DOUBT = 300.0  # Seconds for which an instance that was launched may not show in a listing.
 
 
 def launch(request: Request, setup: WorkerSetup, emit: Emit) -> Cluster:
@@ -93,7 +92,7 @@ def _reuse_existing(record: ClusterRecord, request: Request, account: Account, e
         raise any_cluster.name_taken(record, f"{record.provider} workers")
     theirs, cluster = account_of(record), cluster_of(record)
     found = tags.instances(theirs, record.id)
-    in_doubt = not found and not record.ready and cloud.attempt and time.time() - record.created < _IN_DOUBT
+    in_doubt = not found and not record.ready and cloud.attempt and time.time() - record.created < LISTING_LAG
     Ec2(record).terminate_empty(theirs, found, emit)
     living = [each for each in instance_states.observe(record, found).values() if each.state != "ended"]
     retired = [each for each in living if each.state == "stopped" or each.fetch_until]  # They run no more work.
@@ -138,7 +137,10 @@ def _renew(cluster: Cluster, request: Request, emit: Emit) -> None:
         cluster._provider.set_deadline(cluster._workers, end, emit)
         moved = f" It was to end at {format_moment(before)}." * (cloud.deadline != before)
         emit(Noted(f"{record.name} now ends at {format_moment(end)} at the latest.{moved}", warning=end < before))
-    cloud.idle, cloud.max_time = request.idle, request.max_time
+    if (cloud.idle, cloud.max_time) != (request.idle, request.max_time):
+        cloud.idle, cloud.max_time = request.idle, request.max_time
+        with contextlib.suppress(Error):  # The tags only inform other machines.
+            recover.prepare(record, account_of(record))
 
 
 def _resume_launch(cluster: Cluster, account: Account, request: Request, emit: Emit) -> None:

@@ -50,7 +50,7 @@ def named(name: str, emit: Emit, profile: str | None = None, region: str | None 
         others = (
             f" These are up: {', '.join(each.name for each in every)}."
             if every
-            else f" {every._doubt or 'None is up.'}"
+            else f" {every._doubt or 'None is up in the regions that were asked. `%ec2 list --region all` asks all.'}"
         )
         raise Missing(f"There is no cluster named {name}.{suggest(name, (each.name for each in every)) or others}")
     return found[0]

@@ -5,12 +5,13 @@ import json
 import re
 import shlex
 from contextlib import closing
+from dataclasses import asdict
 from typing import Any
 
 from dlnb.core import files
 from dlnb.core.errors import Error, Lost, TimedOut, Unusable
 from dlnb.core.events import Noted
-from dlnb.workers.aws import instance_states, regions, restart, tags, user_data
+from dlnb.workers.aws import instance_states, restart, tags, user_data
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.provider import Ec2, account_of
 from dlnb.workers.cluster import Cluster
@@ -39,13 +40,16 @@ printf '\000dlnb\000%-{width}s' "$settings"
 def prepare(record: ClusterRecord, account: Account) -> None:
     """Tags each instance with what another machine needs to log in. None of it is secret."""
     cloud = record.ec2
+    given = asdict(cloud.order) | {"max_time": cloud.max_time}
+    arguments = {tag: str(given[name]) for name, tag in tags.ARGUMENTS.items() if given[name] is not None}
     for index, place in enumerate(record.places):
         if not ssh_command.has_own_host_key(record, place.instance):  # The first key is in the user data, and no proof.
             continue
         host_key = (record.folder / f"{place.instance}.host").read_text().partition(" ")[2].strip()
         value = f"{index} {'private' if cloud.order.private else 'public'} {cloud.idle:.0f} {cloud.user} {host_key}"
+        marks = tags.listed(arguments | {tags.ACCESS: value})
         with contextlib.suppress(Error):  # The cluster works without it.
-            account.call("ec2", "CreateTags", Resources=[place.instance], Tags=tags.listed({tags.ACCESS: value}))
+            account.call("ec2", "CreateTags", Resources=[place.instance], Tags=marks)
 
 
 def take_over(cluster: Cluster, emit: Emit) -> None:
@@ -57,12 +61,13 @@ def take_over(cluster: Cluster, emit: Emit) -> None:
         found = [each for each in tags.instances(account, record.id) if tags.exists(each)]
         try:
             _write_record(cluster, found)
+            names = [each["InstanceId"] for each in found]
+            account.call("ec2", "CreateTags", Resources=names, Tags=tags.listed({tags.SHARED: "yes"}))
             _log_in(cluster, account, emit)
         except BaseException:
             record.remove()
             record.ready = False
             raise
-    regions.remember(account)
     return emit(Noted(f"{record.name} was launched from another machine. This machine now has a key of its own."))
 
 
@@ -75,10 +80,15 @@ def _write_record(cluster: Cluster, found: list[dict[str, Any]]) -> None:
             f"{record.name} can't be opened here: it is half launched, or an earlier dlnb launched it. Use it from the "
             "machine that launched it. With `fetch=False` it is terminated from here, and unfetched results are lost."
         )
-    first = next(iter(by_index.values()))[0]
+    first, described = next(iter(by_index.values()))
+    given = {name: tags.of(described).get(tag) for name, tag in tags.ARGUMENTS.items()}
+    max_time, disk = tags.number(given.pop("max_time")), tags.number(given.pop("disk"))
     private, count = first[2] == "private", max(cloud.order.count, max(by_index) + 1)
-    cloud.order = InstanceSpec(cloud.order.type, count, cloud.order.spot, private=private)
-    cloud.idle, cloud.user, cloud.max_time = float(first[3]), first[4], max(600, cloud.deadline - record.created)
+    cloud.order = InstanceSpec(
+        cloud.order.type, count, cloud.order.spot, int(disk or 0) or None, private=private, **given
+    )
+    cloud.idle, cloud.user = float(first[3]), first[4]
+    cloud.max_time = max_time or max(600, cloud.deadline - record.created)
     # A worker that has ended keeps its place, since the others' results are filed by their index.
     record.places = [WorkerRecord(instance=f"ended-{index}") for index in range(count)]
     for index, (_, each) in by_index.items():

@@ -46,6 +46,8 @@ def mark_files(worker: Worker, may_have: bool = True) -> None:
 
 
 def may_have_results(worker: Worker) -> bool:
+    if worker.instance and worker.instance.is_shared and not worker.instance.empty:
+        return True  # The markers know only of this machine's work.
     return bool(worker.record.marked_jobs()) or worker.record.unfetched(f"{FILES}-{worker.index}").exists()
 
 

@@ -24,6 +24,7 @@ class Instance:
     can_stop: bool = False  # Its guard allows a restart after the deadline.
     on_shutdown: str = "terminate"  # Or "stop". "unknown" while a change in AWS is under way.
     empty: bool = False  # It was seen to have no results and no work, and has been given none since.
+    is_shared: bool = False  # Another machine can give it work too.
     fetch_until: float | None = None  # Set once it has been started again. It then runs no work.
     monthly: float | None = None  # Dollars for its disks.
     ran: float = 0.0  # Seconds that it ran before `since`.

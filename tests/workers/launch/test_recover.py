@@ -10,6 +10,7 @@ import torch
 import dlnb
 from dlnb.core.home import state_folder
 from dlnb.workers.aws import bills, inventory, shutdown, tags
+from dlnb.workers.launch import ec2_wait
 from dlnb.workers.state import cluster_record
 from tests.support.waiting import until
 
@@ -75,6 +76,93 @@ def test_naming_the_cluster_does_not_take_it_from_the_machine_that_launched_it(c
     with pytest.raises(dlnb.Error, match="`%ec2 attach night` gets it back"):
         dlnb.last_run("night")
     assert "203.0.113.99" not in str(cloud.client("ec2").describe_security_groups()) and cluster_record.every() == []
+
+
+@pytest.fixture
+def move(cloud, tmp_path, monkeypatch):
+    """Goes on as another machine, with a state folder and a project of its own."""
+
+    def to(name, leaving=None):
+        shutdown.finish_all()
+        if leaving:
+            leaving._end()
+        dlnb.workers.cluster._open.clear()
+        (tmp_path / name).mkdir(exist_ok=True)
+        monkeypatch.setenv("DLNB_HOME", str(tmp_path / f"{name}-state"))
+        monkeypatch.chdir(tmp_path / name)
+
+    return to
+
+
+def finished(cluster):
+    job = cluster.submit(work, outputs="model")
+    until(lambda: job.status == "finished")
+    return cluster
+
+
+@pytest.mark.parametrize("action", ["list", "launch", "terminate"])
+def test_the_first_machine_keeps_the_results_of_the_second(cloud, move, action):
+    move("laptop")
+    move("colab", dlnb.workers.ec2("m5.large", name="night"))
+    move("laptop", finished(dlnb.workers.attach("night")))
+    cloud.stop(cloud.instances()[0], "Client.InstanceInitiatedShutdown")
+    if action == "list":
+        dlnb.workers.clusters()
+    if action == "launch":
+        with pytest.raises(FileExistsError, match="may hold results"):
+            dlnb.workers.ec2("m5.large", name="night")
+    assert cloud.states() == ["stopped"]
+    cluster = dlnb.workers.cluster.cluster_of(cluster_record.named("night"))
+    cluster.terminate()
+    assert not cloud.instances() and [path.read_text() for path in Path("..").glob("*/model")] == ["weights"]
+
+
+def test_new_work_sets_a_worker_to_stop_after_another_machine_set_it_to_terminate(cloud, move):
+    move("laptop")
+    move("colab", finished(dlnb.workers.ec2("m5.large", name="night")))
+    (cluster := dlnb.workers.attach("night")).jobs()[0].wait()
+    move("laptop", cluster)
+    assert cloud.behaviors() == ["terminate"]
+    finished(dlnb.workers.attach("night"))
+    assert cloud.behaviors() == ["stop"]
+
+
+def test_the_launch_line_finds_the_cluster_unchanged_after_a_recycle(cloud, monkeypatch):
+    line = {"name": "night", "disk": 150, "region": "us-east-1"}
+    dlnb.workers.ec2("m5.large", max_time="1h", **line)
+    (cluster := dlnb.workers.ec2("m5.large", max_time="2h", **line))._extend("6h", print)
+    deadline = cluster._record.ec2.deadline
+    recycle(cluster)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    with pytest.raises(FileNotFoundError, match="--region all"):
+        dlnb.workers.attach("night")
+    with pytest.raises(FileExistsError, match="%ec2 attach night"):
+        dlnb.workers.ec2("m5.large", max_time="2h", **line)
+    dlnb.workers.attach("night")
+    assert dlnb.workers.ec2("m5.large", max_time="2h", **line)._record.ec2.deadline == deadline
+
+
+def test_a_list_warns_of_an_overdue_worker_that_it_has_no_keys_for(cloud, monkeypatch, capsys):
+    recycle(dlnb.workers.ec2("m5.large", name="night"))
+    monkeypatch.setattr(inventory, "_OVERDUE", -9 * 3600)
+    dlnb.workers.clusters()
+    assert cloud.states() == ["running"] and "probably frozen. It is billing" in capsys.readouterr().err
+
+
+def test_an_interrupted_launch_ends_instances_that_no_listing_shows_yet(cloud, monkeypatch):
+    hidden = []  # One entry for each listing that still lags.
+
+    def interrupt(*_):
+        hidden.extend([True] * 4)
+        raise KeyboardInterrupt
+
+    for name in ("instances", "groups"):
+        real = getattr(tags, name)
+        monkeypatch.setattr(tags, name, lambda *args, real=real: [] if hidden and hidden.pop() else real(*args))
+    monkeypatch.setattr(ec2_wait, "await_all", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        dlnb.workers.ec2("m5.large")
+    assert len(cloud.launches) == 1 and not (cloud.instances() or cloud.groups())
 
 
 def test_an_overdue_worker_stays_in_the_status_bar_until_aws_confirms_its_end(cloud):

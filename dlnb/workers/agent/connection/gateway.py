@@ -120,6 +120,9 @@ class Gateway:
         if limits.keys() & {"deadline", "idle"}:
             self._home.limits.mark_busy()
 
+    def is_set_to_stop(self) -> bool:
+        return bool(self._home.limits.get("stops"))
+
     def ping(self) -> None:
         """Does nothing. The answer shows that the connection works."""
 
