@@ -37,7 +37,7 @@ class Shutdown:
     def __init__(self, record: ClusterRecord) -> None:
         self._record, self._cloud = record, record.ec2
         self._refusal, self._refused_at, self._last_warning = "", -math.inf, ""
-        self._changed, self._checking = threading.Condition(), threading.Lock()
+        self._changed = threading.Condition()
         self._checks: list[tuple[float, bool]] = []  # When each check is due, and whether it changes AWS's setting.
         self._to_check: set[Worker] = set()
         self._thread: threading.Thread | None = None
@@ -119,8 +119,7 @@ class Shutdown:
     def check(self, workers: Sequence[Worker], tell_aws: bool = True) -> None:
         """Records which workers are empty, and with `tell_aws` sets those to terminate. A failure loses nothing."""
         for worker in workers:
-            # Without `_checking`, a background check would pass for work, and this check would be skipped.
-            with self._checking, contextlib.suppress(Error, OSError), instance_list.between_work(self._record) as free:
+            with contextlib.suppress(Error, OSError), instance_list.between_work(self._record) as free:
                 if not free:  # The kernel that is at work will check afterwards.
                     return
                 self._check(worker, tell_aws)

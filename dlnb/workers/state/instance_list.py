@@ -82,9 +82,15 @@ def at_work(record: ClusterRecord) -> contextlib.AbstractContextManager[bool]:
     return _locked(record.folder / "work.lock", shared=True, wait=True)
 
 
-def between_work(record: ClusterRecord) -> contextlib.AbstractContextManager[bool]:
+@contextlib.contextmanager
+def between_work(record: ClusterRecord) -> Iterator[bool]:
     """Yields False if a kernel holds `at_work`. Otherwise no kernel can start work until the block ends."""
-    return _locked(record.folder / "work.lock", shared=False, wait=False)
+    # Without the first lock, another kernel or thread that is in this block would pass for work.
+    with (
+        _locked(record.folder / "check.lock", shared=False, wait=True),
+        _locked(record.folder / "work.lock", shared=False, wait=False) as is_free,
+    ):
+        yield is_free
 
 
 @contextlib.contextmanager
