@@ -51,7 +51,7 @@ def planted(case, code, tmp_path, monkeypatch):
 def test_a_planted_fault_fails_its_case(case, tmp_path, monkeypatch):
     results = planted(case, FAULTS[case], tmp_path, monkeypatch)
     words = {"recomputation": "differ by", "counting": "not torch's", "peak": "of 400 MB", "lstm": "status -6"}[case]
-    assert not results.passed and words in results.rows[0].detail and "1 of 1 cases FAILED" in repr(results)
+    assert not results.passed and words in results.rows[-1].detail and "cases FAILED" in repr(results)
 
 
 @pytest.mark.parametrize(

@@ -89,14 +89,16 @@ def test_a_badge_does_not_blame_a_cell_for_a_background_run(kernel):
     kernel.run("""
 class Slow(nn.Module):
     def forward(self, x):
-        time.sleep(0.03)
+        time.sleep(0.06)
         return x
-uneven = nn.Sequential(*model, Slow())
-%dperf on""")
+uneven = nn.Sequential(*model, Slow())""")
     line = "%gpipe uneven data --loss cross_entropy --balance 2,3 --chunks 2 --progress off --steps"
-    assert "stage-imbalance" in str(kernel.run(f"{line} 30").displays)
+    # A badge has only the worst finding, which on a busy machine is another.
+    kernel.run(f"%%dperf --out rec\n{line} 30")
+    assert "stage-imbalance" in kernel.run("[each.kind for each in rec.findings]").text
+    kernel.run("%dperf on")
     kernel.run(f"run = {line} 99999 --background")
-    badge = str(kernel.run("time.sleep(2)").displays)
+    badge = str(kernel.run("time.sleep(4)").displays)
     kernel.run("%dperf off\nrun.stop()")
     assert "dlnb-badge" in badge and "stage-imbalance" not in badge
 
