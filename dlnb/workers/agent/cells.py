@@ -22,10 +22,10 @@ def run_cell(
     names.update(given)
     linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
     tree = ast.parse(code, name)
+    if any(isinstance(node, ast.Name) and node.id == "display" for node in ast.walk(tree)):
+        _shell()  # Without a shell, `display` only prints.
     shows = tree.body and isinstance(tree.body[-1], ast.Expr) and not code.rstrip().endswith(";")
     last = tree.body.pop() if shows else None
-    if any(isinstance(node, ast.Name) and node.id == "display" for node in ast.walk(ast.parse(code))):
-        _shell()
     try:
         exec(compile(tree, name, "exec"), names)
         value = eval(compile(ast.Expression(last.value), name, "eval"), names) if isinstance(last, ast.Expr) else None
@@ -45,11 +45,10 @@ def _show_figures(value: Any) -> None:
         _show(figure)
 
 
-def _show(figure: Any) -> bool:
+def _show(figure: Any) -> None:
     from dlnb.workers.agent import figures
 
     figures.keep(figure)
-    return True
 
 
 @cache

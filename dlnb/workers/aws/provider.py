@@ -24,7 +24,7 @@ from dlnb.workers.transport.parallel import Parallel, pauses
 from dlnb.workers.transport.worker import Worker
 
 PATIENCE = 1200.0  # Seconds for instances to end.
-LISTING_LAG = 300.0  # Seconds for which an instance that was launched may not show in a listing.
+_LISTING_LAG = 300.0  # Seconds for which an instance that was launched may not show in a listing.
 _TRANSIENT = ("DependencyViolation", "InvalidInstanceID.NotFound")
 
 
@@ -35,6 +35,11 @@ def account_of(record: ClusterRecord) -> Account:
         where = f"{record.name} is in the AWS account {record.ec2.account}, and you are logged in to {account.number}"
         raise Denied(f"{where}. Log in to the cluster's account.")
     return account
+
+
+def may_be_unlisted(record: ClusterRecord) -> bool:
+    """Whether the launch was sent so recently that AWS's listings may show neither its instances nor their group."""
+    return bool(record.ec2.attempt) and not record.ready and time.time() - record.created < _LISTING_LAG
 
 
 class Ec2(Provider):
@@ -216,10 +221,9 @@ class Ec2(Provider):
         raise TimedOut(f"After {PATIENCE / 60:g} minutes, AWS still has instances or the group of {self.record.name}.")
 
     def _delete_groups(self, account: Account) -> None:
-        """Just after a launch, AWS's listings may show neither the instances nor their group."""
         record, names = self.record, [each["GroupId"] for each in tags.groups(account, self.record.id)]
-        if not names and record.ec2.attempt and not record.ready and time.time() < record.created + LISTING_LAG:
-            names = record.ec2.attempt["NetworkInterfaces"][0]["Groups"]
+        if not names and may_be_unlisted(record):
+            names = (record.ec2.attempt or {})["NetworkInterfaces"][0]["Groups"]
         for name in names:
             with ignoring("InvalidGroup.NotFound"):
                 account.call("ec2", "DeleteSecurityGroup", GroupId=name)

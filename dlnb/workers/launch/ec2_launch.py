@@ -14,7 +14,7 @@ from dlnb.workers.aws import instance_states, network, preflight, regions, tags,
 from dlnb.workers.aws.account import Account, code_of
 from dlnb.workers.aws.preflight import LaunchPlan
 from dlnb.workers.aws.prices import Quote
-from dlnb.workers.aws.provider import LISTING_LAG, Ec2, account_of
+from dlnb.workers.aws.provider import Ec2, account_of, may_be_unlisted
 from dlnb.workers.aws.request import Request
 from dlnb.workers.cluster import Cluster, cluster_of
 from dlnb.workers.install.worker_setup import WorkerSetup
@@ -92,7 +92,7 @@ def _reuse_existing(record: ClusterRecord, request: Request, account: Account, e
         raise any_cluster.name_taken(record, f"{record.provider} workers")
     theirs, cluster = account_of(record), cluster_of(record)
     found = tags.instances(theirs, record.id)
-    in_doubt = not found and not record.ready and cloud.attempt and time.time() - record.created < LISTING_LAG
+    in_doubt = not found and may_be_unlisted(record)
     Ec2(record).terminate_empty(theirs, found, emit)
     living = [each for each in instance_states.observe(record, found).values() if each.state != "ended"]
     retired = [each for each in living if each.state == "stopped" or each.fetch_until]  # They run no more work.
