@@ -185,7 +185,7 @@ def _not_set_to_stop(own: dict[Worker, Instance]) -> list[Worker]:
     """Another machine may have set "terminate" since this one set "stop". It tells the guard first."""
     believed = [worker for worker, each in own.items() if each.on_shutdown == "stop"]
     answers = dict(zip(believed, Parallel(believed).ask("is_set_to_stop"), strict=True))
-    return [worker for worker in own if not answers.get(worker)]  # An error is left for the work to report.
+    return [worker for worker in own if answers.get(worker) is not True]  # An error is no proof.
 
 
 def _not_set(error: Error) -> str:
