@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks.fine_tuning import budgets, lora
+from benchmarks.gpu import gpu_full, gpu_lora, gpu_trainer
 from benchmarks.memory import largest, memory
 from benchmarks.offload import offload_budget, offload_depth, offload_llama, offload_speed
 from benchmarks.overhead import overlap, start_up, tiny_layers
@@ -35,6 +36,9 @@ if __name__ == "__main__":
             trainer_overhead,
             trainer_overlap,
             trainer_largest,
+            gpu_full,
+            gpu_lora,
+            gpu_trainer,
             idle,
             predictions,
             saving,

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -179,6 +179,8 @@ def quantize(model, bits):
 @functools.cache
 def import_timm():
     """timm lies apart and has no torchvision, which it imports but these models don't use."""
+    if importlib.util.find_spec("timm"):  # As on Colab.
+        return importlib.import_module("timm")
     folder = Path(sys.prefix, "timm")
     if not folder.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("timm is not installed. `make test` installs it")

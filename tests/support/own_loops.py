@@ -14,10 +14,12 @@ PLACES = {
     "two stages": {"devices": "cpu", "stages": 2},
     "two fakes": {"devices": ["cpu:0", "cpu:1"]},
     "offloaded from fakes": {"devices": ["cpu:0", "cpu:1"]},
-    "cuda": {},
-    "offloaded from cuda": {},
+    "cuda": {"devices": "cuda:0"},
+    "recomputed on cuda": {"devices": "cuda:0", "recompute": "always"},
+    "offloaded from cuda": {"devices": "cuda:0"},
 }
 ON_THE_CPU = ["ample", "recomputed", "offloaded", "two stages"]
+ON_A_GPU = ["cuda", "recomputed on cuda", "offloaded from cuda"]
 
 
 def options_for(place, tight, monkeypatch):

@@ -31,7 +31,7 @@ def build(capability):
     long, batched = torch.zeros(1, 4096, dtype=torch.long), torch.zeros(2001, 3, dtype=torch.uint8).T
     single, huge = long[:, :1].to(torch.uint64), long[:, :1].expand(1, 2**32)
     for job, size in [
-        (Job(long), 1000),
+        (Job(long), 200),
         (Job(huge), 10**5),
         (Job(batched), 2),
         (Job(single, weights=single), 1),

@@ -165,7 +165,11 @@ def peak() -> Outcome:
     """The plain loop's activations alone would take 800 MB."""
     budget, process, done = 400e6, psutil.Process(), threading.Event()
     _fit(mlp(), batches(), stages=2, chunks=2, devices=[DEVICE] * 2)  # Loads torch's code, which no budget covers.
-    data, sizes = batches(16_384, 256, 2), [process.memory_info().rss]
+    data, sizes, reserved = batches(16_384, 256, 2), [process.memory_info().rss], 0
+    if CARDS:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(DEVICE)
+        reserved = torch.cuda.memory_reserved(DEVICE)
 
     def sample() -> None:
         while not done.wait(0.001):
@@ -174,7 +178,7 @@ def peak() -> Outcome:
     threading.Thread(target=sample, daemon=True).start()
     _fit(mlp(256, 16), data, memory=int(budget))
     done.set()
-    used = torch.cuda.max_memory_reserved(DEVICE) if CARDS else max(sizes) - sizes[0]
+    used = torch.cuda.max_memory_reserved(DEVICE) - reserved if CARDS else max(sizes) - sizes[0]
     return _outcome(used < 1.05 * budget, f"{format_size(used)} of {format_size(budget)}.")
 
 

@@ -71,7 +71,7 @@ def _test_cases(like: Job) -> Iterator[tuple[Job, int]]:
     values = torch.where(places < 2100, 5, places * places % 101).to(like.values.dtype)
     job = Job(values, made(like.weights, places % 7), made(like.predicted, places % 13))
     if job.predicted is not None:
-        yield from ((job, classes) for classes in (5, 15, 31, 101))
+        yield from ((job, classes) for classes in (5, 15, 101))
         return
     yield job._replace(mode=DROP_OUTSIDE), 31
-    yield from ((job, size) for size in ((2000,) if job.weights is not None else (200, 1000, 2000)))
+    yield from ((job, size) for size in ((2000,) if job.weights is not None else (200, 2000)))

@@ -1,5 +1,6 @@
 """The Triton backend: chooses a kernel and its grid."""
 
+from functools import cache
 from math import ceil
 from typing import Any
 
@@ -10,9 +11,8 @@ from dlnb.kernels.cuda import triton_kernels
 from dlnb.kernels.cuda.interface import Job
 
 _BLOCK = 1024
-_FEW = (32, 256, 1024)  # Histogram sizes. Each needs its own compile, so there are only three.
-_PROGRAMS = 1024  # Several for each multiprocessor of a large card.
-_SPREAD = 2**18  # The most counters in all copies of a table, so that they fit in the L2 cache.
+_FEW = (32, 256)  # Histogram sizes. Each needs its own compile, and for more bins atomic additions are quicker.
+_PROGRAMS = 4096  # Enough to fill every multiprocessor of a large card.
 
 
 def length(job: Job) -> Tensor:
@@ -26,7 +26,13 @@ def length(job: Job) -> Tensor:
 def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
     (rows, width), keys = job.values.shape, job.keys(size)
     few = job.weights is None and keys <= _FEW[-1] and width >= _BLOCK
-    copies = 1 if few else max(1, min(256, _SPREAD // max(1, rows * keys), width // (4 * max(keys, _BLOCK))))
+    copies = (
+        1
+        if few
+        else max(
+            1, min(256, _most_counters(job.values.device) // max(1, rows * keys), width // (4 * max(keys, _BLOCK)))
+        )
+    )
     # One allocation needs only one fill with zeros. Its last counter is the flag.
     space = job.values.new_zeros(rows * copies * keys + 1, dtype=job.sum_type)
     table, flag = space[:-1], space[-1:]
@@ -38,6 +44,12 @@ def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
         run = triton_kernels.many[(ceil(rows * width / _BLOCK),)]
         run(total=rows * width, copies=copies, weighted=job.weights is not None, batched=rows > 1, **shared)
     return table if copies == 1 else table.view(rows, copies, keys).sum(1).view(-1), flag
+
+
+@cache
+def _most_counters(device: torch.device) -> int:
+    """In all copies of a table together, so that they take a third of the L2 cache."""
+    return int(torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 2**22) // 24
 
 
 def _shared(job: Job) -> dict[str, Any]:

@@ -16,7 +16,9 @@ _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", 
 _WITH_LENGTHS = ("pack", "lstm", "gru", "rnn")  # These operations need their sequence lengths on the CPU.
 
 
-def across_devices(model: nn.Module) -> AbstractContextManager[Any]:
+def across_devices(model: nn.Module, offloaded_from: torch.device | None = None) -> AbstractContextManager[Any]:
+    if offloaded_from not in (None, CPU):
+        return _WeightsToTheGpu()
     return MoveArguments() if any(each.device != CPU for each in all_tensors(model)) else nullcontext()
 
 
@@ -47,6 +49,13 @@ class MoveArguments(TorchFunctionMode):
 
     def move(self, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
+
+
+class _WeightsToTheGpu(MoveArguments):
+    """An offloaded weight comes to its input, so that the operation has the GPU's kernels and autocast."""
+
+    def target(self, found: list[Tensor]) -> torch.device:
+        return super().target([each for each in found if each.device != CPU])
 
 
 def _overwritten(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

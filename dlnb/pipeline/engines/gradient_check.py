@@ -103,10 +103,14 @@ def worst_gradient(
 
 
 def plain_loss(train_state: TrainState, choice: ChosenPlan, batch: Batch, precision: torch.dtype | None) -> Tensor:
-    device = next(train_state.model.parameters()).device
+    device = _offloaded_from(choice) or next(train_state.model.parameters()).device
     values, target = copied((batch.arguments, batch.target), device)
-    with across_devices(train_state.model), autocast(device, precision):
+    with across_devices(train_state.model, _offloaded_from(choice)), autocast(device, precision):
         return choice.objective(call_model(train_state.model, values)["output"], target)
+
+
+def _offloaded_from(choice: ChosenPlan) -> torch.device | None:
+    return torch.device(choice.plan.devices[0]) if choice.plan.offload else None
 
 
 @contextmanager
@@ -122,7 +126,7 @@ def _checkpointing(choice: ChosenPlan) -> Iterator[None]:
     def checkpointed(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         def run() -> Any:
             try:
-                with ConstantRandom(), across_devices(blocks.model):
+                with ConstantRandom(), across_devices(blocks.model, _offloaded_from(choice)):
                     return call(*map_tensors(torch.clone, args) if blocks.chained else args, **kwargs)
             finally:
                 for weight in module.parameters() if choice.plan.offload else ():

@@ -71,6 +71,14 @@ class Arrangement:
         need = self.needs[device]
         return self._usable(device) - need.always - need.in_passes
 
+    def room_without_offloading(self, device: torch.device) -> float:
+        """Like `room`, if everything stayed on the device. Until an optimizer is known, it is taken for AdamW."""
+        if self.offload:
+            return 0
+        trained = (each for each in self.train_state.weights.values() if each.requires_grad and each.device == device)
+        is_known = next(iter(self.optimizers), None) or not self.trains
+        return self.room(device) - (0 if is_known else 2 * sum(each.nbytes for each in trained))
+
     @property
     def offload(self) -> Offload | None:
         return self.tiers.offload if self.devices else None

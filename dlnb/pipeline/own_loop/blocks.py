@@ -24,6 +24,7 @@ from dlnb.pipeline.own_loop.movers import MoverInModel
 from dlnb.pipeline.own_loop.replay import Replay
 from dlnb.pipeline.own_loop.rows import Arguments, Rows
 from dlnb.pipeline.own_loop.turns import Turns
+from dlnb.pipeline.rng.per_chunk import cudnn_dropout_weights
 from dlnb.pipeline.runtime.between_devices import Mover, TiedWeights, direct_tensors
 from dlnb.pipeline.runtime.device_copies import DeviceCopier
 from dlnb.pipeline.runtime.recompute import Comparison, Segment
@@ -130,6 +131,8 @@ class BlockCalls:
         has_copies = device != CPU and not arrangement.tiers.weights.keys().isdisjoint(block.module.parameters())
         if arrangement.fixed.recompute == "never" and not has_copies:
             return function(*arguments[0], **arguments[1])
+        if device.type == "cuda" and cudnn_dropout_weights(block.module):  # Its masks can't be drawn a second time.
+            return function(*arguments[0], **arguments[1])
         if torch.is_autocast_enabled(device.type):
             self._precision = torch.get_autocast_dtype(device.type)
         keeps = not has_copies and arrangement.fixed.recompute != "always"
@@ -180,8 +183,10 @@ class BlockCalls:
         if not (takes_tokens and is_head(layer)) or BLOCK_CALLS.saved_tensor_hooks(True):
             return False
         assert isinstance(layer, nn.Linear)
+        # On a GPU, slices cost far less time than offloading would.
+        room = self.arrangement.room(device) if device == CPU else self.arrangement.room_without_offloading(device)
         # A cross-entropy holds the logits four times over, in float32.
-        return bool(16 * args[0].shape[:-1].numel() * layer.out_features > self.arrangement.room(device) / 2)
+        return bool(16 * args[0].shape[:-1].numel() * layer.out_features > room / 2)
 
     def _lazy_logits(self, block: Block, hidden: Tensor, state: Call, device: torch.device) -> Tensor:
         arrangement, weights = self.arrangement, [block.module.weight, block.module.bias]

@@ -33,8 +33,8 @@ def check(calls: Calls, module: nn.Module, arguments: Any) -> str:
     def note_type(*_: Any) -> None:  # A trainer may turn autocast on inside the model's forward.
         types.extend([torch.get_autocast_dtype(kind)] * torch.is_autocast_enabled(kind))
 
-    def gradients() -> float:
-        args, kwargs = map_tensors(lambda each: detach(each).clone(), arguments, copy_all=True)
+    def gradients(device: torch.device | None = None) -> float:
+        args, kwargs = map_tensors(lambda each: detach(each).to(device).clone(), arguments, copy_all=True)
         if (loss := _loss(module(*args, **kwargs))) is None:
             return math.nan
         with torch.autocast(kind, enabled=False):
@@ -58,8 +58,9 @@ def check(calls: Calls, module: nn.Module, arguments: Any) -> str:
         patches.enter_context(calls.blocks.passing())
         for block in arrangement.block_of:
             intercept(patches, block, partial(_plain_block, calls, block, note_type))
-        with across_devices(module):
-            plain = gradients()
+        offloaded_from = arrangement.devices[0] if arrangement.offload else None
+        with across_devices(module, offloaded_from):
+            plain = gradients(offloaded_from)
         left = norms()
     types += [weights[name].dtype for name in sizes]
     worst, error, allowed = worst_gradient(sizes, left, types, only_torch_code=False)

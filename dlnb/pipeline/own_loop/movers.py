@@ -19,8 +19,10 @@ class MoveOnError(MoveArguments):
     """Few operations mix devices, so this looks at an operation's tensors only after it has failed."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").startswith("_foreach_"):
+        if (name := getattr(func, "__name__", "")).startswith("_foreach_"):
             return self._on_lists(func, types, args, kwargs)
+        if name in ("to", "copy_") and kwargs and kwargs.get("non_blocking"):
+            return _complete(func(*args, **kwargs), args[name == "copy_"])
         try:
             # A failed operation may have saved tensors already, which would upset a checkpoint's count.
             if not BLOCK_CALLS.saved_tensor_hooks(True):
@@ -40,6 +42,16 @@ class MoveOnError(MoveArguments):
             own = [each[row : row + 1] if isinstance(each, list | tuple) else each for each in args]
             results += super().__torch_function__(func, types, own, kwargs) or ()
         return lists[0] if func.__name__.endswith("_") else tuple(results)
+
+
+def _complete(copy: Tensor, source: Tensor) -> Tensor:
+    """Waits for a copy from a GPU to the CPU, where nothing else would wait for it.
+
+    `GradScaler` makes such a copy of its scale for the gradients that are offloaded, and reads it at once.
+    """
+    if copy.is_cpu and source.is_cuda:
+        torch.cuda.current_stream(source.device).synchronize()
+    return copy
 
 
 class CellMover(MoveOnError):

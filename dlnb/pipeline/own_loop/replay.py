@@ -24,7 +24,7 @@ class Replay:
         self._flags = [(part, part.training) for part in self._parts]
         self._trained = [(weight, weight.requires_grad) for weight in module.parameters()]
         self._random = generators.capture()
-        self._on_device = None if device == CPU else per_thread.default_generator(device).get_state()
+        self._on_device = None if device == CPU else per_thread.default_generator(device).clone_state()
         kinds = {"cpu", device.type}
         self._precisions = {kind: torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds}
 
@@ -47,7 +47,14 @@ class Replay:
                 stack.enter_context(torch.autocast(kind, precision or None, bool(precision), cache_enabled=False))
             stack.enter_context(generators.using(self._random))
             if self._on_device is not None:
-                generator = per_thread.default_generator(self._device)
-                stack.callback(generator.set_state, generator.get_state())
-                generator.set_state(self._on_device)
+                _rewind(per_thread.default_generator(self._device), self._on_device, stack)
             yield
+
+
+def _rewind(generator: torch.Generator, earlier: torch.Generator, stack: ExitStack) -> None:
+    if generator.device.type == "cuda":  # `set_state` would make cuDNN seed its RNNs' dropout anew.
+        stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+        generator.graphsafe_set_state(earlier.clone_state())
+    else:
+        stack.callback(generator.set_state, generator.get_state())
+        generator.set_state(earlier.get_state())

@@ -38,6 +38,9 @@ class Steps:
             return None
         self._close()  # The last step may have failed.
         frame = self._frame = sys._getframe(1)
+        # GradScaler adds up a flag for each device that has gradients, and a fused optimizer skips a step only for a 1.
+        if isinstance(overflows := vars(optimizer).get("found_inf"), Tensor):
+            vars(optimizer)["found_inf"] = overflows.clamp(max=1)
 
         def at_this_step(action: Callable[[], None]) -> Any:
             return lambda *_: action() if sys._getframe(1) is frame else None

@@ -26,6 +26,7 @@ from dlnb.pipeline.model.batchnorm import CHANGED_BY_BATCH_NORM, batch_norms
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.deterministic import without_dropout
 from dlnb.pipeline.model.sandbox import zeros_randomised
+from dlnb.pipeline.planning.layer_behaviour import fails_on_a_part
 from dlnb.pipeline.planning.model_settings import Settings
 from dlnb.pipeline.planning.trials import TooManyRows, Trial, Trials
 from dlnb.pipeline.rng.chunk_generators import Seeds
@@ -48,6 +49,7 @@ _ONLY_RESHAPE = (
     "Transfer",
     "Move",
     "Slice",
+    "StandIn",
 )
 _MOST_RECOUNTS = 16
 _SELDOMER = 2  # Each comparison of a later batch comes after this many times the steps.
@@ -243,7 +245,7 @@ class _Comparison:
                     raise
                 if isinstance(error, _NotRows):
                     return Verdict("the first dimension of the model's output is not the rows", True)
-                return Verdict(f"the model fails on a part of a batch ({type(error).__name__})", True)
+                return Verdict(fails_on_a_part(error), True)
             if buffers.changed() or writes != write_guard.writes or attributes.changed_counter(counters, model):
                 return Verdict("the model changes its own tensors or attributes at every call")
             errors = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}

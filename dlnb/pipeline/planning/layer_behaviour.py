@@ -66,7 +66,7 @@ def observe_layers(trials: Trials, batch: Batch, objective: Objective, least: in
         except Exception as error:
             if sample is samples[-1] or isinstance(error, TooManyRows):
                 raise
-            failure = f"the model fails on a part of a batch ({type(error).__name__})"
+            failure = fails_on_a_part(error)
     rows = sample.rows
     found.min_rows = 2 if norms or (failure and rows > 1) else 1
     if not batch.cuttable:
@@ -80,6 +80,10 @@ def observe_layers(trials: Trials, batch: Batch, objective: Objective, least: in
     if WEIGHT_HOOKS.problem:
         found.unchunkable = WEIGHT_HOOKS.problem
     return found
+
+
+def fails_on_a_part(error: Exception) -> str:
+    return f"the model fails on a part of a batch ({type(error).__name__})"
 
 
 def _watch(objective: Objective, sample: Batch, trial: Trial) -> LayerBehaviour:

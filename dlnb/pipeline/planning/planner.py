@@ -22,7 +22,7 @@ from dlnb.pipeline.optim.train_state import TrainState
 from dlnb.pipeline.planning import chunk_trials, device_maps, explain, last_resort, planning_cache, process_checks
 from dlnb.pipeline.planning.chunk_gradients import ChunkGradients
 from dlnb.pipeline.planning.explain import TooLarge
-from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, observe_layers
+from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour, fails_on_a_part, observe_layers
 from dlnb.pipeline.planning.memory_model import Weights
 from dlnb.pipeline.planning.model_settings import Settings
 from dlnb.pipeline.planning.offload_model import Offloadable
@@ -364,16 +364,17 @@ class Planner:
         free = {device: self.budget.free(device) for device in maps[0].devices}
 
         def measure(threads: int, rows: int) -> None:
-            chunk = batch if found.behaviour.unchunkable else batch.take(slice(rows))
-            writes = bool(found.behaviour.inexact_in_chunks and not found.behaviour.batch_norm)
-            found.profile.add(
-                trials,
-                found.objective,
-                chunk,
-                threads,
-                writes or bool(found.behaviour.overwriting),
-                chunk.rows < batch.rows,
-            )
+            behaviour = found.behaviour
+            chunk = batch if behaviour.unchunkable else batch.take(slice(rows))
+            writes = bool(behaviour.overwriting or (behaviour.inexact_in_chunks and not behaviour.batch_norm))
+            try:
+                found.profile.add(trials, found.objective, chunk, threads, writes, chunk.rows < batch.rows)
+            except Exception as error:
+                if chunk.rows == batch.rows or isinstance(error, TooManyRows):
+                    raise
+                behaviour.unchunkable = fails_on_a_part(error)  # Fewer rows happened to work.
+                explain.refuse_options(self.fixed, found)
+                measure(threads, batch.rows)
 
         weights = self._weights(blocks, found.updates[kind])
         if not self.offloads:

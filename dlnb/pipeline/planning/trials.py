@@ -15,6 +15,7 @@ from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.memory.budget import RESOLUTION, Budget, return_free_memory
 from dlnb.pipeline.memory.guard import MemoryGuard, Overflow
+from dlnb.pipeline.model.index_check import checking_indices
 from dlnb.pipeline.model.sandbox import WriteGuard, sandboxed
 from dlnb.pipeline.offload.streaming import Streaming
 from dlnb.pipeline.optim.train_state import TrainState
@@ -138,6 +139,7 @@ class Trial:
             trials.precision,
             guard=self.guard,
             write_guard=self.write_guard if guard_writes else None,
+            index_check=checking_indices(layout.devices),
             observer=observer,
             logit_bytes=trials.logit_bytes,
             names_stages=False,

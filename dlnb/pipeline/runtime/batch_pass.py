@@ -40,6 +40,7 @@ class Pass:
     statistics: Statistics | None = None  # If BatchNorm's statistics are updated after the pass.
     guard: MemoryGuard | None = None
     write_guard: AbstractContextManager[Any] | None = None
+    index_check: AbstractContextManager[Any] | None = None
     overlaps: bool = True  # Chunks may be in the model at once, as far as the caller knows.
     observer: Observer | None = None
     users_backward: bool = False  # The caller runs the backward pass, so no marker is needed and nothing can run again.

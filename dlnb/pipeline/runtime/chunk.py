@@ -134,7 +134,7 @@ class Chunk:
         with ExitStack() as stack:
             for kind in {device.type for device in self._layout.devices} if shared.precision else ():
                 stack.enter_context(autocast(torch.device(kind), shared.precision))
-            for mode in filter(None, (shared.guard, shared.write_guard, watch, mover)):
+            for mode in filter(None, (shared.guard, shared.write_guard, shared.index_check, watch, mover)):
                 stack.enter_context(mode)
             yield
         if mover and mover.moves:

@@ -25,7 +25,7 @@ def computed(monkeypatch):
         return linear(x, weight, bias)
 
     monkeypatch.setattr(lazy_logits, "_FEWEST_WORDS", WORDS)
-    monkeypatch.setattr("dlnb.pipeline.memory.budget._LOGIT_BYTES", {"cpu": 1})
+    monkeypatch.setattr("dlnb.pipeline.memory.budget._LOGIT_BYTES", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr(F, "linear", counting)
     return sizes
 

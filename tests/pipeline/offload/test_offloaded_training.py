@@ -32,6 +32,12 @@ def test_clipping_and_a_scheduler(place):
     assert run.plan.offload.weights and str(run.plan).endswith("offload")
 
 
+@pytest.mark.parametrize("place", ["cpu", "cuda"], indirect=True)
+def test_check_passes_in_bf16(place, capsys):
+    fit(Deep(16).float(), [(x.float(), y) for x, y in DATA], precision="bf16", check=True, progress=True, **place)
+    assert "Check passed" in (shown := capsys.readouterr().out) and "offload" in shown
+
+
 @settings(max_examples=12, deadline=None)
 @given(st.integers(400, 2000), st.integers(1, 150), st.sampled_from(["auto", 1, 3]), st.sampled_from([None, 0.1]))
 def test_any_budget_batch_and_chunks(kilobytes, rows, chunks, clip):

@@ -17,7 +17,7 @@ import dlnb
 from dlnb.pipeline.offload.gradients import OffloadedGradients
 from tests.support import fake_devices, offloading
 from tests.support.offloading import Deep, adamw
-from tests.support.own_loops import ON_THE_CPU, PLACES, assert_runs_like_the_plain_cell, options_for, shown
+from tests.support.own_loops import ON_A_GPU, ON_THE_CPU, PLACES, assert_runs_like_the_plain_cell, options_for, shown
 from tests.support.plain import assert_same, batches, mlp, sgd
 
 TIGHT = "700kB"
@@ -63,6 +63,33 @@ def test_dropout_draws_from_the_users_own_generator(on_cpu):
     assert "masks" not in text
 
 
+@pytest.mark.parametrize("where", ON_A_GPU)
+def test_a_loop_that_moves_its_model_and_batches_to_the_gpu_keeps_its_masks(where, monkeypatch):
+    def cell(model):
+        data = [(x.cuda(), y.cuda()) for x, y in batches(5, 7, 3, 9)]
+        return loop(model.cuda(), data=data), torch.rand(3, device="cuda")
+
+    assert_runs_like_the_plain_cell(with_dropout, cell, **options_for(where, TIGHT, monkeypatch))
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[:, None].expand(-1, 3, -1))[0][:, -1]
+
+
+@pytest.mark.parametrize("where", ["recomputed", "recomputed on cuda"])
+def test_an_lstm_keeps_the_plain_loops_masks(where, monkeypatch):
+    device = "cuda" if "cuda" in where else "cpu"
+
+    def build():
+        return mlp(*(Recurrent(8, 8, 2, batch_first=True, dropout=0.5) for _ in range(2)), nn.Dropout())
+
+    def cell(model):
+        return loop(model.to(device), data=[(x.to(device), y.to(device)) for x, y in batches(5, 7, 3, 9)])
+
+    assert_runs_like_the_plain_cell(build, cell, **options_for(where, None, monkeypatch))
+
+
 def test_on_other_devices_the_run_says_that_masks_differ(monkeypatch):
     options, results = options_for("two fakes", TIGHT, monkeypatch), []
     for recompute in ("never", "always"):
@@ -96,13 +123,17 @@ def test_only_as_much_is_recomputed_as_the_budget_requires():
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_autocast_and_a_scaler_that_skips_a_step(on_cpu, fused):
+@pytest.mark.parametrize("where", ON_THE_CPU + ON_A_GPU)
+def test_autocast_and_a_scaler_that_skips_a_step(where, fused, monkeypatch):
+    device = "cuda" if "cuda" in where else "cpu"
+
     def cell(model):
+        model.to(device)
         optimizer, losses = torch.optim.AdamW(model.parameters(), eps=1e-3, fused=fused), []
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
+        scaler = torch.amp.GradScaler(device, init_scale=2.0**19)
         for x, y in batches(*[6] * 6):
-            with torch.autocast("cpu", torch.float16):
-                loss = F.cross_entropy(model(x.float()), y)
+            with torch.autocast(device, torch.float16):
+                loss = F.cross_entropy(model(x.float().to(device)), y.to(device))
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -112,9 +143,20 @@ def test_autocast_and_a_scaler_that_skips_a_step(on_cpu, fused):
         cell.losses = losses
         return losses, scaler.get_scale()
 
-    options = on_cpu | ({"memory": "400kB"} if "memory" in on_cpu else {})
+    options = options_for(where, "400kB", monkeypatch)
     run, _ = assert_runs_like_the_plain_cell(lambda: Deep().float(), cell, 1e-6, **options)
     assert run.losses == pytest.approx(cell.losses)
+
+
+def test_a_fused_optimizer_skips_a_step_that_overflows_on_two_devices():
+    model, before = Deep(), Deep()
+    optimizer, ((x, y),) = torch.optim.AdamW(model.parameters(), fused=True), batches(6)
+    with dlnb.pipelined(model, devices="cpu", progress=False):
+        (F.cross_entropy(model(x), y) * torch.inf).backward()
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor(1.0), torch.tensor(2.0)  # As GradScaler sets them.
+        optimizer.step()
+    assert_same(model, before)
+    assert {entry["step"].item() for entry in optimizer.state.values()} == {0}
 
 
 class Centred(torch.optim.AdamW):

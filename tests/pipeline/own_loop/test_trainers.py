@@ -12,7 +12,7 @@ from torch import nn
 
 import dlnb
 from tests.support.offloading import Deep, adamw
-from tests.support.own_loops import assert_runs_like_the_plain_cell, options_for
+from tests.support.own_loops import ON_A_GPU, assert_runs_like_the_plain_cell, options_for
 from tests.support.plain import assert_same, batches
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,8 @@ hf, accelerate, datasets, lightning, peft, trl = map(
 )
 WORDS = ["[PAD]", "[UNK]", "[EOS]", *"abcdefghijklmnopqrstuvwxyz"]
 TIGHT = "1400kB"
-EVERYWHERE = ["ample", "offloaded", "two stages", "two fakes"]
+EVERYWHERE = ["ample", "offloaded", "two stages", "two fakes", *ON_A_GPU]
+USER = {"device": "cpu"}  # Where the cell trains without dlnb.
 _folders = itertools.count()
 
 
@@ -33,8 +34,18 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=EVERYWHERE)
-def place(request, monkeypatch):
-    return options_for(request.param, TIGHT, monkeypatch)
+def where(request):
+    return request.param
+
+
+@pytest.fixture
+def place(where, monkeypatch):
+    monkeypatch.setitem(USER, "device", "cuda" if "cuda" in where else "cpu")
+    return options_for(where, TIGHT, monkeypatch)
+
+
+def with_memory(place, memory):
+    return place | ({"memory": memory} if "memory" in place else {})
 
 
 def has_fakes(place):
@@ -65,7 +76,7 @@ def llama(dropout=0.0):
 def arguments(kind=None, **options):
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "max_steps": 3} | options
     defaults = {"save_strategy": "no", "logging_steps": 1, "learning_rate": 1e-3, "adam_epsilon": 1e-3, "bf16": False}
-    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+    quiet = {"use_cpu": USER["device"] == "cpu", "report_to": [], "disable_tqdm": True}
     return (kind or hf.TrainingArguments)(f"run{next(_folders)}", **defaults | quiet | options)
 
 
@@ -98,8 +109,8 @@ def test_the_trainer_trains_evaluates_saves_and_resumes(place):
 
 
 @pytest.mark.parametrize("where", [*EVERYWHERE, "offloaded from fakes"])
-def test_a_trainer_from_an_earlier_cell_with_checkpointing_and_bf16(where, monkeypatch):
-    trainers, place = {}, options_for(where, TIGHT, monkeypatch)
+def test_a_trainer_from_an_earlier_cell_with_checkpointing_and_bf16(place):
+    trainers = {}
 
     def build():
         model = llama(0.0 if has_fakes(place) else 0.2)
@@ -160,15 +171,15 @@ def lora(**options):
     return peft.LoraConfig(r=64, target_modules="all-linear", task_type="CAUSAL_LM", **options)
 
 
-@pytest.mark.parametrize("where", ["ample", "offloaded", "two stages"])
-def test_sft_with_qlora_checkpointing_and_8_bit_adamw(where, monkeypatch):
+@pytest.mark.parametrize("where", ["ample", "offloaded", "two stages", *ON_A_GPU])
+def test_sft_with_qlora_checkpointing_and_8_bit_adamw(place):
     pytest.importorskip("bitsandbytes")
     torch.manual_seed(0)
     llama().save_pretrained("base")
 
     def build():
         quantized = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        return hf.AutoModelForCausalLM.from_pretrained("base", quantization_config=quantized, device_map="cpu")
+        return hf.AutoModelForCausalLM.from_pretrained("base", quantization_config=quantized, device_map=USER["device"])
 
     def cell(model):
         args = arguments(trl.SFTConfig, optim="adamw_bnb_8bit", activation_checkpointing=True)
@@ -178,8 +189,8 @@ def test_sft_with_qlora_checkpointing_and_8_bit_adamw(where, monkeypatch):
         trainer.train()
         return logged(trainer)
 
-    run, _ = assert_runs_like_the_plain_cell(build, cell, 1e-5, **options_for(where, "2MB", monkeypatch))
-    assert bool(run.plan.offload) == (where == "offloaded")
+    run, _ = assert_runs_like_the_plain_cell(build, cell, 1e-5, **with_memory(place, "2MB"))
+    assert bool(run.plan.offload) == ("memory" in place)
 
 
 @pytest.mark.parametrize("adapter", [True, False], ids=["LoRA", "reference model"])
@@ -195,9 +206,7 @@ def test_dpo(place, adapter):
         trainer.train()
         return logged(trainer)
 
-    run, text = assert_runs_like_the_plain_cell(
-        llama, cell, 1e-4, **place | ({"memory": "2MB"} if "memory" in place else {})
-    )
+    run, text = assert_runs_like_the_plain_cell(llama, cell, 1e-4, **with_memory(place, "2MB"))
     assert ("take turns" in text) == (adapter and run.plan.stages > 1)
 
 
@@ -219,7 +228,7 @@ def test_sentence_transformers(place):
         trainer.train()
         return logged(trainer), None if has_fakes(place) else model.encode(texts(3))  # Fakes have no inference mode.
 
-    assert_runs_like_the_plain_cell(lambda: st.SentenceTransformer("base", device="cpu"), cell, 1e-4, **place)
+    assert_runs_like_the_plain_cell(lambda: st.SentenceTransformer("base", device=USER["device"]), cell, 1e-4, **place)
 
 
 class Lit(lightning.LightningModule):
@@ -243,7 +252,7 @@ class Lit(lightning.LightningModule):
 def lightning_trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = {"max_epochs": 2, "accumulate_grad_batches": 3, "enable_checkpointing": False} | options
-    return lightning.Trainer(accelerator="cpu", gradient_clip_val=0.3, precision="64-true", **quiet, **options)
+    return lightning.Trainer(accelerator=USER["device"], gradient_clip_val=0.3, precision="64-true", **quiet, **options)
 
 
 def loader(count):
@@ -258,7 +267,7 @@ def test_lightning_trains_validates_saves_and_resumes(place):
             lightning_trainer(max_epochs=3).fit(model, loader(7), ckpt_path=path)
         return model.losses
 
-    options = place | ({"memory": "700kB"} if "memory" in place else {})
+    options = with_memory(place, "700kB")
     run, text = assert_runs_like_the_plain_cell(lambda: Lit(0.0 if has_fakes(place) else 0.2), cell, **options)
     assert bool(run.plan.offload) == ("memory" in place) and "take turns" not in text
     assert [entry["epoch"] for entry in run.history][:6] == [1, 1, 1, 2, 2, 2]
@@ -287,7 +296,7 @@ def test_fit_shows_the_line_where_it_would_ignore_a_training_step():
 
 def test_an_accelerate_loop(place):
     def cell(model):
-        accelerator, losses = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3), []
+        accelerator, losses = accelerate.Accelerator(cpu=USER["device"] == "cpu", gradient_accumulation_steps=3), []
         model, optimizer, data = accelerator.prepare(model, adamw(model), loader(8))
         for x, y in data:
             with accelerator.accumulate(model):
@@ -300,7 +309,7 @@ def test_an_accelerate_loop(place):
         return losses
 
     accelerate.state.AcceleratorState._reset_state(True)
-    options = place | ({"memory": "700kB"} if "memory" in place else {})
+    options = with_memory(place, "700kB")
     assert len(assert_runs_like_the_plain_cell(Deep, cell, **options)[0].losses) == 3
 
 
@@ -312,11 +321,13 @@ def test_a_diffusers_loop_with_a_vae(place):
         return diffusers.UNet2DModel(8, 4, 4, block_out_channels=(32, 32), layers_per_block=1, **blocks)
 
     def cell(unet):
-        vae = diffusers.AutoencoderKL(block_out_channels=(32,)).requires_grad_(False)
+        device = USER["device"]
+        vae = diffusers.AutoencoderKL(block_out_channels=(32,)).requires_grad_(False).to(device)
+        unet.to(device)
         schedule, optimizer, losses = diffusers.DDPMScheduler(), adamw(unet), []
         for _ in range(3):
-            latents = vae.encode(torch.randn(2, 3, 4, 4)).latent_dist.sample()
-            noise, times = torch.randn_like(latents), torch.randint(1000, (2,))
+            latents = vae.encode(torch.randn(2, 3, 4, 4).to(device)).latent_dist.sample()
+            noise, times = torch.randn_like(latents), torch.randint(1000, (2,)).to(device)
             (loss := F.mse_loss(unet(schedule.add_noise(latents, noise, times), times).sample, noise)).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -327,12 +338,14 @@ def test_a_diffusers_loop_with_a_vae(place):
 
 
 @pytest.mark.parametrize("where", [*EVERYWHERE, "offloaded from fakes"])
-def test_generate(where, monkeypatch):
+def test_generate(where, place):
     def cell(model):
         options = {"max_new_tokens": 5, "num_beams": 1, "output_logits": True, "return_dict_in_generate": True}
         with torch.inference_mode("fakes" not in where):
-            found = model.eval().generate(torch.tensor([[3, 4, 5], [6, 7, 8]]), **options)
+            found = model.eval().generate(torch.tensor([[3, 4, 5], [6, 7, 8]], device=USER["device"]), **options)
         return found.sequences, found.logits
 
-    run, _ = assert_runs_like_the_plain_cell(llama, cell, 1e-5, **options_for(where, "500kB", monkeypatch))
+    run, _ = assert_runs_like_the_plain_cell(
+        lambda: llama().to(USER["device"]), cell, 1e-5, **with_memory(place, "500kB")
+    )
     assert bool(run.plan.offload) == ("offloaded" in where) and not run.losses

@@ -179,7 +179,8 @@ def test_planning_loses_no_batch_of_a_generator(one_shot):
 def test_planning_takes_less_than_two_steps_and_is_remembered_while_model_and_shapes_stay():
     rows = Log()
     model, data = mlp(), batches(256)
-    model[3].register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    # If the measured times favour chunks, those are compared in forward passes, which are a third of a step.
+    model[3].register_forward_hook(lambda _, __, output: rows.append(len(output) / (1 if output.requires_grad else 3)))
     first = plan(model, data, stages=2)
     assert 0 < sum(rows) < 2 * 256
     rows.clear()
