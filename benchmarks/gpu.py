@@ -20,8 +20,8 @@ from benchmarks.timing import in_turn, print_table
 
 DEVICE = "cuda:0"
 SHAPE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
-ROWS, TOKENS, STEPS, ROUNDS = 8, 1024, 8, 2
-_RATE = 1e-4
+ROWS, TOKENS, STEPS, ROUNDS = 8, 1024, 6, 2
+_RATE, _T4 = 1e-4, 15 * 10**9
 
 
 class _Result(NamedTuple):
@@ -95,7 +95,7 @@ def _trainer(model: Any, tick: Callable[[], None], magic: bool = True, **options
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry], run.plan if run else ""
 
 
-def _measure(lora: bool, train: Callable[..., tuple[list[float], Any]]) -> _Result:
+def _measure(lora: bool, train: Callable[..., Any]) -> _Result:
     """The model starts in RAM, as `from_pretrained` leaves it."""
 
     def tick() -> None:
@@ -109,9 +109,9 @@ def _measure(lora: bool, train: Callable[..., tuple[list[float], Any]]) -> _Resu
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
     tick()
-    losses, plan = train(model, tick)
+    losses, plan, *taken = train(model, tick)
     first, *steps = (after - earlier for earlier, after in pairwise(times[: STEPS + 1]))
-    peak = torch.cuda.max_memory_reserved() - before
+    peak = torch.cuda.max_memory_reserved() - before - sum(taken)
     return _Result(losses, str(plan).replace(" ·", ","), peak, first, statistics.median(steps))
 
 
@@ -135,19 +135,27 @@ def _compare(title: str, lora: bool, contenders: dict[str, Any]) -> None:
     print_table(header, (row(name, runs) for name, runs in found.items()))
 
 
+def _on_a_small_card(train: Callable[..., Any], model: Any, tick: Callable[[], None]) -> Any:
+    """No budget is given, and another tensor takes all of the card but what a T4 has."""
+    taken = torch.empty(max(0, torch.cuda.mem_get_info()[0] - _T4), dtype=torch.uint8, device=DEVICE)
+    losses, plan = train(model, tick)
+    return losses, plan, taken.nbytes
+
+
 def _in_budgets(train: Callable[..., Any], *budgets: str) -> dict[str, Any]:
-    return {"dlnb": train} | {f"dlnb, {budget}": partial(train, memory=budget) for budget in budgets}
+    free = {"dlnb": train, "dlnb, 15 GB free": partial(_on_a_small_card, train)}
+    return free | {f'dlnb, `memory="{budget}"`': partial(train, memory=budget) for budget in budgets}
 
 
 def gpu_full() -> None:
     peers = {"plain loop": _plain, "checkpointing": partial(_plain, checkpoint=True)}
-    _compare("All weights", False, peers | _in_budgets(_fit, "24GB", "14GB", "3GB"))
+    _compare("All weights", False, peers | _in_budgets(_fit, "24GB", "3GB"))
 
 
 def gpu_lora() -> None:
     peers = {"plain loop": _plain, "checkpointing": partial(_plain, checkpoint=True)}
-    _compare("LoRA", True, peers | _in_budgets(_fit, "14GB", "4GB", "1.5GB"))
+    _compare("LoRA", True, peers | _in_budgets(_fit, "4GB", "1.5GB"))
 
 
 def gpu_trainer() -> None:
-    _compare("Trainer", False, {"Trainer": partial(_trainer, magic=False)} | _in_budgets(_trainer, "24GB", "8GB"))
+    _compare("Trainer", False, {"Trainer": partial(_trainer, magic=False)} | _in_budgets(_trainer, "24GB"))

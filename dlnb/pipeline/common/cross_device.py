@@ -28,7 +28,7 @@ class MoveArguments(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         found = tensors((args, kwargs))
-        if len({tensor.device for tensor in found}) < 2 or name in _TAKES_SEVERAL_DEVICES:
+        if len(found) < 2 or name in _TAKES_SEVERAL_DEVICES or len({tensor.device for tensor in found}) < 2:
             return func(*args, **kwargs)
         device = next((tensor.device for tensor in tensors(_overwritten(name, args, kwargs))), None) or self.target(
             found

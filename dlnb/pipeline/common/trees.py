@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, MutableMapping
 from enum import Enum
 from typing import Any
 
+import torch
 from torch import Tensor
 
-_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+_ATOMS = frozenset([type(None), bool, int, float, str, bytes, slice, torch.dtype, torch.device])
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any, copy_all: bool = False) -> Any:
@@ -26,12 +27,7 @@ def tensors(value: Any) -> list[Tensor]:
     if type(value) is dict and len(value) == 1 and isinstance(only := next(iter(value.values())), Tensor):
         return [only]  # A fast path for what most layers pass on, many times a step.
     found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
+    _collect((value,), {}, found)
     return found
 
 
@@ -53,6 +49,20 @@ def with_tensors(value: Any, replacements: Iterable[Any], copy_all: bool = False
     """The inverse of `tensors`: `value` with its tensors replaced, in order."""
     remaining = iter(replacements)
     return map_tensors(lambda _: next(remaining), value, copy_all)
+
+
+def _collect(items: Iterable[Any], seen: dict[int, Any], found: list[Tensor]) -> None:
+    """Goes through plain containers itself, since function modes call it for every operation."""
+    for item in items:
+        if (kind := type(item)) in _ATOMS or id(item) in seen:
+            continue
+        if isinstance(item, Tensor):
+            found.append(seen.setdefault(id(item), item))
+        elif kind is tuple or kind is list or kind is dict:
+            seen[id(item)] = item
+            _collect(item.values() if kind is dict else item, seen, found)
+        else:
+            _visit(lambda tensor: found.append(tensor) or tensor, item, seen, False)  # type: ignore[func-returns-value]
 
 
 def _visit(function: Callable[[Tensor], Any], value: Any, seen: dict[int, Any], copy_all: bool) -> Any:

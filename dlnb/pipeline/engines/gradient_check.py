@@ -1,6 +1,7 @@
 """Implements `check`: compares the loss and the gradients of one pipeline step with those of the plain loop."""
 
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from dlnb.core.errors import Mismatch
 from dlnb.core.events import Noted
 from dlnb.core.patches import Patches
+from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.autograd_graphs import in_this_thread
 from dlnb.pipeline.common.compare_tensors import negated, norm, tolerance
@@ -44,24 +46,19 @@ def check(
     engine: Engine, train_state: TrainState, choice: ChosenPlan, batch: Batch, untouched: dict[str, str]
 ) -> Noted:
     """`untouched` has the `digests` of the model as the user gave it."""
-    precision, weights = choice.planner.fixed.precision, train_state.weights
-    least = min(batch.rows, choice.behaviour.min_rows * min(2, choice.plan.chunks))
-    part = batch if choice.behaviour.unchunkable else batch.sample_rows(max(least, choice.plain_rows))
-    recomputes, scale = choice.plain_rows < part.rows, 256.0 if precision is torch.float16 else 1.0
-    short = choice.objective.shortened([part]) if recomputes else []
-    part = short[0] if short else part
-    with per_thread.apart(), torch.enable_grad(), choice.planner.budget.counting(watch=True):
-        with without_dropout(*train_state.modules):
-            loss = engine.dry_run(part, scale)
-            ours = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
-        sizes = {name: norm(gradient) for name, gradient in ours.items()}
-        with without_dropout(*train_state.modules), located("in the plain step of `check`"):
-            for name in sizes:
-                weights[name].grad = negated(ours.pop(name).to_dense())
-            with ConstantRandom(), in_this_thread(), _checkpointing(choice) if recomputes else nullcontext():
-                plain = plain_loss(train_state, choice, part, precision)
-                (plain * scale).backward()
-            left = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}
+    precision = choice.planner.fixed.precision
+    *smaller, (part, is_short) = _samples(choice, batch)
+    while True:
+        try:
+            loss, plain, sizes, left = _both_steps(engine, train_state, choice, part)
+            break
+        except Exception as failure:  # The plain step has all logits at once, and the plan may have no room for them.
+            if not (smaller and is_out_of_memory(failure)):
+                raise
+            traceback.clear_frames(failure.__traceback__)
+        train_state.drop_gradients()
+        part, is_short = smaller.pop()
+    recomputes = choice.plain_rows < part.rows
     if changed := [name for name, digest in digests(train_state).items() if untouched.get(name, digest) != digest]:
         raise Mismatch(
             f"The check failed: running the model has changed {changed[0]}, and dlnb could not undo that. "
@@ -70,7 +67,7 @@ def check(
     types = [precision or train_state.dtype, plain.dtype]
     worst, error, allowed = worst_gradient(sizes, left, types, choice.behaviour.only_torch_code)
     rows = "" if part.rows == batch.rows else f" on {part.rows} of the batch's {batch.rows} rows"
-    rows += ", with shorter sequences" * bool(short)
+    rows += ", with shorter sequences" * is_short
     report = (
         f"the loss is {loss:.6g} here and {plain.item():.6g} in the plain loop{rows}. The worst gradient is that of "
         f"{worst}, off by {error:.1e} of its size, where rounding allows {allowed:.0e}. {_CONDITIONS}"
@@ -83,6 +80,36 @@ def check(
         cause = "" if choice.behaviour.batch_norm else choice.behaviour.changed_by_chunks
         raise Mismatch(f"The check failed: {report} Nothing was trained. {fix}{cause and f', since {cause}'}.")
     return Noted(f"Check passed: {report}")
+
+
+def _samples(choice: ChosenPlan, batch: Batch) -> list[tuple[Batch, bool]]:
+    """The parts of `batch` to try, the largest last. Each says whether its sequences are shortened."""
+    least = min(batch.rows, choice.behaviour.min_rows * min(2, choice.plan.chunks))
+    counts = [] if choice.behaviour.unchunkable else sorted({least, max(least, choice.plain_rows)})
+    parts = list(map(batch.sample_rows, counts)) or [batch]
+    short = [(each, True) for each in choice.objective.shortened(parts[:1])]
+    return short if short and choice.plain_rows < parts[-1].rows else [*short, *((each, False) for each in parts)]
+
+
+def _both_steps(
+    engine: Engine, train_state: TrainState, choice: ChosenPlan, part: Batch
+) -> tuple[float, Tensor, dict[str, float], dict[str, float]]:
+    """The plan's loss, the plain loop's, the norms of the plan's gradients, and the norms of their differences."""
+    precision, weights = choice.planner.fixed.precision, train_state.weights
+    recomputes, scale = choice.plain_rows < part.rows, 256.0 if precision is torch.float16 else 1.0
+    with per_thread.apart(), torch.enable_grad(), choice.planner.budget.counting(watch=True):
+        with without_dropout(*train_state.modules):
+            loss = engine.dry_run(part, scale)
+            ours = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        sizes = {name: norm(gradient) for name, gradient in ours.items()}
+        with without_dropout(*train_state.modules), located("in the plain step of `check`"):
+            for name in sizes:
+                weights[name].grad = negated(ours.pop(name).to_dense())
+            with ConstantRandom(), in_this_thread(), _checkpointing(choice) if recomputes else nullcontext():
+                plain = plain_loss(train_state, choice, part, precision)
+                (plain * scale).backward()
+            left = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}
+    return loss, plain, sizes, left
 
 
 def worst_gradient(

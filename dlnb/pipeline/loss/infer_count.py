@@ -16,7 +16,7 @@ from dlnb.pipeline.common.torch_internals import LOSS_NODES, Term
 from dlnb.pipeline.common.trees import copied
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss import builtin_losses
-from dlnb.pipeline.model.deterministic import without_dropout
+from dlnb.pipeline.model.deterministic import without_dropout, without_graph
 from dlnb.pipeline.model.index_check import checking_indices
 from dlnb.pipeline.rng import per_thread
 from dlnb.pipeline.rng.per_chunk import ConstantRandom
@@ -164,7 +164,7 @@ def losses_of(model: nn.Module, sample: Batch) -> tuple[float, list[Batch], list
 
     pieces = sample.chunks(3, 2 if sample.rows > 3 else 1)
     checking = checking_indices(weight.device for weight in model.parameters())
-    with per_thread.apart(), without_dropout(model), ConstantRandom(), checking, torch.no_grad():
+    with per_thread.apart(), without_dropout(model), ConstantRandom(), checking, without_graph():
         return loss(sample), pieces, list(map(loss, pieces))
 
 

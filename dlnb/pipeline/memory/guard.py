@@ -6,6 +6,7 @@ A GPU raises an error when it is full, but a CPU doesn't: the system swaps, or k
 import math
 import weakref
 from collections.abc import Iterable
+from types import MethodWrapperType
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,6 +49,8 @@ class MemoryGuard(TorchFunctionMode):
         self._require(size, size)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if type(func) is MethodWrapperType:  # It reads an attribute, such as `shape`.
+            return func(*args, **(kwargs or {}))
         if self.room < math.inf and LazyLogits not in types and (size := result_sizes.of(func, args, kwargs or {})):
             self._require(size, size)
         result = func(*args, **(kwargs or {}))

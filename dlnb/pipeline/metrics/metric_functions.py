@@ -156,7 +156,12 @@ def _close(first: float, second: float, tolerance: float) -> bool:
 
 
 def _value(metric: Metric, part: BatchOutputs) -> Any:
-    value = metric(part.output, part.target)
+    try:
+        value = metric(part.output, part.target)
+    except TypeError:  # NumPy, and so scikit-learn, can't read a tensor on a GPU.
+        if all(tensor.device == CPU for tensor in tensors(part)):
+            raise
+        value = metric(*to_device((part.output, part.target), CPU))
     return value.double().mean() if isinstance(value, Tensor) and value.shape == (part.rows,) else value
 
 

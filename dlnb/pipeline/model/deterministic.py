@@ -1,13 +1,23 @@
 """Runs a model in train mode with dropout off and BatchNorm frozen, so that a batch and its chunks can be compared."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from dlnb.pipeline.common.torch_internals import BatchNorm, Dropout
 from dlnb.pipeline.model.attributes import plain
 from dlnb.pipeline.model.sandbox import sandboxed
+
+
+@contextmanager
+def without_graph() -> Iterator[None]:
+    """`no_grad` for a model in train mode, whose own checkpointing would warn that it gets no gradients."""
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        yield
 
 
 @contextmanager

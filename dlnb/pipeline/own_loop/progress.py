@@ -36,7 +36,7 @@ class Progress:
         self.run = Run(self._history, Plan((), (), 1, "1f1b", "never", 1), None, view)  # type: ignore[arg-type]
         self.counts = True  # False while dlnb itself calls the model.
         self.epoch: Callable[[], int] = int  # An adapter may know it.
-        self._is_open, self._said = False, set[str]()
+        self._is_open, self._is_new_plan, self._said = False, False, set[str]()
         self._waiting: list[Event] = []
         self.run._record.describe(settings)
         self._at_start = lineage.fingerprint(model)
@@ -83,10 +83,16 @@ class Progress:
         self.run.plan = plan
         if arrangement.is_compiled:
             self.note("The model runs without torch.compile in this cell.")
-        if (plan.chunks > 1 or arrangement.placement.moved) and _has_dropout(arrangement.blocks.model):
-            self.note("Dropout has other masks than without dlnb, since the layers run on other devices or rows.")
+        self._is_new_plan = True
 
     def on_call(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._is_new_plan:
+            self._is_new_plan, arrangement = False, self.blocks.arrangement
+            # Without dlnb the layers would run where the inputs are, even if the plan has had to move them there.
+            places = {*arrangement.devices, *(each.device for each in tensors((args, kwargs)) if each.dim())}
+            is_elsewhere = arrangement.placement.moved and len(places) > 1
+            if (is_elsewhere or (arrangement.fixed.chunks or 1) > 1) and _has_dropout(arrangement.blocks.model):
+                self.note("Dropout has other masks than without dlnb, since the layers run on other devices or rows.")
         if torch.is_grad_enabled() and not self._call_rows:
             self._call_rows = next((len(each) for each in tensors((args, kwargs)) if each.dim()), 0)
 

@@ -24,7 +24,7 @@ from dlnb.pipeline.loss.objective import Objective
 from dlnb.pipeline.model import attributes
 from dlnb.pipeline.model.batchnorm import CHANGED_BY_BATCH_NORM, batch_norms
 from dlnb.pipeline.model.buffers import Buffers
-from dlnb.pipeline.model.deterministic import without_dropout
+from dlnb.pipeline.model.deterministic import without_dropout, without_graph
 from dlnb.pipeline.model.sandbox import zeros_randomised
 from dlnb.pipeline.planning.layer_behaviour import fails_on_a_part
 from dlnb.pipeline.planning.model_settings import Settings
@@ -307,7 +307,7 @@ class _Comparison:
         if self._backward:
             pipeline.train(shared, self._trial.inputs(*parts), after_forward)
         else:
-            with torch.no_grad():
+            with without_graph():
                 pipeline.forward(shared, self._trial.inputs(*parts), after_forward)
 
     def _from_outputs(self, roots: list[Tensor], done: list[int], is_last: bool) -> list[Any]:

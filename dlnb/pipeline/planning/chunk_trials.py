@@ -12,6 +12,7 @@ from dlnb.pipeline.common.trees import tensors, to_device
 from dlnb.pipeline.data.batch import Batch
 from dlnb.pipeline.loss.infer_count import Uncountable, losses_of
 from dlnb.pipeline.loss.objective import Objective
+from dlnb.pipeline.model.deterministic import without_graph
 from dlnb.pipeline.model.hooks import runs_only_torch_code
 from dlnb.pipeline.planning.chunk_gradients import ChunkGradients
 from dlnb.pipeline.planning.layer_behaviour import LayerBehaviour
@@ -78,7 +79,7 @@ def _try_count(trials: Trials, objective: Objective, batch: Batch, rows: int) ->
                     with chunk.model_code():
                         objective.confirm(to_device(sample, tensors(output)[0].device), outputs)
 
-            with torch.no_grad():
+            with without_graph():
                 pipeline.forward(trial.begin(), trial.inputs(*pieces), finish)
 
         trials.attempt(rows, confirm)

@@ -30,6 +30,19 @@ def test_it_passes_says_how_it_compared_and_changes_nothing(layout, capsys):
     assert torch.equal(after, expected)
 
 
+def test_a_plain_step_that_runs_out_of_memory_is_tried_on_fewer_rows(capsys):
+    def at_most_ten_rows(x):
+        if len(x) > 10:
+            raise torch.OutOfMemoryError
+        return x
+
+    model, reference = mlp(Apply(at_most_ten_rows)), mlp(nn.Identity())
+    run = fit(model, batches(16), chunks=2, check=True, progress=True)
+    assert re.search("Check passed: .* on 2 of the batch's 16 rows", capsys.readouterr().out)
+    assert_same(run.losses, fit(reference, batches(16)).losses)
+    assert_same(model, reference)
+
+
 def test_it_stops_on_a_mismatch_and_names_the_worst_weight():
     def clipped(x):
         if x.requires_grad:

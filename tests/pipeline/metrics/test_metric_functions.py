@@ -44,6 +44,15 @@ def test_metrics_that_are_no_mean_equal_scikit_learns():
     assert_same({name: last[name] for name in METRICS}, expected)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_scikit_learn_reads_the_outputs_of_a_gpu():
+    def last(device):
+        logs = fit(mlp(), batches(), val=batches(9, 8, seed=7), metrics=METRICS, devices=device).history[-1]
+        return [logs[name] for name in METRICS]
+
+    assert_same(last("cuda:0"), last("cpu"))
+
+
 def token_f1(logits, labels):
     counted = labels != -100
     return f1_score(labels[counted], logits.argmax(-1)[counted], average="macro")

@@ -69,7 +69,8 @@ def test_a_loop_that_moves_its_model_and_batches_to_the_gpu_keeps_its_masks(wher
         data = [(x.cuda(), y.cuda()) for x, y in batches(5, 7, 3, 9)]
         return loop(model.cuda(), data=data), torch.rand(3, device="cuda")
 
-    assert_runs_like_the_plain_cell(with_dropout, cell, **options_for(where, TIGHT, monkeypatch))
+    _, text = assert_runs_like_the_plain_cell(with_dropout, cell, **options_for(where, TIGHT, monkeypatch))
+    assert "masks" not in text
 
 
 class Recurrent(nn.LSTM):
