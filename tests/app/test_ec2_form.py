@@ -79,7 +79,7 @@ def test_the_form_the_panel_the_magic_and_the_command_say_what_may_be_billing(cl
 
 def test_a_profile_brings_its_region_and_check_again_finds_a_new_one(cloud, kernel, tmp_path):
     config = tmp_path / "aws-config"
-    kernel.run(f"import os\nos.environ['AWS_CONFIG_FILE'] = {str(config)!r}\ndel os.environ['AWS_DEFAULT_REGION']")
+    kernel.run(f"import os\nos.environ['AWS_CONFIG_FILE'] = {str(config)!r}")
     kernel.run(OPEN)
     config.write_text("[profile work]\nregion = eu-west-1\naws_access_key_id = a\naws_secret_access_key = b\n")
     chosen = kernel.run("form._again.click()\nform._profile.value = 'work'\nform._region.value")

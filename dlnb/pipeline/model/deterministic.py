@@ -15,8 +15,7 @@ from dlnb.pipeline.model.sandbox import sandboxed
 @contextmanager
 def without_graph() -> Iterator[None]:
     """`no_grad` for a model in train mode, whose own checkpointing would warn that it gets no gradients."""
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
         yield
 
 

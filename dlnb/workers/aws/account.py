@@ -83,6 +83,10 @@ class Account:
         self.region = region or ""
         self._clients: dict[tuple[str, str], Any] = {}
 
+    def own_region(self) -> str:
+        """The profile's, even where the environment names another."""
+        return str((self.profile and self._session.get_scoped_config().get("region")) or self.region)
+
     def regions(self) -> list[str]:
         with _loading:
             return list(self._session.get_available_regions("ec2"))

@@ -134,7 +134,7 @@ class Form:
         if self._listing:
             return
         with self._lock, contextlib.suppress(Error):  # `_load` shows what is wrong with the profile.
-            region, self._listing = account.Account(self._profile.value or None, None).region, True
+            region, self._listing = account.Account(self._profile.value or None, None).own_region(), True
             if region:
                 self._region.options = sorted({*self._region.options, region})
                 self._region.value = region
