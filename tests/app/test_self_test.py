@@ -68,6 +68,14 @@ def test_a_fit_that_is_always_wrong_in_the_same_way_fails(case, change, words, t
     assert not results.passed and words in results.rows[0].detail
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that can't use a GPU")
+def test_a_gpu_that_torch_cannot_use_fails(driver, monkeypatch):
+    driver("two")
+    monkeypatch.setattr(runner, "CASES", {})
+    results = runner.Results(print)
+    assert not results.passed and "can't use the NVIDIA" in results.rows[0].detail
+
+
 def test_a_case_that_hangs_is_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "LIMIT", 0.5)
     results = planted("lstm", "import time\ntime.sleep(600)", tmp_path, monkeypatch)
