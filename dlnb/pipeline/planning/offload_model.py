@@ -16,7 +16,7 @@ from dlnb.pipeline.plans import schedule
 from dlnb.pipeline.plans.plan import Offload, Plan, ranges
 from dlnb.pipeline.split.blocks import Blocks
 
-_COPYING = 8e9  # Bytes a second, between RAM and a GPU or the system's cache of a file.
+_COPYING = 8e9  # Bytes a second in both directions together, between RAM and a GPU or the system's cache of a file.
 IN_A_SLICE = 8  # How many tensors of a slice's size its update holds.
 
 
@@ -159,8 +159,7 @@ def with_traffic(
     written = (passes + 1) * trained + state + inputs
     on_disk = (total - in_ram) / (total or 1)
     disk_seconds = on_disk * (read + written) / tiers.disk.speed if on_disk else 0.0
-    copying = (read + written) / _COPYING * (1 if on_cpu else 0.5)  # A GPU copies in both directions at once.
-    waiting = max(disk_seconds - computing, copying)
+    waiting = max(disk_seconds - computing, (read + written) / _COPYING)
     return replace(
         offload, in_ram=int(in_ram), on_disk=int(total - in_ram), written=int(on_disk * written), waiting=waiting
     )
