@@ -137,16 +137,15 @@ def load(tensor: Tensor, to_write: bool = False) -> None:
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor's entries in order, in flat pieces. Each piece is released when the next is asked for."""
     whole = tensor.detach().view(-1) if tensor.is_contiguous() else tensor
-    return (part.reshape(-1) for part in by_rows(whole))
+    return (part.reshape(-1) for part in _rows(whole))
 
 
 def in_parts(tensor: Tensor) -> Iterator[Tensor]:
     """Views that cover the tensor: itself, or else slices of its rows, each released when the next is asked for."""
-    return by_rows(tensor) if mapping_of(tensor) and tensor.dim() else iter([tensor])
+    return _rows(tensor) if mapping_of(tensor) and tensor.dim() else iter([tensor])
 
 
-def by_rows(tensor: Tensor) -> Iterator[Tensor]:
-    """Slices of its rows, of about a piece each."""
+def _rows(tensor: Tensor) -> Iterator[Tensor]:
     for part in tensor.detach().split(max(1, len(tensor) * PIECE // (tensor.nbytes or 1))):
         load(part)
         try:

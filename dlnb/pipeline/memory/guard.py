@@ -49,7 +49,7 @@ class MemoryGuard(TorchFunctionMode):
         self._require(size, size)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if type(func) is MethodWrapperType:  # It reads an attribute, such as `shape`.
+        if type(func) is MethodWrapperType and LazyLogits not in types:  # It reads an attribute, such as `shape`.
             return func(*args, **(kwargs or {}))
         if self.room < math.inf and LazyLogits not in types and (size := result_sizes.of(func, args, kwargs or {})):
             self._require(size, size)

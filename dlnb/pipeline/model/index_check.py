@@ -35,17 +35,18 @@ class IndexCheck(_Mode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for index, lowest, size in indices(func.name().removeprefix("aten::").partition(".")[0].strip("_"), args):
-            if (outside := index[(index < lowest) | (index >= size)]).numel():
+            wide = _values(index)
+            if (outside := wide[(wide < lowest) | (wide >= size)]).numel():
                 raise IndexError(f"Index {int(outside[0])} is out of range for size {size}, in {func.name()}.")
         return func(*args, **(kwargs or {}))
 
 
 def indices(name: str, args: Any) -> Iterator[tuple[Tensor, int, int]]:
     """An operator's tensors of indices, each with the lowest index that it may hold and the size that it indexes."""
-    if name in _ALONG_A_DIMENSION and args[0].dim():
+    if name in _ALONG_A_DIMENSION and args[0].dim() and _is_plain(args[0]):
         size = args[0].shape[args[1]]
         yield args[2], -size * (name == "index_fill"), size
-    elif name in ("index", "index_put", "index_put_impl"):
+    elif name in ("index", "index_put", "index_put_impl") and _is_plain(args[0]):
         sizes = iter(args[0].shape)
         for index in args[1]:
             is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -58,4 +59,13 @@ def indices(name: str, args: Any) -> Iterator[tuple[Tensor, int, int]]:
         yield args[1], 0, len(args[0])
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
         scores, target, _, _, ignored = args
-        yield target[target != ignored], 0, scores.shape[scores.dim() > 1]
+        yield (wide := _values(target))[wide != ignored], 0, scores.shape[scores.dim() > 1]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def _values(index: Tensor) -> Tensor:
+    """As int64, since a size would wrap around in a smaller type. Empty if they can't be read."""
+    return index.long() if _is_plain(index) else torch.empty(0, dtype=torch.int64, device="cpu")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common import autograd_graphs
-from dlnb.pipeline.common.compare_tensors import close, tolerance
+from dlnb.pipeline.common.compare_tensors import close, negated, norm, tolerance
 from dlnb.pipeline.common.torch_internals import RANDOM_OPS, Term, loss_terms
 from dlnb.pipeline.common.trees import tensors, to_device
 from dlnb.pipeline.data.batch import Batch, join
@@ -26,7 +26,6 @@ from dlnb.pipeline.model.batchnorm import CHANGED_BY_BATCH_NORM, batch_norms
 from dlnb.pipeline.model.buffers import Buffers
 from dlnb.pipeline.model.deterministic import without_dropout, without_graph
 from dlnb.pipeline.model.sandbox import zeros_randomised
-from dlnb.pipeline.planning.gradient_sketches import GradientSketches
 from dlnb.pipeline.planning.layer_behaviour import fails_on_a_part
 from dlnb.pipeline.planning.model_settings import Settings
 from dlnb.pipeline.planning.trials import TooManyRows, Trial, Trials
@@ -160,7 +159,9 @@ class ChunkGradients:
         def attempt(part: Batch, backward: bool) -> Verdict | None:
             parts = [part, *part.chunks(max(2, self.chunks * part.rows // batch.rows), self.min_rows)]
             return self.trials.attempt(
-                part.rows, lambda trial: _Comparison(self, trial, seeds, guard_writes, backward).run(parts, False)
+                part.rows,
+                lambda trial: _Comparison(self, trial, seeds, guard_writes, backward).run(parts, False),
+                backward,
             )
 
         part = batch
@@ -187,7 +188,7 @@ class ChunkGradients:
             def work(trial: Trial) -> Verdict | None:
                 return _Comparison(self, trial, seeds, guard_writes, backward=True).run(parts, interleave)
 
-            return self.trials.attempt(len(rows), work)
+            return self.trials.attempt(len(rows), work, keeps_gradients=True)
 
         interleave = self._interleave and not self.trials.needs.one_at_a_time
         # Short sequences take little time and memory. But a model may need the whole length.
@@ -225,20 +226,20 @@ class _Comparison:
 
     def run(self, parts: list[Batch], interleave: bool) -> Verdict | None:
         model, write_guard = self._model, self._trial.write_guard
-        sketches = GradientSketches(model)
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         shares = self._objective.weights(parts[1:]) if self._by_loss else []
         with zeros_randomised(model, write_guard), without_dropout(model) if RANDOM_OPS.problem else nullcontext():
             for layer in model.modules():
                 if isinstance(layer, nn.RNNBase):
                     layer.dropout = 0.0  # cuDNN's dropout can't be made constant.
             try:
-                with sketches.adding(-1):
-                    self._add_gradients(parts[:1], [1.0], False)
-                sizes = sketches.norms()
+                self._add_gradients(parts[:1], [1.0], False)
+                sizes = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}
+                for name in sizes:
+                    negated(weights[name].grad)  # type: ignore[arg-type]
                 # The first call may have filled a cache, so only the changes of later calls count.
                 buffers, writes, counters = Buffers(model.modules()), write_guard.writes, attributes.counters(model)
-                with sketches.adding(1):
-                    self._add_gradients(parts[1:], shares, interleave)
+                self._add_gradients(parts[1:], shares, interleave)
             except Exception as error:
                 if is_out_of_memory(error) or isinstance(error, RunAgain):
                     raise
@@ -247,7 +248,7 @@ class _Comparison:
                 return Verdict(fails_on_a_part(error), True)
             if buffers.changed() or writes != write_guard.writes or attributes.changed_counter(counters, model):
                 return Verdict("the model changes its own tensors or attributes at every call")
-            errors = sketches.norms()
+            errors = {name: norm(weight.grad) for name, weight in weights.items() if weight.grad is not None}
         if (
             self._backward and not 0 < sum(sizes.values()) < math.inf
         ):  # The rows have no labels, or half precision has overflowed.

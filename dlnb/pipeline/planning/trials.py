@@ -61,22 +61,23 @@ class Trials:
     def offloaded(self) -> dict[torch.Tensor, torch.device]:
         return self.streaming.tiers.weights if self.streaming else {}
 
-    def room(self) -> float:
+    def room(self, with_gradients: bool = False) -> float:
         """The bytes of RAM for a trial's activations. A GPU raises an error of its own."""
         weights = self.train_state.weights.values()
         if any(self.offloaded.get(weight, weight.device).type == "cuda" for weight in weights):
             return math.inf
         trained = [weight for weight in weights if weight.requires_grad]
-        gradients = (1 if self.streaming else 2) * max((weight.nbytes for weight in trained), default=0)
+        gradients = sum(weight.nbytes for weight in trained if with_gradients and weight not in self.offloaded)
+        gradients += (1 if self.streaming else 2) * max((weight.nbytes for weight in trained), default=0)
         return max(RESOLUTION / 4, self.budget.room_beside(self.budget.held_on(CPU) + gradients))
 
-    def attempt(self, rows: int, work: Callable[["Trial"], T]) -> T:
+    def attempt(self, rows: int, work: Callable[["Trial"], T], keeps_gradients: bool = False) -> T:
         """Returns `work(trial)`, and undoes what that did to the model. It may have to call `work` more than once."""
         if self.streaming:
             self.streaming.updates.finish()
         while True:
             room, needed = (
-                self.room() * (1 if rows >= self._recomputes_from else _WITHOUT_RECOMPUTING),
+                self.room(keeps_gradients) * (1 if rows >= self._recomputes_from else _WITHOUT_RECOMPUTING),
                 None,
             )
             try:

@@ -43,6 +43,14 @@ def test_it_refuses_just_what_the_cpu_does(name, index):
             assert_same(call(), expected)
 
 
+def test_it_lets_narrow_and_nested_indices_pass():
+    scores, labels = torch.randn(2, 256), torch.tensor([3, 200], dtype=torch.uint8)
+    nested = torch.nested.nested_tensor([torch.tensor([0, 1]), torch.tensor([1])], layout=torch.jagged)
+    with IndexCheck():
+        loss, rows = F.cross_entropy(scores, labels), F.embedding(nested, scores)
+    assert_same((loss, rows.values()), (F.cross_entropy(scores, labels), scores[[0, 1, 1]]))
+
+
 class Partners(nn.Module):
     def __init__(self):
         super().__init__()

@@ -54,6 +54,13 @@ def test_a_backward_pass_that_mixes_rows(layer):
         assert fit(mlp(Apply(layer)), LARGE, chunks=chunks, **TIGHT).status == "finished"
 
 
+def test_a_model_that_clears_its_gradients_in_its_forward_gets_no_chunks():
+    model = mlp()
+    model.register_forward_pre_hook(lambda module, _: module.zero_grad())
+    with pytest.raises(dlnb.Error, match="No exact plan fits.*another gradient"):
+        fit(model, batches(1000, 1000), memory="150kB")
+
+
 def test_a_backward_pass_that_keeps_rows_apart_gets_chunks():
     assert check(mlp(Apply(Clipped.apply)), LARGE, **TIGHT).plan.chunks > 1
 
