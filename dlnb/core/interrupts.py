@@ -83,11 +83,12 @@ def deferred() -> Iterator[None]:
 @contextmanager
 def never_lost() -> Iterator[None]:
     """Python drops an interrupt that lands in a weak reference's callback. Inside, such an interrupt is sent again."""
-    before = sys.unraisablehook
+    before, timers = sys.unraisablehook, list[threading.Timer]()
 
     def hook(event: Any) -> None:
         if event.exc_type is KeyboardInterrupt:
-            threading.Timer(0.01, _thread.interrupt_main).start()
+            (timer := threading.Timer(0.01, _thread.interrupt_main)).start()
+            timers.append(timer)
         else:
             before(event)
 
@@ -96,3 +97,5 @@ def never_lost() -> Iterator[None]:
         yield
     finally:
         sys.unraisablehook = before
+        for timer in timers:  # An interrupt that came after the cell would leave the kernel's reply unsent.
+            timer.join()
