@@ -13,11 +13,14 @@ def oversubscribed(evidence: Evidence) -> Rated | None:
     cores, threads = evidence.cores, evidence.facts.get("threads", 0)
     counts = [each.values["runnable"] for each in evidence.history.samples("runnable", evidence.start, evidence.end)]
     cpu = evidence.mean("cpu") or 0
-    if evidence.end - evidence.start < (1 if evidence.trains else 3) or not counts or cpu < 0.6 * cores:
+    if evidence.end - evidence.start < (1 if evidence.trains else 3) or not counts:
         return None
     waiting = statistics.fmean(counts)
     # torch's threads sleep while they wait for each other, so only some samples show that there are too many.
     too_many = threads >= 2 * cores + 1 and evidence.trains and evidence.share(FORWARD, BACKWARD, OPTIMIZER) > 0.5
+    # Their sleep also leaves the cores partly idle, the more so on a virtual machine, where waking takes long.
+    if cpu < (0.3 if too_many and max(counts) > cores + 1 else 0.6) * cores:
+        return None
     if not too_many and statistics.median_low(counts) < 2 * cores + 2:
         return None
     share = 1 - cores / max(waiting, threads if too_many else 0)
