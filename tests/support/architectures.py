@@ -179,9 +179,9 @@ def quantize(model, bits):
 @functools.cache
 def import_timm():
     """timm lies apart and has no torchvision, which it imports but these models don't use."""
-    if importlib.util.find_spec("timm"):  # As on Colab.
-        return importlib.import_module("timm")
     folder = Path(sys.prefix, "timm")
+    if not folder.exists() and importlib.util.find_spec("timm"):  # As on Colab.
+        return importlib.import_module("timm")
     if not folder.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("timm is not installed. `make test` installs it")
     importlib.import_module("torch._dynamo")  # It looks for torchvision, and must not find the stand-in.

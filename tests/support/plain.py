@@ -46,6 +46,11 @@ class Apply(nn.Module):
         return self.function(value)
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[:, None].expand(-1, 3, -1))[0][:, -1]
+
+
 def mlp(*middle, outputs=4, seed=1):
     """Five layers, or with `middle` more, in float64."""
     with torch.random.fork_rng(devices=[]):

@@ -26,13 +26,7 @@ def length(job: Job) -> Tensor:
 def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
     (rows, width), keys = job.values.shape, job.keys(size)
     few = job.weights is None and keys <= _FEW[-1] and width >= _BLOCK
-    copies = (
-        1
-        if few
-        else max(
-            1, min(256, _most_counters(job.values.device) // max(1, rows * keys), width // (4 * max(keys, _BLOCK)))
-        )
-    )
+    copies = 1 if few else _copies(job.values, keys)
     # One allocation needs only one fill with zeros. Its last counter is the flag.
     space = job.values.new_zeros(rows * copies * keys + 1, dtype=job.sum_type)
     table, flag = space[:-1], space[-1:]
@@ -44,6 +38,13 @@ def count(job: Job, size: int) -> tuple[Tensor, Tensor]:
         run = triton_kernels.many[(ceil(rows * width / _BLOCK),)]
         run(total=rows * width, copies=copies, weighted=job.weights is not None, batched=rows > 1, **shared)
     return table if copies == 1 else table.view(rows, copies, keys).sum(1).view(-1), flag
+
+
+def _copies(values: Tensor, keys: int) -> int:
+    """How many copies of the table to add to, so that fewer atomic additions wait for each other."""
+    rows, width = values.shape
+    fitting = _most_counters(values.device) // max(1, rows * keys)
+    return max(1, min(256, fitting, width // (4 * max(keys, _BLOCK))))
 
 
 @cache

@@ -6,14 +6,14 @@ with an assertion on the device, after which the process can't use the GPU or re
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dlnb.pipeline.common.torch_internals import DISPATCH_MODE
+from dlnb.pipeline.model.sandbox import ModeInOneThread
 
-_Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 _ALONG_A_DIMENSION = {"gather", "scatter", "scatter_add", "scatter_reduce"} | {
     f"index_{each}" for each in ("select", "add", "copy", "reduce", "fill")
 }
@@ -24,15 +24,7 @@ def checking_indices(devices: Iterable[torch.device]) -> AbstractContextManager[
     return IndexCheck() if has_gpu and not DISPATCH_MODE.problem else nullcontext()
 
 
-class IndexCheck(_Mode):  # type: ignore[misc]
-    # Not the base class's methods: they save and restore process-wide flags, which two threads would leave set.
-    def __enter__(self) -> Self:
-        DISPATCH_MODE.push(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        DISPATCH_MODE.pop()
-
+class IndexCheck(ModeInOneThread):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for index, lowest, size in indices(func.name().removeprefix("aten::").partition(".")[0].strip("_"), args):
             wide = _values(index)

@@ -19,7 +19,18 @@ from dlnb.pipeline.model.hooks import suspended
 _Mode: Any = object if DISPATCH_MODE.problem else DISPATCH_MODE.base
 
 
-class WriteGuard(_Mode):  # type: ignore[misc]
+class ModeInOneThread(_Mode):  # type: ignore[misc]
+    """torch's own dispatch mode saves and restores process-wide flags, which two threads would leave set."""
+
+    def __enter__(self) -> Self:
+        DISPATCH_MODE.push(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        DISPATCH_MODE.pop()
+
+
+class WriteGuard(ModeInOneThread):
     """Copies a weight or tensor attribute just before it is overwritten. Copying all would double the model's size."""
 
     def __init__(self, modules: Iterable[nn.Module], others: Iterable[Any] = ()) -> None:
@@ -31,19 +42,18 @@ class WriteGuard(_Mode):  # type: ignore[misc]
         self._replaced: set[Tensor] = set()
         self.writes = 0
 
-    # Not the base class's methods: they save and restore process-wide flags, which two threads would leave set.
     def __enter__(self) -> Self:
         if DISPATCH_MODE.problem:
             self._copies = self._copy(self._by_address) | self._copies
         else:
-            DISPATCH_MODE.push(self)
+            super().__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         if DISPATCH_MODE.problem:
             self.writes += any(not _is_same(self._by_address[at], saved) for at, saved in self._copies.items())
         else:
-            DISPATCH_MODE.pop()
+            super().__exit__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for address in map(_address, tensors(written(func, args, kwargs))):

@@ -18,7 +18,7 @@ from dlnb.pipeline.offload.gradients import OffloadedGradients
 from tests.support import fake_devices, offloading
 from tests.support.offloading import Deep, adamw
 from tests.support.own_loops import ON_A_GPU, ON_THE_CPU, PLACES, assert_runs_like_the_plain_cell, options_for, shown
-from tests.support.plain import assert_same, batches, mlp, sgd
+from tests.support.plain import Recurrent, assert_same, batches, mlp, sgd
 
 TIGHT = "700kB"
 
@@ -71,11 +71,6 @@ def test_a_loop_that_moves_its_model_and_batches_to_the_gpu_keeps_its_masks(wher
 
     _, text = assert_runs_like_the_plain_cell(with_dropout, cell, **options_for(where, TIGHT, monkeypatch))
     assert "masks" not in text
-
-
-class Recurrent(nn.LSTM):
-    def forward(self, x):
-        return super().forward(x[:, None].expand(-1, 3, -1))[0][:, -1]
 
 
 @pytest.mark.parametrize("where", ["recomputed", "recomputed on cuda"])

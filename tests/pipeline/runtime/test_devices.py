@@ -17,6 +17,7 @@ from dlnb.pipeline.common import devices as known_devices
 from tests.support import fake_devices, zoo
 from tests.support.plain import (
     Apply,
+    Recurrent,
     Tripwire,
     assert_same,
     assert_trains_like_the_plain_loop,
@@ -209,11 +210,6 @@ def test_a_layers_own_checkpointing_repeats_its_dropout(pair, reentrant):
 
     expected = losses(lambda x: (random.random(), layer(x))[1])  # Seeded alike, by the shared generators.
     assert_same(losses(lambda x: checkpoint(layer, x, use_reentrant=reentrant)), expected)
-
-
-class Recurrent(nn.LSTM):
-    def forward(self, x):
-        return super().forward(x[:, None].expand(-1, 3, -1))[0][:, -1]
 
 
 def test_an_lstms_dropout_is_recomputed_with_the_same_mask(pair):
