@@ -1,10 +1,12 @@
 import gc
 import os
+import random
 import signal
 import subprocess
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -37,6 +39,16 @@ settings.load_profile("seeded")
 
 # A test that uses one of these starts other processes, or builds a wheel.
 SLOW_FIXTURES = {"browser", "cluster", "driver", "kernel", "needs_sshd", "processes", "release", "warm_ranks"}
+
+
+def seed_everything():
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    torch.manual_seed(0)
+
+
+def pytest_collectstart():
+    seed_everything()  # Layers in a test's parameters get their weights when its file is imported.
 
 
 def parameters(item):
@@ -152,7 +164,7 @@ def engine(request):
 
 @pytest.fixture(autouse=True)
 def nothing_outlives_a_test():
-    torch.manual_seed(0)
+    seed_everything()
     threads = torch.get_num_threads()
     yield
     assert [thread.name for thread in threading.enumerate() if thread.name.startswith("dlnb")] == []

@@ -222,7 +222,7 @@ class _Comparison:
         self._outputs: list[list[Tensor]] = []  # Of the whole and of each chunk: the loss, or else the model's outputs.
         self._terms: list[list[Term]] = []
         self._gradients: list[Tensor] = []  # Those that the backward pass of the whole began with.
-        self._squares: dict[Block, list[list[Tensor]]] = defaultdict(list)  # For each call, its outputs' squared norms.
+        self._sums: dict[Block, list[list[Tensor]]] = defaultdict(list)  # For each call, `_sums_of` its outputs.
 
     def run(self, parts: list[Batch], interleave: bool) -> Verdict | None:
         model, write_guard = self._model, self._trial.write_guard
@@ -274,8 +274,8 @@ class _Comparison:
         dtype = torch.float32 if coarsest is torch.float64 else coarsest
         if not wrong and close(whole, joined, dtype):
             return ""
-        for block, calls in self._squares.items():
-            # Squares add up wherever the rows are in a tensor. An output without rows is the same in each chunk.
+        for block, calls in self._sums.items():
+            # The sums add up wherever the rows are in a tensor. An output without rows is the same in each chunk.
             for own, *others in zip(*calls, strict=False) if len(calls) == len(self._outputs) else ():
                 if not (close(own, sum(others), dtype) or close(own, others[0], dtype)):
                     return f"{block.label} mixes the rows of a batch, or treats them by their place"
@@ -329,10 +329,14 @@ class _Comparison:
         chunk, result = chunks.current(), function(*args, **kwargs)
         if recompute.phase() != "recomputing" and not (chunk and chunk.in_backward):
             found = [each.detach() for each in tensors(result) if each.is_floating_point() and not each.is_sparse]
-            self._squares[block].append(
-                [each.norm(dtype=torch.promote_types(each.dtype, torch.float32)) ** 2 for each in found]
-            )
+            self._sums[block].append([total for each in found for total in _sums_of(each)])
         return result
+
+
+def _sums_of(output: Tensor) -> list[Tensor]:
+    """Of its values' powers. Squares alone would not do: after a LayerNorm, their sum is the same for any input."""
+    wide = torch.promote_types(output.dtype, torch.float32)
+    return [torch.linalg.vector_norm(output, power, dtype=wide) ** power for power in (1, 2, 4)]
 
 
 class _NotRows(Exception):

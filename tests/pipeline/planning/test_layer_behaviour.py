@@ -79,6 +79,15 @@ def test_layers_that_chunks_would_change(layer, reason):
         fit(mlp(copy.deepcopy(layer)), batches(), chunks=2)
 
 
+@pytest.mark.parametrize("seed", [8, 25, 38])
+def test_a_layer_that_mixes_rows_is_named_though_a_norm_ends_it(seed):
+    torch.manual_seed(seed)  # With these weights, the squares of its outputs add up as if it mixed nothing.
+    model = mlp(nn.TransformerEncoderLayer(8, 2, 8, dropout=0))
+    torch.manual_seed(0)
+    with pytest.warns(Notice, match=r"layer 2 \(TransformerEncoderLayer\) mixes the rows"):
+        fit(model, batches(11), chunks=2)
+
+
 class Counting(nn.Module):
     calls = 0
 
