@@ -172,8 +172,6 @@ def _with_name_quoted(line: str, names: dict[str, Any]) -> str:
 def _run_cell(
     cluster: "Cluster | str", title: str, code: str, names: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
-    from IPython.display import Image, display
-
     from dlnb.workers import view
     from dlnb.workers.agent.cells import run_cell
     from dlnb.workers.calls import local_modules
@@ -186,13 +184,11 @@ def _run_cell(
         cluster = find_clusters.attach(cluster, emit) if isinstance(cluster, str) else cluster
         imports = local_modules.imported_by_text(code)
         results = cluster._call(run_cell, args, options.get("per_gpu", False), emit, imports)
-        results = [each or (None, {}, []) for each in results]
-        for rank, (shown, _, pictures) in enumerate(results):
-            for picture in pictures:
-                display(Image(picture, format="png"))
+        results = [each or (None, {}) for each in results]
+        for rank, (shown, _) in enumerate(results):
             if shown is not None:
                 emit(Printed("stdout", f"[{rank}] " * (len(results) > 1) + shown + "\n"))
-        own = [variables for _, variables, _ in results]
+        own = [variables for _, variables in results]
         found = {name: [each.get(name) for each in own] for name in wanted if any(name in each for each in own)}
         if absent := ", ".join(name for name in wanted if name not in found):
             emit(Noted(f"No worker has a variable {absent}, so the notebook's, if any, is unchanged.", warning=True))

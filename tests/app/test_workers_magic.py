@@ -35,7 +35,6 @@ def test_figures_appear_once(kernel):
         ("from PIL import Image\ndisplay(Image.new('RGB', (4, 4)))", 1, ""),
         ("%matplotlib inline\nplt.plot([1]); plt.show()", 1, ""),
         ("plt.title(r'$\\nonsense$');", 0, "A figure could not be drawn"),
-        ("plt.plot([1]); plt.show(); plt.plot([2]); 1 / 0", 0, "ZeroDivisionError"),
     ],
 )
 def test_figures_appear_as_in_a_notebook(kernel, code, count, text):
@@ -43,6 +42,34 @@ def test_figures_appear_as_in_a_notebook(kernel, code, count, text):
     assert sum("image/png" in each for each in cell.displays) == 2 * count, cell.text
     assert text in cell.text and bool(text) == bool(cell.text), cell.text
     assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
+
+
+def test_a_figure_appears_while_the_cell_runs_and_in_its_place_among_the_lines(kernel):
+    code = """%%remote both
+import time, matplotlib.pyplot as plt
+if os.environ['RANK'] == '0':
+    print('before'); plt.plot([1]); plt.show(); print('after')
+    plt.plot([2])
+    while True:
+        time.sleep(0.1)
+"""
+    seen = []
+
+    def watch(cell):
+        if not seen and any("image/png" in each for each in cell.displays):
+            seen.append(cell.text)
+        if len(seen) == 1 and "after" in cell.text:
+            seen.append(kernel.manager.interrupt_kernel())
+
+    assert kernel.run(code, watch).status == "error"
+    assert seen[0] == "[0] before\n"
+    assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
+
+
+def test_a_failed_cell_shows_its_figures(kernel):
+    drawn = "plt.plot([1]); plt.show(); plt.plot([2]); 1 / 0"
+    cell = kernel.run(f"%%remote both\nimport matplotlib.pyplot as plt\nif os.environ['RANK'] == '0': {drawn}")
+    assert sum("image/png" in each for each in cell.displays) == 2 and "ZeroDivisionError" in cell.text
 
 
 def test_a_cell_sees_definitions_and_what_is_sent_and_keeps_its_own(kernel):

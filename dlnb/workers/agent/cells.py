@@ -13,8 +13,8 @@ from dlnb.workers.protocol import pickling
 
 def run_cell(
     name: str, code: str, given: dict[str, Any], definitions: dict[str, Any], wanted: list[str]
-) -> tuple[str | None, dict[str, Any], list[bytes]]:
-    """Returns the last expression as text, the `wanted` variables that exist, and the cell's figures as PNG."""
+) -> tuple[str | None, dict[str, Any]]:
+    """Returns the last expression as text, and the `wanted` variables that exist."""
     os.environ["MPLBACKEND"] = "module://dlnb.workers.agent.figures"
     names = vars(sys.modules["__main__"])
     for key, each in {"get_ipython": _shell, **definitions}.items():
@@ -26,29 +26,24 @@ def run_cell(
         _shell()  # Without a shell, `display` only prints.
     shows = tree.body and isinstance(tree.body[-1], ast.Expr) and not code.rstrip().endswith(";")
     last = tree.body.pop() if shows else None
+    value = None
     try:
         exec(compile(tree, name, "exec"), names)
         value = eval(compile(ast.Expression(last.value), name, "eval"), names) if isinstance(last, ast.Expr) else None
-        _show_figures(value)
-        return None if value is None else repr(value), {k: names[k] for k in wanted if k in names}, pictures.shown[:]
-    finally:  # A failed cell's figures must not appear under the next.
-        pictures.shown.clear()
+    except KeyboardInterrupt:
         if pyplot := sys.modules.get("matplotlib.pyplot"):
-            pyplot.close("all")
+            pyplot.close("all")  # A rank that takes long to stop is killed, so there is no time to draw.
+        raise
+    finally:
+        if "matplotlib.figure" in sys.modules:  # As in a notebook, a failed cell shows its open figures too.
+            _backend().show(value)
+    return None if value is None else repr(value), {key: names[key] for key in wanted if key in names}
 
 
-def _show_figures(value: Any) -> None:
-    """As in a notebook, pyplot's open figures are shown when the cell ends."""
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    found = list(map(pyplot.figure, pyplot.get_fignums())) if pyplot else []
-    for figure in dict.fromkeys(found + [value] * pictures.is_figure(value)):
-        _show(figure)
-
-
-def _show(figure: Any) -> None:
+def _backend() -> Any:
     from dlnb.workers.agent import figures
 
-    figures.keep(figure)
+    return figures
 
 
 @cache
@@ -61,8 +56,9 @@ def _shell() -> Any:
     shell: Any = InteractiveShell.instance(config=config, user_module=sys.modules["__main__"])
     shell.display_pub.publish = pictures.publish
     shell.display_formatter.active_types = ["text/plain", "image/png"]
-    shell.display_formatter.ipython_display_formatter.enabled = True
-    shell.display_formatter.ipython_display_formatter.for_type_by_name("matplotlib.figure", "Figure", _show)
+    by_type = shell.display_formatter.ipython_display_formatter
+    by_type.enabled = True
+    by_type.for_type_by_name("matplotlib.figure", "Figure", lambda figure: _backend().send(figure))
     shell.register_magic_function(lambda line: None, magic_name="matplotlib")  # Figures are always inline.
     shell.extension_manager.load_extension("dlnb")
     return shell

@@ -1,4 +1,4 @@
-"""A Matplotlib backend for `%%remote` cells, which keeps each figure that is shown as a PNG."""
+"""A Matplotlib backend for `%%remote` cells, which sends each figure that is shown to the notebook, as a PNG."""
 
 import io
 import sys
@@ -7,25 +7,26 @@ from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from dlnb.workers.agent.pictures import shown
+from dlnb.workers.agent import pictures
 
 
-def keep(figure: Figure) -> None:
+def send(figure: Figure) -> None:
     try:
         figure.savefig(file := io.BytesIO(), format="png", bbox_inches="tight")
     except Exception as error:  # A figure that can't be drawn must not cost the cell's results.
         print(f"A figure could not be drawn: {error}", file=sys.stderr)
     else:
-        shown.append(file.getvalue())
+        pictures.show(file.getvalue())
 
 
-def show(**_: object) -> None:
+def show(*also: object, **_: object) -> None:
     """As in a notebook, this shows all of pyplot's figures, and closes them."""
-    from matplotlib import pyplot
-
-    for number in pyplot.get_fignums():
-        keep(pyplot.figure(number))
-    pyplot.close("all")
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    figures = list(map(pyplot.figure, pyplot.get_fignums())) if pyplot else []
+    if pyplot:
+        pyplot.close("all")  # First, so that an interrupt leaves none for the next cell.
+    for figure in dict.fromkeys([*figures, *filter(pictures.is_figure, also)]):
+        send(figure)
 
 
 class FigureManager(FigureManagerBase):

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dlnb.core.errors import BadType
+from dlnb.workers.agent import pictures
 from dlnb.workers.protocol import pickling
 
 _modules: dict[str, str] = {}  # Each local module's folder.
@@ -95,6 +96,7 @@ def _serve(control: socket.socket, cache: Path) -> None:
     for line in control.makefile("rb"):
         call = json.loads(line)
         os.environ.update(call["env"])
+        pictures.outbox = Path(call["results"], f"{os.environ['RANK']}.png")
         with contextlib.suppress(KeyboardInterrupt):
             signal.signal(signal.SIGINT, _interrupter())
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])

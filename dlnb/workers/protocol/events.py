@@ -30,7 +30,13 @@ class Printed(NamedTuple):
     text: str
 
 
-Event = Stage | Moved | Logged | Printed | Noted
+class Pictured(NamedTuple):
+    """A `%%remote` cell has shown a figure or an image."""
+
+    png: bytes
+
+
+Event = Stage | Moved | Logged | Printed | Pictured | Noted
 Emit = Callable[[Event], None]
 
 

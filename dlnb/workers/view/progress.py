@@ -15,7 +15,7 @@ from dlnb.ui import notebook
 from dlnb.ui.drawing import markup
 from dlnb.ui.live.slot import Slot
 from dlnb.ui.live.stop_button import StopButton
-from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Printed, Stage
+from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Pictured, Printed, Stage
 
 _QUICK = 0.5  # Seconds. A stage that ends sooner is never shown.
 _LONG = 2.0  # The delay for a stage that prints, since the display would split its output.
@@ -82,6 +82,8 @@ class Showing:
                 getattr(sys, event.stream).write(self._padders[event.stream](event.text))
                 if not self._in_notebook:  # A notebook flushes in batches, which a flood of output needs.
                     getattr(sys, event.stream).flush()
+        elif isinstance(event, Pictured):
+            _show_picture(event.png)
         elif isinstance(event, Noted):
             self._erase()
             note(event)
@@ -114,6 +116,12 @@ class Showing:
     def _erase(self) -> None:
         if self._written and not self._in_notebook and sys.stderr.isatty():
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _show_picture(png: bytes) -> None:
+    from IPython.display import Image, display
+
+    display(Image(png, format="png"))
 
 
 def note(event: Noted) -> None:

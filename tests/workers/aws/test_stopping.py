@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import dlnb
+from dlnb.core.errors import Lost
 from dlnb.workers.aws import bills, restart, shutdown, tags, user_data
 from dlnb.workers.protocol.events import ignore
 from dlnb.workers.state import instance_list
@@ -316,3 +317,18 @@ def launch_as_released(patch):
     new = (tags.COUNT, tags.MONTHLY, tags.RESTARTS)
     patch.setattr(user_data, "compose", with_old_guard)
     patch.setattr(tags, "listed", lambda marks: listed({key: marks[key] for key in marks if key not in new}))
+
+
+def test_a_worker_that_cannot_say_that_it_stops_is_set_to_stop_again(cloud, monkeypatch):
+    monkeypatch.setattr(shutdown, "LINGER", 600)
+    cluster = dlnb.workers.ec2("m5.large")
+    cluster.run(int)
+    ask = parallel.Parallel.ask
+
+    def unanswered(self, do, **arguments):
+        return [Lost("No answer.") for _ in self._workers] if do == "is_set_to_stop" else ask(self, do, **arguments)
+
+    monkeypatch.setattr(parallel.Parallel, "ask", unanswered)
+    cloud.calls.clear()
+    cluster.run(int)
+    assert "ModifyInstanceAttribute" in str(cloud.calls) and cloud.behaviors() == ["stop"]

@@ -82,7 +82,11 @@ class WarmProcesses:
                 self._wire.send({"use": use})
                 self._relay_observed(results)
             ready = user_processes.wait(procs, [self._source, *(runner.control for runner in busy)])
+            pictures = sorted(results.glob("*.png"))  # First, since what was printed before them must go ahead.
             self._relay(procs)
+            for path in pictures:
+                self._wire.send({"picture": True}, path.read_bytes())
+                path.unlink()
             stop = self._source in ready and self._wire.receive()[0].get("do") == "stop"
             for runner in [each for each in busy if each.control in ready or each.process.poll() is not None]:
                 busy.remove(runner)
