@@ -43,7 +43,7 @@ SLOW_FIXTURES = {"browser", "cluster", "driver", "kernel", "needs_sshd", "proces
 
 def seed_everything():
     random.seed(0)
-    np.random.seed(0)  # noqa: NPY002
+    np.random.seed(0)
     torch.manual_seed(0)
 
 

@@ -14,9 +14,9 @@ from dlnb.core.errors import Notice
 from dlnb.core.events import Ended, Event, Noted, Offloaded, StageSummary, Stepped, Timed, Weighed
 from dlnb.core.patches import Patches
 from dlnb.pipeline.common.trees import tensors
-from dlnb.pipeline.own_loop.arrangement import Arrangement
-from dlnb.pipeline.own_loop.blocks import BlockCalls
-from dlnb.pipeline.own_loop.optimizers import weights_of
+from dlnb.pipeline.own_loop.passes.blocks import BlockCalls
+from dlnb.pipeline.own_loop.placement.arrangement import Arrangement
+from dlnb.pipeline.own_loop.placement.optimizers import weights_of
 from dlnb.pipeline.plans.plan import Plan
 from dlnb.pipeline.run_state import lineage
 from dlnb.pipeline.run_state.history import History, details_of

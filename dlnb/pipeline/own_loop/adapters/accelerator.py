@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from dlnb.core.patches import Patches
-from dlnb.pipeline.own_loop.calls import Calls
+from dlnb.pipeline.own_loop.patches.calls import Calls
 from dlnb.pipeline.own_loop.progress import Progress
 
 

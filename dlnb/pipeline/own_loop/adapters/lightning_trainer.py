@@ -13,7 +13,7 @@ import torch
 from dlnb.core.errors import BadValue
 from dlnb.core.files import replacing
 from dlnb.core.patches import Patches
-from dlnb.pipeline.own_loop.calls import Calls
+from dlnb.pipeline.own_loop.patches.calls import Calls
 from dlnb.pipeline.own_loop.progress import Progress
 
 _CONNECTOR, _ACCUMULATES = "_accelerator_connector", "_should_accumulate"  # Private names of Lightning.

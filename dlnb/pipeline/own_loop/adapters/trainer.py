@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from dlnb.core.patches import Patches
-from dlnb.pipeline.own_loop.calls import Calls
+from dlnb.pipeline.own_loop.patches.calls import Calls
 from dlnb.pipeline.own_loop.progress import Progress
 
 _GPUS, _BATCH_SIZE = "_n_gpu", "_train_batch_size"  # Private attributes of the arguments and of the trainer.

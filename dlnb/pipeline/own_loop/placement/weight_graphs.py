@@ -16,7 +16,7 @@ from dlnb.core.errors import BadValue
 from dlnb.pipeline.common.autograd_graphs import nodes
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS
 from dlnb.pipeline.common.trees import tensors
-from dlnb.pipeline.own_loop.movers import CellMover
+from dlnb.pipeline.own_loop.placement.movers import CellMover
 
 _KEY = "dlnb"  # In the metadata of a weight's node: a list that holds the weight.
 

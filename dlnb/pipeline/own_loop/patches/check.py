@@ -20,7 +20,7 @@ from dlnb.pipeline.common.torch_internals import BLOCK_CALLS, intercept
 from dlnb.pipeline.common.trees import detach, map_tensors, tensors
 from dlnb.pipeline.engines.gradient_check import worst_gradient
 from dlnb.pipeline.model.deterministic import without_dropout
-from dlnb.pipeline.own_loop.calls import Calls
+from dlnb.pipeline.own_loop.patches.calls import Calls
 from dlnb.pipeline.rng import per_thread
 
 

@@ -17,13 +17,13 @@ from dlnb.pipeline.common.torch_internals import BLOCK_CALLS
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.loss.lazy_logits import is_head
 from dlnb.pipeline.offload.streaming import WeightWatch
-from dlnb.pipeline.own_loop.arrangement import Arrangement
-from dlnb.pipeline.own_loop.eviction import Evictor, Held
-from dlnb.pipeline.own_loop.logits import LazyHeads
-from dlnb.pipeline.own_loop.movers import MoverInModel
-from dlnb.pipeline.own_loop.replay import Replay
-from dlnb.pipeline.own_loop.rows import Arguments, Rows
-from dlnb.pipeline.own_loop.turns import Turns
+from dlnb.pipeline.own_loop.passes.eviction import Evictor, Held
+from dlnb.pipeline.own_loop.passes.logits import LazyHeads
+from dlnb.pipeline.own_loop.passes.replay import Replay
+from dlnb.pipeline.own_loop.passes.rows import Arguments, Rows
+from dlnb.pipeline.own_loop.passes.turns import Turns
+from dlnb.pipeline.own_loop.placement.arrangement import Arrangement
+from dlnb.pipeline.own_loop.placement.movers import MoverInModel
 from dlnb.pipeline.rng.per_chunk import cudnn_dropout_weights
 from dlnb.pipeline.runtime.between_devices import Mover, TiedWeights, direct_tensors
 from dlnb.pipeline.runtime.device_copies import DeviceCopier

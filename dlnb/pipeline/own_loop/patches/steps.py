@@ -16,8 +16,8 @@ from dlnb.core.errors import BadValue
 from dlnb.core.patches import Patches
 from dlnb.pipeline.offload import piecewise, transfers, whole_updates
 from dlnb.pipeline.offload.late_updates import Update
-from dlnb.pipeline.own_loop.calls import Calls
-from dlnb.pipeline.own_loop.optimizers import weights_of
+from dlnb.pipeline.own_loop.patches.calls import Calls
+from dlnb.pipeline.own_loop.placement.optimizers import weights_of
 
 
 class Steps:

@@ -23,8 +23,8 @@ from dlnb.pipeline.common.trees import tensors
 from dlnb.pipeline.model import outside_state
 from dlnb.pipeline.model.attributes import Snapshot, plain
 from dlnb.pipeline.model.buffers import Buffers
-from dlnb.pipeline.own_loop.arrangement import Arrangement
-from dlnb.pipeline.own_loop.turns import Flight, Turns
+from dlnb.pipeline.own_loop.passes.turns import Flight, Turns
+from dlnb.pipeline.own_loop.placement.arrangement import Arrangement
 from dlnb.pipeline.rng import per_thread
 
 _OVERWRITTEN = (

@@ -18,7 +18,7 @@ from torch import nn
 from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.memory.budget import RESOLUTION, return_free_memory
 from dlnb.pipeline.memory.guard import MemoryGuard
-from dlnb.pipeline.own_loop.arrangement import Arrangement
+from dlnb.pipeline.own_loop.placement.arrangement import Arrangement
 from dlnb.pipeline.runtime.recompute import Segment
 
 _SPARE = 1.2  # What a plan leaves for activations, over what was measured.

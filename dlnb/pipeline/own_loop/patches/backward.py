@@ -12,9 +12,9 @@ from torch.autograd.graph import get_gradient_edge
 from dlnb.core.patches import Patches
 from dlnb.pipeline.common.autograd_graphs import in_this_thread
 from dlnb.pipeline.common.torch_internals import weight_hooks
-from dlnb.pipeline.own_loop.blocks import Call, unrepeatable
-from dlnb.pipeline.own_loop.calls import Calls
-from dlnb.pipeline.own_loop.weight_graphs import refuse_if_moved
+from dlnb.pipeline.own_loop.passes.blocks import Call, unrepeatable
+from dlnb.pipeline.own_loop.patches.calls import Calls
+from dlnb.pipeline.own_loop.placement.weight_graphs import refuse_if_moved
 from dlnb.pipeline.runtime.recompute import Unrepeatable
 
 

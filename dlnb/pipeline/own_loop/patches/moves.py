@@ -16,8 +16,8 @@ from dlnb.pipeline.common import disk, pages
 from dlnb.pipeline.common.devices import CPU, all_tensors
 from dlnb.pipeline.common.torch_internals import CONVERT_TENSORS
 from dlnb.pipeline.memory.budget import return_free_memory
-from dlnb.pipeline.own_loop.arrangement import size_in_training
-from dlnb.pipeline.own_loop.calls import Calls
+from dlnb.pipeline.own_loop.patches.calls import Calls
+from dlnb.pipeline.own_loop.placement.arrangement import size_in_training
 
 _FITS = 0.75  # A model that takes a larger share of a device in training is placed by the plan.
 _ALLOWANCE = 2**25  # Bytes of mapped pages, before there is a plan.

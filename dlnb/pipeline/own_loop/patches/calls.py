@@ -17,9 +17,9 @@ from dlnb.pipeline.common.devices import CPU
 from dlnb.pipeline.common.torch_internals import BLOCK_CALLS
 from dlnb.pipeline.common.trees import map_tensors, tensors
 from dlnb.pipeline.loss.lazy_logits import LazyLogits
-from dlnb.pipeline.own_loop.blocks import BlockCalls, Call
-from dlnb.pipeline.own_loop.movers import without_the_cells_mover
-from dlnb.pipeline.own_loop.overlap import Overlap
+from dlnb.pipeline.own_loop.passes.blocks import BlockCalls, Call
+from dlnb.pipeline.own_loop.passes.overlap import Overlap
+from dlnb.pipeline.own_loop.placement.movers import without_the_cells_mover
 from dlnb.pipeline.runtime.between_devices import direct_tensors
 from dlnb.pipeline.runtime.pipeline import WITH_FAST_PATHS, call_fast_path
 

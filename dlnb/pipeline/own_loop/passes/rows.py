@@ -17,7 +17,7 @@ from dlnb.pipeline.common.torch_internals import BatchNorm
 from dlnb.pipeline.common.trees import map_tensors, tensors, with_tensors
 from dlnb.pipeline.memory.guard import MemoryGuard
 from dlnb.pipeline.model.deterministic import without_dropout
-from dlnb.pipeline.own_loop.replay import Replay
+from dlnb.pipeline.own_loop.passes.replay import Replay
 from dlnb.pipeline.runtime.between_devices import direct_tensors
 from dlnb.pipeline.split.blocks import Block
 

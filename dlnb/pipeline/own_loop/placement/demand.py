@@ -8,7 +8,7 @@ import torch
 
 from dlnb.pipeline.common import pages
 from dlnb.pipeline.common.devices import CPU
-from dlnb.pipeline.own_loop.optimizers import Optimizers
+from dlnb.pipeline.own_loop.placement.optimizers import Optimizers
 from dlnb.pipeline.planning.offload_model import IN_A_SLICE, Offloadable
 from dlnb.pipeline.plans.plan import Offload
 

@@ -22,9 +22,9 @@ from dlnb.pipeline.model import compiled, quantized
 from dlnb.pipeline.offload.streaming import Stream, Streaming
 from dlnb.pipeline.offload.tiers import Tiers
 from dlnb.pipeline.optim.train_state import TrainState
-from dlnb.pipeline.own_loop.demand import Demand, Need
-from dlnb.pipeline.own_loop.models import Models
-from dlnb.pipeline.own_loop.optimizers import Optimizers
+from dlnb.pipeline.own_loop.placement.demand import Demand, Need
+from dlnb.pipeline.own_loop.placement.models import Models
+from dlnb.pipeline.own_loop.placement.optimizers import Optimizers
 from dlnb.pipeline.planning import device_maps
 from dlnb.pipeline.planning.device_maps import DeviceMap
 from dlnb.pipeline.planning.explain import TooLarge

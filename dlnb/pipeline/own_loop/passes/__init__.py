@@ -1,0 +1,1 @@
+"""Runs the blocks' forward and backward passes within the budget."""

@@ -1,0 +1,1 @@
+"""Decides where the models' tensors live, and moves them there."""
