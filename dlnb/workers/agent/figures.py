@@ -2,6 +2,7 @@
 
 import io
 import sys
+from typing import Any
 
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -19,7 +20,7 @@ def send(figure: Figure) -> None:
         pictures.show(file.getvalue())
 
 
-def show(*also: object, **_: object) -> None:
+def show(*also: Any, **_: object) -> None:
     """As in a notebook, this shows all of pyplot's figures, and closes them."""
     pyplot = sys.modules.get("matplotlib.pyplot")
     figures = list(map(pyplot.figure, pyplot.get_fignums())) if pyplot else []

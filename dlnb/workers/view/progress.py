@@ -1,5 +1,6 @@
 """Shows the events of one operation: what is waited for, bytes moved, what the workers print, and notes."""
 
+import base64
 import sys
 import threading
 import time
@@ -83,7 +84,8 @@ class Showing:
                 if not self._in_notebook:  # A notebook flushes in batches, which a flood of output needs.
                     getattr(sys, event.stream).flush()
         elif isinstance(event, Pictured):
-            _show_picture(event.png)
+            if self._in_notebook:
+                Slot().show({"text/plain": "<Figure>", "image/png": base64.b64encode(event.png).decode()})
         elif isinstance(event, Noted):
             self._erase()
             note(event)
@@ -116,12 +118,6 @@ class Showing:
     def _erase(self) -> None:
         if self._written and not self._in_notebook and sys.stderr.isatty():
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-
-def _show_picture(png: bytes) -> None:
-    from IPython.display import Image, display
-
-    display(Image(png, format="png"))
 
 
 def note(event: Noted) -> None:
