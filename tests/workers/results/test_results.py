@@ -311,3 +311,23 @@ def test_two_jobs_with_one_output_in_s3_keep_both_results(cloud, write, capsys, 
         assert f"was taken, so job 2's ckpt is in s3://same/{beside}." in capsys.readouterr().err
     found = [s3.get_object(Bucket="same", Key=f"{key}/model")["Body"].read() for key in ("a b/ckpt", beside)]
     assert found == [b"A", b"B"]
+
+
+@pytest.mark.parametrize("role", [False, True])
+@pytest.mark.parametrize("file", ["ckpt", "ckpt/model"])
+def test_a_job_that_spoils_its_input_in_s3_leaves_the_old_version(cloud, role, file):
+    def half_written(file):
+        Path(file).write_text("hal")
+        raise OSError("The disk is full.")
+
+    s3, bucket = cloud.client("s3"), f"chain-{int(role)}-{len(file)}"
+    s3.create_bucket(Bucket=bucket)
+    s3.put_object(Bucket=bucket, Key=file, Body=b"whole")
+    with dlnb.workers.local(name="role") if role else dlnb.workers.ec2("m5.large") as cluster:
+        job = cluster.submit(half_written, file, inputs=f"s3://{bucket}/ckpt", outputs=f"s3://{bucket}/ckpt")
+        with pytest.raises(OSError, match="disk is full"):
+            job.wait()
+        before = f"ckpt.before.job-1-{cluster._record.id}"
+        assert f"is kept as s3://{bucket}/{before}" in job.logs()
+    found = [s3.get_object(Bucket=bucket, Key=key)["Body"].read() for key in (file, file.replace("ckpt", before))]
+    assert found == [b"hal", b"whole"]

@@ -22,9 +22,28 @@ def prepare(home: WorkerFolder, job: JobFolder) -> None:
     for name, source in private["inputs"].items():
         print(f"dlnb: downloading {source['url']}")
         buckets.location_of(source).download(job.work / name)
+        for output, target in private["outputs"].items():
+            if target["url"] == source["url"] and not spec["about"].get("led"):
+                _back_up(home, job, name, output, buckets.location_of(target))
     if spec["outputs"] or not spec["about"].get("led"):  # In a detached run, only worker 0 uses this folder.
         job_files.provide(home, job)
     files.replace(job.before, json.dumps(dict(Results(home).walk(job.work))).encode(), durable=False)
+
+
+def _back_up(home: WorkerFolder, job: JobFolder, name: str, output: str, place: buckets.S3Location) -> None:
+    """Keeps an input that an output will replace. At the job's end, a spot worker would have no time for that."""
+    backup, beside = place.beside(f".before{_suffix(home, job)}"), False
+    try:
+        backup.upload(job.work / name)
+        print(f"dlnb: {output} will replace {place.url}, which is kept as {backup.url}")
+    except Exception as error:
+        print(f"dlnb: {place.url} could not be copied, so it won't be replaced: {error}")
+        beside = True
+    job.update(beside=job.state().get("beside", {}) | {output: beside})
+
+
+def _suffix(home: WorkerFolder, job: JobFolder) -> str:
+    return f".job-{job.number}-{home.folder.name.rpartition('-')[0]}"
 
 
 def upload(home: WorkerFolder, job: JobFolder) -> None:
@@ -36,8 +55,8 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
     for name in [name for name in present if name in places]:
         url = places[name].url
         try:
-            if _must_go_beside(job, name, places[name], private):
-                places[name] = places[name].beside(f".job-{job.number}-{home.folder.name.rpartition('-')[0]}")
+            if _must_go_beside(job, name, places[name]):
+                places[name] = places[name].beside(_suffix(home, job))
                 print(f"dlnb: {url} is taken, so this job's {name} goes beside it.")
             places[name].upload(job.work / name)
             print(f"dlnb: uploaded {places[name].url}")
@@ -60,9 +79,9 @@ def upload(home: WorkerFolder, job: JobFolder) -> None:
     (job.folder / "uploaded.json").write_text(json.dumps(report))
 
 
-def _must_go_beside(job: JobFolder, name: str, place: buckets.S3Location, private: dict[str, Any]) -> bool:
-    """Whether the output's address is taken. A job may replace its own input, as a detached run does."""
-    if job.spec["about"].get("led") or place.url in (source["url"] for source in private["inputs"].values()):
+def _must_go_beside(job: JobFolder, name: str, place: buckets.S3Location) -> bool:
+    """Whether the output's address is taken. A job may replace an input that it has backed up."""
+    if job.spec["about"].get("led"):  # A detached run continues its own checkpoint.
         return False
     beside = job.state().get("beside", {})
     if name not in beside:  # Decide once: a second try would mistake the first try's files for another job's.
