@@ -108,11 +108,11 @@ def test_a_run_that_offloads_shows_its_tiers_and_its_wait_while_it_runs_and_afte
     notebook.command("notebook:run-all-cells")
     cell = notebook.cell(2)
     wait_for_growth(cell)
-    for words in ("The plan offloads", "on disk", "written an hour", "waiting"):
+    for words in ("The plan offloads", "on disk", "writes per hour", "waiting"):
         expect(cell.locator(".dlnb-live")).to_contain_text(words)
     notebook.command("notebook:interrupt-kernel")
     expect(cell.locator(".dlnb-result .dlnb-status")).to_have_text(["interrupted"])
-    expect(cell.locator(".dlnb-result")).to_contain_text("written an hour")
+    expect(cell.locator(".dlnb-result")).to_contain_text("writes per hour")
     assert notebook.errors == []
 
 

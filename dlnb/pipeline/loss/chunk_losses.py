@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlnb.core.errors import BrokenRule
 from dlnb.pipeline.common.autograd_graphs import Gradients
 from dlnb.pipeline.common.torch_internals import Term, loss_terms
 from dlnb.pipeline.common.trees import detach, map_tensors, tensors
@@ -73,6 +74,6 @@ class ChunkLosses:
     def _loss_and_gradient(self, part: int, output: Any) -> tuple[list[Tensor], Gradients]:
         value = self._loss(part, output, self.targets.targets[part])
         if not value.requires_grad:
-            raise RuntimeError("The loss has no gradient. Something in the model or the loss detaches it.")
+            raise BrokenRule("The loss has no gradient. Something in the model or the loss detaches it.")
         self._values[part] = value.detach()
         return [value], [torch.full_like(value, self.targets.weights[part] * self._scale)]

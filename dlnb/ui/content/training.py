@@ -180,7 +180,7 @@ class TrainingBoard(Board):
     def _offload_figures(self) -> list[tuple[str, str]]:
         if not (found := self._offloaded):
             return []
-        sizes = [("in RAM", found.in_ram), ("on disk", found.on_disk), ("written an hour", found.written_per_hour)]
+        sizes = [("in RAM", found.in_ram), ("on disk", found.on_disk), ("writes per hour", found.written_per_hour)]
         return [*((name, format_size(size)) for name, size in sizes if size), ("waiting", f"{found.waiting:.0%}")]
 
     def _footnotes(self) -> list[str]:

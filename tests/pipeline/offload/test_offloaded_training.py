@@ -416,4 +416,4 @@ def test_refusals(options, message):
 def test_the_view_shows_the_tiers_the_wait_and_the_wear(capsys):
     fit(Deep(), DATA, progress=True, **TIGHT)
     shown = capsys.readouterr().out
-    assert all(words in shown for words in ("The plan offloads", "on disk 2.", "written an hour", "waiting"))
+    assert all(words in shown for words in ("The plan offloads", "on disk 2.", "writes per hour", "waiting"))
