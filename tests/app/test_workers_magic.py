@@ -20,7 +20,7 @@ def kernel(tmp_path_factory):
 
 def test_figures_appear_once(kernel):
     cell = kernel.run("%%remote both\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()")
-    assert cell.text == "" and sum("image/png" in each for each in cell.displays) == 2
+    assert sorted(cell.text.split()) == ["[0]", "[1]"] and sum("image/png" in each for each in cell.displays) == 2
     assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
 
 
@@ -33,14 +33,16 @@ def test_figures_appear_once(kernel):
         ("fig, ax = plt.subplots(); display(fig); plt.close(fig)", 1, ""),
         ("from IPython.display import display\ndisplay(plt.subplots()[0], 'text'); plt.close()", 1, "'text'"),
         ("from PIL import Image\ndisplay(Image.new('RGB', (4, 4)))", 1, ""),
-        ("%matplotlib inline\nplt.plot([1]); plt.show()", 1, ""),
+        ("from PIL import Image\nImage.new('RGB', (4, 4))", 1, ""),
+        ("plt.figure();", 0, ""),
+        ("import matplotlib; matplotlib.use('agg')\n%matplotlib inline\nplt.plot([1]); plt.show()", 1, ""),
         ("plt.title(r'$\\nonsense$');", 0, "A figure could not be drawn"),
     ],
 )
 def test_figures_appear_as_in_a_notebook(kernel, code, count, text):
     cell = kernel.run(f"%%remote both\nimport matplotlib.pyplot as plt\n{code}")
     assert sum("image/png" in each for each in cell.displays) == 2 * count, cell.text
-    assert text in cell.text and bool(text) == bool(cell.text), cell.text
+    assert text in cell.text and bool(text) == bool(re.sub(r"\[\d\]\n", "", cell.text)), cell.text
     assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
 
 
@@ -62,14 +64,81 @@ if os.environ['RANK'] == '0':
             seen.append(kernel.manager.interrupt_kernel())
 
     assert kernel.run(code, watch).status == "error"
-    assert seen[0] == "[0] before\n"
+    assert seen[0] == "[0] before\n[0]\n"
     assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
 
 
-def test_a_failed_cell_shows_its_figures(kernel):
+def pictures_of(cell, kind="image/png"):
+    return sum(kind in each for each in cell.displays)
+
+
+def test_a_failed_cell_keeps_the_figures_that_it_has_shown(kernel):
     drawn = "plt.plot([1]); plt.show(); plt.plot([2]); 1 / 0"
     cell = kernel.run(f"%%remote both\nimport matplotlib.pyplot as plt\nif os.environ['RANK'] == '0': {drawn}")
-    assert sum("image/png" in each for each in cell.displays) == 2 and "ZeroDivisionError" in cell.text
+    assert pictures_of(cell) == 1 and "ZeroDivisionError" in cell.text
+    assert pictures_of(kernel.run("%%remote both\npass")) == 0
+
+
+@pytest.fixture
+def one(kernel):
+    kernel.run("import matplotlib.pyplot as pyplot\none = dlnb.workers.local(1, name='one')")
+    yield
+    kernel.run("one.terminate()")
+
+
+def test_figures_with_the_notebooks_own_pyplot_and_none_from_a_call(kernel, one):
+    call = "def draw():\n    pyplot.plot([1]); pyplot.show(); return pyplot.get_fignums()\none.run(draw)"
+    for _ in range(2):
+        cell = kernel.run(call)
+        assert cell.text == "[[1]]" and pictures_of(cell) == 0
+        assert pictures_of(kernel.run("%%remote one\npass")) == 0
+        cell = kernel.run("%%remote one\nfor _ in range(3):\n    pyplot.plot([1]); pyplot.show(); pyplot.close()")
+        assert pictures_of(cell) == 3 and cell.text == ""
+
+
+def test_forked_processes_display_too_and_a_jpeg_stays_one(kernel, one):
+    code = """%%remote one
+import multiprocessing, IPython.display, PIL.Image
+PIL.Image.new('RGB', (4, 4)).save('a.jpg')
+def five():
+    for _ in range(5):
+        display(IPython.display.Image('a.jpg'))
+children = [multiprocessing.get_context('fork').Process(target=five) for _ in range(4)]
+[each.start() for each in children], [each.join() for each in children], os.remove('a.jpg');
+"""
+    assert pictures_of(kernel.run(code), "image/jpeg") == 20
+
+
+def test_a_remote_cell_clears_and_updates_its_output(kernel, one):
+    code = """%%remote one
+from IPython.display import clear_output
+figure = pyplot.plot([1])[0].figure
+display(figure, display_id=True).update(figure)
+clear_output(wait=True)
+"""
+    seen = []
+
+    def note(message):
+        if message["msg_type"] in ("clear_output", "stream") or "image/png" in message["content"].get("data", ()):
+            seen.append(message["msg_type"])
+
+    kernel.client.execute_interactive(code, output_hook=note, timeout=180)
+    assert seen == ["display_data", "update_display_data", "clear_output", "display_data"]
+
+
+def test_the_error_is_the_cause_and_not_that_of_the_rank_whose_peer_has_gone(kernel):
+    code = """%%remote both
+import torch, torch.distributed as dist
+dist.init_process_group('gloo')
+try:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        raise ValueError('the cause')
+    dist.all_reduce(torch.ones(1))
+finally:
+    dist.destroy_process_group()
+"""
+    assert "ValueError: the cause" in kernel.run(code).text
 
 
 def test_a_cell_sees_definitions_and_what_is_sent_and_keeps_its_own(kernel):

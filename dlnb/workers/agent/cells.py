@@ -1,46 +1,69 @@
 """Runs a `%%remote` cell, in a namespace that lasts from cell to cell."""
 
 import ast
+import contextlib
 import linecache
 import os
+import re
 import sys
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from dlnb.workers.agent import pictures
 from dlnb.workers.protocol import pickling
 
+_BACKEND = "module://dlnb.workers.agent.figures"
+
 
 def run_cell(
     name: str, code: str, given: dict[str, Any], definitions: dict[str, Any], wanted: list[str]
 ) -> tuple[str | None, dict[str, Any]]:
     """Returns the last expression as text, and the `wanted` variables that exist."""
-    os.environ["MPLBACKEND"] = "module://dlnb.workers.agent.figures"
     names = vars(sys.modules["__main__"])
     for key, each in {"get_ipython": _shell, **definitions}.items():
         pickling.lend(key, each)
     names.update(given)
     linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
     tree = ast.parse(code, name)
-    if any(isinstance(node, ast.Name) and node.id == "display" for node in ast.walk(tree)):
+    if "IPython.display" in sys.modules or re.search(r"\b(display|clear_output)\b", code):
         _shell()  # Without a shell, `display` only prints.
     shows = tree.body and isinstance(tree.body[-1], ast.Expr) and not code.rstrip().endswith(";")
     last = tree.body.pop() if shows else None
-    value = None
-    try:
+    with _displaying():
         exec(compile(tree, name, "exec"), names)
         value = eval(compile(ast.Expression(last.value), name, "eval"), names) if isinstance(last, ast.Expr) else None
-    except KeyboardInterrupt:
-        if pyplot := sys.modules.get("matplotlib.pyplot"):
-            pyplot.close("all")  # A rank that takes long to stop is killed, so there is no time to draw.
-        raise
-    finally:
-        if "matplotlib.figure" in sys.modules:  # As in a notebook, a failed cell shows its open figures too.
-            _backend().show(value)
+        # A failed cell draws nothing more: its error must arrive before those that it causes on other ranks.
+        if "matplotlib.figure" in sys.modules:
+            _figures().show(value)
+        if hasattr(type(value), "_repr_png_"):
+            pictures.publish(_shell().display_formatter.format(value)[0])
+            value = None
     return None if value is None else repr(value), {key: names[key] for key in wanted if key in names}
 
 
-def _backend() -> Any:
+@contextlib.contextmanager
+def _displaying() -> Iterator[None]:
+    _use_inline_figures_once()
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")  # Those of a call or of a failed cell don't belong under this one.
+    pictures.in_cell = True
+    try:
+        yield
+    finally:
+        pictures.in_cell = False
+
+
+def _use_inline_figures(_line: str = "") -> None:
+    os.environ["MPLBACKEND"] = _BACKEND
+    if matplotlib := sys.modules.get("matplotlib"):  # It has read the variable already.
+        matplotlib.use(_BACKEND)
+
+
+_use_inline_figures_once = cache(_use_inline_figures)  # After that, the user's `matplotlib.use` holds.
+
+
+def _figures() -> Any:
     from dlnb.workers.agent import figures
 
     return figures
@@ -54,11 +77,10 @@ def _shell() -> Any:
 
     config = Config(HistoryManager={"enabled": False})
     shell: Any = InteractiveShell.instance(config=config, user_module=sys.modules["__main__"])
-    shell.display_pub.publish = pictures.publish
-    shell.display_formatter.active_types = ["text/plain", "image/png"]
-    by_type = shell.display_formatter.ipython_display_formatter
-    by_type.enabled = True
-    by_type.for_type_by_name("matplotlib.figure", "Figure", lambda figure: _backend().send(figure))
-    shell.register_magic_function(lambda line: None, magic_name="matplotlib")  # Figures are always inline.
+    shell.display_pub.publish, shell.display_pub.clear_output = pictures.publish, pictures.clear_output
+    formatters = shell.display_formatter.formatters
+    shell.display_formatter.active_types = ["text/plain", *(kind for kind in pictures.TYPES if kind in formatters)]
+    formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", lambda figure: _figures().as_png(figure))
+    shell.register_magic_function(_use_inline_figures, magic_name="matplotlib")
     shell.extension_manager.load_extension("dlnb")
     return shell

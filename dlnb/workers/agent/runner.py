@@ -6,6 +6,7 @@ import json
 import linecache
 import os
 import pkgutil
+import re
 import signal
 import socket
 import sys
@@ -18,8 +19,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dlnb.core.errors import BadType
-from dlnb.workers.agent import pictures
 from dlnb.workers.protocol import pickling
+
+# The words of gloo and of NCCL, which have no error type for this.
+_PEER_IS_GONE = re.compile("Connection (closed|reset) by peer|remote process exited")
 
 _modules: dict[str, str] = {}  # Each local module's folder.
 
@@ -38,6 +41,7 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
             result = function(*args)
         _save_result(result, stem)
     except BaseException as error:
+        _let_the_cause_go_first(error)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if isinstance(error, SystemExit) and not error.code:
             return True
@@ -47,6 +51,13 @@ def execute(payload: Path, cache: Path, results: Path) -> bool:
         stem.with_suffix(".json").write_text(json.dumps(_describe(error)))
         return False
     return True
+
+
+def _let_the_cause_go_first(error: BaseException) -> None:
+    """Only the first failure is reported. A rank whose peer has gone waits for that peer's, which then stops it."""
+    if isinstance(error, RuntimeError) and os.getenv("WORLD_SIZE") != "1" and _PEER_IS_GONE.search(str(error)):
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            time.sleep(3)
 
 
 def use_local_modules(about: dict[str, dict[str, str]], cache: Path) -> None:
@@ -96,7 +107,6 @@ def _serve(control: socket.socket, cache: Path) -> None:
     for line in control.makefile("rb"):
         call = json.loads(line)
         os.environ.update(call["env"])
-        pictures.outbox = Path(call["results"], f"{os.environ['RANK']}.png")
         with contextlib.suppress(KeyboardInterrupt):
             signal.signal(signal.SIGINT, _interrupter())
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])

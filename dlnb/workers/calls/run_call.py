@@ -1,6 +1,7 @@
 """Runs one call on every worker, and streams its output."""
 
 import contextlib
+import json
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from dlnb.workers.calls import remote_errors
 from dlnb.workers.calls.payload import Payload
 from dlnb.workers.calls.rank_layout import Layout
 from dlnb.workers.protocol import file_stream, pickling
-from dlnb.workers.protocol.events import Emit, Pictured, Printed
+from dlnb.workers.protocol.events import Cleared, Emit, Pictured, Printed
 from dlnb.workers.results import fetch_results
 from dlnb.workers.transport.connection import Connection
 from dlnb.workers.transport.parallel import Parallel
@@ -81,8 +82,9 @@ class Call:
             elif "observed" in received[0]:
                 with self._lock:
                     publish(RankSteps(received[0]["rank"], worker.title.lower(), received[0]["observed"]))
-            elif "picture" in received[0]:
-                self._parallel.emit(Pictured(bytes(received[1])))
+            elif "displayed" in received[0]:
+                shown = json.loads(received[1])
+                self._parallel.emit(Pictured(**shown) if "image" in shown else Cleared(**shown))
             else:
                 self._parallel.emit(Printed(received[0]["stream"], received[1].decode()))
         with self._lock:

@@ -33,10 +33,19 @@ class Printed(NamedTuple):
 class Pictured(NamedTuple):
     """A `%%remote` cell has shown a figure or an image."""
 
-    png: bytes
+    kind: str  # The MIME type.
+    image: str  # In base64, or an SVG's text.
+    name: str | None  # From its `display_id`.
+    update: bool  # It replaces the picture of that name.
 
 
-Event = Stage | Moved | Logged | Printed | Pictured | Noted
+class Cleared(NamedTuple):
+    """A `%%remote` cell has called `clear_output`."""
+
+    wait: bool
+
+
+Event = Stage | Moved | Logged | Printed | Pictured | Cleared | Noted
 Emit = Callable[[Event], None]
 
 

@@ -1,6 +1,5 @@
 """Shows the events of one operation: what is waited for, bytes moved, what the workers print, and notes."""
 
-import base64
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from dlnb.ui import notebook
 from dlnb.ui.drawing import markup
 from dlnb.ui.live.slot import Slot
 from dlnb.ui.live.stop_button import StopButton
-from dlnb.workers.protocol.events import Emit, Event, Logged, Moved, Pictured, Printed, Stage
+from dlnb.workers.protocol.events import Cleared, Emit, Event, Logged, Moved, Pictured, Printed, Stage
 
 _QUICK = 0.5  # Seconds. A stage that ends sooner is never shown.
 _LONG = 2.0  # The delay for a stage that prints, since the display would split its output.
@@ -62,6 +61,7 @@ class Showing:
         self._painter = threading.Thread(target=self._paint, name="dlnb-view", daemon=True)
         self._padders = {"stdout": BarPadder(), "stderr": BarPadder()}
         self._written: Stage | None = None
+        self._pictures: dict[str | None, Slot] = {}
 
     def __enter__(self) -> Emit:
         return self._emit
@@ -84,8 +84,11 @@ class Showing:
                 if not self._in_notebook:  # A notebook flushes in batches, which a flood of output needs.
                     getattr(sys, event.stream).flush()
         elif isinstance(event, Pictured):
-            if self._in_notebook:
-                Slot().show({"text/plain": "<Figure>", "image/png": base64.b64encode(event.png).decode()})
+            slot = self._pictures.get(event.name, Slot()) if event.update else Slot()
+            slot.show({"text/plain": "<A picture, which only a notebook shows>", event.kind: event.image})
+            self._pictures |= {event.name: slot} if event.name else {}
+        elif isinstance(event, Cleared):
+            notebook.shell().display_pub.clear_output(event.wait)
         elif isinstance(event, Noted):
             self._erase()
             note(event)

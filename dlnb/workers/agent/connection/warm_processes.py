@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 import signal
 import socket
 import sys
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from dlnb.workers.agent import pictures
 from dlnb.workers.agent.execution import processes, user_processes
 from dlnb.workers.agent.execution.resource_use import CallMeter
 from dlnb.workers.agent.storage.worker_folder import WorkerFolder
@@ -43,18 +45,20 @@ class WarmProcesses:
         self._mark = home.mark(f"calls-{secrets.token_hex(4)}")
         self._runners: dict[int, _Runner] = {}
         self._count = 0
+        self._pictures = home.folder / f"pictures-{secrets.token_hex(4)}"
         self._observed: dict[Path, int] = {}  # The bytes that were sent of each file that an observer writes.
 
     def run(self, envs: list[dict[str, str]], payload: Path, results: Path) -> dict[str, Any]:
         """Runs one call on every local rank. Returns the first `failure`, and the ranks that are `gone`."""
         self._count += 1
+        self._pictures.mkdir(exist_ok=True)
         procs = [self._runner(local, env) for local, env in enumerate(envs)]
         for runner, env in zip(procs, envs, strict=True):
             runner.assign(env)
             for output in runner.outputs:  # The cluster's `env` may have changed since the last call.
                 output.mask = SecretMask(self._home.env())
             env = {name: value for name, value in self._home.env().items() if not name.endswith("PATH")} | env
-            env |= {processes.MARK: f"{runner.mark}{self._count}/"}
+            env |= {processes.MARK: f"{runner.mark}{self._count}/", pictures.FOLDER: str(self._pictures)}
             call = {"env": env, "parcel": str(payload), "results": str(results)}
             runner.control.sendall(json.dumps(call).encode() + b"\n")
         self._observed = {}
@@ -82,11 +86,7 @@ class WarmProcesses:
                 self._wire.send({"use": use})
                 self._relay_observed(results)
             ready = user_processes.wait(procs, [self._source, *(runner.control for runner in busy)])
-            pictures = sorted(results.glob("*.png"))  # First, since what was printed before them must go ahead.
             self._relay(procs)
-            for path in pictures:
-                self._wire.send({"picture": True}, path.read_bytes())
-                path.unlink()
             stop = self._source in ready and self._wire.receive()[0].get("do") == "stop"
             for runner in [each for each in busy if each.control in ready or each.process.poll() is not None]:
                 busy.remove(runner)
@@ -122,7 +122,11 @@ class WarmProcesses:
 
     def _relay(self, procs: list[_Runner], last: bool = False) -> None:
         for name, text in user_processes.printed(procs, last):
-            self._wire.send({"stream": name}, text.encode())
+            for part in filter(None, pictures.split(text, self._pictures)):
+                if isinstance(part, str):
+                    self._wire.send({"stream": name}, part.encode())
+                else:
+                    self._wire.send({"displayed": True}, json.dumps(part).encode())
 
     def _relay_observed(self, results: Path) -> None:
         for path in results.glob("*.observed"):
@@ -138,3 +142,4 @@ class WarmProcesses:
             processes.end(self._mark)
         for runner in self._runners.values():
             runner.signal(signal.SIGKILL, group=True)
+        shutil.rmtree(self._pictures, ignore_errors=True)
