@@ -44,7 +44,10 @@ def same(found, wanted):
 
 def in_new_python(code, **options):
     """What the code prints. It must end well, and warn of nothing."""
-    command = [sys.executable, "-W", "error::UserWarning", "-c", textwrap.dedent(code)]
+    command = [sys.executable, "-W", "error::UserWarning"]
+    for module in ("matplotlib._fontconfig_pattern", "matplotlib._mathtext"):  # Colab's use pyparsing's old names.
+        command += ["-W", f"ignore:::{module}"]
+    command += ["-c", textwrap.dedent(code)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

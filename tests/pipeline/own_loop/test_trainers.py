@@ -24,6 +24,10 @@ TIGHT = "1400kB"
 EVERYWHERE = ["ample", "offloaded", "two stages", "two fakes", *ON_A_GPU]
 USER = {"device": "cpu"}  # Where the cell trains without dlnb.
 _folders = itertools.count()
+# Colab's transformers has only the older name.
+CHECKPOINTING = (
+    f"{'activation' if hasattr(hf.TrainingArguments, 'activation_checkpointing') else 'gradient'}_checkpointing"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +118,7 @@ def test_a_trainer_from_an_earlier_cell_with_checkpointing_and_bf16(place):
 
     def build():
         model = llama(0.0 if has_fakes(place) else 0.2)
-        trainers[model] = language_trainer(model, activation_checkpointing=True, bf16=not has_fakes(place))
+        trainers[model] = language_trainer(model, bf16=not has_fakes(place), **{CHECKPOINTING: True})
         return model
 
     def cell(model):
@@ -182,7 +186,7 @@ def test_sft_with_qlora_checkpointing_and_8_bit_adamw(place):
         return hf.AutoModelForCausalLM.from_pretrained("base", quantization_config=quantized, device_map=USER["device"])
 
     def cell(model):
-        args = arguments(trl.SFTConfig, optim="adamw_bnb_8bit", activation_checkpointing=True)
+        args = arguments(trl.SFTConfig, optim="adamw_bnb_8bit", **{CHECKPOINTING: True})
         data = datasets.Dataset.from_dict({"text": texts(20)})
         options = {"processing_class": tokenizer(), "peft_config": lora(lora_dropout=0.1)}
         trainer = trl.SFTTrainer(model, args=args, train_dataset=data, **options)
@@ -200,7 +204,7 @@ def test_dpo(place, adapter):
             name: [f" {text}" for text in texts(18, n)] for n, name in enumerate(["prompt", "chosen", "rejected"])
         }
         options = {"peft_config": lora()} if adapter else {"ref_model": copy.deepcopy(model)}
-        args = arguments(trl.DPOConfig, activation_checkpointing=False, learning_rate=1e-2)
+        args = arguments(trl.DPOConfig, learning_rate=1e-2, **{CHECKPOINTING: False})
         data = datasets.Dataset.from_dict(columns)
         trainer = trl.DPOTrainer(model, args=args, train_dataset=data, processing_class=tokenizer(), **options)
         trainer.train()

@@ -40,10 +40,6 @@ class Turns:
         self._taken: set[int] = set()
         self._visited: list[int] = []  # By forward passes, since the last backward pass.
 
-    @property
-    def is_in_flight(self) -> bool:
-        return self._here.flight is not None
-
     def enter(self, stage: int) -> None:
         here = self._here
         if here.turn and here.turn[0] == stage:
