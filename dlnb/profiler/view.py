@@ -1,5 +1,6 @@
 """Shows a recording as live charts, and draws the badges and comparisons."""
 
+import linecache
 import os
 import re
 from collections import defaultdict
@@ -163,7 +164,17 @@ def cell_number(filename: str) -> int | None:
     """The number of the cell whose code IPython has compiled under this name."""
     describe = getattr(getattr(notebook.shell(), "compile", None), "format_code_name", None)  # Since IPython 8.
     number = re.search(r"In ?\[(\d+)\]|^<ipython-input-(\d+)", str((describe and describe(filename)) or filename))
-    return int(number[1] or number[2]) if number else None
+    if number:
+        return int(number[1] or number[2])
+    return _cell_with_the_text_of(filename) if "ipykernel_" in filename and not describe else None
+
+
+def _cell_with_the_text_of(filename: str) -> int | None:
+    """IPython 7, which Colab has, keeps no record of a file's cell."""
+    text, history = "".join(linecache.getlines(filename)).strip(), getattr(notebook.shell(), "history_manager", None)
+    cells = enumerate(zip(history.input_hist_raw, history.input_hist_parsed, strict=False)) if text and history else ()
+    found = [number for number, (typed, python) in cells if typed.rstrip().endswith(text) or python.strip() == text]
+    return max(found, default=None)
 
 
 def notebook_and_kernel() -> tuple[str, str]:

@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import sys
 
 import pytest
 
@@ -33,7 +34,12 @@ def kernel(tmp_path_factory):
         "import asyncio\na = 6\nawait asyncio.sleep(0, 'awaited')",
         "%%capture a\nprint('caught')",
         "try:\n    %dperf --progress off dlnb.bincount([-1])\nexcept ValueError:\n    a = 7",
-        "a = !echo shell\n%pwd",
+        pytest.param(
+            "a = !echo shell\n%pwd",
+            marks=pytest.mark.skipif(
+                sys.version_info >= (3, 12) and not kernels.MODERN, reason="IPython can't parse it"
+            ),
+        ),
     ],
 )
 def test_a_cell_behaves_as_without_the_magic(kernel, cell):

@@ -36,7 +36,12 @@ def kernel(tmp_path_factory):
     [
         (f"run = {STOPPED}", "run", "interrupted"),
         (f"run = {STOPPED.replace('interrupt', 'fail')}", "run", "failed"),
-        (f"%%time\nrun = {STOPPED}", "run", "interrupted"),
+        pytest.param(
+            f"%%time\nrun = {STOPPED}",
+            "run",
+            "interrupted",
+            marks=pytest.mark.skipif(not kernels.MODERN, reason="IPython 7's %%time swallows errors"),
+        ),
         (f"%%dperf --progress off\nrun = {STOPPED}", "run", "interrupted"),
         (f"for lr in [1, 2]:\n    runs[f'lr {{lr}}'] = {STOPPED}", "runs['lr 1']", "interrupted"),
         (f"holder.run = {STOPPED}", "holder.run", "interrupted"),

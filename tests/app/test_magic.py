@@ -62,7 +62,7 @@ def test_a_widget_gets_frames_and_is_replaced_by_static_output(kernel):
     assert "gpipe finished" in final["text/plain"] and "step 60 of 60" in final["text/plain"]
     assert list(result) == ["text/plain"]  # The cell shows the run once.
     assert "text/html" in kernel.run("_").displays[0]
-    assert kernel.run("import comm; len(comm.get_comm_manager().comms)").text == "0"
+    assert kernel.run("len(get_ipython().kernel.comm_manager.comms)").text == "0"
 
 
 def test_plain_progress_refreshes_without_a_widget(kernel):

@@ -7,6 +7,7 @@ from collections import Counter
 from importlib.util import find_spec
 
 import pytest
+from ipykernel.iostream import IOPubThread
 
 from tests.support import kernel as kernels
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.slow
 TOOLS = """
 # A traceback with context makes IPython keep each of its files, parsed, which is some MB for one of JAX's.
 %xmode Plain
-import asyncio, collections, contextlib, ctypes, gc, os, re, signal, sys, threading, comm, psutil
+import asyncio, collections, contextlib, ctypes, gc, os, re, signal, sys, threading, psutil
 pair, spare = dlnb.workers.local(2, name="soak"), dlnb.workers.local(name="spare")
 opt = torch.optim.SGD(model.parameters(), 0.01)
 labels = torch.randint(5, (1000,))
@@ -75,7 +76,7 @@ def census():
         "threads": sorted(thread.name for thread in threading.enumerate()),
         "processes": dict(collections.Counter(name for _, name in earlier & children())),
         "files": dict(before & handles()),
-        "widgets": len(comm.get_comm_manager().comms),
+        "widgets": len(get_ipython().kernel.comm_manager.comms),
         "listed": [run.title for run in dlnb.core.run_registry.inherited().entries() if not run.ended],
         "kept": len(os.listdir(os.environ["DLNB_ROSTER"])),
         "hooks": len(torch.nn.modules.module._global_forward_hooks) + len(dlnb.core.broadcast._listeners),
@@ -114,6 +115,7 @@ if not find_spec("keras"):
 MISTAKES = ("%gpipe model data --loss mse", "%dperf 1 / 0")
 
 
+@pytest.mark.skipif(not hasattr(IOPubThread, "_event_pipe_gc"), reason="this ipykernel leaks a socket for each thread")
 def test_soak(tmp_path):
     (tmp_path / "roster").mkdir()
     chance = random.Random(0)

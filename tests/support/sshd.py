@@ -19,6 +19,9 @@ _CABLED = "192.0.2."
 _DIAL = "from socket import *;import sys;send_fds(socket(fileno=1),[b'0'],[create_connection(sys.argv[1:]).detach()])"
 
 
+connections = psutil.Process.net_connections if psutil.version_info >= (6,) else psutil.Process.connections
+
+
 def program():
     return shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 

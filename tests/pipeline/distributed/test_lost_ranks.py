@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import dlnb
 from tests.support.plain import assert_same, batches, fit, mlp
 from tests.support.ranks import Trap, ranks
+from tests.support.sshd import connections
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ def test_a_frozen_rank_is_named_and_the_rest_end_with_the_unbroken_runs_weights(
 
     def look(run, logs):
         for rank in ranks() - before if logs["step"] == 1 else ():
-            listening.extend(each.laddr.ip for each in rank.net_connections() if each.status == "LISTEN")
+            listening.extend(each.laddr.ip for each in connections(rank) if each.status == "LISTEN")
 
     layout = {"engine": "distributed", "balance": [2, 5], "callbacks": [look, trap.set_after(8)]}
     with pytest.warns(match="Rank 1 has been frozen"):

@@ -90,7 +90,8 @@ def test_a_device_that_runs_out_gets_a_smaller_plan_and_each_update_happens_once
     model, reference, data = wide(Counting(8)), wide(Counting(8)), batches(16, 250, 250)
     optimizer, updates = sgd(model), []
     optimizer.register_step_post_hook(lambda *_: updates.append(None))
-    run = fit(model, data, optimizer=optimizer, devices=devices)
+    balance = {"balance": [6, 6]} if len(devices) > 1 else {}  # The planner's would depend on the layers' times.
+    run = fit(model, data, optimizer=optimizer, devices=devices, **balance)
     assert (run.plan.recompute, len(updates)) == ("always", 3)
     assert_same(run.losses, plain_loop(reference, data, F.cross_entropy, sgd(reference)))
     assert_same(model, reference)

@@ -4,7 +4,6 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -27,8 +26,7 @@ def test_each_host_gets_this_dlnb_reports_its_hardware_and_opens_no_port(cluster
     for machine, path in zip(machines, cluster.run(lambda: dlnb.__file__), strict=True):
         assert Path(path).is_relative_to(machine.root) and Path(path).read_text() == Path(dlnb.__file__).read_text()
         ours = until(lambda machine=machine: machine.processes("daemon") and machine.processes("dlnb.workers"))
-        connections = psutil.Process.net_connections if psutil.version_info >= (6,) else psutil.Process.connections
-        assert [each for process in ours for each in connections(process, "inet")] == []
+        assert [each for process in ours for each in sshd.connections(process)] == []
     worker = until(lambda: (found := cluster._status().workers[1]).use and found)
     assert worker.place.cpus >= 1 and 0 < worker.use["memory"] < worker.place.memory
 
