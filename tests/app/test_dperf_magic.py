@@ -36,9 +36,7 @@ def kernel(tmp_path_factory):
         "try:\n    %dperf --progress off dlnb.bincount([-1])\nexcept ValueError:\n    a = 7",
         pytest.param(
             "a = !echo shell\n%pwd",
-            marks=pytest.mark.skipif(
-                sys.version_info >= (3, 12) and not kernels.MODERN, reason="IPython can't parse it"
-            ),
+            marks=pytest.mark.skipif(sys.version_info >= (3, 12) and not kernels.MODERN, reason="IPython 7 fails"),
         ),
     ],
 )
