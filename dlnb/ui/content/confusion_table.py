@@ -16,7 +16,7 @@ def html(confusion: Confusion, step: int) -> str:
     by_class = zip(confusion.shown, confusion.counts, confusion.totals, strict=True)
     for number, (true, counts, total) in enumerate(by_class):
         cells = (_cell(true, *pair, total) for pair in zip(confusion.shown, counts, strict=True))
-        rows.append(label(true) + "".join(cells) + label(f"{counts[number] / total:.0%}" if total else ""))
+        rows.append(label(true) + "".join(cells) + label(_share(counts[number], total) if total else ""))
     body = "".join(f'<tr style="background-color:transparent">{row}</tr>' for row in rows)
     style = "border-collapse:collapse;table-layout:auto;margin:2px 0 0;font-size:11px;color:inherit"
     shown = len(confusion.shown)
@@ -26,6 +26,11 @@ def html(confusion: Confusion, step: int) -> str:
         f'<div class="dlnb-matrix" style="margin-top:10px"><b>confusion matrix</b>{caption}'
         f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div></div>'
     )
+
+
+def _share(right: int, total: int) -> str:
+    """Only a class with no mistake gets 100%."""
+    return f"{min(right / total, 0.99) if right < total else 1:.0%}"
 
 
 def _cell(true: int, predicted: int, count: int, total: int) -> str:
