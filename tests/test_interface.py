@@ -80,7 +80,7 @@ def test_the_results():
             "A recording": rec,
             "A recording's finding": Finding("", "", ""),
             "A recording's trial": Trial(""),
-            "A comparison": dlnb.profiler.compare(rec, rec),
+            "A comparison of recordings": dlnb.profiler.compare(rec, rec),
             "A report": report.Report("mine", "v5e-8", 8, 8, 1),
             "A report's finding": report.Finding("", None, "", ""),
             "A cluster": cluster,
