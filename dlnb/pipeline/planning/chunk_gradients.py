@@ -334,9 +334,9 @@ class _Comparison:
 
 
 def _sums_of(output: Tensor) -> list[Tensor]:
-    """Of its values' powers. Squares alone would not do: after a LayerNorm, their sum is the same for any input."""
+    """Of its absolute values and its squares. After a LayerNorm, the squares alone have the same sum for any input."""
     wide = torch.promote_types(output.dtype, torch.float32)
-    return [torch.linalg.vector_norm(output, power, dtype=wide) ** power for power in (1, 2, 4)]
+    return [torch.linalg.vector_norm(output, power, dtype=wide) ** power for power in (1, 2)]
 
 
 class _NotRows(Exception):
