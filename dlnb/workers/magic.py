@@ -1,12 +1,13 @@
 """The `%ec2` and `%%remote` magics."""
 
 import ast
+import contextlib
 import itertools
 import types
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from dlnb.core.errors import BadType, BadValue, Failed, suggest
+from dlnb.core.errors import BadType, BadValue, Error, Failed, suggest
 from dlnb.core.events import Noted
 from dlnb.ui.magics.magic import Magic
 from dlnb.ui.magics.magic_line import Flag, is_variable, parse
@@ -173,7 +174,7 @@ def _run_cell(
     cluster: "Cluster | str", title: str, code: str, names: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
     from dlnb.workers import view
-    from dlnb.workers.agent.cells import run_cell
+    from dlnb.workers.agent.cells import run_cell, show_figures_of_failed_cell
     from dlnb.workers.calls import local_modules
     from dlnb.workers.launch import find_clusters
     from dlnb.workers.protocol.events import Printed
@@ -182,8 +183,13 @@ def _run_cell(
     args = (title, code, given, _definitions(code, names), wanted)
     with view.showing() as emit:
         cluster = find_clusters.attach(cluster, emit) if isinstance(cluster, str) else cluster
-        imports = local_modules.imported_by_text(code)
-        results = cluster._call(run_cell, args, options.get("per_gpu", False), emit, imports)
+        imports, per_gpu = local_modules.imported_by_text(code), options.get("per_gpu", False)
+        try:
+            results = cluster._call(run_cell, args, per_gpu, emit, imports)
+        except Failed:
+            with contextlib.suppress(Error):  # The cell's own error is the one to raise.
+                cluster._call(show_figures_of_failed_cell, (), per_gpu, emit)
+            raise
         results = [each or (None, {}) for each in results]
         for rank, (shown, _) in enumerate(results):
             if shown is not None:

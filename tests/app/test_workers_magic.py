@@ -18,10 +18,14 @@ def kernel(tmp_path_factory):
         started.run("both.terminate()")
 
 
+def pictures_of(cell, kind="image/png"):
+    return sum(kind in each for each in cell.displays)
+
+
 def test_figures_appear_once(kernel):
     cell = kernel.run("%%remote both\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()")
-    assert sorted(cell.text.split()) == ["[0]", "[1]"] and sum("image/png" in each for each in cell.displays) == 2
-    assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
+    assert sorted(cell.text.split()) == ["[0]", "[1]"] and pictures_of(cell) == 2
+    assert pictures_of(kernel.run("%%remote both\npass")) == 0
 
 
 @pytest.mark.parametrize(
@@ -41,9 +45,9 @@ def test_figures_appear_once(kernel):
 )
 def test_figures_appear_as_in_a_notebook(kernel, code, count, text):
     cell = kernel.run(f"%%remote both\nimport matplotlib.pyplot as plt\n{code}")
-    assert sum("image/png" in each for each in cell.displays) == 2 * count, cell.text
+    assert pictures_of(cell) == 2 * count, cell.text
     assert text in cell.text and bool(text) == bool(re.sub(r"\[\d\]\n", "", cell.text)), cell.text
-    assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
+    assert pictures_of(kernel.run("%%remote both\npass")) == 0
 
 
 def test_a_figure_appears_while_the_cell_runs_and_in_its_place_among_the_lines(kernel):
@@ -58,24 +62,20 @@ if os.environ['RANK'] == '0':
     seen = []
 
     def watch(cell):
-        if not seen and any("image/png" in each for each in cell.displays):
+        if not seen and pictures_of(cell):
             seen.append(cell.text)
         if len(seen) == 1 and "after" in cell.text:
             seen.append(kernel.manager.interrupt_kernel())
 
     assert kernel.run(code, watch).status == "error"
     assert seen[0] == "[0] before\n[0]\n"
-    assert not any("image/png" in each for each in kernel.run("%%remote both\npass").displays)
+    assert pictures_of(kernel.run("%%remote both\npass")) == 0
 
 
-def pictures_of(cell, kind="image/png"):
-    return sum(kind in each for each in cell.displays)
-
-
-def test_a_failed_cell_keeps_the_figures_that_it_has_shown(kernel):
+def test_a_failed_cell_shows_all_its_figures(kernel):
     drawn = "plt.plot([1]); plt.show(); plt.plot([2]); 1 / 0"
     cell = kernel.run(f"%%remote both\nimport matplotlib.pyplot as plt\nif os.environ['RANK'] == '0': {drawn}")
-    assert pictures_of(cell) == 1 and "ZeroDivisionError" in cell.text
+    assert pictures_of(cell) == 2 and "ZeroDivisionError" in cell.text
     assert pictures_of(kernel.run("%%remote both\npass")) == 0
 
 

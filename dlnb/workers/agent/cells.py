@@ -30,23 +30,32 @@ def run_cell(
         _shell()  # Without a shell, `display` only prints.
     shows = tree.body and isinstance(tree.body[-1], ast.Expr) and not code.rstrip().endswith(";")
     last = tree.body.pop() if shows else None
+    _use_inline_figures_once()
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")  # Those of a call or of an interrupted cell don't belong under this one.
     with _displaying():
         exec(compile(tree, name, "exec"), names)
         value = eval(compile(ast.Expression(last.value), name, "eval"), names) if isinstance(last, ast.Expr) else None
-        # A failed cell draws nothing more: its error must arrive before those that it causes on other ranks.
-        if "matplotlib.figure" in sys.modules:
-            _figures().show(value)
+        _show_figures(value)
         if hasattr(type(value), "_repr_png_"):
             pictures.publish(_shell().display_formatter.format(value)[0])
             value = None
     return None if value is None else repr(value), {key: names[key] for key in wanted if key in names}
 
 
+def show_figures_of_failed_cell() -> None:
+    """A call of its own: a rank that drew before it reported its error would be overtaken by the other ranks'."""
+    with _displaying():
+        _show_figures(None)
+
+
+def _show_figures(value: Any) -> None:
+    if "matplotlib.figure" in sys.modules:
+        _figures().show(value)
+
+
 @contextlib.contextmanager
 def _displaying() -> Iterator[None]:
-    _use_inline_figures_once()
-    if pyplot := sys.modules.get("matplotlib.pyplot"):
-        pyplot.close("all")  # Those of a call or of a failed cell don't belong under this one.
     pictures.in_cell = True
     try:
         yield
