@@ -4,10 +4,16 @@ import _thread
 import signal
 import sys
 import threading
+import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from types import FrameType, TracebackType
+from typing import Any, Generic, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # An exception inside these modules could leave a lock held, or one of torch's modes on for the whole kernel.
 _UNSAFE_MODULES = (
@@ -76,8 +82,138 @@ def deferred() -> Iterator[None]:
     interrupts = Interrupts(lambda: None)
     with interrupts.caught():
         yield
-    if interrupts.count:
+    if interrupts.count and isinstance(outer := signal.getsignal(signal.SIGINT), _Handler):
+        outer(signal.SIGINT, sys._getframe())
+    elif interrupts.count:
         raise KeyboardInterrupt
+
+
+class InterruptSafe(ABC, Generic[T]):
+    """A context manager whose `_enter` and `_exit` an interrupt can't cut short. The block itself can be interrupted.
+
+    `finally: with deferred():` is not enough for that, since an interrupt can land before `deferred` has begun.
+    """
+
+    _handler: "_Handler | None" = None
+
+    @abstractmethod
+    def _enter(self) -> T: ...
+
+    @abstractmethod
+    def _exit(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool | None: ...
+
+    def __enter__(self) -> T:
+        __tracebackhide__ = True
+        handler = _Handler.acquire()
+        try:
+            value = self._enter()
+        except BaseException:
+            if handler:
+                handler.release()
+            _deliver(sys._getframe(1))
+            raise
+        self._handler = handler
+        try:
+            _deliver(sys._getframe(1))
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        return value
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool | None:
+        __tracebackhide__ = True
+        handler, self._handler = self._handler, None
+        try:
+            _drop_handlers_frame(trace)
+            return self._exit(kind, error, trace)
+        finally:
+            if handler and in_main_thread():
+                handler.release()
+            _deliver(sys._getframe(1))
+
+
+class _SafeGenerator(InterruptSafe[T]):
+    def __init__(self, manager: AbstractContextManager[T]) -> None:
+        self._manager = manager
+
+    def _enter(self) -> T:
+        __tracebackhide__ = True
+        return self._manager.__enter__()
+
+    def _exit(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool | None:
+        __tracebackhide__ = True
+        return self._manager.__exit__(kind, error, trace)
+
+
+def interrupt_safe(generator: Callable[P, Iterator[T]]) -> Callable[P, AbstractContextManager[T]]:
+    """Like `contextmanager`, but an interrupt waits while the code before and after the `yield` runs."""
+    plain = contextmanager(generator)
+
+    @wraps(generator)
+    def safe(*args: P.args, **kwargs: P.kwargs) -> AbstractContextManager[T]:
+        return _SafeGenerator(plain(*args, **kwargs))
+
+    return safe
+
+
+def interruptible(work: Callable[[], object]) -> None:
+    """Lets an interrupt stop long `work` in the exit of an `InterruptSafe`."""
+    __tracebackhide__ = True
+    _deliver(sys._getframe())
+    work()
+
+
+class _Handler:
+    """Decides by the stack whether an interrupt must wait. With a flag, one could land just before it is set."""
+
+    is_pending = False
+
+    def __init__(self, before: Callable[[int, FrameType | None], object]) -> None:
+        self._before, self._blocks = before, 0
+
+    @staticmethod
+    def acquire() -> "_Handler | None":
+        """Open blocks share one handler, so they may end in any order."""
+        current = signal.getsignal(signal.SIGINT)
+        is_handled = isinstance(getattr(current, "__self__", None), Interrupts)  # It never raises in dlnb's code.
+        if is_handled or not (in_main_thread() and callable(current)):
+            return None
+        handler = current if isinstance(current, _Handler) else _Handler(current)
+        signal.signal(signal.SIGINT, handler)
+        handler._blocks += 1
+        return handler
+
+    def release(self) -> None:
+        self._blocks -= 1
+        is_current = signal.getsignal(signal.SIGINT) is self  # The user's code may have set its own.
+        if is_current and not self._blocks:
+            signal.signal(signal.SIGINT, self._before)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        waits = {InterruptSafe.__enter__.__code__: True, InterruptSafe.__exit__.__code__: True}
+        waits[interruptible.__code__] = False
+        codes = (each.f_code for each, _ in traceback.walk_stack(frame))
+        _Handler.is_pending = next((waits[code] for code in codes if code in waits), False)
+        if not _Handler.is_pending:
+            self._before(number, frame)
+
+
+def _deliver(frame: FrameType) -> None:
+    """Handles an interrupt that has waited, as if it had landed in `frame`."""
+    __tracebackhide__ = True
+    if _Handler.is_pending and in_main_thread():
+        _Handler.is_pending = False
+        if callable(handler := signal.getsignal(signal.SIGINT)):
+            handler(signal.SIGINT, frame)
+
+
+def _drop_handlers_frame(trace: TracebackType | None) -> None:
+    """The traceback should end at the user's line, as it does without dlnb."""
+    while trace and trace.tb_next:
+        if trace.tb_next.tb_frame.f_code is _Handler.__call__.__code__ and not trace.tb_next.tb_next:
+            trace.tb_next = None
+        else:
+            trace = trace.tb_next
 
 
 @contextmanager

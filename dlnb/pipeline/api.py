@@ -13,6 +13,7 @@ from torch import nn
 
 from dlnb.core import checks
 from dlnb.core.errors import BadType, BadValue, suggest
+from dlnb.core.interrupts import deferred
 from dlnb.pipeline.checkpoints import location, unsaved_training
 from dlnb.pipeline.checkpoints.save_load import CheckpointFolder
 from dlnb.pipeline.optim import train_state
@@ -189,7 +190,8 @@ def pipelined(
         raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}.{hint}")
     if recompute == "except_last":
         raise BadValue('Under your own loop, `recompute` is "auto", "always" or "never".')
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):  # Yours may be around this.
+    # The user's own autocast may be around this call.
+    with deferred(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         fixed = PlanOptions.of(given)
     device_maps.check_names(model, fixed.starts)
     view = View(progress, background=False, name=name)

@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any
 
 from dlnb.core.errors import BadType, BadValue, Busy
-from dlnb.core.interrupts import deferred
+from dlnb.core.interrupts import InterruptSafe, deferred, interruptible
 from dlnb.core.units import parse_duration
 from dlnb.profiler import recording
 from dlnb.profiler.comparison import Comparison
@@ -31,7 +31,7 @@ _TUNING = 60.0  # Seconds.
 INTERVAL = 0.1  # The default number of seconds between two samples.
 
 
-class Profile:
+class Profile(InterruptSafe[Recording]):
     """The context manager that `profile` returns. The magics also keep it open across cells."""
 
     def __init__(self, interval: Any, ops: Any, progress: Any, title: str = "", tune: Any = False) -> None:
@@ -46,7 +46,7 @@ class Profile:
         self._in_cell = self._entered = False
         self._due = 0.0
 
-    def __enter__(self) -> Recording:
+    def _enter(self) -> Recording:
         return self._open()
 
     def _open(self, stop: Callable[[], None] | None = None) -> Recording:
@@ -64,7 +64,7 @@ class Profile:
             raise
         return self._recording
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+    def _exit(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
         interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)  # A cell that awaits is cancelled.
         self._close("finished" if ended_well else "interrupted" if interrupted else "failed", error)
@@ -81,7 +81,7 @@ class Profile:
                     self._session.close(status)
             if observed:
                 self._view.show([], self._recording.findings)
-                self._tune(observed, status)
+                interruptible(lambda: self._tune(observed, status))
         finally:
             with deferred():
                 self._view.show([], self._recording.findings)

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core.errors import BadValue, suggest
-from dlnb.core.interrupts import deferred
+from dlnb.core.interrupts import deferred, interrupt_safe
 from dlnb.ui.magics.magic import PROGRESS, Magic
 from dlnb.ui.magics.magic_line import Flag, is_variable, parse
 
@@ -120,7 +119,7 @@ class Dperf:
             raise BadValue(f"{statement} is not a variable, nor on, off, last or free.{suggest(statement, _COMMANDS)}")
         return CellCode(self._shell, statement, scope)
 
-    @contextmanager
+    @interrupt_safe
     def _profiled(self, profile: Any, options: dict[str, Any]) -> Iterator[None]:
         try:
             with profile:

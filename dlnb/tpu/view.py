@@ -4,11 +4,12 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from dlnb.core import events
 from dlnb.core.errors import Notice, one_line
+from dlnb.core.interrupts import interrupt_safe
 from dlnb.core.units import format_duration, format_size, plural
 from dlnb.ui.content.training import TrainingBoard
 from dlnb.ui.drawing import markup
@@ -79,7 +80,7 @@ class Notes:
                 warnings.warn(words, Notice, stacklevel=2)
 
 
-@contextmanager
+@interrupt_safe
 def training(started: events.Started, verbose: Any, notes: Notes) -> Iterator[events.Emit]:
     live = Live(TrainingBoard(), verbose if verbose == "plain" else bool(verbose))
     notes.emit = live.emit if verbose else None
@@ -90,7 +91,7 @@ def training(started: events.Started, verbose: Any, notes: Notes) -> Iterator[ev
         notes.emit = None
 
 
-@contextmanager
+@interrupt_safe
 def _open(live: Live, first: list[Any]) -> Iterator[Live]:
     status, words, start = "finished", "", time.monotonic()
     try:

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from dlnb.core.errors import BadType, BadValue, Busy, Error, Missing, Unusable
 from dlnb.core.events import Noted
+from dlnb.core.interrupts import interrupt_safe
 from dlnb.workers import view
 from dlnb.workers.calls import payload, rank_layout
 from dlnb.workers.calls.module_state.changes import Tracker
@@ -112,9 +113,7 @@ class Cluster:
             kind = type(function).__name__
             raise BadType(f"run takes a function, then its arguments; got a {kind}. Pass f, not f().")
         workers = self._ready(emit, pickling=True)
-        if not self._calling.acquire(blocking=False):
-            raise Busy(f"Another thread's call is running on {self.name}. Wait for it, or use submit, which queues.")
-        try:
+        with self._only_call():
             emit(Stage(f"Running on {self.name}", prints=True))
             sizes = tuple(rank_layout.counts(workers, per_gpu))
             if sizes not in self._layouts:
@@ -124,6 +123,13 @@ class Cluster:
                 packed = payload.pack(function, args, Path(scratch), imports, self._modules)
                 with self._provider.expect_results(workers, emit):
                     return Call(workers, self._layouts[sizes], packed, Path(scratch, "results"), emit).run()
+
+    @interrupt_safe
+    def _only_call(self) -> Iterator[None]:
+        if not self._calling.acquire(blocking=False):
+            raise Busy(f"Another thread's call is running on {self.name}. Wait for it, or use submit, which queues.")
+        try:
+            yield
         except (Error, KeyboardInterrupt):
             self._layouts.clear()  # A rank that was stopped may still hold its port.
             raise

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlnb.core.errors import BadType, BadValue
+from dlnb.core.interrupts import interrupt_safe
 from dlnb.core.units import plural
 from dlnb.kernels.common import arguments, bad_values, tiles
 from dlnb.kernels.common.tiles import Array
@@ -85,8 +86,8 @@ def distribution(
         )
     reader = LabelReader(labels, target, numbered=size is not None or names is not None)
     counter = _LabelCounter(reader, names, size, bins.drop)
-    view, status = View(progress), "failed"
-    try:
+    view = View(progress)
+    with _closing(view, counter, labels):
         due = time.perf_counter() + (_INTERVAL if reader.is_one_array else 0)
         for name, values in reader:
             for _ in counter.add(name, values):
@@ -96,6 +97,14 @@ def distribution(
         if isinstance(labels, Iterator) and not counter.done:
             raise BadValue("`labels` gave no item. A generator can be read only once, so make it again.")
         counter.one_hot_counts()  # Raises if it is unclear whether the labels are one-hot.
+    return Distribution(view.latest.summary, reader.device, view)
+
+
+@interrupt_safe
+def _closing(view: View, counter: "_LabelCounter", labels: Any) -> Iterator[None]:
+    status = "failed"
+    try:
+        yield
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"
@@ -105,8 +114,7 @@ def distribution(
             error.args = (f"{error} Then make the generator again, since it has been read from.",)
         raise
     finally:
-        view.close(last := counter.event(status))
-    return Distribution(last.summary, reader.device, view)
+        view.close(counter.event(status))
 
 
 class _LabelCounter:

@@ -19,11 +19,14 @@ _ENDS = 5
 
 
 class View:
+    latest: Counted
+
     def __init__(self, progress: Any) -> None:
         self.live = Live(CountBoard(), "plain" if progress is True else progress)  # The widget draws no bars.
         self._open = False
 
     def emit(self, event: Counted) -> None:
+        self.latest = event
         if self._open:
             self.live.emit(event)
         else:

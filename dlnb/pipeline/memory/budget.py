@@ -16,6 +16,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from dlnb.core.interrupts import interrupt_safe
 from dlnb.machine.memory import free_on
 from dlnb.pipeline.common import autograd_graphs, pages
 from dlnb.pipeline.common.devices import CPU
@@ -147,7 +148,7 @@ class Budget:
         most = {pool: max(self._peaks[pool], self.held_on(pool)) for pool in totals}
         return tuple(int(most[pool] * share / totals[pool]) for pool, share in zip(pools, shares, strict=True))
 
-    @contextmanager
+    @interrupt_safe
     def counting(self, watch: bool) -> Iterator[None]:
         """The run's own code runs inside, and with `watch` so does `watching`."""
         if self._left_at is None:

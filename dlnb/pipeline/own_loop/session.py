@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from dlnb.core.errors import BadValue, Busy
-from dlnb.core.interrupts import deferred, never_lost
+from dlnb.core.interrupts import deferred, interrupt_safe, interruptible, never_lost
 from dlnb.core.patches import Patches
 from dlnb.machine.memory import is_out_of_memory
 from dlnb.pipeline.common import error_notes
@@ -50,7 +50,7 @@ _DATA_PARALLEL = (
 _open: list[Run] = []
 
 
-@contextmanager
+@interrupt_safe
 def running(model: nn.Module, fixed: PlanOptions, checks: bool, view: View, settings: dict[str, str]) -> Iterator[Run]:
     BLOCK_CALLS.require()
     if _open:
@@ -73,7 +73,7 @@ def running(model: nn.Module, fixed: PlanOptions, checks: bool, view: View, sett
         # The user's code may combine weights that are now on different devices, as a moving average of them does.
         with WeightGraphs() if set(calls.arrangement.given) != {CPU} else nullcontext():
             yield progress.run
-        calls.overlap.finish()
+        interruptible(calls.overlap.finish)
         status = "finished"
     except KeyboardInterrupt:
         status = "interrupted"

@@ -3,10 +3,9 @@
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from dlnb.core.interrupts import deferred
+from dlnb.core.interrupts import deferred, interrupt_safe
 from dlnb.ui import notebook
 from dlnb.ui.drawing import markup
 from dlnb.ui.live import clear_output
@@ -61,7 +60,7 @@ class Slot:
         if self._static.is_shown:
             self.show(BLANK)
 
-    @contextmanager
+    @interrupt_safe
     def waiting(self, text: str) -> Iterator[None]:
         """Shows `text` if the work inside takes long enough for the user to wonder."""
         timer = threading.Timer(

@@ -8,7 +8,7 @@ from typing import Any
 
 from dlnb.core.errors import Error
 from dlnb.core.events import Noted
-from dlnb.core.interrupts import deferred, in_main_thread
+from dlnb.core.interrupts import InterruptSafe, deferred, in_main_thread
 from dlnb.core.lines import BarPadder
 from dlnb.core.units import format_duration, format_size
 from dlnb.ui import notebook
@@ -50,7 +50,7 @@ class StageProgress:
         return markup.small(self.text()) + bar + (markup.small(self.line[:200]) if self.line else "")
 
 
-class Showing:
+class Showing(InterruptSafe[Emit]):
     _stop_button: StopButton  # Made with the first stage that is shown.
 
     def __init__(self) -> None:
@@ -63,10 +63,10 @@ class Showing:
         self._written: Stage | None = None
         self._pictures: dict[str | None, Slot] = {}
 
-    def __enter__(self) -> Emit:
+    def _enter(self) -> Emit:
         return self._emit
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+    def _exit(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         self._over.set()
         if self._painter.ident:
             with deferred():
