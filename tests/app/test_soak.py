@@ -17,6 +17,8 @@ TOOLS = """
 # A traceback with context makes IPython keep each of its files, parsed, which is some MB for one of JAX's.
 %xmode Plain
 import asyncio, collections, contextlib, ctypes, gc, os, re, signal, sys, threading, psutil
+# Before Python 3.13, an interrupt inside is_alive marks the thread as ended. ipykernel then garbles its messages.
+sys.stdout.pub_thread.thread.is_alive = lambda: True
 pair, spare = dlnb.workers.local(2, name="soak"), dlnb.workers.local(name="spare")
 opt = torch.optim.SGD(model.parameters(), 0.01)
 labels = torch.randint(5, (1000,))
@@ -141,6 +143,7 @@ def test_soak(tmp_path):
             counts = [run(0), run(100), run(100)]
         finally:
             kernel.run("pair.terminate(), spare.terminate()")
+    assert [each["listed"] for each in counts] == [[], [], []]
     memory = [each.pop("memory") for each in counts]
     assert max(each.pop("views") for each in counts) <= 5  # Those of `run`, `spread`, last_run and the last error.
     assert max(each.pop("kept") for each in counts) <= 20  # Ended runs, for the side panel.
@@ -148,6 +151,6 @@ def test_soak(tmp_path):
         first, second, third = (Counter(each.pop(kind)) for each in counts)
         assert not second - first and not third - first
     assert counts[0] == counts[1] == counts[2]
-    assert counts[0]["widgets"] == 0 and counts[0]["listed"] == []
+    assert counts[0]["widgets"] == 0
     assert sum(interrupts) > 20
     assert memory[2] - memory[1] < 0.05 * memory[1], memory

@@ -126,10 +126,11 @@ class _Output:
     def show(self, data: dict[str, Any], live: bool, metadata: dict[str, Any] | None = None) -> None:
         from IPython.display import display
 
-        update, self._revision = self.is_shown, self._revision + 1
-        # A reloaded page has forgotten the display's id. The Lab extension finds the output by this.
-        about = {"version": _VERSION, "id": self._name, "revision": self._revision, "live": live}
-        display(data, raw=True, metadata={**(metadata or {}), "dlnb": about}, display_id=self._name, update=update)
+        with deferred():  # After an interrupt here, later calls would update an output that never appeared.
+            update, self._revision = self.is_shown, self._revision + 1
+            # A reloaded page has forgotten the display's id. The Lab extension finds the output by this.
+            about = {"version": _VERSION, "id": self._name, "revision": self._revision, "live": live}
+            display(data, raw=True, metadata={**(metadata or {}), "dlnb": about}, display_id=self._name, update=update)
 
 
 def _view_of(widget: Any) -> tuple[dict[str, Any], dict[str, Any]]:
