@@ -60,6 +60,7 @@ class ProfileBoard(Board):
         self._history = History()
         self._findings: list[Finding] = []
         self._series: dict[str, Series] = defaultdict(lambda: Series(_POINTS))
+        self._cpu_span = 0.0  # The seconds that the latest sample of the CPU covers.
 
     def apply(self, event: tuple[list[Record], list[Finding] | None]) -> None:
         records, findings = event
@@ -67,14 +68,23 @@ class ProfileBoard(Board):
         for record in records:
             self._history.add(record)
             if isinstance(record, Sample):
-                for name, value in record.values.items():
-                    if name.rpartition(".")[2] in _CURVES:
-                        self._series[name].add(record.end, value, *record.range(name))
+                self._add_sample(record)
             elif isinstance(record, Steps) and record.steps:
                 mean = record.seconds / record.steps
                 self._series["step"].add(record.end, mean, mean, max(mean, record.longest))
                 for name, seconds in zip(PHASES, record.phases, strict=True):
                     self._series[name].add(record.end, seconds / record.steps)
+
+    def _add_sample(self, sample: Sample) -> None:
+        values = dict(sample.values)
+        if "cpu" in values:
+            before, self._cpu_span = self._cpu_span, sample.end - sample.start
+            # The extra sample at a cell's end can be shorter than a tick of the CPU clock, and would then show 0.
+            if self._cpu_span < before / 2:
+                del values["cpu"]
+        for name, value in values.items():
+            if name.rpartition(".")[2] in _CURVES:
+                self._series[name].add(sample.end, value, *sample.range(name))
 
     def top(self) -> str:
         history = self._history

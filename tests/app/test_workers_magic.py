@@ -39,6 +39,8 @@ def test_figures_appear_once(kernel):
         ("from PIL import Image\ndisplay(Image.new('RGB', (4, 4)))", 1, ""),
         ("from PIL import Image\nImage.new('RGB', (4, 4))", 1, ""),
         ("plt.figure();", 0, ""),
+        ("plt.title('größe') ;  # quiet\n# the end", 1, ""),
+        ("6 * 7  # loud;", 0, "42"),
         ("import matplotlib; matplotlib.use('agg')\n%matplotlib inline\nplt.plot([1]); plt.show()", 1, ""),
         ("plt.title(r'$\\nonsense$');", 0, "A figure could not be drawn"),
     ],

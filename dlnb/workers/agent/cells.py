@@ -28,7 +28,7 @@ def run_cell(
     tree = ast.parse(code, name)
     if "IPython.display" in sys.modules or re.search(r"\b(display|clear_output)\b", code):
         _shell()  # Without a shell, `display` only prints.
-    shows = tree.body and isinstance(tree.body[-1], ast.Expr) and not code.rstrip().endswith(";")
+    shows = tree.body and isinstance(tree.body[-1], ast.Expr) and not _has_semicolon(tree.body[-1], code)
     last = tree.body.pop() if shows else None
     _use_inline_figures_once()
     if pyplot := sys.modules.get("matplotlib.pyplot"):
@@ -41,6 +41,11 @@ def run_cell(
             pictures.publish(_shell().display_formatter.format(value)[0])
             value = None
     return None if value is None else repr(value), {key: names[key] for key in wanted if key in names}
+
+
+def _has_semicolon(statement: ast.stmt, code: str) -> bool:
+    line = code.encode().splitlines()[(statement.end_lineno or 1) - 1]  # ast counts columns in bytes.
+    return line[statement.end_col_offset :].lstrip().startswith(b";")
 
 
 def show_figures_of_failed_cell() -> None:

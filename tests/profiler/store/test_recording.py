@@ -152,6 +152,12 @@ def test_a_long_stream_stays_small_and_shows_its_one_spike(tmp_path, monkeypatch
     assert rec.plot().axes[0].collections[0].get_paths()[0].vertices[:, 1].max() == 9e9
 
 
+def test_the_cpu_chart_leaves_out_a_last_sample_that_is_too_short_to_measure():
+    samples = [Sample(n / 10, (n + 1) / 10, "fast", {"cpu": float(n != 4)}) for n in range(10)]
+    rec = recording.stored(History([*samples, Sample(1, 1.002, "fast", {"cpu": 0.0}), End(1.002, "finished")]))
+    assert list(rec.plot().axes[0].lines[0].get_ydata()) == [1, 1, 1, 1, 0, 1, 1, 1, 1, 1]
+
+
 def test_the_trace_has_each_step_with_its_phases_inside(tmp_path):
     rec = dlnb.profiler.load(SAMPLE)
     rec.export_trace(tmp_path / "trace.json")
