@@ -1,6 +1,7 @@
 """Turns Ctrl-C and Jupyter's interrupt into a stop at a safe place."""
 
 import _thread
+import asyncio
 import signal
 import sys
 import threading
@@ -91,7 +92,9 @@ def deferred() -> Iterator[None]:
 class InterruptSafe(ABC, Generic[T]):
     """A context manager whose `_enter` and `_exit` an interrupt can't cut short. The block itself can be interrupted.
 
-    `finally: with deferred():` is not enough for that, since an interrupt can land before `deferred` has begun.
+    `finally: with deferred():` is not enough for that, since an interrupt can land before `deferred` has begun. So a
+    signal handler stays installed during the block, but only in a kernel, which goes on after an interrupt. In a
+    script, `asyncio.run` must find Python's own handler.
     """
 
     _handler: "_Handler | None" = None
@@ -156,17 +159,17 @@ def interrupt_safe(generator: Callable[P, Iterator[T]]) -> Callable[P, AbstractC
     return safe
 
 
-def interruptible(work: Callable[[], object]) -> None:
+def interruptible(work: Callable[..., object], *args: Any) -> None:
     """Lets an interrupt stop long `work` in the exit of an `InterruptSafe`."""
     __tracebackhide__ = True
     _deliver(sys._getframe())
-    work()
+    work(*args)
 
 
 class _Handler:
     """Decides by the stack whether an interrupt must wait. With a flag, one could land just before it is set."""
 
-    is_pending = False
+    pending: "_Handler | None" = None  # The one that holds an interrupt back.
 
     def __init__(self, before: Callable[[int, FrameType | None], object]) -> None:
         self._before, self._blocks = before, 0
@@ -174,6 +177,10 @@ class _Handler:
     @staticmethod
     def acquire() -> "_Handler | None":
         """Open blocks share one handler, so they may end in any order."""
+        try:
+            asyncio.get_running_loop()  # A kernel runs its cells in one.
+        except RuntimeError:
+            return None
         current = signal.getsignal(signal.SIGINT)
         is_handled = isinstance(getattr(current, "__self__", None), Interrupts)  # It never raises in dlnb's code.
         if is_handled or not (in_main_thread() and callable(current)):
@@ -190,21 +197,20 @@ class _Handler:
             signal.signal(signal.SIGINT, self._before)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
         waits = {InterruptSafe.__enter__.__code__: True, InterruptSafe.__exit__.__code__: True}
         waits[interruptible.__code__] = False
         codes = (each.f_code for each, _ in traceback.walk_stack(frame))
-        _Handler.is_pending = next((waits[code] for code in codes if code in waits), False)
-        if not _Handler.is_pending:
+        _Handler.pending = self if next((waits[code] for code in codes if code in waits), False) else None
+        if not _Handler.pending:
             self._before(number, frame)
 
 
 def _deliver(frame: FrameType) -> None:
     """Handles an interrupt that has waited, as if it had landed in `frame`."""
     __tracebackhide__ = True
-    if _Handler.is_pending and in_main_thread():
-        _Handler.is_pending = False
-        if callable(handler := signal.getsignal(signal.SIGINT)):
-            handler(signal.SIGINT, frame)
+    if (handler := _Handler.pending) and in_main_thread():
+        handler(signal.SIGINT, frame)
 
 
 def _drop_handlers_frame(trace: TracebackType | None) -> None:

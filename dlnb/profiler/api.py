@@ -81,7 +81,7 @@ class Profile(InterruptSafe[Recording]):
                     self._session.close(status)
             if observed:
                 self._view.show([], self._recording.findings)
-                interruptible(lambda: self._tune(observed, status))
+                interruptible(self._tune, observed, status)
         finally:
             with deferred():
                 self._view.show([], self._recording.findings)

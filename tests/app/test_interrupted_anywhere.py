@@ -11,9 +11,10 @@ from torch import nn
 
 import dlnb
 from dlnb.kernels.labels.count_labels import distribution
-from tests.support.interrupting import everywhere
+from tests.support.interrupting import as_in_a_kernel, everywhere
 
 
+@as_in_a_kernel
 def check(action, deepest):
     call = nn.Module._call_impl
     places = 0
@@ -50,6 +51,7 @@ def counting_labels():
     check(lambda: distribution(batches, progress=False), 3)
 
 
+@as_in_a_kernel
 def a_call_on_workers():
     with dlnb.workers.local() as cluster:
         for _ in everywhere(lambda: cluster.run(int), 3):

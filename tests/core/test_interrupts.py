@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import threading
 import traceback
@@ -7,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from dlnb.core.interrupts import deferred, interrupt_safe, interruptible, never_lost
-from tests.support.interrupting import everywhere
+from tests.support.interrupting import as_in_a_kernel, everywhere
 
 
 def test_an_interrupt_that_python_drops_at_the_very_end_is_raised_before_the_block_is_left():
@@ -33,6 +34,7 @@ def opened(things, afterwards=lambda: None):
         things.pop()
 
 
+@as_in_a_kernel
 def test_nested_blocks_close_wherever_an_interrupt_lands_and_it_is_never_lost():
     things = []
 
@@ -45,6 +47,7 @@ def test_nested_blocks_close_wherever_an_interrupt_lands_and_it_is_never_lost():
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, where
 
 
+@as_in_a_kernel
 def test_the_block_is_interrupted_at_once_and_its_traceback_ends_at_the_users_line():
     things = []
     with pytest.raises(KeyboardInterrupt) as caught, opened(things):
@@ -55,6 +58,7 @@ def test_the_block_is_interrupted_at_once_and_its_traceback_ends_at_the_users_li
 
 
 @pytest.mark.parametrize("is_earlier", [False, True])
+@as_in_a_kernel
 def test_long_work_in_the_exit_can_be_interrupted(is_earlier):
     done = []
 
@@ -71,6 +75,7 @@ def test_long_work_in_the_exit_can_be_interrupted(is_earlier):
     assert done == []
 
 
+@as_in_a_kernel
 def test_blocks_may_end_in_any_order():
     with ExitStack() as second, ExitStack() as first:
         first.enter_context(opened([]))
@@ -78,6 +83,7 @@ def test_blocks_may_end_in_any_order():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@as_in_a_kernel
 def test_the_users_own_handler_is_called_and_stays():
     calls = []
 
@@ -105,3 +111,30 @@ def test_a_block_works_in_another_thread():
     thread.start()
     thread.join()
     assert things == ["ran"]
+
+
+@as_in_a_kernel
+def test_a_handler_that_calls_the_one_before_it_runs_once():
+    calls = []
+    try:
+        with pytest.raises(KeyboardInterrupt), opened([], lambda: signal.raise_signal(signal.SIGINT)):
+            before = signal.signal(signal.SIGINT, lambda *args: (calls.append(True), before(*args)))
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    assert calls == [True]
+
+
+def test_in_a_script_asyncio_still_cancels_its_task():
+    seen = []
+
+    async def main():
+        try:
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.sleep(60)
+        except asyncio.CancelledError:
+            seen.append("cancelled")
+            raise
+
+    with pytest.raises(KeyboardInterrupt), opened([]):
+        asyncio.run(main())
+    assert seen == ["cancelled"]

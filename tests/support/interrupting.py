@@ -1,8 +1,25 @@
 """Interrupts an action at each place where Python can: when a function is entered, and after a call into C."""
 
+import asyncio
 import signal
 import sys
 from collections import Counter
+from contextlib import closing
+from functools import wraps
+
+
+def as_in_a_kernel(function):
+    """Runs `function` inside an event loop, with Python's own SIGINT handler, as a kernel runs a cell."""
+
+    @wraps(function)
+    def run(*args, **kwargs):
+        async def cell():
+            function(*args, **kwargs)
+
+        with closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(cell())
+
+    return run
 
 
 class _Places:

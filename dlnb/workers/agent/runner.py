@@ -107,21 +107,23 @@ def _serve(control: socket.socket, cache: Path) -> None:
     for line in control.makefile("rb"):
         call = json.loads(line)
         os.environ.update(call["env"])
+        ended = threading.Event()
         with contextlib.suppress(KeyboardInterrupt):
-            signal.signal(signal.SIGINT, _interrupter())
+            signal.signal(signal.SIGINT, _interrupter(ended))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             execute(Path(call["parcel"]), cache, Path(call["results"]))
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        ended.set()
         _flush()
         control.send(b".")
 
 
-def _interrupter() -> Callable[[int, types.FrameType | None], None]:
+def _interrupter(ended: threading.Event) -> Callable[[int, types.FrameType | None], None]:
     """Makes one call's SIGINT handler. It waits for imports, since a half-imported torch is unusable."""
 
     def again() -> None:
-        if signal.getsignal(signal.SIGINT) is handle:
+        if not ended.is_set():
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def handle(_number: int, frame: types.FrameType | None) -> None:
