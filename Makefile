@@ -34,7 +34,7 @@ else
 endif
 
 test-quick: .venv/.dev $(FRONT)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --hypothesis-profile quick \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --hypothesis-profile quick \
 		-m "not slow and not alone" $(ARGS)
 
 # The parts that meet the notebook's libraries and JAX, on Colab's versions of those. scripts/bounds.sh has all of Colab's.

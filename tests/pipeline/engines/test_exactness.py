@@ -27,6 +27,7 @@ def test_uneven_chunks_a_short_batch_and_fewer_rows_than_chunks(layout):
     check(mlp(), batches(11, 11, 7, 2, 1), epochs=2, **layout)
 
 
+@pytest.mark.slow
 def test_any_split_of_any_batches(engine):
     settings(max_examples=60 if engine == "threads" else 12)(given(st.data())(any_split))()
 

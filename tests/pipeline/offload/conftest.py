@@ -4,8 +4,11 @@ import torch
 from tests.support import fake_devices
 from tests.support.offloading import TIGHT
 
+# On a fake device every operation goes through Python.
+FAKES = [pytest.param(name, marks=pytest.mark.slow) for name in ("fake", "fake with little RAM", "two fakes")]
 
-@pytest.fixture(params=["cpu", "fake", "fake with little RAM", "two fakes", "cuda", "cuda with little RAM"])
+
+@pytest.fixture(params=["cpu", *FAKES, "cuda", "cuda with little RAM"])
 def place(request, monkeypatch):
     """Options for `fit`, with which the model is offloaded from each kind of device."""
     if request.param == "cpu":

@@ -103,6 +103,7 @@ def test_a_disk_that_fails_leaves_a_whole_checkpoint(during, monkeypatch, tmp_pa
     assert_same(dlnb.load(tmp_path, Deep()), unbroken(DATA[: 3 if during == "a gradient" else 2])[0])
 
 
+@pytest.mark.slow
 def test_lora_reads_its_base_from_the_users_files_and_writes_none_of_it(tmp_path):
     import peft
 

@@ -38,6 +38,7 @@ def test_check_passes_in_bf16(place, capsys):
     assert "Check passed" in (shown := capsys.readouterr().out) and "offload" in shown
 
 
+@pytest.mark.slow
 @settings(max_examples=12, deadline=None)
 @given(st.integers(400, 2000), st.integers(1, 150), st.sampled_from(["auto", 1, 3]), st.sampled_from([None, 0.1]))
 def test_any_budget_batch_and_chunks(kilobytes, rows, chunks, clip):
@@ -55,6 +56,7 @@ def test_more_memory_offloads_less_until_nothing_is_offloaded():
     assert sizes[0] > sizes[1] > sizes[2] > sizes[3] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble"])
 def test_stages(place, schedule):
     check(Deep(24), stages=4, chunks=4, schedule=schedule, clip=0.05, **place | {"memory": "2800kB"})
@@ -179,6 +181,7 @@ def test_optimizers(place, kind):
     check(Deep(), optimizer=lambda model: kind(model.parameters()), clip=0.05, **place | {"memory": "700kB"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [bitsandbytes.optim.AdamW8bit, partial(optim.AdamW, fused=True)], ids=["8-bit", "fused"]
 )
@@ -334,6 +337,7 @@ def test_a_step_that_is_not_finite_changes_nothing(place):
     assert_same(ours, theirs)
 
 
+@pytest.mark.slow
 def test_fp16_skips_the_steps_that_a_run_with_room_skips():
     data = [(x.float(), y) for x, y in batches(*[40] * 12)]
     models, loss = [Deep(24).float(), Deep(24).float()], lambda output, target: 100 * F.cross_entropy(output, target)
@@ -385,6 +389,7 @@ def test_a_device_holds_no_more_than_it_has(capacity, monkeypatch):
     assert 0.5 * capacity < fake_devices.peak["cpu:0"] <= capacity
 
 
+@pytest.mark.slow
 def test_ram_beside_a_device_is_used_before_the_disk(monkeypatch):
     fake_devices.install(monkeypatch)
     monkeypatch.setattr("dlnb.pipeline.offload.tiers._STAGING", 0)

@@ -23,7 +23,7 @@ from tests.support.plain import Recurrent, assert_same, batches, mlp, sgd
 TIGHT = "700kB"
 
 
-@pytest.fixture(params=list(PLACES))
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * ("from fakes" in name)) for name in PLACES])
 def place(request, monkeypatch):
     return options_for(request.param, TIGHT, monkeypatch)
 
@@ -97,6 +97,7 @@ def test_on_other_devices_the_run_says_that_masks_differ(monkeypatch):
     assert "Dropout has other masks" in shown(run)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.integers(800, 3000), st.lists(st.integers(2, 40), min_size=4, max_size=4), st.booleans())
 def test_any_budget_and_any_batches(kilobytes, sizes, momentum):
@@ -174,6 +175,7 @@ def with_hooks(model):
     return optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [with_hooks, lambda m: Centred(m.parameters(), eps=1e-4), lambda m: torch.optim.Adafactor(m.parameters())]
 )

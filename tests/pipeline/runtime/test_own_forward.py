@@ -28,7 +28,7 @@ SPLITS = [
 every_split = pytest.mark.parametrize("split", SPLITS, ids=lambda split: "-".join(map(str, split.values())))
 
 
-@pytest.fixture(params=["cpu", "fake"])
+@pytest.fixture(params=["cpu", pytest.param("fake", marks=pytest.mark.slow)])
 def devices(request, monkeypatch):
     if request.param == "fake":
         fake_devices.install(monkeypatch)

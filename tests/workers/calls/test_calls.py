@@ -98,6 +98,7 @@ def test_an_error_has_its_traceback_and_its_class_and_stops_the_other_rank(pair,
     assert is_gone(int((here / "child").read_text())) and pair.run(os.getpid) == before
 
 
+@pytest.mark.slow
 def test_an_interrupt_cancels_even_work_that_ignores_it(pair, here, capsys):
     def work():
         if os.environ["RANK"] == "1":
