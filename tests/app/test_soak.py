@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 TOOLS = """
 # A traceback with context makes IPython keep each of its files, parsed, which is some MB for one of JAX's.
 %xmode Plain
-import asyncio, collections, contextlib, ctypes, gc, os, re, signal, sys, threading, psutil
+import asyncio, collections, contextlib, ctypes, gc, os, re, signal, sys, threading, psutil, zmq
+zmq.Frame(bytes(2**17))  # pyzmq starts a thread for the first large message, whenever that comes.
 # Before Python 3.13, an interrupt inside is_alive marks the thread as ended. ipykernel then garbles its messages.
 sys.stdout.pub_thread.thread.is_alive = lambda: True
 pair, spare = dlnb.workers.local(2, name="soak"), dlnb.workers.local(name="spare")
