@@ -11,6 +11,15 @@ from dlnb.core.interrupts import deferred, interrupt_safe, interruptible, never_
 from tests.support.interrupting import as_in_a_kernel, everywhere
 
 
+@pytest.fixture(autouse=True)
+def no_event_loop():
+    """After a browser test, Playwright's loop counts as running in this thread."""
+    before = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    yield
+    asyncio._set_running_loop(before)
+
+
 def test_an_interrupt_that_python_drops_at_the_very_end_is_raised_before_the_block_is_left():
     def interrupt(_):
         raise KeyboardInterrupt
