@@ -33,6 +33,7 @@ else
 	@test -e .venv/.tpu || echo "WARNING: libtpu could not be installed, so the TPU compiler's tests were skipped."
 endif
 
+# One thread each, since the two processes fill two cores and the models are tiny.
 test-quick: .venv/.dev $(FRONT)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --hypothesis-profile quick \
 		-m "not slow and not alone" $(ARGS)

@@ -198,12 +198,19 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
-        waits = {InterruptSafe.__enter__.__code__: True, InterruptSafe.__exit__.__code__: True}
-        waits[interruptible.__code__] = False
-        codes = (each.f_code for each, _ in traceback.walk_stack(frame))
-        _Handler.pending = self if next((waits[code] for code in codes if code in waits), False) else None
+        _Handler.pending = self if _must_wait(frame) else None
         if not _Handler.pending:
             self._before(number, frame)
+
+
+def _must_wait(frame: FrameType | None) -> bool:
+    """Whether `frame` is part of entering or leaving an `InterruptSafe`, and not of `interruptible` work there."""
+    for each, _ in traceback.walk_stack(frame):
+        if each.f_code is interruptible.__code__:
+            return False
+        if each.f_code in (InterruptSafe.__enter__.__code__, InterruptSafe.__exit__.__code__):
+            return True
+    return False
 
 
 def _deliver(frame: FrameType) -> None:

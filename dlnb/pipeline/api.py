@@ -190,7 +190,7 @@ def pipelined(
         raise BadType(f"`model` must be a torch.nn.Module; got a {type(model).__name__}.{hint}")
     if recompute == "except_last":
         raise BadValue('Under your own loop, `recompute` is "auto", "always" or "never".')
-    # The user's own autocast may be around this call.
+    # The user's autocast may be around this call. An interrupt while ours ends could leave it switched off.
     with deferred(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         fixed = PlanOptions.of(given)
     device_maps.check_names(model, fixed.starts)
